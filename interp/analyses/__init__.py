@@ -1,0 +1,1 @@
+"""One question a file. Each turns prompts and a model into tables."""

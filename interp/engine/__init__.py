@@ -1,0 +1,1 @@
+"""Runs many interventions over many prompts."""

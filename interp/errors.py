@@ -1,0 +1,43 @@
+"""The errors and warnings that users are meant to read."""
+
+import difflib
+import numbers
+import warnings
+from collections.abc import Collection, Iterable
+
+
+class InterpError(ValueError):
+    """A problem with the input. The message names the cause and says what to do."""
+
+
+class UnavailableError(InterpError):
+    """Something must be downloaded, and the hub does not answer."""
+
+
+class InterpWarning(UserWarning):
+    """The work goes on, but its result needs care."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, InterpWarning, stacklevel=3)
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known names, or nothing if none is near."""
+    nearest = difflib.get_close_matches(name, list(known), n=3)
+    return f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
+
+
+def require_choice(option: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise InterpError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def require_count(option: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise InterpError(f"{option} must be a whole number of at least {least}, not {value!r}.")

@@ -1,0 +1,76 @@
+"""The one block that every model is made of."""
+
+import torch
+from torch import Tensor, nn
+
+from interp.models.attention import Attention, PairValues, PerPosition
+from interp.models.config import ModelConfig
+from interp.models.keys import Keys
+from interp.models.layers import MLP, Norm
+from interp.models.sites import AXES, NO_EDITS, RELATIVE_SYMBOL_AXES, Site, Tap
+from interp.models.symbols import RelativeSymbols, Retriever
+
+
+class Block(nn.Module):
+    """Attention, then an MLP, in three steps: `project`, `attend`, `finish`.
+
+    Only `attend` looks across positions. The engine runs the other two, which hold nearly all of the
+    arithmetic, on just the positions that it has not computed before.
+    """
+
+    def __init__(self, cfg: ModelConfig, layer: int, retriever: Retriever | None) -> None:
+        super().__init__()
+        self.norm_first = cfg.norm_first
+        symbol_axes = RELATIVE_SYMBOL_AXES if isinstance(retriever, RelativeSymbols) else AXES["hook_symbols"]
+        self.hook_resid_pre = Site(AXES["hook_resid_pre"])
+        self.symbols = retriever
+        # On the block, because one retriever usually serves every layer.
+        self.hook_symbols = Site(symbol_axes) if cfg.relational.n_heads else None
+        self.ln1 = Norm(cfg)
+        self.attn = Attention(cfg, layer)
+        self.hook_attn_out = Site(AXES["hook_attn_out"])
+        self.hook_resid_mid = Site(AXES["hook_resid_mid"])
+        self.ln2 = Norm(cfg)
+        self.mlp = MLP(cfg)
+        self.hook_mlp_out = Site(AXES["hook_mlp_out"])
+        self.hook_resid_post = Site(AXES["hook_resid_post"])
+
+    def forward(self, x: Tensor, positions: Tensor, past: PerPosition | None = None, tap: Tap = NO_EDITS) -> Tensor:
+        x = tap(self.hook_resid_pre, x)
+        queries, state = self.project(x, positions, tap)
+        return self.finish(x, self.attend(queries, state, past, tap), tap)
+
+    def project(
+        self, x: Tensor, positions: Tensor, tap: Tap = NO_EDITS, asking: slice = slice(None)
+    ) -> tuple[PerPosition, PerPosition]:
+        """The queries of the `asking` positions, and the state of all."""
+        symbols = None
+        if self.hook_symbols and self.symbols and not isinstance(self.symbols, RelativeSymbols):
+            symbols = tap(self.hook_symbols, self.symbols(x, positions))  # from the input before its norm
+        normed = self.ln1(x) if self.norm_first else x
+        queries = self.attn.queries(normed[:, asking], positions[asking], tap)
+        return queries, self.attn.state(normed, symbols, positions, tap)
+
+    def attend(
+        self, queries: PerPosition, state: PerPosition, past: PerPosition | None = None, tap: Tap = NO_EDITS
+    ) -> Tensor:
+        """Each head's output. `past` is the state of earlier positions, once a prompt however many variants it has."""
+        keys = {name: Keys.of(own, past[name] if past else None) for name, own in state.items()}
+        return self.attn.attend(queries, keys, self._pair_values(len(keys["k"]), tap), tap)
+
+    def finish(self, x: Tensor, z: Tensor, tap: Tap = NO_EDITS) -> Tensor:
+        x = x + tap(self.hook_attn_out, self.attn.write(z))
+        x = tap(self.hook_resid_mid, x if self.norm_first else self.ln1(x))
+        x = x + tap(self.hook_mlp_out, self.mlp(self.ln2(x) if self.norm_first else x))
+        return tap(self.hook_resid_post, x if self.norm_first else self.ln2(x))
+
+    def _pair_values(self, length: int, tap: Tap) -> PairValues | None:
+        symbols, stream = self.symbols, self.attn.relational
+        if stream is None or not isinstance(symbols, RelativeSymbols):
+            return None
+        if tap.wants(self.hook_symbols):
+            positions = torch.arange(length, device=symbols.library.device)
+            edited = stream.values(tap(self.hook_symbols, symbols.library[symbols.rows(positions, positions)]))
+            return lambda queries, keys: edited[queries[:, None], keys]
+        by_offset = stream.values(symbols.library)
+        return lambda queries, keys: by_offset[symbols.rows(queries, keys)]

@@ -1,0 +1,58 @@
+"""Choosing a device, and checking that it computes what the CPU does."""
+
+import torch
+
+from interp.errors import InterpError, first_line, warn
+from interp.models.model import HookedModel
+
+_TOLERANCE = 0.01  # of the logits' spread: far above float32 rounding, far below a broken kernel
+
+
+def accelerators() -> list[str]:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    return [name for name, available in present.items() if available]
+
+
+def parse_device(device: str | torch.device) -> torch.device:
+    try:
+        parsed = torch.device(device)
+    except (RuntimeError, TypeError):
+        raise InterpError(f"Unknown device {device!r}. Use auto, cpu, cuda, cuda:N or mps.") from None
+    if parsed.type not in ("cpu", *accelerators()):
+        raise InterpError(f"The device {device} is not available here. Use auto or cpu.")
+    return parsed
+
+
+@torch.no_grad()
+def place(model: HookedModel, device: str | torch.device) -> HookedModel:
+    """Move a model from the CPU to `device`. `auto` takes the first of CUDA, MPS and CPU that passes the check."""
+    automatic = device == "auto"
+    candidates = [torch.device(name) for name in accelerators()] if automatic else [parse_device(device)]
+    for candidate in candidates:
+        if candidate.type == "cpu":
+            break
+        problem = _disagreement(model, candidate)
+        if problem is None:
+            return model
+        model.to("cpu")
+        if not automatic:
+            raise InterpError(f"The device {candidate} failed its self-check: {problem}. Use the device cpu.")
+        warn(f"Not using {candidate}, which failed its self-check: {problem}.")
+    return model
+
+
+def _disagreement(model: HookedModel, device: torch.device) -> str | None:
+    cfg = model.cfg
+    tokens = torch.randint(cfg.d_vocab, (2, min(16, cfg.max_length)), generator=torch.Generator().manual_seed(0))
+    expected = model(tokens).float()
+    try:
+        found = _logits_on(device, model, tokens)
+    except RuntimeError as error:
+        return first_line(error)
+    error_size = float((found - expected).abs().max())
+    allowed = float(expected.std()) * max(_TOLERANCE, 64 * torch.finfo(model.dtype).eps)
+    return None if error_size <= allowed else f"its logits differ from the CPU's by {error_size:.3g}"
+
+
+def _logits_on(device: torch.device, model: HookedModel, tokens: torch.Tensor) -> torch.Tensor:
+    return model.to(device)(tokens).float().cpu()

@@ -1,0 +1,1 @@
+"""Each family is a configuration and a map of weights onto the one block."""

@@ -1,0 +1,60 @@
+"""Naming heads."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from interp.errors import InterpError
+from interp.models.config import ModelConfig
+
+STREAMS = ("sensory", "relational")
+
+
+class Head(NamedTuple):
+    """An attention head, written `9.6`. A DAT's heads are numbered sensory first, then relational."""
+
+    layer: int
+    index: int  # type: ignore[assignment]  # shadows tuple.index
+
+    def __str__(self) -> str:
+        return f"{self.layer}.{self.index}"
+
+    def stream(self, cfg: ModelConfig) -> str:
+        return "sensory" if self.index < cfg.sensory.n_heads else "relational"
+
+
+HeadNames = str | Head | Iterable[str | tuple[int, int]]
+
+
+def all_heads(cfg: ModelConfig) -> list[Head]:
+    return [Head(layer, index) for layer in range(cfg.n_layers) for index in range(cfg.n_heads)]
+
+
+def format_heads(heads: Iterable[Head]) -> str:
+    return ",".join(map(str, heads))
+
+
+def parse_heads(names: HeadNames, cfg: ModelConfig) -> tuple[Head, ...]:
+    """Heads from `"9.6,9.9"`, or from a list of such names or of (layer, index) pairs."""
+    if isinstance(names, str):
+        names = names.split(",")
+    elif isinstance(names, Head) or not isinstance(names, Iterable):
+        names = [names]
+    heads = tuple(dict.fromkeys(_parse_head(name, cfg) for name in names))
+    if not heads:
+        raise InterpError("No heads were named. Write them as layer.head, such as '9.6,9.9'.")
+    return heads
+
+
+def _parse_head(name: object, cfg: ModelConfig) -> Head:
+    text = ".".join(map(str, name)) if isinstance(name, tuple | list) else name
+    # A float is refused because 9.10 would be read as 9.1.
+    match = re.fullmatch(r"\s*(\d{1,9})\.(\d{1,9})\s*", text) if isinstance(text, str) else None
+    if not match:
+        raise InterpError(f"{name!r} is not a head. Write it as the text layer.head, such as '9.6'.")
+    head = Head(int(match[1]), int(match[2]))
+    if head.layer >= cfg.n_layers or head.index >= cfg.n_heads:
+        raise InterpError(
+            f"Head {head} is out of range. Choose from layers 0 to {cfg.n_layers - 1} and heads 0 to {cfg.n_heads - 1}."
+        )
+    return head

@@ -1,0 +1,77 @@
+"""TransformerLens's root module, made strict: a name that matches nothing is an error."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, cast
+
+from torch import Tensor
+from transformer_lens import HookedRootModule
+from transformer_lens.utilities import Slice
+
+from interp.errors import InterpError, suggest
+from interp.models.sites import Site, has_hooks
+
+Names = str | Sequence[str] | Callable[[str], bool] | None
+Hooks = Sequence[tuple[Names, Callable[..., Any]]]
+
+
+class StrictRootModule(HookedRootModule):
+    @property
+    def is_hooked(self) -> bool:
+        return any(has_hooks(module) for module in self.modules())
+
+    def match(self, names: Names) -> list[str]:
+        """The hook names that a name, a list or a filter selects."""
+        if names is None:
+            return list(self.hook_dict)
+        matched = list(filter(names, self.hook_dict)) if callable(names) else names
+        matched = [matched] if isinstance(matched, str) else list(matched)
+        if not matched:
+            first = ", ".join(name for name in self.hook_dict if name.startswith("blocks.0."))
+            raise InterpError(f"The filter matched no hook. The hooks of layer 0 are {first}.")
+        for name in matched:
+            if name not in self.hook_dict:
+                nearest = suggest(name, self.hook_dict) or " model.hook_dict lists them all."
+                raise InterpError(f"This model has no hook named {name!r}.{nearest}")
+        return matched
+
+    def add_hook(self, name: Names, hook: Any, *args: Any, **kwargs: Any) -> None:
+        for matched in self.match(name):
+            super().add_hook(matched, hook, *args, **kwargs)
+
+    def hooks(  # type: ignore[override]
+        self, fwd_hooks: Hooks = (), bwd_hooks: Hooks = (), reset_hooks_end: bool = True, clear_contexts: bool = False
+    ) -> AbstractContextManager[Any]:
+        def by_name(hooks: Hooks) -> list[Any]:
+            return [(name, function) for names, function in hooks for name in self.match(names)]
+
+        return super().hooks(by_name(fwd_hooks), by_name(bwd_hooks), reset_hooks_end, clear_contexts)
+
+    def add_caching_hooks(self, names_filter: Names = None, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        return super().add_caching_hooks(self.match(names_filter), *args, **kwargs)
+
+    def get_caching_hooks(
+        self,
+        names_filter: Names = None,
+        incl_bwd: bool = False,
+        device: Any = None,
+        remove_batch_dim: bool = False,
+        cache: dict[str, Tensor] | None = None,
+        pos_slice: Any = None,
+    ) -> tuple[dict[str, Tensor], list[Any], list[Any]]:
+        """As TransformerLens's, but each site's declared axes say where its batch and positions are."""
+        store = {} if cache is None else cache
+        positions = Slice.unwrap(pos_slice)
+
+        def save(tensor: Tensor, hook: Site, suffix: str = "") -> None:
+            tensor = positions.apply(tensor.detach().to(device), dim=cast(int, hook.pos_dim))
+            if remove_batch_dim and hook.axes[0] == "batch":
+                if len(tensor) != 1:
+                    raise InterpError(f"remove_batch_dim needs one prompt, not {len(tensor)}.")
+                tensor = tensor[0]
+            store[f"{hook.name}{suffix}"] = tensor
+
+        names = self.match(names_filter)
+        backward = [(name, partial(save, suffix="_grad")) for name in names] if incl_bwd else []
+        return store, [(name, save) for name in names], backward

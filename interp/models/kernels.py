@@ -1,0 +1,73 @@
+"""The matrix product that takes most of a sweep's time.
+
+On some CPUs oneDNN multiplies float32 matrices more than twice as fast as the BLAS behind `F.linear`.
+"""
+
+import functools
+import os
+import time
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from interp.errors import require_choice
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "identity": lambda x: x,
+    "relu": F.relu,
+    "gelu": functools.partial(F.gelu, approximate="tanh"),
+    "gelu_exact": F.gelu,
+    "silu": F.silu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "softmax": functools.partial(torch.softmax, dim=-1),
+}
+
+_SMALLEST_WEIGHT = 2**16  # below this, oneDNN's overhead per call outweighs its speed
+_CLEAR_WIN = 1.4  # the kernels round differently, so a near tie must not flip between runs
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "identity") -> Tensor:
+    """`activation(x @ weight.T + bias)`, by the faster kernel."""
+    eligible = x.is_cpu and x.dtype == torch.float32 and weight.numel() >= _SMALLEST_WEIGHT and x.numel() > 0
+    if eligible and cpu_kernel() == "onednn":
+        return _onednn_linear(x, weight, bias, activation)
+    return ACTIVATIONS[activation](F.linear(x, weight, bias))
+
+
+def cpu_kernel() -> str:
+    """`onednn` or `blas`: the value of INTERP_KERNEL, or else the winner of a short race."""
+    choice = os.environ.get("INTERP_KERNEL", "auto")
+    require_choice("INTERP_KERNEL", choice, ("auto", "blas", "onednn"))
+    return _race() if choice == "auto" else choice
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
+        # The fused operator below has no derivative; a 1×1 channels-last convolution is the same product.
+        image = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
+        product = F.conv2d(image, weight[:, :, None, None], bias).permute(0, 2, 3, 1)
+        return ACTIVATIONS[activation](product.reshape(*x.shape[:-1], -1))
+    fused = torch.ops.mkldnn._linear_pointwise
+    if activation == "gelu":
+        return fused(x.contiguous(), weight, bias, "gelu", [], "tanh")
+    return ACTIVATIONS[activation](fused(x.contiguous(), weight, bias, "none", [], ""))
+
+
+@functools.cache
+@torch.no_grad()
+def _race() -> str:
+    x, weight = torch.ones(512, 768, device="cpu"), torch.ones(1536, 768, device="cpu")
+    kernels = {"blas": lambda: F.linear(x, weight), "onednn": lambda: _onednn_linear(x, weight, None, "identity")}
+    best = dict.fromkeys(kernels, float("inf"))
+    try:
+        for _ in range(12):
+            for name, kernel in kernels.items():
+                start = time.perf_counter()
+                kernel()
+                best[name] = min(best[name], time.perf_counter() - start)
+    except (AttributeError, RuntimeError):  # this build of torch has no oneDNN
+        return "blas"
+    return "onednn" if best["blas"] > _CLEAR_WIN * best["onednn"] else "blas"

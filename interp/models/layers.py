@@ -1,0 +1,66 @@
+"""The parts of a block that treat each position alone."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from interp.models.config import ModelConfig
+from interp.models.kernels import linear
+
+
+class Linear(nn.Linear):
+    def forward(self, input: Tensor, activation: str = "identity") -> Tensor:
+        return linear(input, self.weight, self.bias, activation)
+
+
+class Norm(nn.Module):
+    """LayerNorm, RMSNorm or nothing."""
+
+    def __init__(self, cfg: ModelConfig) -> None:
+        super().__init__()
+        self.kind, self.eps = cfg.norm, cfg.eps
+        self.weight = nn.Parameter(torch.ones(cfg.d_model)) if cfg.norm != "none" else None
+        self.bias = nn.Parameter(torch.zeros(cfg.d_model)) if cfg.norm == "layernorm" else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.weight is None:
+            return x
+        if self.bias is None:
+            return F.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.eps)
+        return F.layer_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)
+
+    def pull_back(self, direction: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        """With the scale held at its value for `x`: (d, c) such that `direction · norm(y) = d · y + c`."""
+        constant = direction.new_zeros(direction.shape[:-1])
+        if self.weight is None:
+            return direction, constant
+        pulled = direction * self.weight
+        if self.bias is not None:
+            constant = (direction * self.bias).sum(-1)
+            pulled, x = pulled - pulled.mean(-1, keepdim=True), x - x.mean(-1, keepdim=True)
+        return pulled * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps), constant
+
+
+class MLP(nn.Module):
+    def __init__(self, cfg: ModelConfig) -> None:
+        super().__init__()
+        self.activation = cfg.activation
+        self.up = Linear(cfg.d_model, cfg.d_mlp, cfg.mlp_bias)
+        self.gated = Linear(cfg.d_model, cfg.d_mlp, cfg.mlp_bias) if cfg.gated_mlp else None
+        self.down = Linear(cfg.d_mlp, cfg.d_model, cfg.mlp_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = self.up(x, self.activation)
+        return self.down(hidden if self.gated is None else hidden * self.gated(x))
+
+
+def rotate(x: Tensor, positions: Tensor) -> Tensor:
+    """Rotary position encoding of `x` [batch, pos, head, d_head], on adjacent pairs, with base 10000."""
+    width = x.shape[-1]
+    angles = positions[:, None, None] * (1.0 / 10000 ** (torch.arange(0, width, 2, device=x.device) / width))
+    pairs = torch.view_as_complex(at_least_float32(x).contiguous().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * torch.complex(angles.cos(), angles.sin())).flatten(-2).to(x.dtype)
+
+
+def at_least_float32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))

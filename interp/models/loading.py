@@ -1,0 +1,163 @@
+"""`interp.load`: from a name, a path or a live module to a hooked model."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from interp.errors import InterpError, first_line, suggest, warn
+from interp.models import hub
+from interp.models.checkpoint import Checkpoint, read_folder, read_json, read_training_file
+from interp.models.devices import parse_device, place
+from interp.models.families import dual_attention, gpt2, native
+from interp.models.model import HookedModel
+from interp.models.origin import Origin
+from interp.models.tokenizer import find_tokenizer, named_tokenizer
+from interp.models.weights import assemble
+from interp.text import Tokenizer
+
+ModelSource = str | os.PathLike[str] | nn.Module
+
+FAMILIES = (native, gpt2, dual_attention)
+BUNDLED = Path(__file__).parent / "bundled"
+_SUPPORTED = "Supported: GPT-2, dual-attention's DualAttnTransformerLM and TransformerLM, and `interp train` folders."
+
+
+@dataclass(frozen=True)
+class _Found:
+    checkpoint: Checkpoint
+    name: str
+    source: str | None = None
+    tokenizer_home: str | None = None
+    revision: str | None = None
+
+
+@torch.inference_mode(False)  # weights made in inference mode could never give gradients
+def load(
+    model: ModelSource,
+    *,
+    device: str | torch.device = "auto",
+    dtype: torch.dtype = torch.float32,
+    tokenizer: Tokenizer | str | None = None,
+) -> HookedModel:
+    """Open a model with every hook readable and writable.
+
+    Args:
+        model: A bundled model's name, a hub id, a folder, a `.pt` training checkpoint, or a live module from
+            `transformers` or `dual-attention`, which is copied and left as it was.
+        device: `auto` takes the first of CUDA, MPS and CPU that passes a self-check.
+        dtype: Anything below float32 warns, because rounding then swamps most heads' effects.
+        tokenizer: A `transformers` tokenizer, or its hub id or folder, in place of the model's own.
+    """
+    if isinstance(model, HookedModel):
+        return _already_loaded(model, device, dtype, tokenizer)
+    if device != "auto":
+        parse_device(device)
+    warn_if_imprecise(dtype)
+    found = _from_module(model) if isinstance(model, nn.Module) else _from_name(model)
+    family = _family(found.checkpoint.config, found.name)
+    try:
+        blueprint = family.read(found.checkpoint, found.name)
+    except TypeError as error:
+        raise InterpError(
+            f"The configuration of {found.name} has a value of the wrong type ({first_line(error)})."
+        ) from None
+    if blueprint.unknown_keys:
+        warn(f"Ignored unknown keys in the configuration of {found.name}: {', '.join(blueprint.unknown_keys)}.")
+
+    hooked = assemble(blueprint, found.name, dtype)
+    hooked.origin = Origin(
+        name=found.name,
+        family=family.NAME,
+        source=found.source,
+        revision=found.revision,
+        loaded=tuple(name for name in blueprint.tensors if name not in blueprint.skipped),
+        skipped=blueprint.skipped,
+        unknown_keys=blueprint.unknown_keys,
+        training=blueprint.training,
+    )
+    hooked.find_tokenizer = partial(find_tokenizer, found.tokenizer_home, blueprint.cfg.d_vocab)
+    if tokenizer is not None:
+        hooked.tokenizer = named_tokenizer(str(tokenizer)) if isinstance(tokenizer, str | Path) else tokenizer
+    return place(hooked, device)
+
+
+def bundled_names() -> list[str]:
+    return sorted(config.parent.name for config in BUNDLED.glob("*/config.json"))
+
+
+def warn_if_imprecise(dtype: torch.dtype) -> None:
+    if torch.finfo(dtype).bits < 32:
+        warn(f"In {dtype}, rounding is larger than most heads' effects. Use float32 for numbers that you report.")
+
+
+def _already_loaded(
+    model: HookedModel, device: str | torch.device, dtype: torch.dtype, tokenizer: object
+) -> HookedModel:
+    elsewhere = device != "auto" and torch.empty(0, device=parse_device(device)).device != model.device
+    if elsewhere or dtype not in (torch.float32, model.dtype) or tokenizer is not None:
+        raise InterpError(
+            f"{model.origin.name} is already loaded, on {model.device}. "
+            "Give the device, dtype and tokenizer to the call that first loads it."
+        )
+    return model
+
+
+def _family(config: dict[str, Any], name: str) -> ModuleType:
+    for family in FAMILIES:
+        if family.recognises(config):
+            return family
+    kind = f"a {config['model_type']!r} model" if "model_type" in config else "of an unknown architecture"
+    raise InterpError(f"{name} is {kind}. {_SUPPORTED}")
+
+
+def _from_module(module: nn.Module) -> _Found:
+    module = getattr(module, "_orig_mod", module)
+    configs: Iterator[dict[str, Any] | None] = (family.live_config(module) for family in FAMILIES)
+    config = next(filter(None, configs), None)
+    if config is None:
+        raise InterpError(f"Cannot open a {type(module).__name__}. {_SUPPORTED}")
+    name = getattr(module, "name_or_path", None) or None
+    home = str(Path(name).resolve()) if name and Path(name).is_dir() else name
+    return _Found(Checkpoint(config, dict(module.state_dict())), name or type(module).__name__, tokenizer_home=home)
+
+
+def _from_name(model: object) -> _Found:
+    if not isinstance(model, str | os.PathLike) or not str(model):
+        raise InterpError(f"Expected a model's name, a path or a module, not {model!r}.")
+    name = str(model)
+    path = Path(name).expanduser()
+    if isinstance(model, str) and name in bundled_names():
+        if (path / "config.json").is_file():
+            warn(f"Using the bundled {name}. For the folder of that name, write ./{name}.")
+        return _Found(read_folder(BUNDLED / name), name, name, str(BUNDLED / name))
+    if path.exists():
+        path = path.absolute()
+        if path.is_dir():
+            return _Found(read_folder(path), name, str(path), str(path))
+        return _Found(read_training_file(path), name, str(path))
+    return _from_hub(name)
+
+
+def _from_hub(name: str) -> _Found:
+    bundled = bundled_names()
+    advice = f"{suggest(name, bundled)} Give a hub id, a folder, a .pt file, or one of {', '.join(bundled)}."
+    if name.startswith((".", "/", "~")) or name.endswith((".pt", ".pth")):
+        raise InterpError(f"Unknown model {name!r}: there is no such file or folder.{advice}")
+    try:
+        config = hub.fetch_first(name, ["config.json"])
+    except hub.NotOnHubError:
+        raise InterpError(f"Unknown model {name!r}: it is neither a path nor on the hub.{advice}") from None
+    except InterpError as error:
+        raise type(error)(f"{error}{advice}") from None
+    if config is None:
+        raise InterpError(f"Unknown model {name!r}: the hub has no config.json for it.{advice}")
+    _family(read_json(config), name)  # refuse before downloading gigabytes
+    hub.fetch_weights(name, config.parent)
+    return _Found(read_folder(config.parent), name, name, name, revision=config.parent.name)

@@ -1,0 +1,74 @@
+"""How a DAT gives tokens the symbols that its relational heads send."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from interp.models.config import ModelConfig, SymbolConfig
+from interp.models.layers import Linear
+
+
+class Retriever(nn.Module):
+    def __init__(self, cfg: SymbolConfig, d_model: int, n_symbols: int) -> None:
+        super().__init__()
+        self.cfg = cfg
+        self.library = nn.Parameter(torch.randn(n_symbols, d_model), requires_grad=cfg.trainable)
+
+
+class SymbolicAttention(Retriever):
+    """Each token attends over learned templates, and takes the matching mixture of the library."""
+
+    def __init__(self, cfg: SymbolConfig, d_model: int) -> None:
+        super().__init__(cfg, d_model, cfg.size)
+        self.query = Linear(d_model, d_model)
+        self.templates = nn.Parameter(torch.randn(cfg.size, d_model))
+
+    def forward(self, x: Tensor, positions: Tensor) -> Tensor:
+        # The keys are the same for every prompt, so all tokens form one sequence of queries.
+        query, templates, library = (
+            rows.reshape(1, -1, self.cfg.n_heads, x.shape[-1] // self.cfg.n_heads).transpose(1, 2)
+            for rows in (self.query(x), self.templates, self.library)
+        )
+        symbols = F.scaled_dot_product_attention(query, templates, library, scale=self.cfg.scale)
+        return symbols.transpose(1, 2).reshape(x.shape)
+
+
+class PositionalSymbols(Retriever):
+    def __init__(self, cfg: SymbolConfig, d_model: int) -> None:
+        super().__init__(cfg, d_model, cfg.size)
+
+    def forward(self, x: Tensor, positions: Tensor) -> Tensor:
+        return F.embedding(positions, self.library).expand_as(x)
+
+
+class RelativeSymbols(Retriever):
+    """A symbol for each offset from query to key, so no token has one of its own."""
+
+    def __init__(self, cfg: SymbolConfig, d_model: int) -> None:
+        super().__init__(cfg, d_model, 2 * cfg.size + 1)
+
+    def rows(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """The library row for each (query position, key position)."""
+        return (keys - queries[:, None]).clamp(-self.cfg.size, self.cfg.size) + self.cfg.size
+
+
+_KINDS = {
+    "symbolic_attention": SymbolicAttention,
+    "positional_symbols": PositionalSymbols,
+    "position_relative": RelativeSymbols,
+}
+
+
+def build_retrievers(cfg: ModelConfig) -> list[Retriever | None]:
+    """One for each layer, tied as the configuration says."""
+    if cfg.symbols is None:
+        return [None] * cfg.n_layers
+    build = _KINDS[cfg.symbols.kind]
+    first = build(cfg.symbols, cfg.d_model)
+    if cfg.symbols.shared == "retriever":
+        return [first] * cfg.n_layers
+    others = [build(cfg.symbols, cfg.d_model) for _ in range(cfg.n_layers - 1)]
+    if cfg.symbols.shared == "library":
+        for retriever in others:
+            retriever.library = first.library
+    return [first, *others]

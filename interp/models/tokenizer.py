@@ -1,0 +1,60 @@
+"""Finding a model's tokenizer, and building one for a closed vocabulary."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tokenizers import Regex, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer as Backend
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from interp.errors import InterpError, first_line
+from interp.models.hub import fetch_first
+from interp.text import Tokenizer
+
+GPT2 = "openai-community/gpt2"
+END_OF_TEXT = "<|endoftext|>"
+_GPT2_VOCABULARY_SIZES = (50257, 50304)  # as released, and padded to a multiple of 64
+_FILES = ("tokenizer.json", "vocab.json")
+
+
+def find_tokenizer(home: str | None, d_vocab: int) -> Tokenizer | None:
+    """The tokenizer kept with the model, or GPT-2's if there is none and the vocabulary has its size."""
+    if home and _has_tokenizer(home):
+        return _open(home)
+    return named_tokenizer(GPT2) if d_vocab in _GPT2_VOCABULARY_SIZES else None
+
+
+def named_tokenizer(name: str) -> Tokenizer:
+    # Asked first, because `transformers` builds an empty tokenizer where it finds no files.
+    if not _has_tokenizer(name):
+        raise InterpError(f"{name} has no tokenizer: expected {' or '.join(_FILES)}.")
+    return _open(name)
+
+
+def word_tokenizer(words: Sequence[str]) -> Tokenizer:
+    """One token for each word, where a word is a run of letters or any other single character."""
+    backend = Backend(models.WordLevel({word: index for index, word in enumerate([*words, END_OF_TEXT])}))
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"[A-Za-z]+|[^A-Za-z]"), behavior="isolated")
+    backend.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=END_OF_TEXT, eos_token=END_OF_TEXT)
+
+
+def _has_tokenizer(home: str) -> bool:
+    if Path(home).is_absolute() or Path(home).is_dir():
+        return any((Path(home) / name).is_file() for name in _FILES)
+    return fetch_first(home, _FILES) is not None
+
+
+def _open(home: str) -> Tokenizer:
+    from transformers import PreTrainedConfig
+
+    try:
+        # A blank configuration keeps `transformers` from trying to parse a DAT's.
+        config = (
+            None
+            if not Path(home).is_dir() or not (Path(home) / "tokenizer_config.json").exists()
+            else PreTrainedConfig()
+        )
+        return AutoTokenizer.from_pretrained(home, config=config, trust_remote_code=False)
+    except Exception as error:  # each tokenizer format fails in its own way
+        raise InterpError(f"Cannot read the tokenizer of {home} ({first_line(error)}). Copy it again.") from None

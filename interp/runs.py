@@ -1,0 +1,91 @@
+"""Saved runs: a folder of tables, with a manifest that says how they were made."""
+
+import json
+import os
+import platform
+from collections.abc import Iterable, Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from interp.errors import InterpError
+
+FORMAT_VERSION = 1
+MANIFEST = "run.json"
+PathLike = str | os.PathLike[str]
+_LIBRARIES = ("interp", "torch", "transformers", "transformer-lens", "numpy", "pandas", "scipy")
+
+
+def new_manifest(command: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "command": command,
+        "arguments": json.loads(json.dumps(arguments, default=_plain)),
+        "seed": int(arguments["seed"]),
+        "versions": {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
+    }
+
+
+def claim_folder(folder: Path, manifest: Mapping[str, Any], overwrite: bool) -> None:
+    """Before any work is done, make sure that its results can be saved without losing another run's."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InterpError(f"Cannot use {folder} as the output folder: {error.strerror}.") from None
+    if not os.access(folder, os.W_OK):
+        raise InterpError(f"Cannot write to {folder}. Choose another output folder.")
+    earlier = _earlier_manifest(folder)
+    if (
+        earlier is not None
+        and not overwrite
+        and any(earlier.get(key) != manifest[key] for key in ("command", "arguments"))
+    ):
+        raise InterpError(f"{folder} holds a different run. Choose another folder, or pass --overwrite to replace it.")
+
+
+def write_run(
+    folder: Path, manifest: Mapping[str, Any], tables: Mapping[str, pd.DataFrame], others: Iterable[Path] = ()
+) -> None:
+    """Write the tables, drop what is left of an earlier run, and list the files in the manifest."""
+    earlier = _earlier_manifest(folder) or {}
+    written = [
+        write_file(folder / f"{name}.csv", table.to_csv(index=False, float_format="%.7g", lineterminator="\n"))
+        for name, table in tables.items()
+    ]
+    files = sorted(path.relative_to(folder).as_posix() for path in (*written, *others))
+    for stale in set(earlier.get("files", ())) - set(files):
+        if (folder / stale).resolve().is_relative_to(folder.resolve()):
+            (folder / stale).unlink(missing_ok=True)
+    write_file(folder / MANIFEST, json.dumps({**manifest, "files": files}, indent=2, default=_plain) + "\n")
+
+
+def write_file(path: Path, content: str | bytes) -> Path:
+    """Replace `path` in one step, so that it is never seen half written."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        partial.replace(path)
+    except OSError as error:
+        if partial.is_file():
+            partial.unlink()
+        raise InterpError(f"Cannot write {path}: {error.strerror}.") from None
+    return path
+
+
+def _earlier_manifest(folder: Path) -> dict[str, Any] | None:
+    try:
+        return dict(json.loads((folder / MANIFEST).read_bytes()))
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, TypeError):
+        return {}  # something is there, and it is not this run
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return list(value) if isinstance(value, range) else str(value)

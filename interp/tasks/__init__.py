@@ -1,0 +1,1 @@
+"""Prompts, with named positions, answers and counterfactual pairs."""

@@ -1,0 +1,35 @@
+"""Text to token ids and back, with nothing added unless it is asked for."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from interp.errors import InterpError
+
+# A `transformers` tokenizer. Their stubs describe every input at once, which checks nothing here.
+Tokenizer: TypeAlias = Any
+Ids: TypeAlias = tuple[int, ...]
+
+
+def encode(tokenizer: Tokenizer, text: str, bos: bool = False) -> Ids:
+    try:
+        ids = tuple(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+    except Exception as error:  # `tokenizers` raises the base class for a word outside a closed vocabulary
+        known = ", ".join(repr(decode(tokenizer, [index])) for index in range(min(8, len(tokenizer))))
+        raise InterpError(
+            f"The model's vocabulary cannot spell {text[:60]!r}. It has {len(tokenizer)} tokens: {known}, ..."
+        ) from error
+    return (bos_id(tokenizer), *ids) if bos else ids
+
+
+def decode(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
+    # A padded vocabulary has ids with no text.
+    size = len(tokenizer)
+    if all(index < size for index in ids):
+        return str(tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+    return "".join(decode(tokenizer, [index]) if index < size else f"<unused {index}>" for index in ids)
+
+
+def bos_id(tokenizer: Tokenizer) -> int:
+    if tokenizer.bos_token_id is None:
+        raise InterpError("This tokenizer has no beginning-of-sequence token. Run without bos.")
+    return int(tokenizer.bos_token_id)

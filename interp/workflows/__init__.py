@@ -1,0 +1,1 @@
+"""Whole studies: their plans, verdicts and reports."""
