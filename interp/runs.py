@@ -29,14 +29,13 @@ def new_manifest(command: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def claim_folder(folder: Path, manifest: Mapping[str, Any], overwrite: bool) -> None:
+def check_folder(folder: Path, manifest: Mapping[str, Any], overwrite: bool) -> None:
     """Before any work is done, make sure that its results can be saved without losing another run's."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InterpError(f"Cannot use {folder} as the output folder: {error.strerror}.") from None
-    if not os.access(folder, os.W_OK):
-        raise InterpError(f"Cannot write to {folder}. Choose another output folder.")
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InterpError(
+            f"Cannot write to {folder}: {nearest} is not a writable folder. Choose another output folder."
+        )
     earlier = _earlier_manifest(folder)
     if (
         earlier is not None

@@ -103,6 +103,12 @@ class Attention(nn.Module):
                 constant = constant + (part * stream.out.bias).sum(-1)
         return torch.cat(pulled, dim=-1).unflatten(-1, (self.cfg.n_heads, -1)), constant
 
+    def output_norms(self, z: Tensor) -> Tensor:
+        """The length of what each head writes, [..., head], for z [..., head, d_head]."""
+        weights = [stream.out.weight.detach().to(z).unflatten(1, (stream.n_heads, -1)) for stream in self.streams]
+        grams = torch.cat([torch.einsum("ohd,ohe->hde", weight, weight) for weight in weights])
+        return torch.einsum("...hd,hde,...he->...h", z, grams, z).clamp(min=0).sqrt()
+
     def _encode_positions(self, x: Tensor, positions: Tensor) -> Tensor:
         return rotate(x, positions) if self.cfg.positions == "rotary" else x
 

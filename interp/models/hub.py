@@ -15,7 +15,7 @@ class NotOnHubError(InterpError):
 
 def fetch_first(repo: str, names: Iterable[str]) -> Path | None:
     """The first of these files that the repository has, from the local cache if the hub is out of reach."""
-    unreachable = None
+    unreachable: Exception | None = None
     for name in names:
         try:
             return Path(hf_hub_download(repo, name))

@@ -74,6 +74,6 @@ def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float)
     mask = None
     if 1 < n_queries < n_keys:
         mask = torch.ones(n_queries, n_keys, dtype=torch.bool, device=keys.device).tril(n_keys - n_queries)
-    by_head = (part.transpose(1, 2) for part in (queries, keys, values))
-    mixed = F.scaled_dot_product_attention(*by_head, attn_mask=mask, is_causal=n_queries == n_keys, scale=scale)
+    q, k, v = (part.transpose(1, 2) for part in (queries, keys, values))
+    mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=n_queries == n_keys, scale=scale)
     return mixed.transpose(1, 2)

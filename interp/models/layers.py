@@ -57,7 +57,9 @@ class MLP(nn.Module):
 def rotate(x: Tensor, positions: Tensor) -> Tensor:
     """Rotary position encoding of `x` [batch, pos, head, d_head], on adjacent pairs, with base 10000."""
     width = x.shape[-1]
-    angles = positions[:, None, None] * (1.0 / 10000 ** (torch.arange(0, width, 2, device=x.device) / width))
+    angles = (
+        positions[:, None, None] * torch.pow(10000, torch.arange(0, width, 2, device=x.device) / width).reciprocal()
+    )
     pairs = torch.view_as_complex(at_least_float32(x).contiguous().unflatten(-1, (-1, 2)))
     return torch.view_as_real(pairs * torch.complex(angles.cos(), angles.sin())).flatten(-2).to(x.dtype)
 

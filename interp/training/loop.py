@@ -42,7 +42,7 @@ def train(
     manifest = runs.new_manifest("train", plan.model_dump())
     if (folder / "config.json").exists() and not (folder / runs.MANIFEST).exists() and not overwrite:
         raise InterpError(f"{folder} holds another model. Choose another folder, or pass --overwrite to replace it.")
-    runs.claim_folder(folder, manifest, overwrite)
+    runs.check_folder(folder, manifest, overwrite)
 
     model = place(_initial_model(cfg, plan), device)
     model.tokenizer = data.tokenizer
@@ -86,7 +86,7 @@ def _fit(
     # The data has its own generator, so every architecture sees the same batches in the same order.
     generator = torch.Generator().manual_seed(plan.seed)
     held_out = {shots: data.batch(shots, 2 * check.prompts, generator)[0] for shots in check.shots}
-    log, early, seen = [], None, 0
+    log, early, most_room, seen = [], None, 0.0, 0
 
     for step in bar.track(range(1, plan.steps + 1), plan.steps):
         size = plan.data.batches[(step - 1) % len(plan.data.batches)]
@@ -106,18 +106,23 @@ def _fit(
         if step % check.every == 0 or step == plan.steps:
             accuracies = _accuracies(model, held_out)
             log.append({"step": step, "tokens": seen, "loss": loss.item(), **accuracies})
-            if check.early and not early and all(check.early[0] <= x <= check.early[1] for x in accuracies.values()):
-                early = {name: tensor.clone() for name, tensor in model.state_dict().items()}, log[-1]
+            if check.early and (room := _room(accuracies, *check.early)) >= most_room:
+                most_room, early = room, ({name: each.clone() for name, each in model.state_dict().items()}, log[-1])
     return log, early
 
 
 @torch.no_grad()
 def _accuracies(model: HookedModel, held_out: dict[int, Tensor]) -> dict[str, float]:
-    accuracies = {}
+    accuracies: dict[str, float] = {}
     for shots, tokens in held_out.items():
         right = (model(tokens[:, :-2])[:, -1].argmax(-1).cpu() == tokens[:, -2]).float()
         accuracies |= {f"aba_{shots}_shots": float(right[0::2].mean()), f"abb_{shots}_shots": float(right[1::2].mean())}
     return accuracies
+
+
+def _room(accuracies: dict[str, float], low: float, high: float) -> float:
+    """How far inside the range the worst-placed accuracy lies."""
+    return min(min(accuracy - low, high - accuracy) for accuracy in accuracies.values())
 
 
 def _record(plan: Recipe, row: dict[str, Any], picked_by_accuracy: bool) -> dict[str, Any]:

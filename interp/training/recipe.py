@@ -35,7 +35,7 @@ class Validation(Schema):
     every: PositiveInt = 100
     shots: tuple[PositiveInt, ...] = Field((4, 10), min_length=1)
     prompts: PositiveInt = 256  # a rule
-    early: tuple[Share, Share] | None = None  # also keep the first checkpoint whose accuracies all lie in this range
+    early: tuple[Share, Share] | None = None  # also keep the checkpoint whose accuracies lie deepest in this range
 
 
 class Recipe(Schema):

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: install study test bench
+
+install: .venv/.installed
+
+study: .venv/.installed
+	$(BIN)/interp study --out runs/study --open
+
+test: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest
+
+bench: .venv/.installed-bench
+	$(BIN)/python -m benchmarks
+
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "interp needs Python 3.11 or later: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+	@echo "Installing into .venv, which takes a minute or two the first time."
+	$(INSTALL) .
+	@touch $@
+
+.venv/.installed-%: .venv/.installed
+	$(INSTALL) '.[$*]'
+	@touch $@

@@ -1,0 +1,145 @@
+"""The same work, done the usual way with other tools. Each peer runs a whole batch of pairs at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from interp import Head
+
+
+@dataclass(frozen=True)
+class Batch:
+    donor: Tensor
+    recipient: Tensor
+    target: Tensor
+    answer: Tensor
+
+    def margin(self, logits: Tensor) -> Tensor:
+        final = logits[:, -1]
+        return (final.gather(1, self.target[:, None]) - final.gather(1, self.answer[:, None]))[:, 0]
+
+
+# Preparing runs the clean prompts, once. It returns the step that is repeated: from heads to their joint effect.
+Step = Callable[[Sequence[Head]], Tensor]
+
+
+def _z(layer: int) -> str:
+    return f"blocks.{layer}.attn.hook_z"
+
+
+def _patch_hooks(heads: Sequence[Head], positions: list[int], source: Any) -> list[tuple[str, Any]]:
+    def hook_for(head: Head) -> Any:
+        def write(z: Tensor, hook: Any) -> Tensor:
+            z[:, positions, head.index] = source[_z(head.layer)][:, positions, head.index] if source else 0
+            return z
+
+        return write
+
+    return [(_z(head.layer), hook_for(head)) for head in heads]
+
+
+def hook_loop(bridge: Any, batch: Batch, positions: list[int], zero: bool = False) -> Step:
+    """TransformerLens: a forward pass with hooks for each step. Patches from the donor, or else zeroes."""
+    source = None if zero else bridge.run_with_cache(batch.donor, names_filter=lambda name: name.endswith("hook_z"))[1]
+    clean = batch.margin(bridge(batch.recipient))
+    return lambda heads: (
+        batch.margin(bridge.run_with_hooks(batch.recipient, fwd_hooks=_patch_hooks(heads, positions, source))) - clean
+    )
+
+
+def cached_hook_loop(bridge: Any, batch: Batch) -> Step:
+    """TransformerLens on the final token alone, after a key-value cache of the rest."""
+    trunk, length = bridge.original_model.transformer, batch.recipient.shape[1]
+    # The trunk leaves out the unembedding, which neither clean run needs.
+    source: dict[str, Tensor] = {}
+    keep = [
+        (_z(layer), lambda z, hook, layer=layer: source.update({_z(layer): z[:, -1:]}))
+        for layer in range(bridge.cfg.n_layers)
+    ]
+    with bridge.hooks(fwd_hooks=keep):
+        trunk(batch.donor)
+    past = trunk(batch.recipient[:, :-1], use_cache=True).past_key_values
+
+    def margin(heads: Sequence[Head]) -> Tensor:
+        with bridge.hooks(fwd_hooks=_patch_hooks(heads, [-1], source)):
+            logits = bridge.original_model(batch.recipient[:, -1:], past_key_values=past, use_cache=True).logits
+        past.crop(length - 1 - past.get_seq_length())
+        return batch.margin(logits)
+
+    clean = margin([])
+    return lambda heads: margin(heads) - clean
+
+
+def nnsight_loop(module: Any, batch: Batch) -> Step:
+    """nnsight: a trace for each step, at the final position."""
+    from nnsight import NNsight
+
+    model, width = NNsight(module), module.config.n_embd // module.config.n_head
+    source = []
+    with model.trace(batch.donor):
+        for block in model.transformer.h:
+            source.append(block.attn.c_proj.input[:, -1].save())
+
+    def margin(heads: Sequence[Head]) -> Tensor:
+        with model.trace(batch.recipient):
+            for layer, index in heads:
+                columns = slice(index * width, (index + 1) * width)
+                model.transformer.h[layer].attn.c_proj.input[:, -1, columns] = source[layer][:, columns]
+            result = batch.margin(model.lm_head.output).save()
+        return result
+
+    clean = margin([])
+    return lambda heads: margin(heads) - clean
+
+
+def dual_attention_loop(module: Any, batch: Batch) -> Step:
+    """`dual-attention` with torch's own hooks on the output matrices, at the final position."""
+    matrices = [
+        (block.dual_attn.self_attention.wo, block.dual_attn.relational_attention.wo) for block in module.layers.blocks
+    ]
+    source: dict[Any, Tensor] = {}
+    handles = [
+        each.register_forward_pre_hook(lambda matrix, z: source.update({matrix: z[0][:, -1]}))
+        for pair in matrices
+        for each in pair
+    ]
+    module(batch.donor)
+    for handle in handles:
+        handle.remove()
+    clean, width = batch.margin(module(batch.recipient)[0]), module.d_model // module.n_heads
+
+    def effect(heads: Sequence[Head]) -> Tensor:
+        ((layer, index),) = heads
+        stream, index = divmod(index, module.n_heads_sa)
+        columns = slice(index * width, (index + 1) * width)
+
+        def write(matrix: Any, z: tuple[Tensor]) -> None:
+            z[0][:, -1, columns] = source[matrix][:, columns]
+
+        with matrices[layer][stream].register_forward_pre_hook(write):
+            return batch.margin(module(batch.recipient)[0]) - clean
+
+    return effect
+
+
+@torch.enable_grad()
+def attribution_patching(bridge: Any, batch: Batch, positions: list[int]) -> Tensor:
+    """TransformerLens: (donor − recipient) · gradient, [pair, layer, head]. A check on `gradient`; it is not timed."""
+    names = [_z(layer) for layer in range(bridge.cfg.n_layers)]
+    with torch.no_grad():
+        source = bridge.run_with_cache(batch.donor, names_filter=names)[1]
+    outputs: list[Tensor] = []
+
+    def keep(z: Tensor, hook: Any) -> Tensor:
+        outputs.append(z.clone())
+        return outputs[-1]
+
+    margin = batch.margin(bridge.run_with_hooks(batch.recipient, fwd_hooks=[(name, keep) for name in names]))
+    gradients = torch.autograd.grad(margin.sum(), outputs)
+    parts = zip(names, outputs, gradients, strict=True)
+    return torch.stack(
+        [((source[name] - z.detach()) * gradient)[:, positions].sum((1, 3)) for name, z, gradient in parts], dim=1
+    )

@@ -1,0 +1,99 @@
+"""Can this load be trusted?"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from interp.errors import InterpError, warn
+from interp.models.loading import ModelSource, load
+from interp.models.model import HookedModel
+from interp.tasks.identity import IdentityTask
+from interp.text import encode
+
+PASSAGE = (
+    "Water moves around the planet in a cycle that never stops. The sun warms the surface of the ocean, and some of "
+    "the water turns into vapor and rises into the air. As the air rises it cools, and the vapor condenses into tiny "
+    "drops that form clouds. When the drops grow too heavy, they fall to the ground as rain or snow. Some of this "
+    "water soaks into the soil, where plants take it up through their roots. The rest flows into streams and rivers, "
+    "which carry it back to the sea, and the cycle begins again."
+)
+# Far above what a trained model gives, and far below chance, which is the size of the vocabulary.
+_HIGHEST_PLAUSIBLE = {"English passage": 150.0, "identity-rule answers": 5.0}
+
+
+@dataclass(frozen=True, repr=False)
+class Check:
+    model: str
+    family: str
+    shape: str
+    parameters: int
+    tensors_loaded: int
+    tensors_skipped: int
+    unknown_keys: tuple[str, ...]
+    measured_on: str  # or why there is no perplexity
+    perplexity: float | None
+    plausible: bool | None
+
+    def __repr__(self) -> str:
+        skipped = f", {self.tensors_skipped} stored attention masks skipped" if self.tensors_skipped else ""
+        verdict = "plausible" if self.plausible else "IMPLAUSIBLE"
+        lines = {
+            "model": f"{self.model} ({self.family}; {self.shape})",
+            "keys": f"{self.tensors_loaded} tensors loaded{skipped}; none missing, none left over",
+            "ignored": ", ".join(self.unknown_keys),
+            "parameters": f"{self.parameters:,}",
+            "perplexity": f"not measured. {self.measured_on}"
+            if self.perplexity is None
+            else f"{self.perplexity:.2f} on the built-in {self.measured_on}: {verdict}",
+        }
+        return "\n".join(f"{label:<12}{text}" for label, text in lines.items() if text)
+
+
+def check(model: ModelSource, *, device: str = "auto", seed: int = 0) -> Check:
+    """Load a model, account for its tensors, and measure a perplexity. Warns if that is implausibly high.
+
+    A model whose vocabulary cannot spell English is scored on identity-rule prompts, drawn with `seed`.
+    """
+    hooked = load(model, device=device)
+    cfg, origin = hooked.cfg, hooked.origin
+    perplexity = plausible = None
+    try:
+        measured_on, loss = _loss(hooked, seed)
+    except InterpError as error:
+        measured_on = str(error)
+        warn(f"The load of {origin.name} could not be checked by perplexity. {error}")
+    else:
+        perplexity = math.exp(min(loss, 700))
+        plausible = perplexity <= _HIGHEST_PLAUSIBLE[measured_on]
+        if not plausible:
+            warn(
+                f"A perplexity of {perplexity:.1f} is implausible for a trained model, which stays below "
+                f"{_HIGHEST_PLAUSIBLE[measured_on]:.0f}. Check that the configuration and tokenizer belong to these weights."
+            )
+    return Check(
+        model=origin.name,
+        family=origin.family,
+        shape=f"{cfg.n_layers} layers of {cfg.sensory.n_heads} sensory and {cfg.relational.n_heads} relational heads",
+        parameters=hooked.n_parameters,
+        tensors_loaded=len(origin.loaded),
+        tensors_skipped=len(origin.skipped),
+        unknown_keys=origin.unknown_keys,
+        measured_on=measured_on,
+        perplexity=perplexity,
+        plausible=plausible,
+    )
+
+
+@torch.no_grad()
+def _loss(model: HookedModel, seed: int) -> tuple[str, float]:
+    tokenizer = model.tokenizer
+    try:
+        ids = encode(tokenizer, PASSAGE)
+    except InterpError:  # a closed vocabulary
+        prompts = IdentityTask(tokenizer, shots=4, seed=seed).prompts(32)
+        logits = model([prompt.tokens for prompt in prompts])[:, -1].float().cpu()
+        return "identity-rule answers", float(F.cross_entropy(logits, torch.tensor([p.correct for p in prompts])))
+    tokens = model.to_tokens(ids[: model.cfg.max_length])
+    return "English passage", float(F.cross_entropy(model(tokens)[0, :-1].float(), tokens[0, 1:]))

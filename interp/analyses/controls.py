@@ -1,0 +1,64 @@
+"""Sets of heads that resemble a target set, and share no head with it."""
+
+import heapq
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from interp.models.config import ModelConfig
+from interp.models.heads import Head, all_heads
+
+# Costs so far apart that a match is by stream first, then by layer, then by norm.
+_OTHER_STREAM, _PER_LAYER = 1e8, 1e3
+
+
+@dataclass(frozen=True)
+class Control:
+    heads: tuple[Head, ...]
+    same_layer: float  # the share of its heads that are in their counterpart's layer
+    same_stream: float
+    norm_ratio: float  # the geometric mean of larger output norm over smaller; 1 is a perfect match
+
+
+def matched_controls(
+    target: Sequence[Head], norms: Mapping[Head, float], cfg: ModelConfig, count: int
+) -> list[Control]:
+    """The `count` distinct sets that are nearest in output norm, or all that exist.
+
+    Each target head is replaced by one of its layer and stream. Only where those run out is it replaced from the
+    nearest layer, and then from the other stream; the match is never loosened to reach `count`.
+    """
+    others = [head for head in all_heads(cfg) if head not in target]
+    if len(others) < len(target) or not count:
+        return []
+    sizes = {head: float(np.log(max(norm, 1e-12))) for head, norm in norms.items()}
+
+    def cost(head: Head, other: Head) -> float:
+        unlike = (
+            _OTHER_STREAM * (head.stream(cfg) != other.stream(cfg)) + _PER_LAYER * abs(head.layer - other.layer) ** 0.9
+        )
+        return unlike + abs(sizes[head] - sizes[other])
+
+    _, assigned = linear_sum_assignment([[cost(head, other) for other in others] for head in target])
+    places = [(others[index].layer, others[index].stream(cfg)) for index in assigned]
+    pools = [[other for other in others if (other.layer, other.stream(cfg)) == place] for place in places]
+
+    # A beam over the target's heads; wider than `count`, because different partial sets can grow into the same set.
+    beam: dict[frozenset[Head], float] = {frozenset(): 0.0}
+    for head, pool in zip(target, pools, strict=True):
+        grown: dict[frozenset[Head], float] = {}
+        for chosen, distance in beam.items():
+            for other in pool:
+                if other not in chosen:
+                    key = chosen | {other}
+                    grown[key] = min(grown.get(key, np.inf), distance + abs(sizes[head] - sizes[other]))
+        beam = dict(heapq.nsmallest(max(8 * count, 1024), grown.items(), key=lambda item: item[1]))
+
+    same_layer = float(np.mean([head.layer == layer for head, (layer, _) in zip(target, places, strict=True)]))
+    same_stream = float(np.mean([head.stream(cfg) == stream for head, (_, stream) in zip(target, places, strict=True)]))
+    return [
+        Control(tuple(sorted(heads)), same_layer, same_stream, float(np.exp(distance / len(target))))
+        for heads, distance in list(beam.items())[:count]
+    ]

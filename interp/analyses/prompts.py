@@ -1,0 +1,99 @@
+"""The prompts that an analysis runs on, and the columns that describe them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from torch import Tensor
+
+from interp.analyses.session import Subject
+from interp.engine import metrics
+from interp.engine.sweep import Engine
+from interp.errors import InterpError
+from interp.models.config import ModelConfig
+from interp.models.heads import all_heads
+from interp.runs import PathLike
+from interp.tasks.files import read_prompts
+from interp.tasks.prompts import POOLED, Prompt
+from interp.text import decode
+
+OUTCOMES = ("correct", "wrong_copy", "context_copy", "other")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Heads are chosen on `discovery` and judged on `test`."""
+
+    everything: list[Prompt]  # where nothing is chosen, as for accuracy: the test prompts, or a whole file
+    test: list[Prompt]
+    discovery: list[Prompt]
+    shots: int | None
+
+
+def workload(subject: Subject, shots: int, prompts: int, file: PathLike | None) -> Workload:
+    if file is None:
+        task = subject.task(shots)
+        test = task.prompts(prompts)
+        return Workload(test, test, task.prompts(prompts, "discovery"), shots)
+    given = from_file(subject, file)
+    sets = np.random.default_rng(subject.options.seed).permutation(max(prompt.token_set for prompt in given) + 1)
+    chosen = set(sets[: len(sets) // 2].tolist())
+    test, discovery = ([prompt for prompt in given if (prompt.token_set in chosen) == side] for side in (False, True))
+    return Workload(given, test, discovery, None)
+
+
+def from_file(subject: Subject, file: PathLike) -> list[Prompt]:
+    model = subject.model
+    return read_prompts(Path(file), model.tokenizer, subject.options.bos, model.cfg.max_length)
+
+
+def margin_and_top_token(engine: Engine, prompts: Sequence[Prompt]) -> metrics.Metric:
+    return metrics.margin_and_top_token(engine.model, [p.correct for p in prompts], [p.wrong for p in prompts])
+
+
+def predictions(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
+    return engine.measure([prompt.tokens for prompt in prompts], margin_and_top_token(engine, prompts))
+
+
+def trials(subject: Subject, prompts: Sequence[Prompt], predicted: Tensor) -> pd.DataFrame:
+    """A row for each prompt, from its `predictions`."""
+    tokenizer, tops = subject.model.tokenizer, predicted[:, 1].long().tolist()
+    return identify(prompts).assign(
+        prompt=[decode(tokenizer, prompt.tokens) for prompt in prompts],
+        correct=[decode(tokenizer, [prompt.correct]) for prompt in prompts],
+        wrong=[decode(tokenizer, [prompt.wrong]) for prompt in prompts],
+        predicted=[decode(tokenizer, [top]) for top in tops],
+        outcome=list(map(_outcome, prompts, tops)),
+        margin=predicted[:, 0].double().numpy(),
+    )
+
+
+def identify(prompts: Sequence[Prompt]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"trial": range(len(prompts)), "set": [p.token_set for p in prompts], "rule": [p.rule for p in prompts]}
+    )
+
+
+def head_columns(cfg: ModelConfig) -> pd.DataFrame:
+    return pd.DataFrame([(*head, head.stream(cfg)) for head in all_heads(cfg)], columns=["layer", "head", "stream"])
+
+
+def by_rule(rules: Sequence[str] | pd.Series) -> Iterator[tuple[str, NDArray[np.bool_]]]:
+    """Each rule with a mask of its rows, then all of them pooled."""
+    labels = np.asarray(rules, dtype=object)
+    for rule in sorted(set(labels) - {POOLED}):
+        yield rule, labels == rule
+    yield POOLED, np.ones(len(labels), dtype=bool)
+
+
+def require_some(prompts: Sequence[Prompt]) -> None:
+    if not prompts:
+        raise InterpError("Choosing heads needs at least two distinct prompts. Add prompts, or name the heads.")
+
+
+def _outcome(prompt: Prompt, top: int) -> str:
+    matches = (top == prompt.correct, top == prompt.wrong, top in prompt.context, True)
+    return OUTCOMES[matches.index(True)]

@@ -1,0 +1,220 @@
+"""What every analysis shares: its options, its models, where shards run, and how a result is saved."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
+
+import pandas as pd
+import torch
+from pydantic import NonNegativeInt, PositiveInt, model_validator
+from torch import Tensor, nn
+
+from interp import runs
+from interp.analyses.result import Result, Tables, join_tables
+from interp.engine import shards
+from interp.engine.cluster import ClusterExecutor
+from interp.engine.memory import MIB, parse_memory
+from interp.engine.sweep import Engine
+from interp.errors import InterpError, warn
+from interp.models.kernels import cpu_kernel
+from interp.models.loading import ModelSource, load
+from interp.models.model import HookedModel
+from interp.progress import Progress
+from interp.schemas import Schema
+from interp.tasks.identity import IdentityTask
+
+Item = TypeVar("Item")
+Output = TypeVar("Output")
+Models = ModelSource | Sequence[ModelSource]
+
+_REUSE = 512 * MIB  # of clean runs; little, so that a longer run peaks no higher
+
+
+class PromptOptions(Schema):
+    """The options that change the prompts, and so the tables."""
+
+    seed: NonNegativeInt = 0
+    bos: bool = False
+    separator: str = "^"
+    tokens: Literal["all", "common", "rare"] = "all"
+
+
+class Options(PromptOptions):
+    """The keyword options of every analysis."""
+
+    device: str = "auto"
+    memory: int | float | str | None = None
+    scheduler: str | None = None
+    workers: PositiveInt | None = None
+    out: Path | None = None
+    overwrite: bool = False
+    progress: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _device_by_name(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return values | {"device": str(values.get("device", "auto"))}
+
+    @model_validator(mode="after")
+    def _one_cluster(self) -> Self:
+        if self.scheduler and self.workers:
+            raise ValueError("Give scheduler to use a running cluster, or workers to start one, but not both")
+        return self
+
+    def for_prompts(self) -> dict[str, Any]:
+        return self.model_dump(include=set(PromptOptions.model_fields))
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model under analysis."""
+
+    name: str
+    model: HookedModel
+    options: Options
+    executor: shards.Executor
+    progress: Progress
+    notes: list[str] = field(repr=False)
+    variation: str = ""  # how its options differ from the run's
+
+    def task(self, shots: int) -> IdentityTask:
+        self.model.require_fit(6 * shots + 4 + self.options.bos)
+        return IdentityTask(self.model.tokenizer, shots, **self.options.for_prompts())
+
+    def map(
+        self, work: Callable[[Engine, Sequence[Item]], Output], items: Sequence[Item], size: int = shards.SHARD_SIZE
+    ) -> Iterator[Output]:
+        parts = shards.split(items, size)
+        return self.progress.track(self.executor.map(self.model, work, parts), len(parts))
+
+    def rows(
+        self, work: Callable[[Engine, Sequence[Item]], Tensor], items: Sequence[Item], share: float = 1.0
+    ) -> Tensor:
+        """One row for each item. `share` is this step's part of the progress bar."""
+        with self.progress.part(share):
+            return torch.cat(list(self.map(work, items)))
+
+    def note(self, message: str) -> None:
+        """Warn now, and keep the message in the manifest."""
+        self.notes.append(f"{self.name}{self.variation}: {message}")
+        warn(self.notes[-1])
+
+    def varied(self, **options: Any) -> "Subject":
+        changes = ", ".join(f"{name}={value!r}" for name, value in options.items())
+        return replace(self, options=self.options.model_copy(update=options), variation=f" ({changes})")
+
+    def label(self, tables: Mapping[str, pd.DataFrame]) -> Tables:
+        return {name: table.assign(model=self.name)[["model", *table.columns]] for name, table in tables.items()}
+
+
+class Session:
+    """One run of a command, from its arguments to its saved result."""
+
+    def __init__(self, command: str, arguments: Mapping[str, Any], options: Options) -> None:
+        self.options = options
+        self.notes: list[str] = []
+        self._memory = None if options.memory is None else parse_memory(options.memory)
+        self._models: dict[str, HookedModel] = {}
+        self.manifest = runs.new_manifest(command, {**arguments, **options.for_prompts()})
+        if options.out:
+            runs.check_folder(options.out, self.manifest, options.overwrite)
+
+    def add(self, source: ModelSource) -> str:
+        """Load a model, and return the name that the tables give it."""
+        # With a cluster, the workers need the accelerators; this process only builds prompts.
+        remote = (self.options.scheduler or self.options.workers) and not isinstance(source, HookedModel)
+        model = load(source, device="cpu" if remote else self.options.device)
+        name, copies = model.origin.name, 1
+        while name in self._models:
+            copies += 1
+            name = f"{model.origin.name} ({copies})"
+        self._models[name] = model
+        return name
+
+    @contextmanager
+    def subjects(self, reuse: int = _REUSE) -> Iterator[list[Subject]]:
+        options = self.options
+        executor: shards.Executor = shards.LocalExecutor(self._memory, reuse)
+        if options.scheduler or options.workers:
+            executor = ClusterExecutor(options.scheduler, options.workers, options.device, self._memory, reuse)
+        with closing(executor), closing(Progress(options.progress)) as progress:
+            yield [
+                Subject(name, model, options, executor, progress, self.notes) for name, model in self._models.items()
+            ]
+
+    def result(self, tables: Tables) -> Result:
+        return Result(
+            tables,
+            {
+                **self.manifest,
+                "models": {name: _describe(model) for name, model in self._models.items()},
+                "cpu_kernel": cpu_kernel(),
+                "threads": torch.get_num_threads(),
+                "cluster": self.options.scheduler or self.options.workers,
+                "notes": list(dict.fromkeys(self.notes)),
+            },
+        )
+
+
+def run_analysis(
+    command: str,
+    model: Models,
+    arguments: Mapping[str, Any],
+    options: Mapping[str, Any],
+    analyse: Callable[[Subject], Tables],
+) -> Result:
+    sources = as_sources(model)
+    session = Session(command, {"model": names_of(sources), **arguments}, Options.parse(options, command))
+    for source in sources:
+        session.add(source)
+    with session.subjects() as subjects:
+        tables = []
+        for subject in subjects:
+            with subject.progress.part(1 / len(subjects), subject.name):
+                tables.append(subject.label(analyse(subject)))
+    result = session.result(join_tables(tables))
+    if session.options.out:
+        runs.write_run(session.options.out, result.manifest, result.tables)
+    return result
+
+
+def as_sources(model: Models) -> list[ModelSource]:
+    sources = as_list(model)
+    if not sources:
+        raise InterpError("No model was given. Name one, such as dat-tiny.")
+    return sources
+
+
+def names_of(sources: Iterable[ModelSource]) -> list[str]:
+    def name(source: ModelSource) -> str:
+        if isinstance(source, HookedModel):
+            return source.origin.name
+        return type(source).__name__ if isinstance(source, nn.Module) else str(source)
+
+    return list(map(name, sources))
+
+
+def as_list(value: Any) -> list[Any]:
+    """For options that may repeat."""
+    single = isinstance(value, str | os.PathLike | nn.Module) or not isinstance(value, Iterable)
+    return [value] if single else list(value)
+
+
+def _describe(model: HookedModel) -> dict[str, Any]:
+    cfg, origin = model.cfg, model.origin
+    return {
+        "family": origin.family,
+        "revision": origin.revision,
+        "fingerprint": model.fingerprint(),
+        "parameters": model.n_parameters,
+        "layers": cfg.n_layers,
+        "sensory_heads": cfg.sensory.n_heads,
+        "relational_heads": cfg.relational.n_heads,
+        "device": cfg.device,
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "hooks_attached": model.is_hooked,
+        "training": origin.training,
+    }

@@ -1,0 +1,112 @@
+"""Clean runs, each prefix computed once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from interp.models.attention import PerPosition
+from interp.models.model import HookedModel
+from interp.text import Ids
+
+_ROOT = -1
+
+
+class CleanRuns:
+    """A trie of the prompts run so far, with each node's activations in every layer.
+
+    In a causal model a position's activations depend on its prefix alone, so a node stands for that position in all
+    prompts that share it. The first `keep` nodes stay for later calls; `spare` more hold the current batch. Keeping the
+    oldest, and not the newest, suits analyses that walk the same prompts in the same order.
+    """
+
+    def __init__(self, model: HookedModel, keep: int, spare: int) -> None:
+        self._model, self._keep, self.spare = model, keep, spare
+        self._nodes: dict[tuple[int, int], int] = {}  # (parent, token) to node, in order of creation
+        self._tables: dict[tuple[int, str], Tensor] = {}
+        self._state_names: list[str] = []
+
+    def run(self, prompts: Sequence[Ids]) -> Tensor:
+        """The nodes [prompt, pos] of prompts of one length. They are valid until the next call."""
+        self._truncate(self._keep)
+        known = len(self._nodes)
+        try:
+            nodes = np.array([self._insert(prompt) for prompt in prompts])
+            if len(self._nodes) > known:
+                self._compute(np.array(prompts), nodes, known)
+        except BaseException:
+            self._truncate(known)  # a node without its activations must never be found
+            raise
+        return self._on_device(nodes)
+
+    def residual(self, layer: int, nodes: Tensor) -> Tensor:
+        """The input of `layer`."""
+        return _rows(self._tables[layer, "residual"], nodes)
+
+    def z(self, layer: int, nodes: Tensor) -> Tensor:
+        return _rows(self._tables[layer, "z"], nodes)
+
+    def state(self, layer: int, nodes: Tensor) -> PerPosition | None:
+        if not nodes.numel():
+            return None
+        return {name: _rows(self._tables[layer, name], nodes) for name in self._state_names}
+
+    def _insert(self, prompt: Ids) -> list[int]:
+        node, nodes = _ROOT, self._nodes
+        return [node := nodes.setdefault((node, token), len(nodes)) for token in prompt]
+
+    def _truncate(self, size: int) -> None:
+        while len(self._nodes) > size:
+            self._nodes.popitem()
+
+    def _compute(self, tokens: np.ndarray, nodes: np.ndarray, known: int) -> None:
+        """Position-wise steps run once for each new node. Only attention is laid out by prompt."""
+        unfinished = nodes[:, -1] >= known
+        tokens, nodes = tokens[unfinished], nodes[unfinished]
+        numbers, first_seen = np.unique(nodes, return_index=True)
+        prompt_of, position_of = np.unravel_index(first_seen[numbers >= known], nodes.shape)
+        start = position_of.min()
+        # Older nodes from `start` on borrow node 0's query; what they then compute is dropped.
+        asking = self._on_device(np.maximum(nodes[:, start:] - known, 0))
+        answers = self._on_device(prompt_of * (nodes.shape[1] - start) + position_of - start)
+        positions, all_nodes = self._on_device(position_of), self._on_device(nodes)
+        distinct = len(position_of) == nodes.size  # then the new nodes already lie prompt by prompt
+
+        x = self._model.embed_tokens(self._on_device(tokens[prompt_of, position_of])[None], positions)
+        for layer, block in enumerate(self._model.blocks):
+            queries, state = block.project(x, positions)
+            self._state_names = list(state)
+            self._store(layer, known, {"residual": x, **state})
+            if distinct:
+                queries, state = (
+                    {name: part[0].unflatten(0, nodes.shape) for name, part in each.items()}
+                    for each in (queries, state)
+                )
+                z = block.attend(queries, state).flatten(0, 1)[None]
+            else:
+                queries = {name: _rows(part[0], asking) for name, part in queries.items()}
+                z = _rows(block.attend(queries, self.state(layer, all_nodes) or {}).flatten(0, 1), answers)[None]
+            self._store(layer, known, {"z": z})
+            if block is not self._model.blocks[-1]:  # the last block is finished on demand, at final positions only
+                x = block.finish(x, z)
+
+    def _store(self, layer: int, start: int, parts: PerPosition) -> None:
+        for name, part in parts.items():
+            if (layer, name) not in self._tables:
+                self._tables[layer, name] = _reserve((self._keep + self.spare, *part.shape[2:]), part)
+            self._tables[layer, name][start : start + part.shape[1]] = part[0]
+
+    def _on_device(self, indices: np.ndarray) -> Tensor:
+        return torch.from_numpy(indices).to(self._model.device, torch.long)
+
+
+def _rows(table: Tensor, indices: Tensor) -> Tensor:
+    return table.index_select(0, indices.flatten()).unflatten(0, indices.shape)
+
+
+def _reserve(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    if not like.is_cpu:
+        return like.new_empty(shape)
+    # NumPy asks Linux for huge pages, which makes the first write several times cheaper.
+    return torch.from_numpy(np.empty(int(np.prod(shape)) * like.itemsize, np.uint8)).view(like.dtype).view(shape)

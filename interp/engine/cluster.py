@@ -1,0 +1,183 @@
+"""Running shards on Dask workers."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any, ClassVar
+
+import torch
+
+from interp.engine.shards import Item, LocalExecutor, Output
+from interp.engine.sweep import Engine
+from interp.errors import InterpError, first_line
+from interp.models.loading import load
+from interp.models.model import HookedModel
+
+CONNECT_SECONDS = 10
+WORKER_SECONDS = 600  # long enough for a batch queue to start one
+
+
+@dataclass(frozen=True)
+class _Job:
+    """What a worker needs to build the same engine as the client would."""
+
+    source: str
+    fingerprint: str
+    dtype: torch.dtype
+    device: str
+    memory: int | None
+    reuse: int
+    version: str
+
+
+class ClusterExecutor:
+    """A Dask scheduler at `address`, or a local cluster of `workers` processes."""
+
+    def __init__(self, address: str | None, workers: int | None, device: str, memory: int | None, reuse: int) -> None:
+        try:
+            import distributed
+        except ImportError:
+            raise InterpError("Clusters need Dask. In the project's folder, run: pip install '.[cluster]'") from None
+        self._cluster = _local_cluster(workers, device) if workers else None
+        self._settings = device, memory, reuse
+        self._jobs: dict[HookedModel, _Job] = {}
+        try:
+            self._client = distributed.Client(self._cluster or address, timeout=CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise InterpError(
+                f"Cannot reach a Dask scheduler at {address} ({first_line(error)}). "
+                "Check the address, or start one with `dask scheduler`."
+            ) from None
+
+    @property
+    def width(self) -> int:
+        return max(1, len(self._client.nthreads()))
+
+    def map(
+        self, model: HookedModel, work: Callable[[Engine, Sequence[Item]], Output], shards: Sequence[Sequence[Item]]
+    ) -> Iterator[Output]:
+        job = self._job(model)
+        # Wrapped, so that Dask does not search the prompts for task keys.
+        futures = [self._client.submit(_run, _Shard(job, work, shard), pure=False) for shard in shards]
+        try:
+            for future in futures:
+                yield self._result(future)
+        finally:
+            for future in futures:
+                future.release()
+
+    def close(self) -> None:
+        self._client.close()
+        if self._cluster:
+            self._cluster.close()
+
+    def _result(self, future: Any) -> Any:
+        """Wait for a shard. If its worker dies, Dask runs it again on another."""
+        from distributed import KilledWorker
+        from distributed.client import FutureCancelledError
+
+        idle = 0
+        while idle < WORKER_SECONDS:
+            try:
+                return future.result(timeout=CONNECT_SECONDS)
+            except TimeoutError:
+                idle = 0 if self._client.nthreads() else idle + CONNECT_SECONDS
+                if idle == CONNECT_SECONDS:
+                    logging.getLogger("interp").warning("The scheduler has no workers. Waiting for one.")
+            except KilledWorker:
+                raise InterpError(
+                    "Several workers died on one shard. Give them more memory, or lower --memory."
+                ) from None
+            except FutureCancelledError:
+                raise InterpError("The connection to the Dask scheduler was lost. Start it and run again.") from None
+        raise InterpError(f"The scheduler had no workers for {WORKER_SECONDS} s. Start some with `dask worker`.")
+
+    def _job(self, model: HookedModel) -> _Job:
+        if model.origin.source is None or model.is_hooked:
+            raise InterpError(
+                "Workers load a model by its name or path, so they cannot run a live module or your hooks. "
+                "Save it to a folder that they can read, or run without a cluster."
+            )
+        if model not in self._jobs:
+            self._jobs[model] = _Job(
+                model.origin.source, model.fingerprint(), model.dtype, *self._settings, version("interp")
+            )
+        return self._jobs[model]
+
+
+@dataclass(frozen=True)
+class _Shard:
+    job: _Job
+    work: Callable[..., Any]
+    items: Sequence[Any]
+
+
+class _Worker:
+    """What a worker process keeps between shards: each model, loaded once, and one engine."""
+
+    lock = threading.Lock()  # torch uses every core already, and an engine serves one batch at a time
+    models: ClassVar[dict[tuple[str, str], HookedModel]] = {}
+    executors: ClassVar[dict[tuple[int | None, int], LocalExecutor]] = {}
+
+
+def _run(shard: _Shard) -> Any:
+    job = shard.job
+    with _Worker.lock:
+        if (job.fingerprint, job.device) not in _Worker.models:
+            _Worker.models[job.fingerprint, job.device] = _load_same(job)
+        if (job.memory, job.reuse) not in _Worker.executors:
+            _Worker.executors = {(job.memory, job.reuse): LocalExecutor(job.memory, job.reuse)}
+        engine = _Worker.executors[job.memory, job.reuse].engine(_Worker.models[job.fingerprint, job.device])
+        return shard.work(engine, shard.items)
+
+
+def _load_same(job: _Job) -> HookedModel:
+    if version("interp") != job.version:
+        raise InterpError(
+            f"A worker has interp {version('interp')}, and this process {job.version}. Install one version."
+        )
+    model = load(job.source, device=job.device, dtype=job.dtype)
+    if model.fingerprint() != job.fingerprint:
+        raise InterpError(
+            f"A worker's copy of {job.source} has other weights than the one loaded here. "
+            "Give every machine the same files. If you edited the weights in memory, run without a cluster."
+        )
+    return model
+
+
+def worker_environments(workers: int, gpus: Sequence[str], cores: int) -> list[dict[str, str]]:
+    """For each local worker: its share of the cores and, where there are GPUs, one of them."""
+    if gpus and workers > len(gpus):
+        raise InterpError(
+            f"{workers} workers need {workers} GPUs, and there are {len(gpus)}. Use fewer, or the device cpu."
+        )
+    threads = str(max(1, cores // workers))
+    shared = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
+    return [shared | ({"CUDA_VISIBLE_DEVICES": gpus[index]} if gpus else {}) for index in range(workers)]
+
+
+def _local_cluster(workers: int, device: str) -> Any:
+    import dask
+    from distributed import Nanny, Scheduler, SpecCluster
+
+    count = torch.cuda.device_count() if device in ("auto", "cuda") else 0
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = (visible.split(",") if visible else list(map(str, range(count))))[:count]
+    environments = worker_environments(workers, gpus, torch.get_num_threads())
+    options = {"nthreads": 1, "memory_limit": 0, "host": "127.0.0.1", "silence_logs": logging.ERROR}
+    # Dask's defaults here would pin one thread, and have malloc return every freed tensor to the system.
+    defaults = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "MALLOC_TRIM_THRESHOLD_"))
+    with dask.config.set({"distributed.nanny.pre-spawn-environ": defaults}):
+        return SpecCluster(
+            scheduler={
+                "cls": Scheduler,
+                "options": {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"},
+            },
+            workers={
+                index: {"cls": Nanny, "options": options | {"env": env}} for index, env in enumerate(environments)
+            },
+            silence_logs=logging.ERROR,
+        )

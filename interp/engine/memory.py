@@ -1,0 +1,76 @@
+"""How much memory the engine may use, and how many tokens that is."""
+
+import re
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from interp.errors import InterpError
+from interp.models.model import HookedModel
+
+MIB, GIB = 2**20, 2**30
+# Beyond these, larger batches are no faster. Being fixed, they also keep the rounding the same from run to run.
+_USEFUL_ROWS = {"cpu": 2304}
+_USEFUL_ROWS_ON_ACCELERATORS = 2**16
+_MOST_KEPT_TOKENS = 200_000
+
+
+def parse_memory(memory: int | float | str) -> int:
+    """Bytes, from a number of bytes or from text such as `512MB` or `2GB`."""
+    if isinstance(memory, int | float) and memory >= MIB:
+        return int(memory)
+    match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([MG])i?B?\s*", str(memory), re.IGNORECASE)
+    size = int(float(match[1]) * (MIB if match[2] in "mM" else GIB)) if match else 0
+    if size < MIB:
+        raise InterpError(f"memory must be at least 1MB, written like 512MB or 2GB, not {memory!r}.")
+    return size
+
+
+def default_budget(device: torch.device) -> int:
+    """Half of what is free, rounded down to a power of two so that it seldom changes between runs."""
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    return 1 << (max(free // 2, MIB).bit_length() - 1)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(re.search("out of memory|can't allocate memory", str(error)))
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Upper estimates of a model's bytes for each token."""
+
+    stored: int  # a clean run's residual, keys, values and z, in every layer
+    working: int  # one block's intermediate results, and a row of logits
+    backward: int  # what every block keeps for the backward pass
+    per_key: int  # one block's attention to one key
+    n_layers: int
+    useful_rows: int
+
+    @classmethod
+    def of(cls, model: HookedModel) -> "Footprint":
+        cfg, size = model.cfg, max(4, model.dtype.itemsize)
+        relation_width = cfg.relational.n_heads * cfg.d_head
+        block = 16 * cfg.d_model + 3 * cfg.d_mlp + 2 * cfg.relational.n_heads * relation_width
+        return cls(
+            stored=size * cfg.n_layers * (4 * cfg.d_model + relation_width),
+            working=size * (block + cfg.n_layers * cfg.d_model),
+            backward=size * cfg.n_layers * block,
+            per_key=size * (4 * cfg.n_heads + 2 * cfg.n_relations),
+            n_layers=cfg.n_layers,
+            # A narrow model needs more rows to keep the same amount of data in flight.
+            useful_rows=_USEFUL_ROWS.get(model.device.type, _USEFUL_ROWS_ON_ACCELERATORS) * max(1, 256 // cfg.d_model),
+        )
+
+    def rows(self, budget: int, length: int, backward: bool = False) -> int:
+        """How many tokens to run at once."""
+        each = self.stored + self.working + length * self.per_key
+        if backward:
+            each += self.backward + length * self.per_key * self.n_layers
+        return max(1, min(self.useful_rows // (4 if backward else 1), budget // each))
+
+    def kept_tokens(self, budget: int) -> int:
+        return min(_MOST_KEPT_TOKENS, budget // self.stored)

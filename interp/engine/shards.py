@@ -1,0 +1,55 @@
+"""Work in shards: fixed prompts, a pure function, and one `map`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol, TypeVar
+
+from interp.engine.sweep import Engine
+from interp.models.model import HookedModel
+
+Item = TypeVar("Item")
+Output = TypeVar("Output")
+
+SHARD_SIZE = 32  # prompts or pairs; fixed, so that results do not depend on who runs them
+
+
+class Executor(Protocol):
+    """Where shards run."""
+
+    def map(
+        self, model: HookedModel, work: Callable[[Engine, Sequence[Item]], Output], shards: Sequence[Sequence[Item]]
+    ) -> Iterator[Output]:
+        """`work(engine, shard)` for each shard, in order."""
+
+    @property
+    def width(self) -> int:
+        """How many shards run at once."""
+
+    def close(self) -> None: ...
+
+
+class LocalExecutor:
+    """This process. It keeps one engine at a time, so that only one model's clean runs are in memory."""
+
+    width = 1
+
+    def __init__(self, memory: int | None, reuse: int) -> None:
+        self._memory, self._reuse = memory, reuse
+        self._engine: Engine | None = None
+
+    def engine(self, model: HookedModel) -> Engine:
+        if self._engine is None or self._engine.model is not model:
+            self._engine = None  # let go of the old clean runs before measuring what is free
+            self._engine = Engine(model, self._memory, self._reuse)
+        return self._engine
+
+    def map(
+        self, model: HookedModel, work: Callable[[Engine, Sequence[Item]], Output], shards: Sequence[Sequence[Item]]
+    ) -> Iterator[Output]:
+        return (work(self.engine(model), shard) for shard in shards)
+
+    def close(self) -> None:
+        self._engine = None
+
+
+def split(items: Sequence[Item], size: int = SHARD_SIZE) -> list[Sequence[Item]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]

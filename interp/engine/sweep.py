@@ -1,0 +1,192 @@
+"""The engine: the only way that analyses run a model."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from interp.engine.clean import CleanRuns
+from interp.engine.interventions import Edits, Intervention
+from interp.engine.memory import Footprint, default_budget, is_out_of_memory
+from interp.engine.metrics import Metric
+from interp.engine.restart import Restart
+from interp.engine.whole import Whole
+from interp.errors import InterpError
+from interp.models.layers import at_least_float32
+from interp.models.loading import warn_if_imprecise
+from interp.models.model import HookedModel
+from interp.models.sites import Site, Tap
+from interp.tasks.prompts import resolve_positions
+from interp.text import Ids
+
+# Donor prompts, one for each prompt, or head outputs [layer, position, head, d_head] for all of them.
+Source = Sequence[Ids] | Tensor | None
+Reader = Callable[[Mapping[Site, Tensor], Tensor], Tensor]
+
+
+class Engine:
+    """Runs prompts of any lengths, in batches of one length that fit a memory budget.
+
+    An engine remembers clean runs, in up to `reuse` bytes, so it must not outlive a change to the model's weights.
+    Every method returns one row for each prompt, in order, on the CPU.
+    """
+
+    def __init__(self, model: HookedModel, memory: int | None = None, reuse: int = 0) -> None:
+        warn_if_imprecise(model.dtype)
+        self.model = model
+        self.budget = memory or default_budget(model.device)
+        self._reuse = min(reuse, self.budget // 2)
+        self._footprint = Footprint.of(model)
+        self._halvings = 0
+        self._clean: CleanRuns | None = None
+        self._restarts = model.cfg.causal and not model.is_hooked
+
+    def measure(self, prompts: Sequence[Ids], metric: Metric) -> Tensor:
+        """The metric of each clean run."""
+
+        def run(rows: list[int]) -> Tensor:
+            return metric(self._batch(prompts, rows).final()[:, None], self._indices(rows))[:, 0]
+
+        return self._in_batches(prompts, run)
+
+    def outputs(self, prompts: Sequence[Ids], positions: Ids | None) -> Tensor:
+        """Every head's z, [prompt, layer, position, head, d_head]."""
+
+        def run(rows: list[int]) -> Tensor:
+            return self._batch(prompts, rows).outputs(resolve_positions(positions, len(prompts[rows[0]])))
+
+        return self._in_batches(prompts, run)
+
+    def read(self, prompts: Sequence[Ids], sites: Sequence[Site], reader: Reader) -> Tensor:
+        """What `reader` makes of a batch's activations at the final position, and of the prompts' places in the list."""
+
+        def run(rows: list[int]) -> Tensor:
+            seen: dict[Site, Tensor] = {}
+
+            def record(site: Site, x: Tensor) -> Tensor:
+                seen[site] = at_least_float32(x.select(site.pos_dim or 0, -1)).clone()
+                return x
+
+            self._batch(prompts, rows).replay(Tap({site: partial(record, site) for site in sites}))
+            return reader(seen, self._indices(rows))
+
+        return self._in_batches(prompts, run)
+
+    def sweep(
+        self,
+        prompts: Sequence[Ids],
+        interventions: Sequence[Intervention],
+        positions: Ids | None,
+        metric: Metric,
+        source: Source = None,
+    ) -> Tensor:
+        """The metric of the clean run and then under each intervention, [prompt, 1 + intervention, ...]."""
+        order = sorted(range(len(interventions)), key=lambda index: interventions[index].first_layer)
+        restore = [0, *(1 + torch.tensor(order).argsort()).tolist()]
+
+        def run(rows: list[int]) -> Tensor:
+            length, indices = len(prompts[rows[0]]), self._indices(rows)
+            where = resolve_positions(positions, length)
+            values = self._source(source, rows, positions)
+            batch = self._batch(prompts, rows)
+            results = [metric(batch.final()[:, None], indices)]
+            at_once = max(1, self._rows(length) // (len(rows) * (length - where[0])))
+            for variants in _even_parts(order, at_once):
+                edits = Edits.of([interventions[index] for index in variants], self.model)
+                results.append(metric(batch.vary(edits, where, values), indices))
+            return torch.cat(results, dim=1)[:, restore]
+
+        return self._in_batches(prompts, run)
+
+    def slopes(self, prompts: Sequence[Ids], positions: Ids, metric: Metric, donors: Sequence[Ids]) -> Tensor:
+        """The first-order estimate of the effect of patching each head, [prompt, layer, head]."""
+
+        def run(rows: list[int]) -> Tensor:
+            where, indices = resolve_positions(positions, len(prompts[rows[0]])), self._indices(rows)
+            values = self._source(donors, rows, positions)
+            assert values is not None
+            batch = Whole(self.model, [prompts[row] for row in rows])
+            return batch.slopes(where, values, lambda residual: metric(residual, indices))
+
+        return self._in_batches(prompts, run, backward=True)
+
+    def _source(self, source: Source, rows: list[int], positions: Ids | None) -> Tensor | None:
+        if source is None or isinstance(source, Tensor):
+            return source if source is None else source[None].to(self.model.device, self.model.dtype)
+        by_length = _by_length(source, rows)
+        parts = [
+            self._batch(source, group).outputs(resolve_positions(positions, length))
+            for length, group in by_length.items()
+        ]
+        return _in_order(parts, list(by_length.values()))
+
+    def _batch(self, prompts: Sequence[Ids], rows: list[int]) -> Restart | Whole:
+        chosen = [prompts[row] for row in rows]
+        if not self._restarts:
+            return Whole(self.model, chosen)
+        n_tokens = len(chosen) * len(chosen[0])
+        if self._clean is None or self._clean.spare < n_tokens:
+            keep = self._footprint.kept_tokens(self._reuse) >> self._halvings
+            self._clean = CleanRuns(self.model, keep, spare=max(n_tokens, self._rows(1)))
+        return Restart(self.model, self._clean, chosen)
+
+    def _rows(self, length: int, backward: bool = False) -> int:
+        return max(1, self._footprint.rows(self.budget - self._reuse, length, backward) >> self._halvings)
+
+    def _indices(self, rows: list[int]) -> Tensor:
+        return torch.tensor(rows, device=self.model.device)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _in_batches(self, prompts: Sequence[Ids], run: Callable[[list[int]], Tensor], backward: bool = False) -> Tensor:
+        groups, results = [], []
+        for length, rows in _by_length(prompts, range(len(prompts))).items():
+            tokens = [token for row in rows for token in prompts[row]]
+            self.model.require_fit(length, min(tokens), max(tokens))
+            waiting = deque(_even_parts(rows, max(1, self._rows(length, backward) // length)))
+            while waiting:
+                try:
+                    results.append(run(waiting[0]))
+                    groups.append(waiting.popleft())
+                except (RuntimeError, MemoryError) as error:
+                    self._shrink(error, length)
+                    left = [row for batch in waiting for row in batch]
+                    waiting = deque(_even_parts(left, max(1, len(waiting[0]) // 2)))
+        result = _in_order(results, groups).cpu()  # the only wait for the device
+        if not result.isfinite().all():
+            raise InterpError(
+                f"{self.model.origin.name} gave a non-finite result. "
+                "Check its weights, any attached hooks and the scale, and use float32."
+            )
+        return result
+
+    def _shrink(self, error: Exception, length: int) -> None:
+        if not is_out_of_memory(error):
+            raise error
+        if self._rows(length) == 1:
+            raise InterpError(
+                f"Out of memory with one prompt of {length} tokens. Free some memory, or use shorter prompts."
+            ) from None
+        self._halvings += 1
+        self._clean = None
+
+
+def _by_length(prompts: Sequence[Ids], rows: Sequence[int]) -> dict[int, list[int]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[len(prompts[row])].append(row)
+    return groups
+
+
+def _in_order(parts: list[Tensor], groups: list[list[int]]) -> Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    return torch.cat(parts)[torch.tensor([row for group in groups for row in group]).argsort()]
+
+
+def _even_parts(items: list[int], most: int) -> Iterator[list[int]]:
+    """Parts of nearly one size, since a small last part would multiply slowly."""
+    count = -(-len(items) // most)
+    return (items[len(items) * part // count : len(items) * (part + 1) // count] for part in range(count))

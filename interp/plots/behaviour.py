@@ -1,0 +1,71 @@
+"""Figures of behaviour."""
+
+import itertools
+
+import pandas as pd
+
+from interp.plots.figure import Figure
+from interp.plots.panels import BLACK, BLUE, GREEN, ORANGE, PURPLE, SKY, VERMILION, Bars, Marker, Plot, Series
+
+UNIT_RANGE = (-0.03, 1.03)
+_OUTCOMES = {"accuracy": "correct", "wrong_copy": "wrong\ncopy", "context_copy": "context\ncopy", "other": "other"}
+
+
+def rule_styles(rules: pd.Series) -> dict[str, tuple[str, Marker]]:
+    """A colour and marker for each rule. The pooled rule is drawn only where there is no other."""
+    named = [rule for rule in rules.unique() if rule != "all"]
+    markers: list[Marker] = ["circle", "square", "diamond"]
+    styles = zip(itertools.cycle([BLUE, ORANGE, GREEN, VERMILION, SKY, PURPLE]), itertools.cycle(markers))
+    return dict(zip(named, styles, strict=False)) or {"all": (BLACK, "circle")}
+
+
+def counts(n: pd.Series) -> str:
+    return f"{n.min()}" if n.min() == n.max() else f"{n.min()} to {n.max()}"
+
+
+def grid_columns(n_panels: int) -> int:
+    return 2 if n_panels == 4 else min(3, n_panels)
+
+
+def accuracy_by_shots(table: pd.DataFrame) -> Figure:
+    styles, panels = rule_styles(table.rule), []
+    for model, rows in table.groupby("model", sort=False):
+        series = []
+        for rule, (colour, marker) in styles.items():
+            part = rows[rows.rule == rule].sort_values("shots")
+            series.append(
+                Series(rule, part.shots, part.accuracy, colour, part.accuracy_low, part.accuracy_high, marker, "solid")
+            )
+        ticks = sorted(rows.shots.unique())
+        panels.append(
+            Plot(title=model, x_label="shots", y_label="accuracy", series=series, x_ticks=ticks, y_range=UNIT_RANGE)
+        )
+    caption = f"The share of prompts whose top token is correct. Bars are 95% intervals; n = {counts(table[table.rule.isin(styles)].n)} a point."
+    return Figure("Accuracy by shots", caption, panels, grid_columns(len(panels)))
+
+
+def outcomes(table: pd.DataFrame) -> Figure:
+    shots = table.shots.max()
+    table = table if pd.isna(shots) else table[table.shots == shots]
+    styles, panels = rule_styles(table.rule), []
+    for model, rows in table.groupby("model", sort=False):
+        series = []
+        for row in (row for _, row in rows.iterrows() if row.rule in styles):
+            share, low, high = ([row[f"{outcome}{end}"] for outcome in _OUTCOMES] for end in ("", "_low", "_high"))
+            series.append(Series(row.rule, list(range(len(_OUTCOMES))), share, styles[row.rule][0], low, high, "none"))
+        panels.append(
+            Bars(
+                title=model,
+                y_label="share of prompts",
+                series=series,
+                categories=list(_OUTCOMES.values()),
+                y_range=(0, 1.03),
+            )
+        )
+    caption = (
+        "What the top token is. A wrong copy is the other candidate; a context copy is an earlier item of the prompt. "
+        f"Bars are 95% intervals; n = {counts(table[table.rule.isin(styles)].n)} a rule."
+    )
+    return Figure(
+        "Outcomes" if pd.isna(shots) else f"Outcomes at {shots:g} shots", caption, panels, grid_columns(len(panels))
+    )

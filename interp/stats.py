@@ -1,0 +1,123 @@
+"""Intervals and tests. The unit is the token set: rows built from one set are never treated as independent."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike, NDArray
+from scipy import stats
+
+ALPHA = 0.05
+FLIPS = 5000
+Array = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A statistic with each set's influence on it, from which its standard error follows.
+
+    Keeping the influences lets two estimates be subtracted with their pairing by set intact.
+    """
+
+    value: float
+    influence: pd.Series
+    trials: int = 0  # the denominator of a proportion, which gets a score interval; 0 for anything else
+
+    @property
+    def n_sets(self) -> int:
+        return len(self.influence)
+
+    @property
+    def error(self) -> float:
+        if self.n_sets < 2:
+            return np.nan
+        return float(np.sqrt(np.square(self.influence.to_numpy()).sum() * self.n_sets / (self.n_sets - 1)))
+
+    def interval(self) -> tuple[float, float]:
+        """95%: Wilson's for a proportion, Student's otherwise."""
+        if self.trials:
+            z, n, p = stats.norm.isf(ALPHA / 2), self._effective_trials(), self.value
+            centre, half = p + z**2 / (2 * n), z * np.sqrt(p * (1 - p) / n + z**2 / (4 * n**2))
+            low, high = (centre - half) / (1 + z**2 / n), (centre + half) / (1 + z**2 / n)
+            return float(np.clip(low, 0, p)), float(np.clip(high, p, 1))
+        half = stats.t.isf(ALPHA / 2, self.n_sets - 1) * self.error if self.n_sets > 1 else np.nan
+        return self.value - half, self.value + half
+
+    def p_above(self, bound: float) -> float:
+        """One-sided p for "the true value exceeds `bound`". It is below 0.025 when the interval lies above."""
+        return self._p(self.value - bound, bound)
+
+    def p_below(self, bound: float) -> float:
+        return self._p(bound - self.value, bound)
+
+    def columns(self, name: str) -> dict[str, float]:
+        low, high = self.interval()
+        return {name: self.value, f"{name}_low": low, f"{name}_high": high}
+
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        return Estimate(self.value - other.value, self.influence.sub(other.influence, fill_value=0))
+
+    def _p(self, excess: float, bound: float) -> float:
+        if self.trials:
+            return float(stats.norm.sf(excess / np.sqrt(bound * (1 - bound) / self._effective_trials())))
+        if np.isnan(self.error):
+            return 1.0
+        if self.error < 1e-12:  # every set agrees, so only the sign test says anything
+            return 0.5**self.n_sets if excess > 1e-12 else 1.0
+        return float(stats.t.sf(excess / self.error, self.n_sets - 1))
+
+    def _effective_trials(self) -> float:
+        """How many independent trials would give this standard error, but never more than there are."""
+        spread = self.value * (1 - self.value)
+        if self.n_sets < 2 or spread == 0:
+            return self.n_sets
+        if self.n_sets == self.trials or self.error < 1e-12:
+            return self.trials
+        return float(np.clip(spread / self.error**2, 1, self.trials))
+
+
+def ratio(numerator: ArrayLike, denominator: ArrayLike, sets: ArrayLike) -> Estimate:
+    """sum(numerator) / sum(denominator), with the delta method's error."""
+    labels, index = np.unique(np.asarray(sets), return_inverse=True)
+    top, bottom = (np.bincount(index, np.asarray(part, dtype=float), len(labels)) for part in (numerator, denominator))
+    if bottom.sum() == 0 or np.isnan(top).any():
+        return Estimate(np.nan, pd.Series(dtype=float))
+    value = top.sum() / bottom.sum()
+    return Estimate(float(value), pd.Series((top - value * bottom) / bottom.sum(), labels))
+
+
+def mean(values: ArrayLike, sets: ArrayLike) -> Estimate:
+    return ratio(values, np.ones(np.shape(values)), sets)
+
+
+def proportion(hits: ArrayLike, sets: ArrayLike) -> Estimate:
+    estimate = mean(hits, sets)
+    return Estimate(estimate.value, estimate.influence, trials=np.size(hits))
+
+
+def familywise_p(values: ArrayLike, sets: ArrayLike, seed: int, studentised: bool = False) -> Array:
+    """For each column of `values` [row, head], the one-sided p of its mean against the maximum over all columns.
+
+    Each random sign flip applies to a whole set, and is shared by all columns. With `studentised`, the statistic
+    is t, so that a small steady effect counts as much as a large one.
+    """
+    totals = pd.DataFrame(np.asarray(values, dtype=float)).groupby(np.asarray(sets)).sum().to_numpy()
+    if studentised:
+        # Flips leave the sum of squares alone, so this ranks them exactly as t does.
+        norms = np.sqrt(np.square(totals).sum(0))
+        totals = np.divide(totals, norms, out=np.zeros_like(totals), where=norms > 0)
+    observed = totals.sum(0)
+    ties = 1e-9 * np.abs(totals).sum(0).max()
+    rng, reached = np.random.default_rng(seed), np.zeros(len(observed))
+    for _ in range(FLIPS // 500):
+        maxima = (rng.choice([-1.0, 1.0], (500, len(totals))) @ totals).max(1)
+        reached += (maxima[:, None] >= observed - ties).sum(0)
+    return (1 + reached) / (1 + FLIPS)
+
+
+def holm(p_values: ArrayLike) -> Array:
+    p = np.asarray(p_values, dtype=float)
+    order = np.argsort(p, kind="stable")
+    adjusted = np.empty_like(p)
+    adjusted[order] = np.minimum(1, np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1)))
+    return adjusted

@@ -1,0 +1,108 @@
+"""A study's report: one HTML file that needs no network."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pandas as pd
+from markupsafe import Markup
+from plotly.offline import get_plotlyjs
+
+from interp.analyses.result import Result
+from interp.workflows.verdicts import CLAIMS
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+def render_report(result: Result) -> str:
+    tables = result.tables
+    figures = dict(result.figures)
+    if any(name.startswith("mediation-") for name in figures):
+        del figures["mediation"]  # a shared colour scale would wash out the larger models
+    drawn = {
+        name: Markup(
+            figure.plotly().to_html(include_plotlyjs=False, full_html=False, div_id=name, config={"displaylogo": False})
+        )
+        for name, figure in figures.items()
+    }
+    return _TEMPLATES.get_template("report.jinja").render(
+        claims=[(number, text, _findings(tables, number)) for number, text in CLAIMS.items()],
+        figures=drawn,
+        summaries=_summaries(tables),
+        run=result.manifest,
+        arguments=json.dumps(result.manifest["arguments"], ensure_ascii=False),
+        plotly=Markup(get_plotlyjs()),
+    )
+
+
+def _findings(tables: dict[str, pd.DataFrame], claim: int) -> list[dict[str, Any]]:
+    verdicts, evidence = (tables[name][tables[name].claim == claim] for name in ("verdicts", "verdicts_evidence"))
+    findings = []
+    for _, row in verdicts.iterrows():
+        own = evidence[(evidence.model == row.model) & (evidence.part == row.part)]
+        p = "" if pd.isna(row.p_holm) else "< 0.001" if row.p_holm < 0.001 else f"{row.p_holm:.3f}"
+        findings.append(
+            {**row, "p_holm": p, "statistics": list(zip(own.statistic, _with_interval(own, "estimate"), strict=True))}
+        )
+    return findings
+
+
+def _with_interval(rows: pd.DataFrame, column: str) -> list[str]:
+    return [
+        "–" if pd.isna(value) else f"{value:.2f} [{low:.2f}, {high:.2f}]".replace("-", "−")
+        for value, low, high in rows[[column, f"{column}_low", f"{column}_high"]].to_numpy(dtype=float)
+    ]
+
+
+def _summaries(tables: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
+    """The small tables under the figures, by heading."""
+
+    def pooled(name: str, columns: list[str], estimates: list[str]) -> pd.DataFrame:
+        rows = tables[name][tables[name].rule == "all"]
+        return rows[columns].assign(**{column: _with_interval(rows, column) for column in estimates})
+
+    summaries = {}
+    if "mediation_streams" in tables:
+        columns = ["model", "stage", "stream", "n", "heads", "significant", "significant_t", "method"]
+        summaries["Mediation by stream: sums of single-head effects"] = pooled(
+            "mediation_streams", columns, ["effect_normalised"]
+        )
+        search = tables["mediation_search"].drop(columns="shots")
+        summaries["Token sets whose pairs the model gets right"] = search.assign(
+            accepted=search.accepted.map("{:.0%}".format)
+        )
+    summaries["Direct contributions to the margin"] = pooled(
+        "routing_streams", ["model", "component"], ["contribution", "share"]
+    )
+    controls = tables["interventions"][tables["interventions"].condition == "control"]
+    if len(controls):
+        shares = {name: (name, "mean") for name in ("same_layer", "same_stream", "norm_ratio")}
+        matched = controls.groupby("model", sort=False).agg(sets=("control", "nunique"), **shares)
+        summaries["How closely the controls match"] = matched.round(2).reset_index()
+    if "robustness_verdicts" in tables:
+        summaries |= _robustness(tables)
+    return summaries
+
+
+def _robustness(tables: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
+    cell = ["bos", "separator", "tokens"]
+    behaviour, verdicts = tables["robustness_behaviour"], tables["robustness_verdicts"]
+    behaviour = behaviour[(behaviour.shots == behaviour.shots.max()) & (behaviour.rule != "all")]
+    accuracy = behaviour.assign(accuracy=_with_interval(behaviour, "accuracy"))
+    tested = verdicts[verdicts.verdict != "not testable"]
+    tested = tested.assign(claim=("claim " + tested.claim.astype(str) + " " + tested.part).str.strip())
+
+    def spread(rows: pd.DataFrame, columns: str, values: str) -> pd.DataFrame:
+        return rows.pivot(index=["model", *cell], columns=columns, values=values).fillna("–").reset_index()
+
+    return {
+        "Robustness: accuracy": spread(accuracy, "rule", "accuracy"),
+        "Robustness: verdicts": spread(tested, "claim", "verdict"),
+    }

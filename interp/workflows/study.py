@@ -1,0 +1,190 @@
+"""`interp study`: the four analyses on each model, the seven claims, and a report."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from interp import runs
+from interp.analyses.pairs import TooFewPairsError
+from interp.analyses.result import Result, Tables, join_tables
+from interp.analyses.session import Models, Options, PromptOptions, Session, Subject, as_sources, names_of
+from interp.engine.memory import GIB
+from interp.errors import InterpError, UnavailableError, warn
+from interp.tasks.identity import STAGES
+from interp.workflows import claims
+from interp.workflows.comparison import Comparison, joint_patching
+from interp.workflows.evidence import costs, run_model
+from interp.workflows.plan import Plan, read_plan
+from interp.workflows.report import render_report
+from interp.workflows.verdicts import Finding, judge
+
+_REUSE = 4 * GIB  # of clean runs, which each analysis of a model takes over from the one before
+# What these tables hold when no model could fill them.
+_EMPTY = {
+    "mediation": "model stage shots layer head stream n effect effect_low effect_high effect_normalised p_fwer significant method",
+    "interventions": "model rule condition heads mode scale n accuracy forced_choice margin",
+}
+
+
+def study(
+    file: runs.PathLike | None = None,
+    *,
+    model: Models | None = None,
+    preset: str | None = None,
+    shots: int | None = None,
+    prompts: int | None = None,
+    pairs: int | None = None,
+    controls: int | None = None,
+    method: str | None = None,
+    unfiltered: bool | None = None,
+    comparable: Sequence[Sequence[str]] | None = None,
+    **options: Any,
+) -> Result:
+    """Run the identity-rule study. The main table holds the verdicts; with `out`, `report.html` is written too.
+
+    Arguments override the study file, which overrides the preset.
+
+    Args:
+        file: A study file in TOML.
+        model: What `interp.load` takes, or a list of such.
+        preset: `quick` (the default) or `paper`.
+        comparable: Pairs of model names, each a DAT and a baseline, on which claims 1 to 3 are judged.
+        **options: As for `interp.evaluate`.
+    """
+    sources = None if model is None else as_sources(model)
+    given = {"shots": shots, "prompts": prompts, "pairs": pairs, "controls": controls, "method": method}
+    given |= {name: options.pop(name, None) for name in PromptOptions.model_fields}
+    chosen = {"models": sources and names_of(sources), "comparable": comparable, "unfiltered": unfiltered}
+    reading = read_plan(Path(file) if file else None, preset, given | chosen)
+    plan = reading.plan
+    prompt_options = plan.model_dump(include=set(PromptOptions.model_fields))
+    session = Session("study", plan.model_dump(), Options.parse(options | prompt_options, "study"))
+
+    names = {}
+    for name, source in zip(
+        plan.models, sources or [reading.sources.get(name, name) for name in plan.models], strict=True
+    ):
+        try:
+            names[name] = session.add(source)
+        except UnavailableError:
+            if not reading.models_are_defaults or (not names and name == plan.models[-1]):
+                raise
+            session.notes.append(f"{name} is left out: it could not be downloaded.")
+            warn(session.notes[-1])
+    pairs_by_name = [
+        (names[first], names[second]) for first, second in plan.comparable if {first, second} <= names.keys()
+    ]
+
+    cells = plan.robustness.cells()
+    with session.subjects(_REUSE) as subjects:
+        for subject in subjects:
+            subject.task(plan.shots).prompts(1)  # fail now, and not after the first model's hour
+        with subjects[0].progress.part(1 / (1 + len(cells))):
+            tables = _run(subjects, plan, pairs_by_name)
+        grid = []
+        for cell in cells:
+            with subjects[0].progress.part(1 / (1 + len(cells)), "robustness"):
+                grid.append(_run_cell(subjects, plan, pairs_by_name, cell, tables))
+    result = session.result(tables | join_tables(grid))
+    if out := session.options.out:
+        runs.write_run(
+            out, result.manifest, result.tables, [runs.write_file(out / "report.html", render_report(result))]
+        )
+    return result
+
+
+def _run(subjects: Sequence[Subject], plan: Plan, pairs: Sequence[tuple[str, str]]) -> Tables:
+    progress, by_name = subjects[0].progress, {subject.name: subject for subject in subjects}
+    cost = {subject.name: sum(costs(subject, plan).values()) for subject in subjects}
+    parts = []
+    for subject in subjects:
+        with progress.part(0.98 * cost[subject.name] / sum(cost.values()), subject.name):
+            parts.append(run_model(subject, plan))
+    tables = join_tables(parts)
+
+    findings = [finding for subject in subjects for finding in _judge_model(subject.name, tables)]
+    comparisons = [
+        Comparison.of(by_name[first], by_name[second]) for first, second in pairs if {first, second} <= by_name.keys()
+    ]
+    joint: list[Tables] = []
+    for comparison in comparisons:
+        with progress.part(0.02 / len(comparisons), comparison.name):
+            findings += _judge_pair(comparison, plan, tables, joint)
+    unpaired = [
+        name for name in by_name if not any(name in (each.baseline.name, each.dat.name) for each in comparisons)
+    ]
+    if unpaired:
+        reason = "The study declares no comparable partner. That needs a DAT and a baseline of like size and training."
+        findings += [Finding(claim, ", ".join(unpaired), reason) for claim in (1, 2, 3)]
+    empty = {name: pd.DataFrame(columns=columns.split()) for name, columns in _EMPTY.items() if name not in tables}
+    return judge(findings) | tables | join_tables(joint) | empty
+
+
+def _rows(tables: Tables, table: str, **equal: object) -> pd.DataFrame:
+    rows = tables.get(table, pd.DataFrame(columns=list(equal)))
+    for column, value in equal.items():
+        rows = rows[rows[column] == value]
+    return rows
+
+
+def _judge_model(name: str, tables: Tables) -> list[Finding]:
+    trials = _rows(tables, "routing_trials", model=name)
+    rows, tests = (
+        _rows(tables, f"interventions_{part}", model=name, selection="positive_routing")
+        for part in ("prompts", "tests")
+    )
+    scale = _rows(tables, "amplification", model=name, chosen=True)
+    return [
+        claims.attends_right_predicts_wrong(name, trials),
+        claims.little_direct_contribution(
+            name, trials, _rows(tables, "interventions_prompts", model=name, selection="relational")
+        ),
+        claims.ablation_hurts(name, rows, tests),
+        claims.amplification_helps(name, rows, tests, None if scale.empty else float(scale.scale.iloc[0])),
+    ]
+
+
+def _judge_pair(pair: Comparison, plan: Plan, tables: Tables, joint: list[Tables]) -> list[Finding]:
+    if pair.obstacle:
+        return [Finding(claim, pair.name, pair.obstacle) for claim in (1, 2, 3)]
+    baseline, dat = (
+        _rows(tables, "behaviour_prompts", model=each.name, shots=plan.shots) for each in (pair.baseline, pair.dat)
+    )
+    findings = [claims.accuracy_gap(pair.name, baseline, dat), claims.more_wrong_copies(pair.name, baseline, dat)]
+    for stage in STAGES:
+        try:
+            with pair.dat.progress.part(1 / len(STAGES)):
+                rows = joint_patching(pair, stage, plan, tables.get("mediation"))
+        except TooFewPairsError as error:
+            findings.append(Finding(2, pair.name, str(error), stage))
+            continue
+        joint.append({"joint_patching": rows})
+        findings.append(
+            claims.stronger_heads(
+                pair.name, stage, *(rows[rows.model == each.name] for each in (pair.baseline, pair.dat))
+            )
+        )
+    return findings
+
+
+def _run_cell(
+    subjects: Sequence[Subject], plan: Plan, pairs: Sequence[tuple[str, str]], cell: dict[str, Any], main: Tables
+) -> Tables:
+    """The whole study again with other prompts, keeping its summaries."""
+    usable = []
+    for subject in (each.varied(**cell) for each in subjects):
+        try:
+            subject.task(plan.shots).prompts(1)
+            usable.append(subject)
+        except InterpError as error:
+            subject.note(f"left out of this cell of the robustness grid. {error}")
+    if not usable:
+        return {}
+    tables = main if usable[0].options == subjects[0].options else _run(usable, plan, pairs)
+    labels = {name: getattr(usable[0].options, name) for name in ("bos", "separator", "tokens")}
+    return {
+        f"robustness_{name}": tables[name].assign(**labels)[[*labels, *tables[name]]]
+        for name in ("verdicts", "behaviour", "mediation")
+    }

@@ -1,0 +1,189 @@
+"""Independent implementations to test against: `transformers`, `dual-attention` and plain hook loops."""
+
+import copy
+
+import torch
+from dual_attention import model_utils, relational_attention
+from dual_attention.hf import DualAttnTransformerLM_HFHub, TransformerLM_HFHub
+from transformers import GPT2Config, GPT2LMHeadModel
+
+relational_attention.model_utils = model_utils  # the package forgets this import, and rca and disrca need it
+
+VOCAB = 41
+_COMMON = {
+    "vocab_size": VOCAB,
+    "d_model": 32,
+    "n_layers": 3,
+    "dff": 48,
+    "dropout_rate": 0.0,
+    "activation": "gelu",
+    "norm_first": True,
+    "max_block_size": 300,
+}
+_DAT = _COMMON | {
+    "n_heads_sa": 2,
+    "n_heads_ra": 2,
+    "pos_enc_type": "RoPE",
+    "symbol_retrieval_kwargs": {"d_model": 32, "n_heads": 2, "n_symbols": 7},
+}
+_POSITIONAL = {
+    "symbol_retrieval": "positional_symbols",
+    "symbol_retrieval_kwargs": {"symbol_dim": 32, "max_length": 290},
+}
+_RELATIVE = {
+    "symbol_retrieval": "position_relative",
+    "symbol_retrieval_kwargs": {"symbol_dim": 32, "max_rel_pos": 4},
+    "ra_kwargs": {"use_relative_positional_symbols": True},
+}
+_PER_LAYER = {"symbol_retriever_config": {"shared_symbol_retriever": False}}
+_ONE_LIBRARY = {"symbol_retriever_config": {"shared_symbol_retriever": False, "weight_tie_symbol_library": True}}
+_BIASES = {"add_bias_kv": True, "add_bias_out": True}
+
+DAT_OPTIONS = {
+    "plain": {},
+    "learned positions": {"pos_enc_type": "pos_emb"},
+    "positional symbols": _POSITIONAL,
+    "relative symbols": _RELATIVE,
+    "relative symbols, grouped": _RELATIVE | {"ra_kwargs": _RELATIVE["ra_kwargs"] | {"n_kv_heads": 1} | _BIASES},
+    "relative symbols per layer": _RELATIVE | _PER_LAYER,
+    "per-layer retrievers": _PER_LAYER,
+    "one library": _ONE_LIBRARY,
+    "one positional library": _POSITIONAL | _ONE_LIBRARY,
+    "frozen scaled symbols": {
+        "symbol_retrieval_kwargs": _DAT["symbol_retrieval_kwargs"] | {"scale": 0.7, "trainable_symbols": False}
+    },
+    "symmetric": {"ra_kwargs": {"symmetric_rels": True}},
+    "many relations": {"ra_kwargs": {"n_relations": 8, "rel_proj_dim": 2}},
+    **{
+        f"{name} relations": {"ra_kwargs": {"rel_activation": name}}
+        for name in ("relu", "sigmoid", "tanh", "gelu", "silu", "softmax")
+    },
+    "grouped": {"n_heads_sa": 4, "n_heads_ra": 4, "sa_kwargs": {"n_kv_heads": 2}, "ra_kwargs": {"n_kv_heads": 2}},
+    "key widths": {"pos_enc_type": "pos_emb", "sa_kwargs": {"key_dim": 5}, "ra_kwargs": {"key_dim": 12}},
+    "biases": {"sa_kwargs": _BIASES, "ra_kwargs": _BIASES},
+    "bias false": {"bias": False},
+    "shared attention": {"share_attn_params": True},
+    "rca": {"ra_type": "rca"},
+    "rca, tanh scores": {"ra_type": "rca", "ra_kwargs": {"activation": "tanh", "n_kv_heads": 1}},
+    "rca, relative": _RELATIVE | {"ra_type": "rca"},
+    "disrca": {"ra_type": "disrca", "ra_kwargs": _BIASES},
+    "disrca, softmax, shared": {
+        "ra_type": "disrca",
+        "share_attn_params": True,
+        "ra_kwargs": {"rel_activation": "softmax"},
+    },
+    "disrca, relative": _RELATIVE | {"ra_type": "disrca"},
+    "post-norm": {"norm_first": False, "sa_kwargs": _BIASES},
+    "post-rmsnorm": {"norm_first": False, "norm_type": "rmsnorm"},
+    "rmsnorm": {"norm_type": "rmsnorm"},
+    "no norm": {"norm_type": "none"},
+    "swiglu": {"activation": "swiglu", "dff": None},
+    "relu, default width": {"activation": "relu", "dff": None},
+    "no sensory heads": {"n_heads_sa": 0},
+    "no relational heads": {"n_heads_ra": 0},
+    "uneven streams": {"n_heads_sa": 1, "n_heads_ra": 3},
+    "one layer": {"n_layers": 1},
+}
+BASELINE_OPTIONS = {
+    "baseline": {},
+    "baseline, RoPE, no bias": {"pos_enc_type": "RoPE", "bias": False},
+    "baseline, post-norm": {"norm_first": False, "norm_type": "rmsnorm", "activation": "swiglu"},
+    "baseline, grouped": {"block_kwargs": {"attn_kwargs": {"n_kv_heads": 2, "add_bias_kv": True}}},
+}
+GPT2_OPTIONS = {
+    "gpt2": {},
+    "gpt2, depth scaling": {"scale_attn_by_inverse_layer_idx": True, "n_inner": 40, "activation_function": "gelu"},
+    "gpt2, untied": {"tie_word_embeddings": False, "scale_attn_weights": False, "layer_norm_epsilon": 1e-2},
+}
+PACKAGE_MODELS = [*DAT_OPTIONS, *BASELINE_OPTIONS]
+ALL_MODELS = [*PACKAGE_MODELS, *GPT2_OPTIONS]
+
+
+def arguments(name):
+    if name in BASELINE_OPTIONS:
+        return copy.deepcopy(_COMMON | {"n_heads": 4} | BASELINE_OPTIONS[name])
+    return copy.deepcopy(_DAT | DAT_OPTIONS[name])
+
+
+def build(name, **changes):
+    if name in GPT2_OPTIONS:
+        shape = {"vocab_size": VOCAB, "n_embd": 32, "n_layer": 3, "n_head": 4, "n_positions": 300}
+        options = shape | {"bos_token_id": 0, "eos_token_id": 0} | GPT2_OPTIONS[name] | changes
+        return randomised(GPT2LMHeadModel(GPT2Config(**options)))
+    cls = TransformerLM_HFHub if name in BASELINE_OPTIONS else DualAttnTransformerLM_HFHub
+    return randomised(cls(**arguments(name) | changes))
+
+
+@torch.no_grad()
+def randomised(module):
+    """Biases and norm weights too, so that no zero or one can hide a mistake."""
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in module.named_parameters():
+        is_gain = parameter.ndim == 1 and name.endswith("weight")
+        spread = 0.2 if parameter.ndim == 1 else max(parameter.shape[-1], 32) ** -0.5
+        parameter.copy_(torch.randn(parameter.shape, generator=generator) * spread + is_gain)
+    return module.eval()
+
+
+@torch.no_grad()
+def logits(module, tokens):
+    return module(tokens)[0]
+
+
+def random_tokens(*shape, seed=0, vocab=VOCAB):
+    return torch.randint(vocab, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def margins(all_logits, positive, negative):
+    rows = torch.arange(len(all_logits))
+    return all_logits[rows, -1, positive] - all_logits[rows, -1, negative]
+
+
+@torch.no_grad()
+def edited_logits(model, tokens, heads, positions, edit):
+    """Logits with `edit(z[:, positions, head], layer, head)` written over each head, through ordinary hooks."""
+
+    def write(z, hook):
+        for layer, head in heads:
+            if layer == hook.layer():
+                z[:, positions, head] = edit(z[:, positions, head], layer, head)
+
+    return model.run_with_hooks(tokens, fwd_hooks=[(lambda name: name.endswith("attn.hook_z"), write)])
+
+
+@torch.no_grad()
+def patch_by_loop(model, donor, recipient, positions, target, answer, step=1.0):
+    """`patch_heads`, one whole forward pass a head. A small `step` gives the slope by finite differences."""
+    _, cache = model.run_with_cache(donor)
+    clean = margins(model(recipient), target, answer)
+    effects = torch.zeros(len(donor), model.cfg.n_layers, model.cfg.n_heads, dtype=clean.dtype)
+
+    def toward_donor(z, layer, head):
+        return z + step * (cache["z", layer][:, positions, head] - z)
+
+    for layer in range(model.cfg.n_layers):
+        for head in range(model.cfg.n_heads):
+            patched = edited_logits(model, recipient, [(layer, head)], positions, toward_donor)
+            effects[:, layer, head] = (margins(patched, target, answer) - clean) / step
+    return effects
+
+
+def published_config(relations=64):
+    """The 343M DAT, as inferred from its authors' training script."""
+    return {
+        "vocab_size": 50304,
+        "d_model": 1024,
+        "n_layers": 24,
+        "n_heads_sa": 8,
+        "n_heads_ra": 8,
+        "dff": None,
+        "activation": "gelu",
+        "bias": False,
+        "dropout_rate": 0.0,
+        "max_block_size": 1024,
+        "norm_first": True,
+        "pos_enc_type": "RoPE",
+        "sa_kwargs": {"n_kv_heads": 4},
+        "ra_kwargs": {"n_kv_heads": 4, "n_relations": relations, "rel_proj_dim": relations and 512 // relations},
+        "symbol_retrieval_kwargs": {"d_model": 1024, "n_heads": 8, "n_symbols": 1024, "trainable_symbols": False},
+    }

@@ -1,0 +1,128 @@
+"""Shards on real Dask workers, on loopback, give the tables of one process."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import pandas as pd
+import pytest
+
+import interp
+from interp import InterpError
+from interp.engine.cluster import worker_environments
+
+distributed = pytest.importorskip("distributed")
+pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
+
+STUDY = {
+    "model": ["dat-tiny", "transformer-tiny"],
+    "shots": 2,
+    "prompts": 70,
+    "pairs": 40,
+    "controls": 3,
+    "device": "cpu",
+}
+
+
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    address = free_address()
+    dask = [sys.executable, "-m", "dask"]
+    local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "cwd": tmp_path_factory.mktemp("dask")}
+    scheduler = subprocess.Popen([*dask, "scheduler", *local, "--port", address.rsplit(":")[-1]], **quiet)
+    worker = [*dask, "worker", address, *local, "--nthreads", "1", "--no-nanny"]
+    workers = [subprocess.Popen(worker, env=os.environ | {"OMP_NUM_THREADS": "1"}, **quiet) for _ in range(2)]
+    try:
+        with distributed.Client(address, timeout=60, set_as_default=False) as client:
+            client.wait_for_workers(2, timeout=60)
+            yield client, workers
+    finally:
+        for process in (*workers, scheduler):
+            process.kill()
+            process.wait()
+
+
+def assert_same_tables(found, expected):
+    assert found.tables.keys() == expected.tables.keys()
+    for name, table in expected.tables.items():
+        pd.testing.assert_frame_equal(found.tables[name], table, atol=1e-3, rtol=1e-3, obj=name)
+
+
+def test_a_study_survives_a_killed_worker_and_loads_each_model_once(cluster):
+    client, workers = cluster
+
+    def count_loads():
+        import interp.engine.cluster as module
+
+        load, module.loads = module.load, []
+        module.load = lambda source, **options: module.loads.append(source) or load(source, **options)
+
+    def progress(dask_worker):
+        import os
+
+        import interp.engine.cluster as module
+
+        return os.getpid(), dask_worker.state.executed_count, len(dask_worker.state.executing), module.loads
+
+    def kill_one_while_it_runs_a_shard():
+        while not finished.is_set():
+            for pid, done, running, _ in client.run(progress).values():
+                if done >= 3 and running:
+                    return next(worker for worker in workers if worker.pid == pid).kill()
+            time.sleep(0.01)
+
+    client.run(count_loads)
+    finished, killer = threading.Event(), threading.Thread(target=kill_one_while_it_runs_a_shard)
+    killer.start()
+    try:
+        found = interp.study(**STUDY, scheduler=client.scheduler.address)
+    finally:
+        finished.set()
+        killer.join()
+    assert [loads for *_, loads in client.run(progress).values()] == [["dat-tiny", "transformer-tiny"]]
+    assert_same_tables(found, interp.study(**STUDY))
+
+
+def test_workers_refuse_to_stand_in_for_a_model_that_was_changed_here(cluster):
+    model, address = interp.load("dat-tiny", device="cpu"), cluster[0].scheduler.address
+    with (
+        model.hooks(fwd_hooks=[("blocks.0.hook_mlp_out", lambda x, hook: x)]),
+        pytest.raises(InterpError, match="your hooks"),
+    ):
+        interp.evaluate(model, scheduler=address)
+    model.ln_final.weight.data[0] = 0
+    with pytest.raises(InterpError, match="other weights"):
+        interp.evaluate(model, scheduler=address)
+
+
+def test_a_local_cluster_gives_the_same_tables():
+    options = {"stage": "induction", "pairs": 70, "method": "screen", "device": "cpu"}
+    assert_same_tables(
+        interp.mediate("dat-tiny-early", workers=2, **options), interp.mediate("dat-tiny-early", **options)
+    )
+
+
+def test_an_unreachable_scheduler_is_an_error(monkeypatch):
+    monkeypatch.setattr("interp.engine.cluster.CONNECT_SECONDS", 1)
+    with pytest.raises(InterpError, match="Cannot reach a Dask scheduler"):
+        interp.evaluate("dat-tiny", scheduler=free_address())
+
+
+def test_each_local_worker_gets_its_own_gpu_and_share_of_the_cores():
+    environments = worker_environments(2, ["3", "5", "6"], cores=8)
+    assert [(each["CUDA_VISIBLE_DEVICES"], each["OMP_NUM_THREADS"]) for each in environments] == [
+        ("3", "4"),
+        ("5", "4"),
+    ]
+    with pytest.raises(InterpError, match="2 workers need 2 GPUs"):
+        worker_environments(2, ["0"], cores=8)

@@ -1,0 +1,282 @@
+"""The engine gives what a plain hook loop gives, with less work."""
+
+import gc
+import weakref
+
+import oracles
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import interp
+from interp import Head, InterpError
+from interp.engine import metrics
+from interp.engine.interventions import Intervention
+from interp.engine.memory import MIB
+from interp.engine.sweep import Engine
+from interp.models.block import Block
+from interp.models.devices import accelerators
+
+DONOR, RECIPIENT = oracles.random_tokens(3, 9), oracles.random_tokens(3, 9, seed=1)
+TARGET, ANSWER = torch.tensor([1, 2, 3]), torch.tensor([4, 5, 6])
+
+
+def hooked(name, **changes):
+    return interp.load(oracles.build(name, **changes), device="cpu")
+
+
+def patch(model, positions, **options):
+    return interp.patch_heads(model, DONOR, RECIPIENT, positions, target=TARGET, answer=ANSWER, **options)
+
+
+def loop(model, positions, **options):
+    return oracles.patch_by_loop(model, DONOR, RECIPIENT, positions, TARGET, ANSWER, **options)
+
+
+@pytest.fixture
+def projected(monkeypatch):
+    """The number of tokens in each batch that reaches a first block."""
+    counts, project = [], Block.project
+
+    def counting(self, x, *args, **kwargs):
+        if self.name == "blocks.0":
+            counts.append(x.shape[0] * x.shape[1])
+        return project(self, x, *args, **kwargs)
+
+    monkeypatch.setattr(Block, "project", counting)
+    return counts
+
+
+@pytest.mark.parametrize("name", oracles.ALL_MODELS)
+def test_patching_equals_a_hook_loop(name):
+    model = hooked(name)
+    for positions in ([-1], [2, 5], [0, 8], [6, 7, 8]):
+        assert_close(patch(model, positions), loop(model, positions), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["plain", "relative symbols", "tanh relations"])
+def test_patching_equals_a_hook_loop_across_query_blocks(name):
+    model = hooked(name)
+    pair = oracles.random_tokens(1, 290), oracles.random_tokens(1, 290, seed=1)
+    for positions in ([150, 289], [20]):
+        effects = interp.patch_heads(model, *pair, positions, target=[1], answer=[2])
+        assert_close(effects, oracles.patch_by_loop(model, *pair, positions, [1], [2]), atol=1e-5, rtol=1e-3)
+
+
+def test_patching_real_gpt2_equals_hooks_on_transformers(gpt2):
+    from transformers import AutoModelForCausalLM
+
+    module = AutoModelForCausalLM.from_pretrained(gpt2.origin.name)
+    donor, recipient = gpt2.to_tokens("is^of^of\nat^by^by\nit^on^"), gpt2.to_tokens("of^is^of\nby^at^by\non^it^")
+    target, answer = recipient[:, -2], recipient[:, -4]
+    for positions in ([-1], [4, 10]):
+        effects = interp.patch_heads(gpt2, donor, recipient, positions, target=target, answer=answer)
+        for layer, head in ((0, 1), (5, 5), (7, 11), (11, 10)):
+            seen, columns = [], slice(64 * head, 64 * head + 64)
+
+            def record_then_patch(_, inputs, seen=seen, columns=columns, positions=positions):
+                seen.append(inputs[0].clone())
+                inputs[0][:, positions, columns] = seen[0][:, positions, columns]
+
+            with module.transformer.h[layer].attn.c_proj.register_forward_pre_hook(record_then_patch):
+                oracles.logits(module, donor)
+                patched = oracles.margins(oracles.logits(module, recipient), target, answer)
+            expected = patched - oracles.margins(oracles.logits(module, recipient), target, answer)
+            assert_close(effects[:, layer, head], expected, atol=1e-3, rtol=0)
+
+
+MODELS = {name: hooked(name) for name in ("gpt2", "plain", "post-norm", "softmax relations")}
+HEAD_SETS = st.sets(st.builds(Head, st.integers(0, 2), st.integers(0, 3)), min_size=1, max_size=4).map(tuple)
+# Few distinct tokens, so that prompts often share prefixes, repeat, and are prefixes of each other.
+PROMPTS = st.lists(st.lists(st.integers(0, 2), min_size=3, max_size=6).map(tuple), min_size=1, max_size=6)
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    name=st.sampled_from(list(MODELS)),
+    calls=st.lists(PROMPTS, min_size=1, max_size=3),
+    interventions=st.lists(
+        st.builds(Intervention, HEAD_SETS, st.sampled_from([None, 0.0, 2.5])), min_size=1, max_size=4
+    ),
+    positions=st.sampled_from([(-1,), (0,), (1, 2), (0, -1), None]),
+    memory=st.sampled_from([30_000, 200_000, 64 * MIB]),
+)
+def test_any_sweep_equals_each_prompt_run_alone(name, calls, interventions, positions, memory):
+    model = MODELS[name]
+    engine = Engine(model, memory, reuse=memory)
+    for prompts in calls:
+        donors = [tuple(2 - token for token in prompt) for prompt in prompts]
+        metric = metrics.margin(model, range(len(prompts)), [9] * len(prompts))
+        found = engine.sweep(prompts, interventions, positions, metric, donors)
+        for row, (prompt, donor) in enumerate(zip(prompts, donors, strict=True)):
+            where = slice(None) if positions is None else list(positions)
+            cache = model.run_with_cache(donor)[1]
+            for column, each in enumerate([Intervention(()), *interventions]):
+
+                def edit(z, layer, head, each=each, cache=cache, where=where):
+                    return cache["z", layer][:, where, head] if each.scale is None else z * each.scale
+
+                expected = oracles.margins(oracles.edited_logits(model, prompt, each.heads, where, edit), row, 9)
+                assert_close(found[row, column], expected[0], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "plain", "softmax relations"])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_the_gradient_estimate_is_the_slope(name, mode):
+    module = oracles.build(name)
+    slope = loop(interp.load(module, device="cpu", dtype=torch.float64), [2, 8], step=1e-6).float()
+    with mode():
+        model = interp.load(module, device="cpu").requires_grad_(mode is not torch.no_grad)
+        assert_close(patch(model, [2, 8], method="gradient"), slope, atol=1e-4, rtol=0)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_screening_makes_the_largest_heads_exact():
+    model = hooked("gpt2", n_layer=4, n_head=8)
+    exact, estimate, screened = (
+        patch(model, [-1], method=method).flatten(1) for method in ("exact", "gradient", "screen")
+    )
+    order = estimate.mean(0).abs().argsort(descending=True)
+    assert (exact - estimate)[:, order[:16]].abs().max() > 1e-2
+    assert_close(screened[:, order[:16]], exact[:, order[:16]], atol=1e-5, rtol=0)
+    assert_close(screened[:, order[16:]], estimate[:, order[16:]], atol=0, rtol=0)
+
+
+def test_attached_hooks_apply_and_see_whole_sequences():
+    model, shapes = hooked("plain"), set()
+
+    def halve_one_position(x, hook):
+        shapes.add(tuple(x.shape))
+        x[:, 3] *= 0.5
+
+    unhooked = patch(model, [-1])
+    with model.hooks(fwd_hooks=[("blocks.0.hook_mlp_out", halve_one_position)]):
+        effects = patch(model, [-1])
+        assert_close(effects, loop(model, [-1]), atol=1e-4, rtol=0)
+    assert shapes == {(3, 9, 32)}
+    assert (effects - unhooked).abs().max() > 1e-3
+
+
+def test_nothing_is_remembered_across_a_change_of_weights():
+    model = hooked("plain")
+    patch(model, [-1])
+    model.blocks[0].mlp.up.weight.data.mul_(3)
+    assert_close(patch(model, [-1]), loop(model, [-1]), atol=1e-4, rtol=0)
+
+
+def test_a_shared_prefix_is_computed_once_and_clean_runs_are_reused(projected):
+    model = MODELS["plain"]
+    engine, metric = Engine(model, reuse=64 * MIB), metrics.top_token(model)
+    stem = tuple(range(10))
+    engine.measure([(*stem, 1, 2), (*stem, 2, 1), (*stem, 1, 2)], metric)
+    engine.measure([(*stem, 2, 1), stem], metric)
+    engine.measure([(*stem, 2, 1, 7)], metric)
+    assert projected == [10 + 2 + 2, 1]
+
+
+def test_batches_follow_the_budget_and_not_the_number_of_prompts(projected):
+    largest = {}
+    for memory, pairs in (("1MB", 100), ("1MB", 1000), ("4MB", 1000)):
+        tokens = oracles.random_tokens(2, pairs, 9)
+        projected.clear()
+        interp.patch_heads(MODELS["gpt2"], *tokens, target=tokens[0, :, 0], answer=tokens[1, :, 0], memory=memory)
+        largest[memory, pairs] = max(projected)
+    assert largest["1MB", 1000] <= 1.2 * largest["1MB", 100] < largest["4MB", 1000] / 2
+
+
+def test_running_out_of_memory_halves_the_batch_and_goes_on(monkeypatch):
+    model, finish, room = MODELS["plain"], Block.finish, [20]
+    expected = patch(model, [2, 5])
+
+    def cramped(self, x, *args):
+        if x[..., 0].numel() > room[0]:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return finish(self, x, *args)
+
+    monkeypatch.setattr(Block, "finish", cramped)
+    assert_close(patch(model, [2, 5]), expected, atol=1e-5, rtol=0)
+    room[0] = 0
+    with pytest.raises(InterpError, match="Out of memory with one prompt"):
+        patch(model, [2, 5])
+
+
+def test_clean_runs_are_freed_with_their_engine():
+    engine = Engine(MODELS["plain"], reuse=MIB)
+    engine.measure([(1, 2, 3)], metrics.top_token(engine.model))
+    clean = weakref.ref(engine._clean)
+    gc.disable()
+    try:
+        del engine
+        assert clean() is None
+    finally:
+        gc.enable()
+
+
+def test_the_layer_loop_never_waits_for_the_device():
+    class Waits(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            self.count += any(
+                name in str(function) for name in ("_local_scalar_dense", "nonzero", "lift_fresh", "aten.equal")
+            )
+            return function(*args, **(kwargs or {}))
+
+    counts = []
+    for model in (hooked("plain", n_layers=2), hooked("plain", n_layers=6)):
+        with Waits() as waits:
+            patch(model, [2, 5])
+        counts.append(waits.count)
+    assert 0 < counts[0] == counts[1]
+
+
+def test_a_non_finite_metric_raises():
+    model = hooked("plain")
+    model.blocks[1].mlp.down.bias.data[0] = torch.inf
+    with pytest.raises(InterpError, match="non-finite"):
+        patch(model, [-1])
+    with pytest.raises(InterpError, match="non-finite"):
+        Engine(model).measure([(1, 2)], metrics.top_token(model))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"positions": [9]}, "Position 9 is out of range.*0 to 8"),
+        ({"positions": [-10]}, "Position -10 is out of range"),
+        ({"positions": []}, "names no positions"),
+        ({"positions": [1.5]}, "names no positions"),
+        ({"donor": DONOR[:, :5]}, r"donor has shape \[3, 5\]"),
+        ({"target": [1]}, "target has 1 ids for 3 pairs"),
+        ({"answer": [1, 2, -3]}, "id -3 is out of range"),
+        ({"method": "fast"}, "exact, gradient, screen"),
+        ({"memory": "lots"}, "like 512MB"),
+    ],
+)
+def test_bad_arguments_are_refused(changes, message):
+    with pytest.raises(InterpError, match=message):
+        interp.patch_heads(
+            MODELS["plain"], **{"donor": DONOR, "recipient": RECIPIENT, "target": TARGET, "answer": ANSWER} | changes
+        )
+
+
+@pytest.mark.skipif(not accelerators(), reason="no GPU")
+@pytest.mark.parametrize("name", ["gpt2", "plain", "relative symbols", "softmax relations"])
+@pytest.mark.parametrize("method", ["exact", "gradient"])
+def test_a_gpu_patches_as_the_cpu_does(name, method):
+    on_gpu = interp.load(oracles.build(name), device=accelerators()[0])
+    assert_close(patch(on_gpu, [2, 8], method=method), patch(hooked(name), [2, 8], method=method), atol=1e-3, rtol=0)
+
+
+@pytest.mark.skipif(not accelerators(), reason="no GPU")
+def test_a_gpu_runs_the_study_as_the_cpu_does():
+    on_gpu, on_cpu = (
+        interp.study(model="dat-tiny", prompts=20, pairs=12, device=device) for device in (accelerators()[0], "cpu")
+    )
+    for table, column in (("mediation", "effect"), ("routing", "contribution"), ("interventions", "margin")):
+        assert on_gpu.tables[table][column].to_numpy() == pytest.approx(
+            on_cpu.tables[table][column].to_numpy(), abs=1e-3
+        )

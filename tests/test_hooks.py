@@ -1,0 +1,185 @@
+"""Every hook can be read and written, and a mistake with one is never silent."""
+
+import oracles
+import pytest
+import torch
+from torch.testing import assert_close
+from transformer_lens import patching
+
+import interp
+from interp import InterpError
+
+TOKENS, OTHER = oracles.random_tokens(2, 7), oracles.random_tokens(2, 7, seed=1)
+KINDS = [
+    "gpt2",
+    "plain",
+    "grouped",
+    "positional symbols",
+    "relative symbols",
+    "rca",
+    "disrca",
+    "post-norm",
+    "no relational heads",
+]
+
+
+def hooked(name):
+    return interp.load(oracles.build(name), device="cpu")
+
+
+def test_names_and_shapes():
+    _, cache = hooked("grouped").run_with_cache(TOKENS)
+    shapes = {
+        name.removeprefix("blocks.1."): tuple(x.shape) for name, x in cache.items() if name.startswith("blocks.1.")
+    }
+    residual = ("resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", "symbols")
+    assert shapes == {
+        **{f"hook_{name}": (2, 7, 32) for name in residual},
+        **{f"attn.hook_{name}": (2, 7, 8, 4) for name in "qkvz"},
+        **{f"attn.hook_{name}": (2, 8, 7, 7) for name in ("attn_scores", "pattern")},
+        **{f"attn.hook_z_{name}": (2, 7, 4, 4) for name in ("relation", "symbol")},
+        "attn.hook_relations": (2, 7, 7, 4),
+    }
+    assert_close(cache["blocks.1.attn.hook_z_relation"] + cache["blocks.1.attn.hook_z_symbol"], cache["z", 1][:, :, 4:])
+    assert torch.equal(cache.tokens, TOKENS)
+    assert hooked("relative symbols").run_with_cache(TOKENS)[1]["blocks.0.hook_symbols"].shape == (7, 7, 32)
+
+
+def test_queries_and_keys_are_read_before_rotation():
+    _, cache = hooked("plain").run_with_cache([3, 3, 3])
+    for name in "qk":
+        assert_close(cache[name, 0][0, 0], cache[name, 0][0, 2])
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_edit_at_any_hook_changes_the_logits_and_nothing_before_it(kind, in_place):
+    model = hooked(kind)
+    baseline, clean = model.run_with_cache(TOKENS)
+    order = list(clean.keys())
+    assert set(order) == set(model.hook_dict)
+
+    def disturb(x, hook):
+        noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0))
+        if not in_place:
+            return x + noise
+        x += noise
+
+    for index, name in enumerate(order):
+        with model.hooks(fwd_hooks=[(name, disturb)]):
+            logits, cache = model.run_with_cache(TOKENS)
+            alone = model(TOKENS)
+        assert (logits - baseline).abs().max() > 1e-3, name
+        assert_close(model.run_with_hooks(TOKENS, fwd_hooks=[(name, disturb)]), alone)
+        assert_close(alone, logits, atol=1e-4, rtol=0)
+        assert all(torch.equal(cache[earlier], clean[earlier]) for earlier in order[:index]), name
+    assert_close(model.run_with_cache(TOKENS)[0], baseline, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "plain", "post-norm"])
+@pytest.mark.parametrize("site", ["hook_resid_pre", "hook_resid_mid", "hook_resid_post"])
+def test_patching_a_whole_residual_site_restores_the_donor(kind, site):
+    model, name = hooked(kind), f"blocks.1.{site}"
+    donor, cache = model.run_with_cache(OTHER)
+    assert_close(model.run_with_hooks(TOKENS, fwd_hooks=[(name, lambda x, h: cache[name])]), donor)
+
+
+def test_scores_are_edited_before_the_mask():
+    model = hooked("plain")
+    with model.hooks(fwd_hooks=[("blocks.0.attn.hook_attn_scores", lambda x, hook: 0 * x)]):
+        _, cache = model.run_with_cache(TOKENS)
+    assert_close(cache["pattern", 0][0, 3], torch.ones(7, 7).tril() / torch.arange(1, 8)[:, None])
+
+
+def test_no_hook_stays_after_an_exception():
+    model = hooked("plain")
+    baseline = model(TOKENS)
+    zero = ("blocks.0.attn.hook_z", lambda x, hook: 0 * x)
+    for failing in (("blocks.1.attn.hook_z", lambda x, hook: 1 / 0), ("no.such.hook", zero[1])):
+        with pytest.raises((ZeroDivisionError, InterpError)):
+            model.run_with_hooks(TOKENS, fwd_hooks=[zero, failing])
+        assert not model.is_hooked
+        assert torch.equal(model(TOKENS), baseline)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("blocks.0.attn.hook_patern", r"Did you mean 'blocks\.0\.attn\.hook_pattern'"),
+        ("blocks.0.attn.hook_relations", "no hook named"),
+        (["blocks.0.hook_resid_pre", "blocks.9.hook_resid_pre"], r"blocks\.9"),
+        (lambda name: "nothing" in name, "matched no hook"),
+    ],
+)
+def test_a_name_that_matches_nothing_is_an_error(names, message):
+    model = hooked("gpt2")
+    for use in (
+        lambda: model.run_with_cache(TOKENS, names_filter=names),
+        lambda: model.run_with_hooks(TOKENS, fwd_hooks=[(names, lambda x, hook: x)]),
+        lambda: model.add_hook(names, lambda x, hook: x),
+        lambda: model.add_caching_hooks(names),
+    ):
+        with pytest.raises(InterpError, match=message):
+            use()
+    assert not model.is_hooked
+
+
+def test_a_wrong_shape_is_an_error_even_where_it_would_broadcast():
+    with pytest.raises(InterpError, match=r"shape \(2, 1, 32\).*shape \(2, 7, 32\) \(batch, pos, d_model\)"):
+        hooked("gpt2").run_with_hooks(TOKENS, fwd_hooks=[("blocks.0.hook_mlp_out", lambda x, hook: x[:, -1:])])
+
+
+@pytest.mark.parametrize("kind", ["plain", "relative symbols"])
+def test_pos_slice_cuts_positions_at_every_site(kind):
+    model = hooked(kind)
+    _, whole = model.run_with_cache(TOKENS[:1])
+    _, cut = model.run_with_cache(TOKENS[:1], pos_slice=(2, 5), remove_batch_dim=True)
+    for name in ("attn.hook_z_symbol", "attn.hook_relations", "hook_resid_mid"):
+        assert torch.equal(cut[f"blocks.0.{name}"], whole[f"blocks.0.{name}"][0, 2:5])
+    assert torch.equal(cut["pattern", 0], whole["pattern", 0][0, :, 2:5])
+    assert len(cut["blocks.0.hook_symbols"]) == 3
+
+
+def test_backward_hooks_see_gradients():
+    model, seen = hooked("plain"), []
+    with model.hooks(bwd_hooks=[("blocks.1.attn.hook_relations", lambda grad, hook: seen.append(grad))]):
+        model(TOKENS)[:, -1, 0].sum().backward()
+    assert seen[0].shape == (2, 7, 7, 2)
+    assert seen[0].abs().max() > 0
+
+
+@torch.no_grad()
+def test_transformer_lens_patching_helpers_work():
+    model = hooked("plain")
+
+    def metric(logits):
+        return oracles.margins(logits, 1, 2).mean()
+
+    theirs = patching.get_act_patch_attn_head_out_all_pos(model, TOKENS, model.run_with_cache(OTHER)[1], metric)
+    ours = interp.patch_heads(model, OTHER, TOKENS, range(7), target=[1, 1], answer=[2, 2])
+    assert_close(theirs - metric(model(TOKENS)), ours.mean(0), atol=1e-4, rtol=0)
+
+
+def test_no_bos_is_added_unless_asked_for(gpt2):
+    text = "The cat sat"
+    ids = gpt2.tokenizer(text, add_special_tokens=False).input_ids
+    assert gpt2.to_tokens(text).tolist() == [ids]
+    assert gpt2.to_tokens(text, prepend_bos=True).tolist() == [[50256, *ids]]
+    assert gpt2(text).shape == (1, 3, 50257)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "message"),
+    [
+        ([[1] * 200], "200 tokens is too long.*at most 128"),
+        ([[1, 67]], "id 67 is out of range"),
+        ([[-1]], "id -1 is out of range"),
+        (["la^li", "la"], "never pad"),
+        ("", "empty"),
+        ("hello", "cannot spell 'hello'"),
+        (torch.zeros(1, 3), "integer token ids"),
+    ],
+)
+def test_bad_prompts_are_refused(dat, tokens, message):
+    with pytest.raises(InterpError, match=message):
+        dat(tokens)

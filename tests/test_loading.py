@@ -1,0 +1,211 @@
+"""Every tensor is accounted for, and a bad checkpoint is refused with its cause."""
+
+import json
+import math
+import os
+from pathlib import Path
+
+import oracles
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+
+import interp
+from interp import InterpError, InterpWarning
+from interp.analyses.check import PASSAGE
+from interp.models import devices
+from interp.models.loading import BUNDLED, bundled_names
+
+TOKENS = oracles.random_tokens(2, 7)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    oracles.build("plain").save_pretrained(tmp_path / "dat")
+    return tmp_path / "dat"
+
+
+def edit_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value != "drop"}))
+
+
+@pytest.mark.parametrize("name", ["one library", "baseline", "gpt2"])
+def test_the_hub_path_reads_folders_written_by_the_authors_code(name, hub, tmp_path):
+    module = oracles.build(name)
+    module.save_pretrained(tmp_path / "saved", **({"max_shard_size": "40KB"} if name == "gpt2" else {}))
+    hub.publish("someone/model", tmp_path / "saved")
+    model = interp.load("someone/model", device="cpu")
+    assert_close(model(TOKENS), oracles.logits(module, TOKENS), atol=1e-4, rtol=0)
+    assert model.origin.revision == "0123abc"
+    assert not any("token" in file or "vocab" in file for _, file in hub.requests), "raw ids need no tokenizer"
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_download(hub, folder):
+    (folder / "config.json").write_text('{"model_type": "bert"}')
+    hub.publish("someone/bert", folder)
+    with pytest.raises(InterpError, match=r"'bert' model.*Supported: GPT-2"):
+        interp.load("someone/bert")
+    assert hub.requests == [("someone/bert", "config.json")]
+
+
+@pytest.mark.parametrize("online", [True, False])
+def test_an_unknown_name_gets_the_nearest_bundled_one(hub, online):
+    hub.online = online
+    with pytest.raises(InterpError, match="Did you mean 'dat-tiny'"):
+        interp.load("dat-tinny")
+
+
+@pytest.mark.parametrize("name", ["plain", "gpt2"])
+def test_a_live_module_is_left_as_it_was(name):
+    module = oracles.build(name).train()
+    before = {key: value.clone() for key, value in module.state_dict().items()}
+    with torch.no_grad():
+        for parameter in interp.load(module).parameters():
+            parameter.zero_()
+    assert module.training
+    assert_close(module.state_dict(), before, atol=0, rtol=0)
+
+
+def test_absent_keys_take_the_packages_defaults_and_unknown_keys_are_reported(tmp_path):
+    module = oracles.build("learned positions")
+    module.save_pretrained(tmp_path)
+    edit_config(tmp_path, pos_enc_type="drop", norm_type="drop", ra_type="drop", ra_kwargs={"shiny": 1}, wandb_run="x")
+    with pytest.warns(InterpWarning, match=r"wandb_run, ra_kwargs\.shiny"):
+        assert_close(interp.load(tmp_path, device="cpu")(TOKENS), oracles.logits(module, TOKENS), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda tensors: tensors.pop("layers.norm.bias"), "missing tensors: layers.norm.bias"),
+        (lambda tensors: tensors.update(extra=torch.ones(1)), "unexpected tensors: extra"),
+        (lambda tensors: tensors.update({"layers.norm.bias": torch.ones(3)}), r"layers.norm.bias has shape \[3\]"),
+        (lambda tensors: tensors["layers.norm.bias"][4:5].fill_(math.nan), "layers.norm.bias is not all finite"),
+        (
+            lambda tensors: tensors.update(
+                {"layers.token_embedder.weight": torch.ones(41, 32), "layers.final_out.weight": torch.zeros(41, 32)}
+            ),
+            "should be tied",
+        ),
+    ],
+)
+def test_every_tensor_is_accounted_for(folder, damage, message):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    damage(tensors)
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(InterpError, match=message):
+        interp.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"n_layers": 2}, "unexpected tensors: layers.blocks.2"),
+        ({"ra_kwargs": {"symmetric_rels": True}}, "should be tied"),
+        ({"d_model": "drop"}, "lacks d_model"),
+        ({"d_model": "wide"}, "d_model|wrong type"),
+        ({"n_heads_sa": 3}, "cannot be divided among 5 heads"),
+        ({"symbol_retrieval": "rel_sym_attn"}, "rel_sym_attn"),
+        ({"ra_kwargs": {"use_relative_positional_symbols": True}}, "must be set together"),
+    ],
+)
+def test_a_configuration_that_does_not_fit_is_refused(folder, changes, message):
+    edit_config(folder, **changes)
+    with pytest.raises(InterpError, match=message):
+        interp.load(folder)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "config.json", "last.pt"])
+def test_a_file_that_is_cut_short_is_named(folder, file):
+    torch.save({"model": oracles.build("plain").state_dict(), "config": oracles.arguments("plain")}, folder / "last.pt")
+    content = (folder / file).read_bytes()
+    (folder / file).write_bytes(content[: len(content) // 2])
+    with pytest.raises(InterpError, match=f"{file} is corrupt"):
+        interp.load(folder / file if file == "last.pt" else folder)
+
+
+def test_a_checkpoint_cannot_run_code(tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({"model": {}, "config": {"note": MakesAFolder()}}, tmp_path / "last.pt")
+    with pytest.raises(InterpError, match="without running code"):
+        interp.load(tmp_path / "last.pt")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_checkpoint_from_a_newer_release_is_refused(tmp_path):
+    for file in (BUNDLED / "dat-tiny").iterdir():
+        (tmp_path / file.name).write_bytes(file.read_bytes())
+    edit_config(tmp_path, format_version=99)
+    with pytest.raises(InterpError, match=r"format version 99.*Upgrade"):
+        interp.load(tmp_path)
+
+
+def test_text_without_a_tokenizer_says_what_to_do(folder):
+    with pytest.raises(InterpError, match=r"no tokenizer.*tokenizer=\.\.\."):
+        interp.load(folder)("some text")
+
+
+def test_a_dat_with_the_padded_vocabulary_gets_gpt2s_tokenizer(gpt2, tmp_path):
+    oracles.build("plain", vocab_size=50304).save_pretrained(tmp_path)
+    model = interp.load(tmp_path)
+    assert model.to_tokens("Hello there").tolist() == gpt2.to_tokens("Hello there").tolist()
+    assert model.to_str_tokens([15496, 50300]) == ["Hello", "<unused 50300>"]
+    with pytest.warns(InterpWarning, match="implausible"):
+        assert interp.check(model).plausible is False
+
+
+def test_a_tokenizer_saved_beside_a_dat_is_used(dat, tmp_path):
+    oracles.build("plain", vocab_size=67).save_pretrained(tmp_path)
+    dat.tokenizer.save_pretrained(tmp_path)
+    assert interp.load(tmp_path).to_str_tokens("la^li") == ["la", "^", "li"]
+
+
+def test_check_gives_transformers_perplexity(gpt2):
+    from transformers import AutoModelForCausalLM
+
+    ids = gpt2.to_tokens(PASSAGE)
+    loss = AutoModelForCausalLM.from_pretrained(gpt2.origin.name)(ids, labels=ids).loss.item()
+    report = interp.check(gpt2)
+    assert report.perplexity == pytest.approx(math.exp(loss), rel=1e-4)
+    assert (report.plausible, report.parameters, report.tensors_loaded) == (True, 124_439_808, 148)
+
+
+def test_low_precision_warns_and_metrics_stay_in_float32():
+    with pytest.warns(InterpWarning, match="float32"):
+        model = interp.load("dat-tiny", dtype=torch.bfloat16, device="cpu")
+    with pytest.warns(InterpWarning, match="float32"):
+        margins = torch.tensor(interp.evaluate(model, shots=2, prompts=8).tables["behaviour_prompts"].margin.to_numpy())
+    assert (margins != margins.bfloat16().double()).all()
+    assert interp.load(oracles.build("plain").bfloat16()).dtype == torch.float32
+
+
+def test_a_device_that_disagrees_with_the_cpu_is_not_used(monkeypatch):
+    monkeypatch.setattr(devices, "accelerators", lambda: ["cuda", "mps"])
+    tried = []
+
+    def flips_signs_on_cuda(device, model, tokens):
+        tried.append(device.type)
+        return model(tokens) * (-1 if device.type == "cuda" else 1)
+
+    monkeypatch.setattr(devices, "_logits_on", flips_signs_on_cuda)
+    with pytest.warns(InterpWarning, match="Not using cuda"):
+        interp.load("dat-tiny")
+    assert tried == ["cuda", "mps"]
+    with pytest.raises(InterpError, match="failed its self-check"):
+        interp.load("dat-tiny", device="cuda")
+
+
+@pytest.mark.parametrize("name", ["dat-tiny", "transformer-tiny", "dat-tiny-early", "transformer-tiny-early"])
+def test_bundled_models_are_small_carded_and_as_accurate_as_promised(name):
+    assert name in bundled_names()
+    assert sum(file.stat().st_size for file in (BUNDLED / name).iterdir()) < 2_000_000
+    assert (Path(__file__).parents[1] / "models" / f"{name}.md").is_file()
+    table = interp.evaluate(name, shots=[4, 10], prompts=300, seed=7).table
+    low, high = (0.6, 0.9) if name.endswith("early") else (0.95, 1)
+    assert table.accuracy.between(low, high).all(), table
+    assert interp.check(name).plausible

@@ -1,0 +1,125 @@
+"""Our models compute what their authors' code computes."""
+
+import oracles
+import pytest
+import torch
+from conftest import GPT2
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM
+
+import interp
+from interp.models import kernels
+from interp.models.checkpoint import Checkpoint
+from interp.models.families import dual_attention
+
+
+@pytest.mark.parametrize("name", oracles.ALL_MODELS)
+def test_logits_match_from_every_source(name, tmp_path):
+    module, tokens = oracles.build(name), oracles.random_tokens(3, 11)
+    expected = oracles.logits(module, tokens)
+    module.save_pretrained(tmp_path)
+    sources = [module, tmp_path]
+    if name in oracles.PACKAGE_MODELS:
+        compiled = {f"_orig_mod.{key}": value for key, value in module.state_dict().items()}
+        torch.save({"model": compiled, "config": oracles.arguments(name), "step": 5}, tmp_path / "last.pt")
+        sources.append(tmp_path / "last.pt")
+    for source in sources:
+        model = interp.load(source, device="cpu")
+        assert model.n_parameters == sum(parameter.numel() for parameter in module.parameters())
+        assert_close(model(tokens), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", oracles.ALL_MODELS)
+def test_blocked_and_hooked_attention_both_match_on_long_prompts(name):
+    module, tokens = oracles.build(name), oracles.random_tokens(2, 270)
+    model, expected = interp.load(module, device="cpu"), oracles.logits(module, tokens)
+    with torch.no_grad():
+        assert_close(model(tokens), expected, atol=1e-4, rtol=0)
+        assert_close(model.run_with_cache(tokens)[0], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["plain", "tanh relations", "relative symbols"])
+def test_gradients_match_through_blocked_attention(name):
+    module, tokens = oracles.build(name), oracles.random_tokens(1, 270)
+    model = interp.load(module, device="cpu")
+    module(tokens)[0].square().mean().backward()
+    model(tokens).square().mean().backward()
+    assert_close(model.embed.weight.grad, module.layers.final_out.weight.grad, atol=1e-5, rtol=1e-3)
+    theirs = module.layers.blocks[0].dual_attn.relational_attention
+    assert_close(model.blocks[0].attn.relations.k.weight.grad, theirs.wk_rel.weight.grad, atol=1e-6, rtol=1e-3)
+
+
+def test_relations_patterns_and_symbols_are_the_packages():
+    module, tokens = oracles.build("many relations"), oracles.random_tokens(2, 9)
+    seen = {}
+    module.layers.blocks[1].dual_attn.relational_attention.register_forward_hook(
+        lambda _, inputs, outputs: seen.update(symbols=inputs[1], pattern=outputs[1], relations=outputs[2])
+    )
+    oracles.logits(module, tokens)
+    _, cache = interp.load(module, device="cpu").run_with_cache(tokens)
+    assert not torch.allclose(seen["relations"], seen["relations"].transpose(1, 2)), "query and key could be swapped"
+    assert_close(cache["blocks.1.attn.hook_relations"], seen["relations"])
+    assert_close(cache["blocks.1.attn.hook_pattern"][:, 2:], seen["pattern"])
+    assert_close(cache["blocks.1.hook_symbols"], seen["symbols"])
+
+
+def test_real_gpt2_matches_transformers(gpt2):
+    tokens = gpt2.to_tokens("When Mary and John went to the store, John gave a drink to")
+    expected = oracles.logits(AutoModelForCausalLM.from_pretrained(GPT2), tokens)
+    assert_close(gpt2(tokens), expected, atol=1e-3, rtol=0)
+    with torch.no_grad():
+        assert_close(gpt2(tokens), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("relations", "parameters"), [(None, 344_386_560), (32, 344_681_472), (64, 345_074_688)])
+def test_the_published_configurations_have_the_published_sizes(relations, parameters):
+    config = oracles.published_config(relations)
+    blueprint = dual_attention.read(Checkpoint(config, {}), "343M")
+    with torch.device("meta"):
+        assert interp.HookedModel(blueprint.cfg).n_parameters == parameters
+    assert blueprint.unknown_keys == ()
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
+@pytest.mark.parametrize("activation", ["identity", "gelu", "relu"])
+def test_the_kernels_agree_forward_and_backward(activation, monkeypatch):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(3, 2, 5, 256)[:, 0].requires_grad_(), torch.randn(300, 256) / 16, torch.randn(300)
+    results = []
+    for kernel in ("blas", "onednn"):
+        monkeypatch.setenv("INTERP_KERNEL", kernel)
+        output = kernels.linear(x, weight, bias, activation)
+        results.append(
+            (
+                output,
+                *torch.autograd.grad(output.square().sum(), x),
+                kernels.linear(x.detach(), weight, bias, activation),
+            )
+        )
+    assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
+
+
+@pytest.mark.parametrize("name", ["many relations", "tanh relations", "relative symbols"])
+def test_memory_grows_linearly_with_length_in_inference_and_training(name):
+    model = interp.load(oracles.build(name, max_block_size=2048, n_layers=1), device="cpu")
+
+    def sizes(length):
+        kept = []
+        with (
+            LargestTensor() as largest,
+            torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x),
+        ):
+            model(oracles.random_tokens(1, length))
+        return torch.tensor([largest.size, sum(kept)])
+
+    assert (sizes(2048) <= 4.1 * sizes(512)).all()

@@ -1,0 +1,100 @@
+"""The statistics agree with SciPy, and are calibrated where the rows of a set are correlated."""
+
+import numpy as np
+import pytest
+import scipy.stats
+
+from interp import stats
+
+REPEATS = 400
+
+
+def correlated_directions(rng, n_sets=16, n_heads=24, correlation=0.9):
+    """Effects [pair, head] with a true mean of zero. A set's two directions move together, and so do heads."""
+    shared = rng.normal(size=(n_sets, 1, n_heads)) + 0.5 * rng.normal(size=(n_sets, 1, 1))
+    effects = np.sqrt(correlation) * shared + np.sqrt(1 - correlation) * rng.normal(size=(n_sets, 2, n_heads))
+    return effects.reshape(-1, n_heads) * np.geomspace(0.5, 1, n_heads), np.repeat(np.arange(n_sets), 2)
+
+
+@pytest.mark.parametrize("studentised", [False, True])
+def test_the_familywise_error_is_five_percent_only_if_sets_flip_together(studentised):
+    together = apart = 0
+    for seed in range(REPEATS):
+        effects, sets = correlated_directions(np.random.default_rng(seed))
+        together += stats.familywise_p(effects, sets, seed, studentised).min() <= 0.05
+        apart += stats.familywise_p(effects, np.arange(len(sets)), seed, studentised).min() <= 0.05
+    assert 0.025 <= together / REPEATS <= 0.075
+    assert apart / REPEATS > 0.2
+
+
+def test_a_planted_effect_is_found_and_a_negative_one_is_not():
+    effects, sets = correlated_directions(np.random.default_rng(0))
+    effects[:, 3] += 4
+    effects[:, 5] -= 4
+    assert np.flatnonzero(stats.familywise_p(effects, sets, 0) <= 0.05).tolist() == [3]
+
+
+def test_only_the_maximum_of_t_finds_a_small_steady_effect():
+    effects, sets = correlated_directions(np.random.default_rng(0))
+    effects[:, 0] = 0.01 + 0.001 * effects[:, 0]
+    effects[:, 1] = 0
+    by_mean, by_t = (stats.familywise_p(effects, sets, 0, studentised) for studentised in (False, True))
+    assert by_t[0] < 0.01 < 0.5 < min(by_mean[0], by_t[1])
+
+
+def test_sign_flips_agree_with_scipys_exact_test():
+    values = np.random.default_rng(1).normal(0.4, 1, 10)
+    exact = scipy.stats.permutation_test((values,), np.mean, permutation_type="samples", alternative="greater")
+    assert stats.familywise_p(values[:, None], range(10), 0)[0] == pytest.approx(exact.pvalue, abs=0.015)
+
+
+def test_intervals_cover_ninety_five_percent():
+    covered = {"mean": [], "ratio": [], "proportion": [], "difference": []}
+    for seed in range(2 * REPEATS):
+        rng = np.random.default_rng(seed)
+        effects, sets = correlated_directions(rng)
+        swings = 5 + effects[:, 1]
+        latent, many_sets = correlated_directions(rng, n_sets=100, n_heads=1)
+        hits = latent[:, 0] < 0.5 * scipy.stats.norm.ppf(0.8) * np.sqrt(0.9 * 1.25 + 0.1)
+        estimates = {
+            "mean": (stats.mean(effects[:, 0], sets), 0),
+            "ratio": (stats.ratio(1 + effects[:, 0], swings, sets), 0.2),
+            "proportion": (stats.proportion(hits, many_sets), 0.8),
+            "difference": (stats.mean(effects[:, 2], sets) - stats.mean(effects[:, 3], sets), 0),
+        }
+        for name, (estimate, truth) in estimates.items():
+            low, high = estimate.interval()
+            covered[name].append(low <= truth <= high)
+    assert {name: np.mean(hits) for name, hits in covered.items()} == pytest.approx(
+        dict.fromkeys(covered, 0.95), abs=0.022
+    )
+
+
+@pytest.mark.parametrize("hits", [0, 1, 13, 20])
+def test_independent_proportions_get_wilsons_interval(hits):
+    expected = scipy.stats.binomtest(hits, 20).proportion_ci(method="wilson")
+    assert stats.proportion(np.arange(20) < hits, range(20)).interval() == pytest.approx(tuple(expected))
+
+
+def test_a_paired_difference_is_a_paired_t_test():
+    first, second = np.random.default_rng(0).normal(size=(2, 12))
+    difference = stats.mean(first, range(12)) - stats.mean(second, range(12))
+    assert difference.interval() == pytest.approx(tuple(scipy.stats.ttest_rel(first, second).confidence_interval()))
+    assert difference.p_above(0) == pytest.approx(scipy.stats.ttest_rel(first, second, alternative="greater").pvalue)
+
+
+def test_repeating_rows_within_their_sets_adds_no_certainty():
+    values = np.random.default_rng(0).normal(size=10)
+    twice = stats.mean(np.repeat(values, 2), np.repeat(range(10), 2))
+    assert twice.interval() == pytest.approx(stats.mean(values, range(10)).interval())
+
+
+def test_too_little_data_gives_no_evidence():
+    assert np.isnan(stats.mean([1.0], [0]).interval()).all()
+    assert stats.mean([1.0], [0]).p_above(0) == stats.mean([0, 0, 0], range(3)).p_above(0) == 1
+    assert stats.mean([1, 1, 1], range(3)).p_above(0) == 1 / 8
+    assert np.isnan(stats.proportion([], []).interval()).all()
+
+
+def test_holm_by_hand():
+    assert stats.holm([0.01, 0.04, 0.03, 0.5]) == pytest.approx([0.04, 0.09, 0.09, 0.5])
