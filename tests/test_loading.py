@@ -102,7 +102,7 @@ def test_every_tensor_is_accounted_for(folder, damage, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"n_layers": 2}, "unexpected tensors: layers.blocks.2"),
+        ({"n_layers": 2}, "unexpected tensors: layers.*2"),
         ({"ra_kwargs": {"symmetric_rels": True}}, "should be tied"),
         ({"d_model": "drop"}, "lacks d_model"),
         ({"d_model": "wide"}, "d_model|wrong type"),

@@ -66,7 +66,7 @@ def _behaviour(subject: Subject, prompts: list[Prompt], shots: int | None) -> Ta
         following == tokenizer.eos_token_id or (following >= 0 and decode(tokenizer, [following]).startswith("\n"))
         for following in measured[:, 2].long().tolist()
     ]
-    rows["generated"] = (rows.outcome == "correct") & stops
+    rows["generated"] = stops
     rows.insert(0, "shots", shots)
     summary = [{"rule": rule, "shots": shots, **_summarise(rows[mask])} for rule, mask in by_rule(rows.rule)]
     return {"behaviour": pd.DataFrame(summary), "behaviour_prompts": rows}

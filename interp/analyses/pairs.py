@@ -67,17 +67,19 @@ def _search(
     judges: Sequence[Subject], task: IdentityTask, stage: str, split: str, rule: str, quota: int, limit: int
 ) -> tuple[list[tuple[Pair, Pair]], int]:
     """The accepted token sets, and how many were tried. Neither depends on how many are tried at once."""
+    # Each rule of retrieval takes its own token sets, since sharing them would halve the independent evidence.
+    numbers = range(RULES.index(rule), 2 * limit, 2) if stage == "retrieval" else range(limit)
     accepted: list[tuple[Pair, Pair]] = []
     step = _SETS_PER_SHARD * (judges[0].executor.width if judges else 1)
     for start in range(0, limit, step):
-        candidates = [task.pairs(stage, number, split, rule) for number in range(start, min(start + step, limit))]
+        candidates = [task.pairs(stage, number, split, rule) for number in numbers[start : start + step]]
         for judge in judges:
             parts = shards.split([forward for forward, _ in candidates], _SETS_PER_SHARD)
             verdicts = itertools.chain.from_iterable(judge.executor.map(judge.model, _both_right, parts))
             candidates = list(itertools.compress(candidates, list(verdicts)))
         accepted += candidates
         if len(accepted) >= quota:
-            return accepted[:quota], accepted[quota - 1][0].token_set + 1
+            return accepted[:quota], numbers.index(accepted[quota - 1][0].token_set) + 1
     return accepted, limit
 
 
