@@ -9,49 +9,71 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from interp.analyses.behaviour import evaluate
     from interp.analyses.check import check
+    from interp.analyses.explore import explore
     from interp.analyses.interventions import intervene
+    from interp.analyses.maps import attention_map, relation_map, relation_text, stream_map
     from interp.analyses.mediation import mediate
     from interp.analyses.result import Result
     from interp.analyses.routing import route
+    from interp.analyses.saved import combine, figures, open_run
     from interp.engine.patching import patch_heads
     from interp.errors import InterpError, InterpWarning
     from interp.models.heads import Head
     from interp.models.loading import load
     from interp.models.model import HookedModel
+    from interp.plots.figure import Figure
     from interp.training.loop import train
     from interp.workflows.study import study
 
 __all__ = [
+    "Figure",
     "Head",
     "HookedModel",
     "InterpError",
     "InterpWarning",
     "Result",
+    "attention_map",
     "check",
+    "combine",
     "evaluate",
+    "explore",
+    "figures",
     "intervene",
     "load",
     "mediate",
+    "open_run",
     "patch_heads",
+    "relation_map",
+    "relation_text",
     "route",
+    "stream_map",
     "study",
     "train",
 ]
 
 # Imported on first use: torch and TransformerLens take seconds, which `interp --help` should not pay.
 _MODULES = {
+    "Figure": "plots.figure",
     "Head": "models.heads",
     "HookedModel": "models.model",
     "InterpError": "errors",
     "InterpWarning": "errors",
     "Result": "analyses.result",
+    "attention_map": "analyses.maps",
     "check": "analyses.check",
+    "combine": "analyses.saved",
     "evaluate": "analyses.behaviour",
+    "explore": "analyses.explore",
+    "figures": "analyses.saved",
     "intervene": "analyses.interventions",
     "load": "models.loading",
     "mediate": "analyses.mediation",
+    "open_run": "analyses.saved",
     "patch_heads": "engine.patching",
+    "relation_map": "analyses.maps",
+    "relation_text": "analyses.maps",
     "route": "analyses.routing",
+    "stream_map": "analyses.maps",
     "study": "workflows.study",
     "train": "training.loop",
 }

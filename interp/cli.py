@@ -199,6 +199,36 @@ def intervene(
 
 
 @app.command()
+def explore(
+    model: Annotated[str, Option(help="A bundled model's name, a hub id, a folder or a .pt file.")],
+    text: Annotated[str, Option(help="Taken as it is. For a newline, bash has $'one\\ntwo'.")],
+    out: Annotated[Path, Option(help="The HTML file.")] = Path("explorer.html"),
+    run: Annotated[Path | None, Option(help="A saved run, whose mediation and routing colour the heads.")] = None,
+    layers: Annotated[str | None, Option(help="Such as 0,5,10-12. [default: all]")] = None,
+    correct: Annotated[str | None, Option(help="With --wrong: the margin that heads contribute to.")] = None,
+    wrong: Annotated[str | None, Option(help="The token that --correct is compared with.")] = None,
+    bos: Bos = None,
+    seed: Annotated[int | None, Option(help="Has no effect: nothing here is random.")] = None,
+    device: Device = None,
+) -> None:
+    """Write a page for exploring every head on one text."""
+    arguments = _given("explore", locals() | {"seed": None})
+    print(f"Wrote {out} ({len(interp.explore(**arguments).html) / 1e6:.1f} MB)")
+
+
+@app.command()
+def figures(
+    run: Annotated[list[Path], Argument(help="A saved run. Several share their figures and colour scales.")],
+    format: Annotated[str, Option(help="pdf, svg or png.")] = "pdf",
+    width: Annotated[str, Option(help="single or double column, or inches.")] = "double",
+    captions: Annotated[bool, Option(help="Print each figure's title and caption.")] = True,
+    out: Annotated[Path | None, Option(help="The folder for the figures. [default: RUN/figures]")] = None,
+) -> None:
+    """Redraw a saved run's figures for print."""
+    print(*interp.figures(run, format=format, width=width, captions=captions, out=out), sep="\n")
+
+
+@app.command()
 def train(
     recipe: Annotated[Path, Argument(help="A recipe in TOML.")],
     steps: Annotated[int | None, Option(help="In place of the recipe's.")] = None,

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from interp.errors import InterpError
+from interp.errors import InterpError, first_line
+from interp.schemas import require_format
 
 FORMAT_VERSION = 1
 MANIFEST = "run.json"
@@ -50,15 +51,29 @@ def write_run(
 ) -> None:
     """Write the tables, drop what is left of an earlier run, and list the files in the manifest."""
     earlier = _earlier_manifest(folder) or {}
-    written = [
-        write_file(folder / f"{name}.csv", table.to_csv(index=False, float_format="%.7g", lineterminator="\n"))
+    written = [write_file(folder / f"{name}.csv", _to_csv(table)) for name, table in tables.items()]
+    described = {
+        name: {"rows": len(table), "columns": {column: _kind(values) for column, values in table.items()}}
         for name, table in tables.items()
-    ]
+    }
     files = sorted(path.relative_to(folder).as_posix() for path in (*written, *others))
     for stale in set(earlier.get("files", ())) - set(files):
         if (folder / stale).resolve().is_relative_to(folder.resolve()):
             (folder / stale).unlink(missing_ok=True)
-    write_file(folder / MANIFEST, json.dumps({**manifest, "files": files}, indent=2, default=_plain) + "\n")
+    complete = {**manifest, "files": files, "tables": described}
+    write_file(folder / MANIFEST, json.dumps(complete, indent=2, default=_plain) + "\n")
+
+
+def read_run(folder: Path) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
+    manifest = _earlier_manifest(folder) if folder.is_dir() else None
+    if manifest is None:
+        raise InterpError(f"{folder} is not a saved run: it has no {MANIFEST}. Give the folder that --out named.")
+    if "format_version" in manifest:
+        require_format(manifest["format_version"], FORMAT_VERSION, folder)
+    if not {"format_version", "tables"} <= manifest.keys():
+        raise InterpError(f"{folder / MANIFEST} is corrupt. Run its command again with --overwrite.")
+    tables = {name: _from_csv(folder / f"{Path(name).name}.csv", **shape) for name, shape in manifest["tables"].items()}
+    return manifest, tables
 
 
 def write_file(path: Path, content: str | bytes) -> Path:
@@ -73,6 +88,37 @@ def write_file(path: Path, content: str | bytes) -> Path:
             partial.unlink()
         raise InterpError(f"Cannot write {path}: {error.strerror}.") from None
     return path
+
+
+def _kind(values: pd.Series) -> str:
+    numeric = pd.api.types.is_numeric_dtype(values)
+    return str(values.dtype) if numeric else "text" if values.notna().any() else "float64"
+
+
+def _to_csv(table: pd.DataFrame) -> str:
+    """Text that a spreadsheet would run as a formula gains a leading apostrophe, as does text that starts with one."""
+    texts = {name: values.astype("string") for name, values in table.items() if _kind(values) == "text"}
+    safe = {
+        name: values.mask(values.str.match(r"[=+\-@\t\r']", na=False), "'" + values) for name, values in texts.items()
+    }
+    # With CRLF between rows, every Python quotes a value that holds either line end.
+    return str(table.assign(**safe).to_csv(index=False, float_format="%.7g", lineterminator="\r\n"))
+
+
+def _from_csv(path: Path, rows: int, columns: dict[str, str]) -> pd.DataFrame:
+    texts = [name for name, kind in columns.items() if kind == "text"]
+    try:
+        table = pd.read_csv(
+            path,
+            dtype=columns | dict.fromkeys(texts, str),
+            keep_default_na=False,  # NA and null are tokens
+            na_values={name: [""] for name in columns if name not in texts},
+        )
+        if len(table) != rows or list(table) != list(columns):
+            raise ValueError(f"expected {rows} rows of {len(columns)} columns")
+    except (OSError, ValueError) as error:
+        raise InterpError(f"{path} is missing or changed ({first_line(error)}). Run its command again.") from None
+    return table.assign(**{name: table[name].str.removeprefix("'") for name in texts})
 
 
 def _earlier_manifest(folder: Path) -> dict[str, Any] | None:

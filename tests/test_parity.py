@@ -100,6 +100,18 @@ def test_the_kernels_agree_forward_and_backward(activation, monkeypatch):
     assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
+@pytest.mark.parametrize("kernel", ["blas", "onednn"])
+@pytest.mark.parametrize("gradients", [False, True])
+def test_a_dat_wide_enough_for_either_kernel_matches(kernel, gradients, monkeypatch):
+    monkeypatch.setenv("INTERP_KERNEL", kernel)
+    symbols = {"d_model": 512, "n_heads": 2, "n_symbols": 256}
+    module = oracles.build("plain", d_model=512, n_layers=2, symbol_retrieval_kwargs=symbols)
+    tokens = oracles.random_tokens(2, 290)
+    with torch.set_grad_enabled(gradients):
+        assert_close(interp.load(module, device="cpu")(tokens), oracles.logits(module, tokens), atol=1e-4, rtol=0)
+
+
 class LargestTensor(TorchDispatchMode):
     size = 0
 

@@ -139,13 +139,7 @@ def _measure(
 def _read_heads(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
     model = engine.model
     layers = [block.attn for block in model.blocks]
-    terms: list[list[Site | None]] = [
-        [attn.hook_z for attn in layers],
-        [attn.hook_z_relation for attn in layers],
-        [attn.hook_z_symbol for attn in layers],
-    ]
-    sites = [*readout.attribution_sites(model), *(attn.hook_pattern for attn in layers)]
-    sites += [site for term in terms for site in term if site]
+    sites = [*readout.direct_sites(model), *(attn.hook_pattern for attn in layers)]
     longest = max(len(prompt.tokens) for prompt in prompts)
     tokens = torch.tensor(
         [prompt.tokens + (-1,) * (longest - len(prompt.tokens)) for prompt in prompts], device=model.device
@@ -157,12 +151,7 @@ def _read_heads(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
         sources = tokens[rows, None, : patterns.shape[-1]] == answers[rows, :, None]
         columns = list(torch.einsum("blhk,bsk->sblh", patterns, sources.to(patterns.dtype)))
         attribution = readout.attribute(model, seen, *answers[rows].T)
-        for term in terms:
-            contribution = torch.zeros_like(columns[0])
-            if term[0]:
-                z = torch.stack([seen[site] for site in term if site], dim=1)
-                contribution[:, :, -z.shape[2] :] = (z * attribution.per_z[:, :, -z.shape[2] :]).sum(-1)
-            columns.append(contribution)
+        columns += [attribution.heads, attribution.relation_terms, attribution.symbol_terms]
         rest = torch.stack([attribution.embedding, attribution.mlps, attribution.biases], dim=1)
         return torch.cat([torch.stack(columns, dim=1).flatten(1), rest], dim=1)
 
@@ -192,7 +181,7 @@ def _by_head(
 
 
 def _by_component(rows: pd.DataFrame, components: list[str]) -> pd.DataFrame:
-    """Direct contributions by component. All but `relation` and `symbol`, which divide `relational`, sum to the margin."""
+    """By component. All but `relation` and `symbol`, which divide `relational`, sum to the margin."""
     summary = []
     for rule, mask in by_rule(rows.rule):
         chosen = rows[mask]

@@ -21,7 +21,7 @@ class Block(nn.Module):
     def __init__(self, cfg: ModelConfig, layer: int, retriever: Retriever | None) -> None:
         super().__init__()
         self.norm_first = cfg.norm_first
-        symbol_axes = RELATIVE_SYMBOL_AXES if isinstance(retriever, RelativeSymbols) else AXES["hook_symbols"]
+        symbol_axes = RELATIVE_SYMBOL_AXES if cfg.relative_symbols else AXES["hook_symbols"]
         self.hook_resid_pre = Site(AXES["hook_resid_pre"])
         self.symbols = retriever
         # On the block, because one retriever usually serves every layer.

@@ -90,6 +90,10 @@ class ModelConfig(Schema):
         return self.relational.n_heads > 0 and self.relational.kind == "relational_attention"
 
     @property
+    def relative_symbols(self) -> bool:
+        return self.symbols is not None and self.symbols.kind == "position_relative"
+
+    @property
     def causal(self) -> bool:
         """A softmax over relations normalises over future keys too, so later tokens reach earlier ones."""
         return not (self.n_relations and self.relational.relation_activation == "softmax")

@@ -26,15 +26,35 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 _SMALLEST_WEIGHT = 2**16  # below this, oneDNN's overhead per call outweighs its speed
+_FEWEST_ROWS = 256  # to repay transposing the other matrix
 _CLEAR_WIN = 1.4  # the kernels round differently, so a near tie must not flip between runs
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "identity") -> Tensor:
     """`activation(x @ weight.T + bias)`, by the faster kernel."""
-    eligible = x.is_cpu and x.dtype == torch.float32 and weight.numel() >= _SMALLEST_WEIGHT and x.numel() > 0
-    if eligible and cpu_kernel() == "onednn":
+    if _suits_onednn(x, weight.numel()):
         return _onednn_linear(x, weight, bias, activation)
     return ACTIVATIONS[activation](F.linear(x, weight, bias))
+
+
+def matmul(x: Tensor, y: Tensor) -> Tensor:
+    """`x @ y` for equal batches of matrices. Large ones go one at a time, since oneDNN's kernel takes no batch."""
+    if x.shape[-2] < _FEWEST_ROWS or not _suits_onednn(x, y.shape[-2:].numel()):
+        return x @ y
+    products = [
+        linear(left, right.T.contiguous()) for left, right in zip(x.flatten(0, -3), y.flatten(0, -3), strict=True)
+    ]
+    return (products[0] if len(products) == 1 else torch.stack(products)).view(*x.shape[:-1], -1)
+
+
+def lookup(queries: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+    """Unmasked attention over one table of keys and values. All are [row, head, width]."""
+    if not _suits_onednn(queries, keys[:, 0].numel()):
+        q, k, v = (part[None].transpose(1, 2) for part in (queries, keys, values))
+        return F.scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2)[0]
+    scaled = queries * (queries.shape[-1] ** -0.5 if scale is None else scale)
+    by_head = zip(scaled.unbind(1), keys.unbind(1), values.unbind(1), strict=True)
+    return torch.stack([linear(linear(q, k.contiguous(), None, "softmax"), v.T.contiguous()) for q, k, v in by_head], 1)
 
 
 def cpu_kernel() -> str:
@@ -42,6 +62,11 @@ def cpu_kernel() -> str:
     choice = os.environ.get("INTERP_KERNEL", "auto")
     require_choice("INTERP_KERNEL", choice, ("auto", "blas", "onednn"))
     return _race() if choice == "auto" else choice
+
+
+def _suits_onednn(x: Tensor, weights: int) -> bool:
+    eligible = x.is_cpu and x.dtype == torch.float32 and weights >= _SMALLEST_WEIGHT and x.numel() > 0
+    return eligible and cpu_kernel() == "onednn"
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from interp.models.kernels import matmul
+
 
 @dataclass(frozen=True)
 class Keys:
@@ -60,7 +62,7 @@ class Keys:
         if self.own.shape[1] == 1:
             own = later.transpose(1, 2) * self.own
         else:
-            own = (later @ self.own.transpose(1, 2)).transpose(1, 2)
+            own = matmul(later, self.own.transpose(1, 2)).transpose(1, 2)
         if self.past is None:
             return own
         earlier = weights[..., : self.n_past].unflatten(0, (len(self.past), -1))

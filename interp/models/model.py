@@ -26,9 +26,13 @@ Tokens = Tensor | np.ndarray | str | Sequence[Any]
 class Cache(ActivationCache):
     """Activations by hook name, with the ids that produced them in `tokens`."""
 
-    def __init__(self, activations: dict[str, Tensor], model: "HookedModel", tokens: Tensor, batched: bool) -> None:
+    def __init__(
+        self, activations: dict[str, Tensor], model: "HookedModel", tokens: Tensor, batched: bool, sliced: bool
+    ) -> None:
         super().__init__(activations, model, has_batch_dim=batched)
         self.tokens = self.input_ids = tokens
+        self.owner = model  # `model` again, under a name that TransformerLens has not given another type
+        self.sliced = sliced  # some positions were left out
 
 
 class HookedModel(StrictRootModule):
@@ -98,7 +102,8 @@ class HookedModel(StrictRootModule):
         """Logits and activations. Takes TransformerLens's `names_filter`, `pos_slice`, `remove_batch_dim`, `device`."""
         ids = self.to_tokens(tokens)
         logits, activations = super().run_with_cache(ids, **options)
-        return logits, Cache(activations, self, ids, batched=not options.get("remove_batch_dim"))
+        batched, sliced = not options.get("remove_batch_dim"), options.get("pos_slice") is not None
+        return logits, Cache(activations, self, ids, batched, sliced)
 
     def to_tokens(self, text: Tokens, prepend_bos: bool = False) -> Tensor:
         """Checked ids [batch, pos] from a text, a list of texts, or ids. No BOS is added unless asked for."""

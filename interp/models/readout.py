@@ -17,43 +17,37 @@ def logits(model: HookedModel, residual: Tensor) -> Tensor:
 
 
 def margin(model: HookedModel, residual: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
-    """logit(positive) − logit(negative), without the rest of the vocabulary. [prompt, variant, d] to [prompt, variant]."""
+    """logit(positive) − logit(negative), for a residual [prompt, variant, d_model], without the other logits."""
     return (model.ln_final(at_least_float32(residual)) * _direction(model, positive, negative)[:, None]).sum(-1)
 
 
 @dataclass(frozen=True)
 class Attribution:
-    """A margin as a sum of direct contributions. `(per_z * z).sum(-1)` is each head's."""
+    """A margin as a sum of direct contributions: the heads, the embedding, the MLPs and the biases."""
 
-    per_z: Tensor  # [prompt, layer, head, d_head]
+    heads: Tensor  # [prompt, layer, head]
+    relation_terms: Tensor  # these two divide a relational head's contribution, and are zero for other heads
+    symbol_terms: Tensor
     embedding: Tensor  # [prompt], as are the rest
     mlps: Tensor
     biases: Tensor  # of the norms and of the attention outputs
 
 
-def attribution_sites(model: HookedModel) -> list[Site]:
-    return [
-        site
-        for block in model.blocks
-        for site in (
-            block.hook_resid_pre,
-            block.hook_attn_out,
-            block.hook_resid_mid,
-            block.hook_mlp_out,
-            block.hook_resid_post,
-        )
-    ]
+def direct_sites(model: HookedModel) -> list[Site]:
+    """What `attribute` reads."""
+    kinds = ("resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post", "z", "z_relation", "z_symbol")
+    return [site for site in model.modules() if isinstance(site, Site) and str(site.name).split(".hook_")[-1] in kinds]
 
 
 def attribute(model: HookedModel, seen: Mapping[Site, Tensor], positive: Tensor, negative: Tensor) -> Attribution:
     """Carry the margin's direction back through every norm on the residual path, each with its scale held fixed.
 
-    `seen` holds the `attribution_sites` at one position, as [prompt, d_model].
+    `seen` holds the `direct_sites` at one position, without the position axis.
     """
     direction, biases = model.ln_final.pull_back(
         _direction(model, positive, negative), seen[model.blocks[-1].hook_resid_post]
     )
-    per_z, mlps = [], torch.zeros_like(biases)
+    by_layer, mlps = [], torch.zeros_like(biases)
     for block in reversed(model.blocks):
         if not block.norm_first:
             direction, bias = block.ln2.pull_back(direction, seen[block.hook_resid_mid] + seen[block.hook_mlp_out])
@@ -63,10 +57,16 @@ def attribute(model: HookedModel, seen: Mapping[Site, Tensor], positive: Tensor,
             direction, bias = block.ln1.pull_back(direction, seen[block.hook_resid_pre] + seen[block.hook_attn_out])
             biases = biases + bias
         onto_z, bias = block.attn.pull_back(direction)
-        per_z.append(onto_z)
+        terms = onto_z.new_zeros(3, *onto_z.shape[:2])
+        for row, site in enumerate((block.attn.hook_z, block.attn.hook_z_relation, block.attn.hook_z_symbol)):
+            if site is not None:
+                last = slice(-seen[site].shape[1], None)  # relational heads come last
+                terms[row, :, last] = (seen[site] * onto_z[:, last]).sum(-1)
+        by_layer.append(terms)
         biases = biases + bias
     embedding = (direction * seen[model.blocks[0].hook_resid_pre]).sum(-1)
-    return Attribution(torch.stack(per_z[::-1], dim=1), embedding, mlps, biases)
+    heads, relation_terms, symbol_terms = torch.stack(by_layer[::-1], dim=2)
+    return Attribution(heads, relation_terms, symbol_terms, embedding, mlps, biases)
 
 
 def _direction(model: HookedModel, positive: Tensor, negative: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from interp.models.config import ModelConfig, SymbolConfig
+from interp.models.kernels import lookup
 from interp.models.layers import Linear
 
 
@@ -24,13 +25,11 @@ class SymbolicAttention(Retriever):
         self.templates = nn.Parameter(torch.randn(cfg.size, d_model))
 
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
-        # The keys are the same for every prompt, so all tokens form one sequence of queries.
         query, templates, library = (
-            rows.reshape(1, -1, self.cfg.n_heads, x.shape[-1] // self.cfg.n_heads).transpose(1, 2)
+            rows.flatten(0, -2).unflatten(-1, (self.cfg.n_heads, -1))
             for rows in (self.query(x), self.templates, self.library)
         )
-        symbols = F.scaled_dot_product_attention(query, templates, library, scale=self.cfg.scale)
-        return symbols.transpose(1, 2).reshape(x.shape)
+        return lookup(query, templates, library, self.cfg.scale).reshape(x.shape)
 
 
 class PositionalSymbols(Retriever):

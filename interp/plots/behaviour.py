@@ -40,22 +40,23 @@ def accuracy_by_shots(table: pd.DataFrame) -> Figure:
         panels.append(
             Plot(title=model, x_label="shots", y_label="accuracy", series=series, x_ticks=ticks, y_range=UNIT_RANGE)
         )
-    caption = f"The share of prompts whose top token is correct. Bars are 95% intervals; n = {counts(table[table.rule.isin(styles)].n)} a point."
+    n = counts(table[table.rule.isin(styles)].n)
+    caption = f"The share of prompts whose top token is correct. Bars are 95% intervals; n = {n} a point."
     return Figure("Accuracy by shots", caption, panels, grid_columns(len(panels)))
 
 
 def outcomes(table: pd.DataFrame) -> Figure:
-    shots = table.shots.max()
-    table = table if pd.isna(shots) else table[table.shots == shots]
+    table = table[table.shots.isna() | (table.shots == table.groupby("model").shots.transform("max"))]
     styles, panels = rule_styles(table.rule), []
     for model, rows in table.groupby("model", sort=False):
+        title = model if rows.shots.isna().all() else f"{model}, {rows.shots.max():g} shots"
         series = []
         for row in (row for _, row in rows.iterrows() if row.rule in styles):
             share, low, high = ([row[f"{outcome}{end}"] for outcome in _OUTCOMES] for end in ("", "_low", "_high"))
             series.append(Series(row.rule, list(range(len(_OUTCOMES))), share, styles[row.rule][0], low, high, "none"))
         panels.append(
             Bars(
-                title=model,
+                title=title,
                 y_label="share of prompts",
                 series=series,
                 categories=list(_OUTCOMES.values()),
@@ -66,6 +67,4 @@ def outcomes(table: pd.DataFrame) -> Figure:
         "What the top token is. A wrong copy is the other candidate; a context copy is an earlier item of the prompt. "
         f"Bars are 95% intervals; n = {counts(table[table.rule.isin(styles)].n)} a rule."
     )
-    return Figure(
-        "Outcomes" if pd.isna(shots) else f"Outcomes at {shots:g} shots", caption, panels, grid_columns(len(panels))
-    )
+    return Figure("Outcomes", caption, panels, grid_columns(len(panels)))

@@ -13,8 +13,8 @@ def figures_of(tables: Mapping[str, pd.DataFrame]) -> dict[str, Figure]:
     """Figures by a name that can serve as a file's, the main one first."""
     figures = {}
     if (table := tables.get("behaviour")) is not None:
-        if table.shots.nunique() > 1:
-            figures["accuracy"] = behaviour.accuracy_by_shots(table)
+        if table.groupby("model").shots.nunique().max() > 1:
+            figures["accuracy"] = behaviour.accuracy_by_shots(table.dropna(subset="shots"))
         figures["outcomes"] = behaviour.outcomes(table)
     if (table := tables.get("mediation")) is not None and len(table):
         figures["mediation"] = heads.mediation(table)

@@ -1,16 +1,21 @@
 """A figure, described once and drawn by either library."""
 
+import base64
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from interp.plots.panels import ColourScale, Panel
-from interp.runs import PathLike
+from interp.errors import require_choice
+from interp.plots.panels import Coloured, ColourScale, Panel
+from interp.runs import PathLike, write_file
 
 if TYPE_CHECKING:
     import matplotlib.figure
     import plotly.graph_objects
+
+FORMATS = ("pdf", "svg", "png")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -19,7 +24,11 @@ class Figure:
     caption: str
     panels: Sequence[Panel]  # row by row
     columns: int
-    scale: ColourScale | None = None
+    shared_axes: bool = False  # only the outer panels are labelled
+
+    @property
+    def scales(self) -> list[ColourScale]:
+        return list(dict.fromkeys(panel.scale for panel in self.panels if isinstance(panel, Coloured)))
 
     @property
     def rows(self) -> int:
@@ -31,17 +40,32 @@ class Figure:
 
         return draw(self)
 
-    def matplotlib(self, width: str | float = "double") -> "matplotlib.figure.Figure":
-        """The print form, one or two columns wide (`single`, `double`), or a number of inches."""
+    def matplotlib(self, *, width: str | float = "double", captions: bool = True) -> "matplotlib.figure.Figure":
+        """The print form: one or two columns wide (`single`, `double`) or so many inches, with or without captions."""
         from interp.plots.printed import draw
 
-        return draw(self, width)
+        return draw(self, width, captions)
 
-    def save(self, path: PathLike, width: str | float = "double") -> Path:
+    def save(self, path: PathLike, *, width: str | float = "double", captions: bool = True) -> Path:
         """Write the print form as PDF, SVG or PNG, by the file's ending."""
-        from interp.plots.printed import save
+        from interp.plots.printed import export
 
-        return save(self, Path(path), width)
+        kind = Path(path).suffix.lower().lstrip(".")
+        require_choice("A figure's file ending", kind, FORMATS)
+        return write_file(Path(path), export(self.matplotlib(width=width, captions=captions), kind, dpi=200))
+
+    def show(self) -> None:
+        """Open the interactive form, in the notebook or in a browser."""
+        self.plotly().show()
 
     def __repr__(self) -> str:
         return f"Figure({self.title!r})"
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        """Interactive where the notebook runs plotly, and a picture where it does not, as on GitHub."""
+        from interp.plots.printed import export
+
+        return {
+            "application/vnd.plotly.v1+json": json.loads(self.plotly().to_json()),
+            "image/png": base64.b64encode(export(self.matplotlib(), "png", dpi=130)).decode(),
+        }

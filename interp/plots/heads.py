@@ -11,7 +11,7 @@ from interp.plots.panels import BLACK, BLUE, GREY, VERMILION, ColourScale, Heatm
 STREAM_STYLES: dict[str, tuple[str, Marker]] = {"sensory": (BLUE, "circle"), "relational": (VERMILION, "diamond")}
 
 
-def head_map(rows: pd.DataFrame, column: str, title: str, marks: Sequence[Series] = ()) -> Heatmap:
+def head_map(rows: pd.DataFrame, column: str, title: str, scale: ColourScale, marks: Sequence[Series] = ()) -> Heatmap:
     """One value for each head, by layer, with a line between the streams."""
     grid = rows.pivot(index="layer", columns="head", values=column)
     n_sensory = rows[rows.stream == "sensory"]["head"].nunique()
@@ -23,6 +23,7 @@ def head_map(rows: pd.DataFrame, column: str, title: str, marks: Sequence[Series
         values=grid.to_numpy(dtype=float),
         x_ticks=list(map(str, grid.columns)),
         y_ticks=list(map(str, grid.index)),
+        scale=scale,
         marks=marks,
         divider=n_sensory if both else None,
     )
@@ -32,7 +33,7 @@ def mediation(table: pd.DataFrame) -> Figure:
     normalised = table.effect_normalised.notna().all()
     column, label = ("effect_normalised", "share of the full swing") if normalised else ("effect", "effect (logits)")
     several = table.model.nunique() > 1
-    panels = []
+    scale, panels = ColourScale.fitted(label, [table[column].to_numpy(dtype=float)], signed=True), []
     for (model, stage), rows in table.groupby(["model", "stage"], sort=False):
         significant, marks = rows[rows.significant], []
         for method, name, colour in (("exact", "significant", BLACK), ("gradient", "significant, by estimate", GREY)):
@@ -40,7 +41,7 @@ def mediation(table: pd.DataFrame) -> Figure:
             if len(chosen):
                 marks.append(Series(name, chosen["head"], chosen.layer, colour))
         title = f"{stage}, {rows.n.iloc[0]} pairs"
-        panels.append(head_map(rows, column, f"{model}\n{title}" if several else title, marks))
+        panels.append(head_map(rows, column, f"{model}\n{title}" if several else title, scale, marks))
     estimated = int((table.method != "exact").sum())
     caption = (
         "The mean change in logit(target) − logit(answer) when one head's output comes from the donor prompt"
@@ -50,9 +51,7 @@ def mediation(table: pd.DataFrame) -> Figure:
     )
     title = "Causal mediation" if several else f"Causal mediation in {table.model.iloc[0]}"
     columns = table.stage.nunique() if table.stage.nunique() > 1 else grid_columns(len(panels))
-    return Figure(
-        title, caption, panels, columns, ColourScale.fitted(label, [panel.values for panel in panels], signed=True)
-    )
+    return Figure(title, caption, panels, columns)
 
 
 def routing_against_contribution(table: pd.DataFrame) -> Figure:

@@ -8,66 +8,94 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from interp.plots.panels import BLACK, GREY, Bars, Heatmap, Panel, Plot, Series, shown_ticks
+from interp.plots.panels import BLACK, GREY, Bars, Coloured, Heatmap, Panel, Plot, Series, Text
 
 if TYPE_CHECKING:
     from interp.plots.figure import Figure
 
 _SYMBOLS = {"circle": "circle", "square": "square", "diamond": "diamond", "ring": "circle-open", "none": "circle"}
-_WIDTH, _TOP, _ROW_GAP = 960, 110, 115
+_WIDTH, _BAR, _LINE, _CHARACTER = 960, 85, 26, 8.0  # pixels
+_AXIS = {
+    "showgrid": False,
+    "zeroline": False,
+    "showline": True,
+    "linecolor": BLACK,
+    "ticks": "outside",
+    "automargin": True,
+}
+# Our own, because a built-in template adds kilobytes to every figure in a notebook.
+_TEMPLATE = {"layout": {"xaxis": _AXIS, "yaxis": _AXIS, "font": {"size": 12, "color": BLACK}, "plot_bgcolor": "white"}}
 
 
 def draw(figure: "Figure") -> go.Figure:
-    rows, columns = figure.rows, figure.columns
-    width = min(_WIDTH, 300 + 360 * columns)
-    panel_width = (width - 200) / columns
+    rows, columns, scales = figure.rows, figure.columns, figure.scales
+    width = _WIDTH if figure.shared_axes and columns > 1 else min(_WIDTH, 360 + 330 * columns)
+    across = width - 110 - _BAR * len(scales)
+    column_gap, row_gap = (10, 30) if figure.shared_axes else (75, 115)
+    panel_width = (across - column_gap * (columns - 1)) / columns
     heights = [
         max(_height(panel, panel_width) for panel in figure.panels[row * columns : (row + 1) * columns])
         for row in range(rows)
     ]
-    inner = sum(heights) + _ROW_GAP * (rows - 1)
+    inner = sum(heights) + row_gap * (rows - 1)
     drawing = make_subplots(
         rows,
         columns,
-        subplot_titles=[_text(panel.title, int(panel_width / 7)) for panel in figure.panels],
+        subplot_titles=[_text(panel.title, int(panel_width / 6.2)) for panel in figure.panels],
         row_heights=heights,
-        vertical_spacing=_ROW_GAP / inner if rows > 1 else 0,
-        horizontal_spacing=min(0.085, 0.4 / columns),
+        vertical_spacing=row_gap / inner if rows > 1 else 0,
+        horizontal_spacing=column_gap / across if columns > 1 else 0,
     )
-    drawing.update_annotations(font_size=12)
+    drawing.update_annotations(font_size=12 if panel_width > 120 else 10)
     for index, panel in enumerate(figure.panels):
-        _panel(drawing, panel, {"row": index // columns + 1, "col": index % columns + 1})
+        at = {"row": index // columns + 1, "col": index % columns + 1}
+        colours = _colour_axis(scales.index(panel.scale)) if isinstance(panel, Coloured) else ""
+        _panel(drawing, panel, at, colours, panel_width)
+        inner_axes = {"x": index + columns < len(figure.panels), "y": at["col"] > 1}
+        for name, axis in zip("xy", drawing.get_subplot(**at), strict=True):
+            if figure.shared_axes and inner_axes[name]:
+                axis.update(title_text="", showticklabels=False, ticks="")
     seen: set[str] = set()
     for trace in drawing.data:
         if trace.type != "heatmap":
             trace.showlegend = trace.showlegend is not False and trace.name not in seen
             seen |= {trace.name} if trace.showlegend else set()
 
-    caption = _text(figure.caption, int((width - 90) / 6))
-    below = 95 + 15 * caption.count("<br>")
+    caption = _text(figure.caption, int((width - 110) / 5.8))
+    labels = max(map(_label_room, figure.panels))
+    below = labels + 30 + 15 * caption.count("<br>")
     drawing.add_annotation(
-        text=caption, xref="paper", yref="paper", x=0, y=0, xanchor="left", yanchor="top", yshift=-70,
+        text=caption, xref="paper", yref="paper", x=0, y=0, xanchor="left", yanchor="top", yshift=-labels,
         align="left", showarrow=False, font={"size": 11, "color": "#555"},
     )  # fmt: skip
+    above = 115 if seen else 70
     drawing.update_layout(
-        template="simple_white",
+        template=_TEMPLATE,
         title={"text": _text(figure.title), "x": 0.01, "y": 1, "yanchor": "top", "pad": {"t": 14}, "font_size": 16},
-        legend={"orientation": "h", "x": 0, "y": 1 + 42 / inner, "yanchor": "bottom"},
+        legend={"orientation": "h", "x": 0, "y": 1 + 45 / inner, "yanchor": "bottom"},
         showlegend=bool(seen),
         width=width,
-        height=inner + _TOP + below,
-        margin={"t": _TOP, "b": below, "l": 70, "r": 30},
-        font={"size": 12},
+        height=inner + above + below,
+        margin={"t": above, "b": below, "l": 90, "r": 20 + _BAR * len(scales)},
     )
-    if figure.scale:
-        bar = {
-            "title": {"text": _text(figure.scale.label), "side": "right"},
-            "thickness": 12,
-            "len": min(1, 320 / inner),
-        }
-        scale = {"colorscale": figure.scale.colours(), "cmin": figure.scale.low, "cmax": figure.scale.high}
-        drawing.update_layout(coloraxis=scale | {"colorbar": bar})
+    for index, scale in enumerate(scales):
+        bar = {"title": {"text": _text(scale.label, 36), "side": "right"}, "thickness": 12, "outlinewidth": 0.5}
+        bar |= {"x": 1 + (6 + _BAR * index) / across, "y": 1, "yanchor": "top", "ypad": 0}
+        bar |= {"lenmode": "pixels", "len": np.clip(inner, 120, 320)}
+        axis = {"colorscale": scale.colours(), "cmin": scale.low, "cmax": scale.high, "colorbar": bar}
+        drawing.update_layout({_colour_axis(index): axis})
     return drawing
+
+
+def _colour_axis(index: int) -> str:
+    return f"coloraxis{index + 1 if index else ''}"
+
+
+def _label_room(panel: Panel) -> int:
+    """The pixels below a panel that its tick labels and axis title take."""
+    if isinstance(panel, Heatmap) and panel.tokens:
+        return 55 + 7 * min(14, max(map(len, panel.x_ticks)))
+    return 60 if isinstance(panel, Text) else 70
 
 
 def _text(text: str, wrap: int = 10**6) -> str:
@@ -79,17 +107,21 @@ def _text(text: str, wrap: int = 10**6) -> str:
 
 
 def _height(panel: Panel, width: float) -> int:
+    if isinstance(panel, Text):
+        return max(80, _LINE * (panel.layout(int(width / _CHARACTER))[2][-1] + 1))
     if not isinstance(panel, Heatmap):
         return 220
     rows, columns = panel.values.shape
-    return int(np.clip((width - 50) * rows / columns, 90, 640))
+    return int(np.clip(width * rows / columns, 80, 640))
 
 
-def _panel(drawing: go.Figure, panel: Panel, at: dict[str, int]) -> None:
+def _panel(drawing: go.Figure, panel: Panel, at: dict[str, int], colours: str, width: float) -> None:
     drawing.update_xaxes(title={"text": _text(panel.x_label), "standoff": 6}, **at)
     drawing.update_yaxes(title={"text": _text(panel.y_label), "standoff": 6}, **at)
     if isinstance(panel, Heatmap):
-        _heatmap(drawing, panel, at)
+        _heatmap(drawing, panel, at, colours, width)
+    elif isinstance(panel, Text):
+        _running_text(drawing, panel, at, colours, width)
     elif isinstance(panel, Bars):
         for series in panel.series:
             bar = go.Bar(x=series.x, y=series.y, marker_color=series.colour, offsetgroup=series.name, **_shared(series))
@@ -141,21 +173,43 @@ def _series(drawing: go.Figure, series: Series, at: dict[str, int], **extra: Any
     drawing.add_trace(trace, **at)
 
 
-def _heatmap(drawing: go.Figure, panel: Heatmap, at: dict[str, int]) -> None:
-    x_text, y_text = list(map(_text, panel.x_ticks)), list(map(_text, panel.y_ticks))
-    hover = (
-        f"{_text(panel.y_label) or 'row'} %{{y}}, {_text(panel.x_label) or 'column'} %{{x}}: %{{z:.3g}}<extra></extra>"
-    )
-    drawing.add_trace(go.Heatmap(z=panel.values, coloraxis="coloraxis", hovertemplate=hover, hoverongaps=False), **at)
+def _heatmap(drawing: go.Figure, panel: Heatmap, at: dict[str, int], colours: str, width: float) -> None:
+    hover = f"{_text(panel.y_label)} %{{y}}, {_text(panel.x_label)} %{{x}}: %{{z:.3g}}<extra></extra>"
+    cells = go.Heatmap(z=panel.values.astype(np.float32), coloraxis=colours, hovertemplate=hover, hoverongaps=False)
+    drawing.add_trace(cells, **at)
     for series in panel.marks:
         _series(drawing, series, at, hoverinfo="skip", marker={"size": 7, "line": {"color": "white", "width": 1}})
     if panel.divider is not None:
         drawing.add_vline(panel.divider - 0.5, line={"color": GREY, "width": 2}, opacity=1, **at)
     rows, columns = panel.values.shape
-    for update, text, span in (
-        (drawing.update_xaxes, x_text, (-0.5, columns - 0.5)),
-        (drawing.update_yaxes, y_text, (rows - 0.5, -0.5)),
+    x_axis, y_axis = drawing.get_subplot(**at)
+    for axis, labels, span in (
+        (x_axis, panel.x_ticks, (-0.5, columns - 0.5)),
+        (y_axis, panel.y_ticks, (rows - 0.5, -0.5)),
     ):
-        shown = shown_ticks(panel, text, 12)
-        update(tickvals=shown, ticktext=[text[index] for index in shown], range=span, mirror=True, ticklen=3, **at)
-    drawing.update_xaxes(tickangle=-90 if panel.tokens else 0, **at)
+        shown, text = panel.ticks(labels, int(width / 8))
+        axis.update(tickvals=shown, ticktext=list(map(_text, text)), range=span, mirror=True, ticklen=3)
+        axis.tickfont.size = int(np.clip(width / len(shown), 8, 12))
+    x_axis.tickangle = -90 if panel.tokens else 0
+
+
+def _running_text(drawing: go.Figure, panel: Text, at: dict[str, int], colours: str, width: float) -> None:
+    characters = int(width / _CHARACTER)
+    lefts, widths, lines = panel.layout(characters)
+    outline = {"color": BLACK, "width": [2 * (index == panel.focus) for index in range(len(lines))]}
+    for shown in (np.isfinite(panel.values), np.isnan(panel.values)):
+        fill = (
+            {"color": panel.values, "coloraxis": colours}
+            if np.isfinite(panel.values[shown]).all()
+            else {"color": "white"}
+        )
+        boxes = go.Bar(
+            orientation="h", base=lefts, x=np.where(shown, widths, np.nan), y=lines, width=0.85, offset=-0.425,
+            marker=fill | {"line": outline}, text=list(map(_text, panel.tokens)), textposition="inside",
+            insidetextanchor="middle", constraintext="none", textangle=0,
+            textfont={"family": "DejaVu Sans Mono, monospace", "size": 13, "color": panel.inks()},
+            customdata=panel.values, hovertemplate="%{text}: %{customdata:.3g}<extra></extra>", showlegend=False,
+        )  # fmt: skip
+        drawing.add_trace(boxes, **at)
+    drawing.update_xaxes(visible=False, range=(-0.3, characters), **at)
+    drawing.update_yaxes(visible=False, range=(_height(panel, width) / _LINE - 0.5, -0.5), **at)

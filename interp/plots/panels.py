@@ -64,21 +64,9 @@ class Bars(Panel):
     y_range: tuple[float, float] | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Heatmap(Panel):
-    """Row 0 is at the top. Cells are placed by index, so a repeated label keeps its own row or column."""
-
-    values: NDArray[np.float64]  # NaN is left blank
-    x_ticks: Sequence[str]
-    y_ticks: Sequence[str]
-    marks: Sequence[Series] = ()  # x is the column, y the row
-    divider: int | None = None  # a line before this column
-    tokens: bool = False  # the ticks are text, so all are shown, and the cells are square
-
-
 @dataclass(frozen=True)
 class ColourScale:
-    """Shared by all the heatmaps of a figure."""
+    """Panels with equal scales share one colour bar."""
 
     label: str
     low: float
@@ -98,6 +86,50 @@ class ColourScale:
         return [colors.to_hex(scale(step)) for step in np.linspace(0, 1, 17)]
 
 
-def shown_ticks(panel: Heatmap, ticks: Sequence[str], most: int) -> list[int]:
-    """The indices to label: every token, but only as many numbers as fit."""
-    return list(range(0, len(ticks), 1 if panel.tokens else -(-len(ticks) // most)))
+@dataclass(frozen=True, kw_only=True)
+class Coloured(Panel):
+    values: NDArray[np.float64]  # NaN is left blank
+    scale: ColourScale
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heatmap(Coloured):
+    """Row 0 is at the top. Cells are placed by index, so a repeated label keeps its own row or column."""
+
+    x_ticks: Sequence[str]
+    y_ticks: Sequence[str]
+    marks: Sequence[Series] = ()  # x is the column, y the row
+    divider: int | None = None  # a line before this column
+    tokens: bool = False  # the ticks are tokens, so all are shown if they can be read
+
+    def ticks(self, labels: Sequence[str], room: int) -> tuple[list[int], list[str]]:
+        """Which cells to label, and how, where `room` labels fit side by side. Too many tokens give way to positions."""
+        if self.tokens and len(labels) <= room:
+            return list(range(len(labels))), [label if len(label) <= 14 else f"{label[:13]}…" for label in labels]
+        shown = list(range(0, len(labels), -(-len(labels) // max(2, min(12, room // 2)))))
+        return shown, [str(index) if self.tokens else labels[index] for index in shown]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Text(Coloured):
+    """Running text, each token on the colour of its value."""
+
+    tokens: Sequence[str]
+    breaks: Sequence[int]  # a line ends after these
+    focus: int  # this one is outlined
+
+    def layout(self, characters: int) -> tuple[list[float], list[float], list[int]]:
+        """Each token's left edge and width, in characters, and its line."""
+        lefts, lines, left, line = [], [], 0.0, 0
+        widths = [min(len(token) + 0.7, characters) for token in self.tokens]
+        for index, width in enumerate(widths):
+            if left + width > characters or index - 1 in self.breaks:
+                left, line = 0.0, line + 1
+            lefts.append(left)
+            lines.append(line)
+            left += width + 0.2
+        return lefts, widths, lines
+
+    def inks(self) -> list[str]:
+        """White on the dark ends of the scale."""
+        return ["#FFFFFF" if abs(value) > 0.6 * self.scale.high else BLACK for value in self.values]

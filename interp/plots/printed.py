@@ -2,8 +2,7 @@
 
 import io
 import textwrap
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import matplotlib as mpl
 import numpy as np
@@ -12,14 +11,12 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.figure import Figure as Drawing
 
-from interp.errors import require_choice
-from interp.plots.panels import BLACK, GREY, Bars, Heatmap, Panel, Plot, Series, shown_ticks
-from interp.runs import write_file
+from interp.errors import InterpError
+from interp.plots.panels import BLACK, GREY, Bars, Coloured, ColourScale, Heatmap, Panel, Plot, Series, Text
 
 if TYPE_CHECKING:
     from interp.plots.figure import Figure
 
-FORMATS = ("pdf", "svg", "png")
 WIDTHS = {"single": 3.3, "double": 6.9}  # inches
 
 _MARKERS = {"circle": "o", "square": "s", "diamond": "D", "ring": "o", "none": ""}
@@ -37,85 +34,107 @@ _STYLE: dict[Any, Any] = {
     "svg.hashsalt": "interp",
 }
 _CHARACTERS_PER_INCH = 17
-
-
-def save(figure: "Figure", path: Path, width: str | float) -> Path:
-    kind = path.suffix.lower().lstrip(".")
-    require_choice("A figure's file ending", kind, FORMATS)
-    content = io.BytesIO()
-    undated = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}.get(kind)
-    with mpl.rc_context(_STYLE):
-        draw(figure, width).savefig(content, format=kind, dpi=200, metadata=undated)
-    return write_file(path, content.getvalue())
+_LINE, _CHARACTER = 0.2, 0.07  # of running text, in inches
+_SMALLEST_TYPE = 4.5  # points
 
 
 @mpl.rc_context(_STYLE)
-def draw(figure: "Figure", width: str | float) -> Drawing:
-    if isinstance(width, str):
-        require_choice("width", width, WIDTHS)
-    inches = WIDTHS[width] if isinstance(width, str) else width
-    columns = min(figure.columns, max(1, int(inches / 1.5)))
-    if figure.columns % columns:  # keep each row's panels together
-        columns = next(count for count in range(columns, 0, -1) if figure.columns % count == 0)
-    panel_width = (inches - 0.5 * bool(figure.scale)) / columns
+def export(drawing: Drawing, kind: str, dpi: int) -> bytes:
+    content = io.BytesIO()
+    undated = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}.get(kind)
+    drawing.savefig(content, format=kind, dpi=dpi, metadata=undated)
+    return content.getvalue()
+
+
+@mpl.rc_context(_STYLE)
+def draw(figure: "Figure", width: str | float, captions: bool) -> Drawing:
+    inches = _inches(width)
+    # As many columns as fit, and a divisor of the figure's own, which keeps each row's panels together.
+    fitting = max(1, int(inches / (0.7 if figure.shared_axes and figure.columns > 3 else 1.5)))
+    columns = max(count for count in range(1, fitting + 1) if figure.columns % count == 0)
+    bars = 0.6 * min(len(figure.scales), columns)
+    panel_width = (inches - bars - 0.6) / columns - (0.08 if figure.shared_axes else 0.45 * (columns - 1) / columns)
     rows = [figure.panels[start : start + columns] for start in range(0, len(figure.panels), columns)]
     heights = [max(_height(panel, panel_width) for panel in row) for row in rows]
-    caption = textwrap.fill(figure.caption, int(inches * (_CHARACTERS_PER_INCH + 3)))
-    title = textwrap.fill(figure.title, int(inches * 12))
-    footer = 0.115 * (caption.count("\n") + 1) + 0.06
-    total = sum(heights) + 0.6 * len(rows) + 0.5 + footer
+    title = textwrap.fill(figure.title, int(inches * 12)) if captions else ""
+    caption = textwrap.fill(figure.caption, int(inches * (_CHARACTERS_PER_INCH + 3))) if captions else ""
+    header, footer = 0.16 * len(title.splitlines()) + 0.06, 0.115 * len(caption.splitlines()) + 0.06
+    around = 0.22 * len(rows) + 0.6 if figure.shared_axes else 0.65 * len(rows)
+    total = (
+        sum(heights) + around + header + footer + 0.2 * any(not isinstance(each, Coloured) for each in figure.panels)
+    )
 
     drawing = Drawing(figsize=(inches, total), layout="constrained")
-    header = 0.16 * (title.count("\n") + 1) + 0.06
     drawing.text(0.01, 1 - 0.04 / total, title, va="top", size=9, weight="bold")
     drawing.text(0.01, 0.04 / total, caption, va="bottom", size=6, color="#444")
     grid = drawing.subplots(len(rows), columns, squeeze=False, height_ratios=heights)
-    colours = _colours(figure)
-    for axes, panel in zip(grid.flat, figure.panels, strict=False):
-        _panel(axes, panel, colours, panel_width)
-    for axes in grid.flat[len(figure.panels) :]:
+    placed = list(zip(grid.flat, figure.panels, strict=False))
+    for index, (axes, panel) in enumerate(placed):
+        _panel(axes, panel, panel_width)
+        if figure.shared_axes and index + columns < len(placed):
+            axes.set(xlabel="", xticks=[])
+        if figure.shared_axes and index % columns:
+            axes.set(ylabel="", yticks=[])
+    for axes in grid.flat[len(placed) :]:
         axes.set_axis_off()
-
-    if figure.scale and colours:
-        bar = drawing.colorbar(
-            colours, ax=grid, label=figure.scale.label, shrink=min(1, 2 / sum(heights)), aspect=25, pad=0.02
-        )
+    for scale in figure.scales:
+        beside = [axes for axes, panel in placed if isinstance(panel, Coloured) and panel.scale == scale]
+        shrink = min(1, 2.5 / sum(heights)) if len(figure.scales) == 1 else 1
+        label = textwrap.fill(scale.label, max(18, int(sum(heights) * _CHARACTERS_PER_INCH)))
+        colours = ScalarMappable(*_norm_and_map(scale))
+        bar = drawing.colorbar(colours, ax=beside, label=label, shrink=shrink, aspect=22, pad=0.02)
         if bar.solids:
             bar.solids.set(rasterized=False, edgecolor="face")
-    entries = {
-        label: handle for axes in grid.flat for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
-    }
-    if entries:
-        across = max(1, int(inches * _CHARACTERS_PER_INCH / (max(map(len, entries)) + 7)))
-        drawing.legend(
-            entries.values(), entries.keys(), loc="upper left", bbox_to_anchor=(0, 1 - header / total),
-            ncols=across, frameon=False, borderaxespad=0.1, columnspacing=1.2, handletextpad=0.4,
-        )  # fmt: skip
-        header += 0.15 * -(-len(entries) // across) + 0.06
+    header += _legend(drawing, inches, 1 - header / total)
     drawing.set_layout_engine("constrained", rect=(0, footer / total, 1, 1 - (footer + header) / total))
     return drawing
 
 
-def _colours(figure: "Figure") -> ScalarMappable | None:
-    if figure.scale is None:
-        return None
-    scale = LinearSegmentedColormap.from_list("interp", figure.scale.colours())
-    return ScalarMappable(Normalize(figure.scale.low, figure.scale.high), scale)
+def _inches(width: str | float) -> float:
+    try:
+        inches = float(WIDTHS.get(str(width), width))
+    except (TypeError, ValueError):
+        inches = 0
+    if not 2 <= inches <= 50:
+        raise InterpError(f"width must be single, double, or 2 to 50 inches, not {width!r}.")
+    return inches
+
+
+def _legend(drawing: Drawing, inches: float, top: float) -> float:
+    """One legend for all panels. Returns its height in inches."""
+    entries = {
+        label: handle for axes in drawing.axes for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    if not entries:
+        return 0
+    across = max(1, int(inches * _CHARACTERS_PER_INCH / (max(map(len, entries)) + 5)))
+    drawing.legend(
+        entries.values(), entries.keys(), loc="upper left", bbox_to_anchor=(0, top), ncols=across, frameon=False,
+        borderaxespad=0.1, columnspacing=1.2, handletextpad=0.4,
+    )  # fmt: skip
+    return 0.15 * -(-len(entries) // across) + 0.06
+
+
+def _norm_and_map(scale: ColourScale) -> tuple[Normalize, LinearSegmentedColormap]:
+    return Normalize(scale.low, scale.high), LinearSegmentedColormap.from_list("interp", scale.colours())
 
 
 def _height(panel: Panel, width: float) -> float:
+    if isinstance(panel, Text):
+        return max(0.5, _LINE * (panel.layout(int(width / _CHARACTER))[2][-1] + 1))
     if not isinstance(panel, Heatmap):
-        return float(np.clip(0.62 * width, 1.05, 1.8))
+        return float(np.clip(0.7 * width, 1.05, 1.8))
     rows, columns = panel.values.shape
-    return float(np.clip((width - 0.45) * rows / columns, 0.6, 6))
+    return float(np.clip(width * rows / columns, 0.5, 6))
 
 
-def _panel(axes: Axes, panel: Panel, colours: ScalarMappable | None, width: float) -> None:
-    lines = (textwrap.fill(line, int(width * (_CHARACTERS_PER_INCH - 2))) for line in panel.title.split("\n"))
+def _panel(axes: Axes, panel: Panel, width: float) -> None:
+    lines = (textwrap.fill(line, int((width + 0.25) * _CHARACTERS_PER_INCH)) for line in panel.title.split("\n"))
     axes.set(title="\n".join(lines), xlabel=panel.x_label, ylabel=panel.y_label)
-    if isinstance(panel, Heatmap) and colours:
-        _heatmap(axes, panel, colours, width)
-        return
+    if isinstance(panel, Heatmap):
+        return _heatmap(axes, panel, width)
+    if isinstance(panel, Text):
+        return _running_text(axes, panel, width)
     axes.spines[["top", "right"]].set_visible(False)
     if isinstance(panel, Bars):
         step = 0.8 / len(panel.series)
@@ -154,26 +173,35 @@ def _series(axes: Axes, series: Series, **style: Any) -> None:
         axes.annotate(label, point, (-4, 0), textcoords="offset points", size=6, ha="right", va="center")
 
 
-def _heatmap(axes: Axes, panel: Heatmap, colours: ScalarMappable, width: float) -> None:
+def _heatmap(axes: Axes, panel: Heatmap, width: float) -> None:
     rows, columns = panel.values.shape
     edges = np.arange(columns + 1) - 0.5, np.arange(rows + 1) - 0.5
+    norm, colours = _norm_and_map(panel.scale)
     # Edges in the cells' own colour hide the hairlines that PDF viewers draw between neighbours.
     axes.pcolormesh(
-        *edges,
-        np.ma.masked_invalid(panel.values),
-        cmap=colours.cmap,
-        norm=cast(Normalize, colours.norm),
-        edgecolors="face",
-        linewidth=0.1,
+        *edges, np.ma.masked_invalid(panel.values), cmap=colours, norm=norm, edgecolors="face", linewidth=0.1
     )
     for series in panel.marks:
         _series(axes, series, markersize=3.5, markeredgecolor="white", markeredgewidth=0.5)
     if panel.divider is not None:
         axes.axvline(panel.divider - 0.5, color=GREY, linewidth=1.2)
     axes.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5))
-    for set_ticks, ticks in ((axes.set_xticks, panel.x_ticks), (axes.set_yticks, panel.y_ticks)):
-        shown = shown_ticks(panel, ticks, max(4, int(width * 6)))
-        set_ticks(shown, [ticks[index] for index in shown])
+    for axis, labels in ((axes.xaxis, panel.x_ticks), (axes.yaxis, panel.y_ticks)):
+        shown, text = panel.ticks(labels, int(0.9 * 72 * width / _SMALLEST_TYPE))
+        axis.set_ticks(shown, text, size=min(7, 0.9 * 72 * width / len(shown)))
     if panel.tokens:
-        axes.tick_params(labelsize=min(7, 0.85 * 72 * (width - 0.5) / max(rows, columns)))
+        axes.set_box_aspect(1)
         axes.tick_params("x", labelrotation=90)
+
+
+def _running_text(axes: Axes, panel: Text, width: float) -> None:
+    characters = int(width / _CHARACTER)
+    lefts, widths, lines = panel.layout(characters)
+    norm, colours = _norm_and_map(panel.scale)
+    outlines = [0.9 * (index == panel.focus) for index in range(len(lines))]
+    fills = colours(norm(np.ma.masked_invalid(panel.values)))
+    axes.barh(lines, widths, 0.85, lefts, color=fills, edgecolor=BLACK, linewidth=outlines)
+    for token, left, span, line, ink in zip(panel.tokens, lefts, widths, lines, panel.inks(), strict=True):
+        axes.text(left + span / 2, line, token, color=ink, family="DejaVu Sans Mono", size=8, ha="center", va="center")
+    axes.set(xlim=(-0.3, characters), ylim=(max(lines[-1] + 0.5, 3.5), -0.6))
+    axes.set_axis_off()

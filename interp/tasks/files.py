@@ -67,14 +67,14 @@ def _prompt(record: Record, column: str, tokenizer: Tokenizer, bos: bool, max_le
 
 def _answers(record: Record, prompt_column: str, columns: tuple[str, str], tokenizer: Tokenizer) -> tuple[int, int]:
     first, second = (
-        _answer(record.values[prompt_column], column, record.values[column], tokenizer) for column in columns
+        answer_token(record.values[prompt_column], column, record.values[column], tokenizer) for column in columns
     )
     if first == second:
         raise InterpError(f"{' and '.join(columns)} are the same token, so their margin is zero. Change one.")
     return first, second
 
 
-def _answer(prompt: str, column: str, answer: str, tokenizer: Tokenizer) -> int:
+def answer_token(prompt: str, column: str, answer: str, tokenizer: Tokenizer) -> int:
     before, together = encode(tokenizer, prompt), encode(tokenizer, prompt + answer)
     if together[: len(before)] != before:
         raise InterpError(

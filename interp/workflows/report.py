@@ -4,21 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import pandas as pd
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from interp.analyses.result import Result
+from interp.plots.pages import templates
 from interp.workflows.verdicts import CLAIMS
-
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).parent),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
 
 
 def render_report(result: Result) -> str:
@@ -32,13 +24,17 @@ def render_report(result: Result) -> str:
         )
         for name, figure in figures.items()
     }
-    return _TEMPLATES.get_template("report.jinja").render(
-        claims=[(number, text, _findings(tables, number)) for number, text in CLAIMS.items()],
-        figures=drawn,
-        summaries=_summaries(tables),
-        run=result.manifest,
-        arguments=json.dumps(result.manifest["arguments"], ensure_ascii=False),
-        plotly=Markup(get_plotlyjs()),
+    return (
+        templates(Path(__file__).parent)
+        .get_template("report.jinja")
+        .render(
+            claims=[(number, text, _findings(tables, number)) for number, text in CLAIMS.items()],
+            figures=drawn,
+            summaries=_summaries(tables),
+            run=result.manifest,
+            arguments=json.dumps(result.manifest["arguments"], ensure_ascii=False),
+            plotly=Markup(get_plotlyjs()),
+        )
     )
 
 

@@ -1,0 +1,56 @@
+"""The explorer's page, from arrays alone."""
+
+import base64
+import html
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from markupsafe import Markup
+from numpy.typing import NDArray
+
+from interp.errors import InterpError
+from interp.plots.pages import templates
+from interp.plots.panels import ColourScale
+from interp.runs import PathLike, write_file
+
+BYTES_PER_VALUE = 2 * 4 / 3  # half precision, in base 64
+
+
+@dataclass(frozen=True, repr=False)
+class Explorer:
+    html: str
+
+    def save(self, path: PathLike) -> Path:
+        if Path(path).suffix.lower() not in (".html", ".htm"):
+            raise InterpError(f"The explorer is one HTML file, so its name must end in .html, unlike {path}.")
+        return write_file(Path(path), self.html)
+
+    def __repr__(self) -> str:
+        return f"Explorer({len(self.html) / 1e6:.1f} MB)"
+
+    def _repr_html_(self) -> str:
+        frame = 'sandbox="allow-scripts" title="Explorer" style="width:100%;height:900px;border:0"'
+        return f'<div><iframe {frame} srcdoc="{html.escape(self.html)}"></iframe></div>'
+
+
+def render_explorer(overview: Mapping[str, Any], layers: Mapping[int, Mapping[str, NDArray[np.floating]]]) -> Explorer:
+    palettes = {"signed": ColourScale("", -1, 1).colours(), "unsigned": ColourScale("", 0, 1).colours()}
+    page = templates(Path(__file__).parent).get_template("explorer.jinja")
+    return Explorer(
+        page.render(
+            overview={**overview, "palettes": palettes, "included": list(layers)},
+            layers={
+                layer: {name: _pack(values) for name, values in arrays.items()} for layer, arrays in layers.items()
+            },
+            script=Markup((Path(__file__).parent / "explorer.js").read_text(encoding="utf-8")),
+        )
+    )
+
+
+def _pack(values: NDArray[np.floating]) -> dict[str, Any]:
+    """Three significant digits, scaled into the top of half precision's range so that neither end is lost."""
+    unit = (float(np.abs(values).max()) or 1.0) / 2**15
+    return {"unit": unit, "data": base64.b64encode((values / unit).astype("<f2").tobytes()).decode()}

@@ -1,0 +1,40 @@
+"""Tables for papers."""
+
+import pandas as pd
+
+_ESCAPES = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "[": "{[}",  # at the start of a row, it would be read as an argument of the \\ before it
+        "*": "{*}",
+        "\n": r"\textbackslash{}n",
+        "−": "$-$",
+        "±": r"$\pm$",
+    }
+)
+
+
+def to_latex(table: pd.DataFrame, digits: int) -> str:
+    """A `booktabs` tabular. An estimate and its `_low` and `_high` columns become one, as `0.40 [0.35, 0.45]`."""
+
+    def cell(value: object) -> str:
+        if pd.isna(value):
+            return "--"
+        return f"{value:.{digits}f}".replace("-", "$-$") if isinstance(value, float) else str(value).translate(_ESCAPES)
+
+    cells = table.astype(object).map(cell)
+    for name in table.columns:
+        low, high = f"{name}_low", f"{name}_high"
+        if low in table and high in table:
+            cells[name] = (cells[name] + " [" + cells[low] + ", " + cells[high] + "]").where(
+                table[low].notna(), cells[name]
+            )
+            cells = cells.drop(columns=[low, high])
+    alignment = "".join("r" if pd.api.types.is_numeric_dtype(table[name]) else "l" for name in cells)
+    return cells.rename(columns=cell).style.hide().to_latex(hrules=True, column_format=alignment)
