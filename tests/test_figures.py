@@ -35,7 +35,7 @@ def cache(dat):
 def study(tmp_path_factory):
     out = tmp_path_factory.mktemp("study")
     return interp.study(
-        model=["dat-tiny-early", "transformer-tiny"], shots=2, prompts=20, pairs=12, controls=2, out=out
+        model=["dat-tiny", "transformer-tiny-early"], shots=2, prompts=20, pairs=12, controls=2, out=out
     ), out
 
 
@@ -167,8 +167,8 @@ def test_no_printed_text_runs_off_the_page(study, cache, width):
 
 def test_a_head_map_shows_the_tables_effects_marks_and_streams(study):
     result, _ = study
-    figure = result.figures["mediation-dat-tiny-early"]
-    rows = result.tables["mediation"].query("model == 'dat-tiny-early' and stage == 'abstraction'")
+    figure = result.figures["mediation-dat-tiny"]
+    rows = result.tables["mediation"].query("model == 'dat-tiny' and stage == 'abstraction'")
     np.testing.assert_allclose(cells(figure), rows.effect_normalised.to_numpy().reshape(3, 8), rtol=1e-6)
     marks = figure.plotly().data[1]
     assert list(zip(marks.y, marks.x, strict=True)) == list(

@@ -14,7 +14,7 @@ from interp.plots.maps import Array, coloured_text, small_multiples, token_map, 
 from interp.plots.panels import ColourScale
 
 TRANSFORMS = {"raw": "", "sign": "sign of ", "sigmoid": "sigmoid of ", "softmax": "softmax of "}
-_ROWS = "Each row is a query token, and each column a key token."
+_ROWS = "Rows are queries and columns are keys, labelled by token or, where those do not fit, by position."
 _MASKED = " Later keys, which the causal mask hides, are blank."
 
 

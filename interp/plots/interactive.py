@@ -31,8 +31,11 @@ def draw(figure: "Figure") -> go.Figure:
     rows, columns, scales = figure.rows, figure.columns, figure.scales
     width = _WIDTH if figure.shared_axes and columns > 1 else min(_WIDTH, 360 + 330 * columns)
     across = width - 110 - _BAR * len(scales)
-    column_gap, row_gap = (10, 30) if figure.shared_axes else (75, 115)
+    column_gap, row_gap = (10, 30) if figure.shared_axes else (75, 100)
     panel_width = (across - column_gap * (columns - 1)) / columns
+    titles = [_text(panel.title, int(panel_width / 6.2)) for panel in figure.panels]
+    taller = 16 * max(title.count("<br>") for title in titles)
+    row_gap += taller
     heights = [
         max(_height(panel, panel_width) for panel in figure.panels[row * columns : (row + 1) * columns])
         for row in range(rows)
@@ -41,7 +44,7 @@ def draw(figure: "Figure") -> go.Figure:
     drawing = make_subplots(
         rows,
         columns,
-        subplot_titles=[_text(panel.title, int(panel_width / 6.2)) for panel in figure.panels],
+        subplot_titles=titles,
         row_heights=heights,
         vertical_spacing=row_gap / inner if rows > 1 else 0,
         horizontal_spacing=column_gap / across if columns > 1 else 0,
@@ -68,11 +71,11 @@ def draw(figure: "Figure") -> go.Figure:
         text=caption, xref="paper", yref="paper", x=0, y=0, xanchor="left", yanchor="top", yshift=-labels,
         align="left", showarrow=False, font={"size": 11, "color": "#555"},
     )  # fmt: skip
-    above = 115 if seen else 70
+    above = taller + (100 if seen else 70)
     drawing.update_layout(
         template=_TEMPLATE,
         title={"text": _text(figure.title), "x": 0.01, "y": 1, "yanchor": "top", "pad": {"t": 14}, "font_size": 16},
-        legend={"orientation": "h", "x": 0, "y": 1 + 45 / inner, "yanchor": "bottom"},
+        legend={"orientation": "h", "x": 0, "y": 1 + (28 + taller) / inner, "yanchor": "bottom"},
         showlegend=bool(seen),
         width=width,
         height=inner + above + below,
@@ -112,7 +115,7 @@ def _height(panel: Panel, width: float) -> int:
     if not isinstance(panel, Heatmap):
         return 220
     rows, columns = panel.values.shape
-    return int(np.clip(width * rows / columns, 80, 640))
+    return int(np.clip(width * rows / columns, 80 if panel.tokens else 130, 640))
 
 
 def _panel(drawing: go.Figure, panel: Panel, at: dict[str, int], colours: str, width: float) -> None:

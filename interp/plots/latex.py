@@ -26,7 +26,9 @@ def to_latex(table: pd.DataFrame, digits: int) -> str:
     def cell(value: object) -> str:
         if pd.isna(value):
             return "--"
-        return f"{value:.{digits}f}".replace("-", "$-$") if isinstance(value, float) else str(value).translate(_ESCAPES)
+        return (
+            f"{value:z.{digits}f}".replace("-", "$-$") if isinstance(value, float) else str(value).translate(_ESCAPES)
+        )
 
     cells = table.astype(object).map(cell)
     for name in table.columns:

@@ -125,7 +125,7 @@ def _height(panel: Panel, width: float) -> float:
     if not isinstance(panel, Heatmap):
         return float(np.clip(0.7 * width, 1.05, 1.8))
     rows, columns = panel.values.shape
-    return float(np.clip(width * rows / columns, 0.5, 6))
+    return float(np.clip(width * rows / columns, 0.5 if panel.tokens else 0.8, 6))
 
 
 def _panel(axes: Axes, panel: Panel, width: float) -> None:
@@ -187,8 +187,8 @@ def _heatmap(axes: Axes, panel: Heatmap, width: float) -> None:
         axes.axvline(panel.divider - 0.5, color=GREY, linewidth=1.2)
     axes.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5))
     for axis, labels in ((axes.xaxis, panel.x_ticks), (axes.yaxis, panel.y_ticks)):
-        shown, text = panel.ticks(labels, int(0.9 * 72 * width / _SMALLEST_TYPE))
-        axis.set_ticks(shown, text, size=min(7, 0.9 * 72 * width / len(shown)))
+        shown, text = panel.ticks(labels, int(0.8 * 72 * width / _SMALLEST_TYPE))
+        axis.set_ticks(shown, text, size=min(7, 0.8 * 72 * width / len(shown)))
     if panel.tokens:
         axes.set_box_aspect(1)
         axes.tick_params("x", labelrotation=90)

@@ -43,7 +43,8 @@ def stronger_heads(name: str, stage: str, baseline: pd.DataFrame, dat: pd.DataFr
     return Finding(
         2,
         name,
-        f"Heads {dat.heads.iloc[0]} of the DAT and {baseline.heads.iloc[0]} of the baseline, on {len(dat)} held-out pairs.",
+        f"Heads {_spaced(dat.heads.iloc[0])} of the DAT and {_spaced(baseline.heads.iloc[0])} of the baseline, "
+        f"on {len(dat)} held-out pairs.",
         stage,
         {"normalised joint effect, DAT − baseline": gap, "DAT": of_dat, "baseline": of_baseline},
         gap.p_above(0),
@@ -54,7 +55,7 @@ def stronger_heads(name: str, stage: str, baseline: pd.DataFrame, dat: pd.DataFr
 def more_wrong_copies(name: str, baseline: pd.DataFrame, dat: pd.DataFrame) -> Finding:
     """Claim 3, from each model's rows of `behaviour_prompts`."""
     errors = [rows[rows.outcome != "correct"] for rows in (baseline, dat)]
-    counts = f"The baseline makes {len(errors[0])} errors and the DAT {len(errors[1])}"
+    counts = f"Errors: {len(errors[0])} by the baseline and {len(errors[1])} by the DAT"
     if max(map(len, errors)) < FEWEST_ERRORS:
         return Finding(3, name, f"{counts}; at least {FEWEST_ERRORS} are needed.")
 
@@ -81,7 +82,7 @@ def attends_right_predicts_wrong(name: str, trials: pd.DataFrame) -> Finding:
         return Finding(4, name, _NO_HEADS)
     wrong = attends_right(trials, "wrong_copy")
     if wrong.trials < FEWEST_ERRORS:
-        return Finding(4, name, f"It makes {wrong.trials} wrong-copy errors; at least {FEWEST_ERRORS} are needed.")
+        return Finding(4, name, f"Too few wrong-copy errors: {wrong.trials}, where {FEWEST_ERRORS} are needed.")
     shares = {
         "wrong-copy errors with positive routing": wrong,
         "correct trials with it": attends_right(trials, "correct"),
@@ -133,7 +134,7 @@ def amplification_helps(name: str, rows: pd.DataFrame, tests: pd.DataFrame, scal
         return Finding(7, name, "The study has no scale above 1.")
     right = _paired(rows, rows.margin > 0, "scale", scale)
     if (wrong := int((right.baseline == 0).sum())) < FEWEST_ERRORS:
-        return Finding(7, name, f"It makes {wrong} forced-choice errors, which leaves too little to repair.")
+        return Finding(7, name, f"Too few forced-choice errors to repair: {wrong}, where {FEWEST_ERRORS} are needed.")
     beyond = stats.mean(right.target - right.control, right["set"])
     changes = {
         rule: stats.mean((right.target - right.baseline)[right.rule == rule], right["set"][right.rule == rule])
@@ -157,6 +158,10 @@ def amplification_helps(name: str, rows: pd.DataFrame, tests: pd.DataFrame, scal
     )
 
 
+def _spaced(heads: str) -> str:
+    return heads.replace(",", ", ")
+
+
 def _lacks_controls(rows: pd.DataFrame) -> str | None:
     if rows.empty:
         return _NO_HEADS
@@ -175,5 +180,6 @@ def _rank(tests: pd.DataFrame, end: str) -> tuple[str, bool]:
     test = tests[tests.rule == POOLED].iloc[0]
     p, sets = test[f"p_rank_{end}"], test.controls + 1
     stands_out = p <= max(stats.ALPHA, test.p_smallest)
-    note = f"Heads {test.heads} rank {round(p * sets)} of {sets} sets (rank p = {p:.2g}; smallest possible {test.p_smallest:.2g})"
+    note = f"Heads {_spaced(test.heads)} rank {round(p * sets)} of {sets} sets "
+    note += f"(rank p = {p:.2g}; smallest possible {test.p_smallest:.2g})"
     return (f"{note}." if stands_out else f"{note}, so they do not stand out among the controls."), not stands_out

@@ -52,7 +52,7 @@ def _findings(tables: dict[str, pd.DataFrame], claim: int) -> list[dict[str, Any
 
 def _with_interval(rows: pd.DataFrame, column: str) -> list[str]:
     return [
-        "–" if pd.isna(value) else f"{value:.2f} [{low:.2f}, {high:.2f}]".replace("-", "−")
+        "–" if pd.isna(value) else f"{value:z.3f} [{low:z.3f}, {high:z.3f}]".replace("-", "−")
         for value, low, high in rows[[column, f"{column}_low", f"{column}_high"]].to_numpy(dtype=float)
     ]
 
