@@ -21,7 +21,8 @@ from interp.engine.interventions import Intervention
 from interp.engine.sweep import Engine
 from interp.models.heads import all_heads
 from interp.models.kernels import cpu_kernel
-from interp.tasks.identity import IdentityTask
+from interp.tasks.patterns import Patterns
+from interp.tasks.sampler import Sampler
 from tests.oracles import published_config
 
 GPT2 = "openai-community/gpt2"
@@ -66,7 +67,7 @@ class Loop:
 
 def draw_batch(model: HookedModel, pairs: int) -> peers.Batch:
     """One direction of each token set, so that no prompt is both a donor and a recipient."""
-    task = IdentityTask(model.tokenizer, shots=10, seed=0)
+    task = Sampler(Patterns(["ABA", "ABB"]), model.tokenizer, shots=10, seed=0)
     drawn = [task.pairs("induction", number, "test")[number % 2] for number in range(pairs)]
     fields = ("donor", "recipient", "target", "answer")
     return peers.Batch(*(torch.tensor([getattr(pair, name) for pair in drawn], device=model.device) for name in fields))

@@ -13,15 +13,22 @@ if TYPE_CHECKING:
     from interp.analyses.interventions import intervene
     from interp.analyses.maps import attention_map, relation_map, relation_text, stream_map
     from interp.analyses.mediation import mediate
+    from interp.analyses.patches import patch, paths
+    from interp.analyses.probes import probe
+    from interp.analyses.relations import relations
+    from interp.analyses.rescue import rescue
     from interp.analyses.result import Result
     from interp.analyses.routing import route
     from interp.analyses.saved import combine, figures, open_run
+    from interp.analyses.signatures import signatures
+    from interp.engine.generation import generate
     from interp.engine.patching import patch_heads
     from interp.errors import InterpError, InterpWarning
     from interp.models.heads import Head
     from interp.models.loading import load
     from interp.models.model import HookedModel
     from interp.plots.figure import Figure
+    from interp.tasks.task import Task
     from interp.training.loop import train
     from interp.workflows.study import study
 
@@ -32,20 +39,28 @@ __all__ = [
     "InterpError",
     "InterpWarning",
     "Result",
+    "Task",
     "attention_map",
     "check",
     "combine",
     "evaluate",
     "explore",
     "figures",
+    "generate",
     "intervene",
     "load",
     "mediate",
     "open_run",
+    "patch",
     "patch_heads",
+    "paths",
+    "probe",
     "relation_map",
     "relation_text",
+    "relations",
+    "rescue",
     "route",
+    "signatures",
     "stream_map",
     "study",
     "train",
@@ -59,20 +74,28 @@ _MODULES = {
     "InterpError": "errors",
     "InterpWarning": "errors",
     "Result": "analyses.result",
+    "Task": "tasks.task",
     "attention_map": "analyses.maps",
     "check": "analyses.check",
     "combine": "analyses.saved",
     "evaluate": "analyses.behaviour",
     "explore": "analyses.explore",
     "figures": "analyses.saved",
+    "generate": "engine.generation",
     "intervene": "analyses.interventions",
     "load": "models.loading",
     "mediate": "analyses.mediation",
     "open_run": "analyses.saved",
+    "patch": "analyses.patches",
     "patch_heads": "engine.patching",
+    "paths": "analyses.patches",
+    "probe": "analyses.probes",
     "relation_map": "analyses.maps",
     "relation_text": "analyses.maps",
+    "relations": "analyses.relations",
+    "rescue": "analyses.rescue",
     "route": "analyses.routing",
+    "signatures": "analyses.signatures",
     "stream_map": "analyses.maps",
     "study": "workflows.study",
     "train": "training.loop",

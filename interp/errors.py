@@ -14,6 +14,10 @@ class UnavailableError(InterpError):
     """Something must be downloaded, and the hub does not answer."""
 
 
+class NotApplicableError(InterpError):
+    """This model or task cannot give this analysis. A study notes that, and goes on."""
+
+
 class InterpWarning(UserWarning):
     """The work goes on, but its result needs care."""
 

@@ -95,6 +95,47 @@ def proportion(hits: ArrayLike, sets: ArrayLike) -> Estimate:
     return Estimate(estimate.value, estimate.influence, trials=np.size(hits))
 
 
+def against_controls(target: ArrayLike, controls: ArrayLike, sets: ArrayLike) -> dict[str, float]:
+    """The target [row] less the mean of the controls [row, control], paired by row, and its rank among them."""
+    gaps = np.asarray(target, dtype=float)[:, None] - np.asarray(controls, dtype=float)
+    count, totals = gaps.shape[1], gaps.sum(0)
+    return mean(gaps.mean(1) if count else np.full(len(gaps), np.nan), sets).columns("beyond_controls") | {
+        "controls": count,
+        "p_rank_lowest": (1 + (totals >= 0).sum()) / (1 + count),
+        "p_rank_highest": (1 + (totals <= 0).sum()) / (1 + count),
+        "p_smallest": 1 / (1 + count),
+    }
+
+
+def correlation(x: ArrayLike, y: ArrayLike) -> dict[str, float]:
+    """Pearson's r over the rows where both are known, with Fisher's interval."""
+    known = pd.DataFrame({"x": np.asarray(x), "y": np.asarray(y)}).dropna()
+    if len(known) < 4 or (known.nunique() < 2).any():
+        return {"n": len(known), "r": np.nan, "r_low": np.nan, "r_high": np.nan}
+    result = stats.pearsonr(known.x, known.y)
+    return {
+        "n": len(known),
+        "r": result.statistic,
+        **dict(zip(("r_low", "r_high"), result.confidence_interval(), strict=True)),
+    }
+
+
+def matrix_correlation(x: Array, y: Array, sets: ArrayLike) -> Estimate:
+    """Pearson's r between two symmetric matrices, off their diagonals, with a jackknife over the rows' sets."""
+    labels, index = np.unique(np.asarray(sets), return_inverse=True)
+    off, member = 1 - np.eye(len(x)), np.eye(len(labels))[index]
+    x = x - (x * off).sum() / off.sum()  # centred first, or cosines near 1 would cancel
+    blocks = member.T @ (np.stack([np.ones_like(x), x, y, x * x, y * y, x * y]) * off) @ member
+    whole = blocks.sum((1, 2))[:, None]
+    sums = np.hstack([whole, whole - 2 * blocks.sum(2) + np.diagonal(blocks, axis1=1, axis2=2)])
+    mean_x, mean_y, xx, yy, xy = sums[1:] / sums[0]
+    spread_x, spread_y = xx - mean_x**2, yy - mean_y**2
+    if spread_x.min() < 1e-16 or spread_y.min() < 1e-16:
+        return Estimate(np.nan, pd.Series(dtype=float))
+    r = (xy - mean_x * mean_y) / np.sqrt(spread_x * spread_y)
+    return Estimate(float(r[0]), pd.Series((r[1:].mean() - r[1:]) * (len(labels) - 1) / len(labels), labels))
+
+
 def familywise_p(values: ArrayLike, sets: ArrayLike, seed: int, studentised: bool = False) -> Array:
     """For each column of `values` [row, head], the one-sided p of its mean against the maximum over all columns.
 

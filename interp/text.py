@@ -11,14 +11,24 @@ Ids: TypeAlias = tuple[int, ...]
 
 
 def encode(tokenizer: Tokenizer, text: str, bos: bool = False) -> Ids:
+    ids = tuple(_tokenize(tokenizer, text).input_ids)
+    return (bos_id(tokenizer), *ids) if bos else ids
+
+
+def encode_with_ends(tokenizer: Tokenizer, text: str) -> tuple[Ids, list[int]]:
+    """The ids, and where in the text each token ends."""
+    encoded = _tokenize(tokenizer, text, return_offsets_mapping=True)
+    return tuple(encoded.input_ids), [end for _, end in encoded.offset_mapping]
+
+
+def _tokenize(tokenizer: Tokenizer, text: str, **options: bool) -> Any:
     try:
-        ids = tuple(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        return tokenizer(text, add_special_tokens=False, verbose=False, **options)
     except Exception as error:  # `tokenizers` raises the base class for a word outside a closed vocabulary
         known = ", ".join(repr(decode(tokenizer, [index])) for index in range(min(8, len(tokenizer))))
         raise InterpError(
             f"The model's vocabulary cannot spell {text[:60]!r}. It has {len(tokenizer)} tokens: {known}, ..."
         ) from error
-    return (bos_id(tokenizer), *ids) if bos else ids
 
 
 def decode(tokenizer: Tokenizer, ids: Sequence[int]) -> str:

@@ -5,7 +5,12 @@ import copy
 import torch
 from dual_attention import model_utils, relational_attention
 from dual_attention.hf import DualAttnTransformerLM_HFHub, TransformerLM_HFHub
-from transformers import GPT2Config, GPT2LMHeadModel
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.text import Text
+from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
+
+from interp.tasks.patterns import Patterns
+from interp.tasks.sampler import Sampler
 
 relational_attention.model_utils = model_utils  # the package forgets this import, and rca and disrca need it
 
@@ -95,8 +100,21 @@ GPT2_OPTIONS = {
     "gpt2, depth scaling": {"scale_attn_by_inverse_layer_idx": True, "n_inner": 40, "activation_function": "gelu"},
     "gpt2, untied": {"tie_word_embeddings": False, "scale_attn_weights": False, "layer_norm_epsilon": 1e-2},
 }
+_LLAMA = {"model_type": "llama", "num_key_value_heads": 2}
+_STRETCHED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 75}
+ROTARY_OPTIONS = {
+    "llama": _LLAMA,
+    "llama, wide heads, biases, tied": _LLAMA
+    | {"head_dim": 12, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "llama 3 scaling": _LLAMA
+    | {"rope_parameters": _STRETCHED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}},
+    "qwen2": _LLAMA | {"model_type": "qwen2"},
+    "qwen2, yarn": _LLAMA | {"model_type": "qwen2", "rope_parameters": _STRETCHED | {"rope_type": "yarn"}},
+    "neox": {"model_type": "gpt_neox", "rotary_pct": 0.5},
+    "neox, in series, no bias": {"model_type": "gpt_neox", "use_parallel_residual": False, "attention_bias": False},
+}
 PACKAGE_MODELS = [*DAT_OPTIONS, *BASELINE_OPTIONS]
-ALL_MODELS = [*PACKAGE_MODELS, *GPT2_OPTIONS]
+ALL_MODELS = [*PACKAGE_MODELS, *GPT2_OPTIONS, *ROTARY_OPTIONS]
 
 
 def arguments(name):
@@ -110,6 +128,11 @@ def build(name, **changes):
         shape = {"vocab_size": VOCAB, "n_embd": 32, "n_layer": 3, "n_head": 4, "n_positions": 300}
         options = shape | {"bos_token_id": 0, "eos_token_id": 0} | GPT2_OPTIONS[name] | changes
         return randomised(GPT2LMHeadModel(GPT2Config(**options)))
+    if name in ROTARY_OPTIONS:
+        shape = {"vocab_size": VOCAB, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3}
+        shape |= {"num_attention_heads": 4, "max_position_embeddings": 300}
+        config = AutoConfig.for_model(**shape | copy.deepcopy(ROTARY_OPTIONS[name]) | changes)
+        return randomised(AutoModelForCausalLM.from_config(config))
     cls = TransformerLM_HFHub if name in BASELINE_OPTIONS else DualAttnTransformerLM_HFHub
     return randomised(cls(**arguments(name) | changes))
 
@@ -187,3 +210,18 @@ def published_config(relations=64):
         "ra_kwargs": {"n_kv_heads": 4, "n_relations": relations, "rel_proj_dim": relations and 512 // relations},
         "symbol_retrieval_kwargs": {"d_model": 1024, "n_heads": 8, "n_symbols": 1024, "trainable_symbols": False},
     }
+
+
+def identity(tokenizer, shots, seed, separator="^", **options):
+    return Sampler(Patterns(["ABA", "ABB"], separator), tokenizer, shots, seed, **options)
+
+
+def assert_text_stays_on_the_page(figure, width):
+    drawing = figure.matplotlib(width=width)
+    FigureCanvasAgg(drawing).draw()
+    labels = [label for axes in drawing.axes for label in (axes.title, axes.xaxis.label, axes.yaxis.label)]
+    for text in (*drawing.texts, *labels, *(each for legend in drawing.legends for each in legend.findobj(Text))):
+        box = text.get_window_extent()
+        assert not text.get_text() or (
+            drawing.bbox.padded(1).contains(*box.p0) and drawing.bbox.padded(1).contains(*box.p1)
+        ), text

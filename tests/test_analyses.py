@@ -10,12 +10,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from oracles import identity
 
 import interp
 from interp import Head, InterpError, InterpWarning
 from interp.analyses.controls import matched_controls
 from interp.models.heads import all_heads, format_heads, parse_heads
-from interp.tasks.identity import IdentityTask
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*matched control sets exist")
 
@@ -149,6 +149,8 @@ def test_a_pairs_file_is_used_whole(early, tmp_path):
         "softmax relations",
         "relative symbols",
         "baseline",
+        "llama, wide heads, biases, tied",
+        "neox",
     ],
 )
 def test_direct_contributions_sum_to_the_margin(name, dat):
@@ -215,7 +217,7 @@ def test_interventions_match_hooks(early, positions):
         shots=2,
         prompts=10,
     )
-    task, where = IdentityTask(early.tokenizer, 2, seed=0), [-1] if positions == "final" else slice(None)
+    task, where = identity(early.tokenizer, 2, seed=0), [-1] if positions == "final" else slice(None)
     prompts = task.prompts(10)
     _, discovery = early.run_with_cache([prompt.tokens for prompt in task.prompts(10, "discovery")])
     edits = {

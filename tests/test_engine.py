@@ -220,9 +220,8 @@ def test_the_layer_loop_never_waits_for_the_device():
         count = 0
 
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            self.count += any(
-                name in str(function) for name in ("_local_scalar_dense", "nonzero", "lift_fresh", "aten.equal")
-            )
+            crossing = any(name in str(function) for name in ("_local_scalar_dense", "nonzero", "lift_fresh", "equal"))
+            self.count += crossing and args[0].dtype != torch.uint8  # bytes are the CPU's own tables being reserved
             return function(*args, **(kwargs or {}))
 
     counts = []

@@ -11,9 +11,7 @@ import pandas as pd
 import plotly.io
 import pytest
 import torch
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import QuadMesh
-from matplotlib.text import Text
 
 import interp
 from interp import InterpError, runs
@@ -155,14 +153,7 @@ def test_no_printed_text_runs_off_the_page(study, cache, width):
         interp.attention_map(cache, 0),
     ]
     for figure in (*study[0].figures.values(), *maps):
-        drawing = figure.matplotlib(width=width)
-        FigureCanvasAgg(drawing).draw()
-        labels = [label for axes in drawing.axes for label in (axes.title, axes.xaxis.label, axes.yaxis.label)]
-        for text in (*drawing.texts, *labels, *(each for legend in drawing.legends for each in legend.findobj(Text))):
-            box = text.get_window_extent()
-            assert not text.get_text() or (
-                drawing.bbox.padded(1).contains(*box.p0) and drawing.bbox.padded(1).contains(*box.p1)
-            ), text
+        oracles.assert_text_stays_on_the_page(figure, width)
 
 
 def test_a_head_map_shows_the_tables_effects_marks_and_streams(study):

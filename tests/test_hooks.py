@@ -20,6 +20,8 @@ KINDS = [
     "disrca",
     "post-norm",
     "no relational heads",
+    "llama",
+    "neox",
 ]
 
 

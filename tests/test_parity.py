@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 import interp
+from interp.errors import UnavailableError
 from interp.models import kernels
 from interp.models.checkpoint import Checkpoint
 from interp.models.families import dual_attention
@@ -70,6 +71,24 @@ def test_real_gpt2_matches_transformers(gpt2):
     assert_close(gpt2(tokens), expected, atol=1e-3, rtol=0)
     with torch.no_grad():
         assert_close(gpt2(tokens), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-160m"])
+@torch.no_grad()
+def test_real_rotary_models_match_transformers_and_run_the_analyses(name):
+    try:
+        model = interp.load(name, device="cpu")
+    except UnavailableError as error:
+        pytest.skip(str(error))
+    tokens = model.to_tokens("When Mary and John went to the store, John gave a drink to")
+    module = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    assert_close(model(tokens).log_softmax(-1), oracles.logits(module, tokens).log_softmax(-1), atol=1e-2, rtol=0)
+    # In float64, so that a small mistake cannot hide in the rounding of Pythia's logits, which are near 800.
+    exact = interp.load(module, device="cpu", dtype=torch.float64)
+    assert_close(exact(tokens), oracles.logits(module.double(), tokens), atol=1e-3, rtol=0)
+    assert interp.check(model).plausible
+    trials = interp.route(model, shots=2, prompts=3).tables["routing_trials"]
+    assert trials.filter(like="from_").sum(axis=1).to_numpy() == pytest.approx(trials.margin.to_numpy(), abs=2e-3)
 
 
 @pytest.mark.parametrize(("relations", "parameters"), [(None, 344_386_560), (32, 344_681_472), (64, 345_074_688)])

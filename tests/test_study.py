@@ -237,7 +237,7 @@ def test_training_learns_repeats_and_reloads(tmp_path):
     recipe.write_text(
         (ROOT / "models" / "dat-tiny.toml")
         .read_text()
-        .replace("every = 100", "every = 10")
+        .replace("every = 20", "every = 10")
         .replace("prompts = 256", "prompts = 4")
     )
     first, again, other = (

@@ -4,11 +4,15 @@ import json
 import re
 
 import pytest
+from oracles import identity
 
+import interp
 from interp import InterpError
+from interp.tasks.analogies import Letters
 from interp.tasks.files import read_pairs, read_prompts
-from interp.tasks.identity import IdentityTask, letter_tokens
 from interp.tasks.records import read_records
+from interp.tasks.sampler import Sampler
+from interp.tasks.vocabulary import letter_tokens
 from interp.text import decode
 
 COLUMNS = ("prompt", "correct", "wrong")
@@ -25,7 +29,7 @@ def test_gpt2_has_the_known_number_of_items(gpt2):
 @pytest.mark.parametrize("bos", [False, True])
 def test_prompts_follow_their_rule_and_positions_decode_to_their_names(gpt2, bos):
     tokenizer = gpt2.tokenizer
-    task = IdentityTask(tokenizer, shots=3, seed=0, bos=bos)
+    task = identity(tokenizer, shots=3, seed=0, bos=bos)
     for prompt in task.prompts(10):
         assert (prompt.tokens[0] == 50256) == bos
         body = prompt.tokens[bos:]
@@ -55,7 +59,7 @@ def test_pairs_are_the_stated_counterfactuals(dat, stage, rule):
         first, *_, query = lines(tokenizer, ids)
         return tokenizer.convert_tokens_to_ids(query[first.index(first[2])])
 
-    forward, backward = IdentityTask(tokenizer, 2, seed=0).pairs(stage, 5, "test", rule)
+    forward, backward = identity(tokenizer, 2, seed=0).pairs(stage, 5, "test", rule)
     assert (forward.donor, forward.recipient, forward.token_set) == (
         backward.recipient,
         backward.donor,
@@ -76,7 +80,7 @@ def test_pairs_are_the_stated_counterfactuals(dat, stage, rule):
 
 def test_prompts_depend_on_the_seed_and_split_but_not_on_their_number(dat):
     def draw(count, seed=0, split="test"):
-        return [prompt.tokens for prompt in IdentityTask(dat.tokenizer, 4, seed).prompts(count, split)]
+        return [prompt.tokens for prompt in identity(dat.tokenizer, 4, seed).prompts(count, split)]
 
     assert draw(20)[:10] == draw(5)
     assert not set(draw(20)) & {*draw(20, seed=1), *draw(20, split="discovery")}
@@ -84,15 +88,15 @@ def test_prompts_depend_on_the_seed_and_split_but_not_on_their_number(dat):
 
 def test_common_tokens_come_before_rare_ones(gpt2):
     common, rare = (
-        [p.correct for p in IdentityTask(gpt2.tokenizer, 1, 0, tokens=pool).prompts(20)] for pool in ("common", "rare")
+        [p.correct for p in identity(gpt2.tokenizer, 1, 0, tokens=pool).prompts(20)] for pool in ("common", "rare")
     )
     assert max(common) < min(rare)
 
 
-@pytest.mark.parametrize(("separator", "message"), [(" ", "merges"), ("^|^", "3 tokens")])
+@pytest.mark.parametrize(("separator", "message"), [(" ", "merges"), ("^|^", "not one token")])
 def test_a_separator_that_does_not_stay_one_token_is_refused(gpt2, separator, message):
     with pytest.raises(InterpError, match=message):
-        IdentityTask(gpt2.tokenizer, 10, 0, separator=separator).prompts(1)
+        identity(gpt2.tokenizer, 10, 0, separator=separator).prompts(1)
 
 
 @pytest.mark.parametrize(
@@ -154,3 +158,91 @@ def test_both_directions_of_a_pair_are_one_set_and_lengths_must_agree(dat, tmp_p
     file.write_text("donor,recipient,target,answer\nla^,li^lo^,la,li\n")
     with pytest.raises(InterpError, match="line 2: the donor has 2 tokens and the recipient 4"):
         read_pairs(file, dat.tokenizer, False, 128)
+
+
+def texts(model, **options):
+    return interp.evaluate(model, shots=2, prompts=6, **options).tables["behaviour_prompts"]
+
+
+@pytest.mark.parametrize(
+    ("task", "rule", "prompt", "answers"),
+    [
+        ("ABBA", "ABBA", r"(?:(\w+)-(\w+)-\2-\1\n){2}(\w+)-(\w+)-\4-", r"\3 \4"),
+        ("ABCA,ABCC", "ABCC", r"(?:\w+-\w+-(\w+)-\1\n){2}(\w+)-\w+-(\w+)-", r"\3 \2"),
+        ("AAB,ABA,ABB", "AAB", r"(?:(\w+)-\1-(\w+)\n){2}(\w+)-", r"\3 \2"),
+    ],
+)
+def test_a_pattern_asks_for_its_last_repeat(gpt2, task, rule, prompt, answers):
+    rows = texts(gpt2, task=task, separator="-").query("rule == @rule")
+    assert len(rows) == 6
+    assert [re.fullmatch(prompt, text).expand(answers) for text in rows.prompt] == list(rows.correct + " " + rows.wrong)
+
+
+def test_stages_that_need_a_rival_rule_say_so(dat):
+    with pytest.raises(InterpError, match=r"needs two rules.*such as ABBA,ABBB"):
+        interp.mediate(dat, task="ABA", stage="induction")
+    with pytest.warns(interp.InterpWarning, match="only retrieval"):
+        assert set(interp.mediate(dat, task="ABA", pairs=12).table.stage) == {"retrieval"}
+
+
+def test_the_users_own_items(gpt2, tmp_path):
+    items = ["cat", "dog", "fish", "bird", "horse", "007"]
+    (tmp_path / "items.csv").write_text("\n".join(["Item", *items]))
+    for given in (items, tmp_path / "items.csv", str(tmp_path / "items.csv")):
+        assert {item for text in texts(gpt2, items=given).prompt for item in re.findall(r"\w+", text)} == set(items)
+    with pytest.raises(InterpError, match="'hippopotamus' is not one token"):
+        texts(gpt2, items=[*items, "hippopotamus"])
+
+
+def test_letter_strings(gpt2):
+    for row in texts(gpt2, task="letters").itertuples():
+        step = 1 if row.rule == "successor" else -1
+        lines = [re.fullmatch(r"\[(. .) (.)\] \[\1 (.)\]", line) for line in f"{row.prompt}{row.correct}]".split("\n")]
+        assert [ord(line[3]) - ord(line[2]) for line in lines] == [step] * 3
+        assert ord(row.correct[1]) - ord(row.wrong[1]) == 2 * step
+    forward, _ = Sampler(Letters(), gpt2.tokenizer, 2, seed=0).pairs("induction", 0, "test")
+    assert forward.donor_answer == forward.answer != forward.target
+
+
+@pytest.mark.parametrize("relations", [("opposite",), ("opposite", "alike")])
+def test_word_analogies(gpt2, tmp_path, relations):
+    words = {
+        "big": ("small", "large"),
+        "fast": ("slow", "quick"),
+        "happy": ("sad", "glad"),
+        "rich": ("poor", "wealthy"),
+    }
+    words |= {"start": ("stop", "begin"), "wise": ("unperspicacious", "sagacious")}
+    lines = [
+        f"{word},{partners[index]},{name}" for word, partners in words.items() for index, name in enumerate(relations)
+    ]
+    (tmp_path / "words.csv").write_text("\n".join(["first,second,relation", *lines]))
+    rows = texts(gpt2, task="words", items=tmp_path / "words.csv")
+    assert set(rows.rule) == {"opposite", "alike" if len(relations) == 2 else "repeat"}
+    for row in rows.itertuples():
+        solved = [line.strip().split(": ") for line in (row.prompt + row.correct).split("\n")]
+        assert all(
+            second == {"opposite": words[first][0], "alike": words[first][1], "repeat": first}[row.rule]
+            for first, second in solved
+        )
+        assert "wise" not in row.prompt
+    pairs = interp.mediate(
+        gpt2, task="words", items=tmp_path / "words.csv", stage="induction", shots=2, pairs=8, unfiltered=True
+    )
+    assert (pairs.tables["mediation_pairs"].target != pairs.tables["mediation_pairs"].answer).all()
+
+
+def test_a_tokenizer_that_marks_the_start_of_a_text_still_gets_true_positions():
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    letters = "abcdefghij"
+    vocabulary = ["▁", "^", "\n", *letters, *(f"▁{letter}" for letter in letters)]
+    backend = Tokenizer(
+        models.BPE({token: index for index, token in enumerate(vocabulary)}, [("▁", letter) for letter in letters])
+    )
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(prepend_scheme="first"), decoders.Metaspace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
+    prompt = identity(tokenizer, 2, seed=0).prompts(1)[0]
+    assert tokenizer(decode(tokenizer, prompt.tokens)).input_ids == list(prompt.tokens)
+    assert (prompt.answers, prompt.correct, prompt.wrong) == ((4, 10), prompt.tokens[12], prompt.tokens[14])

@@ -34,8 +34,8 @@ def evaluate(
         shots: How many examples precede the query. May be a list.
         prompts: How many for each rule.
         prompts_file: A table with the columns prompt, correct and wrong, in place of the identity rules.
-        **options: `seed`, `bos`, `separator`, `tokens`, `device`, `memory`, `scheduler`, `workers`, `out`,
-            `overwrite`, `progress`.
+        **options: `task`, `separator`, `items`, `tokens`, `seed`, `bos`, `device`, `memory`, `scheduler`, `workers`,
+            `out`, `overwrite`, `progress`.
     """
     counts = list(dict.fromkeys(as_list(shots)))
     for count in counts or [None]:
@@ -51,10 +51,10 @@ def evaluate(
 
 
 def behaviour_by_shots(subject: Subject, shots: Sequence[int], prompts: int) -> Tables:
-    tasks, tables = [subject.task(count) for count in shots], []
-    for task in tasks:
-        with subject.progress.part((task.shots + 1) / (sum(shots) + len(shots))):
-            tables.append(_behaviour(subject, task.prompts(prompts), task.shots))
+    samplers, tables = [subject.sampler(count) for count in shots], []
+    for sampler in samplers:
+        with subject.progress.part((sampler.shots + 1) / (sum(shots) + len(shots))):
+            tables.append(_behaviour(subject, sampler.prompts(prompts), sampler.shots))
     return join_tables(tables)
 
 
@@ -63,8 +63,9 @@ def _behaviour(subject: Subject, prompts: list[Prompt], shots: int | None) -> Ta
     rows = trials(subject, prompts, measured)
     tokenizer = subject.model.tokenizer
     stops = [
-        following == tokenizer.eos_token_id or (following >= 0 and decode(tokenizer, [following]).startswith("\n"))
-        for following in measured[:, 2].long().tolist()
+        following == tokenizer.eos_token_id
+        or (following >= 0 and decode(tokenizer, [following]).startswith(prompt.following))
+        for prompt, following in zip(prompts, measured[:, 2].long().tolist(), strict=True)
     ]
     rows["generated"] = stops
     rows.insert(0, "shots", shots)

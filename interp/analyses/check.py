@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from interp.errors import InterpError, warn
 from interp.models.loading import ModelSource, load
 from interp.models.model import HookedModel
-from interp.tasks.identity import IdentityTask
+from interp.tasks.patterns import Patterns
+from interp.tasks.sampler import Sampler
 from interp.text import encode
 
 PASSAGE = (
@@ -37,7 +38,7 @@ class Check:
     plausible: bool | None
 
     def __repr__(self) -> str:
-        skipped = f", {self.tensors_skipped} stored attention masks skipped" if self.tensors_skipped else ""
+        skipped = f", {self.tensors_skipped} stored masks or frequencies skipped" if self.tensors_skipped else ""
         verdict = "plausible" if self.plausible else "IMPLAUSIBLE"
         lines = {
             "model": f"{self.model} ({self.family}; {self.shape})",
@@ -92,7 +93,7 @@ def _loss(model: HookedModel, seed: int) -> tuple[str, float]:
     try:
         ids = encode(tokenizer, PASSAGE)
     except InterpError:  # a closed vocabulary
-        prompts = IdentityTask(tokenizer, shots=4, seed=seed).prompts(32)
+        prompts = Sampler(Patterns(["ABA", "ABB"]), tokenizer, shots=4, seed=seed).prompts(32)
         logits = model([prompt.tokens for prompt in prompts])[:, -1].float().cpu()
         return "identity-rule answers", float(F.cross_entropy(logits, torch.tensor([p.correct for p in prompts])))
     tokens = model.to_tokens(ids[: model.cfg.max_length])

@@ -47,7 +47,7 @@ def reference(subject: Subject, prompts: Sequence[Prompt], positions: Ids | None
             for summed, head_norms in subject.map(partial(_sum_outputs, positions=positions), group, size):
                 total = total + summed
                 norms.append(head_norms)
-        means[key] = (total / len(group)).float()
+        means[key] = (total / len(group)).float()[None]
     mean_norms = torch.cat(norms).mean(0).flatten().tolist()
     return Reference(positions, groups, means, dict(zip(all_heads(subject.model.cfg), mean_norms, strict=True)))
 
@@ -101,7 +101,7 @@ def _donors(prompt: Prompt, candidates: list[Prompt]) -> list[Prompt]:
 
 
 def _sum_outputs(engine: Engine, prompts: Sequence[Prompt], positions: Ids | None) -> tuple[Tensor, Tensor]:
-    z = engine.outputs([prompt.tokens for prompt in prompts], positions).float()
+    z = engine.outputs([prompt.tokens for prompt in prompts], positions)
     norms = [block.attn.output_norms(z[:, layer]).mean(1) for layer, block in enumerate(engine.model.blocks)]
     return z.sum(0).double(), torch.stack(norms, dim=1)
 

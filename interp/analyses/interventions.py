@@ -16,7 +16,7 @@ from interp.analyses.prompts import by_rule, identify, require_some, workload
 from interp.analyses.result import Result, Tables
 from interp.analyses.routing import discover, prompt_arguments
 from interp.analyses.session import Models, Subject, as_list, run_analysis
-from interp.errors import InterpError, require_choice, require_count
+from interp.errors import InterpError, NotApplicableError, require_choice, require_count
 from interp.models.heads import STREAMS, Head, HeadNames, all_heads, format_heads, parse_heads
 from interp.runs import PathLike
 from interp.tasks.prompts import Prompt
@@ -24,7 +24,6 @@ from interp.text import Ids
 
 SCALES = (0.0, 0.5, 1.5, 2.0, 4.0)
 POSITIONS: dict[str, Ids | None] = {"final": (-1,), "all": None}
-MEASURES = ("accuracy", "forced_choice", "margin")
 
 
 def intervene(
@@ -71,7 +70,7 @@ def intervene(
         with subject.progress.part(0.05):
             target = named or discover(subject, discovery, top).heads
         if not target:
-            raise InterpError(
+            raise NotApplicableError(
                 f"No head of {subject.name} routes significantly above zero. Use more prompts, or name the heads."
             )
         with subject.progress.part(0.05):
@@ -110,7 +109,7 @@ def _named_heads(subject: Subject, heads: HeadNames | None, stream: str | None) 
     require_choice("stream", stream, STREAMS)
     found = tuple(head for head in all_heads(cfg) if head.stream(cfg) == stream)
     if not found:
-        raise InterpError(f"{subject.name} has no {stream} heads. Choose the other stream, or name the heads.")
+        raise NotApplicableError(f"{subject.name} has no {stream} heads. Choose the other stream, or name the heads.")
     return found
 
 
@@ -189,18 +188,10 @@ def _against_controls(
         sets = trials["set"].to_numpy()[mask]
         for index, condition in enumerate(conditions):
             for measure, measured in values.items():
-                baseline, target, *controls = measured[mask, index].astype(float).T
-                gaps = np.array([(target - control).sum() for control in controls])
-                typical = np.mean(controls, axis=0) if controls else np.full(len(sets), np.nan)
+                runs = measured[mask, index].astype(float)
                 rows.append(
                     {"rule": rule, **asdict(condition), "measure": measure, "n": len(sets)}
-                    | stats.mean(target - baseline, sets).columns("change")
-                    | stats.mean(target - typical, sets).columns("beyond_controls")
-                    | {
-                        "controls": len(controls),
-                        "p_rank_lowest": (1 + (gaps >= 0).sum()) / (1 + len(controls)),
-                        "p_rank_highest": (1 + (gaps <= 0).sum()) / (1 + len(controls)),
-                        "p_smallest": 1 / (1 + len(controls)),
-                    }
+                    | stats.mean(runs[:, 1] - runs[:, 0], sets).columns("change")
+                    | stats.against_controls(runs[:, 1], runs[:, 2:], sets)
                 )
     return pd.DataFrame(rows).astype({"scale": float})

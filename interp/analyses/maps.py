@@ -179,7 +179,7 @@ def _attention_scale(*patterns: Array) -> ColourScale:
     return (
         ColourScale("attention", 0, 1)
         if low >= 0 and high <= 1.001
-        else ColourScale.fitted("attention", patterns, low < 0)
+        else ColourScale.fitted("attention", patterns, bool(low < 0))
     )
 
 

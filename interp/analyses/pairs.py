@@ -11,17 +11,13 @@ from torch import Tensor
 from interp.analyses.session import Subject
 from interp.engine import metrics, shards
 from interp.engine.sweep import Engine
-from interp.errors import InterpError
-from interp.tasks.identity import IdentityTask
-from interp.tasks.prompts import POOLED, RULES, Pair
+from interp.errors import NotApplicableError
+from interp.tasks.prompts import POOLED, Pair
+from interp.tasks.sampler import Sampler
 
 FEWEST_PAIRS = 12  # six token sets allow p = 1/64; five barely reach 0.05
 _CANDIDATES_PER_PAIR = 20
 _SETS_PER_SHARD = 16
-
-
-class TooFewPairsError(InterpError):
-    """The model is right too seldom for mediation."""
 
 
 @dataclass(frozen=True)
@@ -34,14 +30,14 @@ def find_pairs(
     subjects: Sequence[Subject], stage: str, shots: int, wanted: int, split: str = "test", filtered: bool = True
 ) -> Found:
     """The first `wanted` pairs, in both directions, on which every subject gets both prompts right."""
-    task = subjects[0].task(shots)
+    sampler = subjects[0].sampler(shots)
     # A retrieval pair stays within one rule, so each rule is searched on its own to keep them balanced.
-    rules = RULES if stage == "retrieval" else RULES[:1]
+    rules = sampler.rules if stage == "retrieval" else sampler.rules[:1]
     quota = -(-wanted // (2 * len(rules)))
     limit = max(256, _CANDIDATES_PER_PAIR * wanted // len(rules))
     lanes, search = [], []
     for rule in rules:
-        accepted, tried = _search(subjects if filtered else (), task, stage, split, rule, quota, limit)
+        accepted, tried = _search(subjects if filtered else (), sampler, stage, split, rule, quota, limit)
         lanes.append(accepted)
         label = rule if stage == "retrieval" else POOLED
         search.append(
@@ -56,7 +52,7 @@ def find_pairs(
         )
         if len(pairs) < FEWEST_PAIRS:
             names = " and ".join(subject.name for subject in subjects)
-            raise TooFewPairsError(
+            raise NotApplicableError(
                 f"Too few usable pairs for {names}: {shortfall} Use more shots, or keep all pairs with --unfiltered."
             )
         subjects[0].note(f"{shortfall} Those are used.")
@@ -64,15 +60,16 @@ def find_pairs(
 
 
 def _search(
-    judges: Sequence[Subject], task: IdentityTask, stage: str, split: str, rule: str, quota: int, limit: int
+    judges: Sequence[Subject], sampler: Sampler, stage: str, split: str, rule: str, quota: int, limit: int
 ) -> tuple[list[tuple[Pair, Pair]], int]:
     """The accepted token sets, and how many were tried. Neither depends on how many are tried at once."""
     # Each rule of retrieval takes its own token sets, since sharing them would halve the independent evidence.
-    numbers = range(RULES.index(rule), 2 * limit, 2) if stage == "retrieval" else range(limit)
+    lanes = len(sampler.rules)
+    numbers = range(sampler.rules.index(rule), lanes * limit, lanes) if stage == "retrieval" else range(limit)
     accepted: list[tuple[Pair, Pair]] = []
     step = _SETS_PER_SHARD * (judges[0].executor.width if judges else 1)
     for start in range(0, limit, step):
-        candidates = [task.pairs(stage, number, split, rule) for number in numbers[start : start + step]]
+        candidates = [sampler.pairs(stage, number, split, rule) for number in numbers[start : start + step]]
         for judge in judges:
             parts = shards.split([forward for forward, _ in candidates], _SETS_PER_SHARD)
             verdicts = itertools.chain.from_iterable(judge.executor.map(judge.model, _both_right, parts))
@@ -90,7 +87,7 @@ def _both_right(engine: Engine, pairs: Sequence[Pair]) -> list[bool]:
 
 
 def full_swings(engine: Engine, pairs: Sequence[Pair]) -> Tensor:
-    """The change in logit(target) − logit(answer) when the whole prompt is replaced by one whose answer is the target."""
+    """The change in logit(target) − logit(answer) when the whole prompt becomes one that the target answers."""
     twice = [pair for pair in pairs for _ in range(2)]
     metric = metrics.margin(engine.model, [pair.target for pair in twice], [pair.answer for pair in twice])
     margins = engine.measure([prompt for pair in pairs for prompt in (pair.swing, pair.recipient)], metric)

@@ -18,7 +18,7 @@ from interp.models.heads import all_heads
 from interp.runs import PathLike
 from interp.tasks.files import read_prompts
 from interp.tasks.prompts import POOLED, Prompt
-from interp.text import decode
+from interp.text import Ids, decode
 
 OUTCOMES = ("correct", "wrong_copy", "context_copy", "other")
 
@@ -35,9 +35,9 @@ class Workload:
 
 def workload(subject: Subject, shots: int, prompts: int, file: PathLike | None) -> Workload:
     if file is None:
-        task = subject.task(shots)
-        test = task.prompts(prompts)
-        return Workload(test, test, task.prompts(prompts, "discovery"), shots)
+        sampler = subject.sampler(shots)
+        test = sampler.prompts(prompts)
+        return Workload(test, test, sampler.prompts(prompts, "discovery"), shots)
     given = from_file(subject, file)
     sets = np.random.default_rng(subject.options.seed).permutation(max(prompt.token_set for prompt in given) + 1)
     chosen = set(sets[: len(sets) // 2].tolist())
@@ -56,6 +56,10 @@ def margin_and_top_token(engine: Engine, prompts: Sequence[Prompt]) -> metrics.M
 
 def predictions(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
     return engine.measure([prompt.tokens for prompt in prompts], margin_and_top_token(engine, prompts))
+
+
+def activations(engine: Engine, prompts: Sequence[Prompt], positions: Ids, site: str) -> Tensor:
+    return engine.outputs([prompt.tokens for prompt in prompts], positions, site)
 
 
 def trials(subject: Subject, prompts: Sequence[Prompt], predicted: Tensor) -> pd.DataFrame:

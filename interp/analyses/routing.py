@@ -146,7 +146,8 @@ def _read_heads(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
     )
     answers = torch.tensor([(prompt.correct, prompt.wrong) for prompt in prompts], device=model.device)
 
-    def reader(seen: Mapping[Site, Tensor], rows: Tensor) -> Tensor:
+    def reader(units: Mapping[Site, Tensor], rows: Tensor) -> Tensor:
+        seen = {site: site.from_units(x).squeeze(site.pos_dim or 1) for site, x in units.items()}
         patterns = torch.stack([seen[attn.hook_pattern] for attn in layers], dim=1)
         sources = tokens[rows, None, : patterns.shape[-1]] == answers[rows, :, None]
         columns = list(torch.einsum("blhk,bsk->sblh", patterns, sources.to(patterns.dtype)))
@@ -156,7 +157,7 @@ def _read_heads(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
         return torch.cat([torch.stack(columns, dim=1).flatten(1), rest], dim=1)
 
     return torch.cat(
-        [engine.read([prompt.tokens for prompt in prompts], sites, reader), predictions(engine, prompts)], dim=1
+        [engine.read([prompt.tokens for prompt in prompts], sites, (-1,), reader), predictions(engine, prompts)], dim=1
     )
 
 

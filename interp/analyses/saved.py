@@ -36,7 +36,8 @@ def combine(results: Sequence[Result | runs.PathLike] | Mapping[str, Result | ru
     )
     clashing = {model for (_, model), count in uses.items() if count > 1}
 
-    parts, models = [], {}
+    parts = []
+    models: dict[str, object] = {}
     for label, result in opened.items():
         described = result.manifest.get("models", {})
         names = {model: f"{model} ({label})" if model in clashing else model for model in described}

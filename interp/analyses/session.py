@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pandas as pd
 import torch
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, InstanceOf, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from interp import runs
@@ -24,7 +24,9 @@ from interp.models.loading import ModelSource, load
 from interp.models.model import HookedModel
 from interp.progress import Progress
 from interp.schemas import Schema
-from interp.tasks.identity import IdentityTask
+from interp.tasks.choice import choose_task
+from interp.tasks.sampler import Sampler
+from interp.tasks.task import Task
 
 Item = TypeVar("Item")
 Output = TypeVar("Output")
@@ -38,8 +40,13 @@ class PromptOptions(Schema):
 
     seed: NonNegativeInt = 0
     bos: bool = False
+    task: str | InstanceOf[Task] = "ABA,ABB"
     separator: str = "^"
+    items: Path | Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     tokens: Literal["all", "common", "rare"] = "all"
+
+    def for_prompts(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in PromptOptions.model_fields}
 
 
 class Options(PromptOptions):
@@ -64,9 +71,6 @@ class Options(PromptOptions):
             raise ValueError("Give scheduler to use a running cluster, or workers to start one, but not both")
         return self
 
-    def for_prompts(self) -> dict[str, Any]:
-        return self.model_dump(include=set(PromptOptions.model_fields))
-
 
 @dataclass(frozen=True)
 class Subject:
@@ -80,9 +84,12 @@ class Subject:
     notes: list[str] = field(repr=False)
     variation: str = ""  # how its options differ from the run's
 
-    def task(self, shots: int) -> IdentityTask:
-        self.model.require_fit(6 * shots + 4 + self.options.bos)
-        return IdentityTask(self.model.tokenizer, shots, **self.options.for_prompts())
+    def sampler(self, shots: int) -> Sampler:
+        options = self.options
+        task = choose_task(options.task, options.separator, options.items)
+        sampler = Sampler(task, self.model.tokenizer, shots, options.seed, options.bos, options.tokens)
+        self.model.require_fit(sampler.longest)
+        return sampler
 
     def map(
         self, work: Callable[[Engine, Sequence[Item]], Output], items: Sequence[Item], size: int = shards.SHARD_SIZE

@@ -1,6 +1,6 @@
 """What is read from the final residual. Only what a metric needs is unembedded."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -21,6 +21,19 @@ def margin(model: HookedModel, positive: Sequence[int], negative: Sequence[int])
     return lambda residual, rows: readout.margin(model, residual, *ids[:, rows])
 
 
+def probability(model: HookedModel, tokens: Sequence[int]) -> Metric:
+    ids = torch.tensor(tokens, device=model.device)
+
+    def metric(residual: Tensor, rows: Tensor) -> Tensor:
+        wanted = ids[rows].repeat_interleave(residual.shape[1])
+        parts = zip(_logits(model, residual), wanted.split(_rows_at_once(model)), strict=True)
+        return torch.cat([logits.softmax(-1).gather(1, part[:, None]) for logits, part in parts]).view(
+            residual.shape[:2]
+        )
+
+    return metric
+
+
 def top_token(model: HookedModel) -> Metric:
     return partial(_top_token, model)
 
@@ -33,7 +46,15 @@ def margin_and_top_token(model: HookedModel, positive: Sequence[int], negative: 
 
 def _top_token(model: HookedModel, residual: Tensor, rows: Tensor) -> Tensor:
     tops = []
-    for chunk in residual.flatten(0, 1).split(max(1, _LOGITS_AT_ONCE // model.unembed.out_features)):
-        largest, top = readout.logits(model, chunk).max(-1)
+    for logits in _logits(model, residual):
+        largest, top = logits.max(-1)
         tops.append(top + 0 * largest)  # a non-finite logit must not pass as an id
     return torch.cat(tops).view(residual.shape[:2])
+
+
+def _logits(model: HookedModel, residual: Tensor) -> Iterator[Tensor]:
+    return (readout.logits(model, chunk) for chunk in residual.flatten(0, 1).split(_rows_at_once(model)))
+
+
+def _rows_at_once(model: HookedModel) -> int:
+    return max(1, _LOGITS_AT_ONCE // model.unembed.out_features)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from interp.engine import metrics
-from interp.engine.interventions import Intervention
+from interp.engine.interventions import Intervention, Z
 from interp.engine.memory import parse_memory
+from interp.engine.paths import Receivers
 from interp.engine.sweep import Engine
 from interp.errors import InterpError, require_choice
 from interp.models.heads import Head, all_heads
@@ -65,7 +66,7 @@ def patch_heads(
     return effects
 
 
-def head_effects(model: HookedModel, positions: Ids, method: str, run: Runner) -> tuple[Tensor, list[Head]]:
+def head_effects(model: HookedModel, positions: Ids | None, method: str, run: Runner) -> tuple[Tensor, list[Head]]:
     """The effects [pair, layer, head], and the heads for which they are exact."""
     cfg = model.cfg
     heads = all_heads(cfg)
@@ -83,15 +84,21 @@ def head_effects(model: HookedModel, positions: Ids, method: str, run: Runner) -
 
 
 def joint_effects(
-    engine: Engine, patches: Sequence[Patch], positions: Ids, head_sets: Sequence[tuple[Head, ...]]
+    engine: Engine,
+    patches: Sequence[Patch],
+    positions: Ids | None,
+    head_sets: Sequence[tuple[Head, ...]],
+    site: str = Z,
+    receivers: Receivers | None = None,
 ) -> Tensor:
-    """The exact effect of patching each set of heads together, [pair, set]."""
+    """The exact effect of patching each set of a site's units together, [pair, set]."""
     donors, recipients, metric = _unpack(engine, patches)
-    margins = engine.sweep(recipients, [Intervention(heads) for heads in head_sets], positions, metric, donors)
+    interventions = [Intervention(heads) for heads in head_sets]
+    margins = engine.sweep(recipients, interventions, positions, metric, donors, site, receivers)
     return margins[:, 1:] - margins[:, :1]
 
 
-def _estimated_effects(engine: Engine, patches: Sequence[Patch], positions: Ids) -> Tensor:
+def _estimated_effects(engine: Engine, patches: Sequence[Patch], positions: Ids | None) -> Tensor:
     donors, recipients, metric = _unpack(engine, patches)
     return engine.slopes(recipients, positions, metric, donors).float()
 

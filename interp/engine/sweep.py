@@ -2,26 +2,27 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from interp.engine.clean import CleanRuns
-from interp.engine.interventions import Edits, Intervention
+from interp.engine.interventions import Edits, Intervention, Sources, Z
 from interp.engine.memory import Footprint, default_budget, is_out_of_memory
 from interp.engine.metrics import Metric
+from interp.engine.paths import Receivers
 from interp.engine.restart import Restart
 from interp.engine.whole import Whole
 from interp.errors import InterpError
 from interp.models.layers import at_least_float32
 from interp.models.loading import warn_if_imprecise
 from interp.models.model import HookedModel
-from interp.models.sites import Site, Tap
+from interp.models.sites import Site
 from interp.tasks.prompts import resolve_positions
 from interp.text import Ids
 
-# Donor prompts, one for each prompt, or head outputs [layer, position, head, d_head] for all of them.
+# Donor prompts, one for each prompt; or activations [prompt, layer, position, unit, width], where any axis but the last
+# may be 1.
 Source = Sequence[Ids] | Tensor | None
 Reader = Callable[[Mapping[Site, Tensor], Tensor], Tensor]
 
@@ -51,28 +52,19 @@ class Engine:
 
         return self._in_batches(prompts, run)
 
-    def outputs(self, prompts: Sequence[Ids], positions: Ids | None) -> Tensor:
-        """Every head's z, [prompt, layer, position, head, d_head]."""
+    def outputs(self, prompts: Sequence[Ids], positions: Ids | None, site: str = Z) -> Tensor:
+        """A site's activations, [prompt, layer, position, unit, width]."""
+        sites = self.model.sites(site)
+        return self.read(prompts, sites, positions, lambda seen, _: torch.stack([seen[each] for each in sites], dim=1))
+
+    def read(self, prompts: Sequence[Ids], sites: Sequence[Site], positions: Ids | None, reader: Reader) -> Tensor:
+        """What `reader` makes of a batch's activations [prompt, position, unit, width] and its prompts' places."""
 
         def run(rows: list[int]) -> Tensor:
-            return self._batch(prompts, rows).outputs(resolve_positions(positions, len(prompts[rows[0]])))
+            seen = self._batch(prompts, rows).read(sites, resolve_positions(positions, len(prompts[rows[0]])))
+            return reader({site: at_least_float32(x) for site, x in seen.items()}, self._indices(rows))
 
-        return self._in_batches(prompts, run)
-
-    def read(self, prompts: Sequence[Ids], sites: Sequence[Site], reader: Reader) -> Tensor:
-        """What `reader` makes of a batch's activations at the final position, and of the prompts' places in the list."""
-
-        def run(rows: list[int]) -> Tensor:
-            seen: dict[Site, Tensor] = {}
-
-            def record(site: Site, x: Tensor) -> Tensor:
-                seen[site] = at_least_float32(x.select(site.pos_dim or 0, -1)).clone()
-                return x
-
-            self._batch(prompts, rows).replay(Tap({site: partial(record, site) for site in sites}))
-            return reader(seen, self._indices(rows))
-
-        return self._in_batches(prompts, run)
+        return self._in_batches(prompts, run, every_layer=_is_large(sites[0], positions))
 
     def sweep(
         self,
@@ -81,46 +73,64 @@ class Engine:
         positions: Ids | None,
         metric: Metric,
         source: Source = None,
+        site: str = Z,
+        receivers: Receivers | None = None,
     ) -> Tensor:
-        """The metric of the clean run and then under each intervention, [prompt, 1 + intervention, ...]."""
+        """The metric of the clean run and then under each intervention, [prompt, 1 + intervention, ...].
+
+        With `receivers`, an intervention on z acts only along its direct paths to them.
+        """
         order = sorted(range(len(interventions)), key=lambda index: interventions[index].first_layer)
         restore = [0, *(1 + torch.tensor(order).argsort()).tolist()]
+        layers = sorted({head.layer for each in interventions for head in each.heads})
 
         def run(rows: list[int]) -> Tensor:
             length, indices = len(prompts[rows[0]]), self._indices(rows)
             where = resolve_positions(positions, length)
-            values = self._source(source, rows, positions)
+            sources = self._sources(source, rows, positions, site, layers)
             batch = self._batch(prompts, rows)
             results = [metric(batch.final()[:, None], indices)]
             at_once = max(1, self._rows(length) // (len(rows) * (length - where[0])))
             for variants in _even_parts(order, at_once):
-                edits = Edits.of([interventions[index] for index in variants], self.model)
-                results.append(metric(batch.vary(edits, where, values), indices))
+                edits = Edits.of([interventions[index] for index in variants], self.model, site)
+                finals = (
+                    receivers.reach(self.model, batch, edits, where, sources)
+                    if receivers
+                    else batch.vary(edits, where, sources)
+                )
+                results.append(metric(finals, indices))
             return torch.cat(results, dim=1)[:, restore]
 
-        return self._in_batches(prompts, run)
+        return self._in_batches(prompts, run, every_layer=site != Z and _is_large(self.model.sites(site)[0], positions))
 
-    def slopes(self, prompts: Sequence[Ids], positions: Ids, metric: Metric, donors: Sequence[Ids]) -> Tensor:
+    def slopes(self, prompts: Sequence[Ids], positions: Ids | None, metric: Metric, donors: Sequence[Ids]) -> Tensor:
         """The first-order estimate of the effect of patching each head, [prompt, layer, head]."""
 
         def run(rows: list[int]) -> Tensor:
             where, indices = resolve_positions(positions, len(prompts[rows[0]])), self._indices(rows)
-            values = self._source(donors, rows, positions)
-            assert values is not None
+            sources = self._sources(donors, rows, positions, Z, range(len(self.model.blocks)))
             batch = Whole(self.model, [prompts[row] for row in rows])
-            return batch.slopes(where, values, lambda residual: metric(residual, indices))
+            return batch.slopes(where, sources, lambda residual: metric(residual, indices))
 
-        return self._in_batches(prompts, run, backward=True)
+        return self._in_batches(prompts, run, every_layer=True)
 
-    def _source(self, source: Source, rows: list[int], positions: Ids | None) -> Tensor | None:
-        if source is None or isinstance(source, Tensor):
-            return source if source is None else source[None].to(self.model.device, self.model.dtype)
-        by_length = _by_length(source, rows)
-        parts = [
-            self._batch(source, group).outputs(resolve_positions(positions, length))
-            for length, group in by_length.items()
+    def _sources(
+        self, source: Source, rows: list[int], positions: Ids | None, site: str, layers: Sequence[int]
+    ) -> Sources:
+        if source is None:
+            return None
+        if isinstance(source, Tensor):
+            values = (source if len(source) == 1 else source[rows]).to(self.model.device, self.model.dtype)
+            return {layer: values[:, None, layer % values.shape[1]] for layer in layers}
+        every_site, groups = self.model.sites(site), _by_length(source, rows)
+        sites = [every_site[layer] for layer in layers]
+        seen = [
+            self._batch(source, group).read(sites, resolve_positions(positions, length))
+            for length, group in groups.items()
         ]
-        return _in_order(parts, list(by_length.values()))
+        return {
+            each.layer(): _in_order([part[each] for part in seen], list(groups.values()))[:, None] for each in sites
+        }
 
     def _batch(self, prompts: Sequence[Ids], rows: list[int]) -> Restart | Whole:
         chosen = [prompts[row] for row in rows]
@@ -132,20 +142,22 @@ class Engine:
             self._clean = CleanRuns(self.model, keep, spare=max(n_tokens, self._rows(1)))
         return Restart(self.model, self._clean, chosen)
 
-    def _rows(self, length: int, backward: bool = False) -> int:
-        return max(1, self._footprint.rows(self.budget - self._reuse, length, backward) >> self._halvings)
+    def _rows(self, length: int, every_layer: bool = False) -> int:
+        return max(1, self._footprint.rows(self.budget - self._reuse, length, every_layer) >> self._halvings)
 
     def _indices(self, rows: list[int]) -> Tensor:
         return torch.tensor(rows, device=self.model.device)
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def _in_batches(self, prompts: Sequence[Ids], run: Callable[[list[int]], Tensor], backward: bool = False) -> Tensor:
+    def _in_batches(
+        self, prompts: Sequence[Ids], run: Callable[[list[int]], Tensor], every_layer: bool = False
+    ) -> Tensor:
         groups, results = [], []
         for length, rows in _by_length(prompts, range(len(prompts))).items():
             tokens = [token for row in rows for token in prompts[row]]
             self.model.require_fit(length, min(tokens), max(tokens))
-            waiting = deque(_even_parts(rows, max(1, self._rows(length, backward) // length)))
+            waiting = deque(_even_parts(rows, max(1, self._rows(length, every_layer) // length)))
             while waiting:
                 try:
                     results.append(run(waiting[0]))
@@ -171,6 +183,11 @@ class Engine:
             ) from None
         self._halvings += 1
         self._clean = None
+
+
+def _is_large(site: Site, positions: Ids | None) -> bool:
+    """Whether keeping this site of every layer may take more than a batch's ordinary working memory."""
+    return positions != (-1,) and not str(site.name).endswith(Z)
 
 
 def _by_length(prompts: Sequence[Ids], rows: Sequence[int]) -> dict[int, list[int]]:

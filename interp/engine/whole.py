@@ -9,9 +9,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from interp.engine.interventions import Edits, blend
+from interp.engine.interventions import Edits, Sources, Z, blend
 from interp.models.model import HookedModel
-from interp.models.sites import NO_EDITS, Tap
+from interp.models.sites import NO_EDITS, Recorder, Site, Tap
 from interp.text import Ids
 
 
@@ -21,44 +21,58 @@ class Whole:
     def __init__(self, model: HookedModel, prompts: Sequence[Ids]) -> None:
         self._model = model
         self._tokens = torch.tensor(prompts, device=model.device)
+        self.length = len(prompts[0])
 
     def final(self, tap: Tap = NO_EDITS) -> Tensor:
-        return self._model.residual(self._tokens, tap)[:, -1]
+        return self._model.residual(self._tokens, tap)[:, -1].clone()
 
-    def outputs(self, positions: list[int]) -> Tensor:
-        seen = []
+    def read(self, sites: Sequence[Site], positions: list[int]) -> dict[Site, Tensor]:
+        recorder = Recorder(sites, self._index(positions))
+        self.final(recorder)
+        return recorder.seen
 
-        def record(layer: int, z: Tensor) -> Tensor:
-            seen.append(z[:, positions])
-            return z
+    def vary(self, edits: Edits, positions: list[int], sources: Sources) -> Tensor:
+        edited = self._index(positions)
+        taps = (
+            edits.tap(self._model, slice(each, each + 1), edited, sources) for each in range(len(edits.first_layers))
+        )
+        return torch.stack([self.final(tap) for tap in taps], dim=1)
 
-        self.final(self._at_every_z(record))
-        return torch.stack(seen, dim=1)
-
-    def replay(self, tap: Tap) -> None:
-        self.final(tap)
-
-    def vary(self, edits: Edits, positions: list[int], source: Tensor | None) -> Tensor:
-        edited = torch.tensor(positions, device=self._model.device)
-
-        def edit(variant: int, layer: int, z: Tensor) -> Tensor:
-            changed = edits.apply(z[:, None, edited], layer, slice(variant, variant + 1), source)
-            return z.index_copy(1, edited, changed[:, 0])
-
-        taps = (self._at_every_z(partial(edit, variant)) for variant in range(len(edits.first_layers)))
-        return torch.stack([self.final(tap).clone() for tap in taps], dim=1)
+    def send(
+        self, edits: Edits, positions: list[int], sources: Sources, receivers: Sequence[Site]
+    ) -> tuple[Tensor, dict[Site, Tensor]]:
+        edited, outputs = self._index(positions), self._model.sites(Z)
+        clean = self.read(outputs, list(range(self._tokens.shape[1])))
+        finals, received = [], []
+        for variant in range(len(edits.first_layers)):
+            tap, recorder = (
+                edits.tap(self._model, slice(variant, variant + 1), edited, sources),
+                Recorder(receivers, edited),
+            )
+            frozen = {site: partial(_instead, tap.edits.get(site, torch.clone)(clean[site])) for site in outputs}
+            finals.append(self.final(Tap({**frozen, **recorder.edits})))
+            received.append(recorder.seen)
+        return torch.stack(finals, dim=1), {
+            site: torch.stack([seen[site] for seen in received], dim=1) for site in receivers
+        }
 
     @torch.enable_grad()
-    def slopes(self, positions: list[int], source: Tensor, metric: Callable[[Tensor], Tensor]) -> Tensor:
-        """The derivative of `metric` as each head's z moves toward `source`, [prompt, layer, head]."""
-        edited = torch.tensor(positions, device=self._model.device)
-        masks = source.new_zeros(*source.shape[:2], 1, source.shape[3], 1).requires_grad_()
+    def slopes(self, positions: list[int], sources: Sources, metric: Callable[[Tensor], Tensor]) -> Tensor:
+        """The derivative of `metric` as each head's z moves toward its source, [prompt, layer, head]."""
+        assert sources is not None
+        edited, outputs = self._index(positions), self._model.sites(Z)
+        masks = sources[0].new_zeros(len(self._tokens), len(outputs), 1, self._model.n_units(Z), 1).requires_grad_()
 
         def edit(layer: int, z: Tensor) -> Tensor:
-            return z.index_copy(1, edited, blend(z[:, edited], source[:, layer], masks[:, layer]))
+            return z.index_copy(1, edited, blend(z[:, edited], sources[layer][:, 0], masks[:, layer]))
 
-        (slopes,) = torch.autograd.grad(metric(self.final(self._at_every_z(edit))[:, None]).sum(), masks)
+        tap = Tap({site: partial(edit, layer) for layer, site in enumerate(outputs)})
+        (slopes,) = torch.autograd.grad(metric(self.final(tap)[:, None]).sum(), masks)
         return slopes[:, :, 0, :, 0]
 
-    def _at_every_z(self, edit: Callable[[int, Tensor], Tensor]) -> Tap:
-        return Tap({block.attn.hook_z: partial(edit, layer) for layer, block in enumerate(self._model.blocks)})
+    def _index(self, positions: list[int]) -> Tensor:
+        return torch.tensor(positions, device=self._model.device)
+
+
+def _instead(value: Tensor, _: Tensor) -> Tensor:
+    return value

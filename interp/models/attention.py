@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from interp.models.config import ModelConfig
 from interp.models.kernels import ACTIVATIONS
 from interp.models.keys import Keys, fused_attention
-from interp.models.layers import rotate
+from interp.models.layers import Rotary
 from interp.models.sites import AXES, Site, Tap
 from interp.models.streams import Relations, Stream
 
@@ -31,6 +31,7 @@ class Attention(nn.Module):
         self.sensory = Stream(cfg, cfg.sensory) if cfg.sensory.n_heads else None
         self.relational = Stream(cfg, cfg.relational) if cfg.relational.n_heads else None
         self.relations = Relations(cfg) if cfg.n_relations else None
+        self.rotary = Rotary(cfg) if cfg.positions == "rotary" else None
         self.streams = [stream for stream in (self.sensory, self.relational) if stream]
         if cfg.share_attention:
             sensory, relational = self.streams
@@ -110,7 +111,7 @@ class Attention(nn.Module):
         return torch.einsum("...hd,hde,...he->...h", z, grams, z).clamp(min=0).sqrt()
 
     def _encode_positions(self, x: Tensor, positions: Tensor) -> Tensor:
-        return rotate(x, positions) if self.cfg.positions == "rotary" else x
+        return self.rotary(x, positions) if self.rotary else x
 
     def _by_query_blocks(
         self, queries: PerPosition, state: dict[str, Keys], pair_values: PairValues | None, exposed: bool, tap: Tap

@@ -29,7 +29,7 @@ class Block(nn.Module):
         self.ln1 = Norm(cfg)
         self.attn = Attention(cfg, layer)
         self.hook_attn_out = Site(AXES["hook_attn_out"])
-        self.hook_resid_mid = Site(AXES["hook_resid_mid"])
+        self.hook_resid_mid = None if cfg.parallel else Site(AXES["hook_resid_mid"])
         self.ln2 = Norm(cfg)
         self.mlp = MLP(cfg)
         self.hook_mlp_out = Site(AXES["hook_mlp_out"])
@@ -59,9 +59,10 @@ class Block(nn.Module):
         return self.attn.attend(queries, keys, self._pair_values(len(keys["k"]), tap), tap)
 
     def finish(self, x: Tensor, z: Tensor, tap: Tap = NO_EDITS) -> Tensor:
-        x = x + tap(self.hook_attn_out, self.attn.write(z))
-        x = tap(self.hook_resid_mid, x if self.norm_first else self.ln1(x))
-        x = x + tap(self.hook_mlp_out, self.mlp(self.ln2(x) if self.norm_first else x))
+        middle = x + tap(self.hook_attn_out, self.attn.write(z))
+        middle = tap(self.hook_resid_mid, middle if self.norm_first else self.ln1(middle))
+        read = middle if self.hook_resid_mid else x  # a parallel block has no middle
+        x = middle + tap(self.hook_mlp_out, self.mlp(self.ln2(read) if self.norm_first else read))
         return tap(self.hook_resid_post, x if self.norm_first else self.ln2(x))
 
     def _pair_values(self, length: int, tap: Tap) -> PairValues | None:

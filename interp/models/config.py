@@ -43,12 +43,20 @@ class SymbolConfig(Schema):
     shared: Literal["retriever", "library", "nothing"] = "retriever"
 
 
+class RotaryConfig(Schema):
+    """Rotation as `transformers` does it: dimension i turns with i + len(frequencies), and any others stay."""
+
+    frequencies: tuple[float, ...] = Field(min_length=1)
+    gain: PositiveFloat = 1.0
+
+
 class ModelConfig(Schema):
     d_vocab: PositiveInt
     d_model: PositiveInt
     d_mlp: PositiveInt
     n_layers: PositiveInt
     n_ctx: PositiveInt
+    head_width: PositiveInt | None = None  # by default, the heads divide d_model
     sensory: StreamConfig = StreamConfig()
     relational: RelationalConfig = RelationalConfig()
     symbols: SymbolConfig | None = None
@@ -56,11 +64,13 @@ class ModelConfig(Schema):
     scale_by_width: bool = True
     scale_by_depth: bool = False
     positions: Literal["learned", "rotary"] = "learned"
+    rotary: RotaryConfig | None = None  # by default, adjacent pairs with base 10000, as in a DAT
     activation: Activation = "gelu"
     gated_mlp: bool = False
     mlp_bias: bool = True
     norm: Literal["layernorm", "rmsnorm", "none"] = "layernorm"
     norm_first: bool = True
+    parallel: bool = False  # the MLP reads the block's input, beside attention
     eps: PositiveFloat = 1e-5
     tie_embeddings: bool = True
     device: str = Field("cpu", exclude=True)  # TransformerLens's helpers look for it here
@@ -71,7 +81,7 @@ class ModelConfig(Schema):
 
     @property
     def d_head(self) -> int:
-        return self.d_model // self.n_heads
+        return self.head_width or self.d_model // self.n_heads
 
     @property
     def n_key_value_heads(self) -> int:
@@ -107,8 +117,16 @@ class ModelConfig(Schema):
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
         sensory, relational = self.sensory, self.relational
-        if not self.n_heads or self.d_model % self.n_heads:
+        if not self.n_heads or (self.d_model % self.n_heads and not self.head_width):
             raise ValueError(f"A width of {self.d_model} cannot be divided among {self.n_heads} heads")
+        if self.head_width and relational.n_heads:
+            raise ValueError(
+                "A DAT's streams divide the residual stream, so its heads cannot have a width of their own"
+            )
+        if self.parallel and not self.norm_first:
+            raise ValueError("Parallel blocks need norm_first")
+        if self.rotary and 2 * len(self.rotary.frequencies) > self.d_head:
+            raise ValueError("There are more rotary frequencies than pairs of dimensions in a head")
         if relational.n_heads and not self.symbols:
             raise ValueError("Relational heads need symbols")
         if self.symbols and self.d_model % self.symbols.n_heads:

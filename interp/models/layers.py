@@ -54,14 +54,26 @@ class MLP(nn.Module):
         return self.down(hidden if self.gated is None else hidden * self.gated(x))
 
 
-def rotate(x: Tensor, positions: Tensor) -> Tensor:
-    """Rotary position encoding of `x` [batch, pos, head, d_head], on adjacent pairs, with base 10000."""
-    width = x.shape[-1]
-    angles = (
-        positions[:, None, None] * torch.pow(10000, torch.arange(0, width, 2, device=x.device) / width).reciprocal()
-    )
-    pairs = torch.view_as_complex(at_least_float32(x).contiguous().unflatten(-1, (-1, 2)))
-    return torch.view_as_real(pairs * torch.complex(angles.cos(), angles.sin())).flatten(-2).to(x.dtype)
+class Rotary(nn.Module):
+    """Rotary position encoding of [batch, pos, head, d_head]."""
+
+    def __init__(self, cfg: ModelConfig) -> None:
+        super().__init__()
+        self.halves, self.gain = cfg.rotary is not None, cfg.rotary.gain if cfg.rotary else 1.0
+        standard = (10000 ** (torch.arange(0, cfg.d_head, 2, device="cpu") / cfg.d_head)).reciprocal()
+        frequencies = torch.tensor(cfg.rotary.frequencies, device="cpu") if cfg.rotary else standard
+        # Kept as integer bits, so that moving the model to a lower precision cannot round them.
+        self.bits = nn.Buffer(frequencies.float().view(torch.int32), persistent=False)
+
+    def forward(self, x: Tensor, positions: Tensor) -> Tensor:
+        angles = positions[:, None, None] * self.bits.view(torch.float32)
+        cos, sin, wide = angles.cos() * self.gain, angles.sin() * self.gain, at_least_float32(x)
+        if self.halves:
+            half = len(self.bits)
+            first, second, rest = wide.split([half, half, x.shape[-1] - 2 * half], dim=-1)
+            return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(x.dtype)
+        pairs = torch.view_as_complex(wide.contiguous().unflatten(-1, (-1, 2)))
+        return torch.view_as_real(pairs * torch.complex(cos, sin)).flatten(-2).to(x.dtype)
 
 
 def at_least_float32(x: Tensor) -> Tensor:

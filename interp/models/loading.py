@@ -1,7 +1,6 @@
 """`interp.load`: from a name, a path or a live module to a hooked model."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,7 @@ from interp.errors import InterpError, first_line, suggest, warn
 from interp.models import hub
 from interp.models.checkpoint import Checkpoint, read_folder, read_json, read_training_file
 from interp.models.devices import parse_device, place
-from interp.models.families import dual_attention, gpt2, native
+from interp.models.families import dual_attention, dual_attention_live, gpt2, llama, native, neox, transformers_common
 from interp.models.model import HookedModel
 from interp.models.origin import Origin
 from interp.models.tokenizer import find_tokenizer, named_tokenizer
@@ -24,9 +23,12 @@ from interp.text import Tokenizer
 
 ModelSource = str | os.PathLike[str] | nn.Module
 
-FAMILIES = (native, gpt2, dual_attention)
+FAMILIES = (native, gpt2, llama, neox, dual_attention)
 BUNDLED = Path(__file__).parent / "bundled"
-_SUPPORTED = "Supported: GPT-2, dual-attention's DualAttnTransformerLM and TransformerLM, and `interp train` folders."
+_SUPPORTED = (
+    "Supported: GPT-2, Llama, Qwen2, GPT-NeoX, dual-attention's DualAttnTransformerLM and TransformerLM, "
+    "and `interp train` folders."
+)
 
 
 @dataclass(frozen=True)
@@ -119,8 +121,7 @@ def _family(config: dict[str, Any], name: str) -> ModuleType:
 
 def _from_module(module: nn.Module) -> _Found:
     module = getattr(module, "_orig_mod", module)
-    configs: Iterator[dict[str, Any] | None] = (family.live_config(module) for family in FAMILIES)
-    config = next(filter(None, configs), None)
+    config = dual_attention_live.live_config(module) or transformers_common.live_config(module)
     if config is None:
         raise InterpError(f"Cannot open a {type(module).__name__}. {_SUPPORTED}")
     name = getattr(module, "name_or_path", None) or None

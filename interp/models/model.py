@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from interp.models.config import ModelConfig
 from interp.models.hooked import StrictRootModule
 from interp.models.layers import Linear, Norm
 from interp.models.origin import Origin
-from interp.models.sites import NO_EDITS, Tap
+from interp.models.sites import NO_EDITS, Site, Tap
 from interp.models.symbols import build_retrievers
 from interp.text import Tokenizer, decode, encode
 
@@ -137,9 +137,23 @@ class HookedModel(StrictRootModule):
                 f"{cfg.d_vocab - 1}. Check that the ids come from this model's tokenizer."
             )
 
+    def sites(self, name: str) -> list[Site]:
+        """Each layer's site of one name, such as `attn.hook_z`."""
+        return [
+            cast(Site, self.hook_dict[each])
+            for each in self.match([f"blocks.{n}.{name}" for n in range(len(self.blocks))])
+        ]
+
+    def n_units(self, name: str) -> int:
+        """How many heads or relations that site has, or 1."""
+        axes, cfg = self.sites(name)[0].axes, self._cfg
+        if name.endswith(("z_relation", "z_symbol")):
+            return cfg.relational.n_heads
+        return cfg.n_heads if "head" in axes else cfg.n_relations if "relation" in axes else 1
+
     def fingerprint(self) -> str:
         """A checksum of the configuration and weights, the same on every device."""
-        digest = hashlib.sha256(self._cfg.model_dump_json().encode())
+        digest = hashlib.sha256(self._cfg.model_dump_json(exclude_defaults=True).encode())
         for parameter in self.parameters():
             digest.update(parameter.detach().cpu().contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()[:16]

@@ -11,6 +11,6 @@ class Origin:
     source: str | None = None  # what another process can load, if anything
     revision: str | None = None
     loaded: tuple[str, ...] = ()
-    skipped: tuple[str, ...] = ()  # stored causal masks, which are not weights
+    skipped: tuple[str, ...] = ()  # stored causal masks and rotary frequencies, which are not weights
     unknown_keys: tuple[str, ...] = ()
     training: dict[str, Any] = field(default_factory=dict)  # the record that `interp train` leaves

@@ -49,7 +49,7 @@ def attribute(model: HookedModel, seen: Mapping[Site, Tensor], positive: Tensor,
     )
     by_layer, mlps = [], torch.zeros_like(biases)
     for block in reversed(model.blocks):
-        if not block.norm_first:
+        if block.hook_resid_mid and not block.norm_first:
             direction, bias = block.ln2.pull_back(direction, seen[block.hook_resid_mid] + seen[block.hook_mlp_out])
             biases = biases + bias
         mlps = mlps + (direction * seen[block.hook_mlp_out]).sum(-1)

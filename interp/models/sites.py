@@ -1,7 +1,8 @@
 """The places where activations can be read and written."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -50,6 +51,17 @@ class Site(HookPoint):
         parts = str(self.name).split(".")
         return int(parts[parts.index("blocks") + 1])
 
+    def to_units(self, x: Tensor) -> Tensor:
+        """Any site's tensor as [batch, position, unit, width]. A unit is a head, a relation, or else the whole."""
+        return x[:, :, None] if x.ndim == 3 else x.movedim((self.pos_dim or 1, self._unit_dim), (1, 2))
+
+    def from_units(self, x: Tensor) -> Tensor:
+        return x[:, :, 0] if len(self.axes) == 3 else x.movedim((1, 2), (self.pos_dim or 1, self._unit_dim))
+
+    @property
+    def _unit_dim(self) -> int:
+        return self.axes.index("head" if "head" in self.axes else "relation")
+
     def add_hook(self, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> LensHandle:
         function = hook
         by_keyword = "hook" in inspect.signature(function).parameters
@@ -77,17 +89,31 @@ class Tap:
     """
 
     def __init__(self, edits: Mapping[Site, Callable[[Tensor], Tensor]] | None = None) -> None:
-        self._edits = edits or {}
+        self.edits = edits or {}
 
     def wants(self, site: Site | None) -> bool:
-        return site is not None and (site in self._edits or has_hooks(site))
+        return site is not None and (site in self.edits or has_hooks(site))
 
     def __call__(self, site: Site | None, x: Tensor) -> Tensor:
         if site is None:
             return x
         if has_hooks(site):
             x = site(x.clone())  # a hook may write in place, and x may also be an earlier site's tensor
-        return self._edits[site](x) if site in self._edits else x
+        return self.edits[site](x) if site in self.edits else x
+
+
+class Recorder(Tap):
+    """Keeps the sites' activations at some positions, as [batch, position, unit, width]."""
+
+    def __init__(self, sites: Sequence[Site], positions: Tensor) -> None:
+        self.seen: dict[Site, Tensor] = {}
+        seen = self.seen  # not through `self`, whose cycle would keep the tensors until a collection
+
+        def record(site: Site, x: Tensor) -> Tensor:
+            seen[site] = site.to_units(x).index_select(1, positions)
+            return x
+
+        super().__init__({site: partial(record, site) for site in sites})
 
 
 NO_EDITS = Tap()

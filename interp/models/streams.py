@@ -20,7 +20,7 @@ class Stream(nn.Module):
         self.q = Linear(cfg.d_model, self.n_heads * self.key_dim, stream.query_bias)
         self.k = Linear(cfg.d_model, n_kv_heads * self.key_dim, stream.kv_bias)
         self.v = Linear(cfg.d_model, n_kv_heads * self.d_head, stream.kv_bias)
-        self.out = Linear(width, width, stream.out_bias)
+        self.out = Linear(width, cfg.d_model * stream.n_heads // cfg.n_heads, stream.out_bias)
 
     def queries(self, x: Tensor) -> Tensor:
         return self._per_head(self.q(x), self.key_dim)

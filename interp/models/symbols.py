@@ -24,6 +24,12 @@ class SymbolicAttention(Retriever):
         self.query = Linear(d_model, d_model)
         self.templates = nn.Parameter(torch.randn(cfg.size, d_model))
 
+    def weights(self, x: Tensor) -> Tensor:
+        """How much of each library entry each of the retriever's heads takes, [..., head, symbol]."""
+        query, templates = (rows.unflatten(-1, (self.cfg.n_heads, -1)) for rows in (self.query(x), self.templates))
+        scale = query.shape[-1] ** -0.5 if self.cfg.scale is None else self.cfg.scale
+        return (torch.einsum("...hd,shd->...hs", query, templates) * scale).softmax(-1)
+
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
         query, templates, library = (
             rows.flatten(0, -2).unflatten(-1, (self.cfg.n_heads, -1))

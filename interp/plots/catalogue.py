@@ -5,28 +5,55 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from interp.plots import behaviour, heads, interventions
+from interp.plots import behaviour, heads, interventions, mechanisms, use
 from interp.plots.figure import Figure
+
+_OF_ONE_TABLE = {
+    "routing": ("routing", heads.routing_against_contribution),
+    "patching": ("patching", mechanisms.patching),
+    "paths": ("paths", mechanisms.patching),
+    "signatures": ("signatures", mechanisms.signatures),
+    "signatures_similarity": ("similarity", mechanisms.similarity),
+    "cumulative": ("cumulative", use.cumulative),
+    "relations": ("relations", mechanisms.relations),
+    "symbols": ("symbols", mechanisms.shared_symbols),
+}
+_OF_SEVERAL_TABLES = {
+    "signatures_rivals": ("rivals", use.rivals),
+    "probes": ("probes", use.represented_or_used),
+    "rescue": ("rescue", use.rescue),
+}
 
 
 def figures_of(tables: Mapping[str, pd.DataFrame]) -> dict[str, Figure]:
-    """Figures by a name that can serve as a file's, the main one first."""
+    """Figures by a name that can serve as a file's, in the order of their tables."""
+    figures: dict[str, Figure] = {}
+    for name, table in tables.items():
+        if len(table):
+            figures |= _figures(name, table, tables)
+    return figures
+
+
+def _figures(name: str, table: pd.DataFrame, tables: Mapping[str, pd.DataFrame]) -> dict[str, Figure]:
+    if name in _OF_ONE_TABLE:
+        title, draw = _OF_ONE_TABLE[name]
+        return {title: draw(table)}
+    if name in _OF_SEVERAL_TABLES:
+        title, draw_together = _OF_SEVERAL_TABLES[name]
+        return {title: draw_together(tables)}
     figures = {}
-    if (table := tables.get("behaviour")) is not None:
+    if name == "behaviour":
         if table.groupby("model").shots.nunique().max() > 1:
             figures["accuracy"] = behaviour.accuracy_by_shots(table.dropna(subset="shots"))
         figures["outcomes"] = behaviour.outcomes(table)
-    if (table := tables.get("mediation")) is not None and len(table):
+    elif name == "mediation":
         figures["mediation"] = heads.mediation(table)
-        if table.model.nunique() > 1:  # and each on a colour scale of its own
-            for model, rows in table.groupby("model", sort=False):
-                name = f"mediation-{re.sub(r'[^A-Za-z0-9]+', '-', model).strip('-')[-60:]}"
-                while name in figures:
-                    name += "_"
-                figures[name] = heads.mediation(rows)
-    if (table := tables.get("routing")) is not None:
-        figures["routing"] = heads.routing_against_contribution(table)
-    if (table := tables.get("interventions")) is not None:
+        for model, rows in table.groupby("model", sort=False) if table.model.nunique() > 1 else ():
+            title = f"mediation-{re.sub(r'[^A-Za-z0-9]+', '-', model).strip('-')[-60:]}"  # on a colour scale of its own
+            while title in figures:
+                title += "_"
+            figures[title] = heads.mediation(rows)
+    elif name == "interventions":
         modes = set(table["mode"])
         if "scale" in modes:
             figures["dose-response"] = interventions.dose_response(table)

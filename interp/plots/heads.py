@@ -6,47 +6,76 @@ import pandas as pd
 
 from interp.plots.behaviour import counts, grid_columns
 from interp.plots.figure import Figure
+from interp.plots.maps import visible
 from interp.plots.panels import BLACK, BLUE, GREY, VERMILION, ColourScale, Heatmap, Marker, Plot, Series
 
 STREAM_STYLES: dict[str, tuple[str, Marker]] = {"sensory": (BLUE, "circle"), "relational": (VERMILION, "diamond")}
+SIGNIFICANCE = "Dots mark cells that are significant by a sign-flip test on the largest mean effect (family-wise 0.05)."
 
 
-def head_map(rows: pd.DataFrame, column: str, title: str, scale: ColourScale, marks: Sequence[Series] = ()) -> Heatmap:
-    """One value for each head, by layer, with a line between the streams."""
-    grid = rows.pivot(index="layer", columns="head", values=column)
-    n_sensory = rows[rows.stream == "sensory"]["head"].nunique()
-    both = rows.stream.nunique() == 2
+def layer_map(
+    rows: pd.DataFrame, column: str, title: str, scale: ColourScale, unit: str = "head", marks: Sequence[Series] = ()
+) -> Heatmap:
+    """One value for each head, relation or position of each layer, with a line between the streams."""
+    grid = rows.pivot(index="layer", columns=unit, values=column)
+    label, ticks, divider = unit, [str(int(each)) for each in grid.columns], None
+    if unit == "position":
+        label = "position, with the first prompt's tokens"
+        ticks = [
+            f"{visible(token)} {tick}"
+            for tick, token in zip(ticks, rows.groupby("position").token.first(), strict=True)
+        ]
+    elif unit == "head" and rows.stream.nunique() == 2:
+        label, divider = "head (sensory | relational)", rows[rows.stream == "sensory"]["head"].nunique()
+    elif unit == "head":
+        label = f"head (all {rows.stream.iloc[0]})"
     return Heatmap(
         title=title,
-        x_label="head (sensory | relational)" if both else f"head (all {rows.stream.iloc[0]})",
+        x_label=label,
         y_label="layer",
         values=grid.to_numpy(dtype=float),
-        x_ticks=list(map(str, grid.columns)),
+        x_ticks=ticks,
         y_ticks=list(map(str, grid.index)),
         scale=scale,
         marks=marks,
-        divider=n_sensory if both else None,
+        divider=divider,
+        tokens="x" if unit == "position" else "",
     )
 
 
-def mediation(table: pd.DataFrame) -> Figure:
+def effect_scale(table: pd.DataFrame) -> tuple[str, ColourScale]:
+    """The column to show, which is the normalised effect if every row has one, and its scale."""
     normalised = table.effect_normalised.notna().all()
     column, label = ("effect_normalised", "share of the full swing") if normalised else ("effect", "effect (logits)")
-    several = table.model.nunique() > 1
-    scale, panels = ColourScale.fitted(label, [table[column].to_numpy(dtype=float)], signed=True), []
+    return column, ColourScale.fitted(label, [table[column].to_numpy(dtype=float)], signed=True)
+
+
+def significance_marks(rows: pd.DataFrame, unit: str = "head") -> list[Series]:
+    columns, exact = rows[unit].rank(method="dense") - 1, rows.get("method", "exact") == "exact"
+    kinds = (
+        ("significant", BLACK, rows.significant & exact),
+        ("significant, by estimate", GREY, rows.significant > exact),
+    )
+    return [
+        Series(name, columns[chosen].astype(int), rows.layer[chosen], colour)
+        for name, colour, chosen in kinds
+        if chosen.any()
+    ]
+
+
+def mediation(table: pd.DataFrame) -> Figure:
+    column, scale = effect_scale(table)
+    several, panels = table.model.nunique() > 1, []
     for (model, stage), rows in table.groupby(["model", "stage"], sort=False):
-        significant, marks = rows[rows.significant], []
-        for method, name, colour in (("exact", "significant", BLACK), ("gradient", "significant, by estimate", GREY)):
-            chosen = significant[significant.method == method]
-            if len(chosen):
-                marks.append(Series(name, chosen["head"], chosen.layer, colour))
         title = f"{stage}, {rows.n.iloc[0]} pairs"
-        panels.append(head_map(rows, column, f"{model}\n{title}" if several else title, scale, marks))
+        panels.append(
+            layer_map(rows, column, f"{model}\n{title}" if several else title, scale, marks=significance_marks(rows))
+        )
     estimated = int((table.method != "exact").sum())
     caption = (
         "The mean change in logit(target) − logit(answer) when one head's output comes from the donor prompt"
-        f"{', as a share of the change when the whole prompt is replaced' if normalised else ''}. "
-        "Dots mark heads that are significant by a sign-flip test on the largest mean effect (family-wise 0.05)."
+        f"{', as a share of the change when the whole prompt is replaced' if column != 'effect' else ''}. "
+        f"{SIGNIFICANCE}"
         f"{f' {estimated} of {len(table)} values are gradient estimates.' if estimated else ''}"
     )
     title = "Causal mediation" if several else f"Causal mediation in {table.model.iloc[0]}"

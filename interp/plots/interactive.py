@@ -35,7 +35,8 @@ def draw(figure: "Figure") -> go.Figure:
     panel_width = (across - column_gap * (columns - 1)) / columns
     titles = [_text(panel.title, int(panel_width / 6.2)) for panel in figure.panels]
     taller = 16 * max(title.count("<br>") for title in titles)
-    row_gap += taller
+    labels = max(map(_label_room, figure.panels))
+    row_gap += taller + (0 if figure.shared_axes else max(0, labels - 70))
     heights = [
         max(_height(panel, panel_width) for panel in figure.panels[row * columns : (row + 1) * columns])
         for row in range(rows)
@@ -65,7 +66,6 @@ def draw(figure: "Figure") -> go.Figure:
             seen |= {trace.name} if trace.showlegend else set()
 
     caption = _text(figure.caption, int((width - 110) / 5.8))
-    labels = max(map(_label_room, figure.panels))
     below = labels + 30 + 15 * caption.count("<br>")
     drawing.add_annotation(
         text=caption, xref="paper", yref="paper", x=0, y=0, xanchor="left", yanchor="top", yshift=-labels,
@@ -115,7 +115,9 @@ def _height(panel: Panel, width: float) -> int:
     if not isinstance(panel, Heatmap):
         return 220
     rows, columns = panel.values.shape
-    return int(np.clip(width * rows / columns, 80 if panel.tokens else 130, 640))
+    return int(
+        np.clip(width * rows / columns, 80 if panel.tokens == "xy" else 130, 640 if panel.tokens == "xy" else 400)
+    )
 
 
 def _panel(drawing: go.Figure, panel: Panel, at: dict[str, int], colours: str, width: float) -> None:
@@ -158,7 +160,7 @@ def _series(drawing: go.Figure, series: Series, at: dict[str, int], **extra: Any
             mode="none", hoverinfo="skip", showlegend=False, legendgroup=series.name,
         )  # fmt: skip
         drawing.add_trace(band, **at)
-    modes = {"lines": series.line != "none", "markers": series.marker != "none", "text": series.annotate}
+    modes = {"lines": series.line != "none", "markers": series.marker != "none"}
     marker = {"color": series.colour, "symbol": _SYMBOLS[series.marker], "size": 11 if series.marker == "ring" else 6}
     trace = go.Scatter(
         x=series.x,
@@ -167,8 +169,6 @@ def _series(drawing: go.Figure, series: Series, at: dict[str, int], **extra: Any
         marker=marker | extra.pop("marker", {}),
         line={"color": series.colour, "dash": "dash" if series.line == "dashed" else "solid", "width": 1.5},
         text=list(map(_text, series.labels)) or None,
-        textposition="middle left",
-        textfont={"size": 10},
         cliponaxis=False,
         **_shared(series),
         **extra,
@@ -186,11 +186,8 @@ def _heatmap(drawing: go.Figure, panel: Heatmap, at: dict[str, int], colours: st
         drawing.add_vline(panel.divider - 0.5, line={"color": GREY, "width": 2}, opacity=1, **at)
     rows, columns = panel.values.shape
     x_axis, y_axis = drawing.get_subplot(**at)
-    for axis, labels, span in (
-        (x_axis, panel.x_ticks, (-0.5, columns - 0.5)),
-        (y_axis, panel.y_ticks, (rows - 0.5, -0.5)),
-    ):
-        shown, text = panel.ticks(labels, int(width / 8))
+    for name, axis, span in (("x", x_axis, (-0.5, columns - 0.5)), ("y", y_axis, (rows - 0.5, -0.5))):
+        shown, text = panel.ticks(name, int(width / 8))
         axis.update(tickvals=shown, ticktext=list(map(_text, text)), range=span, mirror=True, ticklen=3)
         axis.tickfont.size = int(np.clip(width / len(shown), 8, 12))
     x_axis.tickangle = -90 if panel.tokens else 0

@@ -28,7 +28,7 @@ def token_map(title: str, values: Array, tokens: Sequence[str], scale: ColourSca
         x_ticks=labels,
         y_ticks=labels,
         scale=scale,
-        tokens=True,
+        tokens="xy",
     )
 
 

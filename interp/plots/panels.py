@@ -28,7 +28,6 @@ class Series:
     line: Literal["solid", "dashed", "none"] = "none"
     band: bool = False  # draw the interval as a band, not as bars
     labels: Sequence[str] = ()  # shown on hover
-    annotate: bool = False  # and printed beside the points
 
     def errors(self) -> NDArray[np.float64] | None:
         """The interval's reach below and above y, [2, point]."""
@@ -100,14 +99,15 @@ class Heatmap(Coloured):
     y_ticks: Sequence[str]
     marks: Sequence[Series] = ()  # x is the column, y the row
     divider: int | None = None  # a line before this column
-    tokens: bool = False  # the ticks are tokens, so all are shown if they can be read
+    tokens: Literal["", "x", "xy"] = ""  # the axes whose ticks are tokens
 
-    def ticks(self, labels: Sequence[str], room: int) -> tuple[list[int], list[str]]:
-        """Which cells to label, and how, where `room` labels fit side by side. Too many tokens give way to positions."""
-        if self.tokens and len(labels) <= room:
+    def ticks(self, axis: str, room: int) -> tuple[list[int], list[str]]:
+        """Which cells to label, and how, where `room` labels fit. Too many tokens give way to their indices."""
+        labels = self.x_ticks if axis == "x" else self.y_ticks
+        if axis in self.tokens and len(labels) <= room:
             return list(range(len(labels))), [label if len(label) <= 14 else f"{label[:13]}…" for label in labels]
         shown = list(range(0, len(labels), -(-len(labels) // max(2, min(12, room // 2)))))
-        return shown, [str(index) if self.tokens else labels[index] for index in shown]
+        return shown, [str(index) if self.tokens == "xy" else labels[index] for index in shown]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -50,7 +50,7 @@ def export(drawing: Drawing, kind: str, dpi: int) -> bytes:
 def draw(figure: "Figure", width: str | float, captions: bool) -> Drawing:
     inches = _inches(width)
     # As many columns as fit, and a divisor of the figure's own, which keeps each row's panels together.
-    fitting = max(1, int(inches / (0.7 if figure.shared_axes and figure.columns > 3 else 1.5)))
+    fitting = max(1, int(inches / (0.7 if figure.shared_axes and figure.columns > 3 else 1.4)))
     columns = max(count for count in range(1, fitting + 1) if figure.columns % count == 0)
     bars = 0.6 * min(len(figure.scales), columns)
     panel_width = (inches - bars - 0.6) / columns - (0.08 if figure.shared_axes else 0.45 * (columns - 1) / columns)
@@ -59,7 +59,8 @@ def draw(figure: "Figure", width: str | float, captions: bool) -> Drawing:
     title = textwrap.fill(figure.title, int(inches * 12)) if captions else ""
     caption = textwrap.fill(figure.caption, int(inches * (_CHARACTERS_PER_INCH + 3))) if captions else ""
     header, footer = 0.16 * len(title.splitlines()) + 0.06, 0.115 * len(caption.splitlines()) + 0.06
-    around = 0.22 * len(rows) + 0.6 if figure.shared_axes else 0.65 * len(rows)
+    upright = any(isinstance(panel, Heatmap) and panel.tokens for panel in figure.panels)
+    around = 0.22 * len(rows) + 0.6 if figure.shared_axes else (0.65 + 0.25 * upright) * len(rows)
     total = (
         sum(heights) + around + header + footer + 0.2 * any(not isinstance(each, Coloured) for each in figure.panels)
     )
@@ -125,7 +126,9 @@ def _height(panel: Panel, width: float) -> float:
     if not isinstance(panel, Heatmap):
         return float(np.clip(0.7 * width, 1.05, 1.8))
     rows, columns = panel.values.shape
-    return float(np.clip(width * rows / columns, 0.5 if panel.tokens else 0.8, 6))
+    return float(
+        np.clip(width * rows / columns, 0.5 if panel.tokens == "xy" else 0.8, 6 if panel.tokens == "xy" else 3)
+    )
 
 
 def _panel(axes: Axes, panel: Panel, width: float) -> None:
@@ -161,7 +164,9 @@ def _series(axes: Axes, series: Series, **style: Any) -> None:
         axes.fill_between(x, series.low, series.high, color=series.colour, alpha=0.18, linewidth=0)
     elif series.errors() is not None:
         axes.errorbar(x, y, series.errors(), fmt="none", ecolor=series.colour, elinewidth=0.6)
-    ring = {"markersize": 6, "markerfacecolor": "none", "markeredgewidth": 0.6} if series.marker == "ring" else {}
+    ring: dict[str, Any] = (
+        {"markersize": 6, "markerfacecolor": "none", "markeredgewidth": 0.6} if series.marker == "ring" else {}
+    )
     look: dict[str, Any] = {
         "marker": _MARKERS[series.marker],
         "linestyle": _LINES[series.line],
@@ -169,8 +174,6 @@ def _series(axes: Axes, series: Series, **style: Any) -> None:
         "linewidth": 1,
     }
     axes.plot(x, y, color=series.colour, label=series.name, **(look | ring | style))
-    for label, point in zip(series.labels if series.annotate else (), zip(x, y, strict=True), strict=False):
-        axes.annotate(label, point, (-4, 0), textcoords="offset points", size=6, ha="right", va="center")
 
 
 def _heatmap(axes: Axes, panel: Heatmap, width: float) -> None:
@@ -186,11 +189,12 @@ def _heatmap(axes: Axes, panel: Heatmap, width: float) -> None:
     if panel.divider is not None:
         axes.axvline(panel.divider - 0.5, color=GREY, linewidth=1.2)
     axes.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5))
-    for axis, labels in ((axes.xaxis, panel.x_ticks), (axes.yaxis, panel.y_ticks)):
-        shown, text = panel.ticks(labels, int(0.8 * 72 * width / _SMALLEST_TYPE))
+    for name, axis in (("x", axes.xaxis), ("y", axes.yaxis)):
+        shown, text = panel.ticks(name, int(0.8 * 72 * width / _SMALLEST_TYPE))
         axis.set_ticks(shown, text, size=min(7, 0.8 * 72 * width / len(shown)))
-    if panel.tokens:
+    if panel.tokens == "xy":
         axes.set_box_aspect(1)
+    if panel.tokens:
         axes.tick_params("x", labelrotation=90)
 
 

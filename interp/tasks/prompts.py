@@ -8,7 +8,6 @@ from typing import Any
 from interp.errors import InterpError
 from interp.text import Ids
 
-RULES = ("ABA", "ABB")
 POOLED = "all"
 
 Positions = str | int | Iterable[int]
@@ -22,6 +21,8 @@ class Prompt:
     rule: str
     token_set: int  # prompts with the same number are not independent
     context: Ids  # predicting one of these is a context copy
+    answers: Ids = ()  # the positions of the examples' answers
+    following: str = "\n"  # how a complete answer goes on
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Pair(Patch):
     swing: Ids  # a whole prompt whose answer is the target
     rule: str  # the recipient's
     token_set: int
+    answers: Ids = ()
 
 
 def parse_positions(positions: Positions, named: Mapping[str, Ids] | None = None) -> Ids:

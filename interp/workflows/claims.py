@@ -3,9 +3,9 @@
 import pandas as pd
 
 from interp import stats
-from interp.analyses.mediation import normalised
+from interp.analyses.effects import normalised
 from interp.analyses.routing import attends_right
-from interp.tasks.prompts import POOLED, RULES
+from interp.tasks.prompts import POOLED
 from interp.workflows.verdicts import Finding, all_of, any_of
 
 FLOOR = 0.10  # claim 4: the least share of errors that counts
@@ -138,7 +138,7 @@ def amplification_helps(name: str, rows: pd.DataFrame, tests: pd.DataFrame, scal
     beyond = stats.mean(right.target - right.control, right["set"])
     changes = {
         rule: stats.mean((right.target - right.baseline)[right.rule == rule], right["set"][right.rule == rule])
-        for rule in RULES
+        for rule in right.rule.unique()
     }
     note, vetoed = _rank(tests[(tests.scale == scale) & (tests.measure == "forced_choice")], "highest")
     note = f"Scale {scale:g}. {note}"

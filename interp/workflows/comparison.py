@@ -5,12 +5,13 @@ from functools import partial
 
 import pandas as pd
 
-from interp.analyses.pairs import TooFewPairsError, find_pairs, full_swings
+from interp.analyses.pairs import find_pairs, full_swings
 from interp.analyses.routing import default_top
 from interp.analyses.session import Subject
 from interp.engine.patching import joint_effects
+from interp.errors import NotApplicableError
 from interp.models.heads import Head, format_heads
-from interp.tasks.identity import STAGES
+from interp.tasks.sampler import STAGES
 from interp.workflows.plan import Plan
 
 
@@ -41,16 +42,16 @@ class Comparison:
 
 
 def joint_patching(pair: Comparison, stage: str, plan: Plan, mediation: pd.DataFrame | None) -> pd.DataFrame:
-    """Each model's top heads, patched together on fresh pairs that both get right. Raises TooFewPairsError."""
+    """Each model's top heads, patched together on fresh pairs that both get right. Raises NotApplicableError."""
     subjects = (pair.baseline, pair.dat)
     if not plan.unfiltered and pair.baseline.model.tokenizer.get_vocab() != pair.dat.model.tokenizer.get_vocab():
-        raise TooFewPairsError("The tokenizers differ, so the models share no pairs. Set unfiltered = true.")
+        raise NotApplicableError("The tokenizers differ, so the models share no pairs. Set unfiltered = true.")
     top = plan.top or min(default_top(subject.model.cfg) for subject in subjects)
     strongest = {}
     for subject in subjects:
         rows = None if mediation is None else mediation[(mediation.model == subject.name) & (mediation.stage == stage)]
         if rows is None or rows.empty:
-            raise TooFewPairsError(f"{subject.name} gets too few pairs right to rank its heads.")
+            raise NotApplicableError(f"{subject.name} gets too few pairs right to rank its heads.")
         strongest[subject.name] = tuple(
             map(Head._make, rows.nlargest(top, "effect")[["layer", "head"]].to_numpy().tolist())
         )
@@ -59,7 +60,7 @@ def joint_patching(pair: Comparison, stage: str, plan: Plan, mediation: pd.DataF
     tables = []
     for subject in subjects:
         pairs = (shared or find_pairs([subject], stage, plan.shots, plan.pairs, "held_out", filtered=False)).pairs
-        heads, positions = strongest[subject.name], subject.task(plan.shots).positions[STAGES[stage]]
+        heads, positions = strongest[subject.name], subject.sampler(plan.shots).positions[STAGES[stage]]
         effects = subject.rows(partial(joint_effects, positions=positions, head_sets=[heads]), pairs, 0.4)
         swings = subject.rows(full_swings, pairs, 0.1)
         labels = {"comparison": pair.name, "model": subject.name, "stage": stage, "heads": format_heads(heads)}

@@ -5,15 +5,16 @@ import pandas as pd
 
 from interp.analyses.behaviour import behaviour_by_shots
 from interp.analyses.conditions import Condition, Reference, reference, run_conditions
+from interp.analyses.effects import PairChoice
 from interp.analyses.interventions import POSITIONS, intervention_tables, parse_conditions
 from interp.analyses.mediation import mediate_stage, stage_cost
-from interp.analyses.pairs import TooFewPairsError
 from interp.analyses.prompts import Workload, by_rule, workload
 from interp.analyses.result import Tables, join_tables
 from interp.analyses.routing import routing_tables
 from interp.analyses.session import Subject
+from interp.errors import NotApplicableError
 from interp.models.heads import Head, all_heads
-from interp.tasks.identity import STAGES
+from interp.tasks.sampler import STAGES
 from interp.workflows.plan import Plan
 
 _OVERHEAD = 1_500_000  # in parameters: what a token costs besides its matrix products
@@ -46,8 +47,9 @@ def run_model(subject: Subject, plan: Plan) -> Tables:
     for stage in STAGES:
         with step[stage]:
             try:
-                tables.append(mediate_stage(subject, stage, plan.shots, plan.pairs, plan.method, plan.unfiltered))
-            except TooFewPairsError as error:
+                choice = PairChoice(stage, plan.shots, plan.pairs, plan.unfiltered)
+                tables.append(mediate_stage(subject, choice, plan.method))
+            except NotApplicableError as error:
                 subject.note(f"{stage} is left out. {error}")
     with step["interventions"]:
         tables += [routing, *_interventions(subject, plan, load, heads)]

@@ -13,6 +13,7 @@ from interp.analyses.session import PromptOptions
 from interp.errors import InterpError, require_choice, suggest
 from interp.models.loading import bundled_names
 from interp.schemas import Schema, read_toml, require_format
+from interp.workflows.further import parse_entry
 
 FORMAT_VERSION = 1
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
@@ -42,6 +43,7 @@ class Plan(PromptOptions):
     method: Literal["exact", "gradient", "screen"] = "exact"
     unfiltered: bool = False
     robustness: Robustness = Robustness()
+    analyses: tuple[str | dict[str, Any], ...] = ()
 
     @property
     def curve(self) -> list[int]:
@@ -76,4 +78,11 @@ def read_plan(file: Path | None, preset: str | None, given: Mapping[str, Any]) -
     if file and "models" in written and given.get("models") is None:
         paths = {name: file.parent / name for name in plan.models if name not in bundled_names()}
         beside = {name: str(path) for name, path in paths.items() if path.exists()}
-    return Reading(plan.model_copy(update={"comparable": pairs}), beside, "models" not in chosen)
+    folder = file.parent if file else Path()
+    resolved: dict[str, Any] = {
+        "comparable": pairs,
+        "analyses": tuple(parse_entry(each, folder) for each in plan.analyses),
+    }
+    if isinstance(plan.items, Path) and given.get("items") is None:
+        resolved["items"] = folder / plan.items
+    return Reading(plan.model_copy(update=resolved), beside, "models" not in chosen)

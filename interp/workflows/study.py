@@ -7,15 +7,15 @@ from typing import Any
 import pandas as pd
 
 from interp import runs
-from interp.analyses.pairs import TooFewPairsError
 from interp.analyses.result import Result, Tables, join_tables
 from interp.analyses.session import Models, Options, PromptOptions, Session, Subject, as_sources, names_of
 from interp.engine.memory import GIB
-from interp.errors import InterpError, UnavailableError, warn
-from interp.tasks.identity import STAGES
+from interp.errors import InterpError, NotApplicableError, UnavailableError, warn
+from interp.tasks.sampler import STAGES
 from interp.workflows import claims
 from interp.workflows.comparison import Comparison, joint_patching
 from interp.workflows.evidence import costs, run_model
+from interp.workflows.further import run_further
 from interp.workflows.plan import Plan, read_plan
 from interp.workflows.report import render_report
 from interp.workflows.verdicts import Finding, judge
@@ -23,7 +23,8 @@ from interp.workflows.verdicts import Finding, judge
 _REUSE = 4 * GIB  # of clean runs, which each analysis of a model takes over from the one before
 # What these tables hold when no model could fill them.
 _EMPTY = {
-    "mediation": "model stage shots layer head stream n effect effect_low effect_high effect_normalised p_fwer significant method",
+    "mediation": "model stage shots layer head stream n effect effect_low effect_high effect_normalised p_fwer "
+    "significant method",
     "interventions": "model rule condition heads mode scale n accuracy forced_choice margin",
 }
 
@@ -59,8 +60,9 @@ def study(
     chosen = {"models": sources and names_of(sources), "comparable": comparable, "unfiltered": unfiltered}
     reading = read_plan(Path(file) if file else None, preset, given | chosen)
     plan = reading.plan
-    prompt_options = plan.model_dump(include=set(PromptOptions.model_fields))
-    session = Session("study", plan.model_dump(), Options.parse(options | prompt_options, "study"))
+    session = Session(
+        "study", plan.model_dump() | plan.for_prompts(), Options.parse(options | plan.for_prompts(), "study")
+    )
 
     names = {}
     for name, source in zip(
@@ -80,14 +82,19 @@ def study(
     cells = plan.robustness.cells()
     with session.subjects(_REUSE) as subjects:
         for subject in subjects:
-            subject.task(plan.shots).prompts(1)  # fail now, and not after the first model's hour
-        with subjects[0].progress.part(1 / (1 + len(cells))):
+            subject.sampler(plan.shots).prompts(1)  # fail now, and not after the first model's hour
+        share = 1 / (1 + len(cells) + len(plan.analyses))
+        with subjects[0].progress.part(share * len(plan.analyses)):  # first, so that a mistake in one shows early
+            further = run_further(
+                subjects, [dict(each) for each in plan.analyses if isinstance(each, dict)], dict(plan)
+            )
+        with subjects[0].progress.part(share):
             tables = _run(subjects, plan, pairs_by_name)
         grid = []
         for cell in cells:
-            with subjects[0].progress.part(1 / (1 + len(cells)), "robustness"):
+            with subjects[0].progress.part(share, "robustness"):
                 grid.append(_run_cell(subjects, plan, pairs_by_name, cell, tables))
-    result = session.result(tables | join_tables(grid))
+    result = session.result(tables | further | join_tables(grid))
     if out := session.options.out:
         runs.write_run(
             out, result.manifest, result.tables, [runs.write_file(out / "report.html", render_report(result))]
@@ -157,7 +164,7 @@ def _judge_pair(pair: Comparison, plan: Plan, tables: Tables, joint: list[Tables
         try:
             with pair.dat.progress.part(1 / len(STAGES)):
                 rows = joint_patching(pair, stage, plan, tables.get("mediation"))
-        except TooFewPairsError as error:
+        except NotApplicableError as error:
             findings.append(Finding(2, pair.name, str(error), stage))
             continue
         joint.append({"joint_patching": rows})
@@ -176,7 +183,7 @@ def _run_cell(
     usable = []
     for subject in (each.varied(**cell) for each in subjects):
         try:
-            subject.task(plan.shots).prompts(1)
+            subject.sampler(plan.shots).prompts(1)
             usable.append(subject)
         except InterpError as error:
             subject.note(f"left out of this cell of the robustness grid. {error}")

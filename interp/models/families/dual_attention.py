@@ -6,10 +6,7 @@ from typing import Any
 from interp.errors import InterpError
 from interp.models.checkpoint import Checkpoint
 from interp.models.config import ModelConfig
-from interp.models.families.dual_attention_live import live_config
 from interp.models.weights import Blueprint, Stored
-
-__all__ = ["NAME", "live_config", "read", "recognises"]
 
 NAME = "dual-attention"
 

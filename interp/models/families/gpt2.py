@@ -3,22 +3,14 @@
 import re
 from typing import Any
 
-from torch import nn
-
 from interp.errors import InterpError
 from interp.models.checkpoint import Checkpoint
 from interp.models.config import ModelConfig
+from interp.models.families.transformers_common import activation, complete
 from interp.models.weights import Blueprint, Stored
 
 NAME = "GPT-2"
 
-_ACTIVATIONS = {
-    "gelu_new": "gelu",
-    "gelu_fast": "gelu",
-    "gelu_pytorch_tanh": "gelu",
-    "gelu": "gelu_exact",
-    "swish": "silu",
-}
 _OUTSIDE_BLOCKS = {"embed": "wte", "pos_embed": "wpe", "ln_final": "ln_f", "unembed": "lm_head"}
 _NORMS = {"ln1": "ln_1", "ln2": "ln_2"}
 _MATRICES = {"attn.sensory.out": "attn.c_proj", "mlp.up": "mlp.c_fc", "mlp.down": "mlp.c_proj"}
@@ -28,15 +20,8 @@ def recognises(config: dict[str, Any]) -> bool:
     return config.get("model_type") == "gpt2"
 
 
-def live_config(module: nn.Module) -> dict[str, Any] | None:
-    config = getattr(module, "config", None)
-    return config.to_dict() if config is not None and hasattr(config, "to_dict") else None
-
-
 def read(checkpoint: Checkpoint, source: str) -> Blueprint:
-    from transformers import GPT2Config
-
-    config = GPT2Config().to_dict() | checkpoint.config
+    config = complete(checkpoint.config, source).to_dict()
     if config["add_cross_attention"]:
         raise InterpError(f"{source} is a GPT-2 with cross-attention, which is not supported.")
     values = {
@@ -48,7 +33,7 @@ def read(checkpoint: Checkpoint, source: str) -> Blueprint:
         "sensory": {"n_heads": config["n_head"], "query_bias": True, "kv_bias": True, "out_bias": True},
         "scale_by_width": config["scale_attn_weights"],
         "scale_by_depth": config["scale_attn_by_inverse_layer_idx"],
-        "activation": _ACTIVATIONS.get(config["activation_function"], config["activation_function"]),
+        "activation": activation(config["activation_function"]),
         "eps": config["layer_norm_epsilon"],
         "tie_embeddings": config["tie_word_embeddings"],
     }

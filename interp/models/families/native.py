@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save
-from torch import nn
 
 from interp.models.checkpoint import Checkpoint
 from interp.models.config import ModelConfig
@@ -20,10 +19,6 @@ FORMAT_VERSION = 1
 
 def recognises(config: dict[str, Any]) -> bool:
     return config.get("model_type") == NAME
-
-
-def live_config(module: nn.Module) -> None:
-    """A live model of this family is already a HookedModel."""
 
 
 def read(checkpoint: Checkpoint, source: str) -> Blueprint:

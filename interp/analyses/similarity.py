@@ -1,0 +1,57 @@
+"""Does a head represent the abstract variable, or the token? Representational similarity, after Yang et al."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import torch.nn.functional as F
+from torch import Tensor
+
+from interp import stats
+from interp.analyses.prompts import activations, head_columns
+from interp.analyses.session import Subject
+from interp.tasks.prompts import Prompt
+from interp.tasks.sampler import Sampler
+
+TOKEN_SETS = 40
+
+
+def similarity_table(subject: Subject, sampler: Sampler, n_sets: int, at: str) -> pd.DataFrame:
+    """For each head's q, k, v and z, and each relation: how its cosines go with "same variable" and "same token".
+
+    Each token set stands in four contexts: both rules, with the query and with its mirror. A relation's vector is its
+    row, over all keys.
+    """
+    prompts = [prompt for number in range(n_sets) for prompt in sampler.token_set(number).values()]
+    position = -1 if at == "final" else sampler.positions["third_items"][-1]
+    sampler.require_aligned(prompts)
+    tokens = [prompt.correct if at == "final" else prompt.tokens[position] for prompt in prompts]
+    hypotheses = {"rsa_variable": _same([prompt.rule for prompt in prompts]), "rsa_token": _same(tokens)}
+    cfg, tables = subject.model.cfg, []
+    sites = ["z", "q", "k", "v", *(["relations"] if cfg.n_relations else [])]
+    for site in sites:
+        work = partial(activations, positions=(position,), site=f"attn.hook_{site}")
+        vectors = subject.rows(work, prompts, 1 / len(sites))[:, :, 0].flatten(1, 2)
+        if site == "relations":
+            units = pd.DataFrame(np.ndindex(cfg.n_layers, cfg.n_relations), columns=["layer", "relation"])
+            vectors = vectors[..., : position + 1 or None]  # later keys are masked
+        else:
+            units = head_columns(cfg)
+        rows = [_correlations(unit, hypotheses, prompts) for unit in vectors.unbind(1)]
+        tables.append(pd.concat([units.assign(site=site, at=at, n=len(prompts)), pd.DataFrame(rows)], axis=1))
+    table = pd.concat(tables, ignore_index=True)
+    return table.astype({name: "Int64" for name in ("head", "relation") if name in table})
+
+
+def _same(labels: Sequence[object]) -> stats.Array:
+    return np.equal.outer(np.array(labels, dtype=object), np.array(labels, dtype=object)).astype(float)
+
+
+def _correlations(vectors: Tensor, hypotheses: dict[str, stats.Array], prompts: Sequence[Prompt]) -> dict[str, float]:
+    unit = F.normalize(vectors.double(), dim=-1)
+    cosines, sets = (unit @ unit.T).numpy(), np.array([prompt.token_set for prompt in prompts])
+    columns: dict[str, float] = {}
+    for name, hypothesis in hypotheses.items():
+        columns |= stats.matrix_correlation(cosines, hypothesis, sets).columns(name)
+    return columns

@@ -1,0 +1,53 @@
+"""Which tokens share a symbol?"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from interp.analyses.result import Tables
+from interp.analyses.session import Subject
+from interp.engine.sweep import Engine
+from interp.models.sites import Site
+from interp.models.symbols import SymbolicAttention
+from interp.text import Ids, decode
+
+
+def symbol_tables(subject: Subject, sequences: Sequence[Ids]) -> Tables:
+    """For each layer and head of the retriever: how often each token's top symbol is each entry of the library."""
+    if not isinstance(subject.model.blocks[0].symbols, SymbolicAttention):
+        subject.note("its symbols depend on position alone, so no tokens share one.")
+        return {}
+    chosen = torch.cat(list(subject.map(_top_symbols, sequences))).numpy()
+    tokens = np.concatenate(sequences)
+    occurrences = pd.DataFrame(np.ndindex(chosen.shape[:3]), columns=["token_id", "layer", "symbol_head"])
+    occurrences = occurrences.assign(
+        token_id=tokens[occurrences.token_id], symbol=chosen[..., 0].ravel().astype(int), weight=chosen[..., 1].ravel()
+    )
+    table = (
+        occurrences.groupby(["layer", "symbol_head", "symbol", "token_id"])
+        .weight.agg(n="size", weight="mean")
+        .reset_index()
+    )
+    names = {token: decode(subject.model.tokenizer, [token]) for token in set(tokens.tolist())}
+    share = table.n / table.groupby(["layer", "symbol_head", "token_id"]).n.transform("sum")
+    return {"symbols": table.assign(token=table.token_id.map(names), share=share)}
+
+
+def _top_symbols(engine: Engine, sequences: Sequence[Ids]) -> Tensor:
+    """The top symbol and its weight, [token, layer, symbol head, 2], for all the sequences' tokens in order."""
+    inputs, longest = engine.model.sites("hook_resid_pre"), max(map(len, sequences))
+
+    def reader(seen: Mapping[Site, Tensor], rows: Tensor) -> Tensor:
+        layers = []
+        for block, site in zip(engine.model.blocks, inputs, strict=True):
+            assert isinstance(block.symbols, SymbolicAttention)
+            weight, symbol = block.symbols.weights(seen[site][:, :, 0].to(engine.model.dtype)).float().max(-1)
+            layers.append(torch.stack([symbol, weight], dim=-1))
+        stacked = torch.stack(layers, dim=2)
+        return torch.cat([stacked, stacked.new_zeros(len(rows), longest - stacked.shape[1], *stacked.shape[2:])], dim=1)
+
+    padded = engine.read(sequences, inputs, None, reader)
+    return torch.cat([each[: len(sequence)] for each, sequence in zip(padded, sequences, strict=True)])

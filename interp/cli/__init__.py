@@ -1,0 +1,26 @@
+"""The command line. Each command only passes its arguments to the function of the same name."""
+
+import sys
+import warnings
+from typing import Any
+
+from interp.cli.commands import app
+from interp.errors import InterpError, InterpWarning
+
+
+def main() -> None:
+    show_other = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *where: Any, **rest: Any) -> None:
+        from tqdm import tqdm
+
+        if issubclass(category, InterpWarning):
+            tqdm.write(f"Warning: {message}", file=sys.stderr)
+        else:
+            show_other(message, category, *where, **rest)
+
+    warnings.showwarning = show
+    try:
+        app()
+    except InterpError as error:
+        sys.exit(f"Error: {error}")

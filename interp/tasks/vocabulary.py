@@ -1,0 +1,42 @@
+"""The words that a task can draw on."""
+
+import functools
+import re
+
+import numpy as np
+
+from interp.errors import InterpError
+from interp.text import Tokenizer, encode
+
+
+class Vocabulary:
+    """`words` are a tokenizer's tokens of ASCII letters alone, with no leading space: all, the common or the rare."""
+
+    def __init__(self, tokenizer: Tokenizer, pool: str = "all") -> None:
+        self._tokenizer = tokenizer
+        words = letter_tokens(tokenizer)
+        third = len(words) // 3  # byte-pair vocabularies are in order of merging, which follows frequency
+        self.words = {"all": words, "common": words[:third], "rare": words[len(words) - third :]}[pool]
+        self._single: dict[tuple[str, str], bool] = {}
+
+    def is_token(self, text: str, after: str = "\n") -> bool:
+        """Whether `text` is one token where it follows `after`. Some tokenizers treat the start of a text differently."""
+        if (text, after) not in self._single:
+            try:
+                before, together = encode(self._tokenizer, after), encode(self._tokenizer, after + text)
+                self._single[text, after] = together[:-1] == before
+            except InterpError:
+                self._single[text, after] = False
+        return self._single[text, after]
+
+
+def distinct(rng: np.random.Generator, choices: list, count: int, what: str) -> list:
+    if count > len(choices):
+        raise InterpError(f"These prompts need {count} distinct {what}, and there are {len(choices)}. Use fewer shots.")
+    return [choices[index] for index in rng.choice(len(choices), count, replace=False)]
+
+
+@functools.lru_cache(maxsize=8)
+def letter_tokens(tokenizer: Tokenizer) -> list[str]:
+    vocabulary = tokenizer.get_vocab()
+    return sorted((token for token in vocabulary if re.fullmatch("[A-Za-z]+", token)), key=vocabulary.get)

@@ -1,0 +1,63 @@
+"""A model built by hand to solve ABA and ABB in the three stages, so that the right answer of each analysis is known.
+
+Head 0.1 abstracts: an item looks for its first copy in the line, and writes "A" or "B". Head 1.2 induces: it averages
+what the third items wrote. Head 2.0 retrieves: it looks at the query item with that variable, and copies it. Every
+other head is weak noise that also reaches the logits.
+"""
+
+import torch
+
+import interp
+from interp import Head
+from interp.models.config import ModelConfig
+from interp.training.data import RuleData
+
+SHOTS = 2
+ABSTRACTION, INDUCTION, RETRIEVAL = Head(0, 1), Head(1, 2), Head(2, 0)
+_TOKENS, _WIDTH = 27, 40
+# Where things are in the residual stream.
+TOKEN, SLOT, IN_QUERY, ONE, VARIABLE, PREDICTED, OUTPUT = 0, 27, 33, 34, 35, 37, 39
+
+
+@torch.no_grad()
+def build(distracting=(), mute=()):
+    """Planted faults: the retrieval head cannot look away from `distracting` items, and cannot copy `mute` ones."""
+    shape = {"d_vocab": _TOKENS, "d_model": 4 * _WIDTH, "d_mlp": 1, "n_layers": 3, "n_ctx": 64}
+    model = interp.HookedModel(
+        ModelConfig(**shape, sensory={"n_heads": 4}, norm="none", scale_by_width=False, tie_embeddings=False)
+    )
+    model.tokenizer = RuleData(_TOKENS - 3).tokenizer
+    generator, identity = torch.Generator().manual_seed(0), torch.eye(_TOKENS)
+    for name, parameter in model.named_parameters():
+        parameter.copy_(torch.randn(parameter.shape, generator=generator) * (0.02 if ".attn." in name else 0))
+
+    model.embed.weight[:, TOKEN : TOKEN + _TOKENS] = model.unembed.weight[:, OUTPUT : OUTPUT + _TOKENS] = identity
+    positions = torch.arange(64)
+    model.pos_embed.weight[positions, SLOT + positions % 6] = 1
+    model.pos_embed.weight[6 * SHOTS :, IN_QUERY] = model.pos_embed.weight[:, ONE] = 1
+
+    q, k, v, out = _cleared(model, ABSTRACTION)
+    q[:_TOKENS, TOKEN : TOKEN + _TOKENS], k[:_TOKENS, TOKEN : TOKEN + _TOKENS] = 30 * identity, identity
+    q[_TOKENS, ONE], k[_TOKENS, [SLOT, SLOT + 2]] = 15, 1
+    v[0, SLOT] = v[1, SLOT + 2] = out[VARIABLE, 0] = out[VARIABLE + 1, 1] = 1
+
+    q, k, v, out = _cleared(model, INDUCTION)
+    q[0, ONE], k[0, SLOT + 4] = 20, 1
+    v[0, VARIABLE] = v[1, VARIABLE + 1] = out[PREDICTED, 0] = out[PREDICTED + 1, 1] = 1
+
+    q, k, v, out = _cleared(model, RETRIEVAL)
+    q[0, PREDICTED] = q[1, PREDICTED + 1] = 3  # soft, so that the other item is copied a little too
+    k[0, SLOT] = k[1, SLOT + 2] = 1
+    q[2, ONE], k[2, IN_QUERY], k[2, [SLOT, SLOT + 2]] = 20, 1, 1
+    k[2, [TOKEN + item for item in distracting]] = 0.3
+    v[:_TOKENS, TOKEN : TOKEN + _TOKENS], out[OUTPUT : OUTPUT + _TOKENS, :_TOKENS] = identity, 10 * identity
+    v[list(mute)] = 0
+    return model.eval()
+
+
+def _cleared(model, head):
+    stream, own = model.blocks[head.layer].attn.sensory, slice(head.index * _WIDTH, (head.index + 1) * _WIDTH)
+    return [
+        part.zero_()
+        for part in (stream.q.weight[own], stream.k.weight[own], stream.v.weight[own], stream.out.weight[:, own])
+    ]

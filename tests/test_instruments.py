@@ -1,0 +1,140 @@
+"""On a model whose mechanism is known, each instrument finds that mechanism and nothing else."""
+
+import handmade
+import pytest
+from handmade import ABSTRACTION, INDUCTION, RETRIEVAL, SHOTS
+
+import interp
+from interp import Head
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*matched control sets exist")
+DISTRACTING, MUTE = [0, 1, 2], [3, 4, 5]
+
+
+@pytest.fixture(scope="module")
+def sound():
+    return handmade.build()
+
+
+@pytest.fixture(scope="module")
+def faulty():
+    return handmade.build(DISTRACTING, MUTE)
+
+
+def heads(rows):
+    return [Head(*pair) for pair in rows[["layer", "head"]].to_numpy().tolist()]
+
+
+def strongest(table, column):
+    return heads(table.nlargest(1, column))[0]
+
+
+def test_mediation_flags_the_three_heads_and_no_others(sound):
+    assert interp.evaluate(sound, shots=SHOTS, prompts=50).table.accuracy.min() == 1
+    table = interp.mediate(sound, shots=SHOTS).table
+    flagged = {stage: heads(rows) for stage, rows in table[table.significant].groupby("stage")}
+    assert flagged == {"abstraction": [ABSTRACTION], "induction": [INDUCTION], "retrieval": [RETRIEVAL]}
+    assert table[table.significant].effect_normalised.to_numpy() == pytest.approx(1, abs=0.05)
+    assert table[~table.significant].effect.abs().max() > 1e-3, "the other heads are not silent"
+
+
+def test_signatures_tell_the_three_kinds_apart(sound):
+    result = interp.signatures(sound, shots=SHOTS, prompts=20, pairs=16)
+    table = result.table
+    assert [strongest(table, f"attention_{stage}") for stage in ("abstraction", "induction", "retrieval")] == [
+        ABSTRACTION,
+        INDUCTION,
+        RETRIEVAL,
+    ]
+    by_head = table.set_index(["layer", "head"])
+    assert by_head.rsa_variable[INDUCTION] > 0.95 > 0.1 > abs(by_head.rsa_token[INDUCTION])
+    assert by_head.rsa_token[RETRIEVAL] > 0.95 > 0.1 > abs(by_head.rsa_variable[RETRIEVAL])
+    assert strongest(table, "function_vector") == INDUCTION
+    queries = result.tables["signatures_similarity"].query("site == 'q'").set_index(["layer", "head"])
+    assert queries.rsa_variable[RETRIEVAL] > 0.95
+    assert queries.rsa_variable.isna()[ABSTRACTION], "its query is the same in every prompt"
+    rivals = result.tables["signatures_rivals"].set_index("score").r
+    assert rivals["function_vector"] > 0.5 > rivals["prefix_matching"]
+    ablated = result.tables["cumulative"].query("rule == 'all' and size == 1")
+    assert (
+        ablated.query("order == 'top'").accuracy.max() < 0.7 < 0.99 < ablated.query("order == 'lowest'").accuracy.min()
+    )
+    assert set(result.figures) == {"signatures", "similarity", "mediation", "cumulative", "rivals"}
+
+
+def test_patches_and_paths_trace_the_circuit(sound):
+    def found(analysis, *columns, **options):
+        table = analysis(sound, shots=SHOTS, pairs=16, **options).table
+        return table[table.effect_normalised > 0.3][list(columns or ("layer", "head"))].to_numpy().tolist()
+
+    # Each of two examples carries half of the rule into layer 1; from there it is at the final position.
+    # The query's items, at 12 and 14, differ in the donor too.
+    cells = [cell for cell in found(interp.patch, "layer", "position") if cell[0] and cell[1] not in (12, 14)]
+    assert cells == [[1, 4], [1, 10], [2, 15]]
+    assert found(interp.patch, site="q") == found(interp.patch, site="pattern") == [list(RETRIEVAL)]
+    assert found(interp.patch, site="v", positions="third_items") == [list(INDUCTION)]
+    assert found(interp.paths, receivers=[RETRIEVAL]) == [list(INDUCTION)]
+    assert found(interp.paths, receivers=[INDUCTION], site="v") == [list(ABSTRACTION)]
+    assert found(interp.paths, receivers=[RETRIEVAL], site="v") == found(interp.paths) == []
+    assert found(interp.paths, stage="retrieval") == [list(RETRIEVAL)]
+
+
+def test_a_rule_that_is_cut_off_from_the_output_is_represented_and_not_used(sound):
+    def by_layer(result, variable):
+        probes = result.table.query("rule == 'all' and variable == @variable").pivot(
+            index="layer", columns="measure", values="accuracy"
+        )
+        return probes, result.tables["probes_causal"].query("variable == @variable").effect_normalised.to_numpy()
+
+    result = interp.probe(sound, shots=SHOTS, prompts=150, pairs=16)
+    (rule, rule_used), (answer, answer_used) = by_layer(result, "rule"), by_layer(result, "answer")
+    assert rule.probe[1] == answer.probe[2] == answer.logit_lens[2] == 1
+    assert max(answer.logit_lens[1], rule.shuffled.max(), answer.shuffled.max()) < 0.62
+    assert (list(rule_used), list(answer_used)) == (
+        pytest.approx([0, 1, 0], abs=0.05),
+        pytest.approx([0, 0, 1], abs=0.05),
+    )
+
+    deaf = handmade.build()
+    deaf.blocks[2].attn.sensory.q.weight.data[:2] = 0
+    assert (
+        interp.probe(deaf, shots=SHOTS, prompts=50, pairs=0)
+        .table.query("variable == 'rule' and measure == 'probe' and layer == 1")
+        .accuracy.min()
+        == 1
+    )
+    with pytest.warns(interp.InterpWarning, match="not normalised"):
+        assert interp.mediate(deaf, stage="induction", shots=SHOTS, unfiltered=True).table.effect.abs().max() < 0.1
+
+
+def test_routing_and_rescue_find_each_planted_fault(faulty):
+    ids = faulty.tokenizer.convert_tokens_to_ids
+    routed = interp.route(faulty, shots=SHOTS, top=1).tables
+    assert heads(routed["routing"].query("rule == 'all' and positive_routing")) == [RETRIEVAL]
+    trials = routed["routing_trials"]
+    misled = trials.wrong.map(ids).isin(DISTRACTING) & ~trials.correct.map(ids).isin(DISTRACTING)
+    unsent = trials.correct.map(ids).isin(MUTE)
+    assert list(trials.outcome != "correct") == list(misled | unsent)
+    assert list(trials.summed_routing < 0) == list(misled)
+
+    result = interp.rescue(faulty, shots=SHOTS, top=1)
+    errors = result.tables["rescue_errors"]
+    assert list(errors.trial) == list(trials.trial[misled | unsent])
+    expected = ["sent nothing usable" if each else "looked in the wrong place" for each in unsent[errors.trial]]
+    assert list(errors.diagnosis) == expected
+    assert min(errors.diagnosis.value_counts()) > 20
+    forced = result.table.query("rule == 'all' and method == 'attention'").groupby("condition")["count"].max()
+    assert forced["target"] == (misled & ~unsent).sum()
+    assert max(forced["control"], forced["wrong_source"]) <= 2
+
+
+def test_steering_repairs_a_rule_that_is_too_weak_and_random_directions_do_not():
+    model = handmade.build()
+    model.blocks[2].attn.sensory.q.weight.data[0, handmade.ONE] = (
+        4  # a bias toward the first item, stronger than the rule
+    )
+    result = interp.rescue(model, heads=[RETRIEVAL], shots=SHOTS, prompts=30)
+    assert set(result.tables["rescue_errors"].rule) == {"ABB"}
+    steering = result.tables["rescue_tests"].query("rule == 'all' and method == 'steering'")
+    assert list(steering.beyond_controls) == pytest.approx([0, 1, 0], abs=0.1)
+    assert list(steering.p_rank_highest <= 0.1) == [False, True, False]

@@ -1,0 +1,271 @@
+"""Patches at any site, paths, generation and the measures of relations, against plain hooks and hand calculation."""
+
+from pathlib import Path
+
+import numpy as np
+import oracles
+import pytest
+import scipy.stats
+import torch
+from sklearn.metrics import roc_auc_score
+from torch.testing import assert_close
+
+import interp
+from interp import Head, InterpError, stats
+from interp.analyses.patches import SITES
+from interp.engine.patching import joint_effects
+from interp.engine.paths import Receivers
+from interp.engine.sweep import Engine
+from interp.tasks.prompts import Patch
+
+pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
+
+DONOR, RECIPIENT = oracles.random_tokens(2, 8), oracles.random_tokens(2, 8, seed=1)
+PATCHES = [
+    Patch(tuple(donor), tuple(recipient), 1, 2)
+    for donor, recipient in zip(DONOR.tolist(), RECIPIENT.tolist(), strict=True)
+]
+KINDS = ["plain", "post-norm", "softmax relations", "disrca", "positional symbols", "llama", "neox"]
+
+
+def hooked(name):
+    return interp.load(oracles.build(name), device="cpu")
+
+
+def effect(model, hooks):
+    return oracles.margins(model.run_with_hooks(RECIPIENT, fwd_hooks=hooks) - model(RECIPIENT), 1, 2)
+
+
+def copy_from(cache, name, positions, unit):
+    if name.endswith("pattern"):
+        index = (slice(None), unit, positions)
+    elif name.endswith("relations"):
+        index = (slice(None), positions, slice(None), unit)
+    else:
+        index = (slice(None), positions, unit) if ".attn." in name else (slice(None), positions)
+
+    def write(x, hook):
+        x[index] = cache[name][index]
+
+    return name, write
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("positions", [[-1], [1, 4], [5, 7]])
+@torch.no_grad()
+def test_a_patch_at_any_site_equals_a_hook(kind, positions):
+    model = hooked(kind)
+    _, cache = model.run_with_cache(DONOR)
+    for site in (site for site in SITES.values() if f"blocks.0.{site}" in model.hook_dict):
+        last = model.n_units(site) - 1
+        sets = [(Head(2, last),), (Head(0, 0),), (Head(1, last),), (Head(0, last), Head(2, 0))]
+        expected = [
+            effect(model, [copy_from(cache, f"blocks.{layer}.{site}", positions, unit) for layer, unit in each])
+            for each in sets
+        ]
+        assert_close(
+            joint_effects(Engine(model), PATCHES, tuple(positions), sets, site),
+            torch.stack(expected, dim=1),
+            atol=1e-4,
+            rtol=0,
+            msg=site,
+        )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("positions", [[-1], [1, 4], list(range(8))])
+@pytest.mark.parametrize("to", ["q", "k", "v", "logits"])
+@torch.no_grad()
+def test_path_patching_equals_the_three_runs_of_its_definition(kind, positions, to):
+    model, ends = hooked(kind), (Head(1, 0), Head(2, 3))
+    (_, donor), (_, clean) = model.run_with_cache(DONOR), model.run_with_cache(RECIPIENT)
+    senders, expected = [Head(0, 2), Head(1, 1), Head(0, 0), Head(2, 1)], []
+    for layer, head in senders:
+        frozen = [(lambda name: name.endswith("hook_z"), lambda z, hook: clean[hook.name].clone())]
+        frozen.append(copy_from(donor, f"blocks.{layer}.attn.hook_z", positions, head))
+        with model.hooks(fwd_hooks=frozen):
+            _, arrived = model.run_with_cache(RECIPIENT)
+        received = [copy_from(arrived, f"blocks.{end.layer}.attn.hook_{to}", slice(None), end.index) for end in ends]
+        expected.append(effect(model, frozen if to == "logits" else received))
+    receivers = Receivers() if to == "logits" else Receivers(ends, SITES[to])
+    found = joint_effects(Engine(model), PATCHES, tuple(positions), [(each,) for each in senders], receivers=receivers)
+    assert_close(found, torch.stack(expected, dim=1), atol=1e-4, rtol=0)
+
+
+def test_paths_into_the_name_movers_queries_find_the_s_inhibition_heads(gpt2):
+    file = Path(__file__).parents[1] / "analyses" / "indirect-object.csv"
+    top = interp.paths(gpt2, receivers="9.6,9.9,10.0", site="q", pairs_file=file).table.nlargest(4, "effect")
+    assert {f"{layer}.{head}" for layer, head in zip(top.layer, top["head"], strict=True)} == {
+        "7.3",
+        "7.9",
+        "8.6",
+        "8.10",
+    }
+    assert top.significant_t.all()
+
+
+def test_terms_are_numbered_as_their_heads(dat):
+    z, relation = (
+        interp.patch(dat, site=site, stage="abstraction", pairs=12).table.set_index(["layer", "head"])
+        for site in ("z", "z_relation")
+    )
+    assert set(relation.index.get_level_values("head")) == {4, 5, 6, 7}
+    assert relation.effect.idxmax() == z.effect.idxmax() == (0, 4)
+    with pytest.raises(InterpError, match="has no relations to patch"):
+        interp.patch("transformer-tiny", site="relations")
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_generation_matches_transformers_with_and_without_an_ablation(name):
+    module = oracles.build(name)
+    model = interp.load(module, device="cpu")
+
+    def theirs():
+        return module.generate(
+            DONOR, attention_mask=torch.ones_like(DONOR), max_new_tokens=12, do_sample=False, eos_token_id=None
+        )[:, 8:]
+
+    plain = theirs()
+    assert torch.equal(interp.generate(model, DONOR, max_new_tokens=12), plain)
+    out = module.transformer.h[0].attn.c_proj if name == "gpt2" else module.model.layers[0].self_attn.o_proj
+    for positions, start in (("all", 0), ("final", -1)):  # with a cache, each step after the first has one position
+        with out.register_forward_pre_hook(lambda _, z, start=start: z[0][:, start:, 8:16].mul_(-9) is None or None):
+            edited = theirs()
+        assert not torch.equal(edited, plain)
+        assert torch.equal(
+            interp.generate(model, DONOR, max_new_tokens=12, heads="0.1", scale=-9, positions=positions), edited
+        )
+
+
+def test_attached_hooks_hold_during_generation(dat):
+    prompt = "la^li^la\nbo^bu^"
+    assert interp.generate(dat, prompt, max_new_tokens=2) == "bo\n"
+    other_rule = dat.run_with_cache("li^la^la\nbo^bu^")[1]["resid_pre", 1]
+
+    def swap_the_example(x, hook):
+        x[:, :6] = other_rule[:, :6]
+
+    with dat.hooks(fwd_hooks=[("blocks.1.hook_resid_pre", swap_the_example)]):
+        assert interp.generate(dat, prompt, max_new_tokens=2) == "bu\n"
+    samples = [interp.generate(dat, "la^", max_new_tokens=8, temperature=5, seed=seed) for seed in (0, 0, 1)]
+    assert samples[0] == samples[1] != samples[2]
+
+
+@torch.no_grad()
+def test_the_measures_of_relations_by_hand(dat):
+    texts = ["la^li^la\nbo^bu^bu\nla^", "ka^ka^"]
+    tables = interp.relations(dat, text=texts).tables
+    _, cache = dat.run_with_cache(texts[0])
+    relation, scores = cache["blocks.1.attn.hook_relations"][0, :, :, 2].numpy(), cache["attn_scores", 1][0, 5].numpy()
+    tokens, (query, key) = dat.to_str_tokens(texts[0]), np.tril_indices(14, -1)
+    row = tables["relations_prompts"].query("layer == 1 and relation == 2")
+    assert row.symmetry.iloc[0] == pytest.approx(
+        np.corrcoef(relation[query, key], relation[key, query])[0, 1], abs=1e-4
+    )
+    words = [(i, j) for i, j in zip(query, key, strict=True) if tokens[i].isalpha() and tokens[j].isalpha()]
+    area = roc_auc_score([tokens[i] == tokens[j] for i, j in words], [relation[pair] for pair in words])
+    assert row.same_different.iloc[0] == pytest.approx(2 * area - 1, abs=1e-4)
+    assert np.isnan(row.same_different.iloc[1]), "the second text has no two different words"
+
+    centred = [np.concatenate([x[i, : i + 1] - x[i, : i + 1].mean() for i in range(14)]) for x in (relation, scores)]
+    alone = (
+        interp.relations(dat, text=texts[0])
+        .tables["relations_attention"]
+        .query("layer == 1 and relation == 2 and head == 5")
+    )
+    assert alone.correlation.item() == pytest.approx(np.corrcoef(*centred)[0, 1], abs=1e-4)
+    weights = dat.blocks[1].attn.relations
+    form = weights.q.weight[16:24].T @ weights.k.weight[16:24]
+    expected = torch.cosine_similarity(form.flatten(), form.T.flatten(), dim=0).item()
+    assert tables["relations"].query("layer == 1 and relation == 2").weight_symmetry.item() == pytest.approx(
+        expected, abs=1e-5
+    )
+
+
+def test_symmetric_relations_score_one_and_symbols_are_the_retrievers(dat):
+    module = oracles.build("symmetric", vocab_size=67)
+    tables = interp.relations(interp.load(module, tokenizer=dat.tokenizer), prompts=3).tables
+    assert tables["relations"][["symmetry", "weight_symmetry"]].to_numpy() == pytest.approx(1, abs=1e-5)
+    retriever, rows = module.layers.symbol_retrievers[0], tables["symbols"].query("layer == 0 and symbol_head == 1")
+    queries = retriever.q_proj(module.layers.token_embedder(torch.tensor(rows.token_id.tolist())))
+    assert list(rows.symbol) == (queries[:, 16:] @ retriever.template_features[:, 16:].T).argmax(-1).tolist()
+    assert rows.n.sum() == 6 * 28
+
+
+def test_similarity_is_pearsons_r_with_a_jackknife_over_sets():
+    rng = np.random.default_rng(0)
+    sets, vectors, labels = np.repeat(range(6), 4), rng.normal(size=(24, 5)), np.tile([0, 0, 1, 1], 6)
+    x, y = vectors @ vectors.T, np.equal.outer(labels, labels).astype(float)
+
+    def r(rows):
+        lower = np.tril_indices(rows.sum(), -1)
+        return scipy.stats.pearsonr(x[rows][:, rows][lower], y[rows][:, rows][lower]).statistic
+
+    estimate = stats.matrix_correlation(x, y, sets)
+    assert estimate.value == pytest.approx(r(sets >= 0))
+    assert estimate.error == pytest.approx(np.sqrt(5 * np.var([r(sets != each) for each in range(6)])), rel=0.1)
+
+
+@pytest.mark.parametrize("bos", [False, True])
+def test_prefix_matching_scores_a_planted_induction_pattern(dat, bos):
+    def look_after_the_earlier_copy(pattern, hook):
+        if pattern.shape[-1] >= 50:
+            pattern[:, 3] = torch.eye(pattern.shape[-1]).roll(-24, dims=1)
+
+    with dat.hooks(fwd_hooks=[("blocks.1.attn.hook_pattern", look_after_the_earlier_copy)]):
+        scores = interp.signatures(dat, prompts=3, pairs=0, bos=bos).table.set_index(["layer", "head"]).prefix_matching
+    assert scores[1, 3] == 1 > 0.5 > scores.drop((1, 3)).max()
+
+
+def test_a_study_file_names_further_analyses(tmp_path):
+    (tmp_path / "study.toml").write_text("""
+        models = ["dat-tiny-early", "transformer-tiny-early"]
+        shots = 2
+        prompts = 20
+        pairs = 12
+        controls = 1
+        analyses = ["signatures", "probe", "relations", "paths", {name = "rescue", controls = 2},
+                    {name = "patch", site = "mlp"}, {name = "patch", site = "relations"}]
+    """)
+    result = interp.study(tmp_path / "study.toml", out=tmp_path / "out")
+    assert result.tables["patching"].groupby("model").site.nunique().tolist() == [2, 1]
+    assert any("transformer-tiny-early: relations is left out" in note for note in result.manifest["notes"])
+    page, reopened = (tmp_path / "out" / "report.html").read_text(), interp.open_run(tmp_path / "out")
+    for name in (
+        "signatures",
+        "similarity",
+        "cumulative",
+        "rivals",
+        "probes",
+        "relations",
+        "symbols",
+        "paths",
+        "rescue",
+        "patching",
+    ):
+        assert f'id="{name}"' in page
+        oracles.assert_text_stays_on_the_page(reopened.figures[name], "double")
+    (tmp_path / "study.toml").write_text("analyses = [{name = 'patch', sight = 'q'}]")
+    with pytest.raises(InterpError, match=r"no option 'sight'. Did you mean 'site'"):
+        interp.study(tmp_path / "study.toml")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "table", "columns"),
+    [
+        (
+            "signatures --shots 2 --prompts 4 --pairs 0 --at third_item",
+            "signatures",
+            "rsa_variable rsa_token prefix_matching",
+        ),
+        ("patch --site resid --positions=-2,-1 --pairs 4", "patching", "position token effect"),
+        ("paths --receivers 2.0,2.1 --site k --pairs 4", "paths", "to head effect"),
+        ("probe --prompts 10 --pairs 4 --positions third_items", "probes", "variable measure accuracy"),
+        ("rescue --prompts 20 --heads 2.0 --controls 1", "rescue", "method repaired"),
+        ("relations --text la^li^la --text bo^bu^bo", "relations", "symmetry same_different"),
+    ],
+)
+def test_each_command_writes_its_table(command, tmp_path, arguments, table, columns):
+    code, printed = command(*arguments.split(), "--model", "dat-tiny-early", "--out", "o")
+    assert (code, "dat-tiny-early" in printed.out) == (0, True)
+    assert {"model", "layer", *columns.split()} <= set(interp.open_run(tmp_path / "o").tables[table])
