@@ -7,7 +7,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 install: .venv/.installed
 
 study: .venv/.installed
-	$(BIN)/interp study --out runs/study --open
+	$(BIN)/interp study --out runs/default --overwrite --open
 
 test: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
+from transformers.utils.logging import disable_progress_bar
 
 import interp
 from benchmarks import peers
@@ -26,6 +27,7 @@ from interp.tasks.sampler import Sampler
 from tests.oracles import published_config
 
 GPT2 = "openai-community/gpt2"
+LLAMA = "HuggingFaceTB/SmolLM2-135M"
 TOLERANCE = 1e-3
 SAMPLED_STEPS = 4
 
@@ -117,7 +119,7 @@ def gpt2_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
     estimate = timed(work, 5)
     correlation = np.corrcoef(estimate.result.flatten(1).mean(0), truth.mean(0))[0, 1]
     slopes = peers.attribution_patching(bridge, batch, thirds).cpu()
-    difference, remark = float((estimate.result - slopes).abs().max()), f"r = {correlation:.2f} with the exact means"
+    difference, remark = float((estimate.result - slopes).abs().max()), f"r = {correlation:.3f} with the exact means"
     yield Row(
         "`gradient`, third items", loop.name, estimate.seconds, loop.seconds, count_flops(work), difference, remark
     )
@@ -148,6 +150,17 @@ def gpt2_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
 
     loop = Loop.time("TransformerLens loop", partial(peers.hook_loop, bridge, batch, [-1], zero=True), sets)
     yield loop.row("Ablating 199 sets of 5 heads, final position", timed(ablate), count_flops(ablate))
+
+
+def llama_rows(gpt2: HookedModel, pairs: int) -> Iterator[Row]:
+    from transformer_lens import TransformerBridge
+
+    model = interp.load(LLAMA, device=gpt2.device)
+    bridge = TransformerBridge.boot_transformers(LLAMA, device=model.device, dtype=torch.float32)
+    batch, singly = draw_batch(model, pairs), [[head] for head in all_heads(model.cfg)]
+    loop = Loop.time("TransformerLens loop", partial(peers.hook_loop, bridge, batch, [-1]), singly)
+    work = patcher(model, batch, [-1])
+    yield loop.row("SmolLM2-135M: exact patching, final position", timed(work), count_flops(work))
 
 
 def dat_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
@@ -197,9 +210,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--pairs", type=int, default=16, help="pairs of 10-shot prompts; the DAT gets half as many")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--only", choices=["gpt2", "dat", "scaling"])
+    parser.add_argument("--only", choices=["gpt2", "llama", "dat", "scaling"])
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
+    disable_progress_bar()
 
     model = interp.load(GPT2, device=arguments.device)
     rate = matmul_rate(model.device)
@@ -210,7 +224,7 @@ def main() -> None:
     print("| Work | Peer | Peer, s | interp, s | Speed-up | Share of the rate | Largest difference | |")
     print("|---|---|--:|--:|--:|--:|--:|---|")
     disagree = []
-    for name, rows in (("gpt2", gpt2_rows), ("dat", dat_rows)):
+    for name, rows in (("gpt2", gpt2_rows), ("llama", llama_rows), ("dat", dat_rows)):
         for row in rows(model, arguments.pairs) if arguments.only in (None, name) else ():
             print(
                 f"| {row.work} | {row.peer} | {row.theirs:.1f} | {row.ours:.2f} | {row.theirs / row.ours:.1f}× "

@@ -1,5 +1,6 @@
 import shutil
 import sys
+from unittest.mock import Mock
 
 import pytest
 from huggingface_hub import errors
@@ -48,7 +49,7 @@ class FakeHub:
         if not remote.is_dir():
             raise errors.HFValidationError(repo)
         if not (remote / name).is_file():
-            raise errors.EntryNotFoundError(name)
+            raise errors.RemoteEntryNotFoundError(name, response=Mock(headers={}))
         snapshot = self.root / "cache" / repo / "0123abc"
         snapshot.mkdir(parents=True, exist_ok=True)
         return shutil.copy(remote / name, snapshot)

@@ -177,6 +177,23 @@ def test_a_shared_prefix_is_computed_once_and_clean_runs_are_reused(projected):
     assert projected == [10 + 2 + 2, 1]
 
 
+def test_donors_and_recipients_share_their_prefixes_and_directions(projected):
+    first, second = [*range(10), 1, 2], [*range(10), 2, 1]
+    interp.patch_heads(MODELS["plain"], [first, second], [second, first], target=[1, 2], answer=[2, 1])
+    assert projected == [10 + 2 + 2]
+
+
+def test_the_latest_batch_is_reused_even_when_nothing_more_can_be_kept(projected):
+    engine = Engine(MODELS["plain"], MIB)
+    for seed in range(12):
+        prompts = [
+            (seed * 3 + row, *tokens) for row, tokens in enumerate(oracles.random_tokens(3, 9, seed=seed).tolist())
+        ]
+        first, again = (engine.measure(prompts, metrics.top_token(engine.model)) for _ in range(2))
+        assert first.tolist() == again.tolist() == engine.model(prompts)[:, -1].argmax(-1).tolist()
+    assert projected == [30, 30] * 12, "once by the engine, and once by the check"
+
+
 def test_batches_follow_the_budget_and_not_the_number_of_prompts(projected):
     largest = {}
     for memory, pairs in (("1MB", 100), ("1MB", 1000), ("4MB", 1000)):

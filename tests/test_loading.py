@@ -159,6 +159,11 @@ def test_a_dat_with_the_padded_vocabulary_gets_gpt2s_tokenizer(gpt2, tmp_path):
         assert interp.check(model).plausible is False
 
 
+def test_another_family_with_that_vocabulary_size_does_not():
+    with pytest.raises(InterpError, match="no tokenizer"):
+        interp.load(oracles.build("neox", vocab_size=50304))("some text")
+
+
 def test_a_tokenizer_saved_beside_a_dat_is_used(dat, tmp_path):
     oracles.build("plain", vocab_size=67).save_pretrained(tmp_path)
     dat.tokenizer.save_pretrained(tmp_path)

@@ -3,28 +3,16 @@
 import numpy as np
 import pytest
 import scipy.stats
+from nulls import correlated_directions, coverage, familywise_error
 
 from interp import stats
-
-REPEATS = 400
-
-
-def correlated_directions(rng, n_sets=16, n_heads=24, correlation=0.9):
-    """Effects [pair, head] with a true mean of zero. A set's two directions move together, and so do heads."""
-    shared = rng.normal(size=(n_sets, 1, n_heads)) + 0.5 * rng.normal(size=(n_sets, 1, 1))
-    effects = np.sqrt(correlation) * shared + np.sqrt(1 - correlation) * rng.normal(size=(n_sets, 2, n_heads))
-    return effects.reshape(-1, n_heads) * np.geomspace(0.5, 1, n_heads), np.repeat(np.arange(n_sets), 2)
 
 
 @pytest.mark.parametrize("studentised", [False, True])
 def test_the_familywise_error_is_five_percent_only_if_sets_flip_together(studentised):
-    together = apart = 0
-    for seed in range(REPEATS):
-        effects, sets = correlated_directions(np.random.default_rng(seed))
-        together += stats.familywise_p(effects, sets, seed, studentised).min() <= 0.05
-        apart += stats.familywise_p(effects, np.arange(len(sets)), seed, studentised).min() <= 0.05
-    assert 0.025 <= together / REPEATS <= 0.075
-    assert apart / REPEATS > 0.2
+    together, apart = familywise_error(400, studentised)
+    assert 0.025 <= together <= 0.075
+    assert apart > 0.2
 
 
 def test_a_planted_effect_is_found_and_a_negative_one_is_not():
@@ -49,25 +37,7 @@ def test_sign_flips_agree_with_scipys_exact_test():
 
 
 def test_intervals_cover_ninety_five_percent():
-    covered = {"mean": [], "ratio": [], "proportion": [], "difference": []}
-    for seed in range(2 * REPEATS):
-        rng = np.random.default_rng(seed)
-        effects, sets = correlated_directions(rng)
-        swings = 5 + effects[:, 1]
-        latent, many_sets = correlated_directions(rng, n_sets=100, n_heads=1)
-        hits = latent[:, 0] < 0.5 * scipy.stats.norm.ppf(0.8) * np.sqrt(0.9 * 1.25 + 0.1)
-        estimates = {
-            "mean": (stats.mean(effects[:, 0], sets), 0),
-            "ratio": (stats.ratio(1 + effects[:, 0], swings, sets), 0.2),
-            "proportion": (stats.proportion(hits, many_sets), 0.8),
-            "difference": (stats.mean(effects[:, 2], sets) - stats.mean(effects[:, 3], sets), 0),
-        }
-        for name, (estimate, truth) in estimates.items():
-            low, high = estimate.interval()
-            covered[name].append(low <= truth <= high)
-    assert {name: np.mean(hits) for name, hits in covered.items()} == pytest.approx(
-        dict.fromkeys(covered, 0.95), abs=0.022
-    )
+    assert list(coverage(800).values()) == pytest.approx([0.95] * 4, abs=0.022)
 
 
 @pytest.mark.parametrize("hits", [0, 1, 13, 20])

@@ -23,9 +23,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 ROOT = Path(__file__).parents[1]
 SMALL = {"shots": 2, "prompts": 30, "pairs": 12, "controls": 3}
 COLUMNS = {
-    "behaviour": "model rule shots n accuracy accuracy_low accuracy_high generation_accuracy forced_choice wrong_copy margin",
-    "mediation": "model stage shots layer head stream n effect effect_low effect_high effect_normalised p_fwer significant method",
-    "routing": "model rule layer head stream attention_correct attention_wrong routing contribution contribution_relation contribution_symbol",
+    "behaviour": "model rule shots n accuracy accuracy_low accuracy_high generation_accuracy forced_choice "
+    "wrong_copy margin",
+    "mediation": "model stage shots layer head stream n effect effect_low effect_high effect_normalised p_fwer "
+    "significant method",
+    "routing": "model rule layer head stream attention_correct attention_wrong routing contribution "
+    "contribution_relation contribution_symbol",
     "interventions": "model rule condition heads mode scale n accuracy forced_choice margin",
 }
 

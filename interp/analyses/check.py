@@ -71,7 +71,8 @@ def check(model: ModelSource, *, device: str = "auto", seed: int = 0) -> Check:
         if not plausible:
             warn(
                 f"A perplexity of {perplexity:.1f} is implausible for a trained model, which stays below "
-                f"{_HIGHEST_PLAUSIBLE[measured_on]:.0f}. Check that the configuration and tokenizer belong to these weights."
+                f"{_HIGHEST_PLAUSIBLE[measured_on]:.0f}. Check that the configuration and tokenizer belong to these "
+                "weights."
             )
     return Check(
         model=origin.name,

@@ -16,7 +16,7 @@ RANDOM_DRAWS = 10
 
 
 def cumulative_ablation(subject: Subject, sampler: Sampler, prompts: int, stage: str, effects: pd.DataFrame) -> Tables:
-    """Mean-ablate, at the stage's positions, its top heads by `effects`; the lowest of the same layers; and random ones."""
+    """Mean-ablate, at the stage's positions: its top heads, the lowest of the same layers, and random ones."""
     ranked = list(
         map(
             Head._make,

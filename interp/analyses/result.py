@@ -103,11 +103,14 @@ class Result:
     def __repr__(self) -> str:
         return f"{self.table!r}\n{self._contents()}"
 
+    def _repr_html_(self) -> str:
+        table = self.table.to_html(max_rows=8, max_cols=14, index=False, float_format="{:.3g}".format, na_rep="")
+        return f"{table}<p>{html.escape(self._contents())}</p>"
+
     def _ipython_display_(self) -> None:
         from IPython.display import display
 
-        table = self.table.to_html(max_rows=8, max_cols=14, index=False, float_format="{:.3g}".format, na_rep="")
-        display({"text/html": f"{table}<p>{html.escape(self._contents())}</p>", "text/plain": repr(self)}, raw=True)
+        display({"text/html": self._repr_html_(), "text/plain": repr(self)}, raw=True)
         if self.figures:
             display(self._figure(None))
 

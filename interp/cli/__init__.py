@@ -1,5 +1,6 @@
 """The command line. Each command only passes its arguments to the function of the same name."""
 
+import io
 import sys
 import warnings
 from typing import Any
@@ -20,6 +21,8 @@ def main() -> None:
             show_other(message, category, *where, **rest)
 
     warnings.showwarning = show
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a token may be outside the terminal's encoding
     try:
         app()
     except InterpError as error:

@@ -17,8 +17,8 @@ class CleanRuns:
     """A trie of the prompts run so far, with each node's activations in every layer.
 
     In a causal model a position's activations depend on its prefix alone, so a node stands for that position in all
-    prompts that share it. The first `keep` nodes stay for later calls; `spare` more hold the current batch. Keeping the
-    oldest, and not the newest, suits analyses that walk the same prompts in the same order.
+    prompts that share it. The first `keep` nodes stay for later calls; `spare` more hold the latest batches.
+    Keeping the oldest, and not the newest, suits analyses that walk the same prompts in the same order.
     """
 
     def __init__(self, model: HookedModel, keep: int, spare: int) -> None:
@@ -29,10 +29,13 @@ class CleanRuns:
 
     def run(self, prompts: Sequence[Ids]) -> Tensor:
         """The nodes [prompt, pos] of prompts of one length. They are valid until the next call."""
-        self._truncate(self._keep)
         known = len(self._nodes)
         try:
             nodes = np.array([self._insert(prompt) for prompt in prompts])
+            if len(self._nodes) > self._keep + self.spare:
+                known = min(known, self._keep)
+                self._truncate(known)
+                nodes = np.array([self._insert(prompt) for prompt in prompts])
             if len(self._nodes) > known:
                 self._compute(np.array(prompts), nodes, known)
         except BaseException:

@@ -44,7 +44,7 @@ class Restart:
     def send(
         self, edits: Edits, positions: list[int], sources: Sources, receivers: Sequence[Site]
     ) -> tuple[Tensor, dict[Site, Tensor]]:
-        """Edit z while every other head's z keeps its clean value, so that the change travels by residual and MLPs alone.
+        """Edit z and hold every other head's z clean, so that the change travels by the residual and MLPs alone.
 
         Returns the last residual at the final position, and what reaches the `receivers`, by prompt and variant.
         """

@@ -82,11 +82,15 @@ class Engine:
         """
         order = sorted(range(len(interventions)), key=lambda index: interventions[index].first_layer)
         restore = [0, *(1 + torch.tensor(order).argsort()).tolist()]
+        donors = None if isinstance(source, Tensor) else source
         layers = sorted({head.layer for each in interventions for head in each.heads})
 
         def run(rows: list[int]) -> Tensor:
             length, indices = len(prompts[rows[0]]), self._indices(rows)
             where = resolve_positions(positions, length)
+            if donors and self._restarts:  # in one pass, so that what the two have in common is computed once
+                both = [each for row in rows for each in (prompts[row], donors[row]) if len(each) == length]
+                self._batch(both, list(range(len(both))))
             sources = self._sources(source, rows, positions, site, layers)
             batch = self._batch(prompts, rows)
             results = [metric(batch.final()[:, None], indices)]
@@ -101,7 +105,8 @@ class Engine:
                 results.append(metric(finals, indices))
             return torch.cat(results, dim=1)[:, restore]
 
-        return self._in_batches(prompts, run, every_layer=site != Z and _is_large(self.model.sites(site)[0], positions))
+        large = _is_large(self.model.sites(site)[0], positions)
+        return self._in_batches(prompts, run, every_layer=large, runs_each=2 if donors else 1)
 
     def slopes(self, prompts: Sequence[Ids], positions: Ids | None, metric: Metric, donors: Sequence[Ids]) -> Tensor:
         """The first-order estimate of the effect of patching each head, [prompt, layer, head]."""
@@ -151,13 +156,13 @@ class Engine:
     @torch.inference_mode(False)
     @torch.no_grad()
     def _in_batches(
-        self, prompts: Sequence[Ids], run: Callable[[list[int]], Tensor], every_layer: bool = False
+        self, prompts: Sequence[Ids], run: Callable[[list[int]], Tensor], every_layer: bool = False, runs_each: int = 1
     ) -> Tensor:
         groups, results = [], []
         for length, rows in _by_length(prompts, range(len(prompts))).items():
             tokens = [token for row in rows for token in prompts[row]]
             self.model.require_fit(length, min(tokens), max(tokens))
-            waiting = deque(_even_parts(rows, max(1, self._rows(length, every_layer) // length)))
+            waiting = deque(_even_parts(rows, max(1, self._rows(length, every_layer) // (length * runs_each))))
             while waiting:
                 try:
                     results.append(run(waiting[0]))

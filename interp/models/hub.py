@@ -3,39 +3,35 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download
+from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
 from interp.errors import InterpError, UnavailableError, first_line
 from interp.models.checkpoint import WEIGHT_FILES, shard_names
 
 
-class NotOnHubError(InterpError):
-    """The hub answers, and has no such repository for this user."""
-
-
 def fetch_first(repo: str, names: Iterable[str]) -> Path | None:
     """The first of these files that the repository has, from the local cache if the hub is out of reach."""
-    unreachable: Exception | None = None
     for name in names:
         try:
-            return Path(hf_hub_download(repo, name))
-        except errors.LocalEntryNotFoundError as error:
-            unreachable = error  # a later name may still be cached
-        except errors.EntryNotFoundError:
-            continue
+            # Asking again for a file known to be absent costs half a minute of retries when offline.
+            if isinstance(try_to_load_from_cache(repo, name), str | None):
+                return Path(hf_hub_download(repo, name))
         except errors.GatedRepoError:
             raise InterpError(f"{repo} is gated. Accept its terms on the hub, then run `hf auth login`.") from None
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            raise NotOnHubError(f"{repo} is not on the hub.") from None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError, errors.RemoteEntryNotFoundError):
+            continue
         except Exception as error:  # the hub's HTTP client has its own family of errors
-            unreachable = error
-            break
-    if unreachable:
-        raise UnavailableError(
-            f"Cannot download {repo} ({first_line(unreachable.__cause__ or unreachable)}). "
-            "Check its name and your connection, or give a local folder."
-        )
+            cause = error.__cause__ or error
+            if getattr(getattr(cause, "response", None), "status_code", None) in (401, 403, 404):
+                continue  # how mirrors say that they lack a file
+            raise UnavailableError(
+                f"Cannot download {repo} ({first_line(cause)}). Check its name and your connection."
+            ) from None
     return None
+
+
+def is_cached(repo: str, name: str) -> bool:
+    return isinstance(try_to_load_from_cache(repo, name), str)
 
 
 def fetch_weights(repo: str, folder: Path) -> None:

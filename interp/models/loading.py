@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from interp.errors import InterpError, first_line, suggest, warn
+from interp.errors import InterpError, UnavailableError, first_line, suggest, warn
 from interp.models import hub
 from interp.models.checkpoint import Checkpoint, read_folder, read_json, read_training_file
 from interp.models.devices import parse_device, place
@@ -84,7 +84,7 @@ def load(
         unknown_keys=blueprint.unknown_keys,
         training=blueprint.training,
     )
-    hooked.find_tokenizer = partial(find_tokenizer, found.tokenizer_home, blueprint.cfg.d_vocab)
+    hooked.find_tokenizer = partial(find_tokenizer, found.tokenizer_home, blueprint.cfg.d_vocab, family.NAME)
     if tokenizer is not None:
         hooked.tokenizer = named_tokenizer(str(tokenizer)) if isinstance(tokenizer, str | Path) else tokenizer
     return place(hooked, device)
@@ -153,12 +153,10 @@ def _from_hub(name: str) -> _Found:
         raise InterpError(f"Unknown model {name!r}: there is no such file or folder.{advice}")
     try:
         config = hub.fetch_first(name, ["config.json"])
-    except hub.NotOnHubError:
-        raise InterpError(f"Unknown model {name!r}: it is neither a path nor on the hub.{advice}") from None
     except InterpError as error:
         raise type(error)(f"{error}{advice}") from None
     if config is None:
-        raise InterpError(f"Unknown model {name!r}: the hub has no config.json for it.{advice}")
+        raise UnavailableError(f"Unknown model {name!r}: it is not a path, and the hub does not offer it.{advice}")
     _family(read_json(config), name)  # refuse before downloading gigabytes
     hub.fetch_weights(name, config.parent)
     return _Found(read_folder(config.parent), name, name, name, revision=config.parent.name)

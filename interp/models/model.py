@@ -77,7 +77,7 @@ class HookedModel(StrictRootModule):
         tokenizer = self.find_tokenizer() if self.find_tokenizer else None
         if tokenizer is None:
             raise InterpError(
-                f"{self.origin.name} has no tokenizer, and its vocabulary is not GPT-2's. Give it token ids, "
+                f"{self.origin.name} has no tokenizer. Give it token ids, "
                 "save a tokenizer in its folder, or pass one: interp.load(model, tokenizer=...)."
             )
         return tokenizer

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from tokenizers import Regex, decoders, models, pre_tokenizers
 from tokenizers import Tokenizer as Backend
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
 from interp.errors import InterpError, first_line
-from interp.models.hub import fetch_first
+from interp.models.hub import fetch_first, is_cached
 from interp.text import Tokenizer
 
 GPT2 = "openai-community/gpt2"
@@ -17,18 +17,21 @@ _GPT2_VOCABULARY_SIZES = (50257, 50304)  # as released, and padded to a multiple
 _FILES = ("tokenizer.json", "vocab.json")
 
 
-def find_tokenizer(home: str | None, d_vocab: int) -> Tokenizer | None:
-    """The tokenizer kept with the model, or GPT-2's if there is none and the vocabulary has its size."""
+def find_tokenizer(home: str | None, d_vocab: int, family: str) -> Tokenizer | None:
+    """The tokenizer kept with the model or, where there is none and the model is known to use it, GPT-2's."""
     if home and _has_tokenizer(home):
-        return _open(home)
-    return named_tokenizer(GPT2) if d_vocab in _GPT2_VOCABULARY_SIZES else None
+        # `transformers` picks a tokenizer's class by the model's configuration, and cannot read these two families'.
+        return _open(home, PreTrainedConfig() if family in ("interp", "dual-attention") else None)
+    # Size alone is not enough: Pythia's vocabulary is another one, padded to the same 50,304.
+    uses_gpt2s = family in ("GPT-2", "dual-attention") and d_vocab in _GPT2_VOCABULARY_SIZES
+    return named_tokenizer(GPT2) if uses_gpt2s else None
 
 
 def named_tokenizer(name: str) -> Tokenizer:
     # Asked first, because `transformers` builds an empty tokenizer where it finds no files.
     if not _has_tokenizer(name):
         raise InterpError(f"{name} has no tokenizer: expected {' or '.join(_FILES)}.")
-    return _open(name)
+    return _open(name, None)
 
 
 def word_tokenizer(words: Sequence[str]) -> Tokenizer:
@@ -39,22 +42,20 @@ def word_tokenizer(words: Sequence[str]) -> Tokenizer:
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=END_OF_TEXT, eos_token=END_OF_TEXT)
 
 
+def _is_path(home: str) -> bool:
+    return Path(home).is_absolute() or Path(home).is_dir()
+
+
 def _has_tokenizer(home: str) -> bool:
-    if Path(home).is_absolute() or Path(home).is_dir():
+    if _is_path(home):
         return any((Path(home) / name).is_file() for name in _FILES)
     return fetch_first(home, _FILES) is not None
 
 
-def _open(home: str) -> Tokenizer:
-    from transformers import PreTrainedConfig
-
+def _open(home: str, config: PreTrainedConfig | None) -> Tokenizer:
+    # Once it is cached, `transformers` must not ask the hub for optional files: offline, it retries for minutes.
+    local = _is_path(home) or is_cached(home, "tokenizer_config.json")
     try:
-        # A blank configuration keeps `transformers` from trying to parse a DAT's.
-        config = (
-            None
-            if not Path(home).is_dir() or not (Path(home) / "tokenizer_config.json").exists()
-            else PreTrainedConfig()
-        )
-        return AutoTokenizer.from_pretrained(home, config=config, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(home, config=config, local_files_only=local, trust_remote_code=False)
     except Exception as error:  # each tokenizer format fails in its own way
         raise InterpError(f"Cannot read the tokenizer of {home} ({first_line(error)}). Copy it again.") from None

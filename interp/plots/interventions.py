@@ -52,8 +52,8 @@ def dose_response(table: pd.DataFrame) -> Figure:
                 Plot(title=title, x_label="scale of z", y_label="forced choice", series=series, y_range=UNIT_RANGE)
             )
     caption = (
-        "The share of prompts in which the correct token beats the wrong one, as the heads' outputs are scaled; 1 leaves "
-        f"the model as it is. Bars are 95% intervals; n = {counts(scaled[scaled.rule.isin(rules)].n)} a rule."
+        "The share of prompts in which the correct token beats the wrong one, as the heads' outputs are scaled; 1 "
+        f"leaves the model as it is. Bars are 95% intervals; n = {counts(scaled[scaled.rule.isin(rules)].n)} a rule."
     )
     return Figure("Dose and response", caption, panels, min(3, len({*rules, "all"})))
 

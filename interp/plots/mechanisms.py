@@ -42,7 +42,12 @@ def patching(table: pd.DataFrame) -> Figure:
         panels.append(layer_map(rows, column, _title(model, table, text), scale, unit, significance_marks(rows, unit)))
     what = "one head's output, along its direct paths alone," if by == "to" else "one cell's activations"
     caption = f"The mean change in logit(target) − logit(answer) with {what} from the donor prompt. {SIGNIFICANCE}"
-    return Figure(_named("Path patching" if by == "to" else "Patching", table), caption, panels, min(2, len(panels)))
+    return Figure(
+        _named("Path patching" if by == "to" else "Patching", table),
+        caption,
+        panels,
+        1 if "position" in table else min(2, len(panels)),
+    )
 
 
 def signatures(table: pd.DataFrame) -> Figure:
@@ -53,8 +58,9 @@ def signatures(table: pd.DataFrame) -> Figure:
         for column, text in _SIGNATURES.items()
     ]
     caption = (
-        "The first three are the marks of abstraction, induction and retrieval heads. Prefix matching is attention, in a "
-        f"repeated random sequence, to the token after the current one's earlier copy. Means over {counts(table.n)} prompts."
+        "The first three are the marks of abstraction, induction and retrieval heads. Prefix matching is attention, "
+        "in a repeated random sequence, to the token after the current one's earlier copy. Means over "
+        f"{counts(table.n)} prompts."
     )
     return Figure(_named("Attention signatures", table), caption, panels, 2)
 
@@ -66,8 +72,8 @@ def similarity(table: pd.DataFrame) -> Figure:
             unit = "relation" if site == "relations" else "head"
             panels.append(layer_map(rows, column, _title(model, table, f"{site}: {text}"), scale, unit))
     caption = (
-        "How the cosine between two prompts' activations correlates with their having the same rule, or the same answer "
-        f"token, over {counts(table.n)} prompts. Blank cells do not vary between prompts."
+        "How the cosine between two prompts' activations correlates with their having the same rule, or the same "
+        f"answer token, over {counts(table.n)} prompts. Blank cells do not vary between prompts."
     )
     return Figure(_named("Representational similarity", table), caption, panels, 4)
 
@@ -80,9 +86,9 @@ def relations(table: pd.DataFrame) -> Figure:
         for column, text in _RELATIONS.items()
     ]
     caption = (
-        "Symmetry is the correlation of r(i, j) with r(j, i). Same above different is 1 if every pair of equal words scores "
-        "above every pair of unequal ones, and −1 if below. Likeness is the correlation with the scores of the most similar "
-        f"relational head. Means over {counts(table.n)} prompts."
+        "Symmetry is the correlation of r(i, j) with r(j, i). Same above different is 1 if every pair of equal "
+        "words scores above every pair of unequal ones, and −1 if below. Likeness is the correlation with the "
+        f"scores of the most similar relational head. Means over {counts(table.n)} prompts."
     )
     return Figure(_named("Relations", table), caption, panels, 3 if table.relation.max() < 16 else 1)
 
@@ -101,7 +107,7 @@ def shared_symbols(table: pd.DataFrame) -> Figure:
                 Heatmap(title=title, values=agreement, x_ticks=labels, y_ticks=labels, scale=scale, tokens="xy")
             )
     caption = (
-        "For the most frequent tokens: the chance that an occurrence of each has the same top symbol, averaged over the "
-        "retriever's heads."
+        "For the most frequent tokens: the chance that an occurrence of each has the same top symbol, averaged over "
+        "the retriever's heads."
     )
     return Figure(_named("Shared symbols", table), caption, panels, grid_columns(len(panels)))

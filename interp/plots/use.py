@@ -51,7 +51,7 @@ def represented_or_used(tables: Mapping[str, pd.DataFrame]) -> Figure:
                     title=f"{model}\nis the {variable} represented?",
                     y_label="accuracy",
                     series=series,
-                    y_range=(0.3, 1.03),
+                    y_range=(min(0.33, probes.accuracy_low.min()) - 0.03, 1.03),
                     **shared,
                 )
             )
@@ -64,7 +64,8 @@ def represented_or_used(tables: Mapping[str, pd.DataFrame]) -> Figure:
                 )
     caption = (
         f"Represented: a linear probe's cross-validated choice between two, from a stream's outputs in one layer (n = "
-        f"{counts(probes.n)}); the logit lens reads the residual stream. Used: the effect of patching those outputs together"
+        f"{counts(probes.n)}); the logit lens reads the residual stream. Used: the effect of patching those outputs "
+        "together"
         f"{f' ({counts(causal.n)} pairs)' if causal is not None else ''}. Bars are 95% intervals."
     )
     return Figure("Represented, or used?", caption, panels, 2)
@@ -92,9 +93,9 @@ def rescue(tables: Mapping[str, pd.DataFrame]) -> Figure:
                 )
             )
     caption = (
-        f"Of the prompts that the model gets wrong (n = {counts(pooled.n)}), the share that become right when heads are made to "
-        "attend to the correct source, or when the rule's mean direction is added. Whiskers are 95% intervals, and for controls "
-        "their range."
+        f"Of the prompts that the model gets wrong (n = {counts(pooled.n)}), the share that become right when heads "
+        "are made to attend to the correct source, or when the rule's mean direction is added. Whiskers are 95% "
+        "intervals, and for controls their range."
     )
     return Figure("Rescue", caption, panels, min(3, len(panels)))
 
@@ -138,8 +139,8 @@ def cumulative(table: pd.DataFrame) -> Figure:
             )
         )
     caption = (
-        "Heads are mean-ablated at the stage's positions, in order of their mediation effect. Bars are 95% intervals (n = "
-        f"{counts(pooled.n)}); the band is the range of {pooled.draw.nunique()} random draws."
+        "Heads are mean-ablated at the stage's positions, in order of their mediation effect. Bars are 95% "
+        f"intervals (n = {counts(pooled.n)}); the band is the range of {pooled.draw.nunique()} random draws."
     )
     return Figure("Cumulative ablation", caption, panels, min(3, len(panels)))
 
@@ -161,10 +162,8 @@ def rivals(tables: Mapping[str, pd.DataFrame]) -> Figure:
             if len(part := heads[heads.stream == stream])
         ]
         title = f"{row.model}\nr = {row.r:z.2f} [{row.r_low:z.2f}, {row.r_high:z.2f}]".replace("-0.", "−0.")
-        panels.append(
-            Plot(title=title, x_label=row.score.replace("_", " "), y_label="induction effect (logits)", series=series)
-        )
+        panels.append(Plot(title=title, x_label=row.score.replace("_", " "), y_label="effect (logits)", series=series))
     caption = (
         "Each point is a head. The interval on Pearson's r treats heads as independent, so take it as a rough guide."
     )
-    return Figure("What goes with the induction effect?", caption, panels, 4)
+    return Figure("What goes with the induction effect?", caption, panels, 2)

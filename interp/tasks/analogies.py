@@ -33,7 +33,7 @@ class Letters(Task):
 
 
 class Words(Task):
-    """` hot: cold`. With two relations, only words that have both are used. With one, its rival is to repeat the word."""
+    """` hot: cold`. With two relations, words that have both are used. With one, its rival is to repeat the word."""
 
     def __init__(self, relations: Mapping[str, Mapping[str, str]]) -> None:
         if len(relations) > 2 or REPEAT in relations:

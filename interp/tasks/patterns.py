@@ -13,7 +13,7 @@ Items = dict[str, str]  # by variable
 
 
 class Patterns(Task):
-    """A line for ABBA is `a^b^b^a`. The query stops before the pattern's last repeat, which is all that can be predicted."""
+    """A line for ABBA is `a^b^b^a`. The query stops before the last repeat, as only repeats can be predicted."""
 
     def __init__(self, rules: Sequence[str], separator: str = "^", items: Sequence[str] | None = None) -> None:
         self.rules, self._separator, self._items = tuple(dict.fromkeys(rules)), separator, items

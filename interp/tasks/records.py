@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from interp.errors import InterpError, first_line
+from interp.errors import InterpError, first_line, warn
 
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN = 20  # rows
@@ -82,6 +82,8 @@ def _json_rows(text: str, path: Path) -> Iterator[tuple[int, list[tuple[str, obj
 def _delimited_rows(text: str, path: Path, required: Sequence[str]) -> Iterator[tuple[int, list[tuple[str, object]]]]:
     lines = text.split("\n", _HEADER_WITHIN)
     start, delimiter, header = _find_header(lines[:_HEADER_WITHIN], path, required)
+    if len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]):
+        warn(f"{path} has a space after each {delimiter!r} of its header. In its values, such spaces count as text.")
     reader = csv.reader(io.StringIO("\n".join(lines[start + 1 :])), delimiter=delimiter, strict=True)
     line = start + 2
     try:

@@ -40,7 +40,7 @@ class Task(ABC):
         return None
 
     def wrong(self, problem: Any, rule: str, previous: Any) -> str:
-        """The answer that the correct one is compared with. By default, the next rule's. `previous` is the last example."""
+        """The correct answer's rival: by default, the next rule's. `previous` is the last example."""
         if len(self.rules) < 2:
             raise InterpError(f"{self!r} has one rule, so it must say which answer is wrong. Give it a method `wrong`.")
         return self.answer(problem, self.rules[(list(self.rules).index(rule) + 1) % len(self.rules)])

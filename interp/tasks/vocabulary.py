@@ -20,7 +20,7 @@ class Vocabulary:
         self._single: dict[tuple[str, str], bool] = {}
 
     def is_token(self, text: str, after: str = "\n") -> bool:
-        """Whether `text` is one token where it follows `after`. Some tokenizers treat the start of a text differently."""
+        """Whether `text` is one token after `after`. Some tokenizers treat the start of a text differently."""
         if (text, after) not in self._single:
             try:
                 before, together = encode(self._tokenizer, after), encode(self._tokenizer, after + text)

@@ -51,7 +51,7 @@ def joint_patching(pair: Comparison, stage: str, plan: Plan, mediation: pd.DataF
     for subject in subjects:
         rows = None if mediation is None else mediation[(mediation.model == subject.name) & (mediation.stage == stage)]
         if rows is None or rows.empty:
-            raise NotApplicableError(f"{subject.name} gets too few pairs right to rank its heads.")
+            raise NotApplicableError(f"{subject.name} has no mediation for this stage, so its heads cannot be ranked.")
         strongest[subject.name] = tuple(
             map(Head._make, rows.nlargest(top, "effect")[["layer", "head"]].to_numpy().tolist())
         )

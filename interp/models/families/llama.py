@@ -5,7 +5,7 @@ from typing import Any
 from interp.errors import InterpError
 from interp.models.checkpoint import Checkpoint
 from interp.models.config import ModelConfig
-from interp.models.families.transformers_common import activation, complete, rotary
+from interp.models.families.transformers_common import complete, rotary_model
 from interp.models.weights import Blueprint, Stored
 
 NAME = "Llama-style"
@@ -37,22 +37,13 @@ def read(checkpoint: Checkpoint, source: str) -> Blueprint:
         raise InterpError(f"{source} uses sliding-window attention, which is not supported.")
     bias = is_qwen or config.attention_bias
     heads = {"n_heads": config.num_attention_heads, "n_kv_heads": config.num_key_value_heads}
-    values = {
-        "d_vocab": config.vocab_size,
-        "d_model": config.hidden_size,
-        "d_mlp": config.intermediate_size,
-        "n_layers": config.num_hidden_layers,
-        "n_ctx": config.max_position_embeddings,
+    values = rotary_model(config, LlamaRotaryEmbedding(config), source) | {
         "head_width": getattr(config, "head_dim", None),
         "sensory": heads | {"query_bias": bias, "kv_bias": bias, "out_bias": bias and not is_qwen},
-        "positions": "rotary",
-        "rotary": rotary(LlamaRotaryEmbedding(config), source),
-        "activation": activation(config.hidden_act),
         "gated_mlp": True,
         "mlp_bias": not is_qwen and config.mlp_bias,
         "norm": "rmsnorm",
         "eps": config.rms_norm_eps,
-        "tie_embeddings": config.tie_word_embeddings,
     }
     tensors = {name.removeprefix("model."): tensor for name, tensor in checkpoint.tensors.items()}
     buffers = tuple(name for name in tensors if name.endswith("rotary_emb.inv_freq"))

@@ -5,7 +5,7 @@ from typing import Any
 
 from interp.models.checkpoint import Checkpoint
 from interp.models.config import ModelConfig
-from interp.models.families.transformers_common import activation, complete, rotary
+from interp.models.families.transformers_common import complete, rotary_model
 from interp.models.weights import Blueprint, Stored
 
 NAME = "GPT-NeoX"
@@ -30,19 +30,10 @@ def read(checkpoint: Checkpoint, source: str) -> Blueprint:
 
     config = complete(checkpoint.config, source)
     biases = dict.fromkeys(("query_bias", "kv_bias", "out_bias"), config.attention_bias)
-    values = {
-        "d_vocab": config.vocab_size,
-        "d_model": config.hidden_size,
-        "d_mlp": config.intermediate_size,
-        "n_layers": config.num_hidden_layers,
-        "n_ctx": config.max_position_embeddings,
+    values = rotary_model(config, GPTNeoXRotaryEmbedding(config), source) | {
         "sensory": {"n_heads": config.num_attention_heads} | biases,
-        "positions": "rotary",
-        "rotary": rotary(GPTNeoXRotaryEmbedding(config), source),
-        "activation": activation(config.hidden_act),
         "parallel": config.use_parallel_residual,
         "eps": config.layer_norm_eps,
-        "tie_embeddings": config.tie_word_embeddings,
     }
     # A live module calls its unembedding lm_head, and the files call it embed_out.
     tensors = {

@@ -34,11 +34,19 @@ def activation(name: str) -> str:
     return _ACTIVATIONS.get(name, name)
 
 
-def rotary(embedding: Any, source: str) -> dict[str, Any]:
-    """The frequencies of one of `transformers`' rotary embeddings, whatever its scaling."""
+def rotary_model(config: Any, embedding: Any, source: str) -> dict[str, Any]:
+    """The values that all rotary models name alike. `embedding` gives the frequencies, whatever their scaling."""
     # Dynamic scaling starts only beyond the context length, where a prompt is refused anyway.
     if embedding.rope_type == "longrope":
-        raise InterpError(
-            f"{source} uses longrope, whose frequencies change with the prompt's length. It is not supported."
-        )
-    return {"frequencies": embedding.inv_freq.tolist(), "gain": embedding.attention_scaling}
+        raise InterpError(f"{source} uses longrope, which is not supported: its frequencies change with the prompt.")
+    return {
+        "d_vocab": config.vocab_size,
+        "d_model": config.hidden_size,
+        "d_mlp": config.intermediate_size,
+        "n_layers": config.num_hidden_layers,
+        "n_ctx": config.max_position_embeddings,
+        "positions": "rotary",
+        "rotary": {"frequencies": embedding.inv_freq.tolist(), "gain": embedding.attention_scaling},
+        "activation": activation(config.hidden_act),
+        "tie_embeddings": config.tie_word_embeddings,
+    }
