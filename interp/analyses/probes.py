@@ -59,7 +59,8 @@ def probe(
     }
 
     def analyse(subject: Subject) -> Tables:
-        sampler = subject.sampler(shots)
+        # Few items, so that each recurs. From all of GPT-2's, no probe learns the answer in a few hundred prompts.
+        sampler = subject.sampler(shots, words=max(32, 4 * (shots + 2)))
         sampler.require_rivals("Probing for the rule")
         test, where = sampler.prompts(prompts), parse_positions(positions, sampler.positions)
         if where != (-1,):
@@ -95,7 +96,7 @@ def _probes(subject: Subject, prompts: list[Prompt], positions: Ids) -> Tables:
     sets, unembedding = trials["set"].to_numpy(), subject.model.unembed.weight.detach()
 
     # Each variable is a choice between two codes. The rule's are ±1. The answer's are the two candidates' output
-    # embeddings, so that the probe is one linear map for all tokens, and is tested on tokens that it may not have seen.
+    # embeddings, so that the probe is one linear map for all tokens.
     rule = np.where(trials.rule == prompts[0].rule, 1.0, -1.0)[:, None]
     tokens = ([prompt.correct for prompt in prompts], [prompt.wrong for prompt in prompts])
     correct, wrong = (F.normalize(unembedding[ids].cpu().double(), dim=-1).numpy() for ids in tokens)

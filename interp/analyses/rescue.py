@@ -135,23 +135,20 @@ def _steered(subject: Subject, errors: list[Prompt], discovery: list[Prompt], co
     direction = residuals[is_first].mean(0) - residuals[~is_first].mean(0)
     noise = torch.randn(controls, *direction.shape, generator=torch.Generator().manual_seed(subject.options.seed))
     directions = [direction, *(noise * direction.norm(dim=-1, keepdim=True) / noise.norm(dim=-1, keepdim=True))]
-    runs: list[Run] = []
-    for number, each in enumerate(directions):
-        tops = subject.rows(partial(_steer, direction=each, toward=discovery[0].rule), errors, 0.95 / len(directions))
-        condition = "control" if number else "target"
-        runs += [
-            ({"method": "steering", "condition": condition, "layer": layer}, column)
-            for layer, column in enumerate(tops.T)
-        ]
-    return runs
+    tops = subject.rows(partial(_steer, directions=directions, toward=discovery[0].rule), errors, 0.95)
+    return [
+        ({"method": "steering", "condition": "control" if number else "target", "layer": layer}, tops[:, number, layer])
+        for number, layer in np.ndindex(tops.shape[1:])
+    ]
 
 
-def _steer(engine: Engine, prompts: Sequence[Prompt], direction: Tensor, toward: str) -> Tensor:
-    """`direction` points toward one rule, so prompts of the other get its opposite."""
-    added = torch.stack([direction if prompt.rule == toward else -direction for prompt in prompts])
-    layers = [Intervention((Head(layer, 0),), scale=1.0, add=True) for layer in range(len(direction))]
-    tokens = [prompt.tokens for prompt in prompts]
-    return engine.sweep(tokens, layers, (-1,), metrics.top_token(engine.model), added, _RESIDUAL)[:, 1:]
+def _steer(engine: Engine, prompts: Sequence[Prompt], directions: list[Tensor], toward: str) -> Tensor:
+    """[prompt, direction, layer]. The directions point toward one rule, so prompts of the other get their opposites."""
+    signs = torch.tensor([1.0 if prompt.rule == toward else -1.0 for prompt in prompts]).view(-1, 1, 1, 1, 1)
+    layers = [Intervention((Head(layer, 0),), scale=1.0, add=True) for layer in range(len(engine.model.blocks))]
+    tokens, metric = [prompt.tokens for prompt in prompts], metrics.top_token(engine.model)
+    tops = [engine.sweep(tokens, layers, (-1,), metric, signs * each, _RESIDUAL)[:, 1:] for each in directions]
+    return torch.stack(tops, dim=1)
 
 
 def _tables(rows: pd.DataFrame, errors: list[Prompt], runs: list[Run]) -> Tables:

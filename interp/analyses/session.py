@@ -84,10 +84,10 @@ class Subject:
     notes: list[str] = field(repr=False)
     variation: str = ""  # how its options differ from the run's
 
-    def sampler(self, shots: int) -> Sampler:
+    def sampler(self, shots: int, words: int | None = None) -> Sampler:
         options = self.options
         task = choose_task(options.task, options.separator, options.items)
-        sampler = Sampler(task, self.model.tokenizer, shots, options.seed, options.bos, options.tokens)
+        sampler = Sampler(task, self.model.tokenizer, shots, options.seed, options.bos, options.tokens, words)
         self.model.require_fit(sampler.longest)
         return sampler
 

@@ -37,13 +37,20 @@ class Sampler:
     """
 
     def __init__(
-        self, task: Task, tokenizer: Tokenizer, shots: int, seed: int, bos: bool = False, tokens: str = "all"
+        self,
+        task: Task,
+        tokenizer: Tokenizer,
+        shots: int,
+        seed: int,
+        bos: bool = False,
+        tokens: str = "all",
+        words: int | None = None,
     ) -> None:
         require_count("shots", shots)
         self.task, self.shots, self.rules = task, shots, tuple(task.rules)
         if not self.rules or POOLED in self.rules:
             raise InterpError(f"A task needs at least one rule, and none named {POOLED!r}.")
-        self._tokenizer, self._seed, self._vocabulary = tokenizer, seed, Vocabulary(tokenizer, tokens)
+        self._tokenizer, self._seed, self._vocabulary = tokenizer, seed, Vocabulary(tokenizer, tokens, words)
         self._start: Ids = (bos_id(tokenizer),) if bos else ()
         self._words: dict[int, bool] = {}
         self._first = self.token_set(0)

@@ -12,11 +12,13 @@ from interp.text import Tokenizer, encode
 class Vocabulary:
     """`words` are a tokenizer's tokens of ASCII letters alone, with no leading space: all, the common or the rare."""
 
-    def __init__(self, tokenizer: Tokenizer, pool: str = "all") -> None:
+    def __init__(self, tokenizer: Tokenizer, pool: str = "all", at_most: int | None = None) -> None:
         self._tokenizer = tokenizer
         words = letter_tokens(tokenizer)
         third = len(words) // 3  # byte-pair vocabularies are in order of merging, which follows frequency
         self.words = {"all": words, "common": words[:third], "rare": words[len(words) - third :]}[pool]
+        if at_most and at_most < len(self.words):  # evenly through the order of frequency
+            self.words = self.words[:: len(self.words) // at_most][:at_most]
         self._single: dict[tuple[str, str], bool] = {}
 
     def is_token(self, text: str, after: str = "\n") -> bool:
