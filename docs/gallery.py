@@ -4,7 +4,6 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import interp
@@ -48,8 +47,6 @@ def main():
         page.goto(file.as_uri())
         page.hover("#text [data-position='10']")
         page.screenshot(path=IMAGES / "explorer.png")
-    for path in IMAGES.glob("*.png"):
-        Image.open(path).convert("RGB").quantize(256, Image.Quantize.FASTOCTREE).save(path, optimize=True)
 
 
 if __name__ == "__main__":

@@ -126,6 +126,11 @@ def test_claim_7_is_not_supported_by_helping_one_rule_at_the_others_cost(baselin
     assert verdict(claims.amplification_helps("", rows, ranks("scale", 2.0, "forced_choice", 0.025), 2.0)) == expected
 
 
+def test_claim_6_says_when_ablation_helps_one_rule():
+    rows = intervened("mean", np.nan, baseline=5, control=5, target=noise(0) + np.where(TRIALS.rule == "ABA", 0, 6))
+    assert "Ablation helps ABB" in claims.ablation_hurts("", rows, ranks("mean", np.nan, "margin", 0.025)).note
+
+
 def test_holms_correction_counts_only_the_tested_claims():
     statistics = claims.accuracy_gap("", behaviour(0.8, 0.1, 0), behaviour(0.5, 0.1, 1)).statistics
     marginal, null = Finding(1, "a", statistics=statistics, p_for=0.02), Finding(4, "b", statistics=statistics)

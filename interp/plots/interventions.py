@@ -5,7 +5,7 @@ import pandas as pd
 
 from interp.plots.behaviour import UNIT_RANGE, counts, grid_columns, rule_styles
 from interp.plots.figure import Figure
-from interp.plots.panels import GREY, VERMILION, Bars, Plot, Series
+from interp.plots.panels import GREY, SKY, VERMILION, Bars, Plot, Series
 
 
 def dose_response(table: pd.DataFrame) -> Figure:
@@ -68,7 +68,7 @@ def ablation(table: pd.DataFrame) -> Figure:
         x = np.arange(len(target))
         series = [
             Series(name, x, part.margin, colour, part.margin_low, part.margin_high, "none")
-            for name, part, colour in (("baseline", baseline, "#555555"), ("target ablated", target, VERMILION))
+            for name, part, colour in (("baseline", baseline, SKY), ("target ablated", target, VERMILION))
         ]
         if len(controls):
             spread = controls.groupby("rule", sort=False).margin.agg(["mean", "min", "max"])

@@ -115,11 +115,15 @@ def ablation_hurts(name: str, rows: pd.DataFrame, tests: pd.DataFrame) -> Findin
     margins = _paired(rows, rows.margin, "mean")
     change, beyond = (stats.mean(margins.target - margins[other], margins["set"]) for other in ("baseline", "control"))
     note, vetoed = _rank(tests[(tests["mode"] == "mean") & (tests.measure == "margin")], "lowest")
+    changes = _change_by_rule(margins)
+    if helped := [rule for rule, each in changes.items() if each.interval()[0] > 0]:
+        note += f" Ablation helps {' and '.join(helped)}, so these heads also carry a bias between the rules."
     return Finding(
         6,
         name,
         note,
-        statistics={"margin, ablated − baseline": change, "margin, ablated − controls": beyond},
+        statistics={"margin, ablated − baseline": change, "margin, ablated − controls": beyond}
+        | {f"{rule}, ablated − baseline": each for rule, each in changes.items()},
         p_for=all_of(change.p_below(0), beyond.p_below(0)),
         p_against=change.p_above(0),
         vetoed=vetoed,
@@ -136,10 +140,7 @@ def amplification_helps(name: str, rows: pd.DataFrame, tests: pd.DataFrame, scal
     if (wrong := int((right.baseline == 0).sum())) < FEWEST_ERRORS:
         return Finding(7, name, f"Too few forced-choice errors to repair: {wrong}, where {FEWEST_ERRORS} are needed.")
     beyond = stats.mean(right.target - right.control, right["set"])
-    changes = {
-        rule: stats.mean((right.target - right.baseline)[right.rule == rule], right["set"][right.rule == rule])
-        for rule in right.rule.unique()
-    }
+    changes = _change_by_rule(right)
     note, vetoed = _rank(tests[(tests.scale == scale) & (tests.measure == "forced_choice")], "highest")
     note = f"Scale {scale:g}. {note}"
     if harmed := [rule for rule, change in changes.items() if change.interval()[1] < 0]:
@@ -173,6 +174,10 @@ def _paired(rows: pd.DataFrame, values: pd.Series, mode: str, scale: float | Non
     chosen = (rows.condition == "baseline") | ((rows["mode"] == mode) & ((rows.scale == scale) | (scale is None)))
     table = rows.assign(value=values.astype(float))[chosen]
     return table.pivot_table("value", ["trial", "set", "rule"], "condition").reset_index()
+
+
+def _change_by_rule(paired: pd.DataFrame) -> dict[str, stats.Estimate]:
+    return {rule: stats.mean(rows.target - rows.baseline, rows["set"]) for rule, rows in paired.groupby("rule")}
 
 
 def _rank(tests: pd.DataFrame, end: str) -> tuple[str, bool]:
