@@ -118,10 +118,11 @@ def test_a_study_file_declares_pairs_and_a_robustness_grid(tmp_path):
     """)
     result = interp.study(tmp_path / "study.toml", controls=1, out=tmp_path / "out")
     assert result.table.query("claim <= 3").reason.str.contains("picked for its accuracy").all()
+    assert list(result.manifest["models"]) == [name, "transformer-tiny-early"]
     grid = result.tables["robustness_behaviour"]
     assert set(zip(grid.bos, grid.separator, strict=True)) == {(False, "^"), (True, "^")}
     assert list(grid[~grid.bos].margin) == list(result.tables["behaviour"].margin) != list(grid[grid.bos].margin)
-    assert any("separator='-'" in note and "cannot spell" in note for note in result.manifest["notes"])
+    assert any("separator='-'" in note and "not one token" in note for note in result.manifest["notes"])
     page = (tmp_path / "out" / "report.html").read_text()
     assert "&lt;b&gt;$mine$" in page
     assert name not in page

@@ -129,15 +129,16 @@ class Session:
         if options.out:
             runs.check_folder(options.out, self.manifest, options.overwrite)
 
-    def add(self, source: ModelSource) -> str:
+    def add(self, source: ModelSource, called: str | None = None) -> str:
         """Load a model, and return the name that the tables give it."""
         # With a cluster, the workers need the accelerators; this process only builds prompts.
         remote = (self.options.scheduler or self.options.workers) and not isinstance(source, HookedModel)
         model = load(source, device="cpu" if remote else self.options.device)
-        name, copies = model.origin.name, 1
+        name = first = called or model.origin.name
+        copies = 1
         while name in self._models:
             copies += 1
-            name = f"{model.origin.name} ({copies})"
+            name = f"{first} ({copies})"
         self._models[name] = model
         return name
 

@@ -69,7 +69,7 @@ def study(
         plan.models, sources or [reading.sources.get(name, name) for name in plan.models], strict=True
     ):
         try:
-            names[name] = session.add(source)
+            names[name] = session.add(source, name)
         except UnavailableError:
             if not reading.models_are_defaults or (not names and name == plan.models[-1]):
                 raise
