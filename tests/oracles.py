@@ -1,6 +1,7 @@
 """Independent implementations to test against: `transformers`, `dual-attention` and plain hook loops."""
 
 import copy
+import itertools
 
 import torch
 from dual_attention import model_utils, relational_attention
@@ -216,7 +217,7 @@ def identity(tokenizer, shots, seed, separator="^", **options):
     return Sampler(Patterns(["ABA", "ABB"], separator), tokenizer, shots, seed, **options)
 
 
-def assert_text_stays_on_the_page(figure, width):
+def assert_legible(figure, width):
     drawing = figure.matplotlib(width=width)
     FigureCanvasAgg(drawing).draw()
     labels = [label for axes in drawing.axes for label in (axes.title, axes.xaxis.label, axes.yaxis.label)]
@@ -225,3 +226,6 @@ def assert_text_stays_on_the_page(figure, width):
         assert not text.get_text() or (
             drawing.bbox.padded(1).contains(*box.p0) and drawing.bbox.padded(1).contains(*box.p1)
         ), text
+    for axes in drawing.axes:
+        boxes = [label.get_window_extent() for label in axes.get_xticklabels() if label.get_text()]
+        assert all(left.x1 <= right.x0 + 1 for left, right in itertools.pairwise(boxes)), f"ticks overlap in {figure}"

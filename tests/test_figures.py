@@ -145,7 +145,7 @@ def test_tokens_that_look_like_markup_stay_text(gpt2, tmp_path):
 
 
 @pytest.mark.parametrize("width", ["single", "double"])
-def test_no_printed_text_runs_off_the_page(study, cache, width):
+def test_no_printed_text_overlaps_or_runs_off_the_page(study, cache, width):
     maps = [
         interp.relation_map(cache, 0),
         interp.stream_map(cache, 0),
@@ -153,7 +153,7 @@ def test_no_printed_text_runs_off_the_page(study, cache, width):
         interp.attention_map(cache, 0),
     ]
     for figure in (*study[0].figures.values(), *maps):
-        oracles.assert_text_stays_on_the_page(figure, width)
+        oracles.assert_legible(figure, width)
 
 
 def test_a_head_map_shows_the_tables_effects_marks_and_streams(study):

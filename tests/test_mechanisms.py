@@ -244,7 +244,8 @@ def test_a_study_file_names_further_analyses(tmp_path):
         "patching",
     ):
         assert f'id="{name}"' in page
-        oracles.assert_text_stays_on_the_page(reopened.figures[name], "double")
+        for width in ("single", "double"):
+            oracles.assert_legible(reopened.figures[name], width)
     (tmp_path / "study.toml").write_text("analyses = [{name = 'patch', sight = 'q'}]")
     with pytest.raises(InterpError, match=r"no option 'sight'. Did you mean 'site'"):
         interp.study(tmp_path / "study.toml")

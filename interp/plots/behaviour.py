@@ -49,7 +49,7 @@ def outcomes(table: pd.DataFrame) -> Figure:
     table = table[table.shots.isna() | (table.shots == table.groupby("model").shots.transform("max"))]
     styles, panels = rule_styles(table.rule), []
     for model, rows in table.groupby("model", sort=False):
-        title = model if rows.shots.isna().all() else f"{model}, {rows.shots.max():g} shots"
+        title = model if rows.shots.isna().all() else f"{model}, {rows.shots.max():g}-shot"
         series = []
         for row in (row for _, row in rows.iterrows() if row.rule in styles):
             share, low, high = ([row[f"{outcome}{end}"] for outcome in _OUTCOMES] for end in ("", "_low", "_high"))

@@ -116,7 +116,11 @@ def _height(panel: Panel, width: float) -> int:
         return 220
     rows, columns = panel.values.shape
     return int(
-        np.clip(width * rows / columns, 80 if panel.tokens == "xy" else 130, 640 if panel.tokens == "xy" else 400)
+        np.clip(
+            width * rows / columns,
+            80 if panel.tokens == "xy" else 130,
+            640 if panel.tokens == "xy" else min(400, 130 + 15 * rows),
+        )
     )
 
 

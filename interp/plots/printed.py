@@ -50,7 +50,8 @@ def export(drawing: Drawing, kind: str, dpi: int) -> bytes:
 def draw(figure: "Figure", width: str | float, captions: bool) -> Drawing:
     inches = _inches(width)
     # As many columns as fit, and a divisor of the figure's own, which keeps each row's panels together.
-    fitting = max(1, int(inches / (0.7 if figure.shared_axes and figure.columns > 3 else 1.4)))
+    narrowest = 0.7 if figure.shared_axes and figure.columns > 3 else 1.7 if figure.scales else 2.0
+    fitting = max(1, int(inches / narrowest))
     columns = max(count for count in range(1, fitting + 1) if figure.columns % count == 0)
     bars = 0.6 * min(len(figure.scales), columns)
     panel_width = (inches - bars - 0.6) / columns - (0.08 if figure.shared_axes else 0.45 * (columns - 1) / columns)
@@ -127,12 +128,16 @@ def _height(panel: Panel, width: float) -> float:
         return float(np.clip(0.7 * width, 1.05, 1.8))
     rows, columns = panel.values.shape
     return float(
-        np.clip(width * rows / columns, 0.5 if panel.tokens == "xy" else 0.8, 6 if panel.tokens == "xy" else 3)
+        np.clip(
+            width * rows / columns,
+            0.5 if panel.tokens == "xy" else 0.8,
+            6 if panel.tokens == "xy" else min(3, 0.8 + 0.15 * rows),
+        )
     )
 
 
 def _panel(axes: Axes, panel: Panel, width: float) -> None:
-    lines = (textwrap.fill(line, int((width + 0.25) * _CHARACTERS_PER_INCH)) for line in panel.title.split("\n"))
+    lines = (textwrap.fill(line, int((width + 0.05) * _CHARACTERS_PER_INCH)) for line in panel.title.split("\n"))
     axes.set(title="\n".join(lines), xlabel=panel.x_label, ylabel=panel.y_label)
     if isinstance(panel, Heatmap):
         return _heatmap(axes, panel, width)
