@@ -39,6 +39,11 @@ def decode(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
     return "".join(decode(tokenizer, [index]) if index < size else f"<unused {index}>" for index in ids)
 
 
+def is_word(tokenizer: Tokenizer, token: int) -> bool:
+    """Whether the token is letters or digits, and not a separator."""
+    return decode(tokenizer, [token]).strip().isalnum()
+
+
 def bos_id(tokenizer: Tokenizer) -> int:
     if tokenizer.bos_token_id is None:
         raise InterpError("This tokenizer has no beginning-of-sequence token. Run without bos.")

@@ -5,7 +5,7 @@ import pandas as pd
 
 from interp import stats
 from interp.analyses.conditions import Condition, reference, run_conditions
-from interp.analyses.prompts import by_rule, identify
+from interp.analyses.prompts import by_rule, heads_of, identify
 from interp.analyses.result import Tables
 from interp.analyses.session import Subject
 from interp.models.heads import Head, format_heads
@@ -17,12 +17,7 @@ RANDOM_DRAWS = 10
 
 def cumulative_ablation(subject: Subject, sampler: Sampler, prompts: int, stage: str, effects: pd.DataFrame) -> Tables:
     """Mean-ablate, at the stage's positions: its top heads, the lowest of the same layers, and random ones."""
-    ranked = list(
-        map(
-            Head._make,
-            effects.sort_values("effect", ascending=False, kind="stable")[["layer", "head"]].to_numpy().tolist(),
-        )
-    )
+    ranked = list(heads_of(effects.sort_values("effect", ascending=False, kind="stable")))
     rng = np.random.default_rng(subject.options.seed)
     orders = [[ranked[index] for index in rng.permutation(len(ranked))] for _ in range(RANDOM_DRAWS)]
     runs: list[tuple[str, int | None, tuple[Head, ...]]] = []

@@ -14,7 +14,7 @@ from interp.engine import metrics
 from interp.engine.sweep import Engine
 from interp.errors import InterpError
 from interp.models.config import ModelConfig
-from interp.models.heads import all_heads
+from interp.models.heads import Head, all_heads
 from interp.runs import PathLike
 from interp.tasks.files import read_prompts
 from interp.tasks.prompts import POOLED, Prompt
@@ -83,6 +83,10 @@ def identify(prompts: Sequence[Prompt]) -> pd.DataFrame:
 
 def head_columns(cfg: ModelConfig) -> pd.DataFrame:
     return pd.DataFrame([(*head, head.stream(cfg)) for head in all_heads(cfg)], columns=["layer", "head", "stream"])
+
+
+def heads_of(rows: pd.DataFrame) -> tuple[Head, ...]:
+    return tuple(map(Head._make, rows[["layer", "head"]].to_numpy().tolist()))
 
 
 def by_rule(rules: Sequence[str] | pd.Series) -> Iterator[tuple[str, NDArray[np.bool_]]]:

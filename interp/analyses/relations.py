@@ -19,7 +19,7 @@ from interp.engine.sweep import Engine
 from interp.errors import InterpError, NotApplicableError
 from interp.models.sites import Site
 from interp.runs import PathLike
-from interp.text import Ids, decode, encode
+from interp.text import Ids, encode, is_word
 
 _UNDEFINED = 2.0  # outside every measure's range; the engine refuses NaN
 
@@ -72,9 +72,7 @@ def relations(
 
 def _relation_tables(subject: Subject, sequences: list[Ids], sets: stats.Array) -> Tables:
     model, cfg = subject.model, subject.model.cfg
-    words = frozenset(
-        token for token in {t for each in sequences for t in each} if decode(model.tokenizer, [token]).strip().isalnum()
-    )
+    words = frozenset(token for token in {t for each in sequences for t in each} if is_word(model.tokenizer, token))
     measured = subject.rows(partial(_measure, words=words), sequences).double().numpy()
     measured[measured == _UNDEFINED] = np.nan
 
@@ -151,8 +149,8 @@ def _of_layer(relation: Tensor, scores: Tensor, tokens: Ids, words: frozenset[in
     symmetry = (_standardise(forward) * _standardise(relation[:, key, query])).sum(-1)
 
     # Among pairs of words: the chance that a same pair scores above a different one, less the chance of the reverse.
-    is_word = torch.tensor([token in words for token in tokens])
-    both = is_word[query] & is_word[key]
+    among_words = torch.tensor([token in words for token in tokens])
+    both = among_words[query] & among_words[key]
     same = (ids[query] == ids[key])[both]
     ranks = torch.from_numpy(rankdata(forward[:, both].numpy(), axis=-1))
     same_different = 2 * (ranks[:, same].mean(-1) - ranks[:, ~same].mean(-1)) / len(same)

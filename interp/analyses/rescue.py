@@ -14,13 +14,13 @@ from interp.analyses.conditions import reference
 from interp.analyses.controls import matched_controls
 from interp.analyses.prompts import activations, by_rule, predictions, require_some, trials, workload
 from interp.analyses.result import Result, Tables
-from interp.analyses.routing import discover, prompt_arguments
+from interp.analyses.routing import discover, measure_routing, prompt_arguments
 from interp.analyses.session import Models, Subject, run_analysis
 from interp.engine import metrics
 from interp.engine.interventions import Intervention
 from interp.engine.sweep import Engine
 from interp.errors import NotApplicableError, require_count
-from interp.models.heads import Head, HeadNames, format_heads, parse_heads
+from interp.models.heads import Head, HeadNames, all_heads, format_heads, parse_heads
 from interp.runs import PathLike
 from interp.tasks.prompts import Prompt
 
@@ -111,19 +111,12 @@ def _force(engine: Engine, prompts: Sequence[Prompt], head_sets: list[tuple[Head
     return tops
 
 
-def _routing(engine: Engine, prompts: Sequence[Prompt], heads: tuple[Head, ...]) -> Tensor:
-    summed = []
-    for prompt in prompts:  # one at a time, since patterns of different lengths do not stack
-        pattern, tokens = engine.outputs([prompt.tokens], (-1,), _PATTERN)[0, :, 0], torch.tensor(prompt.tokens)
-        attention = sum(pattern[head] for head in map(tuple, heads))
-        summed.append((attention * ((tokens == prompt.correct).float() - (tokens == prompt.wrong).float())).sum())
-    return torch.stack(summed)
-
-
 def _diagnose(
     subject: Subject, rows: pd.DataFrame, errors: list[Prompt], target: tuple[Head, ...], tops: Tensor
 ) -> pd.DataFrame:
-    routing = subject.rows(partial(_routing, heads=target), errors, 0).double().numpy()
+    with subject.progress.part(0):
+        by_head = measure_routing(subject, errors)[0]["routing"]
+    routing = by_head[:, [head in target for head in all_heads(subject.model.cfg)]].sum(1)
     repaired = tops.numpy() == np.array([error.correct for error in errors])
     looked = np.where(routing > 0, "looked too weakly", "looked in the wrong place")
     return rows.assign(summed_routing=routing, diagnosis=np.where(repaired, looked, "sent nothing usable"))

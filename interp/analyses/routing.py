@@ -73,7 +73,7 @@ class Discovery:
 def discover(subject: Subject, prompts: Sequence[Prompt], top: int | None) -> Discovery:
     """The top heads by routing, among those whose routing is significantly above zero."""
     cfg = subject.model.cfg
-    routing = _measure(subject, prompts)[0]["routing"]
+    routing = measure_routing(subject, prompts)[0]["routing"]
     p = stats.familywise_p(routing, [prompt.token_set for prompt in prompts], subject.options.seed, studentised=True)
     strength = routing.mean(0)
     ranked = [index for index in np.argsort(-strength, kind="stable") if p[index] <= stats.ALPHA]
@@ -93,7 +93,7 @@ def routing_tables(subject: Subject, load: Workload, top: int | None) -> tuple[T
             f"in {absent} of {len(prompts)} prompts an answer's token does not occur, so attention to it is zero."
         )
     with subject.progress.part(0.5):
-        per_head, rest, predicted = _measure(subject, prompts)
+        per_head, rest, predicted = measure_routing(subject, prompts)
     with subject.progress.part(0.5):
         found = discover(subject, load.discovery, top)
 
@@ -122,7 +122,7 @@ def routing_tables(subject: Subject, load: Workload, top: int | None) -> tuple[T
     return {name: table.assign(shots=load.shots)[["shots", *table]] for name, table in tables.items()}, found.heads
 
 
-def _measure(
+def measure_routing(
     subject: Subject, prompts: Sequence[Prompt]
 ) -> tuple[dict[str, stats.Array], dict[str, stats.Array], Tensor]:
     """Measures [prompt, head] and [prompt] by name, and the predictions."""

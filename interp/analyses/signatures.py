@@ -77,7 +77,7 @@ def _scores(subject: Subject, sampler: Sampler, prompts: int, at: str) -> Tables
         subject.rows(_prefix_matching, _repeated_sequences(subject, len(test)), 0.1).double().numpy()
     )
     with part(0.6):
-        scores["function_vector"] = _function_vectors(subject, sampler, prompts)
+        scores["function_vector"] = _function_vectors(subject, sampler, test, sampler.prompts(prompts, "discovery"))
     with part(0.2):
         similarity = similarity_table(subject, sampler, min(prompts, TOKEN_SETS), at)
 
@@ -153,9 +153,8 @@ def _prefix_matching(engine: Engine, sequences: Sequence[Ids]) -> Tensor:
     return engine.read(sequences, patterns, tuple(range(length - half, length)), reader)
 
 
-def _function_vectors(subject: Subject, sampler: Sampler, prompts: int) -> stats.Array:
+def _function_vectors(subject: Subject, sampler: Sampler, test: list[Prompt], discovery: list[Prompt]) -> stats.Array:
     """The gain in the answer's probability when a head's mean output under the rule enters a prompt with no rule."""
-    test, discovery = sampler.prompts(prompts), sampler.prompts(prompts, "discovery")
     gains = np.empty((len(test), len(all_heads(subject.model.cfg))))
     for rule in sampler.rules:
         rows = [row for row, prompt in enumerate(test) if prompt.rule == rule]

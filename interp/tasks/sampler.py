@@ -11,7 +11,7 @@ from interp.errors import InterpError, NotApplicableError, require_count
 from interp.tasks.prompts import POOLED, Pair, Prompt
 from interp.tasks.task import Task
 from interp.tasks.vocabulary import Vocabulary
-from interp.text import Ids, Tokenizer, bos_id, decode, encode_with_ends
+from interp.text import Ids, Tokenizer, bos_id, encode_with_ends, is_word
 
 STAGES = {"abstraction": "third_items", "induction": "final", "retrieval": "final"}  # and where each is patched
 SPLITS = ("test", "discovery", "held_out")
@@ -179,7 +179,7 @@ class Sampler:
 
     def _is_word(self, token: int) -> bool:
         if token not in self._words:
-            self._words[token] = decode(self._tokenizer, [token]).strip().isalnum()
+            self._words[token] = is_word(self._tokenizer, token)
         return self._words[token]
 
 

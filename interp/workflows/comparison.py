@@ -6,11 +6,12 @@ from functools import partial
 import pandas as pd
 
 from interp.analyses.pairs import find_pairs, full_swings
+from interp.analyses.prompts import heads_of
 from interp.analyses.routing import default_top
 from interp.analyses.session import Subject
 from interp.engine.patching import joint_effects
 from interp.errors import NotApplicableError
-from interp.models.heads import Head, format_heads
+from interp.models.heads import format_heads
 from interp.tasks.sampler import STAGES
 from interp.workflows.plan import Plan
 
@@ -52,9 +53,7 @@ def joint_patching(pair: Comparison, stage: str, plan: Plan, mediation: pd.DataF
         rows = None if mediation is None else mediation[(mediation.model == subject.name) & (mediation.stage == stage)]
         if rows is None or rows.empty:
             raise NotApplicableError(f"{subject.name} has no mediation for this stage, so its heads cannot be ranked.")
-        strongest[subject.name] = tuple(
-            map(Head._make, rows.nlargest(top, "effect")[["layer", "head"]].to_numpy().tolist())
-        )
+        strongest[subject.name] = heads_of(rows.nlargest(top, "effect"))
 
     shared = None if plan.unfiltered else find_pairs(subjects, stage, plan.shots, plan.pairs, "held_out")
     tables = []

@@ -82,7 +82,7 @@ def study(
     cells = plan.robustness.cells()
     with session.subjects(_REUSE) as subjects:
         for subject in subjects:
-            subject.sampler(plan.shots).prompts(1)  # fail now, and not after the first model's hour
+            subject.sampler(plan.shots)  # fail now, and not after the first model's hour
         share = 1 / (1 + len(cells) + len(plan.analyses))
         with subjects[0].progress.part(share * len(plan.analyses)):  # first, so that a mistake in one shows early
             further = run_further(
@@ -183,7 +183,7 @@ def _run_cell(
     usable = []
     for subject in (each.varied(**cell) for each in subjects):
         try:
-            subject.sampler(plan.shots).prompts(1)
+            subject.sampler(plan.shots)
             usable.append(subject)
         except InterpError as error:
             subject.note(f"left out of this cell of the robustness grid. {error}")
