@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from interp.models.model import HookedModel
     from interp.plots.figure import Figure
     from interp.tasks.task import Task
-    from interp.training.loop import train
+    from interp.training.train import train
     from interp.workflows.study import study
 
 __all__ = [
@@ -98,7 +98,7 @@ _MODULES = {
     "signatures": "analyses.signatures",
     "stream_map": "analyses.maps",
     "study": "workflows.study",
-    "train": "training.loop",
+    "train": "training.train",
 }
 
 

@@ -18,6 +18,10 @@ class NotApplicableError(InterpError):
     """This model or task cannot give this analysis. A study notes that, and goes on."""
 
 
+class DivergedError(InterpError):
+    """Training reached a non-finite loss. A comparison goes on with its other models."""
+
+
 class InterpWarning(UserWarning):
     """The work goes on, but its result needs care."""
 

@@ -1,8 +1,12 @@
 """Saved runs: a folder of tables, with a manifest that says how they were made."""
 
+import errno
+import functools
+import hashlib
 import json
 import os
 import platform
+import shutil
 from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
@@ -16,56 +20,75 @@ from interp.schemas import require_format
 
 FORMAT_VERSION = 1
 MANIFEST = "run.json"
+UNFINISHED = ".unfinished"  # the folder of what a run saves on its way
 PathLike = str | os.PathLike[str]
 _LIBRARIES = ("interp", "torch", "transformers", "transformer-lens", "numpy", "pandas", "scipy")
+_version = functools.cache(version)
 
 
-def new_manifest(command: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def new_manifest(command: str, arguments: Mapping[str, Any], files: Iterable[Path] = ()) -> dict[str, Any]:
+    """`files` are what the run reads. Their checksums tell it from a run on an earlier state of them."""
     return {
         "format_version": FORMAT_VERSION,
         "command": command,
         "arguments": json.loads(json.dumps(arguments, default=_plain)),
+        "inputs": {str(path): checksum(path) for path in files if os.path.isfile(path)},
         "seed": int(arguments["seed"]),
-        "versions": {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
+        "versions": {"python": platform.python_version(), **{name: _version(name) for name in _LIBRARIES}},
     }
 
 
-def check_folder(folder: Path, manifest: Mapping[str, Any], overwrite: bool) -> None:
-    """Before any work is done, make sure that its results can be saved without losing another run's."""
-    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise InterpError(
-            f"Cannot write to {folder}: {nearest} is not a writable folder. Choose another output folder."
-        )
-    earlier = _earlier_manifest(folder)
-    if (
-        earlier is not None
-        and not overwrite
-        and any(earlier.get(key) != manifest[key] for key in ("command", "arguments"))
-    ):
-        raise InterpError(f"{folder} holds a different run. Choose another folder, or pass --overwrite to replace it.")
+def checksum(path: Path) -> str:
+    try:
+        status = path.stat()
+        return _checksum(path.absolute(), status.st_size, status.st_mtime_ns)
+    except OSError as error:
+        raise InterpError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def write_run(
-    folder: Path, manifest: Mapping[str, Any], tables: Mapping[str, pd.DataFrame], others: Iterable[Path] = ()
+    folder: Path,
+    manifest: Mapping[str, Any],
+    tables: Mapping[str, pd.DataFrame],
+    others: Mapping[str, str | bytes | Path] | None = None,
 ) -> None:
-    """Write the tables, drop what is left of an earlier run, and list the files in the manifest."""
-    earlier = _earlier_manifest(folder) or {}
-    written = [write_file(folder / f"{name}.csv", _to_csv(table)) for name, table in tables.items()]
+    """Replace the folder's run. `others` are further files by name: their contents, or a file to copy.
+
+    Everything is written aside first, so a full disk leaves an earlier run whole, and no manifest ever describes
+    another run's tables.
+    """
+    contents = {f"{name}.csv": _to_csv(table) for name, table in tables.items()} | dict(others or {})
     described = {
         name: {"rows": len(table), "columns": {column: _kind(values) for column, values in table.items()}}
         for name, table in tables.items()
     }
-    files = sorted(path.relative_to(folder).as_posix() for path in (*written, *others))
-    for stale in set(earlier.get("files", ())) - set(files):
-        if (folder / stale).resolve().is_relative_to(folder.resolve()):
-            (folder / stale).unlink(missing_ok=True)
-    complete = {**manifest, "files": files, "tables": described}
-    write_file(folder / MANIFEST, json.dumps(complete, indent=2, default=_plain) + "\n")
+    complete = {**manifest, "files": sorted(contents), "tables": described}
+    contents[MANIFEST] = json.dumps(complete, indent=2, default=_plain) + "\n"
+    earlier = read_manifest(folder) or {}
+    aside = folder / ".writing"
+    try:
+        for name, content in contents.items():
+            if isinstance(content, Path):
+                (aside / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(content, aside / name)
+            else:
+                _write(aside / name, content)
+        for stale in (MANIFEST, *earlier.get("files", ())):
+            if (folder / stale).resolve().is_relative_to(folder.resolve()):
+                (folder / stale).unlink(missing_ok=True)
+        for name in contents:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (aside / name).replace(folder / name)
+    except OSError as error:
+        raise write_error(folder, error) from None
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
 
 
 def read_run(folder: Path) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
-    manifest = _earlier_manifest(folder) if folder.is_dir() else None
+    manifest = read_manifest(folder) if folder.is_dir() else None
+    if manifest is None and (folder / UNFINISHED).is_dir():
+        raise InterpError(f"The run in {folder} is unfinished. Wait for it or, if it stopped, run its command again.")
     if manifest is None:
         raise InterpError(f"{folder} is not a saved run: it has no {MANIFEST}. Give the folder that --out named.")
     if "format_version" in manifest:
@@ -80,14 +103,30 @@ def write_file(path: Path, content: str | bytes) -> Path:
     """Replace `path` in one step, so that it is never seen half written."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        _write(partial, content)
         partial.replace(path)
     except OSError as error:
         if partial.is_file():
             partial.unlink()
-        raise InterpError(f"Cannot write {path}: {error.strerror}.") from None
+        raise write_error(path, error) from None
     return path
+
+
+def write_error(path: Path, error: OSError) -> InterpError:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    advice = " Free some space, and run the same command again: it goes on from where it stopped." * full
+    return InterpError(f"Cannot write {path}: {error.strerror}.{advice}")
+
+
+def _write(path: Path, content: str | bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+@functools.lru_cache(maxsize=256)
+def _checksum(path: Path, size: int, changed: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def _kind(values: pd.Series) -> str:
@@ -121,7 +160,7 @@ def _from_csv(path: Path, rows: int, columns: dict[str, str]) -> pd.DataFrame:
     return table.assign(**{name: table[name].str.removeprefix("'") for name in texts})
 
 
-def _earlier_manifest(folder: Path) -> dict[str, Any] | None:
+def read_manifest(folder: Path) -> dict[str, Any] | None:
     try:
         return dict(json.loads((folder / MANIFEST).read_bytes()))
     except FileNotFoundError:
@@ -133,4 +172,6 @@ def _earlier_manifest(folder: Path) -> dict[str, Any] | None:
 def _plain(value: object) -> object:
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
+    if isinstance(value, pd.DataFrame):
+        return f"DataFrame {hashlib.sha256(value.to_csv(index=False).encode()).hexdigest()[:16]}"
     return list(value) if isinstance(value, range) else str(value)

@@ -25,10 +25,10 @@ class Schema(BaseModel):
 
     @classmethod
     def _describe(cls, problem: Mapping[str, Any]) -> str:
-        key = ".".join(map(str, problem["loc"]))
+        key = ".".join(str(part) for part in problem["loc"] if not str(part).startswith("<"))  # <tags> name no key
         if problem["type"] == "extra_forbidden":
             schema = cls.model_json_schema()
-            known = {name for part in (schema, *schema.get("$defs", {}).values()) for name in part["properties"]}
+            known = {name for part in (schema, *schema.get("$defs", {}).values()) for name in part.get("properties", ())}
             return f"Unknown key {key!r}.{suggest(str(problem['loc'][-1]), known)}"
         if problem["type"] == "missing":
             return f"The key {key!r} is missing."

@@ -15,19 +15,23 @@ def encode(tokenizer: Tokenizer, text: str, bos: bool = False) -> Ids:
     return (bos_id(tokenizer), *ids) if bos else ids
 
 
+def encode_all(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
+    return list(_tokenize(tokenizer, list(texts)).input_ids)
+
+
 def encode_with_ends(tokenizer: Tokenizer, text: str) -> tuple[Ids, list[int]]:
     """The ids, and where in the text each token ends."""
     encoded = _tokenize(tokenizer, text, return_offsets_mapping=True)
     return tuple(encoded.input_ids), [end for _, end in encoded.offset_mapping]
 
 
-def _tokenize(tokenizer: Tokenizer, text: str, **options: bool) -> Any:
+def _tokenize(tokenizer: Tokenizer, text: str | list[str], **options: bool) -> Any:
     try:
         return tokenizer(text, add_special_tokens=False, verbose=False, **options)
     except Exception as error:  # `tokenizers` raises the base class for a word outside a closed vocabulary
         known = ", ".join(repr(decode(tokenizer, [index])) for index in range(min(8, len(tokenizer))))
         raise InterpError(
-            f"The model's vocabulary cannot spell {text[:60]!r}. It has {len(tokenizer)} tokens: {known}, ..."
+            f"The model's vocabulary cannot spell {(text if isinstance(text, str) else text[0])[:60]!r}. It has {len(tokenizer)} tokens: {known}, ..."
         ) from error
 
 

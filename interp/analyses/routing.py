@@ -139,7 +139,7 @@ def measure_routing(
 def _read_heads(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
     model = engine.model
     layers = [block.attn for block in model.blocks]
-    sites = [*readout.direct_sites(model), *(attn.hook_pattern for attn in layers)]
+    sites = [*readout.direct_sites(model), *(attn.mixing for attn in layers)]
     longest = max(len(prompt.tokens) for prompt in prompts)
     tokens = torch.tensor(
         [prompt.tokens + (-1,) * (longest - len(prompt.tokens)) for prompt in prompts], device=model.device
@@ -148,7 +148,7 @@ def _read_heads(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
 
     def reader(units: Mapping[Site, Tensor], rows: Tensor) -> Tensor:
         seen = {site: site.from_units(x).squeeze(site.pos_dim or 1) for site, x in units.items()}
-        patterns = torch.stack([seen[attn.hook_pattern] for attn in layers], dim=1)
+        patterns = torch.stack([seen[attn.mixing] for attn in layers], dim=1)
         sources = tokens[rows, None, : patterns.shape[-1]] == answers[rows, :, None]
         columns = list(torch.einsum("blhk,bsk->sblh", patterns, sources.to(patterns.dtype)))
         attribution = readout.attribute(model, seen, *answers[rows].T)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -17,6 +17,7 @@ from interp.analyses.result import Result, Tables, join_tables
 from interp.engine import shards
 from interp.engine.cluster import ClusterExecutor
 from interp.engine.memory import MIB, parse_memory
+from interp.engine.resuming import ResumingExecutor
 from interp.engine.sweep import Engine
 from interp.errors import InterpError, warn
 from interp.models.kernels import cpu_kernel
@@ -27,6 +28,7 @@ from interp.schemas import Schema
 from interp.tasks.choice import choose_task
 from interp.tasks.sampler import Sampler
 from interp.tasks.task import Task
+from interp.workspace import check_folder, occupy
 
 Item = TypeVar("Item")
 Output = TypeVar("Output")
@@ -125,9 +127,13 @@ class Session:
         self.notes: list[str] = []
         self._memory = None if options.memory is None else parse_memory(options.memory)
         self._models: dict[str, HookedModel] = {}
-        self.manifest = runs.new_manifest(command, {**arguments, **options.for_prompts()})
+        self._fingerprints: dict[HookedModel, str] = {}
+        arguments = {**arguments, **options.for_prompts()}
+        named = (value for name, value in arguments.items() if name == "items" or name.endswith("_file"))
+        files = [Path(value) for value in named if isinstance(value, str | os.PathLike)]
+        self.manifest = runs.new_manifest(command, arguments, files)
         if options.out:
-            runs.check_folder(options.out, self.manifest, options.overwrite)
+            check_folder(options.out, self.manifest, options.overwrite)
 
     def add(self, source: ModelSource, called: str | None = None) -> str:
         """Load a model, and return the name that the tables give it."""
@@ -140,31 +146,41 @@ class Session:
             copies += 1
             name = f"{first} ({copies})"
         self._models[name] = model
+        self.manifest["inputs"][name] = self._fingerprints[model] = model.fingerprint()
         return name
 
     @contextmanager
     def subjects(self, reuse: int = _REUSE) -> Iterator[list[Subject]]:
+        """The models, while the output folder is held. Call `save` before leaving."""
         options = self.options
-        executor: shards.Executor = shards.LocalExecutor(self._memory, reuse)
-        if options.scheduler or options.workers:
-            executor = ClusterExecutor(options.scheduler, options.workers, options.device, self._memory, reuse)
-        with closing(executor), closing(Progress(options.progress)) as progress:
+        with ExitStack() as held:
+            workspace = options.out and held.enter_context(occupy(options.out, self.manifest, options.overwrite))
+            executor: shards.Executor = shards.LocalExecutor(self._memory, reuse)
+            if options.scheduler or options.workers:
+                executor = ClusterExecutor(options.scheduler, options.workers, options.device, self._memory, reuse)
+            held.callback(executor.close)
+            if workspace:
+                executor = ResumingExecutor(executor, workspace, self._fingerprints)
+            progress = held.enter_context(closing(Progress(options.progress)))
             yield [
                 Subject(name, model, options, executor, progress, self.notes) for name, model in self._models.items()
             ]
 
-    def result(self, tables: Tables) -> Result:
-        return Result(
+    def save(self, tables: Tables, report: Callable[[Result], str] | None = None) -> Result:
+        result = Result(
             tables,
             {
                 **self.manifest,
-                "models": {name: _describe(model) for name, model in self._models.items()},
+                "models": {name: _describe(model, self._fingerprints[model]) for name, model in self._models.items()},
                 "cpu_kernel": cpu_kernel(),
                 "threads": torch.get_num_threads(),
                 "cluster": self.options.scheduler or self.options.workers,
                 "notes": list(dict.fromkeys(self.notes)),
             },
         )
+        if self.options.out:
+            runs.write_run(self.options.out, result.manifest, tables, {"report.html": report(result)} if report else {})
+        return result
 
 
 def run_analysis(
@@ -183,10 +199,7 @@ def run_analysis(
         for subject in subjects:
             with subject.progress.part(1 / len(subjects), subject.name):
                 tables.append(subject.label(analyse(subject)))
-    result = session.result(join_tables(tables))
-    if session.options.out:
-        runs.write_run(session.options.out, result.manifest, result.tables)
-    return result
+        return session.save(join_tables(tables))
 
 
 def as_sources(model: Models) -> list[ModelSource]:
@@ -211,12 +224,12 @@ def as_list(value: Any) -> list[Any]:
     return [value] if single else list(value)
 
 
-def _describe(model: HookedModel) -> dict[str, Any]:
+def _describe(model: HookedModel, fingerprint: str) -> dict[str, Any]:
     cfg, origin = model.cfg, model.origin
     return {
         "family": origin.family,
         "revision": origin.revision,
-        "fingerprint": model.fingerprint(),
+        "fingerprint": fingerprint,
         "parameters": model.n_parameters,
         "layers": cfg.n_layers,
         "sensory_heads": cfg.sensory.n_heads,

@@ -25,7 +25,7 @@ class CleanRuns:
         self._model, self._keep, self.spare = model, keep, spare
         self._nodes: dict[tuple[int, int], int] = {}  # (parent, token) to node, in order of creation
         self._tables: dict[tuple[int, str], Tensor] = {}
-        self._state_names: list[str] = []
+        self._state_names: dict[int, list[str]] = {}
 
     def run(self, prompts: Sequence[Ids]) -> Tensor:
         """The nodes [prompt, pos] of prompts of one length. They are valid until the next call."""
@@ -53,7 +53,7 @@ class CleanRuns:
     def state(self, layer: int, nodes: Tensor) -> PerPosition | None:
         if not nodes.numel():
             return None
-        return {name: _rows(self._tables[layer, name], nodes) for name in self._state_names}
+        return {name: _rows(self._tables[layer, name], nodes) for name in self._state_names[layer]}
 
     def _insert(self, prompt: Ids) -> list[int]:
         node, nodes = _ROOT, self._nodes
@@ -76,10 +76,11 @@ class CleanRuns:
         positions, all_nodes = self._on_device(position_of), self._on_device(nodes)
         distinct = len(position_of) == nodes.size  # then the new nodes already lie prompt by prompt
 
-        x = self._model.embed_tokens(self._on_device(tokens[prompt_of, position_of])[None], positions)
+        x = self._model.embed(self._on_device(tokens[prompt_of, position_of])[None])
+        x = self._model.add_positions(x, positions)
         for layer, block in enumerate(self._model.blocks):
             queries, state = block.project(x, positions)
-            self._state_names = list(state)
+            self._state_names[layer] = list(state)
             self._store(layer, known, {"residual": x, **state})
             if distinct:
                 queries, state = (

@@ -1,10 +1,11 @@
-"""Running shards on Dask workers."""
+"""Running shards, and other jobs, on Dask workers."""
 
 import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from typing import Any, ClassVar
 
@@ -26,6 +27,7 @@ class _Job:
 
     source: str
     fingerprint: str
+    stack: str
     dtype: torch.dtype
     device: str
     memory: int | None
@@ -33,17 +35,15 @@ class _Job:
     version: str
 
 
-class ClusterExecutor:
+class Cluster:
     """A Dask scheduler at `address`, or a local cluster of `workers` processes."""
 
-    def __init__(self, address: str | None, workers: int | None, device: str, memory: int | None, reuse: int) -> None:
+    def __init__(self, address: str | None, workers: int | None, device: str) -> None:
         try:
             import distributed
         except ImportError:
             raise InterpError("Clusters need Dask. In the project's folder, run: pip install '.[cluster]'") from None
         self._cluster = _local_cluster(workers, device) if workers else None
-        self._settings = device, memory, reuse
-        self._jobs: dict[HookedModel, _Job] = {}
         try:
             self._client = distributed.Client(self._cluster or address, timeout=CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
@@ -56,12 +56,9 @@ class ClusterExecutor:
     def width(self) -> int:
         return max(1, len(self._client.nthreads()))
 
-    def map(
-        self, model: HookedModel, work: Callable[[Engine, Sequence[Item]], Output], shards: Sequence[Sequence[Item]]
-    ) -> Iterator[Output]:
-        job = self._job(model)
-        # Wrapped, so that Dask does not search the prompts for task keys.
-        futures = [self._client.submit(_run, _Shard(job, work, shard), pure=False) for shard in shards]
+    def run(self, jobs: Sequence[Callable[[], Output]]) -> Iterator[Output]:
+        """Each job's result, in order."""
+        futures = [self._client.submit(_call, _Opaque(job), pure=False) for job in jobs]
         try:
             for future in futures:
                 yield self._result(future)
@@ -75,7 +72,7 @@ class ClusterExecutor:
             self._cluster.close()
 
     def _result(self, future: Any) -> Any:
-        """Wait for a shard. If its worker dies, Dask runs it again on another."""
+        """Wait for a job. If its worker dies, Dask runs it again on another."""
         from distributed import KilledWorker
         from distributed.client import FutureCancelledError
 
@@ -89,11 +86,23 @@ class ClusterExecutor:
                     logging.getLogger("interp").warning("The scheduler has no workers. Waiting for one.")
             except KilledWorker:
                 raise InterpError(
-                    "Several workers died on one shard. Give them more memory, or lower --memory."
+                    "Several workers died on one piece of work. Give them more memory, or lower --memory."
                 ) from None
             except FutureCancelledError:
                 raise InterpError("The connection to the Dask scheduler was lost. Start it and run again.") from None
         raise InterpError(f"The scheduler had no workers for {WORKER_SECONDS} s. Start some with `dask worker`.")
+
+
+class ClusterExecutor(Cluster):
+    def __init__(self, address: str | None, workers: int | None, device: str, memory: int | None, reuse: int) -> None:
+        super().__init__(address, workers, device)
+        self._settings = device, memory, reuse
+        self._jobs: dict[HookedModel, _Job] = {}
+
+    def map(
+        self, model: HookedModel, work: Callable[[Engine, Sequence[Item]], Output], shards: Sequence[Sequence[Item]]
+    ) -> Iterator[Output]:
+        return self.run([partial(_run, self._job(model), work, shard) for shard in shards])
 
     def _job(self, model: HookedModel) -> _Job:
         if model.origin.source is None or model.is_hooked:
@@ -103,35 +112,38 @@ class ClusterExecutor:
             )
         if model not in self._jobs:
             self._jobs[model] = _Job(
-                model.origin.source, model.fingerprint(), model.dtype, *self._settings, version("interp")
+                model.origin.source, model.fingerprint(), model.stack, model.dtype, *self._settings, version("interp")
             )
         return self._jobs[model]
 
 
 @dataclass(frozen=True)
-class _Shard:
-    job: _Job
-    work: Callable[..., Any]
-    items: Sequence[Any]
+class _Opaque:
+    """Keeps Dask from searching a job's prompts for task keys."""
+
+    call: Callable[[], Any]
 
 
 class _Worker:
     """What a worker process keeps between shards: each model, loaded once, and one engine."""
 
     lock = threading.Lock()  # torch uses every core already, and an engine serves one batch at a time
-    models: ClassVar[dict[tuple[str, str], HookedModel]] = {}
+    models: ClassVar[dict[tuple[str, str, str], HookedModel]] = {}
     executors: ClassVar[dict[tuple[int | None, int], LocalExecutor]] = {}
 
 
-def _run(shard: _Shard) -> Any:
-    job = shard.job
+def _call(job: _Opaque) -> Any:
     with _Worker.lock:
-        if (job.fingerprint, job.device) not in _Worker.models:
-            _Worker.models[job.fingerprint, job.device] = _load_same(job)
-        if (job.memory, job.reuse) not in _Worker.executors:
-            _Worker.executors = {(job.memory, job.reuse): LocalExecutor(job.memory, job.reuse)}
-        engine = _Worker.executors[job.memory, job.reuse].engine(_Worker.models[job.fingerprint, job.device])
-        return shard.work(engine, shard.items)
+        return job.call()
+
+
+def _run(job: _Job, work: Callable[..., Any], items: Sequence[Any]) -> Any:
+    key = job.fingerprint, job.stack, job.device
+    if key not in _Worker.models:
+        _Worker.models[key] = _load_same(job).within(job.stack)
+    if (job.memory, job.reuse) not in _Worker.executors:
+        _Worker.executors = {(job.memory, job.reuse): LocalExecutor(job.memory, job.reuse)}
+    return work(_Worker.executors[job.memory, job.reuse].engine(_Worker.models[key]), items)
 
 
 def _load_same(job: _Job) -> HookedModel:

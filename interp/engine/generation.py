@@ -41,6 +41,7 @@ def generate(
     if heads is None and scale is not None:
         raise InterpError("A scale has no effect without heads. Name them, such as heads='9.6,9.9'.")
     hooked = load(model)
+    hooked.require_text("Generating")
     tokens = hooked.to_tokens(prompt).cpu()
     length, generator = tokens.shape[1], torch.Generator().manual_seed(seed)
     hooked.require_fit(length + max_new_tokens - 1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +14,10 @@ from interp.engine.paths import Receivers
 from interp.engine.sweep import Engine
 from interp.errors import InterpError, require_choice
 from interp.models.heads import Head, all_heads
+from interp.inputs import AnyPrompt
 from interp.models.loading import ModelSource, load
 from interp.models.model import HookedModel, Tokens
+from interp.models.tokens import as_ids
 from interp.tasks.prompts import Patch, Positions, parse_positions
 from interp.text import Ids
 
@@ -28,42 +31,46 @@ Runner = Callable[[Callable[[Engine, Sequence[Patch]], Tensor], float], Tensor]
 @torch.inference_mode(False)
 def patch_heads(
     model: ModelSource,
-    donor: Tokens,
-    recipient: Tokens,
-    positions: Positions = (-1,),
+    donor: Any,
+    recipient: Any,
+    positions: Positions = "final",
     *,
     target: Tokens | int,
     answer: Tokens | int,
     method: str = "exact",
     memory: int | str | None = None,
+    stack: str | None = None,
 ) -> Tensor:
-    """The change in logit(target) − logit(answer) at the last position, when one head's z comes from the donor.
+    """The change in logit(target) − logit(answer) in the output, when one head's z comes from the donor.
 
     Args:
-        donor, recipient: Token ids, [pair, pos].
-        positions: Where z is patched. Negative indices count from the end.
-        target, answer: Token ids, [pair].
+        donor, recipient: Token ids [pair, pos]; images; or for an encoder-decoder, `(source, target)`.
+        positions: Where z is patched: indices, which count from the end if negative; `all`; or `final`, where the
+            output is read.
+        target, answer: Token ids or classes, [pair].
         method: `exact`; `gradient`, a first-order estimate; or `screen`, that estimate with the heads that are largest
             in absolute mean made exact (a sixth of them, and at least 16).
         memory: A budget for activations, such as `"2GB"`. By default, half of what is free.
+        stack: Of an encoder-decoder: `encoder` (the default), `decoder` or `cross`.
 
     Returns:
         The effects, [pair, layer, head], on the CPU.
     """
     require_choice("method", method, METHODS)
-    hooked = load(model)
-    donors, recipients = hooked.to_tokens(donor), hooked.to_tokens(recipient)
-    if donors.shape != recipients.shape:
-        raise InterpError(
-            f"donor has shape {list(donors.shape)} and recipient {list(recipients.shape)}. Both must be [pair, pos]."
-        )
+    hooked = load(model).within(stack)
+    donors, recipients = hooked.prepare(donor), hooked.prepare(recipient)
+    for given, taking in zip(donors, recipients, strict=True):
+        if given.shape != taking.shape:
+            raise InterpError(
+                f"donor has shape {list(given.shape)} and recipient {list(taking.shape)}. Both must be [pair, pos]."
+            )
     targets, answers = (
-        _one_each(hooked, name, ids, len(donors)) for name, ids in (("target", target), ("answer", answer))
+        _one_each(hooked, name, ids, len(donors[0])) for name, ids in (("target", target), ("answer", answer))
     )
-    patches = list(map(Patch, map(tuple, donors.tolist()), map(tuple, recipients.tolist()), targets, answers))
+    patches = list(map(Patch, hooked.split(donors), hooked.split(recipients), targets, answers))
     engine = Engine(hooked, None if memory is None else parse_memory(memory))
-    effects, _ = head_effects(hooked, parse_positions(positions), method, lambda work, share: work(engine, patches))
-    return effects
+    where = parse_positions(positions, {"final": hooked.read_positions})
+    return head_effects(hooked, where, method, lambda work, share: work(engine, patches))[0]
 
 
 def head_effects(model: HookedModel, positions: Ids | None, method: str, run: Runner) -> tuple[Tensor, list[Head]]:
@@ -103,7 +110,7 @@ def _estimated_effects(engine: Engine, patches: Sequence[Patch], positions: Ids 
     return engine.slopes(recipients, positions, metric, donors).float()
 
 
-def _unpack(engine: Engine, patches: Sequence[Patch]) -> tuple[list[Ids], list[Ids], metrics.Metric]:
+def _unpack(engine: Engine, patches: Sequence[Patch]) -> tuple[list[AnyPrompt], list[AnyPrompt], metrics.Metric]:
     metric = metrics.margin(engine.model, [patch.target for patch in patches], [patch.answer for patch in patches])
     return [patch.donor for patch in patches], [patch.recipient for patch in patches], metric
 
@@ -115,4 +122,8 @@ def _one_each(model: HookedModel, name: str, ids: Tokens | int, n_pairs: int) ->
         raise InterpError(f"{name} must be token ids, one for each pair.") from None
     if len(column) != n_pairs:
         raise InterpError(f"{name} has {len(column)} ids for {n_pairs} pairs. Give one for each pair.")
-    return model.to_tokens(column).flatten().tolist()
+    ids, count = as_ids(column, model.origin.name).flatten().tolist(), model.unembed.out_features
+    for index in (min(ids), max(ids)):
+        if not 0 <= index < count:
+            raise InterpError(f"{name} {index} is out of range: {model.origin.name} has ids 0 to {count - 1}.")
+    return ids

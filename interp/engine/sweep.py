@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from interp.engine.paths import Receivers
 from interp.engine.restart import Restart
 from interp.engine.whole import Whole
 from interp.errors import InterpError
+from interp.inputs import AnyPrompt, shape_of
 from interp.models.layers import at_least_float32
 from interp.models.loading import warn_if_imprecise
 from interp.models.model import HookedModel
@@ -23,7 +25,7 @@ from interp.text import Ids
 
 # Donor prompts, one for each prompt; or activations [prompt, layer, position, unit, width], where any axis but the last
 # may be 1.
-Source = Sequence[Ids] | Tensor | None
+Source = Sequence[AnyPrompt] | Tensor | None
 Reader = Callable[[Mapping[Site, Tensor], Tensor], Tensor]
 
 
@@ -42,9 +44,9 @@ class Engine:
         self._footprint = Footprint.of(model)
         self._halvings = 0
         self._clean: CleanRuns | None = None
-        self._restarts = model.cfg.causal and not model.is_hooked
+        self._restarts = model.reads_text and model.cfg.causal and not model.is_hooked
 
-    def measure(self, prompts: Sequence[Ids], metric: Metric) -> Tensor:
+    def measure(self, prompts: Sequence[AnyPrompt], metric: Metric) -> Tensor:
         """The metric of each clean run."""
 
         def run(rows: list[int]) -> Tensor:
@@ -52,12 +54,12 @@ class Engine:
 
         return self._in_batches(prompts, run)
 
-    def outputs(self, prompts: Sequence[Ids], positions: Ids | None, site: str = Z) -> Tensor:
+    def outputs(self, prompts: Sequence[AnyPrompt], positions: Ids | None, site: str = Z) -> Tensor:
         """A site's activations, [prompt, layer, position, unit, width]."""
         sites = self.model.sites(site)
         return self.read(prompts, sites, positions, lambda seen, _: torch.stack([seen[each] for each in sites], dim=1))
 
-    def read(self, prompts: Sequence[Ids], sites: Sequence[Site], positions: Ids | None, reader: Reader) -> Tensor:
+    def read(self, prompts: Sequence[AnyPrompt], sites: Sequence[Site], positions: Ids | None, reader: Reader) -> Tensor:
         """What `reader` makes of a batch's activations [prompt, position, unit, width] and its prompts' places."""
 
         def run(rows: list[int]) -> Tensor:
@@ -68,7 +70,7 @@ class Engine:
 
     def sweep(
         self,
-        prompts: Sequence[Ids],
+        prompts: Sequence[AnyPrompt],
         interventions: Sequence[Intervention],
         positions: Ids | None,
         metric: Metric,
@@ -108,7 +110,7 @@ class Engine:
         large = _is_large(self.model.sites(site)[0], positions)
         return self._in_batches(prompts, run, every_layer=large, runs_each=2 if donors else 1)
 
-    def slopes(self, prompts: Sequence[Ids], positions: Ids | None, metric: Metric, donors: Sequence[Ids]) -> Tensor:
+    def slopes(self, prompts: Sequence[AnyPrompt], positions: Ids | None, metric: Metric, donors: Sequence[AnyPrompt]) -> Tensor:
         """The first-order estimate of the effect of patching each head, [prompt, layer, head]."""
 
         def run(rows: list[int]) -> Tensor:
@@ -127,25 +129,24 @@ class Engine:
         if isinstance(source, Tensor):
             values = (source if len(source) == 1 else source[rows]).to(self.model.device, self.model.dtype)
             return {layer: values[:, None, layer % values.shape[1]] for layer in layers}
-        every_site, groups = self.model.sites(site), _by_length(source, rows)
+        every_site, groups = self.model.sites(site), _by_shape(source, rows)
         sites = [every_site[layer] for layer in layers]
         seen = [
-            self._batch(source, group).read(sites, resolve_positions(positions, length))
-            for length, group in groups.items()
+            self._batch(source, group).read(sites, resolve_positions(positions, len(source[group[0]])))
+            for group in groups
         ]
-        return {
-            each.layer(): _in_order([part[each] for part in seen], list(groups.values()))[:, None] for each in sites
-        }
+        return {each.layer(): _in_order([part[each] for part in seen], groups)[:, None] for each in sites}
 
-    def _batch(self, prompts: Sequence[Ids], rows: list[int]) -> Restart | Whole:
+    def _batch(self, prompts: Sequence[AnyPrompt], rows: list[int]) -> Restart | Whole:
         chosen = [prompts[row] for row in rows]
         if not self._restarts:
             return Whole(self.model, chosen)
-        n_tokens = len(chosen) * len(chosen[0])
+        ids, n_tokens = cast(list[Ids], chosen), len(chosen) * len(chosen[0])
+        self.model.require_fit(len(ids[0]), min(map(min, ids)), max(map(max, ids)))
         if self._clean is None or self._clean.spare < n_tokens:
             keep = self._footprint.kept_tokens(self._reuse) >> self._halvings
             self._clean = CleanRuns(self.model, keep, spare=max(n_tokens, self._rows(1)))
-        return Restart(self.model, self._clean, chosen)
+        return Restart(self.model, self._clean, ids)
 
     def _rows(self, length: int, every_layer: bool = False) -> int:
         return max(1, self._footprint.rows(self.budget - self._reuse, length, every_layer) >> self._halvings)
@@ -156,12 +157,11 @@ class Engine:
     @torch.inference_mode(False)
     @torch.no_grad()
     def _in_batches(
-        self, prompts: Sequence[Ids], run: Callable[[list[int]], Tensor], every_layer: bool = False, runs_each: int = 1
+        self, prompts: Sequence[AnyPrompt], run: Callable[[list[int]], Tensor], every_layer: bool = False, runs_each: int = 1
     ) -> Tensor:
         groups, results = [], []
-        for length, rows in _by_length(prompts, range(len(prompts))).items():
-            tokens = [token for row in rows for token in prompts[row]]
-            self.model.require_fit(length, min(tokens), max(tokens))
+        for rows in _by_shape(prompts, range(len(prompts))):
+            length = len(prompts[rows[0]])
             waiting = deque(_even_parts(rows, max(1, self._rows(length, every_layer) // (length * runs_each))))
             while waiting:
                 try:
@@ -195,11 +195,11 @@ def _is_large(site: Site, positions: Ids | None) -> bool:
     return positions != (-1,) and not str(site.name).endswith(Z)
 
 
-def _by_length(prompts: Sequence[Ids], rows: Sequence[int]) -> dict[int, list[int]]:
+def _by_shape(prompts: Sequence[AnyPrompt], rows: Sequence[int]) -> list[list[int]]:
     groups = defaultdict(list)
     for row in rows:
-        groups[len(prompts[row])].append(row)
-    return groups
+        groups[shape_of(prompts[row])].append(row)
+    return list(groups.values())
 
 
 def _in_order(parts: list[Tensor], groups: list[list[int]]) -> Tensor:

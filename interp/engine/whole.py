@@ -1,6 +1,7 @@
 """The general way to run variants: whole sequences through the whole model.
 
-It serves where restarting would be wrong: while a user's hooks are attached, and in a model that is not causal.
+It serves where restarting would be wrong: while a user's hooks are attached, and where attention is not causal, so
+that prompts share no prefix.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,21 +11,21 @@ import torch
 from torch import Tensor
 
 from interp.engine.interventions import Edits, Sources, Z, blend
+from interp.inputs import AnyPrompt
 from interp.models.model import HookedModel
 from interp.models.sites import NO_EDITS, Recorder, Site, Tap
-from interp.text import Ids
 
 
 class Whole:
     """One batch of prompts of one length, with the methods of `Restart`."""
 
-    def __init__(self, model: HookedModel, prompts: Sequence[Ids]) -> None:
+    def __init__(self, model: HookedModel, prompts: Sequence[AnyPrompt]) -> None:
         self._model = model
-        self._tokens = torch.tensor(prompts, device=model.device)
+        self._inputs = model.join(prompts)
         self.length = len(prompts[0])
 
     def final(self, tap: Tap = NO_EDITS) -> Tensor:
-        return self._model.residual(self._tokens, tap)[:, -1].clone()
+        return self._model.final(self._inputs, tap)
 
     def read(self, sites: Sequence[Site], positions: list[int]) -> dict[Site, Tensor]:
         recorder = Recorder(sites, self._index(positions))
@@ -42,7 +43,7 @@ class Whole:
         self, edits: Edits, positions: list[int], sources: Sources, receivers: Sequence[Site]
     ) -> tuple[Tensor, dict[Site, Tensor]]:
         edited, outputs = self._index(positions), self._model.sites(Z)
-        clean = self.read(outputs, list(range(self._tokens.shape[1])))
+        clean = self.read(outputs, list(range(self.length)))
         finals, received = [], []
         for variant in range(len(edits.first_layers)):
             tap, recorder = (
@@ -61,7 +62,7 @@ class Whole:
         """The derivative of `metric` as each head's z moves toward its source, [prompt, layer, head]."""
         assert sources is not None
         edited, outputs = self._index(positions), self._model.sites(Z)
-        masks = sources[0].new_zeros(len(self._tokens), len(outputs), 1, self._model.n_units(Z), 1).requires_grad_()
+        masks = sources[0].new_zeros(len(self._inputs[0]), len(outputs), 1, self._model.n_units(Z), 1).requires_grad_()
 
         def edit(layer: int, z: Tensor) -> Tensor:
             return z.index_copy(1, edited, blend(z[:, edited], sources[layer][:, 0], masks[:, layer]))

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from interp.models.config import ModelConfig
+from interp.models.graph_filter import GraphFilter
 from interp.models.kernels import ACTIVATIONS
 from interp.models.keys import Keys, fused_attention
 from interp.models.layers import Rotary
-from interp.models.sites import AXES, Site, Tap
+from interp.models.roles import RoleFillerStream, bind, unbind
+from interp.models.sites import AXES, NO_EDITS, Site, Tap
 from interp.models.streams import Relations, Stream
 
 # Tensors of shape [batch, pos, ...]. The engine slices and stores them without looking inside.
@@ -27,30 +29,51 @@ class Attention(nn.Module):
     def __init__(self, cfg: ModelConfig, layer: int) -> None:
         super().__init__()
         self.cfg = cfg
-        self.scale = (cfg.d_head**-0.5 if cfg.scale_by_width else 1.0) / (layer + 1 if cfg.scale_by_depth else 1)
-        self.sensory = Stream(cfg, cfg.sensory) if cfg.sensory.n_heads else None
+        self.scale = _score_scale(cfg) / (layer + 1 if cfg.scale_by_depth else 1)
+        self.sensory = Stream(cfg, cfg.sensory) if cfg.sensory.n_heads and not cfg.role_filler else None
+        if cfg.role_filler:
+            self.sensory = RoleFillerStream(cfg)
         self.relational = Stream(cfg, cfg.relational) if cfg.relational.n_heads else None
         self.relations = Relations(cfg) if cfg.n_relations else None
+        self.filter = None
+        if cfg.graph_filter and (cfg.graph_filter.layers == "all" or layer % 2 == 0):
+            self.filter = GraphFilter(cfg.graph_filter, cfg.n_heads)
         self.rotary = Rotary(cfg) if cfg.positions == "rotary" else None
         self.streams = [stream for stream in (self.sensory, self.relational) if stream]
         if cfg.share_attention:
             sensory, relational = self.streams
             sensory.q, sensory.k, sensory.key_dim = relational.q, relational.k, relational.key_dim
 
+        self.hook_role_match = Site(AXES["hook_role_match"]) if cfg.role_filler else None
+        self.hook_role_target = Site(AXES["hook_role_target"]) if cfg.role_filler else None
+        self.hook_role_output = Site(AXES["hook_role_output"]) if cfg.role_filler else None
         self.hook_q = Site(AXES["hook_q"])
         self.hook_k = Site(AXES["hook_k"])
         self.hook_v = Site(AXES["hook_v"])
         self.hook_attn_scores = Site(AXES["hook_attn_scores"])
         self.hook_pattern = Site(AXES["hook_pattern"])
+        self.hook_filter = Site(AXES["hook_filter"]) if cfg.graph_filter else None
         self.hook_relations = Site(AXES["hook_relations"]) if cfg.n_relations else None
         self.hook_z_relation = Site(AXES["hook_z_relation"]) if cfg.splits_relations else None
         self.hook_z_symbol = Site(AXES["hook_z_symbol"]) if cfg.splits_relations else None
+        self.hook_filler = Site(AXES["hook_filler"]) if cfg.role_filler else None
         self.hook_z = Site(AXES["hook_z"])
+
+    @property
+    def mixing(self) -> Site:
+        """The site of the weights that multiply the values."""
+        return self.hook_filter or self.hook_pattern
 
     def queries(self, x: Tensor, positions: Tensor, tap: Tap) -> PerPosition:
         """What each position asks."""
-        q = tap(self.hook_q, _join_heads([stream.queries(x) for stream in self.streams]))
-        queries = {"q": self._encode_positions(q, positions)}
+        queries, stream = {}, self.sensory
+        if isinstance(stream, RoleFillerStream):
+            sites = self.hook_role_match, self.hook_role_target, self.hook_role_output
+            match, queries["target"], queries["output"] = map(stream.role, map(tap, sites, stream.choices(x)))
+            q = bind(match, stream.fillers(x))
+        else:
+            q = _join_heads([stream.queries(x) for stream in self.streams])
+        queries["q"] = self._encode_positions(tap(self.hook_q, q), positions)
         if self.relations:
             queries["relation"] = self.relations.queries(x)
         return queries
@@ -69,12 +92,22 @@ class Attention(nn.Module):
 
     def attend(self, queries: PerPosition, state: dict[str, Keys], pair_values: PairValues | None, tap: Tap) -> Tensor:
         """Each head's output z. The queries are those of the last positions in `state`."""
-        exposed = any(tap.wants(site) for site in (self.hook_attn_scores, self.hook_pattern, self.hook_relations))
+        z = self._filtered(queries, state, tap) if self.filter else self._mix(queries, state, pair_values, tap)
+        if self.hook_filler:
+            z = bind(queries["output"], tap(self.hook_filler, unbind(z, queries["target"])))
+        return tap(self.hook_z, z)
+
+    def _exposed(self, tap: Tap) -> bool:
+        """Whether a whole query-by-key tensor is wanted."""
+        return any(map(tap.wants, (self.hook_attn_scores, self.hook_pattern, self.hook_filter, self.hook_relations)))
+
+    def _mix(self, queries: PerPosition, state: dict[str, Keys], pair_values: PairValues | None, tap: Tap) -> Tensor:
+        exposed = self._exposed(tap)
         n_fused = 0 if exposed or state["k"].past is not None else self.cfg.sensory.n_heads
         outputs = []
         if n_fused:
             q, k, v = (part[:, :, :n_fused] for part in (queries["q"], state["k"].own, state["v"].own))
-            outputs.append(fused_attention(q, k, v, self.scale))
+            outputs.append(fused_attention(q, k, v, self.scale, self.cfg.masked))
         if n_fused < self.cfg.n_heads:
             queries = {**queries, "q": queries["q"][:, :, n_fused:]}
             state = {**state, "k": state["k"].heads_from(n_fused), "v": state["v"].heads_from(n_fused)}
@@ -86,7 +119,30 @@ class Attention(nn.Module):
                 outputs += [mixed[:, :, :n_sensory], relation_term + symbol_term]
             else:
                 outputs.append(mixed)
-        return tap(self.hook_z, _join_heads(outputs))
+        return _join_heads(outputs)
+
+    def _filtered(self, queries: PerPosition, state: dict[str, Keys], tap: Tap) -> Tensor:
+        """`H·V`, as `A·(A·V)` unless `H` is wanted. The second step needs `A·V` at the earlier positions too."""
+        assert self.filter is not None
+        keys, values, n_queries = state["k"], state["v"], queries["q"].shape[1]
+        first = len(keys) - n_queries
+        pattern = self._pattern(queries["q"], keys, first, tap) if self._exposed(tap) else None
+        if pattern is not None and tap.wants(self.hook_filter):
+            earlier = self._pattern(state["q"].joined()[:, :first], keys, 0, NO_EDITS) if first else pattern[:, :, :0]
+            return values.mix(tap(self.hook_filter, self.filter.matrix(pattern, earlier)))
+
+        def mix(q: Tensor, keys: Keys, values: Keys) -> Tensor:
+            return self._mix({"q": q}, {"k": keys, "v": values}, None, NO_EDITS)
+
+        def smooth(values: Keys) -> Tensor:
+            return mix(queries["q"], keys, values) if pattern is None else values.mix(pattern)
+
+        own = once = smooth(values)
+        if first > keys.n_past:
+            own = torch.cat([mix(state["q"].first(first).own, keys.first(first), values.first(first)), once], dim=1)
+        q, k, v = (state[name].past for name in "qkv")
+        past = None if q is None or k is None or v is None else mix(q, Keys(k), Keys(v))  # once for all variants
+        return self.filter(values.own[:, -n_queries:], once, smooth(Keys(own, past)))
 
     def write(self, z: Tensor) -> Tensor:
         """The heads' joint output to the residual stream."""
@@ -139,8 +195,7 @@ class Attention(nn.Module):
         q = queries["q"]
         key_positions = torch.arange(len(state["k"]), device=q.device)
         query_positions = key_positions[first : first + q.shape[1]]
-        scores = tap(self.hook_attn_scores, state["k"].dot(q * self.scale))
-        pattern = tap(self.hook_pattern, self._normalise(scores, key_positions > query_positions[:, None]))
+        pattern = tap(self.hook_filter, self._pattern(q, state["k"], first, tap))  # with no filter here, H is A
         n_sensory = q.shape[2] - self.cfg.relational.n_heads
 
         attended: tuple[Tensor, ...] = ()
@@ -164,6 +219,11 @@ class Attention(nn.Module):
             mixed = mixed + F.pad(relative, (0, 0, n_sensory, 0))
         return mixed, *attended
 
+    def _pattern(self, q: Tensor, keys: Keys, first: int, tap: Tap) -> Tensor:
+        scores = tap(self.hook_attn_scores, keys.dot(q * self.scale))
+        hidden = torch.full(scores.shape[-2:], self.cfg.masked, device=q.device).triu(first + 1)
+        return tap(self.hook_pattern, self._normalise(scores, hidden))
+
     def _normalise(self, scores: Tensor, future: Tensor) -> Tensor:
         pattern = scores.masked_fill(future, -torch.inf).softmax(-1)
         stream = self.cfg.relational
@@ -171,6 +231,12 @@ class Attention(nn.Module):
             return pattern
         relational = ACTIVATIONS[stream.score_activation](scores[:, -stream.n_heads :]).masked_fill(future, 0)
         return torch.cat([pattern[:, : -stream.n_heads], relational], dim=1)
+
+
+def _score_scale(cfg: ModelConfig) -> float:
+    if cfg.role_filler:
+        return 1 / (cfg.role_filler.temperature or (cfg.d_head // cfg.role_filler.roles) ** 0.5)
+    return cfg.d_head**-0.5 if cfg.scale_by_width else 1.0
 
 
 def _join_heads(parts: list[Tensor]) -> Tensor:

@@ -1,20 +1,23 @@
 """The description of a model. Every family is one of these, plus a map of its weights."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from interp import limits
 from interp.schemas import Schema
 
 Activation = Literal["identity", "relu", "gelu", "gelu_exact", "silu", "sigmoid", "tanh", "softmax"]
+Width = Annotated[int, Field(gt=0, le=limits.WIDTH)]
+VocabularySize = Annotated[int, Field(gt=0, le=limits.VOCABULARY)]
 
 
 class StreamConfig(Schema):
     """One stream of a layer's heads."""
 
-    n_heads: NonNegativeInt = 0
+    n_heads: int = Field(0, ge=0, le=limits.HEADS)
     n_kv_heads: PositiveInt | None = None
-    key_dim: PositiveInt | None = None
+    key_dim: Width | None = None
     query_bias: bool = False
     kv_bias: bool = False
     out_bias: bool = False
@@ -36,11 +39,23 @@ class RelationalConfig(StreamConfig):
 
 class SymbolConfig(Schema):
     kind: Literal["symbolic_attention", "positional_symbols", "position_relative"] = "symbolic_attention"
-    size: PositiveInt  # symbols in the library, positions, or the largest offset, by kind
+    size: int = Field(gt=0, le=limits.CONTEXT)  # symbols in the library, positions, or the largest offset, by kind
     n_heads: PositiveInt = 1
     scale: float | None = None
     trainable: bool = True
     shared: Literal["retriever", "library", "nothing"] = "retriever"
+
+
+class GraphFilterConfig(Schema):
+    order: int = Field(3, ge=2)  # K
+    layers: Literal["all", "even"] = "all"  # counted from 0
+    learned: Literal["all", "wK"] = "all"
+
+
+class RoleFillerConfig(Schema):
+    roles: PositiveInt = 2
+    learned: bool = False
+    temperature: PositiveFloat | None = None  # by default, the square root of the filler's width
 
 
 class RotaryConfig(Schema):
@@ -50,20 +65,41 @@ class RotaryConfig(Schema):
     gain: PositiveFloat = 1.0
 
 
+class ImageConfig(Schema):
+    channels: Width = 3
+    height: Width
+    width: Width
+    patch_height: Width
+    patch_width: Width
+    pool: Literal["cls", "mean"] = "cls"
+
+    @property
+    def n_patches(self) -> int:
+        return (self.height // self.patch_height) * (self.width // self.patch_width)
+
+    @model_validator(mode="after")
+    def _patches_tile(self) -> Self:
+        if self.height % self.patch_height or self.width % self.patch_width:
+            raise ValueError(f"Patches of {self.patch_height}×{self.patch_width} do not tile {self.height}×{self.width}")
+        return self
+
+
 class ModelConfig(Schema):
-    d_vocab: PositiveInt
-    d_model: PositiveInt
-    d_mlp: PositiveInt
-    n_layers: PositiveInt
-    n_ctx: PositiveInt
-    head_width: PositiveInt | None = None  # by default, the heads divide d_model
+    d_vocab: VocabularySize  # for images, the classes
+    d_model: Width
+    d_mlp: Width
+    n_layers: int = Field(gt=0, le=limits.LAYERS)
+    n_ctx: int = Field(gt=0, le=limits.CONTEXT)
+    head_width: Width | None = None  # by default, the heads divide d_model
     sensory: StreamConfig = StreamConfig()
     relational: RelationalConfig = RelationalConfig()
     symbols: SymbolConfig | None = None
+    graph_filter: GraphFilterConfig | None = None
+    role_filler: RoleFillerConfig | None = None
     share_attention: bool = False
     scale_by_width: bool = True
     scale_by_depth: bool = False
-    positions: Literal["learned", "rotary"] = "learned"
+    positions: Literal["learned", "rotary", "sinusoidal"] = "learned"
     rotary: RotaryConfig | None = None  # by default, adjacent pairs with base 10000, as in a DAT
     activation: Activation = "gelu"
     gated_mlp: bool = False
@@ -73,6 +109,14 @@ class ModelConfig(Schema):
     parallel: bool = False  # the MLP reads the block's input, beside attention
     eps: PositiveFloat = 1e-5
     tie_embeddings: bool = True
+    masked: bool = True  # attention sees no later position
+    final_norm: bool = True
+    unembed_bias: bool = False
+    image: ImageConfig | None = None
+    encoder: "ModelConfig | None" = None  # with one, the rest describes the decoder
+    cross: StreamConfig | None = None
+    d_input: Width | None = None  # a stack of an encoder-decoder may read vectors in place of ids
+    d_out: VocabularySize | None = None  # by default, d_vocab
     device: str = Field("cpu", exclude=True)  # TransformerLens's helpers look for it here
 
     @property
@@ -105,14 +149,34 @@ class ModelConfig(Schema):
 
     @property
     def causal(self) -> bool:
-        """A softmax over relations normalises over future keys too, so later tokens reach earlier ones."""
-        return not (self.n_relations and self.relational.relation_activation == "softmax")
+        """Whether no later token reaches an earlier one. A softmax over relations normalises over future keys too."""
+        return self.masked and not (self.n_relations and self.relational.relation_activation == "softmax")
 
     @property
     def max_length(self) -> int:
         if self.symbols and self.symbols.kind == "positional_symbols":
             return min(self.n_ctx, self.symbols.size)
         return self.n_ctx
+
+    def of_cross_attention(self) -> "ModelConfig":
+        sizes = {name: getattr(self, name) for name in ("d_vocab", "d_model", "d_mlp", "n_layers", "n_ctx")}
+        return ModelConfig(**sizes, sensory=self.cross or StreamConfig(), masked=False)
+
+    @model_validator(mode="after")
+    def _form_is_whole(self) -> Self:
+        if (self.encoder is None) != (self.cross is None) or (self.encoder and (self.image or self.parallel)):
+            raise ValueError("An encoder and cross-attention go together, without images or parallel blocks")
+        if self.encoder and (self.encoder.d_model != self.d_model or self.encoder.encoder or self.encoder.image):
+            raise ValueError("The encoder must be one stack, as wide as the decoder")
+        if self.cross and (not self.cross.n_heads or self.d_model % self.cross.n_heads):
+            raise ValueError(f"A width of {self.d_model} cannot be divided among {self.cross.n_heads} cross heads")
+        if self.tie_embeddings and (self.image or self.encoder or self.d_input or self.d_out):
+            raise ValueError("Only a language model can have tie_embeddings")
+        if self.image and self.max_length <= self.image.n_patches:
+            raise ValueError(f"{self.image.n_patches} patches and a class token need more than {self.max_length} positions")
+        if self.positions == "sinusoidal" and self.d_model % 2:
+            raise ValueError("Sinusoidal positions need an even width")
+        return self
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
@@ -137,6 +201,10 @@ class ModelConfig(Schema):
             raise ValueError("disrca has one relation a head")
         if self.share_attention and sensory.n_heads != relational.n_heads:
             raise ValueError("Streams that share queries and keys need the same number of heads")
+        if sum(map(bool, (relational.n_heads, self.graph_filter, self.role_filler))) > 1:
+            raise ValueError("Choose one of relational heads, graph_filter and role_filler")
+        if self.role_filler and (self.d_head % self.role_filler.roles or sensory.key_dim not in (None, self.d_head)):
+            raise ValueError(f"{self.role_filler.roles} roles must divide keys and heads of width {self.d_head}")
         key_dims = {stream.key_dim or self.d_head for stream in (sensory, relational) if stream.n_heads}
         if self.positions == "rotary" and (key_dims != {self.d_head} or self.d_head % 2):
             raise ValueError("Rotary positions need keys as wide as the heads, and an even width")

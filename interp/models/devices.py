@@ -3,6 +3,7 @@
 import torch
 
 from interp.errors import InterpError, first_line, warn
+from interp.models.config import ModelConfig
 from interp.models.model import HookedModel
 
 _TOLERANCE = 0.01  # of the logits' spread: far above float32 rounding, far below a broken kernel
@@ -42,11 +43,11 @@ def place(model: HookedModel, device: str | torch.device) -> HookedModel:
 
 
 def _disagreement(model: HookedModel, device: torch.device) -> str | None:
-    cfg = model.cfg
-    tokens = torch.randint(cfg.d_vocab, (2, min(16, cfg.max_length)), generator=torch.Generator().manual_seed(0))
-    expected = model(tokens).float()
+    cfg, generator = model.whole_cfg, torch.Generator().manual_seed(0)
+    inputs = [_sample(stack, generator) for stack in (cfg.encoder, cfg) if stack]
+    expected = model(*inputs).float()
     try:
-        found = _logits_on(device, model, tokens)
+        found = _logits_on(device, model, inputs)
     except RuntimeError as error:
         return first_line(error)
     error_size = float((found - expected).abs().max())
@@ -54,5 +55,14 @@ def _disagreement(model: HookedModel, device: torch.device) -> str | None:
     return None if error_size <= allowed else f"its logits differ from the CPU's by {error_size:.3g}"
 
 
-def _logits_on(device: torch.device, model: HookedModel, tokens: torch.Tensor) -> torch.Tensor:
-    return model.to(device)(tokens).float().cpu()
+def _sample(cfg: ModelConfig, generator: torch.Generator) -> torch.Tensor:
+    if cfg.image:
+        return torch.rand(2, cfg.image.channels, cfg.image.height, cfg.image.width, generator=generator)
+    shape = 2, min(16, cfg.max_length)
+    if cfg.d_input:
+        return torch.randn(*shape, cfg.d_input, generator=generator)
+    return torch.randint(cfg.d_vocab, shape, generator=generator)
+
+
+def _logits_on(device: torch.device, model: HookedModel, inputs: list[torch.Tensor]) -> torch.Tensor:
+    return model.to(device)(*inputs).float().cpu()

@@ -28,7 +28,7 @@ class StrictRootModule(HookedRootModule):
         matched = list(filter(names, self.hook_dict)) if callable(names) else names
         matched = [matched] if isinstance(matched, str) else list(matched)
         if not matched:
-            first = ", ".join(name for name in self.hook_dict if name.startswith("blocks.0."))
+            first = ", ".join(name for name in self.hook_dict if "blocks.0." in name)
             raise InterpError(f"The filter matched no hook. The hooks of layer 0 are {first}.")
         for name in matched:
             if name not in self.hook_dict:

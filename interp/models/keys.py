@@ -25,7 +25,7 @@ class Keys:
     def of(cls, own: Tensor, past: Tensor | None) -> "Keys":
         if past is not None and past.shape[1] <= own.shape[1]:
             # A short past is cheaper to copy than to keep apart, and then the fused kernel applies.
-            return cls(torch.cat([past.repeat_interleave(len(own) // len(past), dim=0), own], dim=1))
+            return cls(cls(own, past).joined())
         return cls(own, past)
 
     @property
@@ -40,6 +40,12 @@ class Keys:
 
     def first(self, length: int) -> "Keys":
         return Keys(self.own[:, : length - self.n_past], self.past)
+
+    def joined(self) -> Tensor:
+        """One tensor, with the past copied for each variant."""
+        if self.past is None:
+            return self.own
+        return torch.cat([self.past.repeat_interleave(len(self.own) // len(self.past), dim=0), self.own], dim=1)
 
     def heads_from(self, head: int) -> "Keys":
         return self.map(lambda part: part[:, :, head:])
@@ -70,12 +76,13 @@ class Keys:
         return (own.unflatten(0, earlier.shape[:2]) + past).flatten(0, 1)
 
 
-def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-    """Causal attention of the last positions over all of them, with no pattern kept. All are [batch, pos, head, _]."""
+def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float, masked: bool) -> Tensor:
+    """Attention of the last positions over all of them, with no pattern kept. All are [batch, pos, head, _]."""
     n_queries, n_keys = queries.shape[1], keys.shape[1]
     mask = None
-    if 1 < n_queries < n_keys:
+    if masked and 1 < n_queries < n_keys:
         mask = torch.ones(n_queries, n_keys, dtype=torch.bool, device=keys.device).tril(n_keys - n_queries)
     q, k, v = (part.transpose(1, 2) for part in (queries, keys, values))
-    mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=n_queries == n_keys, scale=scale)
+    square = masked and n_queries == n_keys
+    mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=square, scale=scale)
     return mixed.transpose(1, 2)

@@ -1,5 +1,7 @@
 """The parts of a block that treat each position alone."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -74,6 +76,13 @@ class Rotary(nn.Module):
             return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(x.dtype)
         pairs = torch.view_as_complex(wide.contiguous().unflatten(-1, (-1, 2)))
         return torch.view_as_real(pairs * torch.complex(cos, sin)).flatten(-2).to(x.dtype)
+
+
+def sinusoids(positions: Tensor, width: int) -> Tensor:
+    """The original Transformer's position encoding, [pos, width]."""
+    rates = torch.exp(torch.arange(0, width, 2, device=positions.device) * (-math.log(10000) / width))
+    angles = positions[:, None] * rates
+    return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(-2)
 
 
 def at_least_float32(x: Tensor) -> Tensor:

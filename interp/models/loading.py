@@ -14,7 +14,7 @@ from interp.errors import InterpError, UnavailableError, first_line, suggest, wa
 from interp.models import hub
 from interp.models.checkpoint import Checkpoint, read_folder, read_json, read_training_file
 from interp.models.devices import parse_device, place
-from interp.models.families import dual_attention, dual_attention_live, gpt2, llama, native, neox, transformers_common
+from interp.models.families import dual_attention, dual_attention_forms, dual_attention_live, gpt2, llama, native, neox, transformers_common
 from interp.models.model import HookedModel
 from interp.models.origin import Origin
 from interp.models.tokenizer import find_tokenizer, named_tokenizer
@@ -23,11 +23,11 @@ from interp.text import Tokenizer
 
 ModelSource = str | os.PathLike[str] | nn.Module
 
-FAMILIES = (native, gpt2, llama, neox, dual_attention)
+FAMILIES = (native, gpt2, llama, neox, dual_attention, dual_attention_forms)
 BUNDLED = Path(__file__).parent / "bundled"
 _SUPPORTED = (
-    "Supported: GPT-2, Llama, Qwen2, GPT-NeoX, dual-attention's DualAttnTransformerLM and TransformerLM, "
-    "and `interp train` folders."
+    "Supported: GPT-2, Llama, Qwen2, GPT-NeoX, dual-attention's language, vision and sequence-to-sequence models, "
+    "and folders that interp saved."
 )
 
 
@@ -121,7 +121,8 @@ def _family(config: dict[str, Any], name: str) -> ModuleType:
 
 def _from_module(module: nn.Module) -> _Found:
     module = getattr(module, "_orig_mod", module)
-    config = dual_attention_live.live_config(module) or transformers_common.live_config(module)
+    readers = dual_attention_live, dual_attention_forms, transformers_common
+    config = next(filter(None, (reader.live_config(module) for reader in readers)), None)
     if config is None:
         raise InterpError(f"Cannot open a {type(module).__name__}. {_SUPPORTED}")
     name = getattr(module, "name_or_path", None) or None

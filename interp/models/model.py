@@ -1,58 +1,62 @@
-"""A hooked language model: embed, blocks, unembed."""
+"""A hooked model: embed, blocks, unembed. This class reads text; the other forms change only what is read."""
 
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformer_lens import ActivationCache
 
-from interp.errors import InterpError
-from interp.models.block import Block
+from interp.errors import InterpError, NotApplicableError
+from interp.models.attention import Attention
 from interp.models.config import ModelConfig
 from interp.models.hooked import StrictRootModule
+from interp.inputs import AnyPrompt, Input
 from interp.models.layers import Linear, Norm
 from interp.models.origin import Origin
 from interp.models.sites import NO_EDITS, Site, Tap
-from interp.models.symbols import build_retrievers
-from interp.text import Tokenizer, decode, encode
+from interp.models.stack import Stack
+from interp.models.tokens import as_ids, require_ids
+from interp.runs import PathLike
+from interp.text import Ids, Tokenizer, decode, encode
 
 Tokens = Tensor | np.ndarray | str | Sequence[Any]
 
 
 class Cache(ActivationCache):
-    """Activations by hook name, with the ids that produced them in `tokens`."""
+    """Activations by hook name, with what produced them in `inputs`, and the first of those in `tokens`."""
 
     def __init__(
-        self, activations: dict[str, Tensor], model: "HookedModel", tokens: Tensor, batched: bool, sliced: bool
+        self, activations: dict[str, Tensor], model: "HookedModel", inputs: Sequence[Tensor], batched: bool, sliced: bool
     ) -> None:
         super().__init__(activations, model, has_batch_dim=batched)
-        self.tokens = self.input_ids = tokens
+        self.inputs = tuple(inputs)
+        self.tokens = self.input_ids = inputs[0]
         self.owner = model  # `model` again, under a name that TransformerLens has not given another type
         self.sliced = sliced  # some positions were left out
 
 
-class HookedModel(StrictRootModule):
-    """A language model whose activations can all be read and written. Get one from `interp.load`."""
+class HookedModel(StrictRootModule, Stack):
+    """A model whose activations can all be read and written. Get one from `interp.load`."""
+
+    form = "a language model"
+    reads_text = True
+    stack = ""
 
     def __init__(self, cfg: ModelConfig) -> None:
         super().__init__()
         self._cfg = cfg
         self.origin = Origin("model")
         self.find_tokenizer: Callable[[], Tokenizer | None] | None = None
-        self.embed = nn.Embedding(cfg.d_vocab, cfg.d_model)
-        self.pos_embed = nn.Embedding(cfg.n_ctx, cfg.d_model) if cfg.positions == "learned" else None
-        # Typed as what it holds, which ModuleList cannot express.
-        self.blocks: Sequence[Block] = nn.ModuleList(  # type: ignore[assignment]
-            Block(cfg, layer, retriever) for layer, retriever in enumerate(build_retrievers(cfg))
-        )
-        self.ln_final = Norm(cfg)
-        self.unembed = Linear(cfg.d_model, cfg.d_vocab, bias=False)
+        self.build(cfg)
+        self.ln_final = Norm(cfg if cfg.final_norm else cfg.model_copy(update={"norm": "none"}))
+        self.unembed = Linear(cfg.d_model, cfg.d_out or cfg.d_vocab, cfg.unembed_bias)
         if cfg.tie_embeddings:
-            self.unembed.weight = self.embed.weight
+            self.unembed.weight = cast(Any, self.embed.weight)
         self.setup()
 
     @property
@@ -60,12 +64,17 @@ class HookedModel(StrictRootModule):
         return self._cfg.model_copy(update={"device": str(self.device)})
 
     @property
+    def whole_cfg(self) -> ModelConfig:
+        """What builds the model again. An encoder-decoder's `cfg` is that of one stack."""
+        return self._cfg
+
+    @property
     def device(self) -> torch.device:
-        return self.embed.weight.device
+        return self.unembed.weight.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.embed.weight.dtype
+        return self.unembed.weight.dtype
 
     @property
     def n_parameters(self) -> int:
@@ -74,6 +83,7 @@ class HookedModel(StrictRootModule):
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         """A `transformers` tokenizer, fetched on first use, since raw ids need none."""
+        self.require_text("A tokenizer")
         tokenizer = self.find_tokenizer() if self.find_tokenizer else None
         if tokenizer is None:
             raise InterpError(
@@ -82,28 +92,22 @@ class HookedModel(StrictRootModule):
             )
         return tokenizer
 
+    @property
+    def has_tokenizer(self) -> bool:
+        if "tokenizer" not in vars(self) and self.reads_text and self.find_tokenizer:
+            return self.find_tokenizer() is not None
+        return "tokenizer" in vars(self)
+
     def forward(self, tokens: Tokens) -> Tensor:
         """Logits [batch, pos, vocab] for token ids or text."""
         return self.unembed(self.ln_final(self.residual(self.to_tokens(tokens))))
 
-    def embed_tokens(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        x = self.embed(tokens)
-        return x if self.pos_embed is None else x + self.pos_embed(positions)
-
-    def residual(self, tokens: Tensor, tap: Tap = NO_EDITS) -> Tensor:
-        """The residual stream after the last block."""
-        positions = torch.arange(tokens.shape[1], device=tokens.device)
-        x = self.embed_tokens(tokens, positions)
-        for block in self.blocks:
-            x = block(x, positions, tap=tap)
-        return x
-
-    def run_with_cache(self, tokens: Tokens, **options: Any) -> tuple[Tensor, Cache]:  # type: ignore[override]
+    def run_with_cache(self, tokens: Any, *more: Any, **options: Any) -> tuple[Tensor, Cache]:  # type: ignore[override]
         """Logits and activations. Takes TransformerLens's `names_filter`, `pos_slice`, `remove_batch_dim`, `device`."""
-        ids = self.to_tokens(tokens)
-        logits, activations = super().run_with_cache(ids, **options)
+        inputs = self.prepare(tokens, *more)
+        logits, activations = super().run_with_cache(*inputs, **options)
         batched, sliced = not options.get("remove_batch_dim"), options.get("pos_slice") is not None
-        return logits, Cache(activations, self, ids, batched, sliced)
+        return logits, Cache(activations, self, inputs, batched, sliced)
 
     def to_tokens(self, text: Tokens, prepend_bos: bool = False) -> Tensor:
         """Checked ids [batch, pos] from a text, a list of texts, or ids. No BOS is added unless asked for."""
@@ -112,7 +116,7 @@ class HookedModel(StrictRootModule):
             rows = [encode(self.tokenizer, row, prepend_bos) for row in rows]
         elif prepend_bos:
             raise InterpError("prepend_bos applies to text. Token ids are used as they are.")
-        tokens = _as_matrix(rows)
+        tokens = as_ids(rows, self.origin.name)
         self.require_fit(tokens.shape[1], int(tokens.min()), int(tokens.max()))
         return tokens.to(self.device, torch.long)
 
@@ -123,33 +127,11 @@ class HookedModel(StrictRootModule):
             raise InterpError(f"to_str_tokens takes one prompt, not {len(tokens)}.")
         return [decode(self.tokenizer, [index]) for index in tokens[0].tolist()]
 
-    def require_fit(self, length: int, lowest: int = 0, highest: int = 0) -> None:
-        """Refuse a prompt that is too long, or whose lowest or highest id is outside the vocabulary."""
-        cfg, name = self._cfg, self.origin.name
-        if length > cfg.max_length:
-            raise InterpError(
-                f"A prompt of {length} tokens is too long: {name} takes at most {cfg.max_length}. "
-                "Use fewer shots or a shorter text."
-            )
-        if lowest < 0 or highest >= cfg.d_vocab:
-            raise InterpError(
-                f"Token id {lowest if lowest < 0 else highest} is out of range: {name} has ids 0 to "
-                f"{cfg.d_vocab - 1}. Check that the ids come from this model's tokenizer."
-            )
+    def save(self, folder: PathLike, *, overwrite: bool = False) -> Path:
+        """Write the model as it is now to a folder that `interp.load` opens."""
+        from interp.models.families import native  # which imports this module
 
-    def sites(self, name: str) -> list[Site]:
-        """Each layer's site of one name, such as `attn.hook_z`."""
-        return [
-            cast(Site, self.hook_dict[each])
-            for each in self.match([f"blocks.{n}.{name}" for n in range(len(self.blocks))])
-        ]
-
-    def n_units(self, name: str) -> int:
-        """How many heads or relations that site has, or 1."""
-        axes, cfg = self.sites(name)[0].axes, self._cfg
-        if name.endswith(("z_relation", "z_symbol")):
-            return cfg.relational.n_heads
-        return cfg.n_heads if "head" in axes else cfg.n_relations if "relation" in axes else 1
+        return native.write(self, Path(folder), overwrite)
 
     def fingerprint(self) -> str:
         """A checksum of the configuration and weights, the same on every device."""
@@ -158,22 +140,83 @@ class HookedModel(StrictRootModule):
             digest.update(parameter.detach().cpu().contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()[:16]
 
+    # Sites. The rest of this class serves the engine and the analyses, and is not public.
 
-def _as_matrix(rows: Any) -> Tensor:
-    if isinstance(rows, Sequence) and rows and isinstance(rows[0], Sequence):
-        lengths = sorted({len(row) for row in rows})
-        if len(lengths) > 1:
-            # With padding, logits[:, -1] or a hook's position would silently mean another token in some rows.
-            raise InterpError(
-                f"These prompts differ in length ({lengths[0]} to {lengths[-1]} tokens), and models never pad. "
-                "Run each length on its own. The analyses accept mixed lengths."
-            )
-    try:
-        tokens = torch.atleast_2d(torch.as_tensor(rows))
-    except (TypeError, ValueError, RuntimeError):
-        raise InterpError(f"Expected text or token ids, not {type(rows).__name__}.") from None
-    if not tokens.numel():
-        raise InterpError("The prompt is empty. Give at least one token.")
-    if tokens.ndim != 2 or tokens.is_floating_point() or tokens.dtype == torch.bool:
-        raise InterpError(f"Expected integer token ids [batch, pos], not {tokens.dtype} {list(tokens.shape)}.")
-    return tokens
+    def within(self, stack: str | None) -> "HookedModel":
+        """The same model, with heads, layers and positions counted in one stack."""
+        if stack:
+            raise InterpError(f"{self.origin.name} is {self.form}, with one stack. Leave stack out.")
+        return self
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [block.attn for block in self.blocks]
+
+    @property
+    def read_positions(self) -> Ids | None:
+        """What `final` means: where the output is read. None is everywhere."""
+        return (-1,)
+
+    def hook_name(self, layer: int, name: str) -> str:
+        return f"blocks.{layer}.{name}"
+
+    def sites(self, name: str) -> list[Site]:
+        """Each layer's site of one name, such as `attn.hook_z`."""
+        names = self.match([self.hook_name(layer, name) for layer in range(len(self.blocks))])
+        return [cast(Site, self.hook_dict[each]) for each in names]
+
+    def n_units(self, name: str) -> int:
+        """How many heads or relations that site has, or 1."""
+        axes, cfg = self.sites(name)[0].axes, self.cfg
+        if name.endswith(("z_relation", "z_symbol")):
+            return cfg.relational.n_heads
+        return cfg.n_heads if "head" in axes else cfg.n_relations if "relation" in axes else 1
+
+    # Prompts.
+
+    def prepare(self, *inputs: Any) -> tuple[Tensor, ...]:
+        """A user's arguments as checked tensors."""
+        if len(inputs) > 1:
+            raise InterpError(f"{self.origin.name} is {self.form}, so it takes one input, not {len(inputs)}.")
+        return (self.to_tokens(inputs[0]),)
+
+    def final(self, inputs: Sequence[Tensor], tap: Tap = NO_EDITS) -> Tensor:
+        """The residual that gives the prediction, [prompt, d_model]."""
+        return self.residual(inputs[0], tap)[:, -1].clone()
+
+    def prompt(self, *arrays: np.ndarray, text: str = "") -> AnyPrompt:
+        return tuple(arrays[0].tolist())
+
+    def split(self, inputs: Sequence[Tensor]) -> list[AnyPrompt]:
+        arrays = [(each.float() if each.dtype == torch.bfloat16 else each).numpy(force=True) for each in inputs]
+        return [self.prompt(*rows) for rows in zip(*arrays, strict=True)]
+
+    def join(self, prompts: Sequence[AnyPrompt]) -> tuple[Tensor, ...]:
+        """The inverse of `split`."""
+        rows = [prompt.arrays if isinstance(prompt, Input) else (prompt,) for prompt in prompts]
+        return self.prepare(*(torch.from_numpy(np.array(part)) for part in zip(*rows, strict=True)))
+
+    def parse_prompt(self, text: str, folder: Path, bos: bool) -> AnyPrompt:
+        """From a cell of a user's table, which lies in `folder`."""
+        return encode(self.tokenizer, text, bos)
+
+    def describe(self, prompt: AnyPrompt) -> str:
+        return prompt.text if isinstance(prompt, Input) else decode(self.tokenizer, prompt)
+
+    def answer_label(self, index: int) -> str:
+        labels = self.origin.training.get("classes") or ()
+        return decode(self.tokenizer, [index]) if self.reads_text else labels[index] if labels else str(index)
+
+    def position_labels(self, prompt: AnyPrompt) -> list[str]:
+        assert not isinstance(prompt, Input)
+        try:
+            return self.to_str_tokens(prompt)
+        except InterpError:  # no tokenizer
+            return [f"#{index}" for index in prompt]
+
+    def require_fit(self, length: int, lowest: int = 0, highest: int = 0) -> None:
+        require_ids(self.cfg, self.origin.name, length, lowest, highest)
+
+    def require_text(self, what: str) -> None:
+        if not self.reads_text:
+            raise NotApplicableError(f"{what} needs a language model, and {self.origin.name} is {self.form}.")

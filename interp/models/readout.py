@@ -13,12 +13,14 @@ from interp.models.sites import Site
 
 
 def logits(model: HookedModel, residual: Tensor) -> Tensor:
-    return linear(model.ln_final(at_least_float32(residual)), at_least_float32(model.unembed.weight))
+    bias = None if model.unembed.bias is None else at_least_float32(model.unembed.bias)
+    return linear(model.ln_final(at_least_float32(residual)), at_least_float32(model.unembed.weight), bias)
 
 
 def margin(model: HookedModel, residual: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
     """logit(positive) − logit(negative), for a residual [prompt, variant, d_model], without the other logits."""
-    return (model.ln_final(at_least_float32(residual)) * _direction(model, positive, negative)[:, None]).sum(-1)
+    along = (model.ln_final(at_least_float32(residual)) * _direction(model, positive, negative)[:, None]).sum(-1)
+    return along + _offset(model, positive, negative)[:, None]
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Attribution:
     symbol_terms: Tensor
     embedding: Tensor  # [prompt], as are the rest
     mlps: Tensor
-    biases: Tensor  # of the norms and of the attention outputs
+    biases: Tensor  # of the norms, the attention outputs and the logits
 
 
 def direct_sites(model: HookedModel) -> list[Site]:
@@ -47,7 +49,7 @@ def attribute(model: HookedModel, seen: Mapping[Site, Tensor], positive: Tensor,
     direction, biases = model.ln_final.pull_back(
         _direction(model, positive, negative), seen[model.blocks[-1].hook_resid_post]
     )
-    by_layer, mlps = [], torch.zeros_like(biases)
+    by_layer, mlps, biases = [], torch.zeros_like(biases), biases + _offset(model, positive, negative)
     for block in reversed(model.blocks):
         if block.hook_resid_mid and not block.norm_first:
             direction, bias = block.ln2.pull_back(direction, seen[block.hook_resid_mid] + seen[block.hook_mlp_out])
@@ -67,6 +69,12 @@ def attribute(model: HookedModel, seen: Mapping[Site, Tensor], positive: Tensor,
     embedding = (direction * seen[model.blocks[0].hook_resid_pre]).sum(-1)
     heads, relation_terms, symbol_terms = torch.stack(by_layer[::-1], dim=2)
     return Attribution(heads, relation_terms, symbol_terms, embedding, mlps, biases)
+
+
+def _offset(model: HookedModel, positive: Tensor, negative: Tensor) -> Tensor:
+    if model.unembed.bias is None:
+        return torch.zeros_like(positive)
+    return at_least_float32(model.unembed.bias[positive]) - at_least_float32(model.unembed.bias[negative])
 
 
 def _direction(model: HookedModel, positive: Tensor, negative: Tensor) -> Tensor:

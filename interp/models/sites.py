@@ -12,22 +12,30 @@ from interp.errors import InterpError
 
 _RESIDUAL = ("batch", "pos", "d_model")
 _PER_HEAD = ("batch", "pos", "head", "d_head")
+_PER_ROLE = ("batch", "pos", "head", "role")
 _PER_KEY = ("batch", "head", "query", "key")
 
 AXES = {
     "hook_resid_pre": _RESIDUAL,
     "hook_symbols": _RESIDUAL,
+    "hook_role_match": _PER_ROLE,
+    "hook_role_target": _PER_ROLE,
+    "hook_role_output": _PER_ROLE,
     "hook_q": _PER_HEAD,
     "hook_k": _PER_HEAD,
     "hook_v": _PER_HEAD,
     "hook_attn_scores": _PER_KEY,
     "hook_pattern": _PER_KEY,
+    "hook_filter": _PER_KEY,
     "hook_relations": ("batch", "query", "key", "relation"),
     "hook_z_relation": _PER_HEAD,
     "hook_z_symbol": _PER_HEAD,
+    "hook_filler": ("batch", "pos", "head", "filler"),
     "hook_z": _PER_HEAD,
     "hook_attn_out": _RESIDUAL,
     "hook_resid_mid": _RESIDUAL,
+    "hook_cross_out": _RESIDUAL,
+    "hook_resid_cross": _RESIDUAL,
     "hook_mlp_out": _RESIDUAL,
     "hook_resid_post": _RESIDUAL,
 }

@@ -1,13 +1,14 @@
-"""Finding a model's tokenizer, and building one for a closed vocabulary."""
+"""Finding a model's tokenizer, and building new ones."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from tokenizers import Regex, decoders, models, pre_tokenizers
+from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
 from tokenizers import Tokenizer as Backend
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
 from interp.errors import InterpError, first_line
+from interp.models.checkpoint import read_json
 from interp.models.hub import fetch_first, is_cached
 from interp.text import Tokenizer
 
@@ -42,6 +43,18 @@ def word_tokenizer(words: Sequence[str]) -> Tokenizer:
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=END_OF_TEXT, eos_token=END_OF_TEXT)
 
 
+def trained_tokenizer(texts: Iterable[str], size: int) -> Tokenizer:
+    """Byte-level byte-pair encoding, as GPT-2's, with at most `size` tokens."""
+    backend = Backend(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, initial_alphabet=alphabet, special_tokens=[END_OF_TEXT], show_progress=False
+    )
+    backend.train_from_iterator(texts, trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=END_OF_TEXT, eos_token=END_OF_TEXT)
+
+
 def _is_path(home: str) -> bool:
     return Path(home).is_absolute() or Path(home).is_dir()
 
@@ -56,6 +69,8 @@ def _open(home: str, config: PreTrainedConfig | None) -> Tokenizer:
     # Once it is cached, `transformers` must not ask the hub for optional files: offline, it retries for minutes.
     local = _is_path(home) or is_cached(home, "tokenizer_config.json")
     try:
+        if config is None and _is_path(home) and (Path(home) / "config.json").is_file():
+            config = PreTrainedConfig() if read_json(Path(home) / "config.json").get("model_type") == "interp" else None
         return AutoTokenizer.from_pretrained(home, config=config, local_files_only=local, trust_remote_code=False)
     except Exception as error:  # each tokenizer format fails in its own way
         raise InterpError(f"Cannot read the tokenizer of {home} ({first_line(error)}). Copy it again.") from None

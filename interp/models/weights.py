@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from interp.errors import InterpError
 from interp.models.config import ModelConfig
+from interp.models.forms import build
 from interp.models.model import HookedModel
 
 
@@ -36,7 +37,7 @@ class Blueprint:
 def assemble(blueprint: Blueprint, source: str, dtype: torch.dtype) -> HookedModel:
     """A model with its own copy of the tensors. A missing, surplus, misshapen or non-finite one is an error."""
     with torch.device("meta"):
-        model = HookedModel(blueprint.cfg)
+        model = build(blueprint.cfg)
     tied: dict[nn.Parameter, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         tied[parameter].append(name)

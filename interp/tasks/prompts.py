@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from interp.errors import InterpError
+from interp.inputs import AnyPrompt
 from interp.text import Ids
 
 POOLED = "all"
@@ -15,7 +16,7 @@ Positions = str | int | Iterable[int]
 
 @dataclass(frozen=True)
 class Prompt:
-    tokens: Ids
+    tokens: AnyPrompt
     correct: int
     wrong: int
     rule: str
@@ -24,11 +25,17 @@ class Prompt:
     answers: Ids = ()  # the positions of the examples' answers
     following: str = "\n"  # how a complete answer goes on
 
+    @property
+    def ids(self) -> Ids:
+        """The tokens, in an analysis that takes language models only."""
+        assert isinstance(self.tokens, tuple)
+        return self.tokens
+
 
 @dataclass(frozen=True)
 class Patch:
-    donor: Ids
-    recipient: Ids
+    donor: AnyPrompt
+    recipient: AnyPrompt
     target: int
     answer: int  # the recipient's
 
@@ -36,24 +43,26 @@ class Patch:
 @dataclass(frozen=True)
 class Pair(Patch):
     donor_answer: int
-    swing: Ids  # a whole prompt whose answer is the target
+    swing: AnyPrompt  # a whole prompt whose answer is the target
     rule: str  # the recipient's
     token_set: int
     answers: Ids = ()
 
 
-def parse_positions(positions: Positions, named: Mapping[str, Ids] | None = None) -> Ids:
-    """Indices from a name, from text such as `4,10`, or from numbers. Negative ones count from the end."""
-    names = {"final": (-1,), **(named or {})}
+def parse_positions(positions: Positions, named: Mapping[str, Ids | None] | None = None) -> Ids | None:
+    """Indices from a name, from text such as `4,10`, or from numbers. Negative ones count from the end. None is all."""
+    names = {"final": (-1,), **(named or {}), "all": None}
     given: Any = positions.tolist() if hasattr(positions, "tolist") else positions
     if isinstance(given, str):
+        if given.strip() in names:
+            return names[given.strip()]
         try:
-            return names.get(given.strip()) or tuple(int(part) for part in given.split(","))
+            return tuple(int(part) for part in given.split(","))
         except ValueError:
             indices: tuple[Any, ...] = ()
     else:
         indices = tuple(given) if isinstance(given, Iterable) else (given,)
-    if not indices or not all(isinstance(index, numbers.Integral) and index is not True for index in indices):
+    if not indices or not all(isinstance(index, numbers.Integral) and not isinstance(index, bool) for index in indices):
         raise InterpError(f"{positions!r} names no positions. Give indices, such as 4,10, or {' or '.join(names)}.")
     return tuple(map(int, indices))
 

@@ -1,32 +1,51 @@
-"""Identity-rule sequences over a small made-up vocabulary."""
+"""What the training loop asks of its data."""
 
-import itertools
+from abc import ABC, abstractmethod
+from collections import Counter
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from interp.errors import InterpError
-from interp.models.tokenizer import word_tokenizer
-from interp.text import bos_id
+from interp.models.model import HookedModel
+from interp.text import Tokenizer
+
+Measures = dict[str, float]
 
 
-class RuleData:
-    def __init__(self, n_items: int) -> None:
-        syllables = [consonant + vowel for consonant in "bdfghklmnprstvwz" for vowel in "aiou"]
-        words = ("".join(parts) for size in itertools.count(1) for parts in itertools.product(syllables, repeat=size))
-        self.tokenizer = word_tokenizer([*itertools.islice(words, n_items), "^", "\n"])
-        self.n_items = n_items
+class Data(ABC):
+    """Batches depend on the seed alone, so every architecture sees the same ones in the same order."""
 
-    def batch(self, shots: int, prompts: int, generator: torch.Generator, bos: bool = False) -> tuple[Tensor, Tensor]:
-        """Completed prompts, ABA and ABB in turn, and the positions of every third item after the first."""
-        lines = shots + 1
-        if 2 * lines > self.n_items:
-            raise InterpError(f"{shots} shots need {2 * lines} distinct items. Raise data.items from {self.n_items}.")
-        items = torch.rand(prompts, self.n_items, generator=generator).argsort()[:, : 2 * lines]
-        first, second = items.view(prompts, lines, 2).unbind(-1)
-        third = torch.where(torch.arange(prompts)[:, None] % 2 == 0, first, second)
-        separator, newline = torch.full_like(first, self.n_items), torch.full_like(first, self.n_items + 1)
-        tokens = torch.stack([first, separator, second, separator, third, newline], dim=-1).flatten(1)
-        if bos:
-            tokens = torch.cat([torch.full((prompts, 1), bos_id(self.tokenizer)), tokens], dim=1)
-        return tokens, 4 + bos + 6 * torch.arange(1, lines)
+    task: str
+    tokenizer: Tokenizer | None = None
+    cycle = 1  # so many batches hold every kind and size of batch
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        # All that changes during training, and so all that resuming needs.
+        self.generator = torch.Generator().manual_seed(seed)
+        self.counts: Counter[str] = Counter()
+
+    @abstractmethod
+    def complete(self, model: dict[str, Any]) -> dict[str, Any]:
+        """A recipe's `[model]`, with the sizes that the data decides."""
+
+    @abstractmethod
+    def loss(self, model: HookedModel) -> Tensor:
+        """On the next batch, whose size is added to `counts["tokens"]`."""
+
+    @abstractmethod
+    def validate(self, model: HookedModel) -> Measures:
+        """During training, always on the same held-out data."""
+
+    @abstractmethod
+    def test(self, model: HookedModel) -> Measures:
+        """After training."""
+
+    @abstractmethod
+    def require_fit(self, model: HookedModel) -> None:
+        """Refuse a model whose context is too short, before it is trained."""
+
+    def record(self) -> dict[str, Any]:
+        """What a checkpoint says of its data."""
+        return {"task": self.task}

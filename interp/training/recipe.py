@@ -1,26 +1,89 @@
 """What `interp train` reads."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Discriminator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Tag,
+    field_validator,
+    model_validator,
+)
 
+from interp import limits
+from interp.errors import InterpError, suggest
 from interp.schemas import Schema, read_toml, require_format
 
 FORMAT_VERSION = 1
+BUNDLED = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Count = Annotated[int, Field(gt=0, le=limits.ROWS)]
 
 
 class Batch(Schema):
     shots: PositiveInt
-    prompts: PositiveInt
+    prompts: Count
 
 
-class Data(Schema):
-    items: PositiveInt = 64
+class Rules(Schema):
+    items: Count = 64
+    new_items: int = Field(0, ge=0, le=1000)  # in the vocabulary, and never in a rule while training
     batches: tuple[Batch, ...] = Field(min_length=1)  # taken in turn
     bos_share: Share = 0.0
+
+
+class Text(Rules):
+    text: tuple[Path, ...] = Field(min_length=1)
+    tokenizer: str | None = None  # a hub id or a folder; by default one is trained on the text
+    vocabulary: int = Field(4096, ge=300, le=limits.VOCABULARY)  # of a trained tokenizer
+    length: Count = 128
+    sequences: Count = 16
+    held_out: float = Field(0.05, gt=0, lt=1)  # the end of each file
+    rule_share: Share = 0.0  # of the tokens
+    batches: tuple[Batch, ...] = Field((Batch(shots=4, prompts=32),), min_length=1)
+
+    @field_validator("text", mode="before")
+    @classmethod
+    def _one_or_more(cls, text: object) -> object:
+        return [text] if isinstance(text, str | Path) else text
+
+
+class Game(Schema):
+    game: Literal["same", "occurs", "xoccurs", "between", "match-pattern"]
+    examples: int = Field(1000, ge=2, le=100_000)
+    images: Count = 64  # in a batch
+
+
+class Sorting(Schema):
+    sort: int = Field(ge=2)  # how many items
+    items: Count = 32
+    sequences: Count = 64
+
+    @model_validator(mode="after")
+    def _enough_items(self) -> Self:
+        if self.items <= self.sort:
+            raise ValueError(f"Sorting {self.sort} distinct items needs more than {self.items} to choose from")
+        return self
+
+
+def _kind(data: object) -> str:
+    keys = dict(data) if isinstance(data, dict | Schema) else {}
+    return next((f"<{key}>" for key in ("text", "game", "sort") if key in keys), "<rules>")
+
+
+Source = Annotated[
+    Annotated[Text, Tag("<text>")]
+    | Annotated[Rules, Tag("<rules>")]
+    | Annotated[Game, Tag("<game>")]
+    | Annotated[Sorting, Tag("<sort>")],
+    Discriminator(_kind),
+]
 
 
 class Optimiser(Schema):
@@ -28,14 +91,18 @@ class Optimiser(Schema):
     betas: tuple[Beta, Beta] = (0.9, 0.98)
     weight_decay: NonNegativeFloat = 0.01
     clip: PositiveFloat = 1.0
+    warmup_steps: NonNegativeInt = 0
     decay_share: Share = 0.0  # the last share of the steps, over which the rate falls linearly to zero
+    accumulate: PositiveInt = 1  # batches in a step
+    precision: Literal["float32", "bfloat16"] = "float32"  # of the products; weights stay in float32
 
 
 class Validation(Schema):
     every: PositiveInt = 100
     shots: tuple[PositiveInt, ...] = Field((4, 10), min_length=1)
-    prompts: PositiveInt = 256  # a rule
+    prompts: Count = 256  # a rule; or images, sequences, or windows of text
     early: tuple[Share, Share] | None = None  # also keep the checkpoint whose accuracies lie deepest in this range
+    stop_at: Share | None = None  # end once every accuracy reaches this
 
 
 class Recipe(Schema):
@@ -43,13 +110,37 @@ class Recipe(Schema):
     seed: NonNegativeInt = 0
     steps: PositiveInt
     init_std: PositiveFloat = 0.1
-    model: dict[str, Any]  # a ModelConfig, less the vocabulary size, which the data decides
-    data: Data
+    checkpoints: tuple[PositiveInt, ...] = ()  # steps at which the model is saved too
+    model: dict[str, Any]  # a ModelConfig, less what the data decides
+    data: Source
     optimiser: Optimiser = Optimiser()
     validation: Validation = Validation()
 
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return self.data.text if isinstance(self.data, Text) else ()
 
-def read_recipe(path: Path, **overrides: int | None) -> Recipe:
-    values = read_toml(path)
-    require_format(values.get("format_version", 1), FORMAT_VERSION, path)
-    return Recipe.parse(values | {key: value for key, value in overrides.items() if value is not None}, path)
+    @classmethod
+    def read(cls, path: Path, **overrides: int | None) -> Self:
+        """The file's values, or else the `overrides` that are given. Its paths are relative to it."""
+        values = read_toml(path)
+        require_format(values.get("format_version", 1), FORMAT_VERSION, path)
+        parsed = cls.parse(values | {key: value for key, value in overrides.items() if value is not None}, path)
+        if not isinstance(data := parsed.data, Text):
+            return parsed
+        located: dict[str, Any] = {"text": tuple((path.parent / file.expanduser()).resolve() for file in data.text)}
+        if data.tokenizer and (path.parent / data.tokenizer).is_dir():
+            located["tokenizer"] = str((path.parent / data.tokenizer).resolve())
+        return parsed.model_copy(update={"data": data.model_copy(update=located)})
+
+
+def find_recipe(name: object) -> Path:
+    path = Path(str(name))
+    if path.is_file() or path.suffix:
+        return path
+    if str(name) not in BUNDLED:
+        raise InterpError(
+            f"There is no recipe {str(name)!r}.{suggest(str(name), BUNDLED)} "
+            f"Give a TOML file, or one of {', '.join(BUNDLED)}."
+        )
+    return BUNDLED[str(name)]

@@ -13,7 +13,7 @@ from interp.engine.memory import GIB
 from interp.errors import InterpError, NotApplicableError, UnavailableError, warn
 from interp.tasks.sampler import STAGES
 from interp.workflows import claims
-from interp.workflows.comparison import Comparison, joint_patching
+from interp.workflows.declared import Comparison, joint_patching
 from interp.workflows.evidence import costs, run_model
 from interp.workflows.further import run_further
 from interp.workflows.plan import Plan, read_plan
@@ -94,12 +94,7 @@ def study(
         for cell in cells:
             with subjects[0].progress.part(share, "robustness"):
                 grid.append(_run_cell(subjects, plan, pairs_by_name, cell, tables))
-    result = session.result(tables | further | join_tables(grid))
-    if out := session.options.out:
-        runs.write_run(
-            out, result.manifest, result.tables, [runs.write_file(out / "report.html", render_report(result))]
-        )
-    return result
+        return session.save(tables | further | join_tables(grid), render_report)
 
 
 def _run(subjects: Sequence[Subject], plan: Plan, pairs: Sequence[tuple[str, str]]) -> Tables:

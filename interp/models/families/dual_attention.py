@@ -35,7 +35,7 @@ _SYMBOL_SIZES = {
 }
 
 
-class _Arguments:
+class Arguments:
     """Constructor arguments that remember which were read, so that the rest can be reported."""
 
     def __init__(self, values: object, source: str, prefix: str = "") -> None:
@@ -43,7 +43,10 @@ class _Arguments:
             raise InterpError(f"In the configuration of {source}, {prefix[:-1]} must be a dictionary.")
         self._unread = dict(values or {})
         self._source, self._prefix = source, prefix
-        self._sections: list[_Arguments] = []
+        self._sections: list[Arguments] = []
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._unread
 
     def take(self, key: str, default: Any = None) -> Any:
         value = self._unread.pop(key, None)
@@ -54,8 +57,8 @@ class _Arguments:
             raise InterpError(f"The configuration of {self._source} lacks {self._prefix}{key}. Add it as trained.")
         return value
 
-    def section(self, key: str) -> "_Arguments":
-        self._sections.append(_Arguments(self.take(key), self._source, f"{self._prefix}{key}."))
+    def section(self, key: str) -> "Arguments":
+        self._sections.append(Arguments(self.take(key), self._source, f"{self._prefix}{key}."))
         return self._sections[-1]
 
     def ignore(self, *keys: str) -> None:
@@ -72,35 +75,40 @@ def recognises(config: dict[str, Any]) -> bool:
 
 
 def read(checkpoint: Checkpoint, source: str) -> Blueprint:
-    arguments = _Arguments(checkpoint.config, source)
+    arguments = Arguments(checkpoint.config, source)
     arguments.ignore("dropout_rate", "use_flash_attention")
     is_dat = "n_heads_ra" in checkpoint.config
-    d_model, activation, bias = arguments.need("d_model"), arguments.need("activation"), arguments.take("bias", True)
-    gated, positions = activation == "swiglu", arguments.take("pos_enc_type", "pos_emb")
-    values = {
+    bias, positions = arguments.take("bias", True), arguments.take("pos_enc_type", "pos_emb")
+    values = block_values(arguments, source, is_dat or bias) | {  # a DAT never passes `bias` on to its blocks
         "d_vocab": arguments.need("vocab_size"),
-        "d_model": d_model,
-        "d_mlp": arguments.take("dff", 8 * d_model // 3 if gated else 4 * d_model),
         "n_layers": arguments.need("n_layers"),
         "n_ctx": arguments.need("max_block_size"),
         "positions": {"pos_emb": "learned", "RoPE": "rotary"}.get(positions, positions),
-        "activation": "silu" if gated else activation,
-        "gated_mlp": gated,
-        "mlp_bias": is_dat or bias,  # a DAT never passes `bias` on to its blocks
-        "norm": arguments.take("norm_type", "layernorm"),
-        "norm_first": arguments.need("norm_first"),
         "tie_embeddings": arguments.take("tie_embeddings", True),
     }
-    if is_dat:
-        values |= _dual_heads(arguments, source)
-    else:
-        attention = arguments.section("block_kwargs").section("attn_kwargs")
-        values["sensory"] = _stream(arguments.need("n_heads"), attention) | {"out_bias": bias}
     cfg = ModelConfig.parse(values, source)
     return Blueprint(cfg, checkpoint.tensors, partial(_locate, cfg, is_dat), unknown_keys=arguments.unread())
 
 
-def _stream(n_heads: int, arguments: _Arguments) -> dict[str, Any]:
+def block_values(arguments: Arguments, source: str, bias: bool) -> dict[str, Any]:
+    d_model, activation = arguments.need("d_model"), arguments.need("activation")
+    gated = activation == "swiglu"
+    values = {
+        "d_model": d_model,
+        "d_mlp": arguments.take("dff", 8 * d_model // 3 if gated else 4 * d_model),
+        "activation": "silu" if gated else activation,
+        "gated_mlp": gated,
+        "mlp_bias": bias,
+        "norm": arguments.take("norm_type", "layernorm"),
+        "norm_first": arguments.need("norm_first"),
+    }
+    if "n_heads_ra" in arguments:
+        return values | _dual_heads(arguments, source)
+    attention = arguments.section("block_kwargs").section("attn_kwargs")
+    return values | {"sensory": stream_values(arguments.need("n_heads"), attention) | {"out_bias": bias}}
+
+
+def stream_values(n_heads: int, arguments: Arguments) -> dict[str, Any]:
     return {
         "n_heads": n_heads,
         "n_kv_heads": arguments.take("n_kv_heads"),
@@ -110,9 +118,9 @@ def _stream(n_heads: int, arguments: _Arguments) -> dict[str, Any]:
     }
 
 
-def _dual_heads(arguments: _Arguments, source: str) -> dict[str, Any]:
+def _dual_heads(arguments: Arguments, source: str) -> dict[str, Any]:
     options = arguments.section("ra_kwargs")
-    relational = _stream(arguments.need("n_heads_ra"), options) | {
+    relational = stream_values(arguments.need("n_heads_ra"), options) | {
         "kind": arguments.take("ra_type", "relational_attention"),
         "n_relations": options.take("n_relations"),
         "symmetric": options.take("symmetric_rels", False),
@@ -128,14 +136,14 @@ def _dual_heads(arguments: _Arguments, source: str) -> dict[str, Any]:
             "must be set together or not at all."
         )
     return {
-        "sensory": _stream(arguments.need("n_heads_sa"), arguments.section("sa_kwargs")),
+        "sensory": stream_values(arguments.need("n_heads_sa"), arguments.section("sa_kwargs")),
         "relational": relational,
         "symbols": symbols,
         "share_attention": arguments.take("share_attn_params", False),
     }
 
 
-def _symbols(arguments: _Arguments, source: str) -> dict[str, Any]:
+def _symbols(arguments: Arguments, source: str) -> dict[str, Any]:
     kind = arguments.take("symbol_retrieval", "symbolic_attention")
     if kind not in _SYMBOL_SIZES:
         raise InterpError(f"{source} retrieves symbols by {kind!r}. Supported: {', '.join(_SYMBOL_SIZES)}.")
@@ -156,18 +164,28 @@ def _locate(cfg: ModelConfig, is_dat: bool, name: str) -> Stored:
     module, _, kind = name.rpartition(".")
     if module in _OUTSIDE_BLOCKS:
         return Stored(f"layers.{_OUTSIDE_BLOCKS[module]}.{kind}")
+    return locate_in_block(cfg, is_dat, name, "layers.blocks.{}", "layers.symbol_retrievers.{}")
+
+
+def locate_in_block(cfg: ModelConfig, is_dat: bool, name: str, blocks: str, retrievers: str) -> Stored:
+    """`blocks` and `retrievers` are where the package keeps those, with a place for the layer."""
+    module, _, kind = name.rpartition(".")
     _, layer, part = module.split(".", 2)
+    block = blocks.format(layer)
     if cfg.symbols and part.startswith("symbols"):
         retriever = {"library": _LIBRARIES[cfg.symbols.kind], "templates": "template_features"}
-        return Stored(f"layers.symbol_retrievers.{layer}.{retriever.get(kind, f'q_proj.{kind}')}")
+        return Stored(f"{retrievers.format(layer)}.{retriever.get(kind, f'q_proj.{kind}')}")
     if part == "attn.relations":
-        return Stored(f"layers.blocks.{layer}.dual_attn.relational_attention.wr")
-    return Stored(f"layers.blocks.{layer}.{_NORMS_AND_MLP.get(part) or _attention_part(cfg, is_dat, part)}.{kind}")
+        return Stored(f"{block}.dual_attn.relational_attention.wr")
+    parts = _NORMS_AND_MLP | ({"ln_cross": "norm2", "ln2": "norm3"} if cfg.cross else {})
+    return Stored(f"{block}.{parts.get(part) or _attention_part(cfg, is_dat, part)}.{kind}")
 
 
 def _attention_part(cfg: ModelConfig, is_dat: bool, part: str) -> str:
-    _, owner, matrix = part.split(".")
+    sublayer, owner, matrix = part.split(".")
     weight = f"w{matrix[0]}"
+    if sublayer == "cross":
+        return f"cross_attn.{weight}"
     if owner == "sensory":
         return f"dual_attn.self_attention.{weight}" if is_dat else f"self_attn.{weight}"
     if owner == "relations":

@@ -1,0 +1,58 @@
+"""Checking token ids."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from interp.errors import InterpError
+from interp.models.config import ModelConfig
+
+
+def as_ids(rows: Any, reader: str) -> Tensor:
+    """[batch, pos]. `reader` names the model, for the errors."""
+    first = rows[0] if isinstance(rows, Sequence) and rows else rows
+    if isinstance(first, os.PathLike) or hasattr(first, "getpixel"):
+        raise _refuse_image(reader)
+    if isinstance(first, Sequence) and isinstance(rows, Sequence):
+        lengths = sorted({len(row) for row in rows})
+        if len(lengths) > 1:
+            # With padding, logits[:, -1] or a hook's position would silently mean another token in some rows.
+            raise InterpError(
+                f"These prompts differ in length ({lengths[0]} to {lengths[-1]} tokens), and models never pad. "
+                "Run each length on its own. The analyses accept mixed lengths."
+            )
+    try:
+        tokens = torch.atleast_2d(torch.as_tensor(rows))
+    except (TypeError, ValueError, RuntimeError):
+        raise InterpError(f"Expected text or token ids, not {type(rows).__name__}.") from None
+    if not tokens.numel():
+        raise InterpError("The prompt is empty. Give at least one token.")
+    if tokens.ndim == 4 or (tokens.ndim == 3 and tokens.is_floating_point()):
+        raise _refuse_image(reader)
+    if tokens.ndim != 2 or tokens.is_floating_point() or tokens.dtype == torch.bool:
+        raise InterpError(f"Expected integer token ids [batch, pos], not {tokens.dtype} {list(tokens.shape)}.")
+    return tokens
+
+
+def require_ids(cfg: ModelConfig, reader: str, length: int, lowest: int = 0, highest: int = 0) -> None:
+    """Refuse a prompt that is too long, or whose lowest or highest id is outside the vocabulary."""
+    if length > cfg.max_length:
+        raise InterpError(
+            f"A prompt of {length} tokens is too long: {reader} takes at most {cfg.max_length}. "
+            "Use fewer shots or a shorter text."
+        )
+    if lowest < 0 or highest >= cfg.d_vocab:
+        raise InterpError(
+            f"Token id {lowest if lowest < 0 else highest} is out of range: {reader} has ids 0 to "
+            f"{cfg.d_vocab - 1}. Check that the ids come from this model's tokenizer."
+        )
+
+
+def _refuse_image(reader: str) -> InterpError:
+    return InterpError(
+        f"Expected text or integer token ids [batch, pos], not an image: {reader} is not a vision model. "
+        "For images, try dat-vision-tiny."
+    )

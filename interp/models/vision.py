@@ -1,0 +1,94 @@
+"""A hooked image classifier."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from interp.errors import InterpError
+from interp.models.config import ImageConfig
+from interp.models.images import is_image, read_image
+from interp.inputs import AnyPrompt, Input
+from interp.models.model import HookedModel
+from interp.models.sites import NO_EDITS, Tap
+from interp.text import Ids
+
+
+class VisionModel(HookedModel):
+    """Position 0 is the class token, and the patches follow row by row."""
+
+    form = "a vision model"
+    reads_text = False
+
+    @property
+    def image(self) -> ImageConfig:
+        assert self._cfg.image is not None
+        return self._cfg.image
+
+    @property
+    def read_positions(self) -> Ids | None:
+        return (0,) if self.image.pool == "cls" else None
+
+    def forward(self, images: Any) -> Tensor:  # type: ignore[override]
+        """Logits [batch, class], for pixels [batch, channel, height, width], image files or Pillow images."""
+        return self.unembed(self.ln_final(self.final(self.prepare(images))))
+
+    def to_pixels(self, images: Any) -> Tensor:
+        """Checked pixels [batch, channel, height, width]. A file's run from 0 to 1; a tensor is taken as it is."""
+        each = images if isinstance(images, list | tuple) else [images]
+        if any(isinstance(image, str) and not is_image(image) for image in each):
+            raise self._refuse_text()
+        try:
+            parts = [torch.as_tensor(read_image(one, self.image) if is_image(one) else one) for one in each]
+            pixels = torch.cat([part[None] if part.ndim == 3 else part for part in parts])
+        except InterpError:
+            raise
+        except (TypeError, ValueError, RuntimeError):
+            raise self._refuse_text() from None
+        self._require_shape(pixels)
+        return pixels.to(self.device, self.dtype)
+
+    def to_tokens(self, text: Any, prepend_bos: bool = False) -> Tensor:
+        raise self._refuse_text()
+
+    def prepare(self, *inputs: Any) -> tuple[Tensor, ...]:
+        return (self.to_pixels(inputs[0] if len(inputs) == 1 else list(inputs)),)
+
+    def final(self, inputs: Sequence[Tensor], tap: Tap = NO_EDITS) -> Tensor:
+        x = self.residual(inputs[0], tap)
+        return x[:, 0].clone() if self.image.pool == "cls" else x.mean(1)
+
+    def prompt(self, *arrays: np.ndarray, text: str = "") -> AnyPrompt:
+        return Input.of(arrays, self.image.n_patches + 1, text)
+
+    def parse_prompt(self, text: str, folder: Path, bos: bool) -> AnyPrompt:
+        """The path of an image."""
+        if not is_image(str(folder / text.strip())):
+            raise self._refuse_text()
+        return self.prompt(read_image(folder / text.strip(), self.image), text=text)
+
+    def position_labels(self, prompt: AnyPrompt) -> list[str]:
+        assert isinstance(prompt, Input)
+        columns = prompt.arrays[0].shape[-1] // self.image.patch_width
+        return ["class", *(f"{index // columns},{index % columns}" for index in range(self.image.n_patches))]
+
+    def _require_shape(self, pixels: Tensor) -> None:
+        image = self.image
+        sizes = {(image.height, image.width)}
+        if image.patch_height == image.patch_width:  # `dual-attention` does not say which way round it was trained
+            sizes.add((image.width, image.height))
+        fits = pixels.ndim == 4 and len(pixels) and pixels.shape[1] == image.channels and pixels.shape[2:] in sizes
+        if not fits or not pixels.is_floating_point():
+            raise InterpError(
+                f"{self.origin.name} is a vision model. It takes image files, or float pixels [batch, {image.channels}, "
+                f"{image.height}, {image.width}], not {pixels.dtype} {list(pixels.shape)}."
+            )
+
+    def _refuse_text(self) -> InterpError:
+        return InterpError(
+            f"{self.origin.name} is a vision model, so it takes images, not text. "
+            "Give an image file (with --image in the explorer), or pixels [batch, channel, height, width]."
+        )

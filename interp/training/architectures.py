@@ -1,0 +1,111 @@
+"""Architectures by name, made equal in parameters."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, Self
+
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from interp.errors import InterpError, suggest
+from interp.models.config import ModelConfig
+from interp.schemas import Schema
+from interp.training.data import Data
+from interp.training.train import outline
+
+TOLERANCE = 0.02
+_OPTIONS = {
+    "transformer": (),
+    "dat": ("relational_share", "relations", "symbols", "n_symbols", "symmetric", "attention"),
+    "gfsa": ("order", "layers"),
+    "role-filler": ("roles", "learned_roles", "temperature"),
+}
+_DECIDED_HERE = ("sensory", "relational", "symbols", "graph_filter", "role_filler")
+
+
+class Architecture(Schema):
+    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.+-]{0,63}$")  # also a folder's
+    kind: str
+    relational_share: float = Field(0.5, gt=0, le=1)
+    relations: PositiveInt | None = None
+    symbols: Literal["symbolic_attention", "positional_symbols", "position_relative"] = "symbolic_attention"
+    n_symbols: PositiveInt | None = None
+    symmetric: bool = False
+    attention: Literal["relational_attention", "rca", "disrca"] = "relational_attention"
+    order: int = 3
+    layers: Literal["all", "even"] = "all"
+    roles: PositiveInt = 2
+    learned_roles: bool = False
+    temperature: PositiveFloat | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _kind_from_name(cls, values: Any) -> Any:
+        values = {"name": values} if isinstance(values, str) else values
+        return {"kind": values.get("name"), **values} if isinstance(values, dict) else values
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        if self.kind not in _OPTIONS:
+            nearest = suggest(self.kind, _OPTIONS)
+            raise ValueError(f"Unknown architecture {self.kind!r}.{nearest} Give a kind among {', '.join(_OPTIONS)}")
+        for key in sorted(self.model_fields_set - {"name", "kind", *_OPTIONS[self.kind]}):
+            raise ValueError(f"{key} does not apply to a {self.kind}")
+        return self
+
+    def model(self, shared: Mapping[str, Any]) -> dict[str, Any]:
+        """A recipe's `[model]`, from a comparison's, which gives `n_heads` in place of the streams."""
+        values = dict(shared)
+        heads = values.pop("n_heads", None)
+        if not isinstance(heads, int) or heads < 1 or values.keys() & _DECIDED_HERE:
+            raise InterpError(
+                f"A comparison's [model] needs n_heads, and leaves {', '.join(_DECIDED_HERE)} to its architectures."
+            )
+        values["sensory"] = {"n_heads": heads}
+        if self.kind == "gfsa":
+            values["graph_filter"] = {"order": self.order, "layers": self.layers}
+        elif self.kind == "role-filler":
+            values["role_filler"] = {"roles": self.roles, "learned": self.learned_roles, "temperature": self.temperature}
+        elif self.kind == "dat":
+            values |= self._dual(heads, values.get("n_ctx"))
+        return values
+
+    def _dual(self, heads: int, context: int | None) -> dict[str, Any]:
+        relational = round(heads * self.relational_share)
+        if abs(relational - heads * self.relational_share) > 0.01 or not relational:
+            raise InterpError(f"{self.name}: a share of {self.relational_share:g} of {heads} heads is not whole.")
+        size = self.n_symbols or {"symbolic_attention": 16, "position_relative": 16}.get(self.symbols, context or 16)
+        stream = {"n_heads": relational, "kind": self.attention, "n_relations": self.relations}
+        return {
+            "sensory": {"n_heads": heads - relational},
+            "relational": stream | {"symmetric": self.symmetric},
+            "symbols": {"kind": self.symbols, "size": size, "n_heads": relational if heads % relational == 0 else 1},
+        }
+
+
+def match_parameters(
+    name: str, values: dict[str, Any], wanted: int, configure: Callable[[dict[str, Any]], ModelConfig]
+) -> dict[str, Any]:
+    """`values` with the MLP width that brings the parameters nearest to `wanted`."""
+
+    def count(width: int) -> int:
+        return outline(configure(values | {"d_mlp": width})).n_parameters
+
+    width = max(1, 1 + round((wanted - count(1)) / (count(2) - count(1))))
+    if abs(count(width) - wanted) > TOLERANCE * wanted:
+        raise InterpError(
+            f"No MLP width brings {name} within {TOLERANCE:.0%} of the first architecture's {wanted:,} parameters: "
+            f"the nearest is {count(width):,}, at a width of {width}. Raise model.d_mlp, or make {name} smaller."
+        )
+    return values | {"d_mlp": width}
+
+
+@torch.enable_grad()
+def flops_per_token(cfg: ModelConfig, data: Data) -> float:
+    """Of the matrix products in training, forward and backward, with attention counted over its whole square."""
+    model, before = outline(cfg), data.counts["tokens"]
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        for _ in range(data.cycle):
+            data.loss(model).backward()
+    return float(counter.get_total_flops() / (data.counts["tokens"] - before))

@@ -1,0 +1,104 @@
+"""Users' text files as token ids, tokenized once and then mapped from disk, so that a corpus may exceed memory."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from interp import runs
+from interp.errors import InterpError
+from interp.models.tokenizer import named_tokenizer, trained_tokenizer
+from interp.tasks.encodings import detect_encoding
+from interp.text import Tokenizer, encode_all
+from interp.training.recipe import Text
+
+_FORMAT_VERSION = 1
+_PARTS = ("training", "held_out")
+_CHARACTERS = 2**16  # in a piece, which then runs to the end of its line
+_PIECES_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class Corpus:
+    tokenizer: Tokenizer
+    training: NDArray[np.uint32]
+    held_out: NDArray[np.uint32]
+
+
+def open_corpus(source: Text, tokenizer: Tokenizer | None = None) -> Corpus:
+    """With `tokenizer`, else the one that the source names, else one trained on the training part."""
+    tokenizer = tokenizer or (named_tokenizer(source.tokenizer) if source.tokenizer else None)
+    identity = (_FORMAT_VERSION, list(map(runs.checksum, source.text)), source.held_out)
+    rules = source.vocabulary if tokenizer is None else tokenizer.backend_tokenizer.to_str()
+    cache = Path(os.environ.get("INTERP_CACHE") or Path.home() / ".cache" / "interp") / "corpora"
+    folder = cache / hashlib.sha256(repr((identity, rules)).encode()).hexdigest()[:32]
+    try:
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.is_dir():
+                _build(source, tokenizer, folder)
+    except OSError as error:
+        raise InterpError(f"{runs.write_error(cache, error)} INTERP_CACHE can name another folder.") from None
+    training, held_out = (_map(folder / part, source.length, part) for part in _PARTS)
+    return Corpus(tokenizer or named_tokenizer(str(folder)), training, held_out)
+
+
+def _build(source: Text, tokenizer: Tokenizer | None, folder: Path) -> None:
+    aside = folder.with_suffix(".partial")
+    aside.mkdir(exist_ok=True)
+    try:
+        cuts = {path: round(sum(map(len, _pieces(path))) * (1 - source.held_out)) for path in source.text}
+        if tokenizer is None:
+            pieces = (piece for path, cut in cuts.items() for piece in _part(path, cut, "training"))
+            tokenizer = trained_tokenizer(pieces, source.vocabulary)
+            tokenizer.save_pretrained(aside)
+        end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        for part in _PARTS:
+            with (aside / part).open("wb") as file:
+                for path, cut in cuts.items():
+                    for batch in _batched(_part(path, cut, part)):
+                        file.writelines(np.array(ids, np.uint32).tobytes() for ids in encode_all(tokenizer, batch))
+                    file.write(np.array(end, np.uint32).tobytes())
+        aside.rename(folder)
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+
+
+def _pieces(path: Path) -> Iterator[str]:
+    with path.open("rb") as file:
+        encoding = detect_encoding(file.read(2**22), path, whole=path.stat().st_size <= 2**22)
+    try:
+        with path.open(encoding=encoding) as text:
+            while piece := text.read(_CHARACTERS):
+                yield piece + text.readline(_CHARACTERS)
+    except UnicodeDecodeError:
+        raise InterpError(f"{path} starts as {encoding}, and goes on in another encoding. Save it in UTF-8.") from None
+
+
+def _part(path: Path, cut: int, part: str) -> Iterator[str]:
+    """The text before character `cut`, or after it."""
+    for piece in _pieces(path):
+        kept = piece[: max(cut, 0)] if part == "training" else piece[max(cut, 0) :]
+        cut -= len(piece)
+        if kept:
+            yield kept
+
+
+def _batched(pieces: Iterator[str]) -> Iterator[Sequence[str]]:
+    while batch := [piece for _, piece in zip(range(_PIECES_AT_ONCE), pieces, strict=False)]:
+        yield batch
+
+
+def _map(path: Path, length: int, part: str) -> NDArray[np.uint32]:
+    count, needed = path.stat().st_size // 4, length + 1 if part == "training" else 16
+    if count < needed:
+        raise InterpError(
+            f"The text's {part.replace('_', '-')} part has {count} tokens, and needs {needed}. "
+            "Give more text, or change its length or held_out."
+        )
+    return np.memmap(path, np.uint32, "r")

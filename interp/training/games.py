@@ -1,0 +1,63 @@
+"""A fixed training set of one relational game."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from interp.models.model import HookedModel
+from interp.tasks import games
+from interp.training.data import Data, Measures
+from interp.training.recipe import Game, Validation
+
+_TEST_IMAGES = 2000
+_TRAINING, _VALIDATION, _TEST = range(10, 13)  # apart from the analyses' splits
+
+
+class GameData(Data):
+    """A larger training set begins with a smaller one. Validation has the training shapes, and the test has others."""
+
+    def __init__(self, source: Game, check: Validation, seed: int) -> None:
+        super().__init__(seed)
+        self._source, self.task = source, source.game
+        self._images, self._answers = self._draw(_TRAINING, source.examples)
+        self._held_out = self._draw(_VALIDATION, 2 * check.prompts)
+
+    def complete(self, model: dict[str, Any]) -> dict[str, Any]:
+        image = {"height": games.SIDE, "width": games.SIDE, "patch_height": games.CELL, "patch_width": games.CELL}
+        decided = {"d_vocab": len(games.CLASSES), "masked": False, "tie_embeddings": False}
+        return {"n_ctx": 10, "unembed_bias": True} | model | decided | {"image": image | model.get("image", {})}
+
+    def record(self) -> dict[str, Any]:
+        return {"task": self.task, "classes": games.CLASSES, "examples": self._source.examples}
+
+    def require_fit(self, model: HookedModel) -> None:
+        model.prepare(self._images[:1])
+
+    def loss(self, model: HookedModel) -> Tensor:
+        chosen = torch.randint(len(self._images), (self._source.images,), generator=self.generator)
+        self.counts["tokens"] += len(chosen) * model.cfg.n_ctx
+        return F.cross_entropy(model(self._images[chosen]), self._answers[chosen].to(model.device))
+
+    def validate(self, model: HookedModel) -> Measures:
+        return dict.fromkeys(("accuracy", "lowest_accuracy"), _accuracy(model, *self._held_out))
+
+    def test(self, model: HookedModel) -> Measures:
+        return {
+            "accuracy": _accuracy(model, *self._draw(_TEST, _TEST_IMAGES, held_out=True)),
+            "accuracy_seen_shapes": _accuracy(model, *self._draw(_TEST, _TEST_IMAGES)),
+            "accuracy_training_set": _accuracy(model, self._images, self._answers),
+        }
+
+    def _draw(self, split: int, count: int, held_out: bool = False) -> tuple[Tensor, Tensor]:
+        """No and yes in turn, each from a pair of its own, so that the examples are independent."""
+        rng, answers = np.random.default_rng([self.seed, split]), np.arange(count) % 2
+        images = [games.render(games.draw_pair(self.task, rng, held_out)[answer]) for answer in answers]
+        return torch.from_numpy(np.stack(images)), torch.from_numpy(answers)
+
+
+def _accuracy(model: HookedModel, images: Tensor, answers: Tensor) -> float:
+    predicted = torch.cat([model(part).argmax(-1).cpu() for part in images.split(512)])
+    return float((predicted == answers).double().mean())

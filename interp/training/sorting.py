@@ -1,0 +1,63 @@
+"""Fresh sequences to sort, for an encoder-decoder."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from interp.models.model import HookedModel
+from interp.tasks.sorting import draw_sources, target_of
+from interp.training.data import Data, Measures
+from interp.training.recipe import Sorting, Validation
+
+_TEST_SEQUENCES = 2000
+
+
+class SortData(Data):
+    task = "sort"
+
+    def __init__(self, source: Sorting, check: Validation, seed: int) -> None:
+        super().__init__(seed)
+        self._source = source
+        self._held_out = self._draw(2 * check.prompts, self.generator)
+
+    def complete(self, model: dict[str, Any]) -> dict[str, Any]:
+        """Both stacks are as `[model]` says, but for what `[model.encoder]` changes."""
+        length = self._source.sort
+        both = {"n_ctx": length} | {key: each for key, each in model.items() if key not in ("encoder", "cross")}
+        both["tie_embeddings"] = False
+        encoder = both | model.get("encoder", {}) | {"d_vocab": self._source.items, "masked": False}
+        heads = sum(model.get(stream, {}).get("n_heads", 0) for stream in ("sensory", "relational"))
+        cross = model.get("cross", {"n_heads": heads})
+        return both | {"d_vocab": length + 1, "d_out": length, "encoder": encoder, "cross": cross, "masked": True}
+
+    def record(self) -> dict[str, Any]:
+        return {"task": self.task, "length": self._source.sort, "items": self._source.items}
+
+    def require_fit(self, model: HookedModel) -> None:
+        sources, targets = self._held_out
+        model.prepare(sources, targets[:, :-1])
+
+    def loss(self, model: HookedModel) -> Tensor:
+        sources, targets = self._draw(self._source.sequences, self.generator)
+        self.counts["tokens"] += 2 * sources.numel()
+        return F.cross_entropy(model(sources, targets[:, :-1]).flatten(0, 1), targets[:, 1:].flatten().to(model.device))
+
+    def validate(self, model: HookedModel) -> Measures:
+        return dict.fromkeys(("accuracy", "lowest_accuracy"), _accuracy(model, *self._held_out))
+
+    def test(self, model: HookedModel) -> Measures:
+        fresh = self._draw(_TEST_SEQUENCES, torch.Generator().manual_seed(self.seed + 2**32))
+        return {"accuracy": _accuracy(model, *fresh)}
+
+    def _draw(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        rng = np.random.default_rng(int(torch.randint(2**62, (), generator=generator)))
+        sources = draw_sources(rng, count, self._source.sort, self._source.items)
+        return torch.from_numpy(sources), torch.from_numpy(target_of(sources))
+
+
+def _accuracy(model: HookedModel, sources: Tensor, targets: Tensor) -> float:
+    """The share of whole sequences that are right, which is also what greedy decoding would get."""
+    return float((model(sources, targets[:, :-1]).argmax(-1).cpu() == targets[:, 1:]).all(-1).double().mean())

@@ -1,0 +1,100 @@
+"""Users' text, alone or mixed with identity rules."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from interp.models.model import HookedModel
+from interp.text import Tokenizer
+from interp.training.corpus import open_corpus
+from interp.training.data import Data, Measures
+from interp.training.recipe import Text, Validation
+from interp.training.rules import RuleData
+
+_TEST_TOKENS = 2**20
+
+
+class TextData(Data):
+    task = "text"
+
+    def __init__(self, source: Text, check: Validation, seed: int, tokenizer: Tokenizer | None = None) -> None:
+        super().__init__(seed)
+        self._source, self._check, self._corpus = source, check, open_corpus(source, tokenizer)
+        self.tokenizer = self._corpus.tokenizer
+
+    def complete(self, model: dict[str, Any]) -> dict[str, Any]:
+        return {"n_ctx": self._source.length} | model | {"d_vocab": len(self._corpus.tokenizer)}
+
+    def require_fit(self, model: HookedModel) -> None:
+        model.require_fit(self._source.length)
+
+    def loss(self, model: HookedModel) -> Tensor:
+        tokens, length = self._corpus.training, self._source.length
+        starts = torch.randint(len(tokens) - length, (self._source.sequences,), generator=self.generator)
+        self.counts["tokens"] += len(starts) * length
+        return _next_token_loss(model, tokens, starts.numpy(), length, "mean")
+
+    def validate(self, model: HookedModel) -> Measures:
+        return {"perplexity": self.perplexity(model, self._check.prompts)[0]}
+
+    def test(self, model: HookedModel) -> Measures:
+        return dict(zip(("perplexity", "held_out_tokens"), self.perplexity(model), strict=True))
+
+    def perplexity(self, model: HookedModel, windows: int | None = None) -> tuple[float, int]:
+        """Over windows of the held-out text that do not overlap, evenly spread; and how many tokens they score."""
+        losses = self.window_losses(model, windows)
+        return math.exp(min(700, losses.mean())), len(losses) * self._window
+
+    def window_losses(self, model: HookedModel, windows: int | None = None) -> NDArray[np.float64]:
+        tokens, length = self._corpus.held_out, self._window
+        available = (len(tokens) - 1) // length
+        count = min(available, windows or max(1, _TEST_TOKENS // length))
+        starts = np.arange(count) * available // count * length
+        batches = np.array_split(starts, -(-count // self._source.sequences))
+        losses = [_next_token_loss(model, tokens, batch, length, "none").view(len(batch), -1) for batch in batches]
+        return torch.cat(losses).double().mean(1).numpy(force=True)
+
+    @property
+    def _window(self) -> int:
+        return min(self._source.length, len(self._corpus.held_out) - 1)
+
+
+class Mixture(TextData):
+    """A batch is of rules whenever they have had less than their share of the tokens. They are measured even at 0."""
+
+    def __init__(self, source: Text, check: Validation, seed: int) -> None:
+        super().__init__(source, check, seed)
+        self.rules = RuleData(source, check, seed, self.tokenizer)
+        self.generator, self.counts = self.rules.generator, self.rules.counts
+        self.task = "text and identity rules" if source.rule_share else "text"
+        self.cycle = 20 if source.rule_share else 1
+
+    def record(self) -> dict[str, Any]:
+        return {"task": self.task, "rule_share": self._source.rule_share, "rule_items": self.rules.words}
+
+    def require_fit(self, model: HookedModel) -> None:
+        super().require_fit(model)
+        self.rules.require_fit(model)
+
+    def loss(self, model: HookedModel) -> Tensor:
+        share = self._source.rule_share
+        due = share == 1 or self.counts["rule_tokens"] < share * self.counts["tokens"]
+        return self.rules.loss(model) if due else super().loss(model)
+
+    def validate(self, model: HookedModel) -> Measures:
+        return super().validate(model) | self.rules.validate(model)
+
+    def test(self, model: HookedModel) -> Measures:
+        share = self.counts["rule_tokens"] / self.counts["tokens"]
+        return super().test(model) | {"rule_share_seen": share} | self.rules.test(model)
+
+
+def _next_token_loss(model: HookedModel, tokens: NDArray, starts: NDArray, length: int, reduction: str) -> Tensor:
+    windows = torch.from_numpy(tokens[starts[:, None] + np.arange(length + 1)].astype(np.int64))
+    logits = model(windows[:, :-1]).flatten(0, 1)
+    return F.cross_entropy(logits, windows[:, 1:].flatten().to(model.device), reduction=reduction)

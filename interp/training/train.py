@@ -1,0 +1,115 @@
+"""`interp train`: from a recipe to a folder that `interp.load` opens."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from interp import limits, runs
+from interp.errors import InterpError, warn
+from interp.models.config import ModelConfig
+from interp.models.devices import place
+from interp.models.families import native
+from interp.models.forms import build
+from interp.models.loading import load
+from interp.models.model import HookedModel
+from interp.progress import Progress
+from interp.training.data import Data
+from interp.training.loop import Row, fit
+from interp.training.recipe import Recipe, find_recipe
+from interp.training.sources import open_data
+from interp.workspace import Workspace, check_folder, occupy
+
+
+def train(
+    recipe: runs.PathLike,
+    *,
+    out: runs.PathLike,
+    steps: int | None = None,
+    seed: int | None = None,
+    device: str = "auto",
+    overwrite: bool = False,
+    progress: bool = True,
+) -> HookedModel:
+    """Train a model into the folder `out`, which `interp.load` opens. After a stop, the same call goes on.
+
+    Args:
+        recipe: A TOML file, or a bundled recipe's name, such as `dat-tiny`.
+        steps, seed: In place of the recipe's.
+    """
+    plan = Recipe.read(find_recipe(recipe), steps=steps, seed=seed)
+    require_free(Path(out), training_manifest(plan), overwrite)
+    train_recipe(plan, Path(out), f"{recipe}, [model]", device, overwrite, progress)
+    return load(Path(out), device=device)
+
+
+def training_manifest(plan: Recipe) -> dict[str, Any]:
+    return runs.new_manifest("train", plan.model_dump(), plan.files)
+
+
+def require_free(folder: Path, manifest: dict[str, Any], overwrite: bool) -> None:
+    check_folder(folder, manifest, overwrite)
+    known = any((folder / name).exists() for name in (runs.MANIFEST, runs.UNFINISHED))
+    if (folder / "config.json").exists() and not known and not overwrite:
+        raise InterpError(f"{folder} holds another model. Choose another folder, or pass --overwrite to replace it.")
+
+
+@torch.inference_mode(False)
+def train_recipe(plan: Recipe, folder: Path, source: str, device: str, overwrite: bool, progress: bool) -> None:
+    data = open_data(plan)
+    model = place(_initial_model(ModelConfig.parse(data.complete(plan.model), source), plan), device)
+    if data.tokenizer is not None:
+        model.tokenizer = data.tokenizer
+    data.require_fit(model)
+    with occupy(folder, training_manifest(plan), overwrite) as workspace:
+        train_into(workspace, model, data, plan, progress)
+
+
+def train_into(workspace: Workspace, model: HookedModel, data: Data, plan: Recipe, progress: bool) -> None:
+    """Train, test, and write the model, its checkpoints and its log."""
+
+    def contents(row: Row, prefix: str = "", picked: bool = False) -> dict[str, bytes]:
+        record = {"seed": plan.seed, "steps": row["step"], "tokens": row["tokens"], "picked_by_accuracy": picked}
+        return {f"{prefix}{name}": each for name, each in native.contents(model, data.record() | record).items()}
+
+    def save_checkpoint(row: Row) -> None:
+        for name, content in contents(row, f"step-{row['step']}/").items():
+            workspace.save(name, content)
+
+    with closing(Progress(progress)) as bar:
+        history = fit(model, data, plan, bar, workspace, save_checkpoint)
+    with torch.no_grad():
+        tested = {"steps": history.step, "tokens": data.counts["tokens"], **data.test(model)}
+    files: dict[str, bytes | Path] = dict(contents(history.log[-1]))
+    files |= {path.relative_to(workspace.scratch).as_posix(): path for path in workspace.scratch.glob("step-*/[!.]*")}
+    if history.early:
+        _, row, weights = history.early
+        model.load_state_dict(weights)
+        files |= contents(row, "early/", picked=True)
+    elif plan.validation.early:
+        warn("No early checkpoint was saved: the accuracies never all lay in the range of validation.early.")
+    manifest = {**workspace.manifest, "threads": torch.get_num_threads(), "device": str(model.device)}
+    tables = {"training": pd.DataFrame(history.log), "training_test": pd.DataFrame([tested])}
+    runs.write_run(workspace.folder, manifest, tables, files)
+
+
+def outline(cfg: ModelConfig) -> HookedModel:
+    """A model with shapes and no numbers, which takes no memory."""
+    with torch.device("meta"):
+        return build(cfg).to("meta")
+
+
+def _initial_model(cfg: ModelConfig, plan: Recipe) -> HookedModel:
+    if (size := outline(cfg).n_parameters) > limits.TRAINED_PARAMETERS:
+        raise InterpError(f"The model would have {size:,} parameters, above the limit of {limits.TRAINED_PARAMETERS:,}.")
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(plan.seed)
+        model = build(cfg)
+        for name, parameter in model.named_parameters():
+            if name.endswith("bias"):
+                parameter.zero_()
+            elif parameter.ndim > 1 and not name.endswith(("library", "templates")):  # symbols keep unit scale
+                parameter.normal_(std=plan.init_std)
+    return model

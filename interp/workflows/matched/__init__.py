@@ -1,0 +1,1 @@
+"""`interp compare`: architectures trained under control, and judged over seeds."""
