@@ -28,7 +28,9 @@ class Schema(BaseModel):
         key = ".".join(str(part) for part in problem["loc"] if not str(part).startswith("<"))  # <tags> name no key
         if problem["type"] == "extra_forbidden":
             schema = cls.model_json_schema()
-            known = {name for part in (schema, *schema.get("$defs", {}).values()) for name in part.get("properties", ())}
+            known = {
+                name for part in (schema, *schema.get("$defs", {}).values()) for name in part.get("properties", ())
+            }
             return f"Unknown key {key!r}.{suggest(str(problem['loc'][-1]), known)}"
         if problem["type"] == "missing":
             return f"The key {key!r} is missing."

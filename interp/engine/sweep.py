@@ -59,7 +59,9 @@ class Engine:
         sites = self.model.sites(site)
         return self.read(prompts, sites, positions, lambda seen, _: torch.stack([seen[each] for each in sites], dim=1))
 
-    def read(self, prompts: Sequence[AnyPrompt], sites: Sequence[Site], positions: Ids | None, reader: Reader) -> Tensor:
+    def read(
+        self, prompts: Sequence[AnyPrompt], sites: Sequence[Site], positions: Ids | None, reader: Reader
+    ) -> Tensor:
         """What `reader` makes of a batch's activations [prompt, position, unit, width] and its prompts' places."""
 
         def run(rows: list[int]) -> Tensor:
@@ -110,7 +112,9 @@ class Engine:
         large = _is_large(self.model.sites(site)[0], positions)
         return self._in_batches(prompts, run, every_layer=large, runs_each=2 if donors else 1)
 
-    def slopes(self, prompts: Sequence[AnyPrompt], positions: Ids | None, metric: Metric, donors: Sequence[AnyPrompt]) -> Tensor:
+    def slopes(
+        self, prompts: Sequence[AnyPrompt], positions: Ids | None, metric: Metric, donors: Sequence[AnyPrompt]
+    ) -> Tensor:
         """The first-order estimate of the effect of patching each head, [prompt, layer, head]."""
 
         def run(rows: list[int]) -> Tensor:
@@ -157,7 +161,11 @@ class Engine:
     @torch.inference_mode(False)
     @torch.no_grad()
     def _in_batches(
-        self, prompts: Sequence[AnyPrompt], run: Callable[[list[int]], Tensor], every_layer: bool = False, runs_each: int = 1
+        self,
+        prompts: Sequence[AnyPrompt],
+        run: Callable[[list[int]], Tensor],
+        every_layer: bool = False,
+        runs_each: int = 1,
     ) -> Tensor:
         groups, results = [], []
         for rows in _by_shape(prompts, range(len(prompts))):

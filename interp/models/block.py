@@ -39,7 +39,14 @@ class Block(nn.Module):
         self.hook_mlp_out = Site(AXES["hook_mlp_out"])
         self.hook_resid_post = Site(AXES["hook_resid_post"])
 
-    def forward(self, x: Tensor, positions: Tensor, past: PerPosition | None = None, tap: Tap = NO_EDITS, context: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        past: PerPosition | None = None,
+        tap: Tap = NO_EDITS,
+        context: Tensor | None = None,
+    ) -> Tensor:
         x = tap(self.hook_resid_pre, x)
         queries, state = self.project(x, positions, tap)
         return self.finish(x, self.attend(queries, state, past, tap), tap, context)

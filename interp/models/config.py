@@ -80,7 +80,9 @@ class ImageConfig(Schema):
     @model_validator(mode="after")
     def _patches_tile(self) -> Self:
         if self.height % self.patch_height or self.width % self.patch_width:
-            raise ValueError(f"Patches of {self.patch_height}×{self.patch_width} do not tile {self.height}×{self.width}")
+            raise ValueError(
+                f"Patches of {self.patch_height}×{self.patch_width} do not tile {self.height}×{self.width}"
+            )
         return self
 
 
@@ -173,7 +175,9 @@ class ModelConfig(Schema):
         if self.tie_embeddings and (self.image or self.encoder or self.d_input or self.d_out):
             raise ValueError("Only a language model can have tie_embeddings")
         if self.image and self.max_length <= self.image.n_patches:
-            raise ValueError(f"{self.image.n_patches} patches and a class token need more than {self.max_length} positions")
+            raise ValueError(
+                f"{self.image.n_patches} patches and a class token need more than {self.max_length} positions"
+            )
         if self.positions == "sinusoidal" and self.d_model % 2:
             raise ValueError("Sinusoidal positions need an even width")
         return self

@@ -81,7 +81,10 @@ class EncoderDecoder(HookedModel):
         parts = inputs[0] if len(inputs) == 1 and isinstance(inputs[0], tuple) else inputs
         if len(parts) != 2 or any(isinstance(part, str) for part in parts):
             raise self._refuse()
-        source, target = self._checked(parts[0], self._encoder_cfg, "source"), self._checked(parts[1], self._cfg, "target")
+        source, target = (
+            self._checked(parts[0], self._encoder_cfg, "source"),
+            self._checked(parts[1], self._cfg, "target"),
+        )
         if len(source) != len(target):
             raise InterpError(f"There are {len(source)} sources and {len(target)} targets. Give one of each a prompt.")
         return source, target
@@ -99,7 +102,9 @@ class EncoderDecoder(HookedModel):
         try:
             source, target = ([int(word) for word in side.split()] for side in text.split(_ARROW))
         except ValueError:
-            raise InterpError(f"{text[:60]!r} is not a source and a target. Write their ids like 5 3 9 -> 0 1.") from None
+            raise InterpError(
+                f"{text[:60]!r} is not a source and a target. Write their ids like 5 3 9 -> 0 1."
+            ) from None
         return self.split(self.prepare(source, target))[0]
 
     def position_labels(self, prompt: AnyPrompt) -> list[str]:

@@ -14,7 +14,16 @@ from interp.errors import InterpError, UnavailableError, first_line, suggest, wa
 from interp.models import hub
 from interp.models.checkpoint import Checkpoint, read_folder, read_json, read_training_file
 from interp.models.devices import parse_device, place
-from interp.models.families import dual_attention, dual_attention_forms, dual_attention_live, gpt2, llama, native, neox, transformers_common
+from interp.models.families import (
+    dual_attention,
+    dual_attention_forms,
+    dual_attention_live,
+    gpt2,
+    llama,
+    native,
+    neox,
+    transformers_common,
+)
 from interp.models.model import HookedModel
 from interp.models.origin import Origin
 from interp.models.tokenizer import find_tokenizer, named_tokenizer

@@ -31,7 +31,12 @@ class Cache(ActivationCache):
     """Activations by hook name, with what produced them in `inputs`, and the first of those in `tokens`."""
 
     def __init__(
-        self, activations: dict[str, Tensor], model: "HookedModel", inputs: Sequence[Tensor], batched: bool, sliced: bool
+        self,
+        activations: dict[str, Tensor],
+        model: "HookedModel",
+        inputs: Sequence[Tensor],
+        batched: bool,
+        sliced: bool,
     ) -> None:
         super().__init__(activations, model, has_batch_dim=batched)
         self.inputs = tuple(inputs)

@@ -66,7 +66,11 @@ class Architecture(Schema):
         if self.kind == "gfsa":
             values["graph_filter"] = {"order": self.order, "layers": self.layers}
         elif self.kind == "role-filler":
-            values["role_filler"] = {"roles": self.roles, "learned": self.learned_roles, "temperature": self.temperature}
+            values["role_filler"] = {
+                "roles": self.roles,
+                "learned": self.learned_roles,
+                "temperature": self.temperature,
+            }
         elif self.kind == "dat":
             values |= self._dual(heads, values.get("n_ctx"))
         return values

@@ -103,7 +103,9 @@ def outline(cfg: ModelConfig) -> HookedModel:
 
 def _initial_model(cfg: ModelConfig, plan: Recipe) -> HookedModel:
     if (size := outline(cfg).n_parameters) > limits.TRAINED_PARAMETERS:
-        raise InterpError(f"The model would have {size:,} parameters, above the limit of {limits.TRAINED_PARAMETERS:,}.")
+        raise InterpError(
+            f"The model would have {size:,} parameters, above the limit of {limits.TRAINED_PARAMETERS:,}."
+        )
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(plan.seed)
         model = build(cfg)

@@ -71,7 +71,11 @@ def _encoder_decoder(model: Any) -> dict[str, Any]:
         stacks[name] |= {"d_input": getattr(embedder, "in_features", None), "positions": "sinusoidal"}
     cross = layers.decoder_blocks[0].cross_attn
     cross_values = stream_values(cross.n_heads, Arguments(attributes(cross, STREAM), type(model).__name__))
-    return stacks["decoder"] | {"encoder": stacks["encoder"], "cross": cross_values, "d_out": layers.final_out.out_features}
+    return stacks["decoder"] | {
+        "encoder": stacks["encoder"],
+        "cross": cross_values,
+        "d_out": layers.final_out.out_features,
+    }
 
 
 def _locate(cfg: ModelConfig, is_dat: bool, name: str) -> Stored:

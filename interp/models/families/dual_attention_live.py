@@ -21,7 +21,9 @@ def live_config(module: nn.Module) -> dict[str, Any] | None:
     model: Any = module
     layers = model.layers
     retrievers = getattr(layers, "symbol_retrievers", [None])
-    config = block_arguments(layers.blocks[0], retrievers[0]) | attributes(model, ("vocab_size", "pos_enc_type", "bias"))
+    config = block_arguments(layers.blocks[0], retrievers[0]) | attributes(
+        model, ("vocab_size", "pos_enc_type", "bias")
+    )
     config |= {
         "n_layers": len(layers.blocks),
         "max_block_size": model.block_size,
@@ -42,7 +44,9 @@ def block_arguments(block: Any, retriever: nn.Module | None) -> dict[str, Any]:
     if not hasattr(block, "dual_attn"):
         attention = attributes(block.self_attn, ("n_kv_heads", "key_dim", "add_bias_kv"))
         return config | {"n_heads": block.self_attn.n_heads, "block_kwargs": {"attn_kwargs": attention}}
-    kind = next((kind for name, kind in _RETRIEVERS.items() if name in class_names(retriever)), type(retriever).__name__)
+    kind = next(
+        (kind for name, kind in _RETRIEVERS.items() if name in class_names(retriever)), type(retriever).__name__
+    )
     return (
         config
         | attributes(block.dual_attn, ("n_heads_sa", "n_heads_ra", "ra_type", "share_attn_params"))

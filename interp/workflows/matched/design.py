@@ -131,5 +131,7 @@ def match_entries(design: Design, condition: Condition, source: object) -> list[
         cfg = configure(values)
         data.require_fit(outline(cfg))
         recipe = design.recipe(values, condition, source)
-        entries.append(Entry(architecture.name, condition, recipe, outline(cfg).n_parameters, flops_per_token(cfg, data)))
+        entries.append(
+            Entry(architecture.name, condition, recipe, outline(cfg).n_parameters, flops_per_token(cfg, data))
+        )
     return entries

@@ -36,7 +36,9 @@ def search_table(design: Design, jobs: Sequence[Training], outcomes: Sequence[Ta
         row |= {"learning_rate": job.recipe.optimiser.learning_rate, "init_std": job.recipe.init_std}
         if not isinstance(outcome, str):
             last = outcome["training"].iloc[-1]
-            row |= time_to_target(outcome["training"], design) | {name: last[name] for name in _RANKED_BY if name in last}
+            row |= time_to_target(outcome["training"], design) | {
+                name: last[name] for name in _RANKED_BY if name in last
+            }
         rows.append(row)
     table = pd.DataFrame(rows)
     for name in set(design.names) - set(table.architecture[~table.diverged]):
