@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from interp.analyses.check import check
     from interp.analyses.explore import explore
     from interp.analyses.interventions import intervene
-    from interp.analyses.maps import attention_map, relation_map, relation_text, stream_map
+    from interp.analyses.maps import attention_map, image_map, relation_map, relation_text, stream_map
     from interp.analyses.mediation import mediate
     from interp.analyses.patches import patch, paths
     from interp.analyses.probes import probe
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from interp.analyses.routing import route
     from interp.analyses.saved import combine, figures, open_run
     from interp.analyses.signatures import signatures
+    from interp.analyses.smoothing import smoothing
     from interp.engine.generation import generate
     from interp.engine.patching import patch_heads
     from interp.errors import InterpError, InterpWarning
@@ -28,8 +29,12 @@ if TYPE_CHECKING:
     from interp.models.loading import load
     from interp.models.model import HookedModel
     from interp.plots.figure import Figure
+    from interp.tasks.games import game_pairs
     from interp.tasks.task import Task
     from interp.training.train import train
+    from interp.workflows.binding import binding
+    from interp.workflows.matched.compare import compare
+    from interp.workflows.retrofit import add_graph_filter, retrofit
     from interp.workflows.study import study
 
 __all__ = [
@@ -40,13 +45,18 @@ __all__ = [
     "InterpWarning",
     "Result",
     "Task",
+    "add_graph_filter",
     "attention_map",
+    "binding",
     "check",
     "combine",
+    "compare",
     "evaluate",
     "explore",
     "figures",
+    "game_pairs",
     "generate",
+    "image_map",
     "intervene",
     "load",
     "mediate",
@@ -59,8 +69,10 @@ __all__ = [
     "relation_text",
     "relations",
     "rescue",
+    "retrofit",
     "route",
     "signatures",
+    "smoothing",
     "stream_map",
     "study",
     "train",
@@ -75,13 +87,18 @@ _MODULES = {
     "InterpWarning": "errors",
     "Result": "analyses.result",
     "Task": "tasks.task",
+    "add_graph_filter": "workflows.retrofit",
     "attention_map": "analyses.maps",
+    "binding": "workflows.binding",
     "check": "analyses.check",
     "combine": "analyses.saved",
+    "compare": "workflows.matched.compare",
     "evaluate": "analyses.behaviour",
     "explore": "analyses.explore",
     "figures": "analyses.saved",
+    "game_pairs": "tasks.games",
     "generate": "engine.generation",
+    "image_map": "analyses.maps",
     "intervene": "analyses.interventions",
     "load": "models.loading",
     "mediate": "analyses.mediation",
@@ -94,8 +111,10 @@ _MODULES = {
     "relation_text": "analyses.maps",
     "relations": "analyses.relations",
     "rescue": "analyses.rescue",
+    "retrofit": "workflows.retrofit",
     "route": "analyses.routing",
     "signatures": "analyses.signatures",
+    "smoothing": "analyses.smoothing",
     "stream_map": "analyses.maps",
     "study": "workflows.study",
     "train": "training.train",

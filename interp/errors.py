@@ -5,6 +5,8 @@ import numbers
 import warnings
 from collections.abc import Collection, Iterable
 
+from interp import limits
+
 
 class InterpError(ValueError):
     """A problem with the input. The message names the cause and says what to do."""
@@ -46,6 +48,8 @@ def require_choice(option: str, value: object, choices: Collection[str]) -> None
         raise InterpError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")
 
 
-def require_count(option: str, value: object, least: int = 1) -> None:
+def require_count(option: str, value: object, least: int = 1, most: int = limits.ROWS) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise InterpError(f"{option} must be a whole number of at least {least}, not {value!r}.")
+    if int(value) > most:
+        raise InterpError(f"{option} is {value:,}, above the limit of {most:,}.")

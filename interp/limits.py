@@ -1,14 +1,12 @@
 """The largest inputs that are accepted. All are far above real use, and are checked before memory is taken."""
 
-from pathlib import Path
-
-from interp.errors import InterpError
-
 MB = 10**6
 TABLE_BYTES = 200 * MB  # of a file, and of a workbook once unpacked
 SETTINGS_BYTES = 10 * MB  # of a study file, a recipe, a model's config.json or a run's manifest
 NESTING = 32
-ROWS = 1_000_000  # of a table; also the most prompts, pairs or controls that can be asked for
+ROWS = 1_000_000  # of a table; also the most prompts or pairs that can be asked for
+CONTROLS = 10_000
+SHOTS = 10_000
 COLUMNS = 10_000
 CELL_CHARACTERS = 100_000
 PIXELS = 150_000_000
@@ -19,15 +17,3 @@ HEADS = 4_096
 VOCABULARY = 2**24  # float32 holds every id below this exactly
 CONTEXT = 2**24
 TRAINED_PARAMETERS = 20 * 10**9
-
-
-def read_at_most(path: Path, most: int) -> bytes:
-    try:
-        with path.open("rb") as file:
-            # A pipe or a device has no size to ask for.
-            content = file.read(most + 1) if path.stat().st_size <= most else None
-    except OSError as error:
-        raise InterpError(f"Cannot read {path}: {error.strerror}.") from None
-    if content is None or len(content) > most:
-        raise InterpError(f"{path} is larger than the limit of {most // MB} MB. Check that it is the right file.")
-    return content

@@ -7,7 +7,7 @@ import json
 import os
 import platform
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 
 from interp.errors import InterpError, first_line
+from interp.reading import read_json
 from interp.schemas import require_format
 
 FORMAT_VERSION = 1
@@ -85,7 +86,7 @@ def write_run(
         shutil.rmtree(aside, ignore_errors=True)
 
 
-def read_run(folder: Path) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
+def read_run(folder: Path, only: Container[str] | None = None) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     manifest = read_manifest(folder) if folder.is_dir() else None
     if manifest is None and (folder / UNFINISHED).is_dir():
         raise InterpError(f"The run in {folder} is unfinished. Wait for it or, if it stopped, run its command again.")
@@ -93,10 +94,10 @@ def read_run(folder: Path) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
         raise InterpError(f"{folder} is not a saved run: it has no {MANIFEST}. Give the folder that --out named.")
     if "format_version" in manifest:
         require_format(manifest["format_version"], FORMAT_VERSION, folder)
-    if not {"format_version", "tables"} <= manifest.keys():
+    if "format_version" not in manifest or not _describes_tables(manifest.get("tables")):
         raise InterpError(f"{folder / MANIFEST} is corrupt. Run its command again with --overwrite.")
-    tables = {name: _from_csv(folder / f"{Path(name).name}.csv", **shape) for name, shape in manifest["tables"].items()}
-    return manifest, tables
+    wanted = {name: shape for name, shape in manifest["tables"].items() if only is None or name in only}
+    return manifest, {name: _from_csv(folder / f"{Path(name).name}.csv", **shape) for name, shape in wanted.items()}
 
 
 def write_file(path: Path, content: str | bytes) -> Path:
@@ -116,6 +117,18 @@ def write_error(path: Path, error: OSError) -> InterpError:
     full = error.errno in (errno.ENOSPC, errno.EDQUOT)
     advice = " Free some space, and run the same command again: it goes on from where it stopped." * full
     return InterpError(f"Cannot write {path}: {error.strerror}.{advice}")
+
+
+def unescape(text: str) -> str:
+    """The inverse of what keeps a spreadsheet from running a saved value."""
+    return text.removeprefix("'")
+
+
+def _describes_tables(tables: object) -> bool:
+    return isinstance(tables, dict) and all(
+        isinstance(each, dict) and each.keys() == {"rows", "columns"} and isinstance(each["columns"], dict)
+        for each in tables.values()
+    )
 
 
 def _write(path: Path, content: str | bytes) -> None:
@@ -155,17 +168,15 @@ def _from_csv(path: Path, rows: int, columns: dict[str, str]) -> pd.DataFrame:
         )
         if len(table) != rows or list(table) != list(columns):
             raise ValueError(f"expected {rows} rows of {len(columns)} columns")
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, TypeError) as error:
         raise InterpError(f"{path} is missing or changed ({first_line(error)}). Run its command again.") from None
-    return table.assign(**{name: table[name].str.removeprefix("'") for name in texts})
+    return table.assign(**{name: table[name].map(unescape) for name in texts})
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
     try:
-        return dict(json.loads((folder / MANIFEST).read_bytes()))
-    except FileNotFoundError:
-        return None
-    except (OSError, ValueError, TypeError):
+        return read_json(folder / MANIFEST) if os.path.lexists(folder / MANIFEST) else None
+    except InterpError:
         return {}  # something is there, and it is not this run
 
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
-from scipy import stats
+from scipy import optimize, stats
 
 ALPHA = 0.05
 FLIPS = 5000
+POWER = 0.8
 Array = NDArray[np.float64]
 
 
@@ -35,7 +36,7 @@ class Estimate:
 
     def interval(self) -> tuple[float, float]:
         """95%: Wilson's for a proportion, Student's otherwise."""
-        if self.trials:
+        if self.trials and self.n_sets:
             z, n, p = stats.norm.isf(ALPHA / 2), self._effective_trials(), self.value
             centre, half = p + z**2 / (2 * n), z * np.sqrt(p * (1 - p) / n + z**2 / (4 * n**2))
             low, high = (centre - half) / (1 + z**2 / n), (centre + half) / (1 + z**2 / n)
@@ -154,6 +155,29 @@ def familywise_p(values: ArrayLike, sets: ArrayLike, seed: int, studentised: boo
         maxima = (rng.choice([-1.0, 1.0], (500, len(totals))) @ totals).max(1)
         reached += (maxima[:, None] >= observed - ties).sum(0)
     return (1 + reached) / (1 + FLIPS)
+
+
+def over_seeds(values: ArrayLike) -> Estimate:
+    """The mean of the values that are known, one for each seed."""
+    known = pd.Series(np.asarray(values, dtype=float)).dropna()
+    return mean(known, known.index)
+
+
+def paired_test(differences: ArrayLike) -> dict[str, float]:
+    """From one difference a seed: their mean, a two-sided permutation p, and the smallest detectable effect."""
+    known = pd.Series(np.asarray(differences, dtype=float)).dropna().to_numpy()
+    estimate, n, p = over_seeds(known), len(known), 1.0
+    if n > 1:  # every assignment of signs, up to 16 seeds
+        flips = {"permutation_type": "samples", "n_resamples": 2**16, "batch": 4096, "rng": 0}
+        p = float(stats.permutation_test((known,), np.mean, **flips).pvalue)
+    detectable = _detectable_shift(n) * estimate.error if n > 1 and estimate.error > 1e-12 else np.nan
+    return {"seeds": n, **estimate.columns("difference"), "p": p, "detectable": detectable}
+
+
+def _detectable_shift(n: int) -> float:
+    """In standard errors, the true difference whose interval excludes zero with probability `POWER`."""
+    critical = stats.t.isf(ALPHA / 2, n - 1)
+    return float(optimize.brentq(lambda shift: stats.nct.sf(critical, n - 1, shift) - POWER, 0, 30))
 
 
 def holm(p_values: ArrayLike) -> Array:

@@ -10,7 +10,7 @@ import torch
 import interp
 from interp import Head
 from interp.models.config import ModelConfig
-from interp.training.data import RuleData
+from interp.training.rules import made_up_tokenizer
 
 SHOTS = 2
 ABSTRACTION, INDUCTION, RETRIEVAL = Head(0, 1), Head(1, 2), Head(2, 0)
@@ -26,7 +26,7 @@ def build(distracting=(), mute=()):
     model = interp.HookedModel(
         ModelConfig(**shape, sensory={"n_heads": 4}, norm="none", scale_by_width=False, tie_embeddings=False)
     )
-    model.tokenizer = RuleData(_TOKENS - 3).tokenizer
+    model.tokenizer = made_up_tokenizer(_TOKENS - 3, 0)
     generator, identity = torch.Generator().manual_seed(0), torch.eye(_TOKENS)
     for name, parameter in model.named_parameters():
         parameter.copy_(torch.randn(parameter.shape, generator=generator) * (0.02 if ".attn." in name else 0))

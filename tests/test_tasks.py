@@ -4,13 +4,13 @@ import json
 import re
 
 import pytest
+from interp.tasks.files import read_pairs, read_prompts
+from interp.tasks.records import read_records
 from oracles import identity
 
 import interp
 from interp import InterpError
 from interp.tasks.analogies import Letters
-from interp.tasks.files import read_pairs, read_prompts
-from interp.tasks.records import read_records
 from interp.tasks.sampler import Sampler
 from interp.tasks.vocabulary import letter_tokens
 from interp.text import decode

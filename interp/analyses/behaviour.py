@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from interp import stats
-from interp.analyses.prompts import OUTCOMES, by_rule, from_file, predictions, trials
+from interp.analyses.files import read_prompts
+from interp.analyses.prompts import OUTCOMES, by_rule, predictions, trials
 from interp.analyses.result import Result, Tables, join_tables
 from interp.analyses.session import Models, Subject, as_list, run_analysis
 from interp.engine import metrics
 from interp.engine.sweep import Engine
 from interp.errors import require_count
-from interp.runs import PathLike
+from interp.readers.records import Table
 from interp.tasks.prompts import Prompt
-from interp.text import decode
 
 
 def evaluate(
@@ -24,7 +24,7 @@ def evaluate(
     *,
     shots: int | Sequence[int] = (1, 2, 4, 10),
     prompts: int = 200,
-    prompts_file: PathLike | None = None,
+    prompts_file: Table | None = None,
     **options: Any,
 ) -> Result:
     """Accuracy, the four outcomes and the margin, for each rule and number of shots.
@@ -33,18 +33,20 @@ def evaluate(
         model: What `interp.load` takes, or a list of such.
         shots: How many examples precede the query. May be a list.
         prompts: How many for each rule.
-        prompts_file: A table with the columns prompt, correct and wrong, in place of the identity rules.
-        **options: `task`, `separator`, `items`, `tokens`, `seed`, `bos`, `device`, `memory`, `scheduler`, `workers`,
-            `out`, `overwrite`, `progress`.
+        prompts_file: A file or DataFrame with the columns prompt, correct and wrong, in place of the task.
+        **options: `task`, `separator`, `items`, `tokens`, `seed`, `bos`, `stack`, `device`, `memory`, `scheduler`,
+            `workers`, `out`, `overwrite`, `progress`.
     """
     counts = list(dict.fromkeys(as_list(shots)))
     for count in counts or [None]:
         require_count("shots", count)
 
     def analyse(subject: Subject) -> Tables:
-        if prompts_file is None:
-            return behaviour_by_shots(subject, counts, prompts)
-        return _behaviour(subject, from_file(subject, prompts_file), None)
+        if prompts_file is not None:
+            return _behaviour(subject, read_prompts(prompts_file, subject.model, subject.options.bos), None)
+        if not subject.model.reads_text:
+            return _behaviour(subject, subject.source(None).prompts(prompts), None)
+        return behaviour_by_shots(subject, counts, prompts)
 
     arguments = {"shots": counts, "prompts": prompts} if prompts_file is None else {"prompts_file": prompts_file}
     return run_analysis("evaluate", model, arguments, options, analyse)
@@ -59,15 +61,15 @@ def behaviour_by_shots(subject: Subject, shots: Sequence[int], prompts: int) -> 
 
 
 def _behaviour(subject: Subject, prompts: list[Prompt], shots: int | None) -> Tables:
-    measured = subject.rows(_predict_two_tokens, prompts)
-    rows = trials(subject, prompts, measured)
-    tokenizer = subject.model.tokenizer
-    stops = [
-        following == tokenizer.eos_token_id
-        or (following >= 0 and decode(tokenizer, [following]).startswith(prompt.following))
-        for prompt, following in zip(prompts, measured[:, 2].long().tolist(), strict=True)
-    ]
-    rows["generated"] = stops
+    model = subject.model
+    measured = subject.rows(_predict_two_tokens if model.reads_text else predictions, prompts)
+    rows = trials(subject, prompts, measured).assign(generated=float("nan"))
+    if model.reads_text:
+        rows["generated"] = [
+            following == model.tokenizer.eos_token_id
+            or (following >= 0 and model.answer_label(following).startswith(prompt.following))
+            for prompt, following in zip(prompts, measured[:, 2].long().tolist(), strict=True)
+        ]
     rows.insert(0, "shots", shots)
     summary = [{"rule": rule, "shots": shots, **_summarise(rows[mask])} for rule, mask in by_rule(rows.rule)]
     return {"behaviour": pd.DataFrame(summary), "behaviour_prompts": rows}
@@ -80,7 +82,7 @@ def _predict_two_tokens(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
     right = [row for row, p in enumerate(prompts) if first[row, 1] == p.correct and len(p.tokens) < room]
     following = first.new_full((len(prompts), 1), -1)
     if right:
-        continued = [(*prompts[row].tokens, prompts[row].correct) for row in right]
+        continued = [(*prompts[row].ids, prompts[row].correct) for row in right]
         following[right, 0] = engine.measure(continued, metrics.top_token(engine.model))
     return torch.cat([first, following], dim=1)
 

@@ -64,7 +64,8 @@ def check(model: ModelSource, *, device: str = "auto", seed: int = 0) -> Check:
         measured_on, loss = _loss(hooked, seed)
     except InterpError as error:
         measured_on = str(error)
-        warn(f"The load of {origin.name} could not be checked by perplexity. {error}")
+        if hooked.reads_text:
+            warn(f"The load of {origin.name} could not be checked by perplexity. {error}")
     else:
         perplexity = math.exp(min(loss, 700))
         plausible = perplexity <= _HIGHEST_PLAUSIBLE[measured_on]
@@ -90,6 +91,7 @@ def check(model: ModelSource, *, device: str = "auto", seed: int = 0) -> Check:
 
 @torch.no_grad()
 def _loss(model: HookedModel, seed: int) -> tuple[str, float]:
+    model.require_text("It")
     tokenizer = model.tokenizer
     try:
         ids = encode(tokenizer, PASSAGE)

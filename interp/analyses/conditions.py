@@ -13,6 +13,7 @@ from interp.analyses.session import Subject
 from interp.engine.interventions import Intervention
 from interp.engine.sweep import Engine, Source
 from interp.errors import InterpError
+from interp.inputs import AnyPrompt
 from interp.models.heads import Head, all_heads
 from interp.tasks.prompts import Prompt
 from interp.text import Ids
@@ -102,13 +103,13 @@ def _donors(prompt: Prompt, candidates: list[Prompt]) -> list[Prompt]:
 
 def _sum_outputs(engine: Engine, prompts: Sequence[Prompt], positions: Ids | None) -> tuple[Tensor, Tensor]:
     z = engine.outputs([prompt.tokens for prompt in prompts], positions)
-    norms = [block.attn.output_norms(z[:, layer]).mean(1) for layer, block in enumerate(engine.model.blocks)]
+    norms = [each.output_norms(z[:, layer]).mean(1) for layer, each in enumerate(engine.model.attentions)]
     return z.sum(0).double(), torch.stack(norms, dim=1)
 
 
 def _run_shard(
     engine: Engine,
-    cases: Sequence[tuple[Prompt, Ids]],
+    cases: Sequence[tuple[Prompt, AnyPrompt]],
     head_sets: Sequence[tuple[Head, ...]],
     conditions: Sequence[Condition],
     positions: Ids | None,

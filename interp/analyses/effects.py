@@ -1,23 +1,23 @@
 """What the patching analyses share: their pairs, and the statistics of effects on them."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from interp import stats
+from interp.analyses.files import read_pairs
 from interp.analyses.pairs import find_pairs, full_swings
 from interp.analyses.prompts import by_rule
-from interp.analyses.result import Tables
+from interp.analyses.result import Tables, labelled
 from interp.analyses.session import Subject
 from interp.errors import InterpError, require_choice, require_count
-from interp.runs import PathLike
-from interp.tasks.files import read_pairs
+from interp.models.model import HookedModel
+from interp.readers.records import Table
+from interp.tasks.counterfactuals import COUNTERFACTUAL
 from interp.tasks.prompts import POOLED, Positions, parse_positions, resolve_positions
 from interp.tasks.sampler import STAGES
-from interp.text import Ids, decode
 
 CUSTOM = "custom"
 
@@ -30,12 +30,10 @@ class PairChoice:
     shots: int | None
     pairs: int | None
     unfiltered: bool
-    pairs_file: PathLike | None = None
+    pairs_file: Table | None = None
 
     @classmethod
-    def of(
-        cls, stage: str | None, shots: int, pairs: int, unfiltered: bool, pairs_file: PathLike | None
-    ) -> "PairChoice":
+    def of(cls, stage: str | None, shots: int, pairs: int, unfiltered: bool, pairs_file: Table | None) -> "PairChoice":
         if pairs_file is not None:
             if stage not in (None, CUSTOM):
                 raise InterpError("Give a stage or a pairs file, but not both.")
@@ -45,30 +43,34 @@ class PairChoice:
         require_count("pairs", pairs, least=2)
         return cls(stage or "induction", shots, pairs, unfiltered)
 
+    def suited_to(self, model: HookedModel, stage_was_named: bool) -> "PairChoice":
+        """A model that reads no text has one kind of pair."""
+        if model.reads_text or self.stage == CUSTOM:
+            return self
+        if stage_was_named:
+            model.require_text(f"The stage {self.stage}")
+        return replace(self, stage=COUNTERFACTUAL, shots=None)
+
 
 class Effects:
     """A model's pairs for one choice, and where to patch them. `positions` is None for every position."""
 
     def __init__(self, subject: Subject, choice: PairChoice, positions: Positions | None) -> None:
-        self._subject, self._choice = subject, choice
+        self._subject, self._choice, model = subject, choice, subject.model
         sampler = subject.sampler(choice.shots) if choice.shots else None
-        given = STAGES.get(choice.stage, "final") if positions is None else positions
-        everywhere = isinstance(given, str) and given == "all"
-        self.positions: Ids | None = (
-            None if everywhere else parse_positions(given, sampler.positions if sampler else None)
-        )
+        usual = STAGES.get(choice.stage, "final") if model.reads_text else "all"
+        given = usual if positions is None else positions
+        self.positions = parse_positions(given, sampler.positions if sampler else {"final": model.read_positions})
         self.search = None
-        if sampler and choice.pairs:
-            resolve_positions(self.positions, sampler.longest)  # before the search, which is slow
-            found = find_pairs([subject], choice.stage, sampler.shots, choice.pairs, filtered=not choice.unfiltered)
+        if choice.pairs:
+            if sampler:
+                resolve_positions(self.positions, sampler.longest)  # before the search, which is slow
+            found = find_pairs([subject], choice.stage, choice.shots, choice.pairs, filtered=not choice.unfiltered)
             self.pairs, self.search = found.pairs, found.search
-            if isinstance(given, str) and given in ("third_items", "newlines"):
+            if sampler and isinstance(given, str) and given in ("third_items", "newlines"):
                 sampler.require_aligned(self.pairs)
         else:
-            model = subject.model
-            self.pairs = read_pairs(
-                Path(str(choice.pairs_file)), model.tokenizer, subject.options.bos, model.cfg.max_length
-            )
+            self.pairs = read_pairs(choice.pairs_file, model, subject.options.bos)
         self.swings = subject.rows(full_swings, self.pairs, 0.02).double().numpy()
         self.sets = np.array([pair.token_set for pair in self.pairs])
         if not _can_normalise(self.swings, self.sets):
@@ -94,23 +96,22 @@ class Effects:
         }
         if self.search is not None:
             tables[f"{name}_search"] = self.search
-        return {key: self.label(table, **labels) for key, table in tables.items()}
+        return self.label(tables, **labels)
 
-    def label(self, table: pd.DataFrame, **labels: Any) -> pd.DataFrame:
-        labels = {"stage": self._choice.stage, "shots": self._choice.shots, **labels}
-        return table.assign(**labels)[[*labels, *table]]
+    def label(self, tables: Tables, **labels: Any) -> Tables:
+        return labelled(tables, stage=self._choice.stage, shots=self._choice.shots, **labels)
 
     def _describe(self) -> pd.DataFrame:
-        tokenizer = self._subject.model.tokenizer
+        model = self._subject.model
         return pd.DataFrame(
             {
                 "pair": number,
                 "set": pair.token_set,
                 "rule": pair.rule,
-                "donor": decode(tokenizer, pair.donor),
-                "recipient": decode(tokenizer, pair.recipient),
-                "target": decode(tokenizer, [pair.target]),
-                "answer": decode(tokenizer, [pair.answer]),
+                "donor": model.describe(pair.donor),
+                "recipient": model.describe(pair.recipient),
+                "target": model.answer_label(pair.target),
+                "answer": model.answer_label(pair.answer),
                 "positions": ",".join(map(str, resolve_positions(self.positions, len(pair.recipient)))),
                 "swing": self.swings[number],
             }

@@ -1,4 +1,4 @@
-"""`interp explore`: every head of a model on one text, as a page."""
+"""`interp explore`: every head of a model on one text or image, as a page."""
 
 import re
 from collections.abc import Iterable
@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from interp.analyses.files import answer_id
 from interp.analyses.result import Result
 from interp.analyses.saved import open_run
 from interp.errors import InterpError
@@ -16,11 +17,10 @@ from interp.models import readout
 from interp.models.heads import all_heads
 from interp.models.loading import ModelSource, load
 from interp.models.model import Cache, HookedModel
-from interp.plots.explorer import BYTES_PER_VALUE, Explorer, render_explorer
-from interp.plots.maps import visible
+from interp.models.tokens import refuse_image
+from interp.plots.explorer import BYTES_PER_VALUE, Explorer, image_address, render_explorer
+from interp.plots.maps import picture, visible
 from interp.runs import PathLike
-from interp.tasks.files import answer_token
-from interp.text import decode
 
 BUDGET = 29_000_000  # bytes of maps, which with the rest of the page stays under the 30 MB that can be mailed
 
@@ -28,8 +28,9 @@ BUDGET = 29_000_000  # bytes of maps, which with the rest of the page stays unde
 @torch.no_grad()
 def explore(
     model: ModelSource,
-    text: str,
+    text: str | None = None,
     *,
+    image: Any = None,
     out: PathLike | None = None,
     run: Result | PathLike | None = None,
     layers: str | int | Iterable[int] | None = None,
@@ -43,45 +44,52 @@ def explore(
     It shows inline in Jupyter.
 
     Args:
+        text, image: One text for a language model, or one image for a vision model: a file, or pixels.
         out: Also write the page to this HTML file.
         run: A result or a saved run of this model, whose mediation effects and routing then colour the grid of heads.
         layers: Such as `"0,5,10-12"`, to keep a long text's page within its budget. By default all.
-        correct, wrong: Two next tokens. Contributions at the final position are then to their margin, and not to that
-            of the model's first choice over its second.
+        correct, wrong: Two next tokens, or two classes. Contributions to the output are then to their margin, and not
+            to that of the model's first choice over its second.
     """
-    if not isinstance(text, str):
-        raise InterpError("The explorer takes one text.")
+    if isinstance(text, str) == (image is not None) or not isinstance(text, str | None):
+        raise InterpError("The explorer takes one text, or one image.")
     if (correct is None) != (wrong is None):
         raise InterpError("Give both correct and wrong, or neither.")
     hooked = load(model, device=device)
-    cfg, tokens = hooked.cfg, hooked.to_tokens(text, prepend_bos=bos)
+    cfg, given = hooked.cfg, _input(hooked, text, image, bos)
+    labels = hooked.position_labels(hooked.split([given])[0])
     chosen = _parse_layers(layers, cfg.n_layers)
-    _require_budget(hooked, tokens.shape[1], chosen)
+    _require_budget(hooked, len(labels), chosen)
     colourings = [] if run is None else _run_colourings(run if isinstance(run, Result) else open_run(run), hooked)
 
     def wanted(name: str) -> bool:
-        square = name.endswith(("pattern", "relations", "symbols"))
+        square = name.endswith(("pattern", "filter", "relations", "symbols"))
         return int(name.split(".")[1]) in chosen if square else not name.endswith(("_q", "_k", "_v", "scores"))
 
-    logits, cache = hooked.run_with_cache(tokens, names_filter=wanted)
+    logits, cache = hooked.run_with_cache(given, names_filter=wanted)
     if not logits.isfinite().all():
         raise InterpError(f"{hooked.origin.name} gave non-finite logits. Check its weights and any attached hooks.")
-    rivals = logits[0].topk(2).indices
+    rivals = logits[0].topk(2).indices.expand(len(labels), 2).clone()
+    output = slice(-1, None) if hooked.reads_text else slice(None)
     if correct is not None and wrong is not None:
-        answers = [
-            answer_token(text, name, each, hooked.tokenizer) for name, each in (("correct", correct), ("wrong", wrong))
-        ]
-        rivals[-1] = torch.tensor(answers)
+        named = {"correct": correct, "wrong": wrong}
+        answers = [answer_id(hooked, text or "", name, str(each)) for name, each in named.items()]
+        rivals[output] = rivals.new_tensor(answers)
     contributions = _contributions(hooked, cache, rivals)
-    names = [[visible(decode(hooked.tokenizer, [index])) for index in pair] for pair in rivals.tolist()]
-    direct = f"direct contribution to “{names[-1][0]}” over “{names[-1][1]}” at the last token (logits)"
-    colourings.append(
-        {"key": "contribution", "label": direct, "values": contributions["total"][:, :, -1].flatten().tolist()}
-    )
+    names = [[visible(hooked.answer_label(index)) for index in pair] for pair in rivals.tolist()]
+    direct = f"direct contribution to “{names[-1][0]}” over “{names[-1][1]}” in the output (logits)"
+    totals = contributions["total"][:, :, output].sum(-1)
+    colourings.append({"key": "contribution", "label": direct, "values": totals.flatten().tolist()})
 
     overview = {
         "model": hooked.origin.name,
-        "tokens": list(map(visible, hooked.to_str_tokens(tokens))),
+        "tokens": list(map(visible, labels)),
+        "masked": cfg.masked,
+        "image": cfg.image
+        and {
+            "address": image_address(picture(given[0].float().numpy(force=True))),
+            "columns": given.shape[-1] // cfg.image.patch_width,
+        },
         "rivals": names,
         "layers": cfg.n_layers,
         "heads": cfg.n_heads,
@@ -101,6 +109,19 @@ def explore(
     if out is not None:
         page.save(Path(out))
     return page
+
+
+def _input(model: HookedModel, text: str | None, image: Any, bos: bool) -> Tensor:
+    if model.stack:
+        raise InterpError(f"The explorer shows one stack, and {model.origin.name} has two. Use interp.relation_map.")
+    if text is not None:
+        return model.to_tokens(text, prepend_bos=bos)
+    if model.reads_text:
+        raise refuse_image(model.origin.name)
+    (pixels,) = model.prepare(image)
+    if len(pixels) != 1:
+        raise InterpError(f"The explorer takes one image, not {len(pixels)}.")
+    return pixels
 
 
 def _parse_layers(layers: str | int | Iterable[int] | None, n_layers: int) -> list[int]:
@@ -138,15 +159,20 @@ def _require_budget(model: HookedModel, length: int, layers: list[int]) -> None:
 def _contributions(model: HookedModel, cache: Cache, rivals: Tensor) -> dict[str, Tensor]:
     """Each head's direct contribution at each position, [layer, head, position], whole and by term."""
     seen = {site: cache[site.name][0].float() for site in readout.direct_sites(model)}
+    share = torch.ones(len(rivals), device=rivals.device)
+    if model.cfg.image:  # there is one output, from the class token or from the mean of all positions
+        share = share / len(share) if model.read_positions is None else F.pad(share[:1], (0, len(share) - 1))
+        last = model.blocks[-1].hook_resid_post
+        seen[last] = (share @ seen[last]).expand_as(seen[last])
     attribution = readout.attribute(model, seen, *rivals.T)
     terms = {"total": attribution.heads}
     if model.cfg.splits_relations:
         terms |= {"relation_term": attribution.relation_terms, "symbol_term": attribution.symbol_terms}
-    return {name: values.permute(1, 2, 0) for name, values in terms.items()}
+    return {name: share * values.permute(1, 2, 0) for name, values in terms.items()}
 
 
 def _layer_arrays(cache: Cache, layer: int) -> dict[str, Tensor]:
-    arrays = {"patterns": cache["pattern", layer][0]}
+    arrays = {"patterns": cache[cache.owner.hook_name(layer, cache.owner.mixing)][0]}
     if (relations := cache.cache_dict.get(f"blocks.{layer}.attn.hook_relations")) is not None:
         arrays["relations"] = relations[0].permute(2, 0, 1)
     if (symbols := cache.cache_dict.get(f"blocks.{layer}.hook_symbols")) is not None:

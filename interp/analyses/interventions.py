@@ -9,21 +9,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from interp import stats
+from interp import limits, stats
 from interp.analyses.conditions import MODES, Condition, Reference, reference, run_conditions
 from interp.analyses.controls import Control, matched_controls
 from interp.analyses.prompts import by_rule, identify, require_some, workload
-from interp.analyses.result import Result, Tables
+from interp.analyses.result import Result, Tables, labelled
 from interp.analyses.routing import discover, prompt_arguments
 from interp.analyses.session import Models, Subject, as_list, run_analysis
 from interp.errors import InterpError, NotApplicableError, require_choice, require_count
 from interp.models.heads import STREAMS, Head, HeadNames, all_heads, format_heads, parse_heads
-from interp.runs import PathLike
+from interp.readers.records import Table
 from interp.tasks.prompts import Prompt
-from interp.text import Ids
 
 SCALES = (0.0, 0.5, 1.5, 2.0, 4.0)
-POSITIONS: dict[str, Ids | None] = {"final": (-1,), "all": None}
 
 
 def intervene(
@@ -37,7 +35,7 @@ def intervene(
     controls: int = 199,
     shots: int = 4,
     prompts: int = 200,
-    prompts_file: PathLike | None = None,
+    prompts_file: Table | None = None,
     top: int | None = None,
     **options: Any,
 ) -> Result:
@@ -49,19 +47,21 @@ def intervene(
         stream: `sensory` or `relational`, for every head of that stream.
         mode: `zero`, `mean`, `resample`, `scale`, or a list. By default `mean` and `scale`.
         scale: What z is multiplied by, or a list. Given alone, it selects the mode `scale`.
-        positions: `final` or `all`.
+        positions: `all`, or `final` for those at which the output is read.
         controls: How many control sets, if so many exist.
         shots, prompts, prompts_file, top: As for `interp.route`.
         **options: As for `interp.evaluate`.
     """
     conditions = parse_conditions(mode, scale)
-    require_choice("positions", positions, POSITIONS)
-    require_count("controls", controls, least=0)
+    require_choice("positions", positions, ("final", "all"))
+    require_count("controls", controls, least=0, most=limits.CONTROLS)
     if heads is not None and stream is not None:
         raise InterpError("Give heads or a stream, but not both.")
 
     def analyse(subject: Subject) -> Tables:
         named = _named_heads(subject, heads, stream)
+        if not named and not subject.model.reads_text:
+            raise NotApplicableError(f"{subject.name} has no tokens to route. Name the heads, or a stream.")
         load = workload(subject, shots, prompts, prompts_file)
         test, discovery = load.test, load.discovery
         if named and prompts_file is not None:  # nothing is chosen, so nothing need be held out
@@ -74,7 +74,7 @@ def intervene(
                 f"No head of {subject.name} routes significantly above zero. Use more prompts, or name the heads."
             )
         with subject.progress.part(0.05):
-            source = reference(subject, discovery, POSITIONS[positions])
+            source = reference(subject, discovery, subject.model.read_positions if positions == "final" else None)
         with subject.progress.part(0.9):
             selection = stream or ("named" if named else "positive_routing")
             return intervention_tables(subject, test, target, selection, conditions, controls, source, load.shots)
@@ -151,8 +151,7 @@ def intervention_tables(
             correct=columns["accuracy"].ravel(), margin=columns["margin"].ravel()
         ),
     }
-    labels = {"shots": shots, "selection": selection, "positions": "all" if source.positions is None else "final"}
-    return {name: table.assign(**labels)[[*labels, *table]] for name, table in tables.items()}
+    return labelled(tables, shots=shots, selection=selection, positions="all" if source.positions is None else "final")
 
 
 def _describe_runs(target: tuple[Head, ...], controls: list[Control], conditions: Sequence[Condition]) -> pd.DataFrame:

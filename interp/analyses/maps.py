@@ -1,19 +1,14 @@
 """What does a model relate, and where does it look? Maps from a cache."""
 
-import numbers
-
 import numpy as np
-import torch
-from torch import Tensor
 
-from interp.errors import InterpError, require_choice
-from interp.models.heads import Head, parse_heads
+from interp.analyses.layers import Layer, in_range
+from interp.errors import InterpError
 from interp.models.model import Cache
 from interp.plots.figure import Figure
-from interp.plots.maps import Array, coloured_text, small_multiples, token_map, visible
-from interp.plots.panels import ColourScale
+from interp.plots.maps import Array, coloured_text, overlay, picture, small_multiples, token_map, visible
+from interp.plots.panels import ColourScale, Heatmap
 
-TRANSFORMS = {"raw": "", "sign": "sign of ", "sigmoid": "sigmoid of ", "softmax": "softmax of "}
 _ROWS = "Rows are queries and columns are keys, labelled by token or, where those do not fit, by position."
 _MASKED = " Later keys, which the causal mask hides, are blank."
 
@@ -27,22 +22,24 @@ def relation_map(
     masked: bool = True,
     head: int | None = None,
     prompt: int = 0,
+    stack: str | None = None,
 ) -> Figure:
     """One of a layer's relations as a token-by-token map or, by default, all of them on one colour scale.
 
     Args:
         cache: From `model.run_with_cache`.
         transform: `raw`, `sign`, `sigmoid`, or `softmax` over the keys that are shown.
-        masked: Leave out the keys that come after the query.
+        masked: Leave out the keys that a causal mask hides.
         head: Weight each value by the attention of this relational head of the layer.
         prompt: Which prompt of the batch.
+        stack: Of an encoder-decoder: `encoder` (the default), `decoder` or `cross`.
     """
-    reading = _Reading(cache, layer, prompt)
-    values, label, signed = reading.relations(transform, masked, head)
-    chosen = range(len(values)) if relation is None else [_index("relation", relation, len(values))]
-    maps = {f"relation {index}": values[index] for index in chosen}
-    scale = ColourScale.fitted(label, list(maps.values()), signed)
-    return small_multiples(f"Relations in {reading.place}", _ROWS + _MASKED * masked, maps, reading.tokens, scale)
+    seen = Layer(cache, layer, prompt, stack)
+    values, label, signed = seen.relations(transform, masked, head)
+    chosen = range(len(values)) if relation is None else [in_range("relation", relation, len(values))]
+    scale = ColourScale.fitted(label, [values[chosen]], signed)
+    panels = [_map(seen, f"relation {index}", values[index], scale) for index in chosen]
+    return small_multiples(f"Relations in {seen.place}", _caption(seen, masked), panels)
 
 
 def relation_text(
@@ -55,135 +52,126 @@ def relation_text(
     masked: bool = True,
     head: int | None = None,
     prompt: int = 0,
+    stack: str | None = None,
 ) -> Figure:
     """The text, coloured by the relation of the token at position `token` to each token. See `relation_map`."""
-    reading = _Reading(cache, layer, prompt)
-    values, label, signed = reading.relations(transform, masked, head)
-    relation, query = _index("relation", relation, len(values)), _index("token", token, len(reading.tokens))
+    seen = Layer(cache, layer, prompt, stack)
+    values, label, signed = seen.relations(transform, masked, head)
+    relation, query = in_range("relation", relation, len(values)), in_range("token", token, len(seen.queries))
     row = values[relation, query]
-    caption = (
-        f"The query is the outlined token, “{visible(reading.tokens[query])}” at position {query}.{_MASKED * masked}"
-    )
+    caption = f"The query is the outlined token, “{visible(seen.queries[query])}” at position {query}."
+    caption += _MASKED * (masked and seen.cfg.masked)
     scale = ColourScale.fitted(label, [row], signed)
-    return coloured_text(f"Relation {relation} in {reading.place}", caption, row, reading.tokens, query, scale)
+    return coloured_text(f"Relation {relation} in {seen.place}", caption, row, seen.keys, query, scale)
 
 
 def attention_map(
-    cache: Cache, layer: int, head: int | None = None, *, scores: bool = False, prompt: int = 0
+    cache: Cache,
+    layer: int,
+    head: int | None = None,
+    *,
+    scores: bool = False,
+    prompt: int = 0,
+    stack: str | None = None,
 ) -> Figure:
     """One head's attention pattern or, by default, those of the whole layer. With `scores`, before the softmax."""
-    reading = _Reading(cache, layer, prompt)
-    values = _blank_future(reading.read("attn.hook_attn_scores" if scores else "attn.hook_pattern"))
-    heads = range(len(values)) if head is None else [reading.head(head).index]
-    maps = {reading.name(index): values[index] for index in heads}
-    scale = (
-        ColourScale.fitted("score", list(maps.values()), signed=True) if scores else _attention_scale(*maps.values())
-    )
-    title = f"Attention {'scores' if scores else 'patterns'} in {reading.place}"
-    return small_multiples(title, _ROWS + _MASKED, maps, reading.tokens, scale)
+    seen = Layer(cache, layer, prompt, stack)
+    values = seen.attention(scores)
+    heads = range(len(values)) if head is None else [seen.head(head).index]
+    scale = ColourScale.fitted("score", [values[heads]], signed=True) if scores else _attention_scale(values[heads])
+    kind = "scores" if scores else "filters" if seen.cfg.graph_filter else "patterns"
+    panels = [_map(seen, seen.name(index), values[index], scale) for index in heads]
+    return small_multiples(f"Attention {kind} in {seen.place}", _caption(seen), panels)
 
 
 def stream_map(
-    cache: Cache, layer: int, *, sensory: int = 0, relational: int | None = None, relation: int = 0, prompt: int = 0
+    cache: Cache,
+    layer: int,
+    *,
+    sensory: int = 0,
+    relational: int | None = None,
+    relation: int = 0,
+    prompt: int = 0,
+    stack: str | None = None,
 ) -> Figure:
     """A sensory head's attention, a relational head's and a relation, side by side: selection, and what is sent.
 
     Heads are numbered as in the layer, sensory first. By default, the first of each stream.
     """
-    reading = _Reading(cache, layer, prompt)
-    relations, label, _ = reading.relations("raw", True, None)
-    relation, n_sensory = _index("relation", relation, len(relations)), reading.cfg.sensory.n_heads
-    heads = [reading.head(sensory, "sensory")] if n_sensory else []
-    heads.append(reading.head(n_sensory if relational is None else relational, "relational"))
-    patterns = _blank_future(reading.read("attn.hook_pattern"))[[head.index for head in heads]]
-    panels = [
-        token_map(reading.name(head.index), pattern, reading.tokens, _attention_scale(patterns))
-        for head, pattern in zip(heads, patterns, strict=True)
-    ]
-    sent = relations[relation]
-    panels.append(
-        token_map(f"relation {relation}", sent, reading.tokens, ColourScale.fitted(label, [sent], signed=True))
-    )
-    caption = f"Attention selects the keys; a relational head then sends their relations and symbols. {_ROWS}{_MASKED}"
-    return Figure(f"Selection and relation in {reading.place}", caption, panels, len(panels), shared_axes=True)
+    seen = Layer(cache, layer, prompt, stack)
+    relations, label, _ = seen.relations("raw", True, None)
+    relation, n_sensory = in_range("relation", relation, len(relations)), seen.cfg.sensory.n_heads
+    heads = [seen.head(sensory, "sensory").index] if n_sensory else []
+    heads.append(seen.head(n_sensory if relational is None else relational, "relational").index)
+    patterns, sent = seen.attention(), relations[relation]
+    panels = [_map(seen, seen.name(head), patterns[head], _attention_scale(patterns[heads])) for head in heads]
+    panels.append(_map(seen, f"relation {relation}", sent, ColourScale.fitted(label, [sent], signed=True)))
+    caption = f"Attention selects the keys; a relational head then sends their relations and symbols. {_caption(seen)}"
+    return Figure(f"Selection and relation in {seen.place}", caption, panels, len(panels), shared_axes=True)
 
 
-class _Reading:
-    """One layer of one prompt of a cache."""
+def image_map(
+    cache: Cache,
+    layer: int,
+    patch: tuple[int, int] | str,
+    *,
+    relation: int | None = None,
+    head: int | None = None,
+    transform: str = "raw",
+    prompt: int = 0,
+) -> Figure:
+    """From one patch of an image to every other: each head's attention and each relation, laid over the image.
 
-    def __init__(self, cache: Cache, layer: int, prompt: int) -> None:
-        if not isinstance(cache, Cache):
-            raise InterpError("A map needs a cache. Get one with: logits, cache = model.run_with_cache(text)")
-        if cache.sliced:
-            raise InterpError("A map needs every position. Run again without pos_slice.")
-        self._cache, self.cfg = cache, cache.owner.cfg
-        self._layer, self._prompt = (
-            _index("layer", layer, self.cfg.n_layers),
-            _index("prompt", prompt, len(cache.tokens)),
-        )
-        try:
-            self.tokens = cache.owner.to_str_tokens(cache.tokens[self._prompt])
-        except InterpError:  # no tokenizer
-            self.tokens = [f"#{index}" for index in cache.tokens[self._prompt].tolist()]
-        self.place = f"layer {self._layer} of {cache.owner.origin.name}"
+    Args:
+        cache: From a vision model's `run_with_cache`.
+        patch: The source's row and column, counted from 0, or `class` for the class token.
+        relation, head: Show only this relation, or this head's attention.
+        transform, prompt: As for `relation_map`.
+    """
+    seen = Layer(cache, layer, prompt)
+    if seen.cfg.image is None:
+        raise InterpError(f"{seen.model.origin.name} is {seen.model.form}, so it has no image. Use relation_map.")
+    image = picture(seen.inputs[0][0].float().numpy(force=True))
+    grid = image.shape[0] // seen.cfg.image.patch_height, image.shape[1] // seen.cfg.image.patch_width
+    focus = _source(patch, grid)
+    query = 1 + focus[0] * grid[1] + focus[1] if focus else 0
 
-    def read(self, site: str) -> Tensor:
-        name = f"blocks.{self._layer}.{site}"
-        if name not in self._cache.cache_dict:
-            raise InterpError(f"The cache lacks {name}. Run again without a names_filter that leaves it out.")
-        values = self._cache[name][self._prompt] if self._cache.has_batch_dim else self._cache[name]
-        return values.cpu().double()
+    def panel(title: str, row: Array, scale: ColourScale) -> Heatmap:
+        return overlay(title, row[1:].reshape(grid), image, focus, scale)
 
-    def head(self, index: int, stream: str | None = None) -> Head:
-        (head,) = parse_heads([(self._layer, index)], self.cfg)
-        if stream and head.stream(self.cfg) != stream:
-            raise InterpError(f"Head {head} is not {stream}. The relational heads start at {self.cfg.sensory.n_heads}.")
-        return head
-
-    def name(self, index: int) -> str:
-        head = Head(self._layer, index)
-        return f"{head.stream(self.cfg)} head {head}" if self.cfg.relational.n_heads else f"head {head}"
-
-    def relations(self, transform: str, masked: bool, head: int | None) -> tuple[Array, str, bool]:
-        """The values [relation, query, key], what they are, and whether they can be negative."""
-        require_choice("transform", transform, TRANSFORMS)
-        if not self.cfg.n_relations:
-            raise InterpError(
-                f"{self._cache.owner.origin.name} has no relations. Use interp.attention_map for its heads."
-            )
-        values, label = self.read("attn.hook_relations").permute(2, 0, 1), f"{TRANSFORMS[transform]}relation"
-        if transform == "softmax":
-            values = (values.masked_fill(_future(values), -torch.inf) if masked else values).softmax(-1)
-        elif transform != "raw":
-            values = getattr(values, transform)()
-        if head is not None:
-            weighting = self.head(head, "relational")
-            values, label = (
-                values * self.read("attn.hook_pattern")[weighting.index],
-                f"{label} × attention of {weighting}",
-            )
-        return _blank_future(values) if masked else values.numpy(), label, transform in ("raw", "sign")
+    attention = seen.attention()[:, query]
+    heads = range(len(attention)) if head is None else [seen.head(head).index]
+    scale = ColourScale.fitted("attention", [attention[heads, 1:]], signed=bool((attention < 0).any()))
+    panels = [panel(seen.name(index), attention[index], scale) for index in heads]
+    if seen.cfg.n_relations or relation is not None:
+        values, label, signed = seen.relations(transform, True, None)
+        chosen = range(len(values)) if relation is None else [in_range("relation", relation, len(values))]
+        scale = ColourScale.fitted(label, [values[chosen, query, 1:]], signed)
+        panels += [panel(f"relation {index}", values[index, query], scale) for index in chosen]
+    source = f"the outlined patch, at row {focus[0]} and column {focus[1]}" if focus else "the class token"
+    caption = f"The colour around each patch is the value from {source}, to that patch. The class token is not drawn."
+    return Figure(f"An image in {seen.place}", caption, panels, min(4, len(panels)), shared_axes=True)
 
 
-def _future(values: Tensor) -> Tensor:
-    return torch.ones(values.shape[-2:], dtype=torch.bool).triu(1)
+def _source(patch: object, grid: tuple[int, int]) -> tuple[int, int] | None:
+    if isinstance(patch, tuple | list) and len(patch) == 2:
+        return in_range("row", patch[0], grid[0]), in_range("column", patch[1], grid[1])
+    if str(patch) != "class":
+        raise InterpError(f"patch must be a row and a column, such as (0, 2), or 'class', not {patch!r}.")
+    return None
 
 
-def _blank_future(values: Tensor) -> Array:
-    return values.masked_fill(_future(values), torch.nan).numpy()
+def _map(seen: Layer, title: str, values: Array, scale: ColourScale) -> Heatmap:
+    return token_map(title, values, seen.queries, seen.keys, scale)
 
 
-def _attention_scale(*patterns: Array) -> ColourScale:
-    # Only rca without a softmax, or a hook, takes attention outside 0 to 1.
+def _caption(seen: Layer, masked: bool = True) -> str:
+    return _ROWS + _MASKED * (masked and seen.cfg.masked)
+
+
+def _attention_scale(patterns: Array) -> ColourScale:
+    # Only a graph filter, rca without a softmax, or a hook takes attention outside 0 to 1.
     low, high = np.nanmin(patterns), np.nanmax(patterns)
-    return (
-        ColourScale("attention", 0, 1)
-        if low >= 0 and high <= 1.001
-        else ColourScale.fitted("attention", patterns, bool(low < 0))
-    )
-
-
-def _index(name: str, index: int, size: int) -> int:
-    if not isinstance(index, numbers.Integral) or not -size <= index < size:
-        raise InterpError(f"{name} {index!r} is out of range. Choose from 0 to {size - 1}.")
-    return int(index) % size
+    if low >= 0 and high <= 1.001:
+        return ColourScale("attention", 0, 1)
+    return ColourScale.fitted("attention", [patterns], bool(low < 0))

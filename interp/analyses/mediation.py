@@ -15,7 +15,7 @@ from interp.analyses.session import Models, Subject, as_list, run_analysis
 from interp.engine.patching import METHODS, head_effects
 from interp.errors import require_choice
 from interp.models.heads import all_heads
-from interp.runs import PathLike
+from interp.readers.records import Table
 from interp.tasks.prompts import Positions
 from interp.tasks.sampler import STAGES
 
@@ -26,7 +26,7 @@ def mediate(
     stage: str | Sequence[str] | None = None,
     shots: int = 4,
     pairs: int = 32,
-    pairs_file: PathLike | None = None,
+    pairs_file: Table | None = None,
     positions: Positions | None = None,
     method: str = "exact",
     unfiltered: bool = False,
@@ -40,7 +40,7 @@ def mediate(
         pairs: How many for each stage, both directions together.
         pairs_file: A table with the columns donor, recipient, target and answer. All its pairs are used.
         positions: Where to patch, in place of the stage's own: indices, `final`, `third_items`, `newlines` or `all`.
-            For a file, the default is the final position.
+            For a file of texts the default is `final`, and for images and encoder-decoders it is `all`.
         method: `exact`, `gradient` or `screen`, as for `interp.patch_heads`.
         unfiltered: Also keep the pairs that the model gets wrong.
         **options: As for `interp.evaluate`.
@@ -51,7 +51,9 @@ def mediate(
 
     def analyse(subject: Subject) -> Tables:
         chosen = choices
-        if stage is None and pairs_file is None and not subject.sampler(shots).has_rivals:
+        if not subject.model.reads_text:
+            chosen = [choices[0].suited_to(subject.model, stage is not None)]
+        elif stage is None and pairs_file is None and not subject.sampler(shots).has_rivals:
             subject.note("only retrieval is measured: the other stages need two rules that answer the same questions.")
             chosen = choices[-1:]
         tables, costs = [], [stage_cost(choice.stage, shots) for choice in chosen]
@@ -84,8 +86,8 @@ def mediate_stage(subject: Subject, choice: PairChoice, method: str, positions: 
     for rule, mask in by_rule([pair.rule for pair in effects.pairs]):
         of_rule = tables["mediation_rules"][tables["mediation_rules"].rule == rule]
         summary = _by_stream(of_rule, values[mask], effects.swings[mask], effects.sets[mask])
-        streams.append(effects.label(summary, rule=rule))
-    return tables | {"mediation_streams": pd.concat(streams, ignore_index=True)}
+        streams.append(effects.label({"mediation_streams": summary}, rule=rule))
+    return tables | join_tables(streams)
 
 
 def _by_stream(heads: pd.DataFrame, effects: stats.Array, swings: stats.Array, sets: stats.Array) -> pd.DataFrame:

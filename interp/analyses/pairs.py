@@ -12,6 +12,7 @@ from interp.analyses.session import Subject
 from interp.engine import metrics, shards
 from interp.engine.sweep import Engine
 from interp.errors import NotApplicableError
+from interp.tasks.counterfactuals import Counterfactuals
 from interp.tasks.prompts import POOLED, Pair
 from interp.tasks.sampler import Sampler
 
@@ -27,10 +28,10 @@ class Found:
 
 
 def find_pairs(
-    subjects: Sequence[Subject], stage: str, shots: int, wanted: int, split: str = "test", filtered: bool = True
+    subjects: Sequence[Subject], stage: str, shots: int | None, wanted: int, split: str = "test", filtered: bool = True
 ) -> Found:
     """The first `wanted` pairs, in both directions, on which every subject gets both prompts right."""
-    sampler = subjects[0].sampler(shots)
+    sampler = subjects[0].source(shots)
     # A retrieval pair stays within one rule, so each rule is searched on its own to keep them balanced.
     rules = sampler.rules if stage == "retrieval" else sampler.rules[:1]
     quota = -(-wanted // (2 * len(rules)))
@@ -46,21 +47,24 @@ def find_pairs(
     pairs = [pair for sets in zip(*lanes, strict=False) for both in sets for pair in both][:wanted]
 
     if len(pairs) < wanted:
-        shortfall = (
-            f"only {len(pairs)} of {wanted} {stage} pairs have both prompts right at {shots} shots, "
-            f"among {limit} token sets."
-        )
+        among = f" at {shots} shots, among {limit} token sets" if shots else f", among {limit} sets"
+        shortfall = f"only {len(pairs)} of {wanted} {stage} pairs have both prompts right{among}."
         if len(pairs) < FEWEST_PAIRS:
             names = " and ".join(subject.name for subject in subjects)
-            raise NotApplicableError(
-                f"Too few usable pairs for {names}: {shortfall} Use more shots, or keep all pairs with --unfiltered."
-            )
+            advice = f"{'Use more shots, or keep' if shots else 'Keep'} all pairs with --unfiltered."
+            raise NotApplicableError(f"Too few usable pairs for {names}: {shortfall} {advice}")
         subjects[0].note(f"{shortfall} Those are used.")
     return Found(pairs, pd.DataFrame(search))
 
 
 def _search(
-    judges: Sequence[Subject], sampler: Sampler, stage: str, split: str, rule: str, quota: int, limit: int
+    judges: Sequence[Subject],
+    sampler: Sampler | Counterfactuals,
+    stage: str,
+    split: str,
+    rule: str,
+    quota: int,
+    limit: int,
 ) -> tuple[list[tuple[Pair, Pair]], int]:
     """The accepted token sets, and how many were tried. Neither depends on how many are tried at once."""
     # Each rule of retrieval takes its own token sets, since sharing them would halve the independent evidence.

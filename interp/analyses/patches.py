@@ -15,14 +15,12 @@ from interp.engine.patching import joint_effects
 from interp.engine.paths import Receivers
 from interp.errors import InterpError, NotApplicableError, require_choice
 from interp.models.heads import Head, HeadNames, all_heads, format_heads, parse_heads
-from interp.runs import PathLike
+from interp.readers.records import Table
 from interp.tasks.prompts import Positions, resolve_positions
-from interp.text import decode
 
 _BY_POSITION = {"resid": "hook_resid_pre", "attn": "hook_attn_out", "mlp": "hook_mlp_out", "symbols": "hook_symbols"}
-_BY_UNIT = {
-    name: f"attn.hook_{name}" for name in ("q", "k", "v", "pattern", "z", "z_relation", "z_symbol", "relations")
-}
+_OF_ATTENTION = "q k v pattern z z_relation z_symbol relations filter role_match role_target role_output filler"
+_BY_UNIT = {name: f"attn.hook_{name}" for name in _OF_ATTENTION.split()}
 SITES = _BY_POSITION | _BY_UNIT
 
 
@@ -33,7 +31,7 @@ def patch(
     stage: str | None = None,
     shots: int = 4,
     pairs: int = 32,
-    pairs_file: PathLike | None = None,
+    pairs_file: Table | None = None,
     positions: Positions | None = None,
     unfiltered: bool = False,
     **options: Any,
@@ -43,7 +41,8 @@ def patch(
     Args:
         model: What `interp.load` takes, or a list of such.
         site: One position at a time: `resid` (a layer's input), `attn`, `mlp`, `symbols`. One head at a time: `q`, `k`,
-            `v`, `pattern`, `z`, `z_relation`, `z_symbol`. One relation at a time: `relations`.
+            `v`, `pattern`, `z`, `z_relation`, `z_symbol`, `filter`, `role_match`, `role_target`, `role_output`,
+            `filler`. One relation at a time: `relations`.
         stage: Whose pairs to use. By default `induction`, whose donors follow the other rule.
         positions: As for `interp.mediate`, or `all`. That is the default for `k`, `v` and the sites that go by
             position; the others default to the stage's.
@@ -54,14 +53,16 @@ def patch(
     where = "all" if positions is None and site in (*_BY_POSITION, "k", "v") else positions
 
     def analyse(subject: Subject) -> Tables:
-        hooks = subject.model.hook_dict
-        if f"blocks.0.{SITES[site]}" not in hooks:
+        if subject.model.stack == "cross" and site in ("k", "v"):
+            raise NotApplicableError("Cross-attention's keys and values lie along the source. Patch the encoder.")
+        if subject.model.hook_name(0, SITES[site]) not in subject.model.hook_dict:
             raise NotApplicableError(f"{subject.name} has no {site} to patch. Choose another site.")
         if site == "symbols" and subject.model.cfg.relative_symbols:
             raise NotApplicableError(
                 f"The symbols of {subject.name} are position-relative, so every prompt has the same."
             )
-        return (_by_position if site in _BY_POSITION else _by_unit)(subject, Effects(subject, choice, where), site)
+        effects = Effects(subject, choice.suited_to(subject.model, stage is not None), where)
+        return (_by_position if site in _BY_POSITION else _by_unit)(subject, effects, site)
 
     return run_analysis("patch", model, {"site": site, "positions": where, **asdict(choice)}, options, analyse)
 
@@ -74,7 +75,7 @@ def paths(
     stage: str | None = None,
     shots: int = 4,
     pairs: int = 32,
-    pairs_file: PathLike | None = None,
+    pairs_file: Table | None = None,
     positions: Positions | None = None,
     unfiltered: bool = False,
     **options: Any,
@@ -97,12 +98,14 @@ def paths(
 
     def analyse(subject: Subject) -> Tables:
         cfg = subject.model.cfg
+        if subject.model.stack:
+            raise NotApplicableError(f"Direct paths are defined within one stack, and {subject.name} has two.")
         ends = Receivers() if receivers is None else Receivers(parse_heads(receivers, cfg), SITES[site or "q"])
         before = max((head.layer for head in ends.heads), default=cfg.n_layers)
         if not before:
             raise InterpError("No head comes before layer 0. Choose later receivers.")
         senders = [(head,) for head in all_heads(cfg) if head.layer < before]
-        effects = Effects(subject, choice, where)
+        effects = Effects(subject, choice.suited_to(subject.model, stage is not None), where)
         work = partial(joint_effects, positions=effects.positions, head_sets=senders, receivers=ends)
         measured = subject.rows(work, effects.pairs, 0.98).double().numpy()
         to = f"{site or 'q'} of {format_heads(ends.heads)}" if ends.heads else "logits"
@@ -141,9 +144,9 @@ def _by_position(subject: Subject, effects: Effects, site: str) -> Tables:
     for position in positions:
         work = partial(joint_effects, positions=(position,), head_sets=layers, site=SITES[site])
         columns.append(subject.rows(work, effects.pairs, 0.98 / len(positions)).double().numpy())
-    example = effects.pairs[0].recipient
+    labels = subject.model.position_labels(effects.pairs[0].recipient)
     described = pd.DataFrame(
-        {"layer": layer, "position": position, "token": decode(subject.model.tokenizer, [example[position]])}
+        {"layer": layer, "position": position, "token": labels[position]}
         for layer in range(len(layers))
         for position in positions
     )

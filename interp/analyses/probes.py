@@ -89,7 +89,7 @@ def _groups(subject: Subject) -> dict[tuple[int, str], tuple[Head, ...]]:
     return {key: heads for key, heads in groups.items() if heads}
 
 
-def _probes(subject: Subject, prompts: list[Prompt], positions: Ids) -> Tables:
+def _probes(subject: Subject, prompts: list[Prompt], positions: Ids | None) -> Tables:
     outputs = subject.rows(partial(_mean_outputs, positions=positions), prompts, 0.3).double().numpy()
     lens = subject.rows(_logit_lens, prompts, 0.05).numpy() > 0
     trials, rng = identify(prompts), np.random.default_rng(subject.options.seed)
@@ -134,7 +134,7 @@ def _cross_validate(features: stats.Array, right: stats.Array, other: stats.Arra
     return (predicted.reshape(right.shape) * (right - other)).sum(1) > 0
 
 
-def _mean_outputs(engine: Engine, prompts: Sequence[Prompt], positions: Ids) -> Tensor:
+def _mean_outputs(engine: Engine, prompts: Sequence[Prompt], positions: Ids | None) -> Tensor:
     return engine.outputs([prompt.tokens for prompt in prompts], positions, Z).mean(2)
 
 

@@ -9,16 +9,17 @@ import pandas as pd
 from numpy.typing import NDArray
 from torch import Tensor
 
-from interp.analyses.session import Subject
+from interp.analyses.files import read_prompts
+from interp.analyses.session import Subject, as_list
 from interp.engine import metrics
 from interp.engine.sweep import Engine
 from interp.errors import InterpError
+from interp.inputs import AnyPrompt
 from interp.models.config import ModelConfig
 from interp.models.heads import Head, all_heads
-from interp.runs import PathLike
-from interp.tasks.files import read_prompts
+from interp.readers.records import Table
 from interp.tasks.prompts import POOLED, Prompt
-from interp.text import Ids, decode
+from interp.text import Ids
 
 OUTCOMES = ("correct", "wrong_copy", "context_copy", "other")
 
@@ -33,21 +34,33 @@ class Workload:
     shots: int | None
 
 
-def workload(subject: Subject, shots: int, prompts: int, file: PathLike | None) -> Workload:
+def workload(subject: Subject, shots: int, prompts: int, file: Table | None) -> Workload:
     if file is None:
-        sampler = subject.sampler(shots)
-        test = sampler.prompts(prompts)
-        return Workload(test, test, sampler.prompts(prompts, "discovery"), shots)
-    given = from_file(subject, file)
+        source = subject.source(shots)
+        test = source.prompts(prompts)
+        return Workload(test, test, source.prompts(prompts, "discovery"), source.shots)
+    given = read_prompts(file, subject.model, subject.options.bos)
     sets = np.random.default_rng(subject.options.seed).permutation(max(prompt.token_set for prompt in given) + 1)
     chosen = set(sets[: len(sets) // 2].tolist())
     test, discovery = ([prompt for prompt in given if (prompt.token_set in chosen) == side] for side in (False, True))
     return Workload(given, test, discovery, None)
 
 
-def from_file(subject: Subject, file: PathLike) -> list[Prompt]:
-    model = subject.model
-    return read_prompts(Path(file), model.tokenizer, subject.options.bos, model.cfg.max_length)
+def require_one_source(text: str | Sequence[str] | None, file: Table | None) -> None:
+    if text is not None and (file is not None or not all(as_list(text) or [""])):
+        raise InterpError("Give texts, none of them empty, or else a prompts file.")
+
+
+def texts_or_prompts(
+    subject: Subject, text: str | Sequence[str] | None, shots: int, prompts: int, file: Table | None
+) -> tuple[list[AnyPrompt], NDArray[np.int64]]:
+    """For analyses that need no answers: the sequences, and the set of each."""
+    model, bos = subject.model, subject.options.bos
+    if text is not None:
+        sequences = [model.parse_prompt(each, Path(), bos) for each in dict.fromkeys(as_list(text))]
+        return sequences, np.arange(len(sequences))
+    drawn = subject.source(shots).prompts(prompts) if file is None else read_prompts(file, model, bos)
+    return [prompt.tokens for prompt in drawn], np.array([prompt.token_set for prompt in drawn])
 
 
 def margin_and_top_token(engine: Engine, prompts: Sequence[Prompt]) -> metrics.Metric:
@@ -64,12 +77,12 @@ def activations(engine: Engine, prompts: Sequence[Prompt], positions: Ids, site:
 
 def trials(subject: Subject, prompts: Sequence[Prompt], predicted: Tensor) -> pd.DataFrame:
     """A row for each prompt, from its `predictions`."""
-    tokenizer, tops = subject.model.tokenizer, predicted[:, 1].long().tolist()
+    model, tops = subject.model, predicted[:, 1].long().tolist()
     return identify(prompts).assign(
-        prompt=[decode(tokenizer, prompt.tokens) for prompt in prompts],
-        correct=[decode(tokenizer, [prompt.correct]) for prompt in prompts],
-        wrong=[decode(tokenizer, [prompt.wrong]) for prompt in prompts],
-        predicted=[decode(tokenizer, [top]) for top in tops],
+        prompt=[model.describe(prompt.tokens) for prompt in prompts],
+        correct=[model.answer_label(prompt.correct) for prompt in prompts],
+        wrong=[model.answer_label(prompt.wrong) for prompt in prompts],
+        predicted=[model.answer_label(top) for top in tops],
         outcome=list(map(_outcome, prompts, tops)),
         margin=predicted[:, 0].double().numpy(),
     )

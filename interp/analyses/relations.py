@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -11,15 +11,15 @@ from scipy.stats import rankdata
 from torch import Tensor
 
 from interp import stats
-from interp.analyses.prompts import from_file
+from interp.analyses.prompts import require_one_source, texts_or_prompts
 from interp.analyses.result import Result, Tables
-from interp.analyses.session import Models, Subject, as_list, run_analysis
+from interp.analyses.session import Models, Subject, run_analysis
 from interp.analyses.symbols import symbol_tables
 from interp.engine.sweep import Engine
-from interp.errors import InterpError, NotApplicableError
+from interp.errors import NotApplicableError
 from interp.models.sites import Site
-from interp.runs import PathLike
-from interp.text import Ids, encode, is_word
+from interp.readers.records import Table
+from interp.text import Ids, is_word
 
 _UNDEFINED = 2.0  # outside every measure's range; the engine refuses NaN
 
@@ -30,7 +30,7 @@ def relations(
     text: str | Sequence[str] | None = None,
     shots: int = 4,
     prompts: int = 50,
-    prompts_file: PathLike | None = None,
+    prompts_file: Table | None = None,
     **options: Any,
 ) -> Result:
     """For each relation: its symmetry, how well it tells same from different, and its likeness to attention scores.
@@ -42,24 +42,16 @@ def relations(
         text: Texts to measure on, in place of the task's prompts. Intervals need several.
         shots, prompts, prompts_file, **options: As for `interp.evaluate`.
     """
-    if text is not None and (prompts_file is not None or not all(as_list(text) or [""])):
-        raise InterpError("Give texts, none of them empty, or else a prompts file.")
+    require_one_source(text, prompts_file)
 
     def analyse(subject: Subject) -> Tables:
+        subject.model.require_text("Scoring relations on tokens")
         if not subject.model.cfg.relational.n_heads:
             raise NotApplicableError(f"{subject.name} has no relational heads. Give a DAT.")
-        if text is None:
-            drawn = (
-                subject.sampler(shots).prompts(prompts) if prompts_file is None else from_file(subject, prompts_file)
-            )
-            sequences, sets = [prompt.tokens for prompt in drawn], [prompt.token_set for prompt in drawn]
-        else:
-            sequences = [
-                encode(subject.model.tokenizer, each, subject.options.bos) for each in dict.fromkeys(as_list(text))
-            ]
-            sets = list(range(len(sequences)))
+        found, sets = texts_or_prompts(subject, text, shots, prompts, prompts_file)
+        sequences = cast(list[Ids], found)
         with subject.progress.part(0.7):
-            tables = _relation_tables(subject, sequences, np.array(sets)) if subject.model.cfg.n_relations else {}
+            tables = _relation_tables(subject, sequences, sets) if subject.model.cfg.n_relations else {}
         with subject.progress.part(0.3):
             tables |= symbol_tables(subject, sequences)
         if not tables:
@@ -70,7 +62,7 @@ def relations(
     return run_analysis("relations", model, arguments, options, analyse)
 
 
-def _relation_tables(subject: Subject, sequences: list[Ids], sets: stats.Array) -> Tables:
+def _relation_tables(subject: Subject, sequences: list[Ids], sets: np.ndarray) -> Tables:
     model, cfg = subject.model, subject.model.cfg
     words = frozenset(token for token in {t for each in sequences for t in each} if is_word(model.tokenizer, token))
     measured = subject.rows(partial(_measure, words=words), sequences).double().numpy()

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from interp import stats
+from interp import limits, stats
 from interp.analyses.conditions import reference
 from interp.analyses.controls import matched_controls
 from interp.analyses.prompts import activations, by_rule, predictions, require_some, trials, workload
@@ -21,10 +21,10 @@ from interp.engine.interventions import Intervention
 from interp.engine.sweep import Engine
 from interp.errors import NotApplicableError, require_count
 from interp.models.heads import Head, HeadNames, all_heads, format_heads, parse_heads
-from interp.runs import PathLike
+from interp.readers.records import Table
 from interp.tasks.prompts import Prompt
 
-_PATTERN, _RESIDUAL = "attn.hook_pattern", "hook_resid_post"
+_RESIDUAL = "hook_resid_post"
 Run = tuple[dict[str, Any], Tensor]  # what was done, and each error's top token after it
 
 
@@ -35,7 +35,7 @@ def rescue(
     controls: int = 19,
     shots: int = 4,
     prompts: int = 200,
-    prompts_file: PathLike | None = None,
+    prompts_file: Table | None = None,
     top: int | None = None,
     **options: Any,
 ) -> Result:
@@ -51,9 +51,10 @@ def rescue(
         shots, prompts, prompts_file, top: As for `interp.route`.
         **options: As for `interp.evaluate`.
     """
-    require_count("controls", controls, least=0)
+    require_count("controls", controls, least=0, most=limits.CONTROLS)
 
     def analyse(subject: Subject) -> Tables:
+        subject.model.require_text("Rescue")
         named = None if heads is None else parse_heads(heads, subject.model.cfg)
         load, part = workload(subject, shots, prompts, prompts_file), subject.progress.part
         require_some(load.discovery)
@@ -65,7 +66,7 @@ def rescue(
         with part(0.1):
             target = named or discover(subject, load.discovery, top).heads
         runs: list[Run] = []
-        if target and all(error.correct in error.tokens and error.wrong in error.tokens for error in errors):
+        if target and all(error.correct in error.ids and error.wrong in error.ids for error in errors):
             with part(0.2):
                 runs += _forced(subject, errors, load.discovery, target, controls)
             rows = _diagnose(subject, rows, errors, target, runs[0][1])
@@ -107,7 +108,7 @@ def _force(engine: Engine, prompts: Sequence[Prompt], head_sets: list[tuple[Head
         tokens = [prompts[row].tokens for row in rows]
         there = torch.tensor(tokens) == torch.tensor([getattr(prompts[row], source) for row in rows])[:, None]
         pattern = (there / there.sum(1, keepdim=True))[:, None, None, None]
-        tops[rows] = engine.sweep(tokens, interventions, (-1,), metric, pattern, _PATTERN)[:, 1:].float()
+        tops[rows] = engine.sweep(tokens, interventions, (-1,), metric, pattern, engine.model.mixing)[:, 1:].float()
     return tops
 
 

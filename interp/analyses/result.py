@@ -124,3 +124,8 @@ def join_tables(parts: Iterable[Mapping[str, pd.DataFrame]]) -> Tables:
         for name, table in part.items():
             by_name.setdefault(name, []).append(table)
     return {name: pd.concat(tables, ignore_index=True) for name, tables in by_name.items()}
+
+
+def labelled(tables: Mapping[str, pd.DataFrame], **labels: object) -> Tables:
+    """Each table with these columns in front."""
+    return {name: table.assign(**labels)[[*labels, *table]] for name, table in tables.items()}

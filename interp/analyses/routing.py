@@ -11,7 +11,7 @@ from torch import Tensor
 
 from interp import stats
 from interp.analyses.prompts import Workload, by_rule, head_columns, predictions, require_some, trials, workload
-from interp.analyses.result import Result, Tables
+from interp.analyses.result import Result, Tables, labelled
 from interp.analyses.session import Models, Subject, run_analysis
 from interp.engine.sweep import Engine
 from interp.errors import require_count
@@ -19,7 +19,7 @@ from interp.models import readout
 from interp.models.config import ModelConfig
 from interp.models.heads import STREAMS, Head, all_heads, format_heads
 from interp.models.sites import Site
-from interp.runs import PathLike
+from interp.readers.records import Table
 from interp.tasks.prompts import Prompt
 
 _PER_HEAD = ("attention_correct", "attention_wrong", "contribution", "contribution_relation", "contribution_symbol")
@@ -31,7 +31,7 @@ def route(
     *,
     shots: int = 4,
     prompts: int = 200,
-    prompts_file: PathLike | None = None,
+    prompts_file: Table | None = None,
     top: int | None = None,
     **options: Any,
 ) -> Result:
@@ -46,12 +46,13 @@ def route(
     """
 
     def analyse(subject: Subject) -> Tables:
+        subject.model.require_text("Routing")
         return routing_tables(subject, workload(subject, shots, prompts, prompts_file), top)[0]
 
     return run_analysis("route", model, prompt_arguments(shots, prompts, prompts_file, top), options, analyse)
 
 
-def prompt_arguments(shots: int, prompts: int, prompts_file: PathLike | None, top: int | None) -> dict[str, Any]:
+def prompt_arguments(shots: int, prompts: int, prompts_file: Table | None, top: int | None) -> dict[str, Any]:
     require_count("shots", shots)
     require_count("top", 1 if top is None else top)
     return {"top": top} | (
@@ -87,7 +88,7 @@ def routing_tables(subject: Subject, load: Workload, top: int | None) -> tuple[T
     """The tables, and the positive-routing heads."""
     prompts, heads = load.everything, head_columns(subject.model.cfg)
     require_some(load.discovery)
-    absent = sum(prompt.correct not in prompt.tokens or prompt.wrong not in prompt.tokens for prompt in prompts)
+    absent = sum(prompt.correct not in prompt.ids or prompt.wrong not in prompt.ids for prompt in prompts)
     if absent:
         subject.note(
             f"in {absent} of {len(prompts)} prompts an answer's token does not occur, so attention to it is zero."
@@ -109,7 +110,7 @@ def routing_tables(subject: Subject, load: Workload, top: int | None) -> tuple[T
     rows = rows.assign(**{f"from_{name}": values for name, values in parts.items()})
 
     # Attention to the later source minus the earlier, whichever is correct.
-    later = [np.sign(_last_index(p.tokens, p.correct) - _last_index(p.tokens, p.wrong)) for p in prompts]
+    later = [np.sign(_last_index(p.ids, p.correct) - _last_index(p.ids, p.wrong)) for p in prompts]
     summarised = per_head | {"position_bias": per_head["routing"] * np.array(later)[:, None]}
     per_prompt = rows[["trial", "set", "rule"]].merge(heads, how="cross")
     tables = {
@@ -119,7 +120,7 @@ def routing_tables(subject: Subject, load: Workload, top: int | None) -> tuple[T
         "routing_trials": rows,
         "routing_prompts": per_prompt.assign(**{name: values.ravel() for name, values in per_head.items()}),
     }
-    return {name: table.assign(shots=load.shots)[["shots", *table]] for name, table in tables.items()}, found.heads
+    return labelled(tables, shots=load.shots), found.heads
 
 
 def measure_routing(
@@ -138,17 +139,17 @@ def measure_routing(
 
 def _read_heads(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
     model = engine.model
-    layers = [block.attn for block in model.blocks]
-    sites = [*readout.direct_sites(model), *(attn.mixing for attn in layers)]
+    mixing = model.sites(model.mixing)
+    sites = [*readout.direct_sites(model), *mixing]
     longest = max(len(prompt.tokens) for prompt in prompts)
     tokens = torch.tensor(
-        [prompt.tokens + (-1,) * (longest - len(prompt.tokens)) for prompt in prompts], device=model.device
+        [prompt.ids + (-1,) * (longest - len(prompt.tokens)) for prompt in prompts], device=model.device
     )
     answers = torch.tensor([(prompt.correct, prompt.wrong) for prompt in prompts], device=model.device)
 
     def reader(units: Mapping[Site, Tensor], rows: Tensor) -> Tensor:
         seen = {site: site.from_units(x).squeeze(site.pos_dim or 1) for site, x in units.items()}
-        patterns = torch.stack([seen[attn.mixing] for attn in layers], dim=1)
+        patterns = torch.stack([seen[site] for site in mixing], dim=1)
         sources = tokens[rows, None, : patterns.shape[-1]] == answers[rows, :, None]
         columns = list(torch.einsum("blhk,bsk->sblh", patterns, sources.to(patterns.dtype)))
         attribution = readout.attribute(model, seen, *answers[rows].T)

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Any, TypeVar
 
 import pandas as pd
 import torch
-from pydantic import Field, InstanceOf, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from interp import runs
-from interp.analyses.result import Result, Tables, join_tables
+from interp.analyses.options import Options, counterfactuals_for
+from interp.analyses.result import Result, Tables, join_tables, labelled
 from interp.engine import shards
 from interp.engine.cluster import ClusterExecutor
 from interp.engine.memory import MIB, parse_memory
@@ -24,10 +24,9 @@ from interp.models.kernels import cpu_kernel
 from interp.models.loading import ModelSource, load
 from interp.models.model import HookedModel
 from interp.progress import Progress
-from interp.schemas import Schema
 from interp.tasks.choice import choose_task
+from interp.tasks.counterfactuals import Counterfactuals
 from interp.tasks.sampler import Sampler
-from interp.tasks.task import Task
 from interp.workspace import check_folder, occupy
 
 Item = TypeVar("Item")
@@ -35,43 +34,6 @@ Output = TypeVar("Output")
 Models = ModelSource | Sequence[ModelSource]
 
 _REUSE = 512 * MIB  # of clean runs; little, so that a longer run peaks no higher
-
-
-class PromptOptions(Schema):
-    """The options that change the prompts, and so the tables."""
-
-    seed: NonNegativeInt = 0
-    bos: bool = False
-    task: str | InstanceOf[Task] = "ABA,ABB"
-    separator: str = "^"
-    items: Path | Annotated[tuple[str, ...], Field(min_length=1)] | None = None
-    tokens: Literal["all", "common", "rare"] = "all"
-
-    def for_prompts(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in PromptOptions.model_fields}
-
-
-class Options(PromptOptions):
-    """The keyword options of every analysis."""
-
-    device: str = "auto"
-    memory: int | float | str | None = None
-    scheduler: str | None = None
-    workers: PositiveInt | None = None
-    out: Path | None = None
-    overwrite: bool = False
-    progress: bool = True
-
-    @model_validator(mode="before")
-    @classmethod
-    def _device_by_name(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return values | {"device": str(values.get("device", "auto"))}
-
-    @model_validator(mode="after")
-    def _one_cluster(self) -> Self:
-        if self.scheduler and self.workers:
-            raise ValueError("Give scheduler to use a running cluster, or workers to start one, but not both")
-        return self
 
 
 @dataclass(frozen=True)
@@ -88,10 +50,17 @@ class Subject:
 
     def sampler(self, shots: int, words: int | None = None) -> Sampler:
         options = self.options
+        self.model.require_text("This analysis")
         task = choose_task(options.task, options.separator, options.items)
         sampler = Sampler(task, self.model.tokenizer, shots, options.seed, options.bos, options.tokens, words)
         self.model.require_fit(sampler.longest)
         return sampler
+
+    def source(self, shots: int | None) -> Sampler | Counterfactuals:
+        """Of prompts and pairs, for the analyses that take every form of model."""
+        if self.model.reads_text:
+            return self.sampler(shots or 0)
+        return counterfactuals_for(self.model, self.options)
 
     def map(
         self, work: Callable[[Engine, Sequence[Item]], Output], items: Sequence[Item], size: int = shards.SHARD_SIZE
@@ -116,7 +85,7 @@ class Subject:
         return replace(self, options=self.options.model_copy(update=options), variation=f" ({changes})")
 
     def label(self, tables: Mapping[str, pd.DataFrame]) -> Tables:
-        return {name: table.assign(model=self.name)[["model", *table.columns]] for name, table in tables.items()}
+        return labelled(tables, model=self.name, **({"stack": self.model.stack} if self.model.stack else {}))
 
 
 class Session:
@@ -128,7 +97,7 @@ class Session:
         self._memory = None if options.memory is None else parse_memory(options.memory)
         self._models: dict[str, HookedModel] = {}
         self._fingerprints: dict[HookedModel, str] = {}
-        arguments = {**arguments, **options.for_prompts()}
+        arguments = {**arguments, **options.for_prompts(), **({"stack": options.stack} if options.stack else {})}
         named = (value for name, value in arguments.items() if name == "items" or name.endswith("_file"))
         files = [Path(value) for value in named if isinstance(value, str | os.PathLike)]
         self.manifest = runs.new_manifest(command, arguments, files)
@@ -139,7 +108,7 @@ class Session:
         """Load a model, and return the name that the tables give it."""
         # With a cluster, the workers need the accelerators; this process only builds prompts.
         remote = (self.options.scheduler or self.options.workers) and not isinstance(source, HookedModel)
-        model = load(source, device="cpu" if remote else self.options.device)
+        model = load(source, device="cpu" if remote else self.options.device).within(self.options.stack)
         name = first = called or model.origin.name
         copies = 1
         while name in self._models:
@@ -185,11 +154,13 @@ class Session:
 
 def run_analysis(
     command: str,
-    model: Models,
+    model: Models | Subject,
     arguments: Mapping[str, Any],
     options: Mapping[str, Any],
     analyse: Callable[[Subject], Tables],
 ) -> Result:
+    if isinstance(model, Subject):  # within a study, which has the options, the workers and the folder
+        return Result(model.label(analyse(model)), {})
     sources = as_sources(model)
     session = Session(command, {"model": names_of(sources), **arguments}, Options.parse(options, command))
     for source in sources:

@@ -61,7 +61,11 @@ def signatures(
         for choice in choices:
             with subject.progress.part(0.6 if choice.stage == "abstraction" else 0.1, choice.stage):
                 parts += _causal(subject, sampler, prompts, choice, parts[0]["signatures"])
-        return join_tables(parts)
+        tables = join_tables(parts)
+        if "signatures_rivals" in tables:
+            induction = tables["mediation"][tables["mediation"].stage == "induction"]
+            tables["signatures"]["induction_effect"] = induction.effect.to_numpy()
+        return tables
 
     return run_analysis(
         "signatures", model, {"shots": shots, "prompts": prompts, "pairs": pairs, "at": at}, options, analyse
@@ -109,7 +113,6 @@ def _causal(subject: Subject, sampler: Sampler, prompts: int, choice: PairChoice
         tables = [mediation, cumulative_ablation(subject, sampler, prompts, choice.stage, effects)]
     if choice.stage == "induction":
         rows = [{"score": name} | stats.correlation(scores[name], effects.effect) for name in _RIVALS]
-        scores["induction_effect"] = effects.effect
         tables.append({"signatures_rivals": pd.DataFrame(rows)})
     return tables
 
@@ -117,7 +120,7 @@ def _causal(subject: Subject, sampler: Sampler, prompts: int, choice: PairChoice
 def _attention_signatures(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
     """From an example's answer to its match in that example; from the final position to the examples' answers; and
     from there to the correct token in the query. [prompt, signature, head]."""
-    answers, patterns = prompts[0].answers, engine.model.sites("attn.hook_pattern")
+    answers, patterns = prompts[0].answers, engine.model.sites(engine.model.mixing)
 
     def weights(prompt: Prompt) -> Tensor:
         tokens, wanted = torch.tensor(prompt.tokens), torch.zeros(3, len(answers) + 1, len(prompt.tokens))
@@ -144,7 +147,7 @@ def _repeated_sequences(subject: Subject, count: int) -> list[Ids]:
 
 def _prefix_matching(engine: Engine, sequences: Sequence[Ids]) -> Tensor:
     """In the second half, attention to the token after the current one's earlier copy. [sequence, head]."""
-    length, patterns = len(sequences[0]), engine.model.sites("attn.hook_pattern")
+    length, patterns = len(sequences[0]), engine.model.sites(engine.model.mixing)
     half = length // 2
 
     def reader(seen: Mapping[Site, Tensor], rows: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ def similarity_table(subject: Subject, sampler: Sampler, n_sets: int, at: str) -
     prompts = [prompt for number in range(n_sets) for prompt in sampler.token_set(number).values()]
     position = -1 if at == "final" else sampler.positions["third_items"][-1]
     sampler.require_aligned(prompts)
-    tokens = [prompt.correct if at == "final" else prompt.tokens[position] for prompt in prompts]
+    tokens = [prompt.correct if at == "final" else prompt.ids[position] for prompt in prompts]
     hypotheses = {"rsa_variable": _same([prompt.rule for prompt in prompts]), "rsa_token": _same(tokens)}
     cfg, tables = subject.model.cfg, []
     sites = ["z", "q", "k", "v", *(["relations"] if cfg.n_relations else [])]

@@ -5,8 +5,11 @@ import sys
 import warnings
 from typing import Any
 
-from interp.cli.commands import app
+from interp.cli import analyses, training  # noqa: F401  # they add their commands
+from interp.cli.app import app
 from interp.errors import InterpError, InterpWarning
+
+_INTERRUPTED = 130  # what typer exits with on Ctrl-C
 
 
 def main() -> None:
@@ -27,3 +30,7 @@ def main() -> None:
         app()
     except InterpError as error:
         sys.exit(f"Error: {error}")
+    except SystemExit as stop:
+        if stop.code == _INTERRUPTED:
+            print("\nStopped. Run the same command again to go on from here.", file=sys.stderr)
+        raise

@@ -10,11 +10,15 @@ from typer import Option
 # None means "not given", so that every default is stated once, in the function.
 MODEL = "A bundled model's name, a hub id, a folder or a .pt file. May repeat."
 Models = Annotated[list[str], Option(help=MODEL)]
+Model = Annotated[str, Option(help="A bundled model's name, a hub id, a folder or a .pt file.")]
+Texts = Annotated[list[str] | None, Option(help="Measure on this, in place of the task's prompts. May repeat.")]
+FewPrompts = Annotated[int | None, Option(help="Prompts for each rule. [default: 50]")]
+Stack = Annotated[str | None, Option(help="Of an encoder-decoder: encoder (default), decoder or cross.")]
 Out = Annotated[Path | None, Option(help="The folder for the results. [default: runs/COMMAND]")]
 Overwrite = Annotated[bool | None, Option("--overwrite", help="Replace a different run in that folder.")]
 Shots = Annotated[int | None, Option(help="Examples before the query. [default: 4]")]
 Prompts = Annotated[int | None, Option(help="Prompts for each rule. [default: 200]")]
-PromptsFile = Annotated[Path | None, Option(help="CSV, TSV or JSON Lines with the columns prompt, correct, wrong.")]
+PromptsFile = Annotated[Path | None, Option(help="CSV, TSV, JSON or xlsx with the columns prompt, correct, wrong.")]
 Pairs = Annotated[int | None, Option(help="Pairs for each stage, both directions together. [default: 32]")]
 Method = Annotated[str | None, Option(help="exact, gradient (an estimate), or screen (exact for the largest).")]
 Unfiltered = Annotated[bool | None, Option("--unfiltered", help="Also keep pairs that the model gets wrong.")]
@@ -28,7 +32,7 @@ Device = Annotated[str | None, Option(help="auto, cpu, cuda, cuda:N or mps. [def
 Memory = Annotated[str | None, Option(help="A budget for activations, such as 2GB. [default: half of what is free]")]
 Scheduler = Annotated[str | None, Option(help="The address of a Dask scheduler to run on.")]
 Workers = Annotated[int | None, Option(help="Run on a local cluster of this many processes.")]
-Task = Annotated[str | None, Option(help="Patterns such as ABBA,ABBB; letters; or words. [default: ABA,ABB]")]
+Task = Annotated[str | None, Option(help="Patterns such as ABBA,ABBB; letters; words; or a game. [default: ABA,ABB]")]
 Items = Annotated[Path | None, Option(help="A table with the column item; for words, first, second and relation.")]
 Stage = Annotated[str | None, Option(help="Whose pairs: abstraction, induction or retrieval. [default: induction]")]
 PairsFile = Annotated[Path | None, Option(help="A table with the columns donor, recipient, target, answer.")]
@@ -44,6 +48,7 @@ _OF_EVERY_ANALYSIS = {
     "separator": Separator,
     "items": Items,
     "tokens": Tokens,
+    "stack": Stack,
     "device": Device,
     "memory": Memory,
     "scheduler": Scheduler,

@@ -13,8 +13,8 @@ from interp.engine.memory import parse_memory
 from interp.engine.paths import Receivers
 from interp.engine.sweep import Engine
 from interp.errors import InterpError, require_choice
-from interp.models.heads import Head, all_heads
 from interp.inputs import AnyPrompt
+from interp.models.heads import Head, all_heads
 from interp.models.loading import ModelSource, load
 from interp.models.model import HookedModel, Tokens
 from interp.models.tokens import as_ids

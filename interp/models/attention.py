@@ -59,11 +59,6 @@ class Attention(nn.Module):
         self.hook_filler = Site(AXES["hook_filler"]) if cfg.role_filler else None
         self.hook_z = Site(AXES["hook_z"])
 
-    @property
-    def mixing(self) -> Site:
-        """The site of the weights that multiply the values."""
-        return self.hook_filter or self.hook_pattern
-
     def queries(self, x: Tensor, positions: Tensor, tap: Tap) -> PerPosition:
         """What each position asks."""
         queries, stream = {}, self.sensory

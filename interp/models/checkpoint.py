@@ -1,7 +1,7 @@
 """Reading checkpoint files, without running any code from them."""
 
-import json
 import pickle
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from interp import limits
 from interp.errors import InterpError, first_line
+from interp.reading import read_json, require_shallow
 
 WEIGHT_FILES = (
     "model.safetensors",
@@ -20,6 +22,13 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 _REPLACE = "Download or copy it again."
+_SIZES = {
+    "n_layers?|num_hidden_layers": limits.LAYERS,
+    "(n|num)_.*heads?(_..)?": limits.HEADS,
+    "d_model|d_mlp|dff|n_embd|n_inner|(hidden|intermediate)_size|.*_dim|n_relations|num_labels": limits.WIDTH,
+    "vocab_size|d_vocab": limits.VOCABULARY,
+    "n_ctx|n_positions|n_symbols|max_(block_size|length|rel_pos|position_embeddings)": limits.CONTEXT,
+}
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,8 @@ def read_folder(folder: Path) -> Checkpoint:
     tensors: dict[str, Tensor] = {}
     for name in shard_names(weights):
         path = folder / name
+        if not path.is_file():
+            raise InterpError(f"{folder} lacks {name}, which {weights.name} lists. {_REPLACE}")
         tensors |= _read_safetensors(path) if path.suffix == ".safetensors" else _tensors(_unpickle(path), path)
     return Checkpoint(config, tensors)
 
@@ -51,24 +62,27 @@ def read_training_file(path: Path) -> Checkpoint:
             f"{path} is not a training checkpoint. Save one as "
             "torch.save({'model': model.state_dict(), 'config': constructor_arguments}, path)."
         )
-    return Checkpoint(dict(saved["config"]), _tensors(saved["model"], path))
+    return Checkpoint(require_shallow(dict(saved["config"]), path), _tensors(saved["model"], path))
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        values = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InterpError(f"{path} is corrupt ({first_line(error)}). {_REPLACE}") from None
-    if not isinstance(values, dict):
-        raise InterpError(f"{path} is corrupt (it holds no JSON object). {_REPLACE}")
-    return values
+def require_modest(config: Mapping[str, Any], source: str) -> None:
+    """Before any library builds a table or a list of a size that the configuration gives."""
+    for key, value in config.items():
+        most = next((limit for pattern, limit in _SIZES.items() if re.fullmatch(pattern, str(key))), None)
+        if isinstance(value, Mapping):
+            require_modest(value, source)
+        elif most and isinstance(value, int | float) and value > most:
+            raise InterpError(f"The configuration of {source} has {key} = {value:,}, above the limit of {most:,}.")
 
 
 def shard_names(weights: Path) -> list[str]:
     """The files that hold the tensors: those that an index lists, or the file itself."""
     if weights.suffix != ".json":
         return [weights.name]
-    return sorted({Path(name).name for name in read_json(weights).get("weight_map", {}).values()})
+    files = read_json(weights).get("weight_map")
+    if not isinstance(files, dict):
+        raise InterpError(f"{weights} is corrupt (it has no weight_map). {_REPLACE}")
+    return sorted({Path(str(name)).name for name in files.values()})
 
 
 def _read_safetensors(path: Path) -> dict[str, Tensor]:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from interp.errors import InterpError, require_choice
+from interp.inputs import AnyPrompt, Input
 from interp.models.attention import Attention
 from interp.models.block import Block
 from interp.models.config import ModelConfig
-from interp.inputs import AnyPrompt, Input
 from interp.models.model import HookedModel
 from interp.models.sites import NO_EDITS, Tap
 from interp.models.stack import Stack

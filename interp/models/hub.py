@@ -1,9 +1,10 @@
 """Downloading from the Hugging Face hub."""
 
+import errno
 from collections.abc import Iterable
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
 from interp.errors import InterpError, UnavailableError, first_line
 from interp.models.checkpoint import WEIGHT_FILES, shard_names
@@ -24,10 +25,16 @@ def fetch_first(repo: str, names: Iterable[str]) -> Path | None:
             cause = error.__cause__ or error
             if getattr(getattr(cause, "response", None), "status_code", None) in (401, 403, 404):
                 continue  # how mirrors say that they lack a file
-            raise UnavailableError(
-                f"Cannot download {repo} ({first_line(cause)}). Check its name and your connection."
-            ) from None
+            raise UnavailableError(f"Cannot download {repo} ({first_line(cause)}). {_advice(cause)}") from None
     return None
+
+
+def _advice(cause: BaseException) -> str:
+    if getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        return "Free some space, or set HF_HOME to a folder that has room."
+    if constants.HF_HUB_OFFLINE:
+        return "It is not in the cache, and HF_HUB_OFFLINE is set. Unset that, or give a folder."
+    return "Check its name and your connection, and run again: finished files are kept. Offline, give a folder."
 
 
 def is_cached(repo: str, name: str) -> bool:
@@ -40,6 +47,7 @@ def fetch_weights(repo: str, folder: Path) -> None:
     if weights is None:
         raise InterpError(f"{repo} has no weights. Expected one of {', '.join(WEIGHT_FILES)}.")
     for name in set(shard_names(weights)) - {weights.name}:
-        fetch_first(repo, [name])
+        if fetch_first(repo, [name]) is None:
+            raise InterpError(f"{repo} lacks {name}, which its index lists. Tell its owner, or use another model.")
     if weights.parent != folder:
         raise InterpError(f"{repo} changed on the hub during the download. Load it again.")

@@ -20,6 +20,11 @@ def is_image(value: object) -> bool:
     return isinstance(value, Image.Image | os.PathLike)
 
 
+def names_image(text: str | Path) -> bool:
+    """Whether it is the path of a picture that exists, and so not meant as text."""
+    return str(text).lower().endswith((".png", ".jpg", ".jpeg")) and os.path.isfile(text)
+
+
 def read_image(source: Image.Image | os.PathLike[str] | str, cfg: ImageConfig) -> NDArray[np.float32]:
     """[channel, height, width] from 0 to 1: upright, on white where it is transparent, and stretched to fit."""
     if cfg.channels not in (1, 3, 4):

@@ -12,7 +12,7 @@ from torch import nn
 
 from interp.errors import InterpError, UnavailableError, first_line, suggest, warn
 from interp.models import hub
-from interp.models.checkpoint import Checkpoint, read_folder, read_json, read_training_file
+from interp.models.checkpoint import Checkpoint, read_folder, read_training_file, require_modest
 from interp.models.devices import parse_device, place
 from interp.models.families import (
     dual_attention,
@@ -28,6 +28,7 @@ from interp.models.model import HookedModel
 from interp.models.origin import Origin
 from interp.models.tokenizer import find_tokenizer, named_tokenizer
 from interp.models.weights import assemble
+from interp.reading import read_json
 from interp.text import Tokenizer
 
 ModelSource = str | os.PathLike[str] | nn.Module
@@ -121,6 +122,7 @@ def _already_loaded(
 
 
 def _family(config: dict[str, Any], name: str) -> ModuleType:
+    require_modest(config, name)
     for family in FAMILIES:
         if family.recognises(config):
             return family
@@ -169,4 +171,7 @@ def _from_hub(name: str) -> _Found:
         raise UnavailableError(f"Unknown model {name!r}: it is not a path, and the hub does not offer it.{advice}")
     _family(read_json(config), name)  # refuse before downloading gigabytes
     hub.fetch_weights(name, config.parent)
-    return _Found(read_folder(config.parent), name, name, name, revision=config.parent.name)
+    try:
+        return _Found(read_folder(config.parent), name, name, name, revision=config.parent.name)
+    except InterpError as error:
+        raise InterpError(f"{error} To download it afresh, run `hf download {name} --force-download`.") from None

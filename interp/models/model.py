@@ -12,15 +12,16 @@ from torch import Tensor
 from transformer_lens import ActivationCache
 
 from interp.errors import InterpError, NotApplicableError
+from interp.inputs import AnyPrompt, Input
 from interp.models.attention import Attention
 from interp.models.config import ModelConfig
 from interp.models.hooked import StrictRootModule
-from interp.inputs import AnyPrompt, Input
+from interp.models.images import names_image
 from interp.models.layers import Linear, Norm
 from interp.models.origin import Origin
 from interp.models.sites import NO_EDITS, Site, Tap
 from interp.models.stack import Stack
-from interp.models.tokens import as_ids, require_ids
+from interp.models.tokens import as_ids, refuse_image, require_ids
 from interp.runs import PathLike
 from interp.text import Ids, Tokenizer, decode, encode
 
@@ -118,6 +119,8 @@ class HookedModel(StrictRootModule, Stack):
         """Checked ids [batch, pos] from a text, a list of texts, or ids. No BOS is added unless asked for."""
         rows: Any = [text] if isinstance(text, str) else text
         if isinstance(rows, Sequence) and rows and all(isinstance(row, str) for row in rows):
+            if any(map(names_image, rows)):
+                raise refuse_image(self.origin.name)
             rows = [encode(self.tokenizer, row, prepend_bos) for row in rows]
         elif prepend_bos:
             raise InterpError("prepend_bos applies to text. Token ids are used as they are.")
@@ -156,6 +159,11 @@ class HookedModel(StrictRootModule, Stack):
     @property
     def attentions(self) -> list[Attention]:
         return [block.attn for block in self.blocks]
+
+    @property
+    def mixing(self) -> str:
+        """The site of the weights that multiply the values."""
+        return "attn.hook_filter" if self.cfg.graph_filter else "attn.hook_pattern"
 
     @property
     def read_positions(self) -> Ids | None:
@@ -203,6 +211,8 @@ class HookedModel(StrictRootModule, Stack):
 
     def parse_prompt(self, text: str, folder: Path, bos: bool) -> AnyPrompt:
         """From a cell of a user's table, which lies in `folder`."""
+        if names_image(folder / text.strip()):
+            raise refuse_image(self.origin.name)
         return encode(self.tokenizer, text, bos)
 
     def describe(self, prompt: AnyPrompt) -> str:

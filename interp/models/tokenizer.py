@@ -8,8 +8,8 @@ from tokenizers import Tokenizer as Backend
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
 from interp.errors import InterpError, first_line
-from interp.models.checkpoint import read_json
 from interp.models.hub import fetch_first, is_cached
+from interp.reading import read_json
 from interp.text import Tokenizer
 
 GPT2 = "openai-community/gpt2"

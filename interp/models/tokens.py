@@ -15,7 +15,7 @@ def as_ids(rows: Any, reader: str) -> Tensor:
     """[batch, pos]. `reader` names the model, for the errors."""
     first = rows[0] if isinstance(rows, Sequence) and rows else rows
     if isinstance(first, os.PathLike) or hasattr(first, "getpixel"):
-        raise _refuse_image(reader)
+        raise refuse_image(reader)
     if isinstance(first, Sequence) and isinstance(rows, Sequence):
         lengths = sorted({len(row) for row in rows})
         if len(lengths) > 1:
@@ -31,7 +31,7 @@ def as_ids(rows: Any, reader: str) -> Tensor:
     if not tokens.numel():
         raise InterpError("The prompt is empty. Give at least one token.")
     if tokens.ndim == 4 or (tokens.ndim == 3 and tokens.is_floating_point()):
-        raise _refuse_image(reader)
+        raise refuse_image(reader)
     if tokens.ndim != 2 or tokens.is_floating_point() or tokens.dtype == torch.bool:
         raise InterpError(f"Expected integer token ids [batch, pos], not {tokens.dtype} {list(tokens.shape)}.")
     return tokens
@@ -51,7 +51,7 @@ def require_ids(cfg: ModelConfig, reader: str, length: int, lowest: int = 0, hig
         )
 
 
-def _refuse_image(reader: str) -> InterpError:
+def refuse_image(reader: str) -> InterpError:
     return InterpError(
         f"Expected text or integer token ids [batch, pos], not an image: {reader} is not a vision model. "
         "For images, try dat-vision-tiny."

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from interp.errors import InterpError
+from interp.inputs import AnyPrompt, Input
 from interp.models.config import ImageConfig
 from interp.models.images import is_image, read_image
-from interp.inputs import AnyPrompt, Input
 from interp.models.model import HookedModel
 from interp.models.sites import NO_EDITS, Tap
 from interp.text import Ids

@@ -11,12 +11,16 @@ UNIT_RANGE = (-0.03, 1.03)
 _OUTCOMES = {"accuracy": "correct", "wrong_copy": "wrong\ncopy", "context_copy": "context\ncopy", "other": "other"}
 
 
-def rule_styles(rules: pd.Series) -> dict[str, tuple[str, Marker]]:
-    """A colour and marker for each rule. The pooled rule is drawn only where there is no other."""
-    named = [rule for rule in rules.unique() if rule != "all"]
+def styles_of(names: pd.Series) -> dict[str, tuple[str, Marker]]:
+    """A colour and marker for each name."""
     markers: list[Marker] = ["circle", "square", "diamond"]
     styles = zip(itertools.cycle([BLUE, ORANGE, GREEN, VERMILION, SKY, PURPLE]), itertools.cycle(markers))
-    return dict(zip(named, styles, strict=False)) or {"all": (BLACK, "circle")}
+    return dict(zip(names.unique(), styles, strict=False))
+
+
+def rule_styles(rules: pd.Series) -> dict[str, tuple[str, Marker]]:
+    """The pooled rule is drawn only where there is no other."""
+    return styles_of(rules[rules != "all"]) or {"all": (BLACK, "circle")}
 
 
 def counts(n: pd.Series) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from interp.plots import behaviour, heads, interventions, mechanisms, use
+from interp.plots import behaviour, comparison, heads, interventions, mechanisms, smoothing, use
 from interp.plots.figure import Figure
 
 _OF_ONE_TABLE = {
@@ -17,11 +17,16 @@ _OF_ONE_TABLE = {
     "cumulative": ("cumulative", use.cumulative),
     "relations": ("relations", mechanisms.relations),
     "symbols": ("symbols", mechanisms.shared_symbols),
+    "comparison_curves": ("learning-curves", comparison.learning_curves),
+    "comparison_mechanisms": ("onsets", comparison.mechanisms),
 }
 _OF_SEVERAL_TABLES = {
     "signatures_rivals": ("rivals", use.rivals),
     "probes": ("probes", use.represented_or_used),
     "rescue": ("rescue", use.rescue),
+    "smoothing": ("smoothing", smoothing.smoothing),
+    "comparison_summary": ("measures", comparison.measures),
+    "binding_summary": ("binding", comparison.binding),
 }
 
 

@@ -45,7 +45,7 @@ function arrays(layer) {
 }
 
 const square = (values, index) => values.slice(index * length * length, (index + 1) * length * length);
-const blankFuture = (values) => values.map((value, cell) => (cell % length > cell / length ? NaN : value));
+const blankFuture = (values) => values.map((value, cell) => (model.masked && cell % length > cell / length ? NaN : value));
 
 function relation(index) {
   let values = square(arrays(view.layer).relations, index);
@@ -53,7 +53,7 @@ function relation(index) {
   if (view.transform === "sign") values = values.map(Math.sign);
   if (view.transform === "sigmoid") values = values.map((value) => 1 / (1 + Math.exp(-value)));
   for (const query of view.transform === "softmax" ? range(length) : []) {
-    const row = values.subarray(query * length, query * length + (view.masked ? query + 1 : length));
+    const row = values.subarray(query * length, query * length + (view.masked && model.masked ? query + 1 : length));
     const top = Math.max(...row);
     const total = row.reduce((sum, value) => sum + Math.exp(value - top), 0);
     row.set(row.map((value) => Math.exp(value - top) / total));
@@ -167,6 +167,40 @@ function drawGrid() {
   byId("grid-legend").replaceChildren(scale.legend(), note(`Colour: ${colouring.label}.${marks} Click a head to open it.`));
 }
 
+function overlay(title, map, signed) {
+  const row = map.subarray(view.patch * length, (view.patch + 1) * length);
+  const scale = colourScale(largest(row.subarray(1)), signed);
+  const columns = model.image.columns;
+  const rows = (length - 1) / columns;
+  const patches = range(length - 1).map((index) => {
+    const place = [(index % columns) / (columns - 1 || 1), Math.floor(index / columns) / (rows - 1 || 1)];
+    const tile = element("i", { style: `background-size:${100 * columns}% ${100 * rows}%;background-position:${100 * place[0]}% ${100 * place[1]}%` });
+    const attributes = {
+      "data-patch": index + 1,
+      "aria-pressed": String(index + 1 === view.patch),
+      title: `patch ${model.tokens[index + 1]}: ${number(row[index + 1])}`,
+      style: scale.style(row[index + 1]),
+      onclick: () => go({ patch: index + 1 }),
+    };
+    return element("button", attributes, tile);
+  });
+  const grid = element("div", { class: "patches", style: `grid-template-columns:repeat(${columns},1fr)` }, ...patches);
+  return element("figure", {}, element("figcaption", {}, title), grid, scale.legend());
+}
+
+function drawImage() {
+  if (!model.image) return;
+  const pattern = square(arrays(view.layer).patterns, view.head);
+  const classToken = { "data-patch": 0, "aria-pressed": String(view.patch === 0), onclick: () => go({ patch: 0 }) };
+  byId("image").style.setProperty("--picture", `url(${model.image.address})`);
+  byId("image").replaceChildren(
+    element("h2", {}, `From ${view.patch ? `patch ${model.tokens[view.patch]}` : "the class token"}, in layer ${view.layer}`),
+    element("p", { class: "note" }, "The colour around a patch is its value. Click a patch to make it the source, or ", element("button", classToken, "the class token")),
+    overlay(`attention of head ${view.layer}.${view.head}`, pattern, pattern.some((value) => value < 0)),
+    ...range(model.relations).map((index) => overlay(`relation ${index}`, relation(index), ["raw", "sign"].includes(view.transform))),
+  );
+}
+
 function drawPattern() {
   const values = blankFuture(square(arrays(view.layer).patterns, view.head));
   const scale = colourScale(Math.max(1, largest(values)), values.some((value) => value < 0));
@@ -191,10 +225,10 @@ function drawContribution() {
   const table = element("div", { class: "scroll" }, element("table", {}, element("tr", {}, ...titles), ...rows));
   byId("contribution").replaceChildren(
     element("h2", {}, "Its direct contribution"),
-    note("In logits, for one next token over another."),
+    note(model.image ? "In logits, for one class over another." : "In logits, for one next token over another."),
     table,
   );
-  table.scrollTop = table.scrollHeight;
+  if (!model.image) table.scrollTop = table.scrollHeight;
 }
 
 function drawRelations() {
@@ -213,7 +247,7 @@ function drawRelations() {
   byId("relations").replaceChildren(
     element("h2", {}, `Relation ${view.relation} of layer ${view.layer}`),
     element("select", { id: "transform", "aria-label": "Transform", onchange: (event) => go({ transform: event.target.value }) }, ...options),
-    toggle("masked", "masked"),
+    model.masked ? toggle("masked", "masked") : "",
     stream(view.head) === "relational" ? toggle("weighted", "weighted by this head's attention") : "",
     element("div", { id: "thumbnails" }, ...thumbnails),
     note("Relational heads share these. Each has its own colour scale."),
@@ -251,6 +285,7 @@ function readAddress() {
     transform: TRANSFORMS.find((name) => name === asked.get("transform")) ?? "raw",
     masked: asked.get("masked") !== "false",
     weighted: asked.get("weighted") === "true",
+    ...(model.image && { patch: range(length).find((index) => String(index) === asked.get("patch")) ?? 1 }),
   };
 }
 
@@ -262,7 +297,7 @@ function go(changes) {
 }
 
 function draw() {
-  for (const section of [drawGrid, drawPattern, drawContribution, drawRelations, drawSymbols]) section();
+  for (const section of [drawGrid, drawImage, drawPattern, drawContribution, drawRelations, drawSymbols]) section();
   light(null);
 }
 

@@ -2,6 +2,7 @@
 
 import base64
 import html
+import io
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 from numpy.typing import NDArray
+from PIL import Image
 
 from interp.errors import InterpError
 from interp.plots.pages import templates
@@ -48,6 +50,12 @@ def render_explorer(overview: Mapping[str, Any], layers: Mapping[int, Mapping[st
             script=Markup((Path(__file__).parent / "explorer.js").read_text(encoding="utf-8")),
         )
     )
+
+
+def image_address(image: NDArray[np.uint8]) -> str:
+    content = io.BytesIO()
+    Image.fromarray(image).save(content, "png")
+    return f"data:image/png;base64,{base64.b64encode(content.getvalue()).decode()}"
 
 
 def _pack(values: NDArray[np.floating]) -> dict[str, Any]:

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import plotly.graph_objects as go
+from PIL import Image
 from plotly.subplots import make_subplots
 
-from interp.plots.panels import BLACK, GREY, Bars, Coloured, Heatmap, Panel, Plot, Series, Text
+from interp.plots.panels import BLACK, GREEN, GREY, Bars, Coloured, Heatmap, Overlay, Panel, Plot, Series, Text
 
 if TYPE_CHECKING:
     from interp.plots.figure import Figure
@@ -115,6 +116,8 @@ def _height(panel: Panel, width: float) -> int:
     if not isinstance(panel, Heatmap):
         return 220
     rows, columns = panel.values.shape
+    if isinstance(panel, Overlay):
+        return int(width * rows / columns)
     return int(
         np.clip(
             width * rows / columns,
@@ -143,7 +146,8 @@ def _panel(drawing: go.Figure, panel: Panel, at: dict[str, int], colours: str, w
         for series in panel.series:
             _series(drawing, series, at)
         zero = {"zeroline": panel.zero_lines, "zerolinecolor": "#ccc", "zerolinewidth": 1}
-        drawing.update_xaxes(tickvals=list(panel.x_ticks) or None, **zero, **at)
+        ticks = {"tickvals": list(panel.x_ticks) or None, "ticktext": list(map(_text, panel.tick_labels)) or None}
+        drawing.update_xaxes(type="log" if panel.log_x else "linear", **ticks, **zero, **at)
         drawing.update_yaxes(range=panel.y_range, **zero, **at)
 
 
@@ -189,12 +193,25 @@ def _heatmap(drawing: go.Figure, panel: Heatmap, at: dict[str, int], colours: st
     if panel.divider is not None:
         drawing.add_vline(panel.divider - 0.5, line={"color": GREY, "width": 2}, opacity=1, **at)
     rows, columns = panel.values.shape
+    if isinstance(panel, Overlay):
+        _tiles(drawing, panel, at)
     x_axis, y_axis = drawing.get_subplot(**at)
     for name, axis, span in (("x", x_axis, (-0.5, columns - 0.5)), ("y", y_axis, (rows - 0.5, -0.5))):
         shown, text = panel.ticks(name, int(width / 8))
         axis.update(tickvals=shown, ticktext=list(map(_text, text)), range=span, mirror=True, ticklen=3)
         axis.tickfont.size = int(np.clip(width / len(shown), 8, 12))
     x_axis.tickangle = -90 if panel.tokens else 0
+
+
+def _tiles(drawing: go.Figure, panel: Overlay, at: dict[str, int]) -> None:
+    tiles, (rows, columns) = panel.tiles(), panel.values.shape
+    times = max(1, 300 // max(tiles.shape))  # a browser would blur a few pixels as it enlarged them
+    picture = Image.fromarray(tiles.repeat(times, 0).repeat(times, 1))
+    drawing.add_layout_image(source=picture, x=-0.5, y=-0.5, sizex=columns, sizey=rows, sizing="stretch", **at)
+    if panel.focus:
+        row, column = panel.focus
+        box = {"x0": column - 0.48, "x1": column + 0.48, "y0": row - 0.48, "y1": row + 0.48}
+        drawing.add_shape(type="rect", line={"color": GREEN, "width": 4}, fillcolor="rgba(0,0,0,0)", **box, **at)
 
 
 def _running_text(drawing: go.Figure, panel: Text, at: dict[str, int], colours: str, width: float) -> None:

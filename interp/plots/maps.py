@@ -1,12 +1,12 @@
 """Token-by-token maps, and text coloured by a value."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from interp.plots.figure import Figure
-from interp.plots.panels import ColourScale, Heatmap, Text
+from interp.plots.panels import ColourScale, Heatmap, Overlay, Text
 
 Array = NDArray[np.float64]
 _VISIBLE = {" ": "␣", "\n": "↵", "\t": "⇥"}
@@ -17,27 +17,39 @@ def visible(token: str) -> str:
     return "".join(_VISIBLE.get(each, each if each.isprintable() else ascii(each)[1:-1]) for each in token)
 
 
-def token_map(title: str, values: Array, tokens: Sequence[str], scale: ColourScale) -> Heatmap:
+def token_map(title: str, values: Array, queries: Sequence[str], keys: Sequence[str], scale: ColourScale) -> Heatmap:
     """`values` is [query, key]."""
-    labels = list(map(visible, tokens))
     return Heatmap(
         title=title,
         x_label="key",
         y_label="query",
         values=values,
-        x_ticks=labels,
-        y_ticks=labels,
+        x_ticks=list(map(visible, keys)),
+        y_ticks=list(map(visible, queries)),
         scale=scale,
         tokens="xy",
     )
 
 
-def small_multiples(
-    title: str, caption: str, maps: Mapping[str, Array], tokens: Sequence[str], scale: ColourScale
-) -> Figure:
-    panels = [token_map(name, values, tokens, scale) for name, values in maps.items()]
+def small_multiples(title: str, caption: str, panels: Sequence[Heatmap]) -> Figure:
     columns = 2 if len(panels) == 4 else min(len(panels), 4 if len(panels) <= 16 else 8)
     return Figure(title, caption, panels, columns, shared_axes=True)
+
+
+def picture(pixels: NDArray[np.floating]) -> NDArray[np.uint8]:
+    """[height, width, RGB] from [channel, height, width]. Pixels outside 0 to 1 were normalised, and are stretched."""
+    shown = pixels[:3] if len(pixels) >= 3 else pixels[:1].repeat(3, 0)
+    if shown.min() < 0 or shown.max() > 1:
+        shown = (shown - shown.min()) / (np.ptp(shown) or 1)
+    return (255 * shown).round().astype(np.uint8).transpose(1, 2, 0)
+
+
+def overlay(
+    title: str, values: Array, image: NDArray[np.uint8], focus: tuple[int, int] | None, scale: ColourScale
+) -> Overlay:
+    """`values` is [row, column] of patches."""
+    rows, columns = (list(map(str, range(size))) for size in values.shape)
+    return Overlay(title=title, values=values, x_ticks=columns, y_ticks=rows, scale=scale, image=image, focus=focus)
 
 
 def coloured_text(

@@ -50,8 +50,14 @@ class Plot(Panel):
 
     series: Sequence[Series]
     x_ticks: Sequence[float] = ()
+    x_names: Sequence[str] = ()  # of those ticks; by default, their values
+    log_x: bool = False
     y_range: tuple[float, float] | None = None
     zero_lines: bool = False
+
+    @property
+    def tick_labels(self) -> Sequence[str]:
+        return self.x_names or [f"{tick:g}" for tick in self.x_ticks]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +114,23 @@ class Heatmap(Coloured):
             return list(range(len(labels))), [label if len(label) <= 14 else f"{label[:13]}…" for label in labels]
         shown = list(range(0, len(labels), -(-len(labels) // max(2, min(12, room // 2)))))
         return shown, [str(index) if self.tokens == "xy" else labels[index] for index in shown]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overlay(Heatmap):
+    """An image's patches, each framed and tinted by its value."""
+
+    image: NDArray[np.uint8]  # [height, width, RGB]
+    focus: tuple[int, int] | None  # the row and column of the patch that is outlined
+
+    def tiles(self) -> NDArray[np.uint8]:
+        """What lies over the cells: the image in RGBA, cut apart so that each cell shows around its patch."""
+        rows, columns = self.values.shape
+        patches = self.image.reshape(rows, -1, columns, self.image.shape[1] // columns, 3)
+        patches = np.concatenate([patches, np.full_like(patches[..., :1], 215)], axis=-1)
+        height, width = (-(-patches.shape[axis] // 4) for axis in (1, 3))
+        framed = np.pad(patches, ((0, 0), (height, height), (0, 0), (width, width), (0, 0)))
+        return framed.reshape(rows * framed.shape[1], -1, 4)
 
 
 @dataclass(frozen=True, kw_only=True)

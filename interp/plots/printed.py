@@ -10,9 +10,23 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.figure import Figure as Drawing
+from matplotlib.patches import Rectangle
 
 from interp.errors import InterpError
-from interp.plots.panels import BLACK, GREY, Bars, Coloured, ColourScale, Heatmap, Panel, Plot, Series, Text
+from interp.plots.panels import (
+    BLACK,
+    GREEN,
+    GREY,
+    Bars,
+    Coloured,
+    ColourScale,
+    Heatmap,
+    Overlay,
+    Panel,
+    Plot,
+    Series,
+    Text,
+)
 
 if TYPE_CHECKING:
     from interp.plots.figure import Figure
@@ -81,6 +95,8 @@ def draw(figure: "Figure", width: str | float, captions: bool) -> Drawing:
         axes.set_axis_off()
     for scale in figure.scales:
         beside = [axes for axes, panel in placed if isinstance(panel, Coloured) and panel.scale == scale]
+        if len(rows) > 1:  # at the end of their rows, so that the columns stay in line
+            beside = [axes for row in grid if set(row) & set(beside) for axes in row]
         shrink = min(1, 2.5 / sum(heights)) if len(figure.scales) == 1 else 1
         label = textwrap.fill(scale.label, max(18, int(sum(heights) * _CHARACTERS_PER_INCH)))
         colours = ScalarMappable(*_norm_and_map(scale))
@@ -127,6 +143,8 @@ def _height(panel: Panel, width: float) -> float:
     if not isinstance(panel, Heatmap):
         return float(np.clip(0.7 * width, 1.05, 1.8))
     rows, columns = panel.values.shape
+    if isinstance(panel, Overlay):
+        return width * rows / columns
     return float(
         np.clip(
             width * rows / columns,
@@ -158,8 +176,11 @@ def _panel(axes: Axes, panel: Panel, width: float) -> None:
             axes.axvline(0, color="#ccc", linewidth=0.6, zorder=0)
         for series in panel.series:
             _series(axes, series)
+        if panel.log_x:
+            axes.set_xscale("log")
+            axes.minorticks_off()
         if panel.x_ticks:
-            axes.set_xticks(panel.x_ticks, [f"{tick:g}" for tick in panel.x_ticks])
+            axes.set_xticks(panel.x_ticks, panel.tick_labels)
         axes.set_ylim(panel.y_range)
 
 
@@ -193,6 +214,11 @@ def _heatmap(axes: Axes, panel: Heatmap, width: float) -> None:
         _series(axes, series, markersize=3.5, markeredgecolor="white", markeredgewidth=0.5)
     if panel.divider is not None:
         axes.axvline(panel.divider - 0.5, color=GREY, linewidth=1.2)
+    if isinstance(panel, Overlay):
+        axes.imshow(panel.tiles(), extent=(-0.5, columns - 0.5, rows - 0.5, -0.5), interpolation="none", zorder=2)
+        if panel.focus:
+            corner = panel.focus[1] - 0.5, panel.focus[0] - 0.5
+            axes.add_patch(Rectangle(corner, 1, 1, fill=False, color=GREEN, linewidth=2, zorder=4, clip_on=False))
     axes.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5))
     for name, axis in (("x", axes.xaxis), ("y", axes.yaxis)):
         shown, text = panel.ticks(name, int(0.8 * 72 * width / _SMALLEST_TYPE))

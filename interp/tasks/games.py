@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
+from interp.errors import require_choice, require_count
+
 CELL, SIDE = 12, 36  # pixels
 CLASSES = ("no", "yes")
 COLOURS = np.array(
@@ -116,3 +118,19 @@ def describe(scene: Scene) -> str:
     """Row by row: `s` is the shape's number, and `c` the colour's."""
     words = [f"s{scene[cell].shape}c{scene[cell].colour}" if cell in scene else "." for cell in range(9)]
     return " / ".join(" ".join(words[start : start + 3]) for start in (0, 3, 6))
+
+
+def game_pairs(
+    game: str, pairs: int = 1, *, held_out: bool = True, seed: int = 0
+) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """Images [pair, channel, height, width] whose answer is no, and their nearest likenesses whose answer is yes.
+
+    Args:
+        game: `same`, `occurs`, `xoccurs`, `between` or `match-pattern`.
+        held_out: Use the shapes that training never shows.
+    """
+    require_choice("game", game, GAMES)
+    require_count("pairs", pairs, most=100_000)
+    rng = np.random.default_rng(seed)
+    no, yes = zip(*(map(render, draw_pair(game, rng, held_out)) for _ in range(pairs)), strict=True)
+    return np.stack(no), np.stack(yes)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from interp import limits
 from interp.errors import InterpError, NotApplicableError, require_count
 from interp.tasks.prompts import POOLED, Pair, Prompt
 from interp.tasks.task import Task
@@ -46,7 +47,7 @@ class Sampler:
         tokens: str = "all",
         words: int | None = None,
     ) -> None:
-        require_count("shots", shots)
+        require_count("shots", shots, most=limits.SHOTS)
         self.task, self.shots, self.rules = task, shots, tuple(task.rules)
         if not self.rules or POOLED in self.rules:
             raise InterpError(f"A task needs at least one rule, and none named {POOLED!r}.")
@@ -114,9 +115,9 @@ class Sampler:
 
     def without_rule(self, prompt: Prompt) -> Prompt:
         """The prompt with unrelated answers in its examples."""
-        other, tokens = self.token_set(prompt.token_set, "held_out")[prompt.rule, False], list(prompt.tokens)
+        other, tokens = self.token_set(prompt.token_set, "held_out")[prompt.rule, False], list(prompt.ids)
         for here, there in zip(prompt.answers, other.answers, strict=True):
-            tokens[here] = other.tokens[there]
+            tokens[here] = other.ids[there]
         return replace(prompt, tokens=tuple(tokens))
 
     def token_set(self, number: int, split: str = "test") -> TokenSet:

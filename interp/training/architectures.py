@@ -9,10 +9,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from interp.errors import InterpError, suggest
-from interp.models.config import ModelConfig
+from interp.models.model import HookedModel
 from interp.schemas import Schema
 from interp.training.data import Data
-from interp.training.train import outline
 
 TOLERANCE = 0.02
 _OPTIONS = {
@@ -88,27 +87,21 @@ class Architecture(Schema):
         }
 
 
-def match_parameters(
-    name: str, values: dict[str, Any], wanted: int, configure: Callable[[dict[str, Any]], ModelConfig]
-) -> dict[str, Any]:
-    """`values` with the MLP width that brings the parameters nearest to `wanted`."""
-
-    def count(width: int) -> int:
-        return outline(configure(values | {"d_mlp": width})).n_parameters
-
+def match_mlp_width(name: str, wanted: int, count: Callable[[int], int]) -> int:
+    """The width that brings the parameters, which `count` gives for any width, nearest to `wanted`."""
     width = max(1, 1 + round((wanted - count(1)) / (count(2) - count(1))))
     if abs(count(width) - wanted) > TOLERANCE * wanted:
         raise InterpError(
             f"No MLP width brings {name} within {TOLERANCE:.0%} of the first architecture's {wanted:,} parameters: "
             f"the nearest is {count(width):,}, at a width of {width}. Raise model.d_mlp, or make {name} smaller."
         )
-    return values | {"d_mlp": width}
+    return width
 
 
 @torch.enable_grad()
-def flops_per_token(cfg: ModelConfig, data: Data) -> float:
+def flops_per_token(model: HookedModel, data: Data) -> float:
     """Of the matrix products in training, forward and backward, with attention counted over its whole square."""
-    model, before = outline(cfg), data.counts["tokens"]
+    before = data.counts["tokens"]
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         for _ in range(data.cycle):
             data.loss(model).backward()

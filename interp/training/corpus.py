@@ -12,9 +12,9 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from interp import runs
+from interp.charsets import detect_encoding
 from interp.errors import InterpError
 from interp.models.tokenizer import named_tokenizer, trained_tokenizer
-from interp.tasks.encodings import detect_encoding
 from interp.text import Tokenizer, encode_all
 from interp.training.recipe import Text
 

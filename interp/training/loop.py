@@ -14,7 +14,7 @@ from interp.errors import DivergedError
 from interp.models.model import HookedModel
 from interp.progress import Progress
 from interp.training.data import Data
-from interp.training.recipe import Recipe
+from interp.training.recipe import Schedule
 from interp.workspace import Workspace
 
 SAVE_SECONDS = 10.0  # or longer, so that saving takes at most a fiftieth of the time
@@ -32,16 +32,16 @@ class History:
 def fit(
     model: HookedModel,
     data: Data,
-    plan: Recipe,
+    plan: Schedule,
     bar: Progress,
     workspace: Workspace | None = None,
     at_checkpoint: Callable[[Row], None] = lambda row: None,
 ) -> History:
     """Train the parameters that require gradients, in place."""
     settings, check = plan.optimiser, plan.validation
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     optimiser = torch.optim.AdamW(
-        trained, settings.learning_rate, settings.betas, weight_decay=settings.weight_decay, fused=True
+        trained.values(), settings.learning_rate, settings.betas, weight_decay=settings.weight_decay, fused=True
     )
     history = _restore(model, optimiser, data, workspace) if workspace else History()
     next_save, remaining = time.monotonic() + SAVE_SECONDS, range(history.step + 1, plan.steps + 1)
@@ -60,14 +60,14 @@ def fit(
             if check.stop_at is not None and row.get("lowest_accuracy", 0) >= check.stop_at:
                 break
         if workspace and (started := time.monotonic()) >= next_save:
-            state = (model.state_dict(), optimiser.state_dict(), data.generator.get_state(), dict(data.counts))
+            state = (trained, optimiser.state_dict(), data.generator.get_state(), dict(data.counts))
             workspace.save(_STATE, serialise((*state, vars(history))))
-            next_save = time.monotonic() + max(SAVE_SECONDS, 5 * SAVE_SECONDS * (time.monotonic() - started))
+            next_save = time.monotonic() + max(SAVE_SECONDS, 50 * (time.monotonic() - started))
     return history
 
 
 @torch.enable_grad()
-def _step(model: HookedModel, data: Data, optimiser: torch.optim.Optimizer, plan: Recipe, step: int) -> float:
+def _step(model: HookedModel, data: Data, optimiser: torch.optim.Optimizer, plan: Schedule, step: int) -> float:
     settings, (group,) = plan.optimiser, optimiser.param_groups
     decay = (plan.steps - step + 1) / max(1.0, settings.decay_share * plan.steps)
     group["lr"] = settings.learning_rate * min(1.0, decay, step / max(1, settings.warmup_steps))
@@ -90,7 +90,7 @@ def _restore(model: HookedModel, optimiser: torch.optim.Optimizer, data: Data, w
         weights, moments, generator, counts, history = torch.load(workspace.scratch / _STATE, "cpu", weights_only=True)
     except Exception:  # absent, or damaged by a power cut: starting again gives the same weights
         return History()
-    model.load_state_dict(weights)
+    model.load_state_dict(weights, strict=False)  # frozen parameters are not saved
     optimiser.load_state_dict(moments)
     data.generator.set_state(generator)
     data.counts.update(counts)

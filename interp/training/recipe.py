@@ -17,7 +17,8 @@ from pydantic import (
 
 from interp import limits
 from interp.errors import InterpError, suggest
-from interp.schemas import Schema, read_toml, require_format
+from interp.reading import read_toml
+from interp.schemas import Schema, require_format
 
 FORMAT_VERSION = 1
 BUNDLED = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
@@ -27,7 +28,7 @@ Count = Annotated[int, Field(gt=0, le=limits.ROWS)]
 
 
 class Batch(Schema):
-    shots: PositiveInt
+    shots: int = Field(gt=0, le=limits.SHOTS)
     prompts: Count
 
 
@@ -105,16 +106,21 @@ class Validation(Schema):
     stop_at: Share | None = None  # end once every accuracy reaches this
 
 
-class Recipe(Schema):
-    format_version: int = FORMAT_VERSION
+class Schedule(Schema):
+    """How to train, whatever the model and data."""
+
     seed: NonNegativeInt = 0
     steps: PositiveInt
     init_std: PositiveFloat = 0.1
     checkpoints: tuple[PositiveInt, ...] = ()  # steps at which the model is saved too
-    model: dict[str, Any]  # a ModelConfig, less what the data decides
-    data: Source
     optimiser: Optimiser = Optimiser()
     validation: Validation = Validation()
+
+
+class Recipe(Schedule):
+    format_version: int = FORMAT_VERSION
+    model: dict[str, Any]  # a ModelConfig, less what the data decides
+    data: Source
 
     @property
     def files(self) -> tuple[Path, ...]:

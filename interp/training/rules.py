@@ -27,7 +27,7 @@ class RuleData(Data):
     def __init__(self, source: Rules, check: Validation, seed: int, tokenizer: Tokenizer | None = None) -> None:
         super().__init__(seed)
         self._source, self._check, self.cycle = source, check, len(source.batches)
-        self.tokenizer = tokenizer or _made_up_tokenizer(source.items, source.new_items)
+        self.tokenizer = tokenizer or made_up_tokenizer(source.items, source.new_items)
         count = source.items + source.new_items
         ids = torch.arange(count) if tokenizer is None else _words_of(tokenizer, count)
         self.items, self._new_items = ids[: source.items], ids[source.items :]
@@ -114,7 +114,7 @@ def _require_items(key: str, count: int, shots: int) -> None:
         raise InterpError(f"{shots} shots need {2 * shots + 2} distinct items. Raise data.{key} from {count}.")
 
 
-def _made_up_tokenizer(n_items: int, n_new: int) -> Tokenizer:
+def made_up_tokenizer(n_items: int, n_new: int) -> Tokenizer:
     syllables = [consonant + vowel for consonant in "bdfghklmnprstvwz" for vowel in "aiou"]
     words = ("".join(parts) for size in itertools.count(1) for parts in itertools.product(syllables, repeat=size))
     # New items are letters outside ASCII, which no analysis draws unless it is given them.

@@ -1,5 +1,6 @@
 """`interp train`: from a recipe to a folder that `interp.load` opens."""
 
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -9,18 +10,20 @@ import torch
 
 from interp import limits, runs
 from interp.errors import InterpError, warn
+from interp.models import forms
 from interp.models.config import ModelConfig
 from interp.models.devices import place
 from interp.models.families import native
-from interp.models.forms import build
 from interp.models.loading import load
 from interp.models.model import HookedModel
 from interp.progress import Progress
 from interp.training.data import Data
 from interp.training.loop import Row, fit
-from interp.training.recipe import Recipe, find_recipe
+from interp.training.recipe import Recipe, Schedule, find_recipe
 from interp.training.sources import open_data
 from interp.workspace import Workspace, check_folder, occupy
+
+Builder = Callable[[ModelConfig], HookedModel]
 
 
 def train(
@@ -59,7 +62,7 @@ def require_free(folder: Path, manifest: dict[str, Any], overwrite: bool) -> Non
 @torch.inference_mode(False)
 def train_recipe(plan: Recipe, folder: Path, source: str, device: str, overwrite: bool, progress: bool) -> None:
     data = open_data(plan)
-    model = place(_initial_model(ModelConfig.parse(data.complete(plan.model), source), plan), device)
+    model = place(initial_model(ModelConfig.parse(data.complete(plan.model), source), plan), device)
     if data.tokenizer is not None:
         model.tokenizer = data.tokenizer
     data.require_fit(model)
@@ -95,17 +98,19 @@ def train_into(workspace: Workspace, model: HookedModel, data: Data, plan: Recip
     runs.write_run(workspace.folder, manifest, tables, files)
 
 
-def outline(cfg: ModelConfig) -> HookedModel:
+def outline(cfg: ModelConfig, build: Builder = forms.build) -> HookedModel:
     """A model with shapes and no numbers, which takes no memory."""
     with torch.device("meta"):
-        return build(cfg).to("meta")
-
-
-def _initial_model(cfg: ModelConfig, plan: Recipe) -> HookedModel:
-    if (size := outline(cfg).n_parameters) > limits.TRAINED_PARAMETERS:
+        model = build(cfg).to("meta")
+    if model.n_parameters > limits.TRAINED_PARAMETERS:
         raise InterpError(
-            f"The model would have {size:,} parameters, above the limit of {limits.TRAINED_PARAMETERS:,}."
+            f"The model would have {model.n_parameters:,} parameters, above the limit of {limits.TRAINED_PARAMETERS:,}."
         )
+    return model
+
+
+def initial_model(cfg: ModelConfig, plan: Schedule, build: Builder = forms.build) -> HookedModel:
+    outline(cfg, build)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(plan.seed)
         model = build(cfg)

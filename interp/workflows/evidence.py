@@ -6,7 +6,7 @@ import pandas as pd
 from interp.analyses.behaviour import behaviour_by_shots
 from interp.analyses.conditions import Condition, Reference, reference, run_conditions
 from interp.analyses.effects import PairChoice
-from interp.analyses.interventions import POSITIONS, intervention_tables, parse_conditions
+from interp.analyses.interventions import intervention_tables, parse_conditions
 from interp.analyses.mediation import mediate_stage, stage_cost
 from interp.analyses.prompts import Workload, by_rule, workload
 from interp.analyses.result import Tables, join_tables
@@ -60,7 +60,7 @@ def _interventions(subject: Subject, plan: Plan, load: Workload, heads: tuple[He
     tables, part, cfg = [], subject.progress.part, subject.model.cfg
     if heads:
         with part(0.02):
-            source = reference(subject, load.discovery, POSITIONS["final"])
+            source = reference(subject, load.discovery, (-1,))
         with part(0.03):
             tables.append({"amplification": _choose_scale(subject, plan, load, heads, source)})
         with part(0.85):
@@ -75,7 +75,7 @@ def _interventions(subject: Subject, plan: Plan, load: Workload, heads: tuple[He
     relational = tuple(head for head in all_heads(cfg) if head.stream(cfg) == "relational")
     if relational:
         with part(0.03):
-            source = reference(subject, load.discovery, POSITIONS["all"])
+            source = reference(subject, load.discovery, None)
         with part(0.07):
             tables.append(
                 intervention_tables(

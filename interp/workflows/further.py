@@ -12,10 +12,11 @@ from interp.analyses.rescue import rescue
 from interp.analyses.result import Result, Tables, join_tables
 from interp.analyses.session import Subject
 from interp.analyses.signatures import signatures
+from interp.analyses.smoothing import smoothing
 from interp.errors import InterpError, NotApplicableError, require_choice, suggest
 
 ANALYSES: dict[str, Callable[..., Result]] = {
-    each.__name__: each for each in (signatures, patch, paths, probe, rescue, relations)
+    each.__name__: each for each in (signatures, patch, paths, probe, rescue, relations, smoothing)
 }
 _INHERITED = ("shots", "prompts", "pairs", "unfiltered")
 
@@ -27,7 +28,7 @@ def parse_entry(entry: str | Mapping[str, Any], folder: Path) -> dict[str, Any]:
     known = _parameters(arguments["name"])
     for key in arguments.keys() - {"name", *known}:
         raise InterpError(f"The analysis {arguments['name']} has no option {key!r}.{suggest(key, known)}")
-    return {key: str(folder / value) if key.endswith("_file") else value for key, value in arguments.items()}
+    return {key: str(folder / str(value)) if key.endswith("_file") else value for key, value in arguments.items()}
 
 
 def run_further(subjects: Sequence[Subject], entries: Sequence[Mapping[str, Any]], plan: Mapping[str, Any]) -> Tables:
@@ -36,22 +37,14 @@ def run_further(subjects: Sequence[Subject], entries: Sequence[Mapping[str, Any]
         name, arguments = entry["name"], {key: value for key, value in entry.items() if key != "name"}
         inherited = {key: plan[key] for key in _INHERITED if key in _parameters(name)}
         for subject in subjects:
-            options = dict(subject.options) | {"out": None, "progress": False}
             try:
                 with subject.progress.part(1 / len(entries) / len(subjects), f"{subject.name}: {name}"):
-                    result = ANALYSES[name](subject.model, **inherited | arguments | options)
+                    tables = ANALYSES[name](subject, **inherited | arguments).tables
             except NotApplicableError as error:
                 subject.note(f"{name} is left out. {error}")
                 continue
-            subject.notes.extend(result.manifest["notes"])
             # The study's own mediation is the one that its tables and figures show.
-            parts.append(
-                {
-                    key: table.assign(model=subject.name)
-                    for key, table in result.tables.items()
-                    if not key.startswith("mediation")
-                }
-            )
+            parts.append({key: table for key, table in tables.items() if not key.startswith("mediation")})
     return join_tables(parts)
 
 

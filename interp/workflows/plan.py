@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, PositiveInt
 
+from interp import limits
 from interp.analyses.interventions import SCALES
-from interp.analyses.session import PromptOptions
+from interp.analyses.options import PromptOptions
 from interp.errors import InterpError, require_choice, suggest
 from interp.models.loading import bundled_names
-from interp.schemas import Schema, read_toml, require_format
+from interp.reading import read_toml
+from interp.schemas import Schema, require_format
 from interp.workflows.further import parse_entry
 
 FORMAT_VERSION = 1
@@ -34,10 +36,10 @@ class Plan(PromptOptions):
     format_version: int = FORMAT_VERSION
     models: tuple[str, ...] = Field(min_length=1)
     comparable: tuple[tuple[str, str], ...] = ()
-    shots: PositiveInt
-    prompts: int = Field(ge=2)
-    pairs: int = Field(ge=2)
-    controls: NonNegativeInt
+    shots: int = Field(gt=0, le=limits.SHOTS)
+    prompts: int = Field(ge=2, le=limits.ROWS)
+    pairs: int = Field(ge=2, le=limits.ROWS)
+    controls: int = Field(ge=0, le=limits.CONTROLS)
     top: PositiveInt | None = None
     scales: tuple[float, ...] = Field(SCALES, min_length=1)
     method: Literal["exact", "gradient", "screen"] = "exact"
@@ -65,7 +67,7 @@ def read_plan(file: Path | None, preset: str | None, given: Mapping[str, Any]) -
     preset = preset or named
     require_choice("preset", preset, PRESETS)
     chosen = written | {key: value for key, value in given.items() if value is not None}
-    plan = Plan.parse(read_toml(PRESETS[preset]) | chosen, file or "study")
+    plan = Plan.parse(read_toml(PRESETS[preset]) | chosen, file or "study", also=["preset"])
 
     # A pair that the user declares must be there. One that is inherited lapses when its models are replaced.
     declared = given.get("comparable") is not None or ("comparable" in written and given.get("models") is None)

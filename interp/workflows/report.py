@@ -1,41 +1,20 @@
-"""A study's report: one HTML file that needs no network."""
+"""A study's report."""
 
-import json
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from markupsafe import Markup
-from plotly.offline import get_plotlyjs
 
 from interp.analyses.result import Result
-from interp.plots.pages import templates
+from interp.workflows.page import p_value, render_page, with_interval
 from interp.workflows.verdicts import CLAIMS
 
 
 def render_report(result: Result) -> str:
-    tables = result.tables
-    figures = dict(result.figures)
+    tables, figures = result.tables, dict(result.figures)
     if any(name.startswith("mediation-") for name in figures):
         del figures["mediation"]  # a shared colour scale would wash out the larger models
-    drawn = {
-        name: Markup(
-            figure.plotly().to_html(include_plotlyjs=False, full_html=False, div_id=name, config={"displaylogo": False})
-        )
-        for name, figure in figures.items()
-    }
-    return (
-        templates(Path(__file__).parent)
-        .get_template("report.jinja")
-        .render(
-            claims=[(number, text, _findings(tables, number)) for number, text in CLAIMS.items()],
-            figures=drawn,
-            summaries=_summaries(tables),
-            run=result.manifest,
-            arguments=json.dumps(result.manifest["arguments"], ensure_ascii=False),
-            plotly=Markup(get_plotlyjs()),
-        )
-    )
+    claims = [(number, text, _findings(tables, number)) for number, text in CLAIMS.items()]
+    return render_page("report.jinja", result.manifest, figures, claims=claims, summaries=_summaries(tables))
 
 
 def _findings(tables: dict[str, pd.DataFrame], claim: int) -> list[dict[str, Any]]:
@@ -43,18 +22,9 @@ def _findings(tables: dict[str, pd.DataFrame], claim: int) -> list[dict[str, Any
     findings = []
     for _, row in verdicts.iterrows():
         own = evidence[(evidence.model == row.model) & (evidence.part == row.part)]
-        p = "" if pd.isna(row.p_holm) else "< 0.001" if row.p_holm < 0.001 else f"{row.p_holm:.3f}"
-        findings.append(
-            {**row, "p_holm": p, "statistics": list(zip(own.statistic, _with_interval(own, "estimate"), strict=True))}
-        )
+        statistics = list(zip(own.statistic, with_interval(own, "estimate"), strict=True))
+        findings.append({**row, "p_holm": p_value(row.p_holm), "statistics": statistics})
     return findings
-
-
-def _with_interval(rows: pd.DataFrame, column: str) -> list[str]:
-    return [
-        "–" if pd.isna(value) else f"{value:z.3f} [{low:z.3f}, {high:z.3f}]".replace("-", "−")
-        for value, low, high in rows[[column, f"{column}_low", f"{column}_high"]].to_numpy(dtype=float)
-    ]
 
 
 def _summaries(tables: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
@@ -62,7 +32,7 @@ def _summaries(tables: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
 
     def pooled(name: str, columns: list[str], estimates: list[str]) -> pd.DataFrame:
         rows = tables[name][tables[name].rule == "all"]
-        return rows[columns].assign(**{column: _with_interval(rows, column) for column in estimates})
+        return rows[columns].assign(**{column: with_interval(rows, column) for column in estimates})
 
     summaries = {}
     if "mediation_streams" in tables:
@@ -91,7 +61,7 @@ def _robustness(tables: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
     cell = ["bos", "separator", "tokens"]
     behaviour, verdicts = tables["robustness_behaviour"], tables["robustness_verdicts"]
     behaviour = behaviour[(behaviour.shots == behaviour.shots.max()) & (behaviour.rule != "all")]
-    accuracy = behaviour.assign(accuracy=_with_interval(behaviour, "accuracy"))
+    accuracy = behaviour.assign(accuracy=with_interval(behaviour, "accuracy"))
     tested = verdicts[verdicts.verdict != "not testable"]
     tested = tested.assign(claim=("claim " + tested.claim.astype(str) + " " + tested.part).str.strip())
 

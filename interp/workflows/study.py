@@ -7,8 +7,9 @@ from typing import Any
 import pandas as pd
 
 from interp import runs
-from interp.analyses.result import Result, Tables, join_tables
-from interp.analyses.session import Models, Options, PromptOptions, Session, Subject, as_sources, names_of
+from interp.analyses.options import Options, PromptOptions
+from interp.analyses.result import Result, Tables, join_tables, labelled
+from interp.analyses.session import Models, Session, Subject, as_sources, names_of
 from interp.engine.memory import GIB
 from interp.errors import InterpError, NotApplicableError, UnavailableError, warn
 from interp.tasks.sampler import STAGES
@@ -20,7 +21,7 @@ from interp.workflows.plan import Plan, read_plan
 from interp.workflows.report import render_report
 from interp.workflows.verdicts import Finding, judge
 
-_REUSE = 4 * GIB  # of clean runs, which each analysis of a model takes over from the one before
+REUSE = 4 * GIB  # of clean runs, which each analysis of a model takes over from the one before
 # What these tables hold when no model could fill them.
 _EMPTY = {
     "mediation": "model stage shots layer head stream n effect effect_low effect_high effect_normalised p_fwer "
@@ -63,6 +64,9 @@ def study(
     session = Session(
         "study", plan.model_dump() | plan.for_prompts(), Options.parse(options | plan.for_prompts(), "study")
     )
+    entries = [each for each in plan.analyses if isinstance(each, dict)]
+    files = (Path(value) for each in entries for key, value in each.items() if key.endswith("_file"))
+    session.manifest["inputs"] |= {str(path): runs.checksum(path) for path in files}
 
     names = {}
     for name, source in zip(
@@ -80,16 +84,15 @@ def study(
     ]
 
     cells = plan.robustness.cells()
-    with session.subjects(_REUSE) as subjects:
+    with session.subjects(REUSE) as subjects:
         for subject in subjects:
+            subject.model.require_text("The study")
             subject.sampler(plan.shots)  # fail now, and not after the first model's hour
         share = 1 / (1 + len(cells) + len(plan.analyses))
         with subjects[0].progress.part(share * len(plan.analyses)):  # first, so that a mistake in one shows early
-            further = run_further(
-                subjects, [dict(each) for each in plan.analyses if isinstance(each, dict)], dict(plan)
-            )
+            further = run_further(subjects, entries, dict(plan))
         with subjects[0].progress.part(share):
-            tables = _run(subjects, plan, pairs_by_name)
+            tables = run_plan(subjects, plan, pairs_by_name)
         grid = []
         for cell in cells:
             with subjects[0].progress.part(share, "robustness"):
@@ -97,7 +100,7 @@ def study(
         return session.save(tables | further | join_tables(grid), render_report)
 
 
-def _run(subjects: Sequence[Subject], plan: Plan, pairs: Sequence[tuple[str, str]]) -> Tables:
+def run_plan(subjects: Sequence[Subject], plan: Plan, pairs: Sequence[tuple[str, str]]) -> Tables:
     progress, by_name = subjects[0].progress, {subject.name: subject for subject in subjects}
     cost = {subject.name: sum(costs(subject, plan).values()) for subject in subjects}
     parts = []
@@ -184,9 +187,6 @@ def _run_cell(
             subject.note(f"left out of this cell of the robustness grid. {error}")
     if not usable:
         return {}
-    tables = main if usable[0].options == subjects[0].options else _run(usable, plan, pairs)
+    tables = main if usable[0].options == subjects[0].options else run_plan(usable, plan, pairs)
     labels = {name: getattr(usable[0].options, name) for name in ("bos", "separator", "tokens")}
-    return {
-        f"robustness_{name}": tables[name].assign(**labels)[[*labels, *tables[name]]]
-        for name in ("verdicts", "behaviour", "mediation")
-    }
+    return labelled({f"robustness_{name}": tables[name] for name in ("verdicts", "behaviour", "mediation")}, **labels)

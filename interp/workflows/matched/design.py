@@ -7,16 +7,17 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from interp import limits
 from interp.errors import suggest
 from interp.models.config import ModelConfig
+from interp.models.model import HookedModel
 from interp.schemas import Schema
-from interp.training.architectures import Architecture, flops_per_token, match_parameters
+from interp.training.architectures import Architecture, flops_per_token, match_mlp_width
 from interp.training.recipe import Recipe, Rules, Share, Text
 from interp.training.sources import open_data
 from interp.training.train import outline
 
 Condition = dict[str, Any]  # values of [data] that a comparison varies
-LOWER_IS_BETTER = ("steps_to_target", "perplexity")
 
 
 class Search(Schema):
@@ -29,9 +30,9 @@ class Search(Schema):
 
 class Study(Schema):
     shots: PositiveInt | None = None  # by default, the most of validation.shots
-    prompts: int = Field(100, ge=2)
-    pairs: int = Field(32, ge=2)
-    controls: NonNegativeInt = 19
+    prompts: int = Field(100, ge=2, le=limits.ROWS)
+    pairs: int = Field(32, ge=2, le=limits.ROWS)
+    controls: int = Field(19, ge=0, le=limits.CONTROLS)
 
 
 class Prediction(Schema):
@@ -66,6 +67,10 @@ class Design(Recipe):
         for key, values in self.vary.items():
             if key not in keys or not values:
                 raise ValueError(f"vary.{key} needs to be a key of [data], with some values.{suggest(key, keys)}")
+        if isinstance(self.data, Rules) and self.study_shots > max(
+            *self.validation.shots, *(batch.shots for batch in self.data.batches)
+        ):
+            raise ValueError("study.shots must be no more than the most shots of data.batches or validation.shots")
         for each in self.predictions:
             for name, known in ((each.architecture, names), (each.than, names), (each.measure, self.measures)):
                 if name not in known:
@@ -97,6 +102,10 @@ class Design(Recipe):
         return [*text, "steps_to_target", "accuracy", *new_items, "accuracy_new_length"]
 
     @property
+    def study_shots(self) -> int:
+        return self.study.shots or max(self.validation.shots)
+
+    @property
     def settings(self) -> list[tuple[float, float]]:
         """The learning rates and initial scales to search."""
         rates = self.search.learning_rate or [self.optimiser.learning_rate]
@@ -121,17 +130,15 @@ class Entry:
 def match_entries(design: Design, condition: Condition, source: object) -> list[Entry]:
     data, entries = open_data(design.recipe({}, condition, source)), list[Entry]()
     for architecture in design.architectures:
+        name, values = architecture.name, architecture.model(design.model)
 
-        def configure(values: dict[str, Any], name: str = architecture.name) -> ModelConfig:
-            return ModelConfig.parse(data.complete(values), f"{source}, [model] of {name}")
+        def shape(width: object, name: str = name, values: dict[str, Any] = values) -> HookedModel:
+            return outline(ModelConfig.parse(data.complete(values | {"d_mlp": width}), f"{source}, [model] of {name}"))
 
-        values = architecture.model(design.model)
         if entries:
-            values = match_parameters(architecture.name, values, entries[0].parameters, configure)
-        cfg = configure(values)
-        data.require_fit(outline(cfg))
+            values["d_mlp"] = match_mlp_width(name, entries[0].parameters, lambda width: shape(width).n_parameters)
+        model = shape(values.get("d_mlp"))
+        data.require_fit(model)
         recipe = design.recipe(values, condition, source)
-        entries.append(
-            Entry(architecture.name, condition, recipe, outline(cfg).n_parameters, flops_per_token(cfg, data))
-        )
+        entries.append(Entry(name, condition, recipe, model.n_parameters, flops_per_token(model, data)))
     return entries

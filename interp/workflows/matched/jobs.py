@@ -6,36 +6,102 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from interp import runs
+from interp.analyses.options import Options
 from interp.analyses.result import Tables
+from interp.analyses.session import Session
 from interp.errors import DivergedError, InterpWarning
+from interp.reading import read_json
 from interp.training.recipe import Recipe
 from interp.training.train import train_recipe, training_manifest
-from interp.workflows.matched.design import Condition, Entry
+from interp.workflows.matched.design import Condition, Design, Entry
+from interp.workflows.plan import Plan
+from interp.workflows.study import REUSE, run_plan
 from interp.workspace import is_finished
+
+_SUMMARIES = ("verdicts", "behaviour", "mediation")
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a job works."""
+
+    folder: Path
+    device: str
+    overwrite: bool
+
+    def inside(self, *names: str) -> "Place":
+        return Place(self.folder.joinpath(*names), self.device, self.overwrite)
+
+    def of(self, condition: Condition) -> "Place":
+        return self.inside(*(re.sub(r"[^\w.+-]", "_", f"{key}-{value}") for key, value in condition.items()))
 
 
 @dataclass(frozen=True)
 class Training:
     entry: Entry
     recipe: Recipe
-    folder: Path
-    device: str
+    place: Place
 
     @classmethod
-    def of(cls, entry: Entry, setting: tuple[float, float], seed: int, folder: Path, device: str) -> "Training":
+    def of(cls, entry: Entry, setting: tuple[float, float], seed: int, place: Place) -> "Training":
         optimiser = entry.recipe.optimiser.model_copy(update={"learning_rate": setting[0]})
         recipe = entry.recipe.model_copy(update={"optimiser": optimiser, "init_std": setting[1], "seed": seed})
-        return cls(entry, recipe, folder, device)
+        return cls(entry, recipe, place)
+
+    @property
+    def labels(self) -> dict[str, object]:
+        return self.entry.condition | {"architecture": self.entry.architecture, "seed": self.recipe.seed}
 
     def __call__(self) -> Tables | str:
         """The run's tables, or how it diverged."""
-        if not is_finished(self.folder, training_manifest(self.recipe)):
+        place = self.place
+        if not is_finished(place.folder, training_manifest(self.recipe)):
             try:
-                train_recipe(self.recipe, self.folder, self.entry.architecture, self.device, True, False)
+                train_recipe(self.recipe, place.folder, self.entry.architecture, place.device, place.overwrite, False)
             except DivergedError as error:
                 return str(error)
-        return runs.read_run(self.folder)[1]
+        return runs.read_run(place.folder)[1]
 
 
-def condition_path(condition: Condition) -> Path:
-    return Path(*(re.sub(r"[^\w.+-]", "_", f"{key}-{value}") for key, value in condition.items()))
+@dataclass(frozen=True)
+class Studying:
+    """The study of one seed's models at one step."""
+
+    design: Design
+    trained: tuple[Training, ...]
+    step: int
+    place: Place
+
+    @property
+    def labels(self) -> dict[str, object]:
+        return self.trained[0].entry.condition | {"seed": self.trained[0].recipe.seed, "step": self.step}
+
+    def __call__(self) -> Tables:
+        final = self.step == self.design.steps
+        folders = {
+            job.entry.architecture: job.place.folder / ("" if final else f"step-{self.step}") for job in self.trained
+        }
+        plan = self._plan(folders)
+        options = {"out": self.place.folder, "overwrite": self.place.overwrite, "device": self.place.device}
+        session = Session("study", plan.model_dump(), Options(**plan.for_prompts(), **options, progress=False))
+        for name, folder in folders.items():
+            session.add(folder, name)
+        if not is_finished(self.place.folder, session.manifest):
+            # Every unfinished model would warn. The notes are in the manifest.
+            with warnings.catch_warnings(action="ignore", category=InterpWarning), session.subjects(REUSE) as subjects:
+                tables = run_plan(subjects, plan, plan.comparable)
+                session.save({name: rows for name, rows in tables.items() if final or not name.endswith("_prompts")})
+        return runs.read_run(self.place.folder, _SUMMARIES)[1]
+
+    def _plan(self, folders: dict[str, Path]) -> Plan:
+        design, dual = self.design, {each.name: each.kind == "dat" for each in self.design.architectures}
+        baseline = next((name for name in folders if not dual[name]), None)
+        record = read_json(next(iter(folders.values())) / "config.json")["training"]
+        return Plan(
+            **design.study.model_dump() | {"shots": design.study_shots},
+            models=tuple(folders),
+            comparable=tuple((baseline, name) for name in folders if baseline and dual[name]),
+            seed=self.trained[0].recipe.seed,
+            items=record.get("rule_items"),
+            unfiltered=True,  # so that every architecture and checkpoint gets the same pairs
+        )

@@ -26,9 +26,8 @@ def detect_encoding(raw: bytes, source: object, whole: bool = True) -> str:
     if guess is None:
         raise InterpError(f"{source} is not text in a known encoding. Save it in UTF-8.")
     example = re.search(r"\w*[^\x00-\x7f]\w*", raw.decode(guess, "ignore"))
-    warn(
-        f"{source} is not UTF-8, and was read as {guess}, giving {example and example[0][:30]!r}. If that is wrong, save it in UTF-8."
-    )
+    word = example[0][:30] if example else ""
+    warn(f"{source} is not UTF-8, and was read as {guess}, giving {word!r}. If that is wrong, save it in UTF-8.")
     return guess
 
 

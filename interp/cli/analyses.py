@@ -1,23 +1,15 @@
-"""The commands."""
+"""The commands that analyse a model, or draw what was found."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
 from typer import Argument, Option
 
 import interp
 from interp.cli import options as o
+from interp.cli.app import app
 from interp.cli.options import given, with_shared_options
 from interp.cli.output import largest, open_in_browser, print_table
-
-app = typer.Typer(
-    help="Mechanistic interpretability for Dual Attention Transformers and GPT-2.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
 
 
 @app.command()
@@ -161,7 +153,7 @@ def patch(
     model: o.Models,
     site: Annotated[
         str | None,
-        Option(help="resid (default), attn, mlp, symbols, q, k, v, pattern, z, z_relation, z_symbol, relations."),
+        Option(help="resid (default), attn, mlp, symbols, or an attention hook: q, k, v, pattern, z, relations, ..."),
     ] = None,
     stage: o.Stage = None,
     shots: o.Shots = None,
@@ -237,11 +229,9 @@ def rescue(
 @with_shared_options
 def relations(
     model: o.Models,
-    text: Annotated[
-        list[str] | None, Option(help="Measure on this, in place of the task's prompts. May repeat.")
-    ] = None,
+    text: o.Texts = None,
     shots: o.Shots = None,
-    prompts: Annotated[int | None, Option(help="Prompts for each rule. [default: 50]")] = None,
+    prompts: o.FewPrompts = None,
     prompts_file: o.PromptsFile = None,
     **shared: Any,
 ) -> None:
@@ -252,9 +242,25 @@ def relations(
 
 
 @app.command()
+@with_shared_options
+def smoothing(
+    model: o.Models,
+    text: o.Texts = None,
+    shots: o.Shots = None,
+    prompts: o.FewPrompts = None,
+    prompts_file: o.PromptsFile = None,
+    **shared: Any,
+) -> None:
+    """Measure oversmoothing: token similarity, frequency response and singular values."""
+    arguments = given("smoothing", locals())
+    print_table(interp.smoothing(**arguments).table, "model layer n similarity", arguments["out"])
+
+
+@app.command()
 def explore(
-    model: Annotated[str, Option(help="A bundled model's name, a hub id, a folder or a .pt file.")],
-    text: Annotated[str, Option(help="Taken as it is. For a newline, bash has $'one\\ntwo'.")],
+    model: o.Model,
+    text: Annotated[str | None, Option(help="Taken as it is. For a newline, bash has $'one\\ntwo'.")] = None,
+    image: Annotated[Path | None, Option(help="A PNG or JPEG file, for a vision model.")] = None,
     out: Annotated[Path, Option(help="The HTML file.")] = Path("explorer.html"),
     run: Annotated[Path | None, Option(help="A saved run, whose mediation and routing colour the heads.")] = None,
     layers: Annotated[str | None, Option(help="Such as 0,5,10-12. [default: all]")] = None,
@@ -264,7 +270,7 @@ def explore(
     seed: Annotated[int | None, Option(help="Has no effect: nothing here is random.")] = None,
     device: o.Device = None,
 ) -> None:
-    """Write a page for exploring every head on one text."""
+    """Write a page for exploring every head on one text or image."""
     arguments = given("explore", locals() | {"seed": None})
     print(f"Wrote {out} ({len(interp.explore(**arguments).html) / 1e6:.1f} MB)")
 
@@ -279,17 +285,3 @@ def figures(
 ) -> None:
     """Redraw a saved run's figures for print."""
     print(*interp.figures(run, format=format, width=width, captions=captions, out=out), sep="\n")
-
-
-@app.command()
-def train(
-    recipe: Annotated[Path, Argument(help="A recipe in TOML.")],
-    steps: Annotated[int | None, Option(help="In place of the recipe's.")] = None,
-    out: o.Out = None,
-    overwrite: o.Overwrite = None,
-    seed: Annotated[int | None, Option(help="In place of the recipe's.")] = None,
-    device: o.Device = None,
-) -> None:
-    """Train a small model on the identity rules."""
-    arguments = given("train", locals())
-    print(f"Saved a model of {interp.train(**arguments).n_parameters:,} parameters in {arguments['out']}")

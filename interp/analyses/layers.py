@@ -1,0 +1,80 @@
+"""One layer of one prompt of a cache, as the maps read it."""
+
+import numbers
+
+import torch
+from torch import Tensor
+
+from interp.errors import InterpError, require_choice
+from interp.models.heads import Head, parse_heads
+from interp.models.model import Cache
+from interp.plots.maps import Array
+
+TRANSFORMS = {"raw": "", "sign": "sign of ", "sigmoid": "sigmoid of ", "softmax": "softmax of "}
+
+
+class Layer:
+    def __init__(self, cache: Cache, layer: int, prompt: int, stack: str | None = None) -> None:
+        if not isinstance(cache, Cache):
+            raise InterpError("A map needs a cache. Get one with: logits, cache = model.run_with_cache(text)")
+        if cache.sliced:
+            raise InterpError("A map needs every position. Run again without pos_slice.")
+        self._cache, self.model = cache, cache.owner.within(stack)
+        self.cfg = self.model.cfg
+        self._layer = in_range("layer", layer, self.cfg.n_layers)
+        self._prompt = in_range("prompt", prompt, len(cache.tokens))
+        self.inputs = [each[self._prompt, None] for each in cache.inputs]
+        of_keys = self.model.within("encoder") if self.model.stack == "cross" else self.model
+        self.queries, self.keys = (each.position_labels(each.split(self.inputs)[0]) for each in (self.model, of_keys))
+        self.place = f"{self.model.stack} layer {self._layer} of {self.model.origin.name}".strip()
+
+    def attention(self, scores: bool = False) -> Array:
+        """[head, query, key]. Through a graph filter, attention is the filter's matrix."""
+        return self._blank(self._read("attn.hook_attn_scores" if scores else self.model.mixing), True)
+
+    def _blank(self, values: Tensor, masked: bool) -> Array:
+        return values.masked_fill(self._hidden(values, masked), torch.nan).numpy()
+
+    def _hidden(self, values: Tensor, masked: bool) -> Tensor:
+        return torch.full(values.shape[-2:], masked and self.cfg.masked).triu(1)
+
+    def _read(self, site: str) -> Tensor:
+        name = self.model.hook_name(self._layer, site)
+        if name not in self._cache.cache_dict:
+            raise InterpError(f"The cache lacks {name}. Run again without a names_filter that leaves it out.")
+        values = self._cache[name][self._prompt] if self._cache.has_batch_dim else self._cache[name]
+        return values.cpu().double()
+
+    def head(self, index: int, stream: str | None = None) -> Head:
+        (head,) = parse_heads([(self._layer, index)], self.cfg)
+        if stream and head.stream(self.cfg) != stream:
+            raise InterpError(f"Head {head} is not {stream}. The relational heads start at {self.cfg.sensory.n_heads}.")
+        return head
+
+    def name(self, index: int) -> str:
+        head = Head(self._layer, index)
+        return f"{head.stream(self.cfg)} head {head}" if self.cfg.relational.n_heads else f"head {head}"
+
+    def relations(self, transform: str, masked: bool, head: int | None) -> tuple[Array, str, bool]:
+        """The values [relation, query, key], what they are, and whether they can be negative."""
+        require_choice("transform", transform, TRANSFORMS)
+        if not self.cfg.n_relations:
+            raise InterpError(f"There are no relations in {self.place}. Use interp.attention_map for its heads.")
+        values, label = self._read("attn.hook_relations").permute(2, 0, 1), f"{TRANSFORMS[transform]}relation"
+        if transform == "softmax":
+            values = values.masked_fill(self._hidden(values, masked), -torch.inf).softmax(-1)
+        elif transform != "raw":
+            values = getattr(values, transform)()
+        if head is not None:
+            weighting = self.head(head, "relational")
+            values, label = (
+                values * self._read("attn.hook_pattern")[weighting.index],
+                f"{label} × attention of {weighting}",
+            )
+        return self._blank(values, masked), label, transform in ("raw", "sign")
+
+
+def in_range(name: str, index: int, size: int) -> int:
+    if not isinstance(index, numbers.Integral) or not -size <= index < size:
+        raise InterpError(f"{name} {index!r} is out of range. Choose from 0 to {size - 1}.")
+    return int(index) % size

@@ -1,0 +1,117 @@
+"""Figures of architectures over seeds. In their tables, the columns before `architecture` are what was varied."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from interp.plots.behaviour import UNIT_RANGE, counts, grid_columns, styles_of
+from interp.plots.figure import Figure
+from interp.plots.panels import BLACK, Plot, Series
+
+_NAMES = {
+    "steps_to_target": "steps to the target",
+    "accuracy_new_items": "accuracy, new items",
+    "forced_choice_new_items": "forced choice, new items",
+    "accuracy_new_length": "accuracy, longer prompts",
+    "accuracy_seen": "accuracy, seen combinations",
+    "accuracy_held_out": "accuracy, held-out combinations",
+    "entropy_gap": "entropy gap (nats)",
+    "examples": "training examples",
+    "rule_share": "share of rule tokens",
+}
+
+
+def measures(tables: Mapping[str, pd.DataFrame]) -> Figure:
+    """Against the last thing that was varied, if it is a number; or else seed by seed."""
+    summary = tables["comparison_summary"]
+    varied = _varied(summary)
+    if varied and pd.api.types.is_numeric_dtype(summary[varied[-1]]) and summary[varied[-1]].nunique() > 1:
+        return _against(summary, varied[-1], varied[:-1])
+    return _by_seed("Each seed's result", tables["comparison"], summary)
+
+
+def binding(tables: Mapping[str, pd.DataFrame]) -> Figure:
+    return _by_seed("The coloured-shape test", tables["binding_models"], tables["binding_summary"])
+
+
+def _by_seed(title: str, models: pd.DataFrame, summary: pd.DataFrame) -> Figure:
+    styles, varied, panels = styles_of(summary.architecture), _varied(summary), []
+    seeds = dict(_facets(models, varied))
+    for place, rows in _facets(summary, varied):
+        for measure, means in rows.groupby("measure", sort=False):
+            series, x = [], np.arange(len(means))
+            for at, name in enumerate(means.architecture):
+                values = seeds[place][measure][seeds[place].architecture == name]
+                series.append(Series(name, at + np.linspace(-0.3, 0.1, len(values)), values, styles[name][0]))
+            series.append(Series("mean", x + 0.3, means["mean"], BLACK, means.mean_low, means.mean_high, "square"))
+            blank = {"x_ticks": list(x), "x_names": [""] * len(x)}
+            panels.append(Plot(title=place, y_label=_name(measure), series=series, y_range=_range(measure), **blank))
+    caption = f"A dot for each of {counts(summary.seeds[summary.seeds > 0])} seeds. Bars are 95% intervals of the mean."
+    return Figure(title, caption, panels, grid_columns(len(panels)))
+
+
+def learning_curves(curves: pd.DataFrame) -> Figure:
+    panels = [
+        Plot(title=place, x_label="step", y_label=measure, series=_lines(part, "step", True), y_range=_range(measure))
+        for place, rows in _facets(curves, _varied(curves))
+        for measure, part in rows.groupby("measure", sort=False)
+    ]
+    caption = f"On the validation data: the mean of {counts(curves.seeds)} seeds, with its 95% interval."
+    return Figure("Learning curves", caption, panels, grid_columns(len(panels)))
+
+
+def mechanisms(table: pd.DataFrame) -> Figure:
+    styles, panels = styles_of(table.mechanism[table.mechanism != "accuracy"]), []
+    for place, rows in _facets(table, [*_varied(table), "architecture"]):
+        shares = rows.pivot_table("present", "step", "mechanism")
+        series = [
+            Series(name, shares.index, shares[name], colour, marker=marker, line="solid")
+            for name, (colour, marker) in styles.items()
+        ]
+        series.append(Series("accuracy at target", shares.index, shares.accuracy, BLACK, marker="ring", line="dashed"))
+        panels.append(Plot(title=place, x_label="step", y_label="share of seeds", series=series, y_range=UNIT_RANGE))
+    caption = (
+        "A mechanism is present when its stage's strongest head is significant and moves the margin by a logit or "
+        f"more. Accuracy is that of the worse rule. n = {table.seed.nunique()} seeds."
+    )
+    return Figure("When mechanisms appear", caption, panels, grid_columns(len(panels)))
+
+
+def _against(summary: pd.DataFrame, x: str, others: Sequence[str]) -> Figure:
+    ticks = sorted(summary[x].unique())
+    axis = {"x_label": _name(x), "x_ticks": ticks, "log_x": bool(ticks[0] > 0 and ticks[-1] >= 8 * ticks[0])}
+    panels = [
+        Plot(title=place, y_label=_name(measure), series=_lines(part, x, False), y_range=_range(measure), **axis)
+        for place, rows in _facets(summary, others)
+        for measure, part in rows.groupby("measure", sort=False)
+    ]
+    caption = f"On the test data: the mean of {counts(summary.seeds)} seeds, with its 95% interval."
+    return Figure(f"Results by {_name(x)}", caption, panels, grid_columns(len(panels)))
+
+
+def _lines(rows: pd.DataFrame, x: str, dense: bool) -> list[Series]:
+    lines = []
+    for name, (colour, marker) in styles_of(rows.architecture).items():
+        own = rows[rows.architecture == name].sort_values(x)
+        marker = "none" if dense and len(own) > 12 else marker
+        lines.append(Series(name, own[x], own["mean"], colour, own.mean_low, own.mean_high, marker, "solid", True))
+    return lines
+
+
+def _varied(table: pd.DataFrame) -> list[str]:
+    return [*table.filter(["run"]), *table.columns[: table.columns.get_loc("architecture")]]
+
+
+def _facets(table: pd.DataFrame, keys: Sequence[str]) -> Iterator[tuple[str, pd.DataFrame]]:
+    for values, rows in table.groupby(list(keys), sort=False) if keys else [((), table)]:
+        pairs = zip(keys, values, strict=True)
+        yield ", ".join(value if isinstance(value, str) else f"{_name(key)} {value:g}" for key, value in pairs), rows
+
+
+def _name(column: str) -> str:
+    return _NAMES.get(column, column.replace("_", " "))
+
+
+def _range(measure: str) -> tuple[float, float] | None:
+    return UNIT_RANGE if measure.startswith(("accuracy", "forced_choice")) else None

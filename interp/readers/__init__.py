@@ -1,0 +1,1 @@
+"""The one reader of users' tables. Every value stays text, spaces included."""

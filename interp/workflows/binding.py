@@ -1,0 +1,118 @@
+"""`interp binding`: does role-filler attention retrieve by role, and does that help with new combinations?"""
+
+from contextlib import closing, nullcontext
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+import torch.nn.functional as F
+
+from interp import runs, stats
+from interp.analyses.result import Result
+from interp.errors import require_count
+from interp.models import forms
+from interp.models.config import ModelConfig
+from interp.models.roles import bind, unbind
+from interp.progress import Progress
+from interp.training.architectures import flops_per_token, match_mlp_width
+from interp.training.loop import fit
+from interp.training.recipe import Schedule
+from interp.training.scenes import ROLES, PooledMLP, SceneData
+from interp.training.train import Builder, initial_model, outline
+from interp.workflows.matched.differences import means, paired
+from interp.workspace import occupy
+
+_SHAPE = {"n_layers": 1, "d_model": 48, "d_mlp": 96, "sensory": {"n_heads": 1}}
+_ARMS: dict[str, tuple[dict[str, Any], Builder]] = {
+    "dense": ({}, forms.build),
+    "role-filler": ({"role_filler": {"roles": ROLES}}, forms.build),
+    "mlp": ({}, PooledMLP),
+}
+# As registered: the measure, its statement, and the range in which it must lie.
+_PREDICTIONS = {
+    "accuracy_held_out": ("Held-out combinations gain at least 10 points", 0.10, float("inf")),
+    "accuracy_seen": ("Seen combinations stay within 3 points", -0.03, 0.03),
+    "entropy_gap": ("Exact-role queries have at least 0.2 nats less entropy", 0.2, float("inf")),
+}
+
+
+@torch.inference_mode(False)
+def binding(
+    *,
+    seeds: int = 8,
+    steps: int = 1500,
+    out: runs.PathLike | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> Result:
+    """Run the retrieval check and the coloured-shape test, on the CPU. The main table scores the test's predictions.
+
+    Args:
+        seeds: How many paired seeds, from `seed` on.
+    """
+    require_count("seeds", seeds)
+    plan = Schedule.parse({"seed": seed, "steps": steps, "optimiser": {"decay_share": 0.2}}, "binding")
+    manifest = runs.new_manifest("binding", {"seeds": seeds, "steps": steps, "seed": seed})
+    cases = [(name, plan.model_copy(update={"seed": seed + index})) for index in range(seeds) for name in _ARMS]
+    with occupy(Path(out), manifest, overwrite) if out else nullcontext(), closing(Progress(progress)) as bar:
+        models = pd.DataFrame(_train(name, each) for name, each in bar.track(cases, len(cases)))
+        tables = {
+            "binding": _score(models),
+            "binding_summary": means(models, ["architecture"], list(_PREDICTIONS)),
+            "binding_models": models,
+            "binding_retrieval": pd.DataFrame([retrieval_check(seed)]),
+        }
+        if out:
+            runs.write_run(Path(out), manifest, tables)
+    return Result(tables, manifest)
+
+
+def retrieval_check(seed: int, scenes: int = 4000, objects: int = 8, fillers: int = 16) -> dict[str, float]:
+    """With no training: find the object that has a noisy filler in a given role, when other roles may have it too.
+
+    The dense control compares the filler with the whole flattened object, and so cannot tell the roles apart.
+    """
+    random: dict[str, Any] = {"generator": torch.Generator().manual_seed(seed), "dtype": torch.float64}
+    roles = torch.linalg.qr(torch.randn(ROLES, ROLES, **random)).Q
+    codes = F.normalize(torch.randn(fillers, fillers, **random), dim=-1)
+    held = codes[torch.rand(scenes, fillers, ROLES, **random).argsort(1)[:, :objects]]  # [scene, object, role, width]
+    bound = bind(roles, held).sum(2)
+    role = torch.arange(scenes) % ROLES
+    wanted = held[torch.arange(scenes), 0, role] + 0.1 * torch.randn(scenes, fillers, **random)
+    row = {"n": scenes, "contraction_error": float((unbind(bound[:, :, None], roles) - held).abs().max())}
+    for name, query in (("role_filler", bind(roles[role], wanted)), ("dense", bind(roles.sum(0), wanted))):
+        scores = (bound * query[:, None]).sum(-1)
+        row |= stats.proportion(scores.argmax(-1) == 0, range(scenes)).columns(f"accuracy_{name}")
+    return row
+
+
+def _train(name: str, plan: Schedule) -> dict[str, Any]:
+    data = SceneData(plan.seed)
+
+    def configure(arm: str, width: object) -> ModelConfig:
+        return ModelConfig(**data.complete(_SHAPE | _ARMS[arm][0] | {"d_mlp": width}))
+
+    build, wanted = _ARMS[name][1], outline(configure("dense", _SHAPE["d_mlp"])).n_parameters
+    cfg = configure(
+        name, match_mlp_width(name, wanted, lambda each: outline(configure(name, each), build).n_parameters)
+    )
+    model = initial_model(cfg, plan, build)
+    fit(model, data, plan, Progress(False))
+    row = {"architecture": name, "seed": plan.seed, "parameters": model.n_parameters, "steps": plan.steps}
+    row["flops_per_token"] = flops_per_token(outline(cfg, build), data)
+    with torch.no_grad():
+        return row | data.test(model)
+
+
+def _score(models: pd.DataFrame) -> pd.DataFrame:
+    """A prediction is met if the mean over seeds lies in its range."""
+    rows = []
+    for measure, (statement, low, high) in _PREDICTIONS.items():
+        own = {"": models[measure][models.architecture == "role-filler"]}
+        rivals = {name: paired(models, measure, "role-filler", name) for name in ("dense", "mlp")}
+        for against, values in (own if measure == "entropy_gap" else rivals).items():
+            test = stats.paired_test(values)
+            rows.append({"prediction": statement, "against": against, "met": low <= test["difference"] <= high} | test)
+    return pd.DataFrame(rows)

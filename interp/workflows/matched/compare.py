@@ -1,0 +1,136 @@
+"""`interp compare`: search, train, study, and judge."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from interp import runs
+from interp.analyses.options import Options
+from interp.analyses.result import Result, Tables, labelled
+from interp.engine.cluster import Cluster
+from interp.errors import DivergedError
+from interp.progress import Progress
+from interp.training.recipe import Rules
+from interp.workflows.matched.design import Design, Entry, match_entries
+from interp.workflows.matched.development import judge_studies
+from interp.workflows.matched.differences import judge_models, means
+from interp.workflows.matched.jobs import Place, Studying, Training
+from interp.workflows.matched.report import render_comparison
+from interp.workflows.matched.search import search_jobs, search_table, time_to_target
+from interp.workspace import check_folder, occupy
+
+
+def compare(
+    file: runs.PathLike,
+    *,
+    out: runs.PathLike | None = None,
+    seeds: int | None = None,
+    steps: int | None = None,
+    seed: int | None = None,
+    device: str = "auto",
+    workers: int | None = None,
+    scheduler: str | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> Result:
+    """Train architectures under control, over paired seeds, study them, and test their differences.
+
+    Args:
+        file: A comparison file in TOML.
+        out: The folder for the tables, the models and `report.html`. After a stop, the same call goes on there.
+            Without one, the models are not kept.
+        seeds, steps, seed: In place of the file's. `seed` is the first.
+        workers, scheduler: Spread the models over local processes, or over a Dask cluster that shares the folder.
+    """
+    options = Options.parse({"device": device, "workers": workers, "scheduler": scheduler}, "compare")
+    design = Design.read(Path(file), seeds=seeds, steps=steps, seed=seed)
+    manifest = runs.new_manifest("compare", design.model_dump(by_alias=True), design.files)
+    with ExitStack() as held:
+        folder = Path(out or held.enter_context(tempfile.TemporaryDirectory()))
+        check_folder(folder, manifest, overwrite)
+        entries = [entry for condition in design.conditions for entry in match_entries(design, condition, file)]
+        workspace = held.enter_context(occupy(folder, manifest, overwrite))
+        cluster = held.enter_context(closing(Cluster(scheduler, workers, device))) if workers or scheduler else None
+        workspace.claim()
+        runner = _Runner(cluster, held.enter_context(closing(Progress(progress))))
+        tables, failures = _run(design, entries, Place(folder.absolute(), options.device, overwrite), runner)
+        result = Result(tables, manifest | {"cluster": scheduler or workers, "notes": failures})
+        runs.write_run(folder, result.manifest, tables, {"report.html": render_comparison(result)})
+    if failures:
+        kept = f"The finished seeds, and their tables, are in {out}." if out else "Give out to keep the finished seeds."
+        raise DivergedError(f"{failures[0]} {len(failures)} of {len(result.table)} models diverged. {kept}")
+    return result
+
+
+@dataclass(frozen=True)
+class _Runner:
+    cluster: Cluster | None
+    bar: Progress
+
+    def __call__(self, jobs: Sequence[Callable[[], Any]], share: float, label: str) -> list[Any]:
+        with self.bar.part(share, label):
+            return list(self.bar.track(self.cluster.run(jobs) if self.cluster else (job() for job in jobs), len(jobs)))
+
+
+def _run(design: Design, entries: list[Entry], place: Place, run: _Runner) -> tuple[Tables, list[str]]:
+    """The tables, and a sentence for each model that diverged."""
+    trials, searched = search_jobs(design, entries, place), {}
+    share = 0.9 / (len(trials) + len(entries) * design.seeds)
+    settings = design.settings * len(entries)
+    if trials:
+        table = search_table(design, trials, run(trials, share * len(trials), "search"))
+        searched["comparison_search"] = table
+        settings = [setting for setting, chosen in zip(settings, table.chosen, strict=True) if chosen]
+
+    jobs = [
+        Training.of(entry, each, seed, place.of(entry.condition).inside("models", entry.architecture, f"seed-{seed}"))
+        for seed in design.seed_list
+        for entry, each in zip(entries, settings, strict=True)
+    ]
+    outcomes = list(zip(jobs, run(jobs, share * len(jobs), "training"), strict=True))
+    finished = [(job, outcome) for job, outcome in outcomes if not isinstance(outcome, str)]
+    failures = [f"{_name(job)}: {outcome}" for job, outcome in outcomes if isinstance(outcome, str)]
+    if not finished:
+        raise DivergedError(f"{failures[0]} No model finished.")
+
+    models = pd.DataFrame(_describe(design, job, outcome) for job, outcome in outcomes)
+    log = pd.concat([labelled(outcome, **job.labels)["training"] for job, outcome in finished], ignore_index=True)
+    curves = means(log, [*design.vary, "architecture", "step"], [*log.filter(["perplexity", "accuracy"])])
+    tables = {"comparison": models, **judge_models(design, models), "comparison_curves": curves}
+    if studies := _studies(design, [job for job, _ in finished], place):
+        tables |= judge_studies(design, studies, run(studies, 0.1, "studies"))
+    return tables | searched | {"comparison_training": log}, failures
+
+
+def _name(job: Training) -> str:
+    return ", ".join(f"{key} {value}".removeprefix("architecture ") for key, value in job.labels.items())
+
+
+def _describe(design: Design, job: Training, outcome: Tables | str) -> dict[str, Any]:
+    entry, recipe = job.entry, job.recipe
+    row = job.labels | {"parameters": entry.parameters, "d_mlp": recipe.model["d_mlp"]}
+    row |= {"learning_rate": recipe.optimiser.learning_rate, "init_std": recipe.init_std}
+    row |= {"flops_per_token": entry.flops_per_token, "diverged": isinstance(outcome, str)}
+    if isinstance(outcome, str):
+        return row
+    (tested,) = outcome["training_test"].to_dict("records")
+    reached = time_to_target(outcome["training"], design)
+    return row | tested | reached | {"flops": entry.flops_per_token * tested["tokens"]}
+
+
+def _studies(design: Design, trained: list[Training], place: Place) -> list[Studying]:
+    """The study is of identity rules, so models of images and of sorting have none."""
+    groups: dict[Place, list[Training]] = {}
+    for job in trained if isinstance(design.data, Rules) else ():
+        groups.setdefault(place.of(job.entry.condition).inside("studies", f"seed-{job.recipe.seed}"), []).append(job)
+    steps = sorted({design.steps, *(step for step in design.checkpoints if step < design.steps)})
+    return [
+        Studying(design, tuple(jobs), step, own.inside(f"step-{step}"))
+        for own, jobs in groups.items()
+        for step in steps
+    ]

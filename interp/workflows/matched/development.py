@@ -1,0 +1,55 @@
+"""From the studies of every seed and checkpoint: when mechanisms appear, and how the claims fare."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from interp import stats
+from interp.analyses.result import Tables, join_tables, labelled
+from interp.tasks.prompts import POOLED
+from interp.workflows.matched.design import Design
+from interp.workflows.matched.jobs import Studying
+
+PRESENT = 1.0  # logits: a significant effect can still be too small to decide an answer
+VERDICTS = ("supported", "contradicted", "inconclusive", "not testable")
+
+
+def judge_studies(design: Design, jobs: Sequence[Studying], outcomes: Sequence[Tables]) -> Tables:
+    studies = join_tables(labelled(tables, **job.labels) for job, tables in zip(jobs, outcomes, strict=True))
+    model = [*design.vary, "architecture", "seed"]
+    mechanisms = _mechanisms(design, studies, [*model, "step"])
+    onsets = mechanisms.assign(onset=mechanisms.step.where(mechanisms.present))
+    return {
+        "comparison_mechanisms": mechanisms,
+        "comparison_onsets": onsets.groupby([*model, "mechanism"], sort=False).onset.min().reset_index(),
+        "comparison_verdicts": _verdicts(studies["verdicts"], [*design.vary, "claim", "part", "model", "step"]),
+        "comparison_verdicts_seeds": studies["verdicts"].drop(columns="statement"),
+    }
+
+
+def _mechanisms(design: Design, studies: Tables, keys: list[str]) -> pd.DataFrame:
+    """Each stage's strongest head and, as a fourth `mechanism`, the accuracy of the worse rule."""
+    mediation, behaviour = (
+        studies[name].rename(columns={"model": "architecture", "stage": "mechanism"})
+        for name in ("mediation", "behaviour")
+    )
+    strongest = mediation.loc[mediation.groupby([*keys, "mechanism"], sort=False).effect.idxmax()]
+    strongest = strongest.assign(present=strongest.significant & (strongest.effect >= PRESENT))
+    behaviour = behaviour[(behaviour.shots == design.study_shots) & (behaviour.rule != POOLED)]
+    accuracy = behaviour.groupby(keys, sort=False).accuracy.min().reset_index()
+    accuracy = accuracy.assign(mechanism="accuracy", present=accuracy.accuracy >= design.target)
+    columns = [*keys, "mechanism", "present", "accuracy", "layer", "head", "stream", "effect", "effect_normalised"]
+    table = pd.concat([strongest, accuracy], ignore_index=True)[columns]
+    return table.astype({"layer": "Int64", "head": "Int64"}).fillna({"stream": ""})
+
+
+def _verdicts(verdicts: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+    """How many seeds gave each verdict, and the claim's statistic over the seeds that could test it."""
+    table = pd.DataFrame(
+        dict(zip(keys, key, strict=True))
+        | {verdict.replace(" ", "_"): int((rows.verdict == verdict).sum()) for verdict in VERDICTS}
+        | {"statistic": rows.statistic.fillna("").max()}
+        | stats.over_seeds(rows.estimate).columns("estimate")
+        for key, rows in verdicts.fillna({"part": ""}).groupby(keys, sort=False)
+    )
+    return table.sort_values(keys, ignore_index=True)

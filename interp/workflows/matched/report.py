@@ -1,0 +1,68 @@
+"""A comparison's report."""
+
+import pandas as pd
+
+from interp.analyses.result import Result
+from interp.workflows.page import number, p_value, render_page, with_interval
+from interp.workflows.verdicts import CLAIMS
+
+_FEWEST_SEEDS = 6  # with five, the smallest two-sided p is 1/16
+
+
+def render_comparison(result: Result) -> str:
+    tables, plan = result.tables, result.manifest["arguments"]
+    entry = [*plan["vary"], "architecture"]
+    notes = [f"{note} Its seed is left out of the differences." for note in result.manifest["notes"]]
+    if plan["seeds"] < _FEWEST_SEEDS:
+        notes.append(f"With fewer than {_FEWEST_SEEDS} seeds, no permutation test can reach 0.05.")
+    summaries = {"Means over seeds": _shown(tables["comparison_summary"])}
+    if "comparison_onsets" in tables:
+        onsets = tables["comparison_onsets"].groupby([*entry, "mechanism"], sort=False).onset
+        summaries["First studied step with each mechanism, among the seeds that have it"] = _shown(
+            onsets.agg(seeds="count", first="min", median="median", last="max").reset_index()
+        )
+    if "comparison_search" in tables:
+        summaries["The search, on a seed of its own"] = _shown(tables["comparison_search"])
+    predictions = tables.get("comparison_predictions")
+    return render_page(
+        "comparison.jinja",
+        result.manifest,
+        result.figures,
+        models=_models(result.table, entry),
+        notes=notes,
+        predictions=None if predictions is None else _shown(predictions),
+        differences=_shown(tables["comparison_differences"].drop(columns="baseline")),
+        claims=_claims(tables["comparison_verdicts"]) if "comparison_verdicts" in tables else [],
+        summaries=summaries,
+    )
+
+
+def _models(models: pd.DataFrame, entry: list[str]) -> pd.DataFrame:
+    same = ("parameters", "d_mlp", "flops_per_token", "tokens", "learning_rate", "init_std")
+    described = models.groupby(entry, sort=False).agg(
+        **{name: (name, "first") for name in same}, seeds_that_reach_the_target=("reached_target", "sum")
+    )
+    return _shown(described.reset_index())
+
+
+def _claims(verdicts: pd.DataFrame) -> list[tuple[int, str, pd.DataFrame]]:
+    tested = verdicts[verdicts.estimate.notna()]
+    return [
+        (claim, text, _shown(tested[tested.claim == claim].drop(columns=["claim", *["part"] * (claim != 2)])))
+        for claim, text in CLAIMS.items()
+    ]
+
+
+def _shown(table: pd.DataFrame) -> pd.DataFrame:
+    """Numbers as text, each interval beside its estimate, and the corrected p alone."""
+    shown = table.drop(columns=[name for name in table if name.endswith(("_low", "_high")) or name == "p"])
+    for name in shown:
+        if f"{name}_low" in table:
+            shown[name] = with_interval(table, name)
+        elif name == "p_holm":
+            shown[name] = table[name].map(p_value)
+        elif name in ("learning_rate", "init_std", "by"):
+            shown[name] = table[name].map("{:g}".format)
+        elif pd.api.types.is_float_dtype(table[name]):
+            shown[name] = table[name].map(number)
+    return shown.rename(columns={"p_holm": "p"})

@@ -1,0 +1,126 @@
+"""Graph-filter attention on a model that is already trained."""
+
+from collections.abc import Sequence
+from contextlib import closing, nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from interp import runs, stats
+from interp.analyses.result import Result
+from interp.analyses.session import as_list
+from interp.errors import InterpError, require_count
+from interp.models.config import GraphFilterConfig, ModelConfig
+from interp.models.families import native
+from interp.models.forms import build
+from interp.models.loading import ModelSource, load
+from interp.models.model import HookedModel
+from interp.progress import Progress
+from interp.training.loop import fit
+from interp.training.recipe import Schedule, Text
+from interp.training.text import TextData
+from interp.training.train import require_free
+from interp.workspace import occupy
+
+
+@torch.inference_mode(False)
+def add_graph_filter(model: ModelSource, *, layers: str = "all", order: int = 3, device: str = "auto") -> HookedModel:
+    """A copy of a model with graph-filter attention, whose logits are the same until `attn.filter.wK` changes.
+
+    Only those coefficients, one a head, require gradients.
+
+    Args:
+        layers: `all`, or `even` for layers 0, 2, 4 and so on.
+        order: K, the highest power of the attention matrix that the filter stands in for.
+    """
+    source = load(model, device=device)
+    source.require_text("A graph filter")
+    if source.cfg.relational.n_heads or source.cfg.graph_filter or source.cfg.role_filler:
+        raise InterpError(
+            f"A graph filter needs ordinary attention, as in GPT-2, and {source.origin.name} has another."
+        )
+    chosen = GraphFilterConfig.parse({"layers": layers, "order": order, "learned": "wK"}, "The graph filter")
+    with torch.random.fork_rng(devices=[]):
+        filtered = build(ModelConfig(**source.whole_cfg.model_dump() | {"graph_filter": chosen}))
+    filtered.to(source.device, source.dtype).load_state_dict(source.state_dict(), strict=False)
+    for name, parameter in filtered.named_parameters():
+        parameter.requires_grad_(name.endswith("filter.wK"))
+    filtered.origin = replace(source.origin, name=f"{source.origin.name} with a graph filter", source=None)
+    filtered.find_tokenizer = source.find_tokenizer
+    if "tokenizer" in vars(source):
+        filtered.tokenizer = source.tokenizer
+    return filtered.eval()
+
+
+@torch.inference_mode(False)
+def retrofit(
+    model: ModelSource,
+    text: runs.PathLike | Sequence[runs.PathLike],
+    *,
+    layers: str = "all",
+    order: int = 3,
+    steps: int = 50,
+    learning_rate: float = 0.01,
+    length: int = 128,
+    sequences: int = 4,
+    windows: int = 128,
+    out: runs.PathLike | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    overwrite: bool = False,
+    progress: bool = True,
+) -> Result:
+    """Add a graph filter, train its coefficients alone on text files, and measure held-out perplexity before and after.
+
+    Args:
+        model, layers, order: As for `interp.add_graph_filter`.
+        text: A file, or a list. The last twentieth of each is held out.
+        length, sequences: A step trains on `sequences` windows of `length` tokens.
+        windows: At most so many held-out windows are scored.
+        out: A folder for the tables and the model, which `interp.load` opens.
+    """
+    require_count("windows", windows)
+    source = Text.parse({"text": as_list(text), "length": length, "sequences": sequences}, "retrofit")
+    optimiser = {"learning_rate": learning_rate, "weight_decay": 0, "decay_share": 0.5}
+    values = {"seed": seed, "steps": steps, "optimiser": optimiser}
+    plan = Schedule.parse(values | {"validation": {"every": steps, "prompts": 1}}, "retrofit")
+    filtered = add_graph_filter(model, layers=layers, order=order, device=device)
+    arguments = {"model": filtered.origin.name, "text": source.text, "layers": layers, "order": order, "seed": seed}
+    arguments |= {"steps": steps, "learning_rate": learning_rate, "length": length, "sequences": sequences}
+    manifest = runs.new_manifest("retrofit", arguments | {"windows": windows}, source.text)
+    manifest["inputs"]["model"] = filtered.fingerprint()
+    if out:
+        require_free(Path(out), manifest, overwrite)
+    data = TextData(source, plan.validation, seed, filtered.tokenizer)
+    data.require_fit(filtered)
+
+    with occupy(Path(out), manifest, overwrite) if out else nullcontext() as workspace, torch.no_grad():
+        before = data.window_losses(filtered, windows)
+        with closing(Progress(progress)) as bar:
+            tokens = fit(filtered, data, plan, bar, workspace).log[-1]["tokens"]
+        summary = {"layers": layers, "steps": steps, "tokens": tokens} | _change(
+            before, data.window_losses(filtered, windows)
+        )
+        tables = {"retrofit": pd.DataFrame([summary]), "retrofit_coefficients": _coefficients(filtered)}
+        if out:
+            runs.write_run(Path(out), manifest, tables, native.contents(filtered, filtered.origin.training))
+    return Result(tables, manifest)
+
+
+def _change(before: stats.Array, after: stats.Array) -> dict[str, float]:
+    """From each window's mean loss. The ratio's interval is paired by window."""
+    ratio = stats.mean(after - before, np.arange(len(before))).columns("ratio")
+    logarithms = {"perplexity_before": before.mean(), "perplexity_after": after.mean(), **ratio}
+    return {"windows": len(before)} | {name: float(np.exp(value)) for name, value in logarithms.items()}
+
+
+def _coefficients(model: HookedModel) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"layer": layer, "head": head, "wK": value}
+        for layer, attention in enumerate(model.attentions)
+        if attention.filter
+        for head, value in enumerate(attention.filter.wK.tolist())
+    )
