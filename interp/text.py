@@ -30,8 +30,9 @@ def _tokenize(tokenizer: Tokenizer, text: str | list[str], **options: bool) -> A
         return tokenizer(text, add_special_tokens=False, verbose=False, **options)
     except Exception as error:  # `tokenizers` raises the base class for a word outside a closed vocabulary
         known = ", ".join(repr(decode(tokenizer, [index])) for index in range(min(8, len(tokenizer))))
+        start = (text if isinstance(text, str) else text[0])[:60]
         raise InterpError(
-            f"The model's vocabulary cannot spell {(text if isinstance(text, str) else text[0])[:60]!r}. It has {len(tokenizer)} tokens: {known}, ..."
+            f"The model's vocabulary cannot spell {start!r}. It has {len(tokenizer)} tokens: {known}, ..."
         ) from error
 
 

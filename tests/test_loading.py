@@ -193,9 +193,9 @@ def test_a_device_that_disagrees_with_the_cpu_is_not_used(monkeypatch):
     monkeypatch.setattr(devices, "accelerators", lambda: ["cuda", "mps"])
     tried = []
 
-    def flips_signs_on_cuda(device, model, tokens):
+    def flips_signs_on_cuda(device, model, inputs):
         tried.append(device.type)
-        return model(tokens) * (-1 if device.type == "cuda" else 1)
+        return model(*inputs) * (-1 if device.type == "cuda" else 1)
 
     monkeypatch.setattr(devices, "_logits_on", flips_signs_on_cuda)
     with pytest.warns(InterpWarning, match="Not using cuda"):

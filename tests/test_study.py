@@ -15,7 +15,7 @@ import pytest
 import interp
 from interp import InterpError, InterpWarning
 from interp.models.loading import BUNDLED
-from interp.training.recipe import read_recipe
+from interp.training.recipe import Recipe
 from interp.workflows.plan import read_plan
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
@@ -255,7 +255,7 @@ def test_training_learns_repeats_and_reloads(tmp_path):
 
 
 def test_the_bundled_recipes_share_their_data_and_budget():
-    dat, transformer = (read_recipe(ROOT / "models" / f"{name}-tiny.toml") for name in ("dat", "transformer"))
+    dat, transformer = (Recipe.read(ROOT / "models" / f"{name}-tiny.toml") for name in ("dat", "transformer"))
     assert dat.model_dump(exclude={"model"}) == transformer.model_dump(exclude={"model"})
     records = [interp.load(f"{name}-tiny").origin.training for name in ("dat", "transformer")]
     assert records[0] == records[1]

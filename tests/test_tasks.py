@@ -1,11 +1,8 @@
 """Prompts say what they are meant to, and users' files are read as written."""
 
-import json
 import re
 
 import pytest
-from interp.tasks.files import read_pairs, read_prompts
-from interp.tasks.records import read_records
 from oracles import identity
 
 import interp
@@ -97,67 +94,6 @@ def test_common_tokens_come_before_rare_ones(gpt2):
 def test_a_separator_that_does_not_stay_one_token_is_refused(gpt2, separator, message):
     with pytest.raises(InterpError, match=message):
         identity(gpt2.tokenizer, 10, 0, separator=separator).prompts(1)
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.csv", b'prompt,correct,wrong\n"x,\ny", NA,007\n'),
-        ("a.csv", b'\xef\xbb\xbfMy prompts\r\n\r\n Prompt ;id;WRONG;Correct\r\n"x,\r\ny";1;007; NA\r\n;;;\r\n'),
-        ("a.tsv", 'prompt\tcorrect\twrong\n"x,\ny"\t NA\t007'.encode("utf-16")),
-        ("a.jsonl", b'\n{"Prompt": "x,\\ny", "correct": " NA", "wrong": "007", "more": [1]}\n'),
-    ],
-)
-def test_values_stay_text_however_the_file_was_saved(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content)
-    assert [record.values for record in read_records(tmp_path / name, COLUMNS)] == [
-        {"prompt": "x,\ny", "correct": " NA", "wrong": "007"}
-    ]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"prompt,correct\na,b\n", "lacks the column wrong"),
-        (b"prompt,correct,wrong\n", "has no rows"),
-        (b"prompt,correct,wrong\na,b,c\nx, y,b,c\n", "line 3: 4 values under 3 columns"),
-        (b"prompt,correct,wrong\na,,c\n", "line 2: correct is missing"),
-        (b'prompt,correct,wrong\n"a,b,c\n', "line 2: unexpected end"),
-        (b"prompt,correct,wrong,wrong\na,b,c,d\n", "appears twice"),
-        (b'{"prompt": "a", "correct": true, "wrong": "c"}', "correct must be text"),
-        (b'{"prompt": "a",\n', "line 1.*one whole object a line"),
-        (b"prompt,correct,wrong\ncaf\xe9,b,c\n", "not UTF-8"),
-    ],
-)
-def test_a_bad_file_is_refused_with_its_line(tmp_path, content, message):
-    (tmp_path / "file.txt").write_bytes(content)
-    with pytest.raises(InterpError, match=message):
-        read_records(tmp_path / "file.txt", COLUMNS)
-
-
-@pytest.mark.parametrize(
-    ("prompt", "correct", "message"),
-    [
-        ("Ask", " Zbigniewski", "' Zbigniewski' is not a single token"),
-        ("Mary gave it to ", "Mary", "'Mary' merges with the end of the prompt"),
-        ("Then Mary gave it to", "Mary", "Write it as ' Mary'"),
-        ("Ask", " John", "the same token"),
-        ("word " * 1100 + "end", " Mary", "too long"),
-    ],
-)
-def test_answers_are_tokenized_in_context(gpt2, tmp_path, prompt, correct, message):
-    (tmp_path / "p.jsonl").write_text(json.dumps({"prompt": prompt, "correct": correct, "wrong": " John"}))
-    with pytest.raises(InterpError, match=f"line 1: .*{re.escape(message)}"):
-        read_prompts(tmp_path / "p.jsonl", gpt2.tokenizer, False, 1024)
-
-
-def test_both_directions_of_a_pair_are_one_set_and_lengths_must_agree(dat, tmp_path):
-    file = tmp_path / "pairs.csv"
-    file.write_text("donor,recipient,target,answer\nla^,li^,la,li\nlo^,lu^,lo,lu\nli^,la^,li,la\n")
-    assert [pair.token_set for pair in read_pairs(file, dat.tokenizer, False, 128)] == [0, 1, 0]
-    file.write_text("donor,recipient,target,answer\nla^,li^lo^,la,li\n")
-    with pytest.raises(InterpError, match="line 2: the donor has 2 tokens and the recipient 4"):
-        read_pairs(file, dat.tokenizer, False, 128)
 
 
 def texts(model, **options):

@@ -32,7 +32,7 @@ class VisionModel(HookedModel):
     def read_positions(self) -> Ids | None:
         return (0,) if self.image.pool == "cls" else None
 
-    def forward(self, images: Any) -> Tensor:  # type: ignore[override]
+    def forward(self, images: Any) -> Tensor:
         """Logits [batch, class], for pixels [batch, channel, height, width], image files or Pillow images."""
         return self.unembed(self.ln_final(self.final(self.prepare(images))))
 
@@ -83,8 +83,8 @@ class VisionModel(HookedModel):
         fits = pixels.ndim == 4 and len(pixels) and pixels.shape[1] == image.channels and pixels.shape[2:] in sizes
         if not fits or not pixels.is_floating_point():
             raise InterpError(
-                f"{self.origin.name} is a vision model. It takes image files, or float pixels [batch, {image.channels}, "
-                f"{image.height}, {image.width}], not {pixels.dtype} {list(pixels.shape)}."
+                f"{self.origin.name} is a vision model. It takes image files, or float pixels "
+                f"[batch, {image.channels}, {image.height}, {image.width}], not {pixels.dtype} {list(pixels.shape)}."
             )
 
     def _refuse_text(self) -> InterpError:

@@ -1,6 +1,7 @@
 """Figures of architectures over seeds. In their tables, the columns before `architecture` are what was varied."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -45,7 +46,7 @@ def _by_seed(title: str, models: pd.DataFrame, summary: pd.DataFrame) -> Figure:
                 values = seeds[place][measure][seeds[place].architecture == name]
                 series.append(Series(name, at + np.linspace(-0.3, 0.1, len(values)), values, styles[name][0]))
             series.append(Series("mean", x + 0.3, means["mean"], BLACK, means.mean_low, means.mean_high, "square"))
-            blank = {"x_ticks": list(x), "x_names": [""] * len(x)}
+            blank: dict[str, Any] = {"x_ticks": list(x), "x_names": [""] * len(x)}
             panels.append(Plot(title=place, y_label=_name(measure), series=series, y_range=_range(measure), **blank))
     caption = f"A dot for each of {counts(summary.seeds[summary.seeds > 0])} seeds. Bars are 95% intervals of the mean."
     return Figure(title, caption, panels, grid_columns(len(panels)))
@@ -80,7 +81,7 @@ def mechanisms(table: pd.DataFrame) -> Figure:
 
 def _against(summary: pd.DataFrame, x: str, others: Sequence[str]) -> Figure:
     ticks = sorted(summary[x].unique())
-    axis = {"x_label": _name(x), "x_ticks": ticks, "log_x": bool(ticks[0] > 0 and ticks[-1] >= 8 * ticks[0])}
+    axis: dict[str, Any] = {"x_label": _name(x), "x_ticks": ticks, "log_x": bool(0 < 8 * ticks[0] <= ticks[-1])}
     panels = [
         Plot(title=place, y_label=_name(measure), series=_lines(part, x, False), y_range=_range(measure), **axis)
         for place, rows in _facets(summary, others)

@@ -1,6 +1,5 @@
 """From the options `task`, `separator` and `items` to a task."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -13,8 +12,7 @@ from interp.tasks.patterns import Patterns
 from interp.tasks.task import Task
 
 
-def choose_task(task: str | Task, separator: str, items: Table | Sequence[str] | None) -> Task:
-    is_table = isinstance(items, Path | pd.DataFrame)
+def choose_task(task: str | Task, separator: str, items: Path | pd.DataFrame | tuple[str, ...] | None) -> Task:
     is_pattern = isinstance(task, str) and task not in ("letters", "words")
     if not is_pattern and (separator != "^" or (items is not None and task != "words")):
         raise InterpError(f"The task {task} has no use for a separator or items. Leave them out.")
@@ -23,7 +21,7 @@ def choose_task(task: str | Task, separator: str, items: Table | Sequence[str] |
     if task == "letters":
         return Letters()
     if task == "words":
-        if not is_table:
+        if items is None or isinstance(items, tuple):
             raise InterpError(
                 "The task words needs --items: a table with the columns first, second and, optionally, relation."
             )
@@ -32,8 +30,8 @@ def choose_task(task: str | Task, separator: str, items: Table | Sequence[str] |
         raise InterpError(f"The task {task} is a game of images, so it needs a vision model, such as dat-vision-tiny.")
     if not task.isupper():
         raise InterpError(f"Unknown task {task!r}. Use patterns such as ABA,ABB, or letters, or words.")
-    if is_table:
-        items = [record.values["item"] for record in read_records(items, ["item"])]
+    if items is not None and not isinstance(items, tuple):
+        items = tuple(record.values["item"] for record in read_records(items, ["item"]))
     return Patterns([rule.strip() for rule in task.split(",")], separator, items and list(dict.fromkeys(items)))
 
 

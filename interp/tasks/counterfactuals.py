@@ -18,7 +18,7 @@ Case = tuple[AnyPrompt, int, str]  # a prompt, its answer and its rule
 
 @dataclass(frozen=True)
 class Counterfactuals:
-    """Like a `Sampler`. A set is two prompts that differ as little as they can, and each has the other's wrong answer."""
+    """Like a `Sampler`. A set is two prompts that differ little, and each one's answer is wrong for the other."""
 
     draw: Callable[[np.random.Generator], Sequence[Case]]
     seed: int

@@ -1,4 +1,4 @@
-"""Relational games, after Shanahan et al. (arXiv 1905.10307): coloured shapes on a 3×3 grid, and a yes-or-no relation."""
+"""Relational games, after Shanahan et al. (arXiv 1905.10307): shapes on a 3×3 grid, and a yes-or-no relation."""
 
 import colorsys
 import itertools

@@ -13,7 +13,7 @@ from interp import runs
 from interp.analyses.options import Options
 from interp.analyses.result import Result, Tables, labelled
 from interp.engine.cluster import Cluster
-from interp.errors import DivergedError
+from interp.errors import DivergedError, warn
 from interp.progress import Progress
 from interp.training.recipe import Rules
 from interp.workflows.matched.design import Design, Entry, match_entries
@@ -23,6 +23,8 @@ from interp.workflows.matched.jobs import Place, Studying, Training
 from interp.workflows.matched.report import render_comparison
 from interp.workflows.matched.search import search_jobs, search_table, time_to_target
 from interp.workspace import check_folder, occupy
+
+_FEWEST_SEEDS = 6  # with five, the smallest two-sided p is 1/16
 
 
 def compare(
@@ -59,8 +61,11 @@ def compare(
         workspace.claim()
         runner = _Runner(cluster, held.enter_context(closing(Progress(progress))))
         tables, failures = _run(design, entries, Place(folder.absolute(), options.device, overwrite), runner)
-        result = Result(tables, manifest | {"cluster": scheduler or workers, "notes": failures})
+        notes = [f"{each} Its seed is left out of the differences." for each in failures] + _limits(design, tables)
+        result = Result(tables, manifest | {"cluster": scheduler or workers, "notes": notes})
         runs.write_run(folder, result.manifest, tables, {"report.html": render_comparison(result)})
+    for note in notes[len(failures) :]:
+        warn(note)
     if failures:
         kept = f"The finished seeds, and their tables, are in {out}." if out else "Give out to keep the finished seeds."
         raise DivergedError(f"{failures[0]} {len(failures)} of {len(result.table)} models diverged. {kept}")
@@ -105,6 +110,16 @@ def _run(design: Design, entries: list[Entry], place: Place, run: _Runner) -> tu
     if studies := _studies(design, [job for job, _ in finished], place):
         tables |= judge_studies(design, studies, run(studies, 0.1, "studies"))
     return tables | searched | {"comparison_training": log}, failures
+
+
+def _limits(design: Design, tables: Tables) -> list[str]:
+    models, notes = tables["comparison"], []
+    if design.seeds < _FEWEST_SEEDS:
+        notes.append(f"With fewer than {_FEWEST_SEEDS} seeds, no permutation test can reach 0.05.")
+    short = models.reached_target.eq(False).sum()
+    if short and "steps_to_target" in design.measures:
+        notes.append(f"{short} of {len(models)} models never reach the target, and count as {design.steps} steps.")
+    return notes
 
 
 def _name(job: Training) -> str:

@@ -6,15 +6,10 @@ from interp.analyses.result import Result
 from interp.workflows.page import number, p_value, render_page, with_interval
 from interp.workflows.verdicts import CLAIMS
 
-_FEWEST_SEEDS = 6  # with five, the smallest two-sided p is 1/16
-
 
 def render_comparison(result: Result) -> str:
     tables, plan = result.tables, result.manifest["arguments"]
     entry = [*plan["vary"], "architecture"]
-    notes = [f"{note} Its seed is left out of the differences." for note in result.manifest["notes"]]
-    if plan["seeds"] < _FEWEST_SEEDS:
-        notes.append(f"With fewer than {_FEWEST_SEEDS} seeds, no permutation test can reach 0.05.")
     summaries = {"Means over seeds": _shown(tables["comparison_summary"])}
     if "comparison_onsets" in tables:
         onsets = tables["comparison_onsets"].groupby([*entry, "mechanism"], sort=False).onset
@@ -29,7 +24,6 @@ def render_comparison(result: Result) -> str:
         result.manifest,
         result.figures,
         models=_models(result.table, entry),
-        notes=notes,
         predictions=None if predictions is None else _shown(predictions),
         differences=_shown(tables["comparison_differences"].drop(columns="baseline")),
         claims=_claims(tables["comparison_verdicts"]) if "comparison_verdicts" in tables else [],
