@@ -1,9 +1,12 @@
 """The explorer, clicked through in headless Chromium."""
 
+import json
 import os
+import re
 import shutil
 
 import oracles
+import package_forms
 import pytest
 import torch
 from playwright.sync_api import expect, sync_playwright
@@ -152,3 +155,30 @@ def test_the_report_draws_every_figure_offline(page, tmp_path):
     interp.study(model="dat-tiny-early", shots=2, prompts=20, pairs=12, controls=2, out=tmp_path)
     page.goto((tmp_path / "report.html").as_uri())
     expect(page.locator("figure .plot-container")).to_have_count(6)
+
+
+def test_a_click_chooses_the_source_patch(page, tmp_path):
+    model, pixels = interp.load("dat-vision-tiny", device="cpu"), interp.game_pairs("same")[1]
+    cache = model.run_with_cache(pixels)[1]
+    page.goto(f"{interp.explore(model, image=pixels).save(tmp_path / 'page.html').as_uri()}#head=0.3")
+    page.locator("#image figure").first.locator("[data-patch='6']").click()
+    expect(page.locator("#image h2")).to_have_text("From patch 1,2, in layer 0")
+    expected = cache["pattern", 0][0, 3, 6, 8], cache["blocks.0.attn.hook_relations"][0, 6, 8, 0]
+    for figure, value in enumerate(expected):
+        title = page.locator("#image figure").nth(figure).locator("[data-patch='8']").get_attribute("title")
+        assert float(title.rsplit(": ")[1].replace("−", "-")) == near(value)
+    assert value_at(page, "pattern", 1, 9) == near(cache["pattern", 0][0, 3, 1, 9])
+    page.reload()
+    expect(page.locator("#image h2")).to_contain_text("1,2")
+
+
+@pytest.mark.parametrize("option", ["plain", "mean"])
+def test_a_last_heads_contribution_to_an_image_is_what_removing_it_takes_away(option):
+    module, (pixels,) = package_forms.build("vision", True, option), package_forms.inputs("vision")
+    model = interp.load(module, device="cpu")
+    html = interp.explore(model, image=pixels[0], correct="1", wrong="3").html
+    shown = json.loads(re.search('id="overview">(.*?)</script>', html)[1])["colourings"][0]["values"][-1]
+    mlp = model.run_with_cache(pixels[:1])[1]["mlp_out", 1]
+    with model.hooks(fwd_hooks=[("blocks.1.hook_mlp_out", lambda x, hook: mlp)]):
+        change = model(pixels[:1]) - oracles.edited_logits(model, pixels[:1], [(1, 3)], slice(None), lambda z, *_: 0)
+    assert shown == pytest.approx((change[0, 1] - change[0, 3]).item(), abs=1e-4)

@@ -1,4 +1,4 @@
-"""Prompts say what they are meant to, and users' files are read as written."""
+"""Prompts say what they are meant to."""
 
 import re
 
@@ -11,8 +11,6 @@ from interp.tasks.analogies import Letters
 from interp.tasks.sampler import Sampler
 from interp.tasks.vocabulary import letter_tokens
 from interp.text import decode
-
-COLUMNS = ("prompt", "correct", "wrong")
 
 
 def lines(tokenizer, ids):

@@ -1,0 +1,162 @@
+"""Graph-filter and role-filler attention against their definitions, and the measurements that go with them."""
+
+import numpy as np
+import oracles
+import pytest
+import torch
+from torch.testing import assert_close
+
+import interp
+from interp import InterpError
+from interp.engine import metrics
+from interp.engine.interventions import Intervention
+from interp.engine.sweep import Engine
+from interp.models.config import ModelConfig
+from interp.models.devices import accelerators
+from interp.training import scenes
+from interp.workflows.binding import retrieval_check
+
+DONOR, RECIPIENT = oracles.random_tokens(3, 9), oracles.random_tokens(3, 9, seed=1)
+TARGET, ANSWER = [1, 2, 3], [4, 5, 6]
+KINDS = {
+    "gfsa": {"graph_filter": {"order": 4}, "positions": "rotary"},
+    "gfsa, even": {"graph_filter": {"layers": "even"}},
+    "role-filler": {"role_filler": {"roles": 2}, "positions": "rotary"},
+    "role-filler, learned": {"role_filler": {"roles": 4, "learned": True, "temperature": 0.5}},
+}
+
+
+def build(kind):
+    shape = {"d_vocab": oracles.VOCAB, "d_model": 32, "d_mlp": 48, "n_layers": 3, "n_ctx": 300}
+    return oracles.randomised(interp.HookedModel(ModelConfig(**shape, sensory={"n_heads": 4}, **KINDS[kind])))
+
+
+def test_the_filter_is_its_formula():
+    model = build("gfsa")
+    logits, cache = model.run_with_cache(DONOR)
+    own, a = model.blocks[1].attn.filter, cache["pattern", 1]
+    w0, w1, high = (each.detach()[:, None, None] for each in (own.w0, own.w1, own.wK))
+    h = w0 * torch.eye(9) + w1 * a + high * (a + 3 * (a @ a - a))
+    assert_close(cache["blocks.1.attn.hook_filter"], h)
+    assert_close(cache["z", 1], torch.einsum("bhqk,bkhd->bqhd", h, cache["v", 1]))
+    assert_close(model(DONOR), logits)
+    assert [block.attn.filter is not None for block in build("gfsa, even").blocks] == [True, False, True]
+
+
+def test_a_role_filler_head_matches_extracts_and_rebinds():
+    model = build("role-filler, learned")
+    cache, stream = model.run_with_cache(DONOR)[1], model.blocks[0].attn.sensory
+    roles = stream.role(torch.eye(4)[:, None].expand(4, 4, 4)).detach()  # [role, head, width]
+    assert_close(torch.einsum("rhs,ths->hrt", roles, roles), torch.eye(4).expand(4, 4, 4))
+    match, target, output = (
+        torch.einsum("bqhr,rhs->bqhs", cache[f"blocks.0.attn.hook_role_{name}"], roles)
+        for name in ("match", "target", "output")
+    )
+    objects, filler = cache["k", 0].unflatten(-1, (4, 2)), stream.fillers(model.blocks[0].ln1(cache["resid_pre", 0]))
+    scores = torch.einsum("bqhs,bqhf,bkhsf->bhqk", match, filler, objects) / 0.5
+    assert_close(cache["attn_scores", 0], scores)
+    found = torch.einsum("bhqk,bkhsf,bqhs->bqhf", cache["pattern", 0], objects, target)
+    assert_close(cache["z", 0], torch.einsum("bqhs,bqhf->bqhsf", output, found).flatten(-2))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@torch.no_grad()
+def test_patching_any_site_equals_a_hook_loop(kind):
+    model = build(kind)
+    cache, metric = model.run_with_cache(DONOR)[1], metrics.margin(model, TARGET, ANSWER)
+    donors, recipients = ([tuple(row) for row in ids.tolist()] for ids in (DONOR, RECIPIENT))
+    for name in (name for name in model.hook_dict if name.startswith("blocks.0.attn.")):
+        for positions in ([8], [2, 5]):
+
+            def write(x, hook, at=positions):
+                cell = (slice(None), 1, at) if hook.pos_dim == 2 else (slice(None), at, 1)
+                x[cell] = cache[hook.name][cell]
+
+            expected = oracles.margins(model.run_with_hooks(RECIPIENT, fwd_hooks=[(name, write)]), TARGET, ANSWER)
+            edit, site = [Intervention((interp.Head(0, 1),))], name.removeprefix("blocks.0.")
+            found = Engine(model).sweep(recipients, edit, tuple(positions), metric, donors, site)
+            assert_close(found[:, 1], expected, atol=1e-4, rtol=0, msg=f"{name} at {positions}")
+    for length, positions in ((9, [0, 6]), (290, [150, 289])):
+        pair = oracles.random_tokens(3, length), oracles.random_tokens(3, length, seed=1)
+        effects = interp.patch_heads(model, *pair, positions, target=TARGET, answer=ANSWER)
+        assert_close(effects, oracles.patch_by_loop(model, *pair, positions, TARGET, ANSWER), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("layers", ["all", "even"])
+def test_a_filter_leaves_gpt2s_logits_as_they_were(gpt2, layers):
+    filtered, text = interp.add_graph_filter(gpt2, layers=layers), "When Mary and John went to the store"
+    assert_close(filtered(text), gpt2(text), atol=1e-4, rtol=0)
+    assert sum(each.numel() for each in filtered.parameters() if each.requires_grad) == (144 if layers == "all" else 72)
+    assert gpt2.cfg.graph_filter is None
+
+
+def test_a_retrofit_trains_the_coefficients_alone_and_reports_the_saved_models_perplexity(tmp_path, monkeypatch):
+    monkeypatch.setenv("INTERP_CACHE", str(tmp_path))
+    source, rng = interp.load("transformer-tiny-early", device="cpu"), np.random.default_rng(0)
+    text = "".join(f"{a}^{b}^{a}\n" for a, b in rng.choice(["ba", "di", "fo", "ku"], (400, 2)))
+    (tmp_path / "a.txt").write_text(text)
+    row = interp.retrofit(source, tmp_path / "a.txt", steps=10, length=30, out=tmp_path / "run").table.iloc[0]
+    tuned, ids = interp.load(tmp_path / "run", device="cpu"), source.to_tokens(text[-180:])[0]
+    windows = torch.cat([ids, torch.tensor([source.tokenizer.eos_token_id])]).unfold(0, 31, 30)
+    for model, reported in ((source, row.perplexity_before), (tuned, row.perplexity_after)):
+        loss = torch.nn.functional.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
+        assert reported == pytest.approx(loss.exp().item(), rel=1e-4)
+    assert row.ratio_high < 1
+    assert all(torch.equal(tuned.state_dict()[name], each) for name, each in source.state_dict().items())
+    with pytest.raises(InterpError, match="needs ordinary attention"):
+        interp.add_graph_filter("dat-tiny")
+
+
+def test_smoothing_measures_what_is_planted(dat):
+    text = "la^li^la\nbo^bu^bo\nka^mi^"
+    with dat.hooks(
+        fwd_hooks=[
+            ("blocks.0.attn.hook_pattern", lambda x, hook: torch.eye(16).expand_as(x)),
+            ("blocks.1.attn.hook_pattern", lambda x, hook: torch.full_like(x, 1 / 16)),
+            ("blocks.2.hook_resid_post", lambda x, hook: x[:, :1].expand_as(x)),
+        ]
+    ):
+        result, residual = interp.smoothing(dat, text=text), dat.run_with_cache(text)[1]["resid_post", 0][0]
+    gains = result.tables["smoothing_response"].pivot(index="layer", columns="frequency", values="gain").to_numpy()
+    assert gains[:2] == pytest.approx(np.array([[1] * 9, [1] + [0] * 8]), abs=1e-5)
+    cosines = torch.cosine_similarity(residual[:, None], residual[None], dim=-1)[~torch.eye(16, dtype=torch.bool)]
+    assert result.table.similarity[[0, 2]].tolist() == pytest.approx([cosines.mean().item(), 1], abs=1e-5)
+    assert result.tables["smoothing_spectrum"].query("layer == 2").value.tolist() == pytest.approx(
+        [1] + [0] * 15, abs=1e-5
+    )
+    oracles.assert_legible(interp.smoothing([dat, "transformer-tiny"], prompts=4).figures["smoothing"], "double")
+
+
+def test_retrieval_needs_the_role():
+    row = retrieval_check(seed=1)
+    assert row["contraction_error"] < 1e-14
+    assert row["accuracy_role_filler_low"] > 0.95 > 0.7 > row["accuracy_dense_high"]
+
+
+@pytest.mark.parametrize("held_out", [False, True])
+def test_a_scenes_question_has_one_answer_and_new_combinations_are_kept_for_the_test(held_out):
+    for scene, answer in zip(*scenes.draw_scenes(200, torch.Generator().manual_seed(0), held_out), strict=True):
+        objects, (filler, match, target) = scene[:-1].nonzero()[:, 1].view(6, 3), scene[-1].nonzero()[:, 0]
+        asked = objects[:, match - 24] == filler
+        assert objects[asked, target - 27].tolist() == [answer]
+        assert torch.equal(scenes.is_held_out(objects), asked & held_out)
+
+
+def test_the_coloured_shape_test_matches_its_models_and_scores_each_prediction(command, tmp_path):
+    assert command("binding", "--seeds", 2, "--steps", 3, "--out", "run")[0] == 0
+    result = interp.open_run(tmp_path / "run")
+    models = result.tables["binding_models"]
+    assert models.parameters.max() < 1.02 * models.parameters.min()
+    assert models.flops_per_token.max() < 1.15 * models.flops_per_token.min()
+    assert result.table.met.tolist() == [False, False, True, True, False]  # nothing has been learned yet
+    oracles.assert_legible(result.figures["binding"], "double")
+
+
+@pytest.mark.skipif(not accelerators(), reason="no GPU")
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_gpu_patches_as_the_cpu_does(kind):
+    on_gpu, on_cpu = (
+        interp.patch_heads(build(kind).to(device), DONOR, RECIPIENT, [2, 8], target=TARGET, answer=ANSWER)
+        for device in (accelerators()[0], "cpu")
+    )
+    assert_close(on_gpu, on_cpu, atol=1e-3, rtol=0)

@@ -1,0 +1,188 @@
+"""A comparison is controlled, its statistics are right, and its failures lose nothing."""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+import oracles
+import pandas as pd
+import pytest
+import torch
+from scipy import stats as scipy_stats
+
+import interp
+from interp import stats
+from interp.errors import DivergedError
+from interp.models.devices import accelerators
+from interp.training import loop
+from interp.workflows.matched.design import Design, match_entries
+from interp.workflows.matched.differences import judge_models
+
+pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
+ROOT = Path(__file__).parents[1]
+SMALL = """
+architectures = ["transformer", "dat"]
+seeds = 2
+steps = 4
+model = {n_layers = 1, d_model = 16, n_heads = 4, d_mlp = 96, n_ctx = 32}
+validation = {shots = [1], prompts = 8, every = 2}
+study = {prompts = 4, pairs = 4, controls = 1}
+"""
+RULES = "data = {items = 12, new_items = 4, batches = [{shots = 1, prompts = 8}, {shots = 2, prompts = 4}]}\n"
+
+
+def write(folder, text):
+    (folder / "compare.toml").write_text(text)
+    return folder / "compare.toml"
+
+
+def test_the_whole_path_runs_for_a_few_steps(command, tmp_path):
+    text = (ROOT / "analyses" / "matched.toml").read_text().replace("[500, 1000, 1500, 2000, 3000]", "[2]")
+    text = text.replace("[0.1, 0.2, 0.3]", "[0.1]").replace("prompts = 100", "prompts = 6").replace("= 32\nc", "= 4\nc")
+    code, printed = command("compare", write(tmp_path, text), "--seeds", 1, "--steps", 3, "--out", "run")
+    assert code == 0
+    assert "never reach the target" in printed.err
+    result = interp.open_run(tmp_path / "run")
+    table = result.table
+    assert table.architecture.tolist() == ["transformer", "dat", "gfsa", "role-filler"]
+    assert (table.parameters / table.parameters[0] - 1).abs().max() <= 0.02
+    assert (set(table.steps), set(table.tokens)) == ({3}, {48 * 12 + 32 * 18 + 24 * 24})
+    for row in table.itertuples():
+        assert interp.load(tmp_path / "run/models" / row.architecture / "seed-0").n_parameters == row.parameters
+    search = result.tables["comparison_search"]
+    assert search[search.chosen].learning_rate.tolist() == table.learning_rate.tolist()
+    assert set(search.seed).isdisjoint(table.seed)
+    assert set(result.tables["comparison_verdicts"].claim) == set(range(1, 8))
+    assert set(result.tables["comparison_mechanisms"].step) == {2, 3}
+    assert set(result.tables["comparison_predictions"].outcome) == {"inconclusive"}
+    assert list(result.figures) == ["measures", "learning-curves", "onsets"]
+    for figure in result.figures.values():
+        oracles.assert_legible(figure, "double")
+    assert "The seven claims" in (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
+
+
+def test_architectures_see_the_same_batches_and_workers_change_nothing(tmp_path, monkeypatch):
+    seen, forward = {}, interp.HookedModel.forward
+
+    def recording(model, tokens):
+        if torch.is_grad_enabled() and model.device.type == "cpu":
+            seen.setdefault(model, []).append(tokens.tolist())
+        return forward(model, tokens)
+
+    monkeypatch.setattr(interp.HookedModel, "forward", recording)
+    file = write(tmp_path, SMALL + RULES)
+    alone = interp.compare(file, device="cpu")
+    transformer, dat, other_seed, _ = seen.values()
+    assert transformer == dat != other_seed
+    pd.testing.assert_frame_equal(interp.compare(file, workers=2, device="cpu").table, alone.table, atol=1e-3)
+
+
+def test_a_dats_ablations_are_matched_too(tmp_path):
+    options = ["relational_share = 1", "symbols = 'position_relative'", "symmetric = true", "attention = 'rca'"]
+    variants = "".join(f", {{name = 'v{index}', kind = 'dat', {each}}}" for index, each in enumerate(options))
+    design = Design.read(write(tmp_path, SMALL.replace(', "dat"', variants) + RULES))
+    entries = match_entries(design, {}, "test")
+    assert all(abs(each.parameters / entries[0].parameters - 1) <= 0.02 for each in entries)
+    assert entries[1].recipe.model["sensory"] == {"n_heads": 0}
+    # Forward and backward: 6 a weight, and 12 for each key and unit of width. Each prompt's last token is not read.
+    weights, lengths = 4 * 16 * 16 + 2 * 16 * 96 + 16 * 19, {11: 8, 17: 4}
+    expected = sum(count * length * (6 * weights + 12 * length * 16) for length, count in lengths.items())
+    assert entries[0].flops_per_token == pytest.approx(expected / (8 * 12 + 4 * 18))
+
+
+def test_mixtures_of_text_and_rules_report_perplexity(tmp_path, monkeypatch):
+    monkeypatch.setenv("INTERP_CACHE", str(tmp_path))
+    (tmp_path / "a.txt").write_text((ROOT / "docs" / "methods.md").read_text(encoding="utf-8"), encoding="utf-16")
+    data = "data = {text = 'a.txt', vocabulary = 400, length = 16, sequences = 4, items = 8, "
+    data += "batches = [{shots = 1, prompts = 4}]}\nvary = {rule_share = [0.0, 0.5]}"
+    result = interp.compare(write(tmp_path, SMALL + data), seeds=1, steps=8)
+    assert result.table.rule_share_seen.tolist() == pytest.approx([0, 0, 0.5, 0.5], abs=0.1)
+    assert result.table.perplexity.between(100, 600).all()
+    assert set(result.tables["comparison_onsets"].rule_share) == {0, 0.5}
+    assert result.figures["measures"].panels[0].x_label == "share of rule tokens"
+
+
+def test_games_are_drawn_against_the_size_of_the_training_set(tmp_path):
+    text = SMALL + "data = {game = 'same', images = 4}\nvary = {examples = [8, 64]}"
+    result = interp.compare(write(tmp_path, text), seeds=1, steps=2)
+    (panel,) = result.figures["measures"].panels
+    assert (panel.x_label, list(panel.series[1].x)) == ("training examples", [8, 64])
+    assert list(panel.series[1].y) == result.table.query("architecture == 'dat'").accuracy.tolist()
+
+
+def test_a_diverged_seed_is_reported_and_the_others_are_kept(tmp_path, monkeypatch):
+    step = loop._step
+
+    def spoil(model, data, optimiser, plan, number):
+        if plan.seed == 1 and model.cfg.relational.n_heads and number == 3:
+            model.embed.weight.data.fill_(torch.nan)
+        return step(model, data, optimiser, plan, number)
+
+    file = write(tmp_path, SMALL + RULES)
+    monkeypatch.setattr(loop, "_step", spoil)
+    with pytest.raises(DivergedError, match=r"dat, seed 1: The loss became non-finite at step 3.*1 of 4 models"):
+        interp.compare(file, out=tmp_path / "run")
+    kept = interp.open_run(tmp_path / "run")
+    assert kept.table.diverged.tolist() == [False, False, False, True]
+    assert set(kept.tables["comparison_differences"].seeds) == {1}
+    trained = set()
+    monkeypatch.setattr(loop, "_step", lambda *given: trained.add(given[0]) or step(*given))
+    assert not interp.compare(file, out=tmp_path / "run").table.diverged.any()
+    assert len(trained) == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("seeds", "sedes", "Unknown key 'sedes'. Did you mean 'seeds'"),
+        ("n_layers", "n_layer", "Unknown key 'n_layer'. Did you mean 'n_layers'"),
+        ('"dat"', '"gfas"', "Did you mean 'gfsa'"),
+        ('"dat"', "{name = 'gfsa', roles = 2}", "roles does not apply to a gfsa"),
+        ("d_mlp = 96", "d_mlp = 2", "No MLP width brings dat within 2%"),
+        ("d_mlp = 96, ", "", "'d_mlp' is missing"),
+        ("seeds = 2", "optimiser = {learning_rate = 1e30}", "non-finite at step"),
+        ("seeds = 2", "predictions = [{architecture = 'dat', measure = 'x', is = 'lower', than = 'dat'}]", "'x'"),
+    ],
+)
+def test_a_mistake_gets_a_plain_message(command, tmp_path, old, new, message):
+    assert message in command("compare", write(tmp_path, (SMALL + RULES).replace(old, new)))[0]
+
+
+def test_the_paired_test_equals_enumeration_and_its_detectable_effect_has_the_stated_power():
+    rng = np.random.default_rng(0)
+    differences = rng.normal(0.5, 1, 8)
+    test = stats.paired_test(differences)
+    flipped = np.array(list(itertools.product([-1, 1], repeat=8))) @ differences
+    assert test["p"] == np.mean(abs(flipped) >= abs(differences.sum()) - 1e-12)
+    interval = scipy_stats.ttest_1samp(differences, 0).confidence_interval()
+    assert (test["difference_low"], test["difference_high"]) == pytest.approx(tuple(interval))
+    trials = rng.normal(test["detectable"], differences.std(ddof=1), (20_000, 8))
+    assert (scipy_stats.ttest_1samp(trials, 0, axis=1).pvalue < 0.05).mean() == pytest.approx(0.8, abs=0.01)
+
+
+def test_predictions_are_scored_on_seeds_in_pairs(tmp_path):
+    cases = [("accuracy", "higher", 0), ("accuracy", "lower", 0), ("accuracy", "higher", 0.5)]
+    cases += [("steps_to_target", "lower", 0), ("accuracy_new_length", "lower", 0)]
+    rows = [f"{{architecture='dat', than='transformer', measure='{m}', is='{way}', by={by}}}" for m, way, by in cases]
+    design = Design.read(write(tmp_path, f"{SMALL}{RULES}predictions = [{', '.join(rows)}]"))
+    rng = np.random.default_rng(0)
+    shared = rng.random(12)  # far larger than the gain, so only pairing can find that
+    models = pd.DataFrame({"architecture": np.repeat(design.names, 12), "seed": [*range(12)] * 2})
+    models = models.assign(accuracy=[*shared, *shared + 0.01], steps_to_target=rng.random(24))
+    tables = judge_models(design, models.sample(frac=1, random_state=0))
+    outcomes = ["met", "contradicted", "too small", "inconclusive", "not measured"]
+    assert tables["comparison_predictions"].outcome.tolist() == outcomes
+    assert tables["comparison_differences"].query("measure == 'accuracy'").difference.item() == pytest.approx(0.01)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "analyses").glob("matched*.toml")), ids=lambda path: path.stem)
+def test_the_comparison_files_are_valid(path):
+    assert Design.read(path).seeds >= 3
+
+
+@pytest.mark.skipif(not accelerators(), reason="no GPU")
+def test_a_gpu_trains_as_the_cpu_does(tmp_path):
+    file = write(tmp_path, SMALL.replace('"dat"', '"dat", "gfsa", "role-filler"') + RULES)
+    on_gpu, on_cpu = (interp.compare(file, seeds=1, device=device) for device in (accelerators()[0], "cpu"))
+    losses = [each.tables["comparison_training"].loss.to_numpy() for each in (on_gpu, on_cpu)]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-3)
