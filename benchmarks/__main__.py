@@ -94,13 +94,13 @@ def gpt2_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
     from transformer_lens import TransformerBridge
     from transformers import AutoModelForCausalLM
 
-    bridge = TransformerBridge.boot_transformers(GPT2, device=model.device)
+    bridge = TransformerBridge.boot_transformers(model.origin.name, device=model.device)
     batch, singly = draw_batch(model, pairs), [[head] for head in all_heads(model.cfg)]
     thirds = list(range(4, 60, 6))
 
     work = patcher(model, batch, [-1])
     ours, flops = timed(work, 5), count_flops(work)
-    module = AutoModelForCausalLM.from_pretrained(GPT2).to(model.device)
+    module = AutoModelForCausalLM.from_pretrained(model.origin.name).to(model.device)
     for name, prepare, count in (
         ("TransformerLens loop", partial(peers.hook_loop, bridge, batch, [-1]), SAMPLED_STEPS),
         ("the same, with a key-value cache", partial(peers.cached_hook_loop, bridge, batch), 24),
@@ -152,11 +152,11 @@ def gpt2_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
     yield loop.row("Ablating 199 sets of 5 heads, final position", timed(ablate), count_flops(ablate))
 
 
-def llama_rows(gpt2: HookedModel, pairs: int) -> Iterator[Row]:
+def llama_rows(name: str, gpt2: HookedModel, pairs: int) -> Iterator[Row]:
     from transformer_lens import TransformerBridge
 
-    model = interp.load(LLAMA, device=gpt2.device)
-    bridge = TransformerBridge.boot_transformers(LLAMA, device=model.device, dtype=torch.float32)
+    model = interp.load(name, device=gpt2.device)
+    bridge = TransformerBridge.boot_transformers(name, device=model.device, dtype=torch.float32)
     batch, singly = draw_batch(model, pairs), [[head] for head in all_heads(model.cfg)]
     loop = Loop.time("TransformerLens loop", partial(peers.hook_loop, bridge, batch, [-1]), singly)
     work = patcher(model, batch, [-1])
@@ -211,11 +211,13 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, default=16, help="pairs of 10-shot prompts; the DAT gets half as many")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--only", choices=["gpt2", "llama", "dat", "scaling"])
+    parser.add_argument("--gpt2", default=GPT2, help="a folder with a model of that shape, where there is no hub")
+    parser.add_argument("--llama", default=LLAMA, help="likewise")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     disable_progress_bar()
 
-    model = interp.load(GPT2, device=arguments.device)
+    model = interp.load(arguments.gpt2, device=arguments.device)
     rate = matmul_rate(model.device)
     print(
         f"{platform.machine()} {model.device}, {torch.get_num_threads()} threads, torch {torch.__version__}, "
@@ -224,10 +226,10 @@ def main() -> None:
     print("| Work | Peer | Peer, s | interp, s | Speed-up | Share of the rate | Largest difference | |")
     print("|---|---|--:|--:|--:|--:|--:|---|")
     disagree = []
-    for name, rows in (("gpt2", gpt2_rows), ("llama", llama_rows), ("dat", dat_rows)):
+    for name, rows in (("gpt2", gpt2_rows), ("llama", partial(llama_rows, arguments.llama)), ("dat", dat_rows)):
         for row in rows(model, arguments.pairs) if arguments.only in (None, name) else ():
             print(
-                f"| {row.work} | {row.peer} | {row.theirs:.1f} | {row.ours:.2f} | {row.theirs / row.ours:.1f}× "
+                f"| {row.work} | {row.peer} | {row.theirs:.4g} | {row.ours:.3g} | {row.theirs / row.ours:.1f}× "
                 f"| {row.flops / row.ours / rate:.0%} | {row.difference:.0e} | {row.remark} |",
                 flush=True,
             )

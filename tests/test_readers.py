@@ -159,7 +159,7 @@ def test_answers_are_tokenized_in_context(gpt2, prompt, correct, message):
 
 
 def test_the_rest_of_a_word_can_be_asked_for(gpt2):
-    table = pd.DataFrame([{"prompt": "Mr Durs", "correct": "ley", "wrong": "ton", "verbatim": True}])
+    table = pd.DataFrame([{"prompt": "Mr Durs", "correct": "ley", "wrong": " and", "verbatim": True}])
     assert gpt2.answer_label(read_prompts(table, gpt2)[0].correct) == "ley"
 
 

@@ -150,7 +150,8 @@ def image_map(
         panels += [panel(f"relation {index}", values[index, query], scale) for index in chosen]
     source = f"the outlined patch, at row {focus[0]} and column {focus[1]}" if focus else "the class token"
     caption = f"The colour around each patch is the value from {source}, to that patch. The class token is not drawn."
-    return Figure(f"An image in {seen.place}", caption, panels, min(4, len(panels)), shared_axes=True)
+    columns = min(len(panels), 3 if len(panels) in (5, 6, 9) else 4)
+    return Figure(f"An image in {seen.place}", caption, panels, columns, shared_axes=True)
 
 
 def _source(patch: object, grid: tuple[int, int]) -> tuple[int, int] | None:

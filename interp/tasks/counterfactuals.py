@@ -36,14 +36,15 @@ class Counterfactuals:
 
     @classmethod
     def of_sorting(cls, length: int, items: int, wrap: Wrap, seed: int) -> "Counterfactuals":
-        """The target stops part of the way, and the two items that come next change places."""
+        """The target stops part of the way, and the item that comes next changes places with a later one."""
 
         def draw(rng: np.random.Generator) -> list[Case]:
             source, done = sorting.draw_sources(rng, 1, length, items)[0], int(rng.integers(length - 1))
             target, swapped = sorting.target_of(source), source.copy()
-            first, second = target[done + 1 : done + 3].tolist()
-            swapped[[first, second]] = source[[second, first]]
-            return [(wrap(each, target[: done + 1]), at, POOLED) for each, at in ((source, first), (swapped, second))]
+            later = int(rng.integers(done + 1, length))
+            swapped[[done, later]] = source[[later, done]]
+            cases = (source, target[1 + done]), (swapped, target[1 + later])
+            return [(wrap(each, target[: done + 1]), int(answer), POOLED) for each, answer in cases]
 
         return cls(draw, seed)
 

@@ -1,4 +1,4 @@
-"""Sorting: the source is distinct items, and the target lists their positions from the smallest item to the largest."""
+"""Sorting: the source is distinct items, and the target gives each one's place in sorted order."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,4 +11,4 @@ def draw_sources(rng: np.random.Generator, count: int, length: int, items: int) 
 def target_of(sources: NDArray[np.int64]) -> NDArray[np.int64]:
     """The answers, after a start token whose id is the length."""
     length = sources.shape[-1]
-    return np.concatenate([np.full((*sources.shape[:-1], 1), length), sources.argsort()], axis=-1)
+    return np.concatenate([np.full((*sources.shape[:-1], 1), length), sources.argsort().argsort()], axis=-1)

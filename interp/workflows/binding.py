@@ -79,12 +79,12 @@ def retrieval_check(seed: int, scenes: int = 4000, objects: int = 8, fillers: in
     codes = F.normalize(torch.randn(fillers, fillers, **random), dim=-1)
     held = codes[torch.rand(scenes, fillers, ROLES, **random).argsort(1)[:, :objects]]  # [scene, object, role, width]
     bound = bind(roles, held).sum(2)
-    role = torch.arange(scenes) % ROLES
-    wanted = held[torch.arange(scenes), 0, role] + 0.1 * torch.randn(scenes, fillers, **random)
+    role, asked = torch.arange(scenes) % ROLES, torch.arange(scenes) % objects
+    wanted = held[torch.arange(scenes), asked, role] + 0.1 * torch.randn(scenes, fillers, **random)
     row = {"n": scenes, "contraction_error": float((unbind(bound[:, :, None], roles) - held).abs().max())}
     for name, query in (("role_filler", bind(roles[role], wanted)), ("dense", bind(roles.sum(0), wanted))):
-        scores = (bound * query[:, None]).sum(-1)
-        row |= stats.proportion(scores.argmax(-1) == 0, range(scenes)).columns(f"accuracy_{name}")
+        found = (bound * query[:, None]).sum(-1).argmax(-1).numpy()
+        row |= stats.proportion(found == asked.numpy(), range(scenes)).columns(f"accuracy_{name}")
     return row
 
 

@@ -132,12 +132,12 @@ def match_entries(design: Design, condition: Condition, source: object) -> list[
     for architecture in design.architectures:
         name, values = architecture.name, architecture.model(design.model)
 
-        def shape(width: object, name: str = name, values: dict[str, Any] = values) -> HookedModel:
-            return outline(ModelConfig.parse(data.complete(values | {"d_mlp": width}), f"{source}, [model] of {name}"))
+        def shape(name: str = name, values: dict[str, Any] = values, **changes: int) -> HookedModel:
+            return outline(ModelConfig.parse(data.complete(values | changes), f"{source}, [model] of {name}"))
 
         if entries:
-            values["d_mlp"] = match_mlp_width(name, entries[0].parameters, lambda width: shape(width).n_parameters)
-        model = shape(values.get("d_mlp"))
+            values["d_mlp"] = match_mlp_width(name, entries[0].parameters, lambda each: shape(d_mlp=each).n_parameters)
+        model = shape()
         data.require_fit(model)
         recipe = design.recipe(values, condition, source)
         entries.append(Entry(name, condition, recipe, model.n_parameters, flops_per_token(model, data)))

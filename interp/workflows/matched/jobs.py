@@ -82,7 +82,8 @@ class Studying:
             job.entry.architecture: job.place.folder / ("" if final else f"step-{self.step}") for job in self.trained
         }
         plan = self._plan(folders)
-        options = {"out": self.place.folder, "overwrite": self.place.overwrite, "device": self.place.device}
+        # A study here with other models is out of date: one of its seed's has since been trained again.
+        options = {"out": self.place.folder, "overwrite": True, "device": self.place.device}
         session = Session("study", plan.model_dump(), Options(**plan.for_prompts(), **options, progress=False))
         for name, folder in folders.items():
             session.add(folder, name)
