@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: install study test bench
+.PHONY: install study test test-install bench
 
 install: .venv/.installed
 
@@ -13,7 +13,11 @@ test: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(BIN)/lint-imports --no-cache
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+test-install: .venv/.installed-dev
+	tests/install.sh
 
 bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks

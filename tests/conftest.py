@@ -36,7 +36,7 @@ class FakeHub:
     """Stands in for the hub's one download function, serving folders as repositories."""
 
     def __init__(self, root):
-        self.root, self.online, self.requests = root, True, []
+        self.root, self.online, self.requests, self.failures = root, True, [], {}
 
     def publish(self, repo, folder):
         shutil.copytree(folder, self.root / "remote" / repo)
@@ -46,6 +46,8 @@ class FakeHub:
         remote = self.root / "remote" / repo
         if not self.online:
             raise errors.LocalEntryNotFoundError("no route to the hub")
+        if self.failures.get(name):
+            raise self.failures[name]
         if not remote.is_dir():
             raise errors.HFValidationError(repo)
         if not (remote / name).is_file():

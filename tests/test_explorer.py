@@ -160,14 +160,14 @@ def test_the_report_draws_every_figure_offline(page, tmp_path):
 def test_a_click_chooses_the_source_patch(page, tmp_path):
     model, pixels = interp.load("dat-vision-tiny", device="cpu"), interp.game_pairs("same")[1]
     cache = model.run_with_cache(pixels)[1]
-    page.goto(f"{interp.explore(model, image=pixels).save(tmp_path / 'page.html').as_uri()}#head=0.3")
+    page.goto(f"{interp.explore(model, image=pixels).save(tmp_path / 'page.html').as_uri()}#head=0.1")
     page.locator("#image figure").first.locator("[data-patch='6']").click()
     expect(page.locator("#image h2")).to_have_text("From patch 1,2, in layer 0")
-    expected = cache["pattern", 0][0, 3, 6, 8], cache["blocks.0.attn.hook_relations"][0, 6, 8, 0]
+    expected = cache["pattern", 0][0, 1, 6, 8], cache["blocks.0.attn.hook_relations"][0, 6, 8, 0]
     for figure, value in enumerate(expected):
         title = page.locator("#image figure").nth(figure).locator("[data-patch='8']").get_attribute("title")
         assert float(title.rsplit(": ")[1].replace("−", "-")) == near(value)
-    assert value_at(page, "pattern", 1, 9) == near(cache["pattern", 0][0, 3, 1, 9])
+    assert value_at(page, "pattern", 1, 9) == near(cache["pattern", 0][0, 1, 1, 9])
     page.reload()
     expect(page.locator("#image h2")).to_contain_text("1,2")
 

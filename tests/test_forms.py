@@ -39,7 +39,7 @@ def vision():
 
 @pytest.fixture(scope="module")
 def sorter(tmp_path_factory):
-    return interp.train("dat-sort", out=tmp_path_factory.mktemp("sort"), steps=500, device="cpu", progress=False)
+    return interp.train("dat-sort", out=tmp_path_factory.mktemp("sort"), steps=800, device="cpu", progress=False)
 
 
 @pytest.mark.parametrize(("form", "dual", "option"), package_forms.NAMES)
@@ -131,6 +131,7 @@ def test_the_analyses_run_on_games_and_draw(vision, tmp_path):
 def test_sorting_trains_and_a_relation_tracks_order(sorter):
     assert interp.evaluate(sorter, prompts=100).table.accuracy.item() > 0.9
     source = torch.tensor([[20, 3, 31, 11, 7, 26, 0, 15]])
+    assert sorter(source, [[8, 5, 1, 7, 3, 2, 6, 0]]).argmax(-1).tolist() == [[5, 1, 7, 3, 2, 6, 0, 4]]
     cache = sorter.run_with_cache(source, torch.tensor([[8]]))[1]
     panels, order = interp.relation_map(cache, 0).panels, (source.T - source).sign().numpy()
     assert list(panels[0].x_ticks) == list(map(str, source[0].tolist()))

@@ -1,13 +1,16 @@
 """Every tensor is accounted for, and a bad checkpoint is refused with its cause."""
 
+import errno
 import json
 import math
 import os
 from pathlib import Path
+from unittest.mock import Mock
 
 import oracles
 import pytest
 import torch
+from huggingface_hub.errors import GatedRepoError
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
@@ -55,6 +58,36 @@ def test_an_unknown_name_gets_the_nearest_bundled_one(hub, online):
     hub.online = online
     with pytest.raises(InterpError, match="Did you mean 'dat-tiny'"):
         interp.load("dat-tinny")
+
+
+@pytest.mark.parametrize(
+    ("failure", "advice"),
+    [
+        ("offline", "Check its name and your connection"),
+        ("gated", "Accept its terms"),
+        ("no weights", "has no weights"),
+        ("no shard", "lacks model-00002"),
+        ("dropped", "run again: finished files are kept"),
+        ("full disk", "Free some space"),
+        ("cut short", "cut short.*hf download someone/model --force-download"),
+    ],
+)
+def test_each_failure_of_the_hub_says_what_to_do(hub, tmp_path, failure, advice):
+    oracles.build("gpt2").save_pretrained(tmp_path / "saved", max_shard_size="40KB")
+    (shard,) = (tmp_path / "saved").glob("model-00002*")
+    if failure == "cut short":
+        shard.write_bytes(shard.read_bytes()[:-9])
+    elif failure.startswith("no "):
+        (shard if failure == "no shard" else shard.with_name("model.safetensors.index.json")).unlink()
+    hub.publish("someone/model", tmp_path / "saved")
+    hub.online = failure != "offline"
+    hub.failures[shard.name] = {
+        "gated": GatedRepoError("403", response=Mock(headers={})),
+        "dropped": OSError("Consistency check failed: file should be of size 9 but has size 4"),
+        "full disk": OSError(errno.ENOSPC, "No space left on device"),
+    }.get(failure)
+    with pytest.raises(InterpError, match=advice):
+        interp.load("someone/model")
 
 
 @pytest.mark.parametrize("name", ["plain", "gpt2"])

@@ -46,16 +46,19 @@ def draw_scenes(count: int, generator: torch.Generator, held_out: bool = False) 
 class PooledMLP(HookedModel):
     """One MLP reads each token beside the question, and the results are averaged.
 
-    On the flattened scene, an MLP with the attention models' parameters would have a seventh of their FLOPs.
+    On the flattened scene, an MLP with the attention models' parameters would have a seventh of their FLOPs. It has two
+    hidden layers, because it must first find a match and then pass a filler on.
     """
 
     def build(self, cfg: ModelConfig, retriever: object = None) -> Stack:
-        self.embed, self.mlp, self.blocks = Linear(2 * (cfg.d_input or 0), cfg.d_model), MLP(cfg), []
+        self.embed, self.blocks = Linear(2 * (cfg.d_input or 0), cfg.d_model), []
+        self.first, self.second = MLP(cfg), MLP(cfg)
         return self
 
     def final(self, inputs: Any, tap: Tap = NO_EDITS) -> Tensor:
         x = self.embed(torch.cat([inputs[0], inputs[0][:, -1:].expand_as(inputs[0])], dim=-1))
-        return (x + self.mlp(x)).mean(1)
+        x = x + self.first(x)
+        return (x + self.second(x)).mean(1)
 
 
 class SceneData(Data):
