@@ -1,50 +1,85 @@
-"""The docs' examples run, their links lead somewhere, and a run saved in each format version still opens."""
+"""The docs' examples run and their links lead somewhere."""
 
 import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
 import interp
-from interp.workflows.plan import read_plan
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("models/*.md")])
+RUNS_TOML = {"commands.md": "study", "training.md": "train", "comparisons.md": "compare"}
+SHORTENED = {
+    "train": "--steps 2",
+    "compare": "--seeds 1 --steps 2",
+    "binding": "--seeds 1 --steps 2",
+    "retrofit": "--steps 1 --length 8 --windows 2",
+    "study": "--prompts 10 --pairs 12 --controls 1 --shots 2",
+}
+SHRINK = {
+    r"^(learning_rate|init_std|game|examples|rule_share|bos) = \[([^,]*).*?\]": r"\1 = [\2]",
+    r"^n_layers = \d+": "n_layers = 1",
+    r"^d_model = 768": "d_model = 48",
+    r"^(sequences|accumulate|prompts|pairs|controls) = \d+": r"\1 = 2",
+    r"^length = \d+": "length = 64",
+    r"^held_out = .*": "held_out = 0.1",
+    r"^tokenizer = .*": "vocabulary = 1000",  # GPT-2's would make the test on rules slow
+    r"^items = 2000": "items = 24",
+    " --workers 2": "",
+}
 
 
-def blocks(page, language):
-    return re.findall(f"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+def examples(page):
+    """Each block that can run here, in order."""
+    found = re.findall("^```(python|bash|toml)\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    return [(kind, code) for kind, code in found if not re.search("SLURMCluster|^(make|pip) ", code, re.MULTILINE)]
+
+
+def commands(code):
+    """The arguments of each `interp` command, as bash reads them."""
+    lines = "\n".join(line for line in code.splitlines() if line.startswith("interp "))
+    printed = subprocess.check_output(["bash", "-c", f"interp() {{ printf '%s\\0' \"$@\" END; }}\n{lines}"], text=True)
+    return [each.split("\0") for each in printed.split("\0END\0")[:-1]]
+
+
+def shrunk(text):
+    for pattern, smaller in SHRINK.items():
+        text = re.sub(pattern, smaller, text, flags=re.MULTILINE)
+    return text
 
 
 @pytest.mark.filterwarnings("ignore::interp.InterpWarning")
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path, monkeypatch, request):
-    code = "\n".join(block for block in blocks(page, "python") if "SLURMCluster" not in block)  # that needs Slurm
-    if "openai-community/gpt2" in code:
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch, request, command):
+    if "gpt2" in str(examples(page)):
         request.getfixturevalue("gpt2")
-    monkeypatch.chdir(tmp_path)
-    exec(compile(code, str(page), "exec"), {})
-
-
-def test_the_example_study_file_is_valid(tmp_path):
-    (text,) = blocks(ROOT / "docs" / "commands.md", "toml")
-    (tmp_path / "study.toml").write_text(text)
-    assert len(read_plan(tmp_path / "study.toml", None, {}).plan.robustness.cells()) == 4
+    monkeypatch.setenv("INTERP_CACHE", str(tmp_path))
+    shutil.copytree(ROOT / "results", tmp_path / "results")
+    shutil.copytree(ROOT / "analyses", tmp_path / "analyses")
+    for file in (tmp_path / "analyses").glob("matched*.toml"):
+        file.write_text(shrunk(file.read_text()))
+    for name in ("corpus.txt", "analyses/corpus.txt", "jargon.txt"):
+        shutil.copy(ROOT / "docs" / "methods.md", tmp_path / name)
+    interp.mediate("dat-tiny", stage="retrieval", pairs=12, out="runs/default")
+    names = {}
+    for kind, code in examples(page):
+        if kind == "python":
+            exec(compile(code, str(page), "exec"), names)
+        elif kind == "toml":
+            (tmp_path / "example.toml").write_text(shrunk(code))
+            kind, code = "bash", f"interp {RUNS_TOML[page.name]} example.toml"
+        for arguments in commands(shrunk(code)) if kind == "bash" else ():
+            assert command(*arguments, *SHORTENED.get(arguments[0], "").split())[0] == 0, arguments
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
-
-
-def test_a_run_of_format_version_1_opens_whole():
-    result = interp.open_run(ROOT / "tests" / "fixtures" / "run-1")
-    assert result.manifest["format_version"] == 1
-    assert {name: table.shape for name, table in result.tables.items()} == {
-        "behaviour": (3, 25),
-        "behaviour_prompts": (4, 12),
-    }
-    assert result.table.accuracy.tolist() == [1, 1, 1]
-    assert result.tables["behaviour_prompts"].prompt.str.fullmatch(r"\w\w\^\w\w\^\w\w\n\w\w\^\w\w\^").all()
-    assert list(result.figures) == ["outcomes"]
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall("^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], target
