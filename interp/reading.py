@@ -1,6 +1,7 @@
 """Reading a user's file within the limits."""
 
 import json
+import os
 import re
 import tomllib
 from collections.abc import Iterator
@@ -20,8 +21,8 @@ _LONG_KEY = re.compile(rf"(?:^|[{{,])(?:[^.=,#{{\n]{{1,200}}+\.){{{limits.NESTIN
 def read_bytes(path: Path, most: int) -> bytes:
     try:
         with path.expanduser().open("rb") as file:
-            # A pipe or a device has no size to ask for.
-            content = file.read(most + 1) if path.expanduser().stat().st_size <= most else None
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe or a device, which may never end
+            content = file.read(size or most + 1) if size <= most else None
     except OSError as error:
         raise InterpError(f"Cannot read {path}: {error.strerror}.") from None
     if content is None or len(content) > most:

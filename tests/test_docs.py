@@ -17,7 +17,8 @@ SHORTENED = {
     "compare": "--seeds 1 --steps 2",
     "binding": "--seeds 1 --steps 2",
     "retrofit": "--steps 1 --length 8 --windows 2",
-    "study": "--prompts 10 --pairs 12 --controls 1 --shots 2",
+    "study": "--prompts 10 --pairs 12 --controls 1 --shots 1 --unfiltered",
+    "mediate": "--pairs 2 --shots 1 --unfiltered",
 }
 SHRINK = {
     r"^(learning_rate|init_std|game|examples|rule_share|bos) = \[([^,]*).*?\]": r"\1 = [\2]",

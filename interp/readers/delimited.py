@@ -1,8 +1,8 @@
 """CSV and TSV, whatever the delimiter."""
 
 import csv
-import io
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -33,7 +33,8 @@ def delimited_rows(text: str, path: Path, required: Sequence[str]) -> Iterator[R
 
 
 def _parse(text: str, start: int, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(itertools.islice(io.StringIO(text), start, None), delimiter=delimiter, strict=True)
+    lines = (match[0] for match in re.finditer(r".*\n|.+", text))
+    reader = csv.reader(itertools.islice(lines, start, None), delimiter=delimiter, strict=True)
     line = start + 1
     try:
         for cells in reader:
