@@ -68,7 +68,7 @@ def check_folder(folder: Path, manifest: Mapping[str, Any], overwrite: bool) -> 
 def occupy(folder: Path, manifest: Mapping[str, Any], overwrite: bool) -> Iterator[Workspace]:
     """Hold `folder` for one run. What the run saves on its way is removed when it ends, and kept if it fails."""
     check_folder(folder, manifest, overwrite=True)
-    workspace, created = Workspace(folder, manifest), not folder.exists()
+    workspace, created = Workspace(folder, manifest), [path for path in (folder, *folder.parents) if not path.exists()]
     with _locked(workspace):
         check_folder(folder, manifest, overwrite)
         if not same_run(runs.read_manifest(workspace.scratch) or manifest, manifest):
@@ -84,8 +84,9 @@ def occupy(folder: Path, manifest: Mapping[str, Any], overwrite: bool) -> Iterat
         finally:
             if not resumable:
                 shutil.rmtree(workspace.scratch, ignore_errors=True)
-                if created and not any(folder.iterdir()):
-                    folder.rmdir()
+                with contextlib.suppress(OSError):  # at the first that holds anything
+                    for path in created:
+                        path.rmdir()
 
 
 @contextlib.contextmanager

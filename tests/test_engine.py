@@ -267,7 +267,7 @@ def test_a_non_finite_metric_raises():
         ({"positions": [1.5]}, "names no positions"),
         ({"donor": DONOR[:, :5]}, r"donor has shape \[3, 5\]"),
         ({"target": [1]}, "target has 1 ids for 3 pairs"),
-        ({"answer": [1, 2, -3]}, "id -3 is out of range"),
+        ({"answer": [1, 2, -3]}, "answer -3 is out of range"),
         ({"method": "fast"}, "exact, gradient, screen"),
         ({"memory": "lots"}, "like 512MB"),
     ],

@@ -59,7 +59,7 @@ class Layer:
         """The values [relation, query, key], what they are, and whether they can be negative."""
         require_choice("transform", transform, TRANSFORMS)
         if not self.cfg.n_relations:
-            raise InterpError(f"There are no relations in {self.place}. Use interp.attention_map for its heads.")
+            raise InterpError(f"The {self.place} has no relations. Use interp.attention_map for its heads.")
         values, label = self._read("attn.hook_relations").permute(2, 0, 1), f"{TRANSFORMS[transform]}relation"
         if transform == "softmax":
             values = values.masked_fill(self._hidden(values, masked), -torch.inf).softmax(-1)
