@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import interp
@@ -22,6 +23,25 @@ def only(result, *models):
     return interp.Result({name: table[table.model.isin(models)] for name, table in result.tables.items()}, {}).figures
 
 
+def of_other_forms():
+    pixels = interp.game_pairs("same")[1]
+    Image.fromarray((255 * pixels[0]).astype("uint8").transpose(1, 2, 0)).resize((216, 216), 0).save(
+        IMAGES / "same.png"
+    )
+    if not Path("runs/sorter/run.json").exists():
+        interp.train("dat-sort", out="runs/sorter")
+    sorting = interp.load("runs/sorter").run_with_cache([[1, 5, 9, 13, 17, 21, 25, 29]], [[8]])[1]
+    seeing = interp.load("dat-vision-tiny").run_with_cache(pixels)[1]
+    return {"image-map": interp.image_map(seeing, 0, (1, 2)), "sorting": interp.relation_map(sorting, 0)}
+
+
+def of_comparisons():
+    figures = {f"matched-{name}": figure for name, figure in interp.open_run("results/matched").figures.items()}
+    figures["games"] = interp.open_run("results/games").figures["measures"]
+    figures["smoothing"] = interp.smoothing(["dat-tiny", "transformer-tiny"]).figures["smoothing"]
+    return figures | interp.open_run("results/binding").figures
+
+
 def main():
     study, mechanisms = run("default", "runs/default"), run("mechanisms", "runs/mechanisms")
     pair = only(study, "openai-community/gpt2", "dat-tiny-early")
@@ -36,6 +56,7 @@ def main():
     figures["relation-map"] = interp.relation_map(cache, 0)
     figures["relation-text"] = interp.relation_text(cache, 0, 0, token=10)
     figures["streams"] = interp.stream_map(cache, 0)
+    figures |= of_other_forms() | of_comparisons()
     for name, figure in figures.items():
         figure.save(IMAGES / f"{name}.png")
 

@@ -58,8 +58,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch, request, command):
     if "gpt2" in str(examples(page)):
         request.getfixturevalue("gpt2")
     monkeypatch.setenv("INTERP_CACHE", str(tmp_path))
-    shutil.copytree(ROOT / "results", tmp_path / "results")
-    shutil.copytree(ROOT / "analyses", tmp_path / "analyses")
+    for folder in ("results", "analyses", "docs"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
     for file in (tmp_path / "analyses").glob("matched*.toml"):
         file.write_text(shrunk(file.read_text()))
     for name in ("corpus.txt", "analyses/corpus.txt", "jargon.txt"):

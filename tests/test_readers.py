@@ -81,6 +81,11 @@ def test_a_windows_encoding_is_read_and_named(tmp_path, word, encoding):
         assert read(tmp_path, f"prompt;correct;wrong\r\n{word};a;b".encode(encoding))[0]["prompt"] == word
 
 
+def test_a_no_break_space_is_kept_and_pointed_out(tmp_path):
+    with pytest.warns(InterpWarning, match="line 2 has a no-break space"):
+        assert read(tmp_path, "item\n\xa0Mary", columns=["item"]) == [{"item": "\xa0Mary"}]
+
+
 def test_numbers_keep_their_spelling(tmp_path):
     assert read(tmp_path, '{"prompt": 7, "correct": 1.50, "wrong": 1e3}') == [
         {"prompt": "7", "correct": "1.50", "wrong": "1e3"}
@@ -97,6 +102,7 @@ def test_numbers_keep_their_spelling(tmp_path):
         ("", "lacks the column"),
         ("prompt,correct,wrong\na,b,c\nx, y,b,c\n", "line 3: 4 values under 3 columns"),
         ('prompt,correct,wrong\n"a\nb",b,c\na,,c\n', "line 4: correct is missing"),
+        ("prompt,correct,wrong,note\na,b,c,\nx, y,b,c,\n", "line 3: 5 values under 4 columns"),
         ('prompt,correct,wrong\n"a,b,c\n', "line 2: unexpected end"),
         ("prompt,correct,wrong,wrong\na,b,c,d\n", "line 2: the column 'wrong' appears twice"),
         ('{"prompt": "a", "correct": "b", "wrong": "c", "wrong": "d"}', "appears twice"),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from interp import limits
 from interp.errors import InterpError, first_line, warn
-from interp.readers.rows import HEADER_WITHIN, Row, is_header, no_header, require_size
+from interp.readers.rows import HEADER_WITHIN, Row, column_name, is_header, no_header, require_size
 
 _DELIMITERS = ",\t;|"
 
@@ -23,8 +23,12 @@ def delimited_rows(text: str, path: Path, required: Sequence[str]) -> Iterator[R
     require_size(path, columns=len(header))
     if len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]):
         warn(f"{path} has a space after each {delimiter!r} of its header. In its values, such spaces count as text.")
+    widest = 0
     for line, cells in rows:
-        if any(cell.strip() for cell in cells[len(header) :]):
+        widest = widest or max(len(header), len(cells))
+        # An empty value too many is a stray delimiter, unless it may be an empty last column that was pushed along.
+        pushed = len(cells) > widest and any(cells) and column_name(header[-1]) not in required
+        if pushed or any(cell.strip() for cell in cells[len(header) :]):
             raise InterpError(
                 f"{path}, line {line}: {len(cells)} values under {len(header)} columns. "
                 f"Put quotes around a value that holds {delimiter!r}."

@@ -11,7 +11,7 @@ from typing import TypeAlias
 import pandas as pd
 
 from interp import limits, runs
-from interp.errors import InterpError
+from interp.errors import InterpError, warn
 from interp.readers.delimited import delimited_rows
 from interp.readers.json_tables import json_rows
 from interp.readers.rows import Cell, NotText, Row, column_name, is_header, no_header, require_size
@@ -43,6 +43,9 @@ def read_records(table: Table, required: Sequence[str], optional: Sequence[str] 
         records.append(_record(f"{source}, {place}", cells, required, optional))
     if not records:
         raise InterpError(f"{source} has no rows. Each row needs {', '.join(required)}.")
+    spaced = (record for record in records if any("\xa0" in record.values[column] for column in required))
+    if first := next(spaced, None):
+        warn(f"{first.place} has a no-break space, which is not the same token as a space. Check that it is meant.")
     return records
 
 
