@@ -104,6 +104,7 @@ def _run(design: Design, entries: list[Entry], place: Place, run: _Runner) -> tu
         raise DivergedError(f"{failures[0]} No model finished.")
 
     models = pd.DataFrame(_describe(design, job, outcome) for job, outcome in outcomes)
+    models = models.astype({"reached_target": "boolean"})
     log = pd.concat([labelled(outcome, **job.labels)["training"] for job, outcome in finished], ignore_index=True)
     curves = means(log, [*design.vary, "architecture", "step"], [*log.filter(["perplexity", "accuracy"])])
     tables = {"comparison": models, **judge_models(design, models), "comparison_curves": curves}

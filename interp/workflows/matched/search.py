@@ -41,6 +41,7 @@ def search_table(design: Design, jobs: Sequence[Training], outcomes: Sequence[Ta
     for (*_, name), settings in table.groupby(entry):
         if settings.diverged.all():
             raise DivergedError(f"The loss of {name} became non-finite in every setting. Lower search.learning_rate.")
+    table = table.astype({"reached_target": "boolean"})
     keys = list(dict.fromkeys([design.measures[0], "accuracy"]))
     ranked = table[~table.diverged].sort_values(keys, ascending=[_ASCENDING[key] for key in keys], kind="stable")
     return table.assign(chosen=table.index.isin(ranked.groupby(entry).head(1).index))
