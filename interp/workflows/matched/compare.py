@@ -85,7 +85,8 @@ class _Runner:
 def _run(design: Design, entries: list[Entry], place: Place, run: _Runner) -> tuple[Tables, list[str]]:
     """The tables, and a sentence for each model that diverged."""
     trials, searched = search_jobs(design, entries, place), {}
-    share = 0.9 / (len(trials) + len(entries) * design.seeds)
+    studied = 0.1 * isinstance(design.data, Rules)
+    share = (1 - studied) / (len(trials) + len(entries) * design.seeds)
     settings = design.settings * len(entries)
     if trials:
         table = search_table(design, trials, run(trials, share * len(trials), "search"))
@@ -109,7 +110,7 @@ def _run(design: Design, entries: list[Entry], place: Place, run: _Runner) -> tu
     curves = means(log, [*design.vary, "architecture", "step"], [*log.filter(["perplexity", "accuracy"])])
     tables = {"comparison": models, **judge_models(design, models), "comparison_curves": curves}
     if studies := _studies(design, [job for job, _ in finished], place):
-        tables |= judge_studies(design, studies, run(studies, 0.1, "studies"))
+        tables |= judge_studies(design, studies, run(studies, studied, "studies"))
     return tables | searched | {"comparison_training": log}, failures
 
 
