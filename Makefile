@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
+# Bytecode is cached on first import, not at install. Without that cache, every process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install study test test-install bench
 
