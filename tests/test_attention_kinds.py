@@ -148,7 +148,11 @@ def test_the_coloured_shape_test_matches_its_models_and_scores_each_prediction(c
     models = result.tables["binding_models"]
     assert models.parameters.max() < 1.02 * models.parameters.min()
     assert models.flops_per_token.max() < 1.15 * models.flops_per_token.min()
-    assert result.table.met.tolist() == [False, False, True, True, False]  # nothing has been learned yet
+    mean = models.groupby("architecture").mean()
+    gain = mean.loc["role-filler"] - mean.loc[["dense", "mlp"]]
+    held_out, seen, gap = gain.accuracy_held_out, gain.accuracy_seen, mean.entropy_gap["role-filler"]
+    assert result.table.difference.tolist() == pytest.approx([*held_out, *seen, gap], abs=1e-6)
+    assert result.table.met.tolist() == [*(held_out >= 0.1), *(seen.abs() <= 0.03), gap >= 0.2]
     oracles.assert_legible(result.figures["binding"], "double")
 
 

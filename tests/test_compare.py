@@ -39,9 +39,9 @@ def write(folder, text):
 def test_the_whole_path_runs_for_a_few_steps(command, tmp_path):
     text = (ROOT / "analyses" / "matched.toml").read_text().replace("[500, 1000, 1500, 2000, 3000]", "[2]")
     text = text.replace("[0.1, 0.2, 0.3]", "[0.1]").replace("prompts = 100", "prompts = 6").replace("= 32\nc", "= 4\nc")
-    with pytest.warns(interp.InterpWarning, match="never reach the target"):
-        assert command("compare", write(tmp_path, text), "--seeds", 1, "--steps", 3, "--out", "run")[0] == 0
+    assert command("compare", write(tmp_path, text), "--seeds", 1, "--steps", 3, "--out", "run")[0] == 0
     result = interp.open_run(tmp_path / "run")
+    assert "4 of 4 models never reach the target, and count as 3 steps." in result.manifest["notes"]
     table = result.table
     assert table.architecture.tolist() == ["transformer", "dat", "gfsa", "role-filler"]
     assert (table.parameters / table.parameters[0] - 1).abs().max() <= 0.02

@@ -25,7 +25,7 @@ SHRINK = {
     r"^n_layers = \d+": "n_layers = 1",
     r"^d_model = 768": "d_model = 48",
     r"^(sequences|accumulate|prompts|pairs|controls) = \d+": r"\1 = 2",
-    r"^length = \d+": "length = 64",
+    r"^length = \d+": "length = 128",
     r"^held_out = .*": "held_out = 0.1",
     r"^tokenizer = .*": "vocabulary = 1000",  # GPT-2's would make the test on rules slow
     r"^items = 2000": "items = 24",
