@@ -18,8 +18,8 @@ test: .venv/.installed-dev
 	$(BIN)/lint-imports --no-cache
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-test-install: .venv/.installed-dev
-	tests/install.sh
+test-install:
+	PYTHON=$(PYTHON) tests/install.sh
 
 bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks

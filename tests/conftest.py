@@ -32,6 +32,12 @@ def early():
     return interp.load("dat-tiny-early", device="cpu")
 
 
+@pytest.fixture
+def brief_final_test(monkeypatch):
+    """After a few steps of training, the final test would take most of the time."""
+    monkeypatch.setattr("interp.training.rules._TEST_PROMPTS", 20)
+
+
 class FakeHub:
     """Stands in for the hub's one download function, serving folders as repositories."""
 

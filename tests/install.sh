@@ -11,8 +11,8 @@ cp -r "$root"/{interp,pyproject.toml,README.md,LICENSE,.gitignore} source
 git -C source init --quiet
 git -C source add --all
 git -C source -c user.name=test -c user.email=test@example.org commit --quiet --message source
-"$root/.venv/bin/python" -m build --wheel --outdir dist source >build.log 2>&1 || { cat build.log; exit 1; }
-"$root/.venv/bin/python" -m venv clean
+"${PYTHON:-python3}" -m venv clean
+clean/bin/pip wheel --quiet --no-deps --wheel-dir dist ./source
 
 cat >use.py <<'END'
 import sys

@@ -22,7 +22,7 @@ STUDY = {
     "shots": 2,
     "prompts": 70,
     "pairs": 40,
-    "controls": 3,
+    "controls": 1,
     "device": "cpu",
 }
 

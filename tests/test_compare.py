@@ -36,6 +36,7 @@ def write(folder, text):
     return folder / "compare.toml"
 
 
+@pytest.mark.usefixtures("brief_final_test")
 def test_the_whole_path_runs_for_a_few_steps(command, tmp_path):
     text = (ROOT / "analyses" / "matched.toml").read_text().replace("[500, 1000, 1500, 2000, 3000]", "[2]")
     text = text.replace("[0.1, 0.2, 0.3]", "[0.1]").replace("prompts = 100", "prompts = 6").replace("= 32\nc", "= 4\nc")
@@ -89,6 +90,7 @@ def test_a_dats_ablations_are_matched_too(tmp_path):
     assert entries[0].flops_per_token == pytest.approx(expected / (8 * 12 + 4 * 18))
 
 
+@pytest.mark.usefixtures("brief_final_test")
 def test_mixtures_of_text_and_rules_report_perplexity(tmp_path, monkeypatch):
     monkeypatch.setenv("INTERP_CACHE", str(tmp_path))
     (tmp_path / "a.txt").write_text((ROOT / "docs" / "methods.md").read_text(encoding="utf-8"), encoding="utf-16")
@@ -109,6 +111,7 @@ def test_games_are_drawn_against_the_size_of_the_training_set(tmp_path):
     assert list(panel.series[1].y) == result.table.query("architecture == 'dat'").accuracy.tolist()
 
 
+@pytest.mark.usefixtures("brief_final_test")
 def test_a_diverged_seed_is_reported_and_the_others_are_kept(tmp_path, monkeypatch):
     step = loop._step
 

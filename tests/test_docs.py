@@ -52,6 +52,7 @@ def shrunk(text):
     return text
 
 
+@pytest.mark.usefixtures("brief_final_test")
 @pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch, request, command):

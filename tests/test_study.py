@@ -236,6 +236,7 @@ def test_the_public_names_all_resolve():
     assert [getattr(interp, name).__name__ for name in interp.__all__] == interp.__all__
 
 
+@pytest.mark.usefixtures("brief_final_test")
 def test_training_learns_repeats_and_reloads(tmp_path):
     recipe = tmp_path / "recipe.toml"
     recipe.write_text(
