@@ -137,13 +137,15 @@ def matrix_correlation(x: Array, y: Array, sets: ArrayLike) -> Estimate:
     return Estimate(float(r[0]), pd.Series((r[1:].mean() - r[1:]) * (len(labels) - 1) / len(labels), labels))
 
 
-def familywise_p(values: ArrayLike, sets: ArrayLike, seed: int, studentised: bool = False) -> Array:
+def familywise_p(values: ArrayLike, sets: ArrayLike, seed: int, studentised: bool = False, noise: float = 0) -> Array:
     """For each column of `values` [row, head], the one-sided p of its mean against the maximum over all columns.
 
     Each random sign flip applies to a whole set, and is shared by all columns. With `studentised`, the statistic
-    is t, so that a small steady effect counts as much as a large one.
+    is t, so that a small steady effect counts as much as a large one. A column whose sets all total at most
+    `noise` counts as zero, since t would scale its rounding errors up to the size of a real effect.
     """
     totals = pd.DataFrame(np.asarray(values, dtype=float)).groupby(np.asarray(sets)).sum().to_numpy()
+    totals = totals * (np.abs(totals).max(0, initial=0) > noise)
     if studentised:
         # Flips leave the sum of squares alone, so this ranks them exactly as t does.
         norms = np.sqrt(np.square(totals).sum(0))

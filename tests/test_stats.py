@@ -30,6 +30,17 @@ def test_only_the_maximum_of_t_finds_a_small_steady_effect():
     assert by_t[0] < 0.01 < 0.5 < min(by_mean[0], by_t[1])
 
 
+def test_rounding_errors_are_never_significant_and_move_no_other_p():
+    effects, sets = correlated_directions(np.random.default_rng(0))
+    effects[:, :4] = 0
+    rounded = effects.copy()
+    rounded[:, :4] = np.random.default_rng(1).normal(2e-6, 1e-6, (len(sets), 4))
+    rounded[np.flatnonzero(sets == sets[0])[:2], 1] += [0.5, -0.5]  # a pair's two directions can cancel
+    assert stats.familywise_p(rounded, sets, 0, studentised=True)[0] < 0.01, "a steady error looks like an effect"
+    exact, floored = (stats.familywise_p(each, sets, 0, studentised=True, noise=1e-4) for each in (effects, rounded))
+    assert floored.tolist() == exact.tolist()
+
+
 def test_sign_flips_agree_with_scipys_exact_test():
     values = np.random.default_rng(1).normal(0.4, 1, 10)
     exact = scipy.stats.permutation_test((values,), np.mean, permutation_type="samples", alternative="greater")

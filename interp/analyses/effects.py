@@ -20,6 +20,7 @@ from interp.tasks.prompts import POOLED, Positions, parse_positions, resolve_pos
 from interp.tasks.sampler import STAGES
 
 CUSTOM = "custom"
+NOISE = 1e-4  # logits: about what float32 rounding can do to a margin
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Effects:
         for rule, mask in by_rule(described.rule):
             table = pd.concat([units, estimates(effects[mask], self.swings[mask], self.sets[mask])], axis=1)
             for suffix, studentised in (("", False), ("_t", True)):
-                p = stats.familywise_p(effects[mask], self.sets[mask], self._subject.options.seed, studentised)
+                p = stats.familywise_p(effects[mask], self.sets[mask], self._subject.options.seed, studentised, NOISE)
                 table[f"p_fwer{suffix}"], table[f"significant{suffix}"] = p, p <= stats.ALPHA
             by_rules.append(table.assign(rule=rule)[["rule", *table]])
         rules = pd.concat(by_rules, ignore_index=True)
