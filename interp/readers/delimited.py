@@ -23,11 +23,11 @@ def delimited_rows(text: str, path: Path, required: Sequence[str]) -> Iterator[R
     require_size(path, columns=len(header))
     if len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]):
         warn(f"{path} has a space after each {delimiter!r} of its header. In its values, such spaces count as text.")
-    widest = 0
+    first_width, last_may_be_empty = 0, column_name(header[-1]) not in required
     for line, cells in rows:
-        widest = widest or max(len(header), len(cells))
+        first_width = first_width or max(len(header), len(cells))
         # An empty value too many is a stray delimiter, unless it may be an empty last column that was pushed along.
-        pushed = len(cells) > widest and any(cells) and column_name(header[-1]) not in required
+        pushed = last_may_be_empty and len(cells) > first_width and any(cells)
         if pushed or any(cell.strip() for cell in cells[len(header) :]):
             raise InterpError(
                 f"{path}, line {line}: {len(cells)} values under {len(header)} columns. "
