@@ -56,7 +56,8 @@ def shrunk(text):
 @pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch, request, command):
-    if "gpt2" in str(examples(page)):
+    blocks = examples(page)
+    if "gpt2" in str(blocks):
         request.getfixturevalue("gpt2")
     monkeypatch.setenv("INTERP_CACHE", str(tmp_path))
     for folder in ("results", "analyses", "docs"):
@@ -65,9 +66,10 @@ def test_the_examples_run(page, tmp_path, monkeypatch, request, command):
         file.write_text(shrunk(file.read_text()))
     for name in ("corpus.txt", "analyses/corpus.txt", "jargon.txt"):
         shutil.copy(ROOT / "docs" / "methods.md", tmp_path / name)
-    interp.mediate("dat-tiny", stage="retrieval", pairs=12, out="runs/default")
+    if "runs/default" in str(blocks):
+        interp.mediate("dat-tiny", stage="retrieval", pairs=12, out="runs/default")
     names = {}
-    for kind, code in examples(page):
+    for kind, code in blocks:
         if kind == "python":
             exec(compile(code, str(page), "exec"), names)
         elif kind == "toml":
