@@ -28,9 +28,9 @@ def of_other_forms():
     Image.fromarray((255 * pixels[0]).astype("uint8").transpose(1, 2, 0)).resize((216, 216), 0).save(
         IMAGES / "same.png"
     )
-    if not Path("runs/sorter/run.json").exists():
-        interp.train("dat-sort", out="runs/sorter")
-    sorting = interp.load("runs/sorter").run_with_cache([[1, 5, 9, 13, 17, 21, 25, 29]], [[8]])[1]
+    if not Path("runs/dat-sort/run.json").exists():
+        interp.train("dat-sort", out="runs/dat-sort")
+    sorting = interp.load("runs/dat-sort").run_with_cache([[1, 5, 9, 13, 17, 21, 25, 29]], [[8]])[1]
     seeing = interp.load("dat-vision-tiny").run_with_cache(pixels)[1]
     return {"image-map": interp.image_map(seeing, 0, (1, 2)), "sorting": interp.relation_map(sorting, 0)}
 
