@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 # Bytecode is cached on first import, not at install. Without that cache, every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install study test test-install bench
+.PHONY: install study test test-all test-install docs serve-docs bench
 
 install: .venv/.installed
 
@@ -16,10 +17,19 @@ test: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m 'not slow'
+
+test-all: test test-install docs
+	$(PYTEST) -m slow
 
 test-install:
 	PYTHON=$(PYTHON) tests/install.sh
+
+docs: .venv/.installed-dev
+	$(BIN)/mkdocs build --strict
+
+serve-docs: .venv/.installed-dev
+	$(BIN)/mkdocs serve
 
 bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks

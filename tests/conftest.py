@@ -9,6 +9,21 @@ import interp.cli
 from interp.errors import UnavailableError
 
 GPT2 = "openai-community/gpt2"
+SLOW_FIXTURES = {"gpt2", "cluster", "sorter"}  # a large download, several processes, and a model to train
+SLOW_FILES = {"test_notebooks.py", "test_jupyterlab.py"}
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects by mark
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.name in SLOW_FILES or SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
+def slow_except(cases, *quick):
+    """Parameters for a costly test, of which `make test` runs only the quick ones."""
+    assert set(quick) <= set(cases)
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 import split_model
 import torch
+from conftest import slow_except
 from hook_loop import TOKENIZER, text_of
 from torch.testing import assert_close
 
@@ -72,7 +73,7 @@ def one_edge_of_each_kind(model, rng):
     )
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", slow_except(KINDS, "plain", "gpt2"))
 def test_edges_and_faithfulness_equal_a_model_in_which_each_receiver_sums_its_own_input(kind):
     model, rng = hooked(kind), hook_loop.generator(kind)
     whole, empty = (plain_margins(model, lambda *_, everything=everything: everything) for everything in (False, True))

@@ -11,6 +11,7 @@ from interp.workflows import claims
 from interp.workflows.verdicts import Finding, Threshold, judge
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", simulated.CASES, ids=lambda case: f"{case[0]}: {case[2]}")
 def test_a_claim_is_seldom_supported_when_false_and_mostly_when_true(case):
     """The docs' rates come from 200 studies each. These fewer catch a rule that has stopped working."""

@@ -113,6 +113,7 @@ def test_workers_refuse_to_stand_in_for_a_model_that_was_changed_here(cluster):
         interp.evaluate(model, scheduler=address)
 
 
+@pytest.mark.slow
 def test_a_local_cluster_gives_the_same_tables():
     options = {"stage": "induction", "pairs": 70, "method": "screen", "device": "cpu"}
     assert_same_tables(
@@ -173,6 +174,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_workers_keep_to_their_share_of_the_cores_when_the_script_imports_torch(tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     assert subprocess.run([sys.executable, script], capture_output=True, text=True, check=True).stdout == "2\n"

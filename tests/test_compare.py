@@ -36,6 +36,7 @@ def write(folder, text):
     return folder / "compare.toml"
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("brief_final_test")
 def test_the_whole_path_runs_for_a_few_steps(command, tmp_path):
     text = (ROOT / "analyses" / "matched.toml").read_text().replace("[500, 1000, 1500, 2000, 3000]", "[2]")
@@ -54,7 +55,8 @@ def test_the_whole_path_runs_for_a_few_steps(command, tmp_path):
     assert set(search.seed).isdisjoint(table.seed)
     assert set(result.tables["comparison_verdicts"].claim) == set(range(1, 8))
     assert set(result.tables["comparison_mechanisms"].step) == {2, 3}
-    assert set(result.tables["comparison_predictions"].outcome) == {"inconclusive"}
+    predicted = [each.measure for each in Design.read(tmp_path / "compare.toml").predictions]
+    assert result.tables["comparison_predictions"].query("seeds == 1").measure.tolist() == predicted
     assert list(result.figures) == ["measures", "learning-curves", "onsets"]
     for figure in result.figures.values():
         oracles.assert_legible(figure, "double")
@@ -63,6 +65,7 @@ def test_the_whole_path_runs_for_a_few_steps(command, tmp_path):
     assert "<th>inconclusive<th>not testable<th>pooled estimate" in (tmp_path / "run/report.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_architectures_see_the_same_batches_and_workers_change_nothing(tmp_path, monkeypatch):
     seen, forward = {}, interp.HookedModel.forward
 
@@ -92,6 +95,7 @@ def test_a_dats_ablations_are_matched_too(tmp_path):
     assert entries[0].flops_per_token == pytest.approx(expected / (8 * 12 + 4 * 18))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("brief_final_test")
 def test_mixtures_of_text_and_rules_report_perplexity(tmp_path, monkeypatch):
     monkeypatch.setenv("INTERP_CACHE", str(tmp_path))
@@ -113,6 +117,7 @@ def test_games_are_drawn_against_the_size_of_the_training_set(tmp_path):
     assert list(panel.series[1].y) == result.table.query("architecture == 'dat'").accuracy.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("brief_final_test")
 def test_a_diverged_seed_is_reported_and_the_others_are_kept(tmp_path, monkeypatch):
     step = loop._step
@@ -177,6 +182,34 @@ def test_predictions_are_scored_on_seeds_in_pairs(tmp_path):
     outcomes = ["met", "contradicted", "too small", "inconclusive", "not measured"]
     assert tables["comparison_predictions"].outcome.tolist() == outcomes
     assert tables["comparison_differences"].query("measure == 'accuracy'").difference.item() == pytest.approx(0.01)
+
+
+def test_a_planted_difference_decides_predictions_once_there_are_seeds_enough(tmp_path, monkeypatch):
+    step = loop._step
+
+    def erase_the_dat(model, *others):
+        loss = step(model, *others)
+        if model.cfg.relational.n_heads:
+            for weight in model.parameters():
+                weight.data.zero_()
+        return loss
+
+    monkeypatch.setattr(loop, "_step", erase_the_dat)
+    monkeypatch.setattr("interp.training.sorting._TEST_SEQUENCES", 100)
+    rows = [
+        f"{{architecture='dat', than='transformer', measure='accuracy', is='{way}'}}" for way in ("lower", "higher")
+    ]
+    data = "data = {sort = 3, items = 8, sequences = 16}\noptimiser = {learning_rate = 1e-2, warmup_steps = 1}\n"
+    file = write(tmp_path, f"{SMALL}{data}predictions = [{', '.join(rows)}]")
+
+    def outcomes(seeds):
+        result = interp.compare(file, seeds=seeds, steps=10, out=tmp_path / "run", overwrite=True, device="cpu")
+        assert (result.table.accuracy > 0).tolist() == [True, False] * seeds
+        return result.tables["comparison_predictions"].outcome.tolist()
+
+    # When n seeds agree, p is 2 / 2**n, and Holm's correction doubles it: 0.0625 for six, and 0.031 for seven.
+    assert outcomes(6) == ["inconclusive", "inconclusive"]
+    assert outcomes(7) == ["met", "contradicted"]
 
 
 def test_a_prediction_is_met_only_if_the_seeds_show_that_its_bound_holds():

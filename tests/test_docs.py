@@ -52,6 +52,7 @@ def shrunk(text):
     return text
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("brief_final_test")
 @pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)

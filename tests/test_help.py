@@ -27,6 +27,7 @@ def test_every_argument_and_table_is_explained(name):
         assert f"`{table}`" in function.__doc__
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("brief_final_test")
 @pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 @pytest.mark.parametrize("name", [*EXPLAINED, "edits"])

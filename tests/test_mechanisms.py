@@ -7,6 +7,7 @@ import oracles
 import pytest
 import scipy.stats
 import torch
+from conftest import slow_except
 from sklearn.metrics import roc_auc_score
 from torch.testing import assert_close
 
@@ -45,7 +46,7 @@ def copy_from(cache, name, positions, unit):
     return name, write
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", slow_except(KINDS, "plain", "llama"))
 @pytest.mark.parametrize("positions", [[-1], [1, 4], list(range(8))])
 @pytest.mark.parametrize("to", ["q", "k", "v", "logits"])
 @torch.no_grad()
@@ -191,6 +192,7 @@ def test_prefix_matching_scores_a_planted_induction_pattern(dat, bos):
     assert scores[1, 3] == 1 > 0.5 > scores.drop((1, 3)).max()
 
 
+@pytest.mark.slow
 def test_a_study_file_names_further_analyses(tmp_path):
     (tmp_path / "study.toml").write_text("""
         models = ["dat-tiny-early", "transformer-tiny-early"]

@@ -73,6 +73,7 @@ def test_real_gpt2_matches_transformers(gpt2):
         assert_close(gpt2(tokens), expected, atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-160m"])
 @torch.no_grad()
 def test_real_rotary_models_match_transformers_and_run_the_analyses(name):

@@ -61,6 +61,7 @@ def stop_once_saved(arguments, folder, pattern, how):
         return process.communicate()[1]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
 @pytest.mark.parametrize("how", ["SIGKILL", "SIGINT", "full disk"])
 def test_a_study_ends_with_the_tables_of_an_unbroken_one(how, tmp_path, monkeypatch, computed):
@@ -93,6 +94,7 @@ def test_a_study_ends_with_the_tables_of_an_unbroken_one(how, tmp_path, monkeypa
     oracles.assert_same_to_rounding(interp.open_run(folder).tables, interp.open_run(tmp_path / "whole").tables, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
 def test_training_that_was_killed_ends_with_the_same_weights(tmp_path, monkeypatch):
     (file := tmp_path / "recipe.toml").write_text(RECIPE)

@@ -96,6 +96,7 @@ def test_claim_2_finds_the_induction_stage_at_the_query(saved):
     assert evidence.estimate["DAT"] > 0.6
 
 
+@pytest.mark.slow
 def test_a_pair_is_declared_on_the_command_line_and_refused_only_for_a_real_obstacle(command, tmp_path):
     """A DAT trained on text and a baseline with no record of training have both never seen the task."""
     for name, source, record in (("dat", "dat-tiny", {"task": "text"}), ("hub", "transformer-tiny", {})):
@@ -123,6 +124,7 @@ def test_a_pair_is_declared_on_the_command_line_and_refused_only_for_a_real_obst
     assert "a comma between them" in command(*flags, "--comparable", "dat")[0]
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_bytes_in_another_process(saved, tmp_path):
     flags = [f"--{name}={value}" for name, value in SMALL.items()]
     models = ["--model=dat-tiny", "--model=transformer-tiny", "--model=dat-tiny-early"]
@@ -150,6 +152,7 @@ def test_a_model_that_cannot_do_the_task_still_gets_a_report(dat, tmp_path):
     assert "Too few usable pairs" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_study_file_declares_pairs_and_a_robustness_grid(tmp_path):
     name = "<b>$mine$"
     shutil.copytree(BUNDLED / "dat-tiny-early", tmp_path / name)

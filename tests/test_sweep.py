@@ -12,6 +12,7 @@ import pytest
 import scipy.stats
 import test_attention_kinds
 import torch
+from conftest import slow_except
 from hook_loop import TOKENIZER, text_of
 from torch.testing import assert_close
 
@@ -57,7 +58,7 @@ def values(result):
     return torch.tensor(rows.value.to_numpy()).view(rows.variant.nunique(), -1).float()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", slow_except(KINDS, "plain", "relative symbols", "gpt2", "llama"))
 def test_random_variants_equal_a_plain_hook_loop(kind):
     model, rng = hooked(kind), hook_loop.generator(kind)
     sites = hook_loop.sites_of(model, [[1, 2, 3]])

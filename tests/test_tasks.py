@@ -181,7 +181,7 @@ def sentencepiece(merged):
     return PreTrainedTokenizerFast(tokenizer_object=backend)
 
 
-@pytest.mark.parametrize("kind", ["merged", "apart", "gpt2"])
+@pytest.mark.parametrize("kind", ["merged", "apart", pytest.param("gpt2", marks=pytest.mark.slow)])
 def test_equal_items_have_equal_ids_when_a_tokenizer_marks_the_start_of_a_text(kind, request):
     if kind == "gpt2":
         backend = Tokenizer.from_str(request.getfixturevalue("gpt2").tokenizer.backend_tokenizer.to_str())

@@ -24,5 +24,4 @@ jobs:
         with:
           path: ~/.cache/huggingface
           key: models
-      - run: make test
-      - run: make test-install
+      - run: make --jobs 2 test test-all # with the install check and the manual; make runs each target once
