@@ -1,4 +1,4 @@
-"""The docs' examples run and their links lead somewhere."""
+"""The docs' examples run, their links lead somewhere, and their reference is complete."""
 
 import re
 import shutil
@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 import interp
+from interp import edits
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("models/*.md")])
-RUNS_TOML = {"commands.md": "study", "sweeps.md": "sweep", "training.md": "train", "comparisons.md": "compare"}
+PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("models/*.md")])
+RUNS_TOML = {"methods.md": "study", "sweeps.md": "sweep", "training.md": "train", "comparisons.md": "compare"}
 SHORTENED = {
     "train": "--steps 2",
     "compare": "--seeds 1 --steps 2",
@@ -88,3 +89,9 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall("^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], target
+
+
+def test_the_reference_has_every_public_name():
+    pages = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/api/*.md"))
+    public = {f"interp.{name}" for name in interp.__all__} | {f"interp.edits.{name}" for name in edits.__all__}
+    assert set(re.findall(r"^::: (\S+)", pages, re.MULTILINE)) == public

@@ -1,0 +1,76 @@
+site_name: interp
+site_description: Mechanistic interpretability for Dual Attention Transformers, GPT-2 and their relatives
+use_directory_urls: false # so that the pages also open straight from disk
+hooks: [docs/site_hooks.py]
+watch: [README.md, models, interp]
+exclude_docs: |
+  *.py
+  __pycache__/
+not_in_nav: /models/ # the cards, which models/README.md lists
+
+theme:
+  name: material
+  font: false # web fonts would need a network
+  features: [content.code.copy, navigation.footer, navigation.sections]
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pycon # the docstrings' >>> examples
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_options: { returns_multiple_items: false, returns_named_value: false }
+            docstring_section_style: list
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+
+nav:
+  - Home: index.md
+  - concepts.md
+  - Look inside a model:
+      - loading.md
+      - models.md
+      - explorer.md
+      - Bundled and published models: models/README.md
+      - vision.md
+  - Script an experiment:
+      - sweeps.md
+      - data.md
+      - mechanisms.md
+      - circuits.md
+  - Make a figure:
+      - figures.md
+  - The study:
+      - Methods: methods.md
+      - results.md
+  - Train models:
+      - training.md
+      - comparisons.md
+  - Reference:
+      - commands.md
+      - API:
+          - api/index.md
+          - api/models.md
+          - api/sweeps.md
+          - api/analyses.md
+          - api/results.md
+          - api/tasks.md
+          - api/training.md
+          - api/errors.md
+      - performance.md
+      - development.md
