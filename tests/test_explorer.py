@@ -1,35 +1,35 @@
 """The explorer, clicked through in headless Chromium."""
 
 import json
-import os
 import re
-import shutil
 
+import chromium
 import oracles
 import package_forms
+import pandas as pd
 import pytest
 import torch
-from playwright.sync_api import expect, sync_playwright
+from chromium import number
+from playwright.sync_api import expect
 
 import interp
 from interp import InterpError
+from interp.edits import At, Zero
+from interp.views.removals import BYTES_PER_REMOVAL
 
 TEXT = "la^li^la\nbo^bu^"
 
 
 @pytest.fixture(scope="module")
 def browser():
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if program is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+    with chromium.launched() as browser:
+        yield browser
 
 
 @pytest.fixture
 def page(browser):
     """Fails the test on any console error, and on any request but for the page itself."""
-    page, problems = browser.new_page(viewport={"width": 1500, "height": 1000}, offline=True), []
+    page, problems = browser.new_page(viewport=chromium.LAPTOP, offline=True), []
     page.on("console", lambda message: message.type == "error" and problems.append(message.text))
     page.on("pageerror", lambda error: problems.append(error))
     page.on("request", lambda request: request.is_navigation_request() or problems.append(request.url))
@@ -44,11 +44,200 @@ def value_at(page, section, query, key):
     canvas.hover(position={"x": (key + 0.5) * cell, "y": (query + 0.5) * cell})
     readout = page.inner_text("#readout")
     assert readout.startswith(f"query {query} ")
-    return float(readout.rsplit(": ", 1)[1].replace("−", "-").replace("masked", "nan"))
+    return number(readout.rsplit(": ", 1)[1])
 
 
 def near(value):
     return pytest.approx(float(value), rel=1e-2, abs=1e-5)
+
+
+def values_in_titles(page, selector):
+    titles = page.locator(selector).evaluate_all("buttons => buttons.map(button => button.title)")
+    return [number(title.split(": ")[1]) for title in titles]
+
+
+def overview(explorer):
+    return json.loads(re.search('id="overview">(.*?)</script>', explorer.html)[1])
+
+
+@torch.no_grad()
+def removed_by_loop(model, given):
+    """The output's logits: intact, and then without each head and each relation, one whole forward pass each."""
+
+    def last(hooks):
+        return model.run_with_hooks(given, fwd_hooks=hooks).flatten(0, -2)[-1]
+
+    def without(site, axis, count):
+        def zeroing(index):
+            return lambda x, hook: x.index_fill(axis, torch.tensor(index), 0)
+
+        units = [(layer, index) for layer in range(model.cfg.n_layers) for index in range(count)]
+        return {f"{layer}.{index}": last([(f"blocks.{layer}.attn.{site}", zeroing(index))]) for layer, index in units}
+
+    return last([]), without("hook_z", 2, model.cfg.n_heads), without("hook_relations", 3, model.cfg.n_relations)
+
+
+def assert_removals_are_a_loops(model, given, explorer, answers=None):
+    intact, heads, relations = removed_by_loop(model, given)
+    answers = answers or intact.topk(2).indices.tolist()
+    found = overview(explorer)["outcomes"]
+    assert (set(found["heads"]), set(found["relations"])) == (set(heads), set(relations))
+    pairs = [(found["intact"], intact), *((found["heads"][name], each) for name, each in heads.items())]
+    for outcome, logits in [*pairs, *((found["relations"][name], each) for name, each in relations.items())]:
+        margin, before = (float(each[answers[0]] - each[answers[1]]) for each in (logits, intact))
+        assert [outcome["margin"], outcome["effect"]] == pytest.approx([margin, margin - before], abs=2e-4)
+        ids = [*answers, *logits.topk(min(5, len(logits))).indices.tolist()]
+        labels, probabilities = zip(*outcome["answers"], *outcome["top"], strict=True)
+        assert list(labels) == [model.answer_label(each).replace("\n", "↵") for each in ids]
+        assert probabilities == pytest.approx(logits.softmax(0)[ids].tolist(), rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    "name", ["plain", "softmax relations", "rca", "disrca, relative", "post-norm", "gpt2", "gemma2"]
+)
+def test_removals_are_those_of_a_hook_loop(dat, name):
+    model = interp.load(oracles.build(name, vocab_size=67), tokenizer=dat.tokenizer, device="cpu")
+    assert_removals_are_a_loops(model, TEXT, interp.explore(model, TEXT))
+
+
+@pytest.mark.parametrize("option", ["plain", "mean"])
+def test_removals_from_an_image_are_those_of_a_hook_loop(option):
+    model, (pixels,) = (
+        interp.load(package_forms.build("vision", True, option), device="cpu"),
+        package_forms.inputs("vision"),
+    )
+    explorer = interp.explore(model, image=pixels[0], correct=1, wrong=3)
+    assert_removals_are_a_loops(model, pixels[:1], explorer, [1, 3])
+
+
+def test_removals_keep_the_users_hooks_and_equal_a_sweeps(dat):
+    answers = [dat.to_single_token("bo"), dat.to_single_token("bu")]
+    with dat.hooks(fwd_hooks=[("blocks.1.hook_mlp_out", lambda x, hook: x / 2)]):
+        assert_removals_are_a_loops(dat, TEXT, interp.explore(dat, TEXT, correct="bo", wrong="bu"), answers)
+    found = overview(interp.explore(dat, TEXT, correct="bo", wrong="bu"))["outcomes"]
+    data = pd.DataFrame({"prompt": [TEXT], "correct": "bo", "wrong": "bu"})
+    swept = interp.sweep(dat, [Zero("0.4"), Zero(At("relations", 0, 2))], data=data).tables["sweep_prompts"].effect
+    assert [0, found["heads"]["0.4"]["effect"], found["relations"]["0.2"]["effect"]] == pytest.approx(swept, abs=2e-4)
+
+
+def test_the_page_shows_each_removal_and_opens_on_the_head_that_does_most(page, dat, tmp_path):
+    # With the answers swapped, the largest effect is that of a head which opposes the answer.
+    page.goto(interp.explore(dat, TEXT, correct="bu", wrong="bo").save(tmp_path / "page.html").as_uri())
+    intact, heads, relations = removed_by_loop(dat, TEXT)
+    bu, bo = dat.to_single_token("bu"), dat.to_single_token("bo")
+
+    def effect(logits):
+        return float(logits[bu] - logits[bo] - intact[bu] + intact[bo])
+
+    def assert_shows(table, logits):
+        top = logits.softmax(0).topk(5)
+        cells = page.locator(f"{table} .top td").all_inner_texts()
+        assert cells[::2] == [dat.answer_label(each).replace("\n", "↵") for each in top.indices.tolist()]
+        assert list(map(number, cells[1::2])) == pytest.approx(top.values.tolist(), abs=6e-4)
+        assert {"bu", "bo"} <= set(page.locator(f"{table} .token").all_inner_texts())
+        assert number(page.inner_text(f"{table} .margin td")) == pytest.approx(float(logits[bu] - logits[bo]), abs=1e-3)
+
+    assert values_in_titles(page, "#grid button") == [
+        pytest.approx(effect(each), 1e-2, 1e-4) for each in heads.values()
+    ]
+    strongest = min(heads, key=lambda name: effect(heads[name]))
+    assert strongest != max(heads, key=lambda name: abs(effect(heads[name])))
+    expect(page.locator("#grid [aria-pressed=true]")).to_have_attribute("data-head", strongest)
+    listed = page.locator("#relation-effects span").all_inner_texts()
+    assert list(map(number, listed)) == pytest.approx(sorted(map(effect, relations.values())), abs=1e-3)
+
+    page.click("[data-head='2.4']")
+    assert_shows("#intact", intact)
+    assert_shows("#without-head", heads["2.4"])
+    page.get_by_text("layer 0, relation 2").click()
+    assert_shows("#without-relation", relations["0.2"])
+    expect(page.locator("#relations h2")).to_have_text("Relation 2 of layer 0")
+    expect(page.locator("#pattern h2")).to_contain_text("relational head 0.")
+
+
+def test_effects_and_layers_limit_what_is_removed(page, dat, tmp_path):
+    def removed(**options):
+        found = overview(interp.explore(dat, TEXT, **options))["outcomes"]
+        return len(found["heads"]), sorted(found["relations"])
+
+    assert removed(layers=1) == (24, ["1.0", "1.1", "1.2", "1.3"])
+    assert removed(effects="heads") == (24, [])
+    page.goto(interp.explore(dat, TEXT, effects="none").save(tmp_path / "page.html").as_uri())
+    expect(page.locator("#colour option")).to_have_text(["Colour by contribution"])
+    expect(page.locator("#outcomes caption")).to_have_text(["With nothing removed"])
+    assert values_in_titles(page, "#grid [aria-pressed=true]") == [max(values_in_titles(page, "#grid button"))]
+    with_all, with_none = (len(interp.explore(dat, TEXT, effects=each).html) for each in ("all", "none"))
+    assert 0 < with_all - with_none < (24 + 12) * BYTES_PER_REMOVAL
+
+
+def test_equal_answers_are_refused(dat, command):
+    assert (
+        "are both 'bo'"
+        in command("explore", "--model", "dat-tiny", "--text", TEXT, "--correct", "bo", "--wrong", "bo")[0]
+    )
+    with pytest.raises(InterpError, match="are both 'yes'"):  # a class, by its name and by its number
+        interp.explore("dat-vision-tiny", image=interp.game_pairs("same")[1], correct="yes", wrong=1)
+
+
+def test_sixty_tokens_are_tinted_and_fit_a_laptops_screen(page, gpt2, tmp_path):
+    text = " international researchers understood everything," * 12
+    page.set_viewport_size({"width": 1366, "height": 620})  # what a browser's bars leave of the screen
+    page.goto(interp.explore(gpt2, text, layers=5, effects="none").save(tmp_path / "page.html").as_uri() + "#head=5.5")
+    tokens = page.locator("#text .token")
+    expect(tokens).to_have_count(60)
+    for part in (*tokens.all(), page.locator("#grid"), page.locator("#outcomes")):
+        expect(part).to_be_in_viewport(ratio=1)
+    assert tokens.evaluate_all("all => all.every(each => parseFloat(getComputedStyle(each).fontSize) >= 14)")
+
+    pattern = gpt2.run_with_cache(text, names_filter="blocks.5.attn.hook_pattern")[1]["pattern", 5][0, 5]
+    for query in (59, 12):
+        assert values_in_titles(page, "#text .token")[: query + 1] == list(map(near, pattern[query, : query + 1]))
+        colours = tokens.evaluate_all("all => all.map(each => getComputedStyle(each).backgroundColor)")
+        lightness = torch.tensor([sum(map(int, re.findall(r"\d+", colour))) for colour in colours])
+        assert lightness.argmin() == pattern[query].argmax()
+        tokens.nth(12).click()
+
+
+def test_a_hovered_cell_lights_its_query_and_its_key(page, dat, tmp_path):
+    page.goto(interp.explore(dat, TEXT).save(tmp_path / "page.html").as_uri())
+    value_at(page, "pattern", 6, 2)
+    for query, key in (("#text", "#text"), ("#pattern .rows", "#pattern .columns")):
+        expect(page.locator(f"{query} .lit")).to_have_text("bo")
+        expect(page.locator(f"{key} .lit-key")).to_have_text("li")
+    expect(page.locator("#text .lit-key")).not_to_have_css("box-shadow", "none")
+    column, label = page.locator("#pattern .light-key"), page.locator("#pattern .lit-key")
+    assert column.bounding_box()["x"] == pytest.approx(label.bounding_box()["x"], abs=1)
+    page.hover("h1")
+    expect(page.locator(".lit, .lit-key")).to_have_count(0)
+
+
+def test_a_relations_title_says_what_was_done_to_it(page, dat, tmp_path):
+    page.goto(interp.explore(dat, TEXT).save(tmp_path / "page.html").as_uri() + "#head=1.6&relation=2")
+    title = page.locator("#relations h2")
+    page.select_option("#transform", "softmax")
+    page.check("#weighted")
+    expect(title).to_have_text("Softmax of relation 2 of layer 1, weighted by the attention of head 1.6")
+    page.click("[data-head='1.0']")  # a sensory head weights no relation
+    page.uncheck("#masked")
+    expect(title).to_have_text("Softmax of relation 2 of layer 1, unmasked")
+
+
+def test_keyboard_focus_survives_each_change(page, dat, tmp_path):
+    page.goto(interp.explore(dat, TEXT).save(tmp_path / "page.html").as_uri() + "#head=1.6&relation=2")
+    steps = [
+        ("[data-head='1.5']", "Enter", "[data-head='1.5']", "head=1.5"),
+        ("[data-head='1.5']", "ArrowDown", "[data-head='2.5']", "head=2.5"),
+        ("[data-relation='1']", "ArrowRight", "[data-relation='2']", "relation=2"),
+        ("#text [data-position='6']", "ArrowLeft", "#text [data-position='5']", "query=5"),
+        ("[id='remove-0.3']", "Space", "[id='remove-0.3']", "relation=3"),
+        ("#transform", "ArrowDown", "#transform", "transform=sign"),
+        ("#weighted", "Space", "#weighted", "weighted=true"),
+        ("#colour", "ArrowDown", "#colour", "colour=contribution"),
+    ]
+    for start, key, end, change in steps:
+        page.press(start, key)
+        expect(page).to_have_url(re.compile(change))
+        expect(page.locator(end)).to_be_focused()
 
 
 def test_a_click_leads_to_the_heads_own_numbers_and_the_address_keeps_the_view(page, dat, tmp_path):
@@ -82,7 +271,7 @@ def test_a_click_leads_to_the_heads_own_numbers_and_the_address_keeps_the_view(p
     shown = page.locator("#contribution tr").last.locator("td").all_inner_texts()
     assert shown[:3] == ["^", "bo", "bu"]
     expected = routed[["contribution", "contribution_relation", "contribution_symbol"]].to_numpy()[0]
-    assert [float(text.replace("−", "-")) for text in shown[3:]] == pytest.approx(expected, abs=3e-3)
+    assert list(map(number, shown[3:])) == pytest.approx(expected, abs=3e-3)
 
     page.click("[data-head='0.1']")
     page.go_back()
@@ -104,10 +293,7 @@ def test_a_run_colours_the_grid(page, dat, tmp_path):
     page.goto(interp.explore(dat, TEXT, run=tmp_path / "run").save(tmp_path / "page.html").as_uri())
     page.select_option("#colour", "retrieval")
     rows = table.query("model == 'dat-tiny' and stage == 'retrieval'")
-    titles = page.locator("#grid button").evaluate_all("buttons => buttons.map(button => button.title)")
-    assert [float(title.split(": ")[1].replace("−", "-")) for title in titles] == [
-        near(effect) for effect in rows.effect
-    ]
+    assert values_in_titles(page, "#grid button") == [near(effect) for effect in rows.effect]
     assert [bool(text) for text in page.locator("#grid button").all_inner_texts()] == list(rows.significant)
     with pytest.raises(InterpError, match="no results for the weights of dat-tiny-early"):
         interp.explore("dat-tiny-early", TEXT, run=tmp_path / "run")
@@ -115,14 +301,14 @@ def test_a_run_colours_the_grid(page, dat, tmp_path):
 
 def test_markup_in_the_text_stays_text_in_a_file_and_inline(page, gpt2, tmp_path):
     text = '</script><img src=x onerror=alert(1)><!--"&amp;'
-    explorer = interp.explore(gpt2, text, layers="0,10-11")
+    explorer = interp.explore(gpt2, text, layers="0,10-11", effects="none")
     page.goto(explorer.save(tmp_path / "page.html").as_uri())
     assert "".join(page.locator("#text .token").all_inner_texts()) == text.replace(" ", "␣")
     assert page.locator("#grid button:enabled").count() == 36
     page.set_content(explorer._repr_html_())
     frame = page.frame_locator("iframe")
     frame.locator("[data-head='10.7']").click()
-    expect(frame.locator("#pattern h2")).to_have_text("Attention of sensory head 10.7")
+    expect(frame.locator("#pattern h2")).to_have_text("Attention of head 10.7")
 
 
 @pytest.mark.parametrize("name", ["relative symbols", "rca", "disrca", "no sensory heads", "post-norm"])
@@ -141,13 +327,13 @@ def test_the_343m_shape_fits_at_64_tokens_and_a_longer_text_says_how_to_choose_l
         "plain", vocab_size=67, n_layers=24, n_heads_sa=8, n_heads_ra=8, ra_kwargs={"n_relations": 64}, **narrow
     )
     model = interp.load(module, tokenizer=dat.tokenizer)
-    file = interp.explore(model, "la^" * 32).save(tmp_path / "page.html")
-    assert file.stat().st_size < 30e6
+    file = interp.explore(model, "la^" * 32, effects="none").save(tmp_path / "page.html")
+    assert file.stat().st_size + 24 * (16 + 64) * BYTES_PER_REMOVAL < 30e6
     page.goto(file.as_uri() + "#head=23.15&relation=63")
     expect(page.locator("#relations h2")).to_have_text("Relation 63 of layer 23")
     with pytest.raises(InterpError, match=r"128 tokens.*30 MB.*--layers 0-7"):
         interp.explore(model, "la^" * 64)
-    assert len(interp.explore(model, "la^" * 64, layers="0-7").html) < 30e6
+    assert len(interp.explore(model, "la^" * 64, layers="0-7", effects="none").html) < 30e6
 
 
 @pytest.mark.filterwarnings("ignore::interp.InterpWarning")
@@ -166,18 +352,21 @@ def test_a_click_chooses_the_source_patch(page, tmp_path):
     expected = cache["pattern", 0][0, 1, 6, 8], cache["blocks.0.attn.hook_relations"][0, 6, 8, 0]
     for figure, value in enumerate(expected):
         title = page.locator("#image figure").nth(figure).locator("[data-patch='8']").get_attribute("title")
-        assert float(title.rsplit(": ")[1].replace("−", "-")) == near(value)
+        assert number(title.rsplit(": ")[1]) == near(value)
     assert value_at(page, "pattern", 1, 9) == near(cache["pattern", 0][0, 1, 1, 9])
     page.reload()
     expect(page.locator("#image h2")).to_contain_text("1,2")
+    page.select_option("#transform", "sign")
+    expect(page.locator("#image figcaption").nth(1)).to_have_text("sign of relation 0")
+    page.press("#attention-patch-6", "ArrowUp")
+    expect(page.locator("#attention-patch-3")).to_be_focused()
 
 
 @pytest.mark.parametrize("option", ["plain", "mean"])
 def test_a_last_heads_contribution_to_an_image_is_what_removing_it_takes_away(option):
     module, (pixels,) = package_forms.build("vision", True, option), package_forms.inputs("vision")
     model = interp.load(module, device="cpu")
-    html = interp.explore(model, image=pixels[0], correct="1", wrong="3").html
-    shown = json.loads(re.search('id="overview">(.*?)</script>', html)[1])["colourings"][0]["values"][-1]
+    shown = overview(interp.explore(model, image=pixels[0], correct="1", wrong="3"))["colourings"][0]["values"][-1]
     mlp = model.run_with_cache(pixels[:1])[1]["mlp_out", 1]
     with model.hooks(fwd_hooks=[("blocks.1.hook_mlp_out", lambda x, hook: mlp)]):
         change = model(pixels[:1]) - oracles.edited_logits(model, pixels[:1], [(1, 3)], slice(None), lambda z, *_: 0)

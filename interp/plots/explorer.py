@@ -21,6 +21,7 @@ from interp.plots.pages import templates
 from interp.plots.panels import ColourScale
 
 BYTES_PER_VALUE = 2 * 4 / 3  # half precision, in base 64
+_SCRIPTS = ("explorer_data.js", "explorer_parts.js", "explorer_removals.js", "explorer_looks.js", "explorer.js")
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,14 +45,15 @@ class Explorer:
 
 def render_explorer(overview: Mapping[str, Any], layers: Mapping[int, Mapping[str, NDArray[np.floating]]]) -> Explorer:
     palettes = {"signed": ColourScale("", -1, 1).colours(), "unsigned": ColourScale("", 0, 1).colours()}
-    page = templates(Path(__file__).parent).get_template("explorer.jinja")
+    folder = Path(__file__).parent
+    page = templates(folder).get_template("explorer.jinja")
     return Explorer(
         page.render(
             overview={**overview, "palettes": palettes, "included": list(layers)},
             layers={
                 layer: {name: _pack(values) for name, values in arrays.items()} for layer, arrays in layers.items()
             },
-            script=Markup((Path(__file__).parent / "explorer.js").read_text(encoding="utf-8")),
+            script=Markup("\n".join((folder / name).read_text(encoding="utf-8") for name in _SCRIPTS)),
         )
     )
 

@@ -21,9 +21,11 @@ from interp.plots.maps import picture, visible
 from interp.results.result import Result
 from interp.results.saved import open_run
 from interp.tasks.answers import answer_id
+from interp.tasks.prompts import Prompt, single
 from interp.tasks.sources import warn_if_a_file
+from interp.views.removals import BYTES_PER_REMOVAL, Effects, measure_removals, removable
 
-BUDGET = 29_000_000  # bytes of maps, which with the rest of the page stays under the 30 MB that can be mailed
+BUDGET = 29_000_000  # bytes of data, which with the rest of the page stays under the 30 MB that can be mailed
 
 
 @checked
@@ -38,27 +40,33 @@ def explore(
     layers: str | int | Iterable[int] | None = None,
     correct: str | int | None = None,
     wrong: str | int | None = None,
+    effects: Effects = "all",
     bos: bool = False,
     device: str | torch.device = "auto",
     overwrite: bool = False,
+    progress: bool = True,
 ) -> Explorer:
     """Make an offline page for exploring every head on one text or image. It shows inline in Jupyter.
 
-    It has each head's pattern and direct contribution, and its layer's relations and symbols.
+    It shows what removing each head or relation does to the answer, where each head looks, and what it contributes
+    directly. To remove one is to set it to zero at every position, as `interp.edits.Zero` does in a sweep.
 
     Args:
         model: A bundled model's name, a hub id, a folder or a .pt file. In Python, also a loaded model.
         text: For a language model. It is taken as it is: for a newline, bash has $'one\\ntwo'.
         image: For a vision model: a PNG or JPEG file, or pixels.
         out: Also write the page to this HTML file.
-        run: A result or a saved run of this model, whose mediation effects and routing then colour the grid of heads.
+        run: A result or a saved run of this model, whose mediation effects and routing can then colour the heads too.
         layers: Such as `0,5,10-12`, to keep a long text's page within its budget. By default all.
-        correct: A next token, or a class. Contributions to the output are then to its margin over `wrong`, and not to
-            that of the model's first choice over its second.
+        correct: The answer: a next token, or a class. Effects and contributions are measured on its margin over
+            `wrong`. By default the answer is the model's first choice, compared with its second.
         wrong: What `correct` is compared with.
+        effects: What to remove, one at a time: `all` heads and relations, only the `heads`, or `none`. Each removal
+            costs up to one forward pass, so ask for fewer if a large model is slow.
         bos: Start the text with the beginning-of-sequence token.
         device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
         overwrite: Let `out` replace a run's report. An earlier explorer is replaced without this.
+        progress: Show a progress bar, with the time left.
 
     Returns:
         The page, with its text in `html`, and a method `save`.
@@ -76,9 +84,11 @@ def explore(
         warn_if_a_file(text)
     hooked = load(model, device=device)
     cfg, given = hooked.cfg, _input(hooked, text, image, bos)
-    labels = hooked.position_labels(hooked.split([given])[0])
+    (tokens,) = hooked.split([given])
+    labels = hooked.position_labels(tokens)
     chosen = _parse_layers(layers, cfg.n_layers)
-    _require_budget(hooked, len(labels), chosen)
+    _require_budget(hooked, len(labels), chosen, effects)
+    answers = None if correct is None or wrong is None else _answers(hooked, text or "", correct, wrong)
     colourings = [] if run is None else _run_colourings(run if isinstance(run, Result) else open_run(run), hooked)
 
     hooked.require_analysable()
@@ -96,15 +106,18 @@ def explore(
         raise InterpError(f"{hooked.origin.name} gave non-finite logits. Check its weights and any attached hooks.")
     rivals = logits[0].topk(2).indices.expand(len(labels), 2).clone()
     output = slice(-1, None) if hooked.reads_text else slice(None)
-    if correct is not None and wrong is not None:
-        named = {"correct": correct, "wrong": wrong}
-        answers = [answer_id(hooked, text or "", name, str(each)) for name, each in named.items()]
+    if answers:
         rivals[output] = rivals.new_tensor(answers)
+    answer, rival = rivals[-1].tolist()
+    prompt = Prompt(tokens, correct=single(answer), wrong=single(rival))
     contributions = _contributions(hooked, cache, rivals)
     names = [[visible(hooked.answer_label(index)) for index in pair] for pair in rivals.tolist()]
     caption = f"direct contribution to “{names[-1][0]}” over “{names[-1][1]}” in the output (logits)"
     totals = contributions["total"][:, :, output].sum(-1)
-    colourings.append({"key": "contribution", "label": caption, "values": totals.flatten().tolist()})
+    reading = "Red heads write for the answer, and blue ones against it."
+    colourings.append(
+        {"key": "contribution", "label": caption, "values": totals.flatten().tolist(), "reading": reading}
+    )
 
     overview = {
         "model": hooked.origin.name,
@@ -116,6 +129,8 @@ def explore(
             "columns": given.shape[-1] // cfg.image.patch_width,
         },
         "rivals": names,
+        "answer_given": answers is not None,
+        "outcomes": measure_removals(hooked, prompt, removable(hooked, effects, chosen), progress),
         "layers": cfg.n_layers,
         "heads": cfg.n_heads,
         "sensory": cfg.sensory.n_heads,
@@ -149,6 +164,16 @@ def _input(model: HookedModel, text: str | None, image: Any, bos: bool) -> Tenso
     return pixels
 
 
+def _answers(model: HookedModel, text: str, correct: str | int, wrong: str | int) -> tuple[int, int]:
+    ids = answer_id(model, text, "correct", str(correct)), answer_id(model, text, "wrong", str(wrong))
+    if ids[0] == ids[1]:
+        raise InterpError(
+            f"correct and wrong are both {model.answer_label(ids[0])!r}, so every effect would be zero. "
+            "Give two different answers."
+        )
+    return ids
+
+
 def _parse_layers(layers: str | int | Iterable[int] | None, n_layers: int) -> list[int]:
     if layers is None:
         return list(range(n_layers))
@@ -164,19 +189,23 @@ def _parse_layers(layers: str | int | Iterable[int] | None, n_layers: int) -> li
     return sorted(chosen)
 
 
-def _require_budget(model: HookedModel, length: int, layers: list[int]) -> None:
+def _require_budget(model: HookedModel, length: int, layers: list[int], effects: Effects) -> None:
     cfg = model.cfg
     maps = cfg.n_heads + cfg.n_relations + bool(cfg.relational.n_heads)
     per_layer = BYTES_PER_VALUE * (maps * length**2 + 3 * cfg.n_heads * length)
-    if per_layer * len(layers) > BUDGET:
-        room = int(BUDGET // per_layer)
+
+    def size(count: int) -> float:
+        return per_layer * count + BYTES_PER_REMOVAL * len(removable(model, effects, layers[:count]))
+
+    if size(len(layers)) > BUDGET:
+        room = sum(size(count) <= BUDGET for count in range(1, len(layers)))
         advice = (
             f"Choose up to {room} of them, such as --layers 0-{room - 1}, or shorten"
             if room
             else "Not even one layer fits: shorten"
         )
         raise InterpError(
-            f"{len(layers)} layers at {length} tokens would make a page of {per_layer * len(layers) / 1e6:.0f} MB, "
+            f"{len(layers)} layers at {length} tokens would make a page of {size(len(layers)) / 1e6:.0f} MB, "
             f"and the budget is 30 MB. {advice} the text."
         )
 
