@@ -42,7 +42,7 @@ def measure_removals(model: HookedModel, prompt: Prompt, places: Sequence[At], p
     subject = Subject(model, Options(), model.origin.name, LocalExecutor(None, 0), Progress(progress))
     shards = split(bind(model, [Zero(at) for at in places], [prompt])) or [[]]
     parts = list(subject.map(partial(_sweep, prompt=prompt), shards, f"{len(places):,} removals"))
-    label = cache(lambda index: visible(model.answer_label(int(index))) or f"#{index:.0f}")  # a spare id has no text
+    label = cache(lambda index: visible(model.answer_label(int(index))))
 
     def outcome(row: Tensor, intact: Tensor) -> dict[str, Any]:
         ids, probabilities = row[1:].view(2, -1).tolist()
