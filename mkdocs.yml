@@ -19,7 +19,6 @@ validation:
   anchors: warn
 
 markdown_extensions:
-  - pycon # the docstrings' >>> examples
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: { permalink: true }
@@ -30,8 +29,10 @@ plugins:
       handlers:
         python:
           options:
-            docstring_options: { returns_multiple_items: false, returns_named_value: false }
+            docstring_options: { returns_multiple_items: false }
             docstring_section_style: list
+            extensions: [docs/fenced_examples.py]
+            filters: ["!^_"]
             members_order: source
             merge_init_into_class: true
             separate_signature: true

@@ -10,13 +10,12 @@ from interp.errors import UnavailableError
 
 GPT2 = "openai-community/gpt2"
 SLOW_FIXTURES = {"gpt2", "cluster", "sorter"}  # a large download, several processes, and a model to train
-SLOW_FILES = {"test_notebooks.py", "test_jupyterlab.py"}
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects by mark
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.name in SLOW_FILES or SLOW_FIXTURES.intersection(item.fixturenames):
+        if SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.slow)
 
 

@@ -15,6 +15,7 @@ def pictures(notebook):
     return sum("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_and_ships_with_its_figures(path, tmp_path, request, monkeypatch):
     notebook = nbformat.read(path, as_version=4)

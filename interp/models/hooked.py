@@ -53,7 +53,8 @@ class StrictRootModule(HookedRootModule):
         Args:
             name: A hook's name, a list of them, or a function that picks names.
             hook: `hook(activation, hook)`, which returns a replacement of the same shape, or None.
-            *args, **kwargs: TransformerLens's: `dir="bwd"` for the gradient, `is_permanent` and `prepend`.
+            *args: TransformerLens's further arguments, in its order.
+            **kwargs: The same by name: `dir="bwd"` for the gradient, `is_permanent` and `prepend`.
         """
         for matched in self.match(name):
             super().add_hook(matched, hook, *args, **kwargs)

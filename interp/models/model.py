@@ -57,6 +57,7 @@ class HookedModel(StrictRootModule, Stack, Matrices):
 
     @property
     def cfg(self) -> ModelConfig:
+        """The model's shape and options, such as `n_layers`, `n_heads` and `d_model`."""
         return self._cfg.model_copy(update={"device": str(self.device)})
 
     @property
@@ -66,14 +67,17 @@ class HookedModel(StrictRootModule, Stack, Matrices):
 
     @property
     def device(self) -> torch.device:
+        """Where the weights are."""
         return self.unembed.weight.device
 
     @property
     def dtype(self) -> torch.dtype:
+        """The weights' type."""
         return self.unembed.weight.dtype
 
     @property
     def n_parameters(self) -> int:
+        """How many weights there are, counting tied ones once."""
         return sum(parameter.numel() for parameter in self.parameters())
 
     @functools.cached_property

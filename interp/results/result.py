@@ -27,17 +27,24 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Result:
-    """Tidy tables, the main one first, and a manifest that says how they were made."""
+    """Tidy tables, the main one first, and a manifest that says how they were made.
+
+    Attributes:
+        tables: Each DataFrame, by name.
+        manifest: The arguments, models and versions, as in `run.json`. Its `notes` say what was left out or limited.
+    """
 
     tables: Tables
     manifest: dict[str, Any]
 
     @property
     def table(self) -> pd.DataFrame:
+        """The main table."""
         return next(iter(self.tables.values()))
 
     @cached_property
     def figures(self) -> dict[str, Figure]:
+        """Each figure by name, the main one first."""
         return figures_of(self.tables, self.manifest.get("keys", {}), self.manifest.get("models", {}))
 
     def plot(self, name: str | None = None) -> "plotly.graph_objects.Figure":
@@ -57,6 +64,7 @@ class Result:
         """Write figures for print: one to a file that ends in .pdf, .svg or .png, or else all of them to a folder.
 
         Args:
+            path: The file or the folder.
             figure: Which one, by its name in `figures`. For a file, the default is the main one.
             format: For a folder: `pdf`, `svg` or `png`.
             width: `single` or `double` column, or inches.

@@ -15,6 +15,10 @@ class Task(ABC):
 
     A prompt is some solved problems, one a line, and then a question. With two rules that answer the same questions,
     every analysis applies. Write `draw`, `question` and `answer`; the rest is optional.
+
+    Attributes:
+        rules: The rules' names, which you must give.
+        ending: What follows each solved problem. By default a newline.
     """
 
     rules: Sequence[str]
