@@ -13,6 +13,8 @@ theme:
   font: false # web fonts would need a network
   features: [content.code.copy, navigation.footer, navigation.sections]
 
+extra_css: [site.css]
+
 validation:
   omitted_files: warn
   unrecognized_links: warn
