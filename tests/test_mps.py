@@ -50,6 +50,9 @@ def test_gradients_are_clipped_one_by_one_and_a_missing_operation_gives_one_mess
         device = torch.device("mps")
 
     class Data:
+        def begin_step(self, model, step):
+            pass
+
         def loss(self, model):
             return model(torch.ones(2)).sum()
 

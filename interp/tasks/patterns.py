@@ -12,20 +12,25 @@ from interp.tasks.vocabulary import Vocabulary, distinct
 Items = dict[str, str]  # by variable
 
 
+def is_ruleless(pattern: str) -> bool:
+    """Whether no item repeats, as in ABC."""
+    return len(set(pattern)) == len(pattern)
+
+
 class Patterns(Task):
     """A line for ABBA is `a^b^b^a`. The query stops before the last repeat, as only repeats can be predicted."""
 
     def __init__(self, rules: Sequence[str], separator: str = "^", items: Sequence[str] | None = None) -> None:
         self.rules, self._separator, self._items = tuple(dict.fromkeys(rules)), separator, items
         for rule in self.rules:
-            if not re.fullmatch("[A-Z]+", rule) or len(set(rule)) in (1, len(rule)):
+            if not re.fullmatch("[A-Z]+", rule) or len(set(rule)) == 1 or is_ruleless(rule):
                 raise InterpError(
                     f"{rule!r} is not a pattern. Use two or more capital letters with a repeat, such as ABBA."
                 )
         self._variables = sorted(set("".join(self.rules)))
-        self._asked = {rule: max(at for at, letter in enumerate(rule) if letter in rule[:at]) for rule in self.rules}
-        stems = {rule[:at] for rule, at in self._asked.items()}
-        answers = [rule[at] for rule, at in self._asked.items()]
+        self.asked = {rule: max(at for at, letter in enumerate(rule) if letter in rule[:at]) for rule in self.rules}
+        stems = {rule[:at] for rule, at in self.asked.items()}
+        answers = [rule[at] for rule, at in self.asked.items()]
         self._rivals = answers if len(stems) == 1 and len(set(answers)) == len(answers) == 2 else None
 
     def draw(self, rng: np.random.Generator, count: int, vocabulary: Vocabulary) -> list[Items]:
@@ -41,14 +46,14 @@ class Patterns(Task):
         return [{variable: next(items) for variable in self._variables} for _ in range(count)]
 
     def question(self, problem: Items, rule: str) -> list[str]:
-        return [piece for letter in rule[: self._asked[rule]] for piece in (problem[letter], self._separator)]
+        return [piece for letter in rule[: self.asked[rule]] for piece in (problem[letter], self._separator)]
 
     def answer(self, problem: Items, rule: str) -> str:
-        return problem[rule[self._asked[rule]]]
+        return problem[rule[self.asked[rule]]]
 
     def rest(self, problem: Items, rule: str) -> list[str]:
         return [
-            *(piece for letter in rule[self._asked[rule] + 1 :] for piece in (self._separator, problem[letter])),
+            *(piece for letter in rule[self.asked[rule] + 1 :] for piece in (self._separator, problem[letter])),
             "\n",
         ]
 
@@ -63,5 +68,5 @@ class Patterns(Task):
         """The rival rule's answer, or else the most recent other item."""
         if self._rivals:
             return super().wrong(problem, rule, previous)
-        others = [letter for letter in rule[: self._asked[rule]] if letter != rule[self._asked[rule]]]
+        others = [letter for letter in rule[: self.asked[rule]] if letter != rule[self.asked[rule]]]
         return problem[others[-1]] if others else previous[rule[-1]]

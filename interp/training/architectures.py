@@ -9,14 +9,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from interp.errors import InterpError, suggest
-from interp.io.schemas import Schema
+from interp.io.schemas import Schema, later
 from interp.models.model import HookedModel
 from interp.training.data import Data
 
 TOLERANCE = 0.02
 _OPTIONS = {
     "transformer": (),
-    "dat": ("relational_share", "relations", "symbols", "n_symbols", "symmetric", "attention"),
+    "dat": ("relational_share", "relations", "symbols", "n_symbols", "symbol_heads", "symmetric", "attention"),
     "gfsa": ("order", "layers"),
     "role-filler": ("roles", "learned_roles", "temperature"),
 }
@@ -30,6 +30,7 @@ class Architecture(Schema):
     relations: PositiveInt | None = None
     symbols: Literal["symbolic_attention", "positional_symbols", "position_relative"] = "symbolic_attention"
     n_symbols: PositiveInt | None = None
+    symbol_heads: PositiveInt | None = later(None)
     symmetric: bool = False
     attention: Literal["relational_attention", "rca", "disrca"] = "relational_attention"
     order: int = 3
@@ -80,10 +81,11 @@ class Architecture(Schema):
             raise InterpError(f"{self.name}: a share of {self.relational_share:g} of {heads} heads is not whole.")
         size = self.n_symbols or {"symbolic_attention": 16, "position_relative": 16}.get(self.symbols, context or 16)
         stream = {"n_heads": relational, "kind": self.attention, "n_relations": self.relations}
+        symbol_heads = self.symbol_heads or (relational if heads % relational == 0 else 1)
         return {
             "sensory": {"n_heads": heads - relational},
             "relational": stream | {"symmetric": self.symmetric},
-            "symbols": {"kind": self.symbols, "size": size, "n_heads": relational if heads % relational == 0 else 1},
+            "symbols": {"kind": self.symbols, "size": size, "n_heads": symbol_heads},
         }
 
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,6 +30,15 @@ class Data(ABC):
     @abstractmethod
     def complete(self, model: dict[str, Any]) -> dict[str, Any]:
         """A recipe's `[model]`, with the sizes that the data decides."""
+
+    def apart(self, purpose: str) -> torch.Generator:
+        """A stream of its own, for what must neither move nor repeat the one that the batches come from."""
+        # Adding a large number to the seed would not do: torch's CPU generator reads only the lowest 32 bits.
+        mixed = np.random.SeedSequence([self.seed, *purpose.encode()]).generate_state(1)
+        return torch.Generator().manual_seed(int(mixed[0]))
+
+    def begin_step(self, model: HookedModel, step: int) -> None:  # noqa: B027
+        """Before each step of training, counted from 1."""
 
     @abstractmethod
     def loss(self, model: HookedModel) -> Tensor:

@@ -2,13 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from interp.engine.memory import is_out_of_memory
 from interp.engine.progress import Progress
@@ -18,6 +19,7 @@ from interp.models.model import HookedModel
 from interp.results.resuming import serialise
 from interp.results.run import Run
 from interp.training.data import Data
+from interp.training.optimisers import make_optimisers
 from interp.training.recipe import Schedule
 
 SAVE_SECONDS = 10.0  # or longer, so that saving takes at most a fiftieth of the time
@@ -42,12 +44,10 @@ def fit(
     at_checkpoint: Callable[[Row], None] = lambda row: None,
 ) -> History:
     """Train the parameters that require gradients, in place."""
-    settings, check = plan.optimiser, plan.validation
+    check = plan.validation
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    optimiser = torch.optim.AdamW(
-        trained.values(), settings.learning_rate, settings.betas, weight_decay=settings.weight_decay, fused=True
-    )
-    history = _restore(model, optimiser, data, run) if run else History()
+    optimisers = make_optimisers(trained, plan.optimiser)
+    history = _restore(model, optimisers, data, run) if run else History()
     next_save, remaining = time.monotonic() + SAVE_SECONDS, range(history.step + 1, plan.steps + 1)
 
     if 0 in plan.checkpoints and not history.step:
@@ -55,7 +55,7 @@ def fit(
     for history.step in bar.track(remaining, len(remaining), "training"):
         step = history.step
         with _device_errors(model.device):
-            loss = _step(model, data, optimiser, plan, step)
+            loss = _step(model, data, optimisers, plan, step)
         if step % check.every == 0 or step == plan.steps or step in plan.checkpoints:
             with torch.no_grad():
                 row = {"step": step, "tokens": data.counts["tokens"], "loss": loss, **data.validate(model)}
@@ -67,7 +67,7 @@ def fit(
             if check.stop_at is not None and row.get("lowest_accuracy", 0) >= check.stop_at:
                 break
         if run and (started := time.monotonic()) >= next_save:
-            state = (trained, optimiser.state_dict(), data.generator.get_state(), dict(data.counts))
+            state = (trained, [each.state_dict() for each in optimisers], data.generator.get_state(), dict(data.counts))
             run.save(TRAINING_STATE, serialise((*state, vars(history))))
             next_save = time.monotonic() + max(SAVE_SECONDS, 50 * (time.monotonic() - started))
     return history
@@ -88,11 +88,15 @@ def _device_errors(device: torch.device) -> Iterator[None]:
 
 
 @torch.enable_grad()
-def _step(model: HookedModel, data: Data, optimiser: torch.optim.Optimizer, plan: Schedule, step: int) -> float:
-    settings, (group,) = plan.optimiser, optimiser.param_groups
+def _step(model: HookedModel, data: Data, optimisers: Sequence[Optimizer], plan: Schedule, step: int) -> float:
+    settings, groups = plan.optimiser, [group for each in optimisers for group in each.param_groups]
     decay = (plan.steps - step + 1) / max(1.0, settings.decay_share * plan.steps)
-    group["lr"] = settings.learning_rate * min(1.0, decay, step / max(1, settings.warmup_steps))
-    optimiser.zero_grad()
+    for group in groups:
+        group["lr"] = settings.learning_rate * min(1.0, decay, step / max(1, settings.warmup_steps))
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    for parameter in parameters:
+        parameter.grad = None
+    data.begin_step(model, step)
     losses = []
     for _ in range(settings.accumulate):
         with torch.autocast(model.device.type, torch.bfloat16) if settings.precision == "bfloat16" else nullcontext():
@@ -101,21 +105,24 @@ def _step(model: HookedModel, data: Data, optimiser: torch.optim.Optimizer, plan
         losses.append(loss.detach())
     total = torch.stack(losses).float().sum()
     at_once = model.device.type != "mps"  # which has no kernels for lists of tensors
-    norm = torch.nn.utils.clip_grad_norm_(group["params"], settings.clip, foreach=at_once)
+    norm = torch.nn.utils.clip_grad_norm_(parameters, settings.clip, foreach=at_once)
     if not math.isfinite(total + norm):
         raise DivergedError(f"The loss became non-finite at step {step}. Lower optimiser.learning_rate.")
-    optimiser.step()
+    for optimiser in optimisers:
+        optimiser.step()
     return float(total)
 
 
-def _restore(model: HookedModel, optimiser: torch.optim.Optimizer, data: Data, run: Run) -> History:
+def _restore(model: HookedModel, optimisers: Sequence[Optimizer], data: Data, run: Run) -> History:
     try:
         saved = torch.load(run.scratch / TRAINING_STATE, "cpu", weights_only=True)
         weights, moments, generator, counts, history = saved
     except Exception:  # absent, or damaged by a power cut: starting again gives the same weights
         return History()
     model.load_state_dict(weights, strict=False)  # frozen parameters are not saved
-    optimiser.load_state_dict(moments)
+    # The first release saved the state of its one optimiser, where now there is a list.
+    for optimiser, state in zip(optimisers, moments if isinstance(moments, list) else [moments], strict=True):
+        optimiser.load_state_dict(state)
     data.generator.set_state(generator)
     data.counts.update(counts)
     return History(**history)

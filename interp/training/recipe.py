@@ -1,5 +1,6 @@
 """What `interp train` reads."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -20,7 +21,8 @@ from interp.arguments import Seed
 from interp.errors import InterpError, suggest
 from interp.io.files import UserPath, as_path, read_toml
 from interp.io.ownership import TOKENIZER_FILES
-from interp.io.schemas import Schema, require_format
+from interp.io.schemas import Schema, later, require_format
+from interp.tasks.patterns import is_ruleless
 
 FORMAT_VERSION = 1
 BUNDLED = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
@@ -34,11 +36,46 @@ class Batch(Schema):
     prompts: Count
 
 
+class Start(Schema):
+    """Before items are redrawn, a few fixed ones let the circuit form sooner."""
+
+    steps: NonNegativeInt
+    fade: NonNegativeInt = 0  # further steps, over which each fixed item turns into a redrawn one
+    items: Count | None = None  # by default, all
+    batches: tuple[Batch, ...] | None = Field(None, min_length=1)  # by default, the usual ones
+
+
 class Rules(Schema):
     items: Count = 64
     new_items: int = Field(0, ge=0, le=1000)  # in the vocabulary, and never in a rule while training
     batches: tuple[Batch, ...] = Field(min_length=1)  # taken in turn
     bos_share: Share = 0.0
+    patterns: tuple[str, ...] = later(("ABA", "ABB"))  # taken in turn; one without a repeat, such as ABC, has no rule
+    redraw: bool = later(False)  # every item's embedding, at each step
+    item_norm: PositiveFloat = later(2.0)  # the length of a redrawn embedding
+    start: Start | None = later(None)
+
+    @field_validator("patterns")
+    @classmethod
+    def _are_patterns(cls, patterns: tuple[str, ...]) -> tuple[str, ...]:
+        for pattern in patterns:
+            if not re.fullmatch("[A-Z]+", pattern) or len(set(pattern)) < 2:
+                raise ValueError(f"{pattern!r} is not a pattern. Use two or more different capitals, such as ABBA")
+        if all(map(is_ruleless, patterns)):
+            raise ValueError("Give at least one pattern with a repeat, such as ABA")
+        return patterns
+
+    @model_validator(mode="after")
+    def _options_fit(self) -> Self:
+        if self.start and not self.redraw:
+            raise ValueError("A start with fixed items needs redraw = true. Without it, items are fixed throughout")
+        if self.start and (self.start.items or 0) > self.items:
+            raise ValueError(f"start.items cannot be more than items, which is {self.items}")
+        for batch in (*self.batches, *(self.start.batches or () if self.start else ())):
+            # The second of two patterns was always allowed to go unseen, and released recipes must still run.
+            if batch.prompts < len(self.patterns) > 2:
+                raise ValueError(f"A batch of {batch.prompts} prompts cannot hold all {len(self.patterns)} patterns")
+        return self
 
 
 class Text(Rules):
@@ -55,6 +92,12 @@ class Text(Rules):
     @classmethod
     def _one_or_more(cls, text: object) -> object:
         return [text] if isinstance(text, str | Path) else text
+
+    @model_validator(mode="after")
+    def _words_are_kept(self) -> Self:
+        if self.redraw:
+            raise ValueError("redraw cannot go with text, where the items are words whose embeddings must be learned")
+        return self
 
 
 class Game(Schema):
@@ -90,6 +133,7 @@ Source = Annotated[
 
 
 class Optimiser(Schema):
+    kind: Literal["adamw", "muon"] = later("adamw")
     learning_rate: PositiveFloat = 2e-3
     betas: tuple[Beta, Beta] = (0.9, 0.98)
     weight_decay: NonNegativeFloat = 0.01

@@ -1,7 +1,10 @@
 """Identity-rule sequences, over a small made-up vocabulary or over a tokenizer's words."""
 
 import itertools
+import math
 from collections.abc import Sequence
+from contextlib import nullcontext
+from string import ascii_uppercase
 from typing import Any
 
 import numpy as np
@@ -13,32 +16,43 @@ from interp.errors import InterpError
 from interp.models.loading.tokenizer import word_tokenizer
 from interp.models.model import HookedModel
 from interp.models.text import Tokenizer, bos_id, decode, encode
+from interp.tasks.patterns import is_ruleless
 from interp.tasks.vocabulary import letter_tokens
+from interp.training import embeddings, lines
 from interp.training.data import Data, Measures
-from interp.training.recipe import Rules, Validation
+from interp.training.recipe import Batch, Rules, Schedule, Start
 
 _TEST_PROMPTS = 1000
+_TEST_TABLES = 10  # draws of new embeddings, among which a test's prompts are divided
 _PROMPTS_AT_ONCE = 512
 
 
 class RuleData(Data):
     task = "identity rules"
 
-    def __init__(self, source: Rules, check: Validation, seed: int, tokenizer: Tokenizer | None = None) -> None:
-        super().__init__(seed)
-        self._source, self._check, self.cycle = source, check, len(source.batches)
+    def __init__(self, source: Rules, plan: Schedule, tokenizer: Tokenizer | None = None) -> None:
+        super().__init__(plan.seed)
+        check = plan.validation
+        self._source, self._plan, self.cycle = source, plan, len(source.batches)
         self.tokenizer = tokenizer or made_up_tokenizer(source.items, source.new_items)
         count = source.items + source.new_items
         ids = torch.arange(count) if tokenizer is None else _words_of(tokenizer, count)
         self.items, self._new_items = ids[: source.items], ids[source.items :]
         # Made-up new items are never a wrong answer either, or training would learn never to predict them.
         self._untrained = self._new_items if tokenizer is None else ids[:0]
-        self._separator, self._newline = (encode(self.tokenizer, f"{self.words[0]}{mark}")[-1] for mark in "^\n")
-        self._longest = max(*check.shots, *(batch.shots for batch in source.batches))
-        _require_items("items", len(self.items), self._longest)
+        self._marks = [encode(self.tokenizer, f"{self.words[0]}{mark}")[-1] for mark in "^\n"]
+        self._rules = tuple(dict.fromkeys(each for each in source.patterns if not is_ruleless(each)))
+        self._start, self._starting = source.start or Start(steps=0), False
+
+        _require_items("items", source.items, source.patterns, _most_shots(source.batches))
+        _require_items("items", source.items, self._rules, max(check.shots))
         if source.new_items:
-            _require_items("new_items", source.new_items, max(check.shots))
-        self._held_out = {shots: self.draw(shots, 2 * check.prompts, self.generator) for shots in check.shots}
+            _require_items("new_items", source.new_items, self._rules, max(check.shots))
+        early = _most_shots(self._start.batches or source.batches)
+        _require_items("start.items", self._start.items or source.items, source.patterns, early)
+        self._longest = max(*check.shots, _most_shots(source.batches), early)
+        prompts = len(self._rules) * check.prompts
+        self._held_out = [self.draw(self._rules, shots, prompts, self.generator, self.items) for shots in check.shots]
 
     @property
     def words(self) -> list[str]:
@@ -48,70 +62,147 @@ class RuleData(Data):
         return model | {"d_vocab": len(self.tokenizer or ())}
 
     def require_fit(self, model: HookedModel) -> None:
-        model.require_fit(6 * self._longest + 7)
+        model.require_fit(2 * max(map(len, self._source.patterns)) * (self._longest + 1) + 1)
+        if self._source.redraw and not model.cfg.tie_embeddings:
+            raise InterpError("data.redraw needs model.tie_embeddings, or the model could not name a redrawn item.")
 
-    def draw(self, shots: int, prompts: int, generator: torch.Generator, items: Tensor | None = None) -> Tensor:
-        """Completed prompts, ABA and ABB in turn."""
-        items, lines = self.items if items is None else items, shots + 1
-        chosen = items[torch.rand(prompts, len(items), generator=generator).argsort()[:, : 2 * lines]]
-        first, second = chosen.view(prompts, lines, 2).unbind(-1)
-        third = torch.where(torch.arange(prompts)[:, None] % 2 == 0, first, second)
-        separator, newline = torch.full_like(first, self._separator), torch.full_like(first, self._newline)
-        return torch.stack([first, separator, second, separator, third, newline], dim=-1).flatten(1)
+    def record(self) -> dict[str, Any]:
+        return super().record() | self._source.model_dump(include={"patterns", "redraw"})
+
+    def draw(
+        self, patterns: tuple[str, ...], shots: int, prompts: int, generator: torch.Generator, items: Tensor
+    ) -> lines.Drawn:
+        chosen = lines.choose(items, prompts, lines.items_in_a_line(patterns) * (shots + 1), generator)
+        return lines.fill(patterns, chosen, *self._marks)
+
+    def begin_step(self, model: HookedModel, step: int) -> None:
+        if not self._source.redraw:
+            return
+        start, rows = self._start, self._directions(model, self.generator)
+        self._starting = step <= start.steps + start.fade
+        if self._starting:
+            angle = math.pi / 2 * max(0, step - start.steps) / (start.fade + 1)
+            turned = math.cos(angle) * self._directions(model, self.apart("fixed items")) + math.sin(angle) * rows
+            rows[: start.items] = self._source.item_norm * F.normalize(turned[: start.items], dim=-1)
+        embeddings.set_rows(model, self.items, rows)
 
     def loss(self, model: HookedModel) -> Tensor:
-        """On every third item after the first, and on the newline after it, which generation accuracy asks for."""
-        size = self._source.batches[self.counts["rule_batches"] % self.cycle]
-        bos = bool(torch.rand((), generator=self.generator) < self._source.bos_share)
-        tokens = self.draw(size.shots, size.prompts, self.generator)
-        if bos:
-            tokens = F.pad(tokens, (1, 0), value=bos_id(self.tokenizer))
+        """Where the item is a new one, the target is all items equally: the same on average, and far less noisy."""
+        source, start = self._source, self._start if self._starting else Start(steps=0)
+        sizes = start.batches or source.batches
+        size = sizes[self.counts["rule_batches"] % len(sizes)]
+        bos = bool(torch.rand((), generator=self.generator) < source.bos_share)
+        drawn = self.draw(source.patterns, size.shots, size.prompts, self.generator, self.items[: start.items])
+        tokens = F.pad(drawn.tokens, (1, 0), value=bos_id(self.tokenizer)) if bos else drawn.tokens
         self.counts.update(rule_batches=1, rule_tokens=tokens.numel(), tokens=tokens.numel())
-        thirds = 4 + bos + 6 * torch.arange(1, size.shots + 1)
-        scored = torch.cat([thirds, thirds + 1])
-        logits = model(tokens[:, :-1])[:, scored - 1].flatten(0, 1)
+
+        rows, places = drawn.scored.nonzero().unbind(1)
+        logits = model(tokens[:, :-1])[rows, places + bos - 1]
         if len(self._untrained):
             logits = logits.index_fill(1, self._untrained.to(model.device), -torch.inf)
-        return F.cross_entropy(logits, tokens[:, scored].flatten().to(model.device))
+        targets, unpredictable = drawn.tokens[rows, places].to(model.device), drawn.unpredictable[rows, places]
+        if not unpredictable.any():
+            return F.cross_entropy(logits, targets)
+        spread = -logits.log_softmax(-1)[:, self.items].mean(1)
+        exact = F.cross_entropy(logits, targets, reduction="none")
+        return torch.where(unpredictable.to(model.device), spread, exact).mean()
 
     def validate(self, model: HookedModel) -> Measures:
-        accuracies: Measures = {}
-        for shots, tokens in self._held_out.items():
-            right = _score(model, tokens)[0]
-            accuracies[f"aba_{shots}_shots"], accuracies[f"abb_{shots}_shots"] = right.view(-1, 2).mean(0).tolist()
+        """Redrawn items get held-out embeddings, and keep them until the next step, so a saved model has those."""
+        if self._source.redraw:
+            embeddings.set_rows(model, self.items, self._directions(model, self.apart("held-out items")))
+        accuracies = {
+            f"{rule.lower()}_{drawn.shots}_shots": float(_score(model, drawn.question(index))[0].mean())
+            for drawn in self._held_out
+            for index, rule in enumerate(self._rules)
+        }
         values = list(accuracies.values())
         return accuracies | {"accuracy": float(np.mean(values)), "lowest_accuracy": min(values)}
 
     def test(self, model: HookedModel) -> Measures:
-        """On fresh prompts; on new items; and with twice the shots of the longest batch, if the context has room."""
-        generator, longer = torch.Generator().manual_seed(self.seed + 2**32), 2 * self._longest
-        cases: dict[str, tuple[Sequence[int], Tensor]] = {"": (self._check.shots, self.items)}
+        """On fresh prompts, longer ones and new items, and after examples that follow no rule."""
+        generator, shots, longer = self.apart("test"), self._plan.validation.shots, 2 * self._longest
+        redrawn = embeddings.directions(self._source.item_norm) if self._source.redraw else None
+
+        def usual(patterns: tuple[str, ...], shots: Sequence[int], items: Tensor) -> Tensor:
+            """A model of redrawn items meets new embeddings for all of them."""
+            scores, tables = [], _TEST_TABLES if redrawn else 1
+            for each, _ in itertools.product(shots, range(tables)):
+                with embeddings.renewed(model, items, items, redrawn, generator) if redrawn else nullcontext():
+                    scores.append(_score_all(model, self.draw(patterns, each, _prompts(tables), generator, items)))
+            return torch.cat(scores, dim=1)
+
+        cases = {"": usual(self._rules, shots, self.items)}
         if len(self._new_items):
-            cases["_new_items"] = self._check.shots, self._new_items
-        if 6 * longer + 4 <= model.cfg.max_length and 2 * longer + 2 <= len(self.items):
-            cases["_new_length"] = [longer], self.items
-        measures = {}
-        for name, (shots, items) in cases.items():
-            scores = torch.cat([_score(model, self.draw(each, _TEST_PROMPTS, generator, items)) for each in shots], 1)
-            measures[f"accuracy{name}"], measures[f"forced_choice{name}"] = scores.mean(1).tolist()
+            cases["_new_items"] = usual(self._rules, shots, self._new_items)
+        if self._has_room(model, self._rules, longer):
+            cases["_new_length"] = usual(self._rules, [longer], self.items)
+        for name, draw, in_query in (
+            ("_new_initial", embeddings.at_scale(self._plan.init_std), True),
+            ("_new_like_trained", redrawn or embeddings.like, True),
+            ("_new_in_examples", redrawn or embeddings.like, False),
+        ):
+            rounds = [self._on_new_items(model, each, draw, in_query, generator) for each in shots * _TEST_TABLES]
+            cases[name] = torch.cat(rounds, dim=1)
+        measures = {
+            f"{measure}{name}": float(scores[row].mean())
+            for name, scores in cases.items()
+            for row, measure in enumerate(("accuracy", "forced_choice"))
+        }
+        measures["query_probability"] = float(cases[""][2].mean())
+        ruleless = (ascii_uppercase[: len(self._rules[0])],)
+        if self._has_room(model, ruleless, max(shots)):
+            measures["query_probability_ruleless"] = float(usual(ruleless, shots, self.items)[2].mean())
         return measures
 
+    def _on_new_items(
+        self, model: HookedModel, shots: int, draw: embeddings.Draw, in_query: bool, generator: torch.Generator
+    ) -> Tensor:
+        """Only as many items are renewed as one prompt needs. The others stay, as rivals for the top token."""
+        width, prompts = lines.items_in_a_line(self._rules), _prompts(_TEST_TABLES)
+        shuffled, count = lines.choose(self.items, 1, len(self.items), generator)[0], width * (shots + in_query)
+        chosen = lines.choose(shuffled[:count], prompts, count, generator)
+        if not in_query:
+            chosen = torch.cat([chosen, lines.choose(shuffled[count:], prompts, width, generator)], dim=1)
+        with embeddings.renewed(model, self.items, shuffled[:count], draw, generator):
+            return _score_all(model, lines.fill(self._rules, chosen, *self._marks))
 
-def _score(model: HookedModel, tokens: Tensor) -> Tensor:
-    """For each prompt: whether the top token is right, and whether the margin is above zero."""
+    def _has_room(self, model: HookedModel, patterns: tuple[str, ...], shots: int) -> bool:
+        fits = 2 * max(map(len, patterns)) * (shots + 1) - 2 <= model.cfg.max_length
+        return fits and lines.items_in_a_line(patterns) * (shots + 1) <= len(self.items)
+
+    def _directions(self, model: HookedModel, generator: torch.Generator) -> Tensor:
+        rows = torch.empty(len(self.items), model.whole_cfg.d_model)
+        return embeddings.directions(self._source.item_norm)(rows, generator)
+
+
+def _prompts(tables: int) -> int:
+    return _TEST_PROMPTS // tables
+
+
+def _most_shots(batches: Sequence[Batch]) -> int:
+    return max(batch.shots for batch in batches)
+
+
+def _score_all(model: HookedModel, drawn: lines.Drawn) -> Tensor:
+    return torch.cat([_score(model, drawn.question(index)) for index in range(len(drawn.patterns))], dim=1)
+
+
+def _score(model: HookedModel, question: lines.Question) -> Tensor:
+    """For each prompt: whether the top token is right, whether the margin is above zero, and P(a query's item)."""
     scores = []
-    for part in tokens.split(_PROMPTS_AT_ONCE):
-        logits = model.unembed(model.ln_final(model.residual(part[:, :-2].to(model.device))[:, -1])).cpu()
-        correct = part[:, -2]
-        wrong = part[:, -6] + part[:, -4] - correct
-        margin = logits.gather(1, correct[:, None]) - logits.gather(1, wrong[:, None])
-        scores.append(torch.stack([logits.argmax(-1) == correct, margin[:, 0] > 0]))
+    for rows in torch.arange(len(question.tokens)).split(_PROMPTS_AT_ONCE):
+        logits = model.unembed(model.ln_final(model.residual(question.tokens[rows].to(model.device))[:, -1])).cpu()
+        correct = question.correct[rows]
+        margin = logits.gather(1, correct[:, None]) - logits.gather(1, question.wrong[rows, None])
+        on_query = logits.float().softmax(-1).gather(1, question.candidates[rows]).sum(1)
+        scores.append(torch.stack([logits.argmax(-1) == correct, margin[:, 0] > 0, on_query]))
     return torch.cat(scores, dim=1).double()
 
 
-def _require_items(key: str, count: int, shots: int) -> None:
-    if 2 * shots + 2 > count:
-        raise InterpError(f"{shots} shots need {2 * shots + 2} distinct items. Raise data.{key} from {count}.")
+def _require_items(key: str, count: int, patterns: tuple[str, ...], shots: int) -> None:
+    if (needed := lines.items_in_a_line(patterns) * (shots + 1)) > count:
+        raise InterpError(f"{shots} shots need {needed} distinct items. Raise data.{key} from {count}.")
 
 
 def made_up_tokenizer(n_items: int, n_new: int) -> Tokenizer:

@@ -80,7 +80,7 @@ class SceneData(Data):
         return {}
 
     def test(self, model: HookedModel) -> Measures:
-        generator, measures = torch.Generator().manual_seed(self.seed + 2**32), {}
+        generator, measures = self.apart("test"), {}
         for name in ("held_out", "seen"):
             scenes, answers = draw_scenes(_TEST_SCENES, generator, name == "held_out")
             measures[f"accuracy_{name}"] = float((_logits(model, scenes).argmax(-1).cpu() == answers).double().mean())

@@ -49,7 +49,7 @@ class SortData(Data):
         return dict.fromkeys(("accuracy", "lowest_accuracy"), _accuracy(model, *self._held_out))
 
     def test(self, model: HookedModel) -> Measures:
-        fresh = self._draw(_TEST_SEQUENCES, torch.Generator().manual_seed(self.seed + 2**32))
+        fresh = self._draw(_TEST_SEQUENCES, self.apart("test"))
         return {"accuracy": _accuracy(model, *fresh)}
 
     def _draw(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:

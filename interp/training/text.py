@@ -13,7 +13,7 @@ from interp.models.model import HookedModel
 from interp.models.text import Tokenizer
 from interp.training.corpus import open_corpus
 from interp.training.data import Data, Measures
-from interp.training.recipe import Text, Validation
+from interp.training.recipe import Schedule, Text, Validation
 from interp.training.rules import RuleData
 
 _TEST_TOKENS = 2**20
@@ -72,15 +72,16 @@ class TextData(Data):
 class Mixture(TextData):
     """A batch is of rules whenever they have had less than their share of the tokens. They are measured even at 0."""
 
-    def __init__(self, source: Text, check: Validation, seed: int) -> None:
-        super().__init__(source, check, seed)
-        self.rules = RuleData(source, check, seed, self.tokenizer)
+    def __init__(self, source: Text, plan: Schedule) -> None:
+        super().__init__(source, plan.validation, plan.seed)
+        self.rules = RuleData(source, plan, self.tokenizer)
         self.generator, self.counts = self.rules.generator, self.rules.counts
         self.task = "text and identity rules" if source.rule_share else "text"
         self.cycle = 20 if source.rule_share else 1
 
     def record(self) -> dict[str, Any]:
-        return {"task": self.task, "rule_share": self._source.rule_share, "rule_items": self.rules.words}
+        mixed = {"task": self.task, "rule_share": self._source.rule_share, "rule_items": self.rules.words}
+        return self.rules.record() | mixed
 
     def require_fit(self, model: HookedModel) -> None:
         super().require_fit(model)

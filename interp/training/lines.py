@@ -1,0 +1,87 @@
+"""Prompts of any patterns, as token ids, with the places that training scores and that a test asks about."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from interp.tasks.patterns import Patterns, is_ruleless
+
+_SEPARATOR, _NEWLINE = "^", "\n"
+
+
+@dataclass(frozen=True)
+class Question:
+    """The prompts of one pattern, cut before the item that is asked for."""
+
+    tokens: Tensor
+    correct: Tensor
+    wrong: Tensor
+    candidates: Tensor  # [prompt, item]: the query's own items
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """Completed prompts that take the patterns in turn. Those of shorter patterns are padded at the end."""
+
+    patterns: tuple[str, ...]
+    shots: int
+    tokens: Tensor
+    scored: Tensor  # the places that count in the loss
+    unpredictable: Tensor  # those of them that hold a new item
+
+    def question(self, index: int) -> Question:
+        """A rule is asked for its last repeat, and a ruleless pattern for its last item."""
+        pattern, tokens = self.patterns[index], self.tokens[index :: len(self.patterns)]
+        items = tokens[:, : 2 * len(pattern) * (self.shots + 1) : 2].unflatten(1, (-1, len(pattern)))
+        asked, (line, slot) = len(pattern) - 1, (-1, 0)
+        if not is_ruleless(pattern):
+            rules = Patterns([each for each in self.patterns if not is_ruleless(each)])
+            asked = rules.asked[pattern]
+            wrong = rules.wrong({each: each for each in pattern}, pattern, {each: each.lower() for each in pattern})
+            line, slot = -2 if wrong.islower() else -1, pattern.index(wrong.upper())
+        firsts = [pattern.index(letter) for letter in dict.fromkeys(pattern[:asked])]
+        end = 2 * (len(pattern) * self.shots + asked)
+        return Question(tokens[:, :end], items[:, -1, asked], items[:, line, slot], items[:, -1, firsts])
+
+
+def items_in_a_line(patterns: tuple[str, ...]) -> int:
+    return max(len(set(pattern)) for pattern in patterns)
+
+
+def choose(items: Tensor, prompts: int, count: int, generator: torch.Generator) -> Tensor:
+    """[prompt, count], with no item twice in a prompt."""
+    return items[torch.rand(prompts, len(items), generator=generator).argsort()[:, :count]]
+
+
+def fill(patterns: tuple[str, ...], chosen: Tensor, separator: int, newline: int) -> Drawn:
+    """`chosen` has `items_in_a_line` items for each line of each prompt, the query's last."""
+    shots, rows = chosen.shape[1] // items_in_a_line(patterns) - 1, torch.arange(len(chosen)) % len(patterns)
+    places, scored, unpredictable = (part[rows] for part in _layout(patterns, shots))
+    sources = torch.cat([torch.tensor([newline, separator]).expand(len(chosen), 2), chosen], dim=1)
+    return Drawn(patterns, shots, sources.gather(1, places), scored, unpredictable)
+
+
+@functools.cache
+@torch.inference_mode(False)
+def _layout(patterns: tuple[str, ...], shots: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each is [pattern, position]. The first says what stands there: 0 a newline, 1 a separator, or else 2 + an item.
+
+    A line is scored wherever any of the patterns has a repeat or ends, so that a model must also learn when not to
+    expect one. The first line is not, since nothing has shown its pattern yet.
+    """
+    telling = {2 * at for each in patterns for at, letter in enumerate(each) if letter in each[:at]}
+    telling |= {2 * len(each) - 1 for each in patterns}
+    width, length = items_in_a_line(patterns), 2 * max(map(len, patterns)) * (shots + 1)
+    table = []
+    for pattern in patterns:
+        letters, text, cells = sorted(set(pattern)), _SEPARATOR.join(pattern) + _NEWLINE, []
+        for line in range(shots + 1):
+            source = {_NEWLINE: 0, _SEPARATOR: 1} | {each: 2 + width * line + at for at, each in enumerate(letters)}
+            for at, piece in enumerate(text):
+                is_scored = line > 0 and at in telling
+                cells.append((source[piece], is_scored, is_scored and piece in letters and piece not in text[:at]))
+        table.append(cells + [(0, False, False)] * (length - len(cells)))
+    places, scored, unpredictable = torch.tensor(table, dtype=torch.long).unbind(-1)
+    return places, scored.bool(), unpredictable.bool()
