@@ -22,6 +22,15 @@ from interp.training import embeddings, lines
 from interp.training.data import Data, Measures
 from interp.training.recipe import Batch, Rules, Schedule, Start
 
+FURTHER_MEASURES = (
+    *(
+        f"{measure}_new_{kind}"
+        for kind in ("initial", "like_trained", "in_examples")
+        for measure in ("accuracy", "forced_choice")
+    ),
+    "query_probability",
+    "query_probability_ruleless",
+)
 _TEST_PROMPTS = 1000
 _TEST_TABLES = 10  # draws of new embeddings, among which a test's prompts are divided
 _PROMPTS_AT_ONCE = 512

@@ -2,7 +2,7 @@
 
 from interp.training.data import Data
 from interp.training.games import GameData
-from interp.training.recipe import Game, Recipe, Rules, Sorting, Text, Validation
+from interp.training.recipe import Game, Recipe, Rules, Text
 from interp.training.rules import RuleData
 from interp.training.sorting import SortData
 from interp.training.text import Mixture

@@ -6,13 +6,11 @@ from dataclasses import dataclass
 import pandas as pd
 
 from interp.analyses.routing import default_top
-from interp.analyses.stages import PAIR_KINDS, StagePatching
-from interp.engine.pairs import PairChoice, find_pairs
-from interp.engine.patching import patch_of
+from interp.analyses.stages import PAIR_KINDS
+from interp.engine.pairs import find_pairs
 from interp.engine.subject import Subject
 from interp.errors import NotApplicableError
-from interp.models.heads import Head, format_heads
-from interp.results.summaries import heads_of
+from interp.workflows.joint import patched_together, strongest_heads
 from interp.workflows.plan import Plan
 
 
@@ -69,39 +67,14 @@ def joint_patching(pair: Comparison, stage: str, plan: Plan, stages: pd.DataFram
     if not plan.unfiltered and pair.baseline.model.tokenizer.get_vocab() != pair.dat.model.tokenizer.get_vocab():
         raise NotApplicableError("The tokenizers differ, so the models share no pairs. Set unfiltered = true.")
     top = plan.top or min(default_top(subject.model.cfg) for subject in subjects)
-    strongest = {}
-    for subject in subjects:
-        rows = None if stages is None else stages[(stages.model == subject.name) & (stages.stage == stage)]
-        if rows is None or rows.empty:
-            raise NotApplicableError(f"This stage could not be located in {subject.name}. The run's notes say why.")
-        strongest[subject.name] = heads_of(rows.nlargest(top, "effect"))
-
-    choice = PairChoice(stage, plan.shots, plan.pairs, plan.unfiltered)
-    wanted = PAIR_KINDS[stage], plan.shots, plan.pairs, "held_out"
-    shared = None if plan.unfiltered else find_pairs(subjects, *wanted)
-    tables = []
-    for subject in subjects:
-        pairs, _ = shared or find_pairs([subject], *wanted, filtered=False)
-        prepared = StagePatching.of(subject, choice, pairs, "held_out")
-        heads, patching = _best_together(subject, choice, strongest[subject.name]), prepared.patching
-        effects = prepared.effects([patch_of(heads, patching.positions)])
-        labels = {"comparison": pair.name, "model": subject.name, "stage": stage, "heads": format_heads(heads)}
-        rows = pd.DataFrame(labels | {"set": each.token_set, "rule": each.rule} for each in pairs)
-        tables.append(rows.assign(effect=effects[:, 0].numpy(), swing=patching.swings.numpy(), place=patching.place))
-    return pd.concat(tables, ignore_index=True)
-
-
-def _best_together(subject: Subject, choice: PairChoice, ranked: tuple[Head, ...]) -> tuple[Head, ...]:
-    """As many of the first heads as carry the most, on the prompts that ranked them.
-
-    A stage can have fewer heads than are allowed, and patching others too would only damage the model.
-    """
-    pairs, _ = find_pairs(
-        [subject], PAIR_KINDS[choice.stage], choice.shots, choice.pairs or 0, filtered=not choice.unfiltered
-    )
-    prepared = StagePatching.of(subject, choice, pairs, "test")
-    sets = [ranked[:size] for size in range(1, len(ranked) + 1)]
-    return sets[int(prepared.effects([patch_of(each, prepared.patching.positions) for each in sets]).mean(0).argmax())]
+    strongest = [strongest_heads(subject, stage, stages, top) for subject in subjects]
+    shared = None if plan.unfiltered else find_pairs(subjects, PAIR_KINDS[stage], plan.shots, plan.pairs, "held_out")[0]
+    tables = [
+        patched_together(each, stage, plan, heads, shared) for each, heads in zip(subjects, strongest, strict=True)
+    ]
+    joint = pd.concat(tables, ignore_index=True)
+    joint.insert(0, "comparison", pair.name)
+    return joint
 
 
 def _is_dat(subject: Subject) -> bool:

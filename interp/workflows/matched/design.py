@@ -9,15 +9,18 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from interp import limits
 from interp.errors import suggest
-from interp.io.schemas import Schema
+from interp.io.schemas import Schema, later
 from interp.models.config import ModelConfig
 from interp.models.model import HookedModel
 from interp.training.architectures import Architecture, flops_per_token, match_mlp_width
 from interp.training.recipe import Recipe, Rules, Share, Text
+from interp.training.rules import FURTHER_MEASURES
 from interp.training.sources import open_data
 from interp.training.train import outline
+from interp.workflows.matched.strengths import STRENGTHS
 
 Condition = dict[str, Any]  # values of [data] that a comparison varies
+_ON_REQUEST = (*STRENGTHS, *FURTHER_MEASURES)  # always measured on the identity rules, and tested if a prediction asks
 
 
 class Search(Schema):
@@ -26,6 +29,11 @@ class Search(Schema):
     learning_rate: tuple[PositiveFloat, ...] = ()
     init_std: tuple[PositiveFloat, ...] = ()
     seed: NonNegativeInt = 1_000_000
+    seeds: int = later(1, gt=0, le=1000)  # from `seed` on
+
+    @property
+    def seed_list(self) -> range:
+        return range(self.seed, self.seed + self.seeds)
 
 
 class Study(Schema):
@@ -59,11 +67,11 @@ class Design(Recipe):
         names = self.names
         if len({name.casefold() for name in names}) < len(names):
             raise ValueError("Two architectures have the same name. Give each its own name, and a kind")
-        if self.search.seed in self.seed_list:
-            raise ValueError(f"search.seed, {self.search.seed}, must differ from the seeds that are compared")
+        for shared in sorted({*self.search.seed_list} & {*self.seed_list}):
+            raise ValueError(f"search.seed, {shared}, must differ from the seeds that are compared")
         if self.validation.early or self.validation.stop_at is not None:
             raise ValueError("Compared models all see the same tokens, so leave out validation.early and stop_at")
-        keys = set(type(self.data).model_fields) - {"text", "tokenizer", "vocabulary", "batches"}
+        keys = set(type(self.data).model_fields) - {"text", "tokenizer", "vocabulary", "batches", "patterns", "start"}
         for key, values in self.vary.items():
             if key not in keys or not values:
                 raise ValueError(f"vary.{key} needs to be a key of [data], with some values.{suggest(key, keys)}")
@@ -71,8 +79,9 @@ class Design(Recipe):
             *self.validation.shots, *(batch.shots for batch in self.data.batches)
         ):
             raise ValueError("study.shots must be no more than the most shots of data.batches or validation.shots")
+        measurable = [*self._usual_measures, *(_ON_REQUEST if isinstance(self.data, Rules) else ())]
         for each in self.predictions:
-            for name, known in ((each.architecture, names), (each.than, names), (each.measure, self.measures)):
+            for name, known in ((each.architecture, names), (each.than, names), (each.measure, measurable)):
                 if name not in known:
                     raise ValueError(f"A prediction names {name!r}, which is not among {', '.join(known)}")
             if each.architecture == each.than:
@@ -95,6 +104,10 @@ class Design(Recipe):
     @property
     def measures(self) -> list[str]:
         """Those that are tested. The first is the main one."""
+        return list(dict.fromkeys([*self._usual_measures, *(each.measure for each in self.predictions)]))
+
+    @property
+    def _usual_measures(self) -> list[str]:
         if not isinstance(self.data, Rules):
             return ["accuracy"]
         new_items = ["accuracy_new_items", "forced_choice_new_items"] * bool(self.data.new_items)

@@ -1,29 +1,40 @@
 """From the studies of every seed and checkpoint: when mechanisms appear, and how the claims fare."""
 
-from collections.abc import Sequence
-
 import pandas as pd
 
 from interp import stats
-from interp.results.tables import Tables, join_tables, labelled
+from interp.results.tables import Tables
 from interp.tasks.prompts import POOLED
 from interp.workflows.matched.design import Design
-from interp.workflows.matched.jobs import Studying
+from interp.workflows.matched.differences import means
+from interp.workflows.matched.strengths import STRENGTHS
 
 PRESENT = 1.0  # logits: a significant effect can still be too small to decide an answer
 VERDICTS = ("supported", "contradicted", "inconclusive", "not testable")
 
 
-def judge_studies(design: Design, jobs: Sequence[Studying], outcomes: Sequence[Tables]) -> Tables:
-    studies = join_tables(labelled(tables, **job.labels) for job, tables in zip(jobs, outcomes, strict=True))
-    model = [*design.vary, "architecture", "seed"]
-    mechanisms = _mechanisms(design, studies, [*model, "step"])
+def summarise_studies(design: Design, studies: Tables) -> Tables:
+    """What a comparison keeps of one seed's studies."""
+    keys = [*design.vary, "architecture", "seed", "step"]
+    strengths = studies["strengths"].rename(columns={"model": "architecture"})
+    return {
+        "strengths": strengths[[*keys, "accuracy", *STRENGTHS]],
+        "mechanisms": _mechanisms(design, studies, keys),
+        "verdicts": studies["verdicts"].drop(columns=["statement", "supported_if"]),
+    }
+
+
+def judge_studies(design: Design, seeds: Tables) -> Tables:
+    """From the tables of `summarise_studies`, joined over the seeds."""
+    entry, mechanisms = [*design.vary, "architecture"], seeds["mechanisms"]
     onsets = mechanisms.assign(onset=mechanisms.step.where(mechanisms.present))
     return {
+        "comparison_strengths": seeds["strengths"],
+        "comparison_strengths_summary": means(seeds["strengths"], [*entry, "step"], ["accuracy", *STRENGTHS]),
         "comparison_mechanisms": mechanisms,
-        "comparison_onsets": onsets.groupby([*model, "mechanism"], sort=False).onset.min().reset_index(),
-        "comparison_verdicts": _verdicts(studies["verdicts"], [*design.vary, "claim", "part", "model", "step"]),
-        "comparison_verdicts_seeds": studies["verdicts"].drop(columns=["statement", "supported_if"]),
+        "comparison_onsets": onsets.groupby([*entry, "seed", "mechanism"], sort=False).onset.min().reset_index(),
+        "comparison_verdicts": _verdicts(seeds["verdicts"], [*design.vary, "claim", "part", "model", "step"]),
+        "comparison_verdicts_seeds": seeds["verdicts"],
     }
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from interp.errors import DivergedError, InterpWarning
 from interp.io.files import read_json
 from interp.results import storage
@@ -14,11 +16,13 @@ from interp.tasks.options import Options
 from interp.training.recipe import Recipe
 from interp.training.train import train_recipe, training_run
 from interp.workflows.matched.design import Condition, Design, Entry
+from interp.workflows.matched.strengths import strengths
 from interp.workflows.plan import Plan
 from interp.workflows.study import REUSE, run_plan, study_session
 from interp.workflows.verdicts import RULES_VERSION
 
-_SUMMARIES = ("verdicts", "behaviour", "stages")
+_SUMMARIES = ("verdicts", "behaviour", "stages", "strengths")
+Setting = tuple[float, float]  # a learning rate and an initial scale
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class Training:
     place: Place
 
     @classmethod
-    def of(cls, entry: Entry, setting: tuple[float, float], seed: int, place: Place) -> "Training":
+    def of(cls, entry: Entry, setting: Setting, seed: int, place: Place) -> "Training":
         optimiser = entry.recipe.optimiser.model_copy(update={"learning_rate": setting[0]})
         recipe = entry.recipe.model_copy(update={"optimiser": optimiser, "init_std": setting[1], "seed": seed})
         return cls(entry, recipe, place)
@@ -88,12 +92,17 @@ class Studying:
         session = study_session(plan, Options(**plan.for_prompts(), **options, progress=False))
         for name, folder in folders.items():
             session.add(folder, name)
-        if not session.run.is_finished or self._saved()[0].get("verdict_rules") != RULES_VERSION:
+        if not session.run.is_finished or not self._is_current():
             # Every unfinished model would warn. The notes are in the manifest.
             with warnings.catch_warnings(action="ignore", category=InterpWarning), session.subjects(REUSE) as subjects:
                 tables = run_plan(subjects, plan, plan.comparable, locate_all=True)
+                tables["strengths"] = pd.DataFrame(strengths(subject, plan, tables) for subject in subjects)
                 session.finish({name: rows for name, rows in tables.items() if final or not name.endswith("_prompts")})
         return self._saved()[1]
+
+    def _is_current(self) -> bool:
+        manifest, tables = self._saved()
+        return manifest.get("verdict_rules") == RULES_VERSION and "strengths" in tables
 
     def _saved(self) -> tuple[dict[str, Any], Tables]:
         return storage.read_run(self.place.folder, _SUMMARIES)

@@ -17,7 +17,7 @@ def render_comparison(result: Result) -> str:
             onsets.agg(seeds="count", first="min", median="median", last="max").reset_index()
         )
     if "comparison_search" in tables:
-        summaries["The search, on a seed of its own"] = _shown(tables["comparison_search"])
+        summaries["The search, on seeds of its own"] = _shown(tables["comparison_search"])
     predictions = tables.get("comparison_predictions")
     return render_page(
         "comparison.jinja",

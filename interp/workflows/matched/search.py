@@ -1,5 +1,6 @@
-"""The same search over learning rate and initial scale for every architecture, on a seed of its own."""
+"""The same search over learning rate and initial scale for every architecture, on seeds of its own."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,14 +23,15 @@ def search_jobs(design: Design, entries: Sequence[Entry], place: Place) -> list[
         stop_at = design.target if design.measures[0] == "steps_to_target" else None
         validation = entry.recipe.validation.model_copy(update={"stop_at": stop_at})
         entry = replace(entry, recipe=entry.recipe.model_copy(update={"validation": validation, "checkpoints": ()}))
-        for rate, scale in design.settings:
-            own = place.of(entry.condition).inside("search", entry.architecture, f"rate-{rate}-scale-{scale}")
-            jobs.append(Training.of(entry, (rate, scale), design.search.seed, own))
+        for (rate, scale), seed in itertools.product(design.settings, design.search.seed_list):
+            name = f"rate-{rate}-scale-{scale}" + f"-seed-{seed}" * (seed != design.search.seed)
+            own = place.of(entry.condition).inside("search", entry.architecture, name)
+            jobs.append(Training.of(entry, (rate, scale), seed, own))
     return jobs
 
 
 def search_table(design: Design, jobs: Sequence[Training], outcomes: Sequence[Tables | str]) -> pd.DataFrame:
-    """Judged on the validation data alone: by the main measure, and ties by accuracy."""
+    """Judged on the validation data alone: by the main measure's mean over the seeds, and ties by accuracy."""
     rows = []
     for job, outcome in zip(jobs, outcomes, strict=True):
         row = job.labels | {"learning_rate": job.recipe.optimiser.learning_rate, "init_std": job.recipe.init_std}
@@ -38,13 +40,16 @@ def search_table(design: Design, jobs: Sequence[Training], outcomes: Sequence[Ta
             row |= time_to_target(outcome["training"], design) | last.filter(_ASCENDING).to_dict()
         rows.append(row | {"diverged": isinstance(outcome, str)})
     table, entry = pd.DataFrame(rows), [*design.vary, "architecture"]
-    for (*_, name), settings in table.groupby(entry):
+    setting = [*entry, "learning_rate", "init_std"]
+    diverged = table.groupby(setting).diverged.transform("any")  # on one seed is enough
+    for (*_, name), settings in table.assign(diverged=diverged).groupby(entry):
         if settings.diverged.all():
             raise DivergedError(f"The loss of {name} became non-finite in every setting. Lower search.learning_rate.")
-    table = table.astype({"reached_target": "boolean"})
     keys = list(dict.fromkeys([design.measures[0], "accuracy"]))
-    ranked = table[~table.diverged].sort_values(keys, ascending=[_ASCENDING[key] for key in keys], kind="stable")
-    return table.assign(chosen=table.index.isin(ranked.groupby(entry).head(1).index))
+    scores = table[~diverged].groupby(setting, sort=False)[keys].mean().reset_index()
+    best = scores.sort_values(keys, ascending=[_ASCENDING[key] for key in keys], kind="stable").groupby(entry).head(1)
+    chosen = pd.MultiIndex.from_frame(table[setting]).isin(pd.MultiIndex.from_frame(best[setting]))
+    return table.astype({"reached_target": "boolean"}).assign(chosen=chosen)
 
 
 def time_to_target(log: pd.DataFrame, design: Design) -> dict[str, Any]:

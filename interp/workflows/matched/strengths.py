@@ -1,0 +1,57 @@
+"""One row of numbers for a studied model: how well it does, how strong each stage is, and how strongly it copies."""
+
+from typing import Any
+
+import pandas as pd
+
+from interp.analyses.routing import default_top
+from interp.engine.subject import Subject
+from interp.errors import NotApplicableError
+from interp.models.heads import STREAMS
+from interp.results.effects import share_of_swing
+from interp.results.tables import Tables
+from interp.tasks.prompts import POOLED
+from interp.tasks.sampler import STAGES
+from interp.workflows.joint import patched_together, strongest_heads
+from interp.workflows.plan import Plan
+
+STRENGTHS = (
+    *STAGES,
+    *(f"{stage}_logits" for stage in STAGES),
+    "copying",
+    *(f"{measure}_{stream}" for measure in ("copying", "contribution") for stream in STREAMS),
+    "margin",
+)
+ROUTES = 0.1  # a head that tells the two answers apart by less attention than this has no slope to speak of
+
+
+def strengths(subject: Subject, plan: Plan, tables: Tables) -> dict[str, Any]:
+    """From a study's tables. What does not apply to this model is NaN."""
+    own = {
+        name: tables[name][(tables[name].model == subject.name) & (tables[name].shots == plan.shots)]
+        for name in ("behaviour", "routing", "routing_prompts", "routing_streams")
+    }
+    (behaviour,) = own["behaviour"][own["behaviour"].rule == POOLED].to_dict("records")
+    row = {"model": subject.name, "accuracy": behaviour["accuracy"]} | dict.fromkeys(STRENGTHS, float("nan"))
+    for stage in STAGES:
+        try:
+            ranked = strongest_heads(subject, stage, tables.get("stages"), default_top(subject.model.cfg))
+        except NotApplicableError:
+            continue
+        joint = patched_together(subject, stage, plan, ranked)
+        row[stage] = share_of_swing(*(joint[column].to_numpy() for column in ("effect", "swing", "set"))).value
+        row[f"{stage}_logits"] = float(joint.effect.mean())
+    streams = own["routing_streams"].query("rule == @POOLED and component in @STREAMS")
+    row |= {f"contribution_{each.component}": each.contribution for each in streams.itertuples()}
+    return row | copying(own["routing"], own["routing_prompts"]) | {"margin": behaviour["margin"]}
+
+
+def copying(routing: pd.DataFrame, prompts: pd.DataFrame) -> dict[str, float]:
+    """The logits that a stream's heads would add if each of those that route gave one answer all its attention.
+
+    A head counts whatever its sign, because one that finds the wrong answer and suppresses it does the same job.
+    """
+    heads = routing[routing.rule == POOLED].set_index(["layer", "head"])
+    routes = prompts.routing.abs().groupby([prompts["layer"], prompts["head"]]).mean() >= ROUTES
+    by_stream = (heads.copying_strength.abs() * routes).groupby(heads.stream, observed=True).sum()
+    return {"copying": float(by_stream.sum()), **{f"copying_{name}": float(each) for name, each in by_stream.items()}}
