@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from interp.analyses.routing import default_top
@@ -22,14 +23,14 @@ STRENGTHS = (
     *(f"{measure}_{stream}" for measure in ("copying", "contribution") for stream in STREAMS),
     "margin",
 )
-ROUTES = 0.1  # a head that tells the two answers apart by less attention than this has no slope to speak of
+ROUTES = 0.1  # the least mean routing of a head that counts; the slopes of the others would only add noise
 
 
 def strengths(subject: Subject, plan: Plan, tables: Tables) -> dict[str, Any]:
     """From a study's tables. What does not apply to this model is NaN."""
     own = {
         name: tables[name][(tables[name].model == subject.name) & (tables[name].shots == plan.shots)]
-        for name in ("behaviour", "routing", "routing_prompts", "routing_streams")
+        for name in ("behaviour", "routing", "routing_streams")
     }
     (behaviour,) = own["behaviour"][own["behaviour"].rule == POOLED].to_dict("records")
     row = {"model": subject.name, "accuracy": behaviour["accuracy"]} | dict.fromkeys(STRENGTHS, float("nan"))
@@ -43,15 +44,15 @@ def strengths(subject: Subject, plan: Plan, tables: Tables) -> dict[str, Any]:
         row[f"{stage}_logits"] = float(joint.effect.mean())
     streams = own["routing_streams"].query("rule == @POOLED and component in @STREAMS")
     row |= {f"contribution_{each.component}": each.contribution for each in streams.itertuples()}
-    return row | copying(own["routing"], own["routing_prompts"]) | {"margin": behaviour["margin"]}
+    return row | copying(own["routing"]) | {"margin": behaviour["margin"]}
 
 
-def copying(routing: pd.DataFrame, prompts: pd.DataFrame) -> dict[str, float]:
-    """The logits that a stream's heads would add if each of those that route gave one answer all its attention.
+def copying(routing: pd.DataFrame) -> dict[str, float]:
+    """The logits that a stream would add if each of its heads that route gave all its attention to the side it favours.
 
-    A head counts whatever its sign, because one that finds the wrong answer and suppresses it does the same job.
+    A head that finds the wrong answer and suppresses it does the same job as one that copies the right answer.
     """
-    heads = routing[routing.rule == POOLED].set_index(["layer", "head"])
-    routes = prompts.routing.abs().groupby([prompts["layer"], prompts["head"]]).mean() >= ROUTES
-    by_stream = (heads.copying_strength.abs() * routes).groupby(heads.stream, observed=True).sum()
+    heads = routing[routing.rule == POOLED]
+    side = np.sign(heads.routing) * (heads.routing.abs() >= ROUTES)
+    by_stream = (heads.copying_strength * side).groupby(heads.stream, observed=True).sum()
     return {"copying": float(by_stream.sum()), **{f"copying_{name}": float(each) for name, each in by_stream.items()}}
