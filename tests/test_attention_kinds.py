@@ -1,4 +1,4 @@
-"""Graph-filter and role-filler attention against their definitions, and the measurements that go with them."""
+"""The further kinds of attention against their definitions, and the measurements that go with them."""
 
 import numpy as np
 import oracles
@@ -23,6 +23,8 @@ KINDS = {
     "gfsa, even": {"graph_filter": {"layers": "even"}},
     "role-filler": {"role_filler": {"roles": 2}, "positions": "rotary"},
     "role-filler, learned": {"role_filler": {"roles": 4, "learned": True, "temperature": 0.5}},
+    "tied": {"tie_query_key": True, "positions": "rotary"},
+    "identity": {"identity_terms": True, "positions": "rotary"},
 }
 
 
@@ -57,6 +59,45 @@ def test_a_role_filler_head_matches_extracts_and_rebinds():
     assert_close(cache["attn_scores", 0], scores)
     found = torch.einsum("bhqk,bkhsf,bqhs->bqhf", cache["pattern", 0], objects, target)
     assert_close(cache["z", 0], torch.einsum("bqhs,bqhf->bqhsf", output, found).flatten(-2))
+
+
+def rotated(x):
+    """Adjacent pairs of [batch, pos, head, 8], by the usual angles."""
+    angles = torch.arange(x.shape[1])[:, None, None] * 10000 ** (-torch.arange(4) / 4)
+    even, odd = x[..., 0::2], x[..., 1::2]
+    return torch.stack(
+        [even * angles.cos() - odd * angles.sin(), even * angles.sin() + odd * angles.cos()], -1
+    ).flatten(-2)
+
+
+@torch.no_grad()
+def test_identity_terms_are_their_formula():
+    model = build("identity")
+    cache, stream = model.run_with_cache(DONOR)[1], model.blocks[1].attn.sensory
+    x, a, b = model.blocks[1].ln1(cache["resid_pre", 1]), stream.q.gain, stream.out.gain
+    assert torch.cat([a, b]).abs().min() > 0
+    q, k, v = ((x @ each.learned_weight.T).unflatten(-1, (4, 8)) for each in (stream.q, stream.k, stream.v))
+    scores = torch.einsum("bqhd,bkhd->bhqk", rotated(q), rotated(k)) + a[:, None, None] * (x @ x.mT)[:, None]
+    pattern = (scores / 8**0.5 + torch.full((9, 9), -torch.inf).triu(1)).softmax(-1)
+    learned = torch.einsum("bhqk,bkhd->bqhd", pattern, v).flatten(-2) @ stream.out.learned_weight.T
+    assert_close(cache["attn_out", 1], learned + torch.einsum("h,bhqk,bkd->bqd", b, pattern, x), atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_tied_queries_and_keys_are_one_matrix():
+    model = build("tied")
+    cache = model.run_with_cache(DONOR)[1]
+    assert torch.equal(cache["q", 1], cache["k", 1])
+    plain = interp.HookedModel(model.cfg.model_copy(update={"tie_query_key": False}))
+    assert plain.n_parameters - model.n_parameters == 3 * 32 * 32
+
+
+@pytest.mark.parametrize("kind", ["tied", "identity"])
+def test_a_baseline_is_saved_whole_and_refuses_what_it_cannot_go_with(kind, tmp_path):
+    model = build(kind)
+    assert torch.equal(interp.load(model.save(tmp_path / "model"))(DONOR), model(DONOR))
+    with pytest.raises(InterpError, match="cannot go with n_kv_heads"):
+        ModelConfig.parse(model.cfg.model_dump() | {"sensory": {"n_heads": 4, "n_kv_heads": 2}}, "here")
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -55,4 +55,4 @@ class Subject(PromptSource):
 
     def varied(self, **options: Any) -> "Subject":
         changes = ", ".join(f"{name}={value!r}" for name, value in options.items())
-        return replace(self, options=self.options.model_copy(update=options), variation=f" ({changes})")
+        return replace(self, options=self.options.model_copy(update=options), variation=f" ({changes})", samplers={})

@@ -135,6 +135,8 @@ class ModelConfig(Schema):
     query_key_norm: Literal["each_head", "all_heads"] | None = None  # what one norm of the queries or keys spans
     norm_inputs: bool = True  # with norm_first: whether attention and the MLP read through a norm
     norm_outputs: bool = False  # whether they write through one
+    tie_query_key: bool = False  # one matrix makes a head's queries and its keys
+    identity_terms: bool = False  # each head adds a learned multiple of the identity to its QK, and another to its OV
     device: str = Field("cpu", exclude=True)  # TransformerLens's helpers look for it here
 
     @property
@@ -143,6 +145,11 @@ class ModelConfig(Schema):
 
     @property
     def d_head(self) -> int:
+        """As the hooks show it. Under identity terms, the residual stream passes through beside what is learned."""
+        return self.learned_head_width + self.d_model * self.identity_terms
+
+    @property
+    def learned_head_width(self) -> int:
         return self.head_width or self.d_model // self.n_heads
 
     @property
@@ -218,6 +225,23 @@ class ModelConfig(Schema):
         return self
 
     @model_validator(mode="after")
+    def _baselines_are_plain(self) -> Self:
+        stream, name = self.sensory, "identity_terms" if self.identity_terms else "tie_query_key"
+        obstacles = {
+            "relational heads": self.relational.n_heads,
+            "role_filler": self.role_filler,
+            "n_kv_heads": stream.n_kv_heads,
+            "biases of queries, keys or values": stream.query_bias or stream.kv_bias,
+            "query_key_norm": self.query_key_norm,
+            "key_dim": self.identity_terms and stream.key_dim,
+            "tie_query_key": self.identity_terms and self.tie_query_key,
+        }
+        for obstacle, holds in obstacles.items():
+            if holds and (self.identity_terms or self.tie_query_key):
+                raise ValueError(f"{name} cannot go with {obstacle}")
+        return self
+
+    @model_validator(mode="after")
     def _parts_fit(self) -> Self:
         sensory, relational = self.sensory, self.relational
         if not self.n_heads or (self.d_model % self.n_heads and not self.head_width):
@@ -229,7 +253,7 @@ class ModelConfig(Schema):
         if self.parallel and not self.norm_first:
             raise ValueError("Parallel blocks need norm_first")
         rotations = self.rotary, self.window.rotary if self.window else None
-        if any(rotary and 2 * len(rotary.frequencies) > self.d_head for rotary in rotations):
+        if any(rotary and 2 * len(rotary.frequencies) > self.learned_head_width for rotary in rotations):
             raise ValueError("There are more rotary frequencies than pairs of dimensions in a head")
         if relational.n_heads and not self.symbols:
             raise ValueError("Relational heads need symbols")
@@ -246,6 +270,6 @@ class ModelConfig(Schema):
         if self.role_filler and (self.d_head % self.role_filler.roles or sensory.key_dim not in (None, self.d_head)):
             raise ValueError(f"{self.role_filler.roles} roles must divide keys and heads of width {self.d_head}")
         key_dims = {stream.key_dim or self.d_head for stream in (sensory, relational) if stream.n_heads}
-        if self.positions == "rotary" and (key_dims != {self.d_head} or self.d_head % 2):
+        if self.positions == "rotary" and (key_dims != {self.d_head} or self.learned_head_width % 2):
             raise ValueError("Rotary positions need keys as wide as the heads, and an even width")
         return self

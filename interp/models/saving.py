@@ -27,6 +27,8 @@ _LATER_OPTIONS = {
     "query_key_norm",
     "norm_inputs",
     "norm_outputs",
+    "tie_query_key",
+    "identity_terms",
 }
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -30,6 +30,7 @@ from interp.results.resuming import ResumingExecutor
 from interp.results.run import REPORT, Run
 from interp.results.tables import DECLARED_TABLES, Tables, checked_keys, join_tables, labelled, with_labels
 from interp.tasks.options import Options
+from interp.tasks.sampler import Sampler
 from interp.tasks.tables import images_in
 from interp.tasks.task import Task
 
@@ -105,9 +106,10 @@ class Session:
         options = self.options
         with self.run, closing(self._executor(reuse)) as executor:
             resuming = ResumingExecutor(executor, self.run, self._fingerprints) if options.out else executor
-            progress = Progress(options.progress)
+            progress, samplers = Progress(options.progress), dict[Hashable, Sampler]()
             yield [
-                Subject(model, options, name, resuming, progress, self.notes) for name, model in self._models.items()
+                Subject(model, options, name, resuming, progress, self.notes, samplers=samplers)
+                for name, model in self._models.items()
             ]
 
     def finish(self, tables: Tables, report: Callable[[Result], str] | None = None) -> Result:

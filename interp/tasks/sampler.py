@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 
@@ -20,6 +20,7 @@ STAGES = {"abstraction": "third_items", "induction": "final", "retrieval": "fina
 TWINNED = "rule"  # the pairs whose token sets have a twin with other items, which gives fresh donors
 SPLITS = ("test", "discovery", "held_out")
 _ATTEMPTS = 100
+_REMEMBERED = 2048  # draws; a study asks for the same ones in several analyses, and for each of its models
 
 Drawn = TypeVar("Drawn")
 TokenSet = dict[tuple[str, bool], Prompt]  # each rule's examples, with the query and with its mirror
@@ -61,6 +62,7 @@ class Sampler:
         # Llama 2 and Mistral put a space before a text, which would make the first item another token than its repeat.
         self._lead = [_Piece("\n", False)] if self._vocabulary.marks_start else []
         self._words: dict[int, bool] = {}
+        self._drawn: dict[tuple[int, ...], Any] = {}
         self._first = self.token_set(0)
 
     @property
@@ -155,12 +157,16 @@ class Sampler:
             raise NotApplicableError(f"It needs a second prompt with other items for each prompt. {error}") from None
 
     def _first_usable(self, key: list[int], draw: Callable[[np.random.Generator], Drawn]) -> Drawn:
+        if tuple(key) in self._drawn:
+            return cast(Drawn, self._drawn[tuple(key)])
         rng = np.random.default_rng([self._seed, *key])
         for _ in range(_ATTEMPTS):
             try:
-                return draw(rng)
+                drawn = draw(rng)
             except _UnusableDrawError as error:
                 problem = error
+            else:
+                return self._drawn.setdefault(tuple(key), drawn) if len(self._drawn) < _REMEMBERED else drawn
         raise InterpError(f"No prompt of {self.task!r} suits this tokenizer in {_ATTEMPTS} draws: {problem}")
 
     def _draw(self, rng: np.random.Generator, number: int, copies: int = 1) -> list[TokenSet]:

@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import pandas as pd
@@ -30,15 +31,25 @@ class PromptSource:
 
     model: HookedModel
     options: Options
+    # Shared by sources with the same options, so that models with one tokenizer draw their prompts once.
+    samplers: dict[Hashable, Sampler] = field(default_factory=dict, repr=False, compare=False, kw_only=True)
 
     def sampler(self, shots: int, words: int | None = None) -> Sampler:
         """The task's sampler, for the analyses that need text. It draws on at most `words` items."""
         options = self.options
         self.model.require_text("This analysis")
-        task = choose_task(options.task, options.separator, options.items)
-        sampler = Sampler(task, self.model.tokenizer, shots, options.seed, options.bos, options.tokens, words)
-        self.model.require_fit(sampler.longest)
-        return sampler
+        key = (self._tokenizer_key, shots, words)
+        if key not in self.samplers:
+            task, tokenizer = choose_task(options.task, options.separator, options.items), self.model.tokenizer
+            self.samplers[key] = Sampler(task, tokenizer, shots, options.seed, options.bos, options.tokens, words)
+        self.model.require_fit(self.samplers[key].longest)
+        return self.samplers[key]
+
+    @cached_property
+    def _tokenizer_key(self) -> Hashable:
+        tokenizer = self.model.tokenizer
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        return (backend.to_str(), tokenizer.bos_token_id, *tokenizer.all_special_ids) if backend else id(tokenizer)
 
     def source(self, shots: int | None) -> Sampler | Counterfactuals:
         """What draws prompts and pairs, for the analyses that take every form of model."""

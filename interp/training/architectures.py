@@ -16,11 +16,13 @@ from interp.training.data import Data
 TOLERANCE = 0.02
 _OPTIONS = {
     "transformer": (),
+    "tied-query-key": (),
+    "identity-terms": (),
     "dat": ("relational_share", "relations", "symbols", "n_symbols", "symbol_heads", "symmetric", "attention"),
     "gfsa": ("order", "layers"),
     "role-filler": ("roles", "learned_roles", "temperature"),
 }
-_DECIDED_HERE = ("sensory", "relational", "symbols", "graph_filter", "role_filler")
+_DECIDED_HERE = ("sensory", "relational", "symbols", "graph_filter", "role_filler", "tie_query_key", "identity_terms")
 
 
 class Architecture(Schema):
@@ -63,7 +65,11 @@ class Architecture(Schema):
                 f"A comparison's [model] needs n_heads, and leaves {', '.join(_DECIDED_HERE)} to its architectures."
             )
         values["sensory"] = {"n_heads": heads}
-        if self.kind == "gfsa":
+        if self.kind == "tied-query-key":
+            values["tie_query_key"] = True
+        elif self.kind == "identity-terms":
+            values["identity_terms"] = True
+        elif self.kind == "gfsa":
             values["graph_filter"] = {"order": self.order, "layers": self.layers}
         elif self.kind == "role-filler":
             values["role_filler"] = {

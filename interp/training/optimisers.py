@@ -17,7 +17,7 @@ def make_optimisers(trained: Mapping[str, nn.Parameter], settings: Optimiser) ->
     matrices = {
         name: each
         for name, each in trained.items()
-        if settings.kind == "muon" and each.ndim == 2 and name.endswith(".weight") and "blocks." in name
+        if settings.kind == "muon" and each.ndim == 2 and name.endswith("weight") and "blocks." in name
     }
     rest, rate = [each for name, each in trained.items() if name not in matrices], settings.learning_rate
     adam = torch.optim.AdamW(rest, rate, settings.betas, weight_decay=settings.weight_decay, fused=True)

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from interp.models.config import ModelConfig
 from interp.models.nn.graph_filter import GraphFilter
+from interp.models.nn.identity import IdentityStream
 from interp.models.nn.kernels import ACTIVATIONS, fuses_relational_heads
 from interp.models.nn.keys import Keys, Mask, fused_attention
 from interp.models.nn.layers import Norm, Rotary, at_least_float32, soft_cap
@@ -34,16 +35,14 @@ class Attention(nn.Module):
         self.mask = Mask(cfg.masked, window.size if window else None)
         self._output_norm = (output_norm,)  # in a tuple, so that torch does not list it here as well
         self.scale = _score_scale(cfg) / (layer + 1 if cfg.scale_by_depth else 1)
-        self.sensory = Stream(cfg, cfg.sensory) if cfg.sensory.n_heads and not cfg.role_filler else None
-        if cfg.role_filler:
-            self.sensory = RoleFillerStream(cfg)
+        self.sensory = _sensory_stream(cfg) if cfg.sensory.n_heads else None
         self.relational = Stream(cfg, cfg.relational) if cfg.relational.n_heads else None
         self.relations = Relations(cfg) if cfg.n_relations else None
         self.filter = None
         if cfg.graph_filter and (cfg.graph_filter.layers == "all" or layer % 2 == 0):
             self.filter = GraphFilter(cfg.graph_filter, cfg.n_heads)
         rotary = window.rotary if window and window.rotary else cfg.rotary
-        self.rotary = Rotary(cfg.d_head, rotary) if cfg.positions == "rotary" else None
+        self.rotary = Rotary(cfg.learned_head_width, rotary) if cfg.positions == "rotary" else None
         self.streams = [stream for stream in (self.sensory, self.relational) if stream]
         if cfg.share_attention:
             sensory, relational = self.streams
@@ -275,12 +274,18 @@ class Attention(nn.Module):
         return torch.cat([pattern[:, : -stream.n_heads], relational], dim=1)
 
 
+def _sensory_stream(cfg: ModelConfig) -> Stream:
+    if cfg.role_filler:
+        return RoleFillerStream(cfg)
+    return IdentityStream(cfg) if cfg.identity_terms else Stream(cfg, cfg.sensory)
+
+
 def _score_scale(cfg: ModelConfig) -> float:
     if cfg.score_scale:
         return cfg.score_scale
     if cfg.role_filler:
         return 1 / (cfg.role_filler.temperature or (cfg.d_head // cfg.role_filler.roles) ** 0.5)
-    return cfg.d_head**-0.5 if cfg.scale_by_width else 1.0
+    return cfg.learned_head_width**-0.5 if cfg.scale_by_width else 1.0
 
 
 def _join_heads(parts: list[Tensor]) -> Tensor:

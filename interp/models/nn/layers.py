@@ -107,12 +107,13 @@ class Rotary(nn.Module):
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
         angles = positions[..., None, None] * self.bits.view(torch.float32)
         cos, sin, wide = angles.cos() * self.gain, angles.sin() * self.gain, at_least_float32(x)
+        half = len(self.bits)
         if self.halves:
-            half = len(self.bits)
             first, second, rest = wide.split([half, half, x.shape[-1] - 2 * half], dim=-1)
             return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(x.dtype)
-        pairs = torch.view_as_complex(wide.contiguous().unflatten(-1, (-1, 2)))
-        return torch.view_as_real(pairs * torch.complex(cos, sin)).flatten(-2).to(x.dtype)
+        pairs = torch.view_as_complex(wide[..., : 2 * half].contiguous().unflatten(-1, (-1, 2)))
+        turned = torch.view_as_real(pairs * torch.complex(cos, sin)).flatten(-2).to(x.dtype)
+        return turned if x.shape[-1] == 2 * half else torch.cat([turned, x[..., 2 * half :]], dim=-1)
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:

@@ -21,7 +21,7 @@ class Stream(nn.Module):
         self.key_dim = stream.key_dim or cfg.d_head
         n_kv_heads, width = stream.n_kv_heads or stream.n_heads, stream.n_heads * cfg.d_head
         self.q = Linear(cfg.d_model, self.n_heads * self.key_dim, stream.query_bias)
-        self.k = Linear(cfg.d_model, n_kv_heads * self.key_dim, stream.kv_bias)
+        self.k = self.q if cfg.tie_query_key else Linear(cfg.d_model, n_kv_heads * self.key_dim, stream.kv_bias)
         self.v = Linear(cfg.d_model, n_kv_heads * self.d_head, stream.kv_bias)
         self.out = Linear(width, cfg.d_model * stream.n_heads // cfg.n_heads, stream.out_bias)
         self.q_norm, self.k_norm = (
