@@ -1,6 +1,7 @@
 """A comparison is controlled, its statistics are right, and its failures lose nothing."""
 
 import itertools
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +18,12 @@ from interp.models.devices import accelerators
 from interp.training import loop
 from interp.workflows.matched.design import Design, match_entries
 from interp.workflows.matched.differences import judge_models, score_predictions
+from interp.workflows.matched.jobs import Place
+from interp.workflows.matched.search import search_jobs, search_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 ROOT = Path(__file__).parents[1]
+ABSTRACT = ROOT / "analyses" / "abstract.toml"
 SMALL = """
 architectures = ["transformer", "dat"]
 seeds = 2
@@ -57,7 +61,7 @@ def test_the_whole_path_runs_for_a_few_steps(command, tmp_path):
     assert set(result.tables["comparison_mechanisms"].step) == {2, 3}
     predicted = [each.measure for each in Design.read(tmp_path / "compare.toml").predictions]
     assert result.tables["comparison_predictions"].query("seeds == 1").measure.tolist() == predicted
-    assert list(result.figures) == ["measures", "learning-curves", "onsets"]
+    assert list(result.figures) == ["measures", "learning-curves", "onsets", "strengths", "thesis"]
     for figure in result.figures.values():
         oracles.assert_legible(figure, "double")
     assert set(result.tables["comparison_mechanisms"].place) == {"examples", "query", "final", ""}
@@ -138,6 +142,33 @@ def test_a_diverged_seed_is_reported_and_the_others_are_kept(tmp_path, monkeypat
     monkeypatch.setattr(loop, "_step", lambda *given: trained.add(given[0]) or step(*given))
     assert not interp.compare(file, out=tmp_path / "run").table.diverged.any()
     assert len(trained) == 1
+
+
+@pytest.mark.usefixtures("brief_final_test")
+def test_a_comparison_goes_on_from_its_kept_tables_alone(tmp_path, monkeypatch):
+    file = write(tmp_path, f"{SMALL}{RULES}search = {{learning_rate = [1e-3, 1e-2]}}")
+    whole, step, trained = interp.compare(file, out=tmp_path / "whole", device="cpu"), loop._step, set()
+    shutil.copytree(tmp_path / "whole/kept", tmp_path / "moved/kept", ignore=shutil.ignore_patterns("seed-1"))
+    monkeypatch.setattr(loop, "_step", lambda *given: trained.add(given[3].seed) or step(*given))
+    resumed = interp.compare(file, out=tmp_path / "moved", device="cpu")
+    assert trained == {1}
+    for name, table in whole.tables.items():
+        pd.testing.assert_frame_equal(resumed.tables[name], table)
+
+    shutil.copytree(tmp_path / "whole/kept", tmp_path / "other/kept")
+    with pytest.raises(interp.InterpError, match=r"holds a different run \(it differs in steps"):
+        interp.compare(file, out=tmp_path / "other", steps=6)
+
+
+def test_the_search_goes_by_the_mean_of_its_seeds_and_drops_a_rate_that_diverges_on_any(tmp_path):
+    design = Design.read(write(tmp_path, f"{SMALL}{RULES}search = {{learning_rate = [1, 2, 3], seeds = 2}}"), steps=99)
+    jobs = search_jobs(design, match_entries(design, {}, "test")[:1], Place(tmp_path, "cpu", False))
+    assert len({job.place for job in jobs}) == 6
+    logs = [
+        {"training": pd.DataFrame({"step": [step], "lowest_accuracy": 1, "accuracy": 1})}
+        for step in (10, 90, 40, 40, 5)
+    ]
+    assert search_table(design, jobs, [*logs, "diverged"]).query("chosen").learning_rate.tolist() == [2, 2]
 
 
 @pytest.mark.parametrize(
@@ -228,7 +259,9 @@ def test_the_recipe_at_gpt2_scale_has_seeds_enough_for_a_test():
     assert stats.paired_test(np.ones(Design.read(ROOT / "analyses" / "matched-gpt2-scale.toml").seeds))["p"] <= 0.05
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "analyses").glob("matched*.toml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", [*sorted((ROOT / "analyses").glob("matched*.toml")), ABSTRACT], ids=lambda path: path.stem
+)
 def test_the_comparison_files_are_valid(path):
     assert Design.read(path).seeds >= 3
 

@@ -64,7 +64,7 @@ def test_gradients_are_clipped_one_by_one_and_a_missing_operation_gives_one_mess
     monkeypatch.setattr("torch.nn.utils.clip_grad._has_foreach_support", lambda *_: False)
     model, plan = Model(2, 2), loop.Schedule(steps=1)
     before, optimiser = model.weight.clone(), torch.optim.AdamW(model.parameters())
-    loop._step(model, Data(), optimiser, plan, 1)
+    loop._step(model, Data(), [optimiser], plan, 1)
     assert not torch.equal(model.weight, before)
 
     monkeypatch.setattr(Data, "loss", unsupported)
