@@ -63,8 +63,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch, request, command):
         request.getfixturevalue("gpt2")
     monkeypatch.setenv("INTERP_CACHE", str(tmp_path))
     for folder in ("results", "analyses", "docs"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
-    for file in (tmp_path / "analyses").glob("matched*.toml"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("models", "studies"))
+    for file in [*(tmp_path / "analyses").glob("matched*.toml"), tmp_path / "analyses/abstract.toml"]:
         file.write_text(shrunk(file.read_text()))
     for name in ("corpus.txt", "analyses/corpus.txt", "jargon.txt"):
         shutil.copy(ROOT / "docs" / "methods.md", tmp_path / name)
