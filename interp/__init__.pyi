@@ -41,6 +41,7 @@ from .tasks.task import Task as Task
 from .tasks.vocabulary import Vocabulary as Vocabulary
 from .training.train import train as train
 from .views.explore import explore as explore
+from .views.heatmap import heatmap as heatmap
 from .views.maps import attention_map as attention_map
 from .views.maps import image_map as image_map
 from .views.maps import relation_map as relation_map

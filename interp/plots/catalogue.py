@@ -1,11 +1,14 @@
 """Which figures a set of tables gives."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
+from interp.errors import InterpError, require_choice
 from interp.plots import (
     behaviour,
     circuits,
@@ -21,7 +24,7 @@ from interp.plots import (
 )
 from interp.plots.figure import Figure
 
-_OF_ONE_TABLE = {
+_OF_ONE_TABLE: dict[str, tuple[str, Callable[[pd.DataFrame], Figure]]] = {
     "routing": ("routing", heads.routing_against_contribution),
     "patching": ("patching", mechanisms.patching),
     "paths": ("paths", mechanisms.patching),
@@ -36,6 +39,12 @@ _OF_ONE_TABLE = {
     "comparison_curves": ("learning-curves", comparison.learning_curves),
     "comparison_mechanisms": ("onsets", comparison.mechanisms),
 }
+# How a chosen column of these tables is drawn. That of any other is drawn row by row.
+_OF_A_COLUMN: dict[str, Callable[[pd.DataFrame, str], Figure]] = {
+    "routing": lambda table, column: mechanisms.one_column(table[table.rule == "all"], column),
+    **dict.fromkeys(("patching", "paths"), mechanisms.patching),
+    **dict.fromkeys(("signatures", "signatures_similarity", "relations"), mechanisms.one_column),
+}
 _OF_SEVERAL_TABLES = {
     "signatures_rivals": ("rivals", use.rivals),
     "circuit": ("circuit", circuits.circuit),
@@ -48,27 +57,53 @@ _OF_SEVERAL_TABLES = {
 }
 
 
-def figures_of(
-    tables: Mapping[str, pd.DataFrame], keys: Mapping[str, Sequence[str]], models: Mapping[str, Mapping[str, Any]]
-) -> dict[str, Figure]:
-    """Figures by a name that can serve as a file's, in the order of their tables.
+@dataclass(frozen=True)
+class Entry:
+    """A figure that has yet to be made, and the rows that it shows."""
 
-    `keys` are those of each table, and `models` the descriptions of the models, both as a manifest has them.
-    """
-    tables = {name: _entries_apart(table) for name, table in tables.items()}
-    figures: dict[str, Figure] = {}
+    rows: pd.DataFrame
+    usual: Callable[[], Figure]
+    of_column: Callable[[str], Figure] | None
+
+    def with_column(self, column: str) -> Figure:
+        if self.of_column is None:
+            raise InterpError("This figure has no choice of column. To draw other numbers, see interp.heatmap.")
+        numbers = self.rows.select_dtypes(["number", "bool"]).dropna(axis=1, how="all")
+        require_choice(
+            "column", column, [name for name in numbers if name not in ("layer", "head", "relation", "position")]
+        )
+        return self.of_column(column)
+
+
+def catalogue(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> dict[str, Entry]:
+    """Figures by a name that can serve as a file's, in the order of their tables."""
+    keys, titles = manifest.get("keys", {}), manifest.get("titles", {})
+    tables = {name: _entries_apart(_titled(table, titles)) for name, table in tables.items()}
+    entries: dict[str, Entry] = {}
     main = next(iter(tables), "")
-    if main in keys and _are_checkpoints(tables[main], models) and (column := estimates.estimated_column(tables[main])):
-        figures["over-training"] = estimates.over_training(tables[main], keys[main], column)
+    over_steps = main in keys and _are_checkpoints(tables[main], manifest.get("models", {}))
+    if over_steps and (column := estimates.estimated_column(tables[main])):
+        draw = partial(estimates.over_training, tables[main], keys[main])
+        entries["over-training"] = Entry(tables[main], partial(draw, column), draw)
     for name, table in tables.items():
         if len(table):
-            own = _figures(name, table, tables)
+            by_row = partial(estimates.estimates, name, table, keys[name]) if "model" in keys.get(name, ()) else None
+            own = dict(_entries(name, table, tables, by_row))
             # A table named like `sweep_prompts` belongs to a main table, and needs no figure.
-            is_main = name in keys and not any(name.startswith(f"{other}_") for other in tables)
-            if not own and is_main and (column := estimates.estimated_column(table)):
-                own = {name: estimates.estimates(name, table, keys[name], column)}
-            figures |= own
-    return figures
+            is_main = not any(name.startswith(f"{other}_") for other in tables)
+            if not own and is_main and by_row and (column := estimates.estimated_column(table)):
+                own = {name: Entry(table, partial(by_row, column), by_row)}
+            entries |= own
+    return entries
+
+
+def _titled(table: pd.DataFrame, titles: Mapping[str, Mapping[str, str]]) -> pd.DataFrame:
+    """The table with each model under its title. `titles` are by run, and then by model."""
+    if not titles or not {"run", "model"} <= set(table):
+        return table
+    groups = table.groupby(["run", "model"], sort=False, observed=True, dropna=False)
+    names = pd.Series([titles.get(run, {}).get(model, model) for run, model in groups.size().index])
+    return table.assign(model=names.to_numpy()[groups.ngroup()])
 
 
 def _are_checkpoints(table: pd.DataFrame, models: Mapping[str, Mapping[str, Any]]) -> bool:
@@ -84,32 +119,41 @@ def _entries_apart(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(model=table.model.astype(str) + " (entry " + table.entry.astype(str) + ")")
 
 
-def _figures(name: str, table: pd.DataFrame, tables: Mapping[str, pd.DataFrame]) -> dict[str, Figure]:
+def _entries(
+    name: str, table: pd.DataFrame, tables: Mapping[str, pd.DataFrame], by_row: Callable[[str], Figure] | None
+) -> Iterator[tuple[str, Entry]]:
+    def fixed(draw: Callable[[Any], Figure], source: Any = table) -> Entry:
+        return Entry(
+            table, partial(draw, source), partial(_OF_A_COLUMN[name], table) if name in _OF_A_COLUMN else by_row
+        )
+
+    def choosing(draw: Callable[..., Figure], rows: pd.DataFrame = table) -> Entry:
+        return Entry(rows, partial(draw, rows), partial(draw, rows))
+
     if name in _OF_ONE_TABLE:
-        title, draw = _OF_ONE_TABLE[name]
-        return {title: draw(table)}
-    if name in _OF_SEVERAL_TABLES:
-        title, draw_together = _OF_SEVERAL_TABLES[name]
-        return {title: draw_together(tables)}
-    figures = {}
-    if name == "behaviour":
+        yield _OF_ONE_TABLE[name][0], fixed(_OF_ONE_TABLE[name][1])
+    elif name in _OF_SEVERAL_TABLES:
+        yield _OF_SEVERAL_TABLES[name][0], fixed(_OF_SEVERAL_TABLES[name][1], tables)
+    elif name == "behaviour":
         if table.groupby("model").shots.nunique().max() > 1:
-            figures["accuracy"] = behaviour.accuracy_by_shots(table.dropna(subset="shots"))
-        figures["outcomes"] = behaviour.outcomes(table)
+            yield "accuracy", choosing(behaviour.accuracy_by_shots)
+        yield "outcomes", fixed(behaviour.outcomes)
     elif name == "stages":
-        figures |= {"stages": stages.by_role(tables["stages_roles"])} if "stages_roles" in tables else {}
-        figures["stage-heads"] = stages.by_head(table)
+        if "stages_roles" in tables:
+            yield "stages", choosing(stages.by_role, tables["stages_roles"])
+        yield "stage-heads", choosing(stages.by_head)
     elif name == "mediation":
-        figures["mediation"] = heads.mediation(table)
+        yield "mediation", choosing(heads.mediation)
+        taken = set()
         for model, rows in table.groupby("model", sort=False) if table.model.nunique() > 1 else ():
             title = f"mediation-{re.sub(r'[^A-Za-z0-9]+', '-', model).strip('-')[-60:]}"  # on a colour scale of its own
-            while title in figures:
+            while title in taken:
                 title += "_"
-            figures[title] = heads.mediation(rows)
+            taken.add(title)
+            yield title, choosing(heads.mediation, rows)
     elif name == "interventions" and "margin" in table:
         modes = set(table["mode"])
         if "scale" in modes:
-            figures["dose-response"] = interventions.dose_response(table)
+            yield "dose-response", fixed(interventions.dose_response)
         if modes - {"scale", "none"}:
-            figures["ablation"] = interventions.ablation(table)
-    return figures
+            yield "ablation", fixed(interventions.ablation)

@@ -6,8 +6,10 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from interp.plots.behaviour import UNIT_RANGE, counts, grid_columns, styles_of
+from interp.plots.behaviour import UNIT_RANGE, counts, styles_of
+from interp.plots.facets import by_model
 from interp.plots.figure import Figure
+from interp.plots.heads import describe_cells
 from interp.plots.panels import (
     BLACK,
     BLUE,
@@ -25,7 +27,8 @@ from interp.plots.panels import (
     Node,
     Plot,
     Series,
-)  # fmt: skip
+)
+from interp.plots.wording import are_tiny, number
 
 DRAWN_EDGES, _DRAWN_HEADS = 30, 24
 _INPUTS = {"q": ("query", GREEN), "k": ("key", PURPLE), "v": ("value", SKY), "": ("other input", GREY)}
@@ -46,7 +49,7 @@ def circuit(tables: Mapping[str, pd.DataFrame]) -> Figure:
     )
     if any(link.kind == "shared by a layer's heads" for panel in panels for link in panel.links):
         caption += " A layer's relations (rel) and symbols (sym) serve all of its relational heads."
-    return Figure("Circuit", caption, panels, min(3, len(panels)))
+    return by_model("Circuit", caption, panels)
 
 
 def split_receiver(receiver: str) -> tuple[str, str]:
@@ -74,7 +77,7 @@ def _network(edges: pd.DataFrame, title: str, n_layers: int, n_sensory: int, str
             *_INPUTS[part],
             0.15 + 0.85 * abs(effect) / largest,
             effect > 0,
-            f"{sender} → {name}: {effect:.3g}",
+            f"{sender} → {name}\neffect: {number(effect, are_tiny(edges.effect))}",
         )
         for (sender, node), (_, part), effect, name in zip(pairs, ends, edges.effect, edges.receiver, strict=True)
     ]
@@ -172,12 +175,15 @@ def interactions(table: pd.DataFrame) -> Figure:
         both = pd.concat([rows, rows.rename(columns={"first": "second", "second": "first"})])
         strongest = both.interaction.abs().groupby(both["first"]).max().nlargest(_DRAWN_HEADS).index
         heads = sorted(strongest, key=lambda head: tuple(map(int, head.split("."))))
-        grid, marked = (
+        both["text"] = describe_cells(
+            both, list("heads " + both["first"].astype(str) + " and " + both.second.astype(str)), "interaction"
+        )
+        grid, marked, texts = (
             both.pivot(index="first", columns="second", values=name).reindex(index=heads, columns=heads)
-            for name in ("interaction", "significant")
+            for name in ("interaction", "significant", "text")
         )
         y, x = np.nonzero(marked.eq(True).to_numpy())
-        marks = [Series("significant", x, y, BLACK)] if len(x) else []
+        marks = [Series("significant (two-sided)", x, y, BLACK, marker="square")] if len(x) else []
         title = f"{model}\n{len(heads)} of {both['first'].nunique()} heads"
         panels.append(
             Heatmap(
@@ -189,15 +195,16 @@ def interactions(table: pd.DataFrame) -> Figure:
                 y_ticks=heads,
                 scale=scale,
                 marks=marks,
-                tokens="xy",
+                named="xy",
+                descriptions=texts.to_numpy(dtype=object),
             )
         )
     caption = (
         "The effect of removing two heads together, less their separate effects, for the heads with the largest "
-        "interactions. On the margin, a negative value means that one stands in for the other. Dots mark a two-sided "
+        "interactions. On the margin, a negative value means that one stands in for the other. Squares mark a two-sided "
         f"sign-flip test, family-wise at 0.05 over all pairs; n = {counts(pooled.n)} prompts."
     )
-    return Figure("Interactions between heads", caption, panels, grid_columns(len(panels)))
+    return by_model("Interactions between heads", caption, panels)
 
 
 def subspace(table: pd.DataFrame) -> Figure:
@@ -211,7 +218,7 @@ def subspace(table: pd.DataFrame) -> Figure:
             )
         ]
         names = [each.replace(" ", "\n") for each in rows.condition]
-        title = f"{model}, rank {rows['rank'].iloc[0]}"
+        title = f"{model}\nrank {rows['rank'].iloc[0]}"
         panels.append(
             Bars(
                 title=title,
@@ -226,7 +233,7 @@ def subspace(table: pd.DataFrame) -> Figure:
         f"{counts(_pooled(table).n)} pairs that the fit did not see. Random is the mean of random "
         "subspaces. The last two bars are the same model with untrained weights."
     )
-    return Figure("A learned subspace, and its controls", caption, panels, min(2, len(panels)))
+    return by_model("A learned subspace, and its controls", caption, panels, min(2, len(panels)))
 
 
 def _pooled(table: pd.DataFrame) -> pd.DataFrame:

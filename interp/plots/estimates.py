@@ -6,9 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from interp.plots.behaviour import counts, grid_columns, styles_of
+from interp.plots.behaviour import counts, styles_of
+from interp.plots.facets import grid_columns
 from interp.plots.figure import Figure
 from interp.plots.panels import BLUE, GREY, Intervals, Marker, Plot, Series
+from interp.plots.wording import words
 
 _MOST_ROWS, _NAME_WIDTH = 25, 26
 _MOST_LINES = 6
@@ -23,29 +25,33 @@ def estimated_column(table: pd.DataFrame) -> str | None:
 
 def estimates(name: str, table: pd.DataFrame, keys: Sequence[str], column: str) -> Figure:
     """A panel for each model, with a row for each value of the table's other keys. Rules are pooled."""
-    table = table[table.rule == "all"] if "rule" in keys else table
-    table = table[table.variant != "baseline"] if "variant" in keys else table
+    table = _without_baseline(table[table.rule == "all"] if "rule" in keys else table, column)
+    if column != estimated_column(table):  # which is what was tested
+        table = table.drop(columns="significant", errors="ignore")
     by, naming = (
         [key for key in keys if key in _PANELS],
         [key for key in keys if key not in (*_PANELS, "rule")] or list(keys[-1:]),
     )
     groups = table.groupby(by, sort=False, dropna=False)
-    panels = [_panel(rows, naming, column, titled=len(groups) > 1) for _, rows in groups]
+    panels = [_panel(rows, naming, column) for _, rows in groups]
 
-    caption = f"Means with 95% intervals; n = {counts(table.n)} prompts." if "n" in table else "With 95% intervals."
+    caption = "Bars are 95% intervals. " * (f"{column}_low" in table)
+    caption += f"n = {counts(table.n)} prompts." if "n" in table else ""
     if "significant" in table:
         caption += " Significance is by a two-sided sign-flip test, family-wise at 0.05 for each model."
     if groups.size().max() > _MOST_ROWS:
         caption += f" Of {groups.size().max():,} rows, the {_MOST_ROWS} largest in size are shown."
-    title = name.replace("_", " ").capitalize()
-    return Figure(
-        title if len(groups) > 1 else f"{title} of {table.model.iloc[0]}", caption, panels, min(2, len(panels))
-    )
+    return Figure(words(name).capitalize(), caption.strip(), panels, min(2, len(panels)))
+
+
+def _without_baseline(table: pd.DataFrame, column: str) -> pd.DataFrame:
+    """Its effect is zero by definition."""
+    return table[table.variant != "baseline"] if "variant" in table and column.startswith(("effect", "p_")) else table
 
 
 def over_training(table: pd.DataFrame, keys: Sequence[str], column: str) -> Figure:
     """For checkpoints of one model: a line for each row of the table, and a panel for each stage or number of shots."""
-    table = table[table.variant != "baseline"] if "variant" in keys else table
+    table = _without_baseline(table, column)
     varying = [key for key in keys if key not in _PANELS and table[key].nunique(dropna=False) > 1]
     by, naming = (
         [key for key in varying if key in ("stage", "shots")],
@@ -54,7 +60,7 @@ def over_training(table: pd.DataFrame, keys: Sequence[str], column: str) -> Figu
     if "rule" in naming and len(naming) > 1:
         table, naming = table[table.rule == "all"], [key for key in naming if key != "rule"]
     table, panels = (
-        table.assign(line=_names(table, naming) if naming else column).sort_values("step", kind="stable"),
+        table.assign(line=_names(table, naming) if naming else words(column)).sort_values("step", kind="stable"),
         [],
     )
     groups = list(table.groupby(by, sort=False)) if by else [((), table)]
@@ -69,15 +75,15 @@ def over_training(table: pd.DataFrame, keys: Sequence[str], column: str) -> Figu
         Plot(
             title=title,
             x_label="training step",
-            y_label=column.replace("_", " "),
+            y_label=words(column),
             series=[
                 Series(
                     name,
                     own.step,
                     own[column],
                     styles[name][0],
-                    own[f"{column}_low"],
-                    own[f"{column}_high"],
+                    own.get(f"{column}_low"),
+                    own.get(f"{column}_high"),
                     styles[name][1],
                     "solid",
                 )
@@ -86,7 +92,7 @@ def over_training(table: pd.DataFrame, keys: Sequence[str], column: str) -> Figu
         )
         for title, rows in panels
     ]
-    caption = "Each point is a checkpoint, with its 95% interval."
+    caption = f"Each point is a checkpoint{', with its 95% interval' * (f'{column}_low' in table)}."
     if table.line.nunique() > _MOST_LINES:
         caption += f" Each panel has the {most} lines that reach the largest size."
     return Figure("Over training", caption, plots, grid_columns(len(plots)))
@@ -105,15 +111,15 @@ def _names(rows: pd.DataFrame, keys: Sequence[str]) -> list[str]:
     return [name(row) for row in rows[list(keys)].to_dict("records")]
 
 
-def _panel(rows: pd.DataFrame, naming: Sequence[str], column: str, titled: bool) -> Intervals:
+def _panel(rows: pd.DataFrame, naming: Sequence[str], column: str) -> Intervals:
     if len(rows) > _MOST_ROWS:
         rows = rows.loc[rows[column].abs().nlargest(_MOST_ROWS).index].sort_values(column)
     names = np.array(_names(rows, naming))
-    kinds: list[tuple[str, str, Marker, np.ndarray]] = [(column, BLUE, "circle", np.ones(len(rows), dtype=bool))]
+    kinds: list[tuple[str, str, Marker, np.ndarray]] = [("", BLUE, "circle", np.ones(len(rows), dtype=bool))]
     if "significant" in rows:
         significant = rows.significant.to_numpy(dtype=bool)
         kinds = [("significant", BLUE, "circle", significant), ("not significant", GREY, "ring", ~significant)]
-    values, low, high = (rows[f"{column}{suffix}"].to_numpy() for suffix in ("", "_low", "_high"))
+    values, low, high = rows.reindex(columns=[column, f"{column}_low", f"{column}_high"]).to_numpy(dtype=float).T
     series = [
         Series(
             label,
@@ -128,10 +134,10 @@ def _panel(rows: pd.DataFrame, naming: Sequence[str], column: str, titled: bool)
         for label, colour, marker, chosen in kinds
         if chosen.any()
     ]
-    metric = rows.metric.iloc[0] if "metric" in rows else None
-    label = f"change in {metric}" if metric else column.replace("_", " ")
+    metric = rows.metric.iloc[0] if "metric" in rows and column in ("effect", "value") else None
+    label = "change in " * (column == "effect") + metric if metric else words(column)
     return Intervals(
-        title=rows.model.iloc[0] if titled else "",
+        title=rows.model.iloc[0],
         x_label=f"{label} ({METRIC_UNITS[metric]})" if metric in METRIC_UNITS else label,
         series=series,
         names=[textwrap.fill(each, _NAME_WIDTH, max_lines=2, placeholder="…") for each in names.tolist()],

@@ -17,7 +17,7 @@ def contexts(table: pd.DataFrame) -> Figure:
         shown = pd.concat([gaps, rows]).sort_index(kind="stable")
         panels.append(
             Text(
-                title=f"{model}: {site}, layer {layer}, unit {unit}",
+                title=f"{model}\n{site}, layer {layer}, unit {unit}",
                 tokens=list(map(visible, shown.token)),
                 values=shown.value.to_numpy(dtype=float),
                 breaks=np.flatnonzero(np.diff(shown["rank"])).tolist(),

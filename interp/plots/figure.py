@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,17 +16,19 @@ from interp.plots.panels import Coloured, ColourScale, Panel
 if TYPE_CHECKING:
     import matplotlib.figure
     import plotly.graph_objects
+    from matplotlib.axes import Axes
 
 FORMATS = ("pdf", "svg", "png")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Figure:
+    """A figure that can be explored, with plotly, or printed, with Matplotlib. It shows itself in a notebook."""
+
     title: str
     caption: str
     panels: Sequence[Panel]  # row by row
     columns: int
-    shared_axes: bool = False  # only the outer panels are labelled
 
     @property
     def scales(self) -> list[ColourScale]:
@@ -37,20 +39,41 @@ class Figure:
         return -(-len(self.panels) // self.columns)
 
     def plotly(self) -> "plotly.graph_objects.Figure":
-        """The interactive form."""
+        """The interactive form, which is yours to edit."""
         from interp.plots.interactive import draw
 
         return draw(self)
 
-    def matplotlib(self, *, width: str | float = "double", captions: bool = True) -> "matplotlib.figure.Figure":
-        """The print form: one or two columns wide (`single`, `double`) or so many inches, with or without captions."""
-        from interp.plots.printed import draw
+    def matplotlib(
+        self, *, width: str | float = "double", captions: bool = True, ax: "Axes | Iterable[Axes | None] | None" = None
+    ) -> "matplotlib.figure.Figure":
+        """The print form, as a new Matplotlib figure or in axes of your own.
 
-        return draw(self, width, captions)
+        Args:
+            width: `single` column (3.3 inches), `double` column (6.9), or inches.
+            captions: Whether to print the title and the caption.
+            ax: Axes to draw into: one for each panel, row by row, with None for a panel to leave out. The panels then
+                take your figure's size and fonts, and have neither the figure's title nor its caption.
+
+        Returns:
+            The Matplotlib figure that holds the panels.
+        """
+        from interp.plots.printed import draw, draw_into
+
+        return draw(self, width, captions) if ax is None else draw_into(self, ax)
 
     @checked
     def save(self, path: PathLike, *, width: str | float = "double", captions: bool = True) -> Path:
-        """Write the print form as PDF, SVG or PNG, by the file's ending. It replaces only an earlier figure."""
+        """Write the print form. It replaces only an earlier figure.
+
+        Args:
+            path: A file that ends in .pdf, .svg or .png.
+            width: `single` column (3.3 inches), `double` column (6.9), or inches.
+            captions: Whether to print the title and the caption.
+
+        Returns:
+            The file's path.
+        """
         from interp.plots.printed import export
 
         kind = as_path(path).suffix.lower().lstrip(".")

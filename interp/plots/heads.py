@@ -1,13 +1,16 @@
 """Figures with a mark for every head."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+import numpy as np
 import pandas as pd
 
-from interp.plots.behaviour import counts, grid_columns
+from interp.plots.behaviour import counts
+from interp.plots.facets import by_model
 from interp.plots.figure import Figure
 from interp.plots.maps import visible
 from interp.plots.panels import BLACK, BLUE, GREY, VERMILION, ColourScale, Heatmap, Marker, Plot, Series
+from interp.plots.wording import are_tiny, is_p_value, p_value, with_interval, words
 
 STREAM_STYLES: dict[str, tuple[str, Marker]] = {"sensory": (BLUE, "circle"), "relational": (VERMILION, "diamond")}
 _MEASURED = {
@@ -24,16 +27,53 @@ def what_is_measured(table: pd.DataFrame) -> str:
 
 
 def how_it_is_tested(table: pd.DataFrame) -> str:
-    two_sided = "alternative" in table and (table.alternative == "two-sided").all()
-    kind = "two-sided sign-flip test" if two_sided else "one-sided sign-flip test, for effects above zero,"
-    return f"Dots mark cells that are significant by a {kind} on the largest mean effect (family-wise 0.05)."
+    one_sided = _is_one_sided(table)
+    marks = "Dots" if one_sided.all() else "Dots and squares" if one_sided.any() else "Squares"
+    test = f"{marks} mark significant effects (sign-flip test on the largest mean effect, family-wise 0.05)."
+    if not one_sided.any():
+        return f"{test} The test is two-sided."
+    which = "The test" if one_sided.all() else "For squares the test is two-sided. For dots it"
+    return f"{test} {which} is one-sided, for effects above zero, so a negative effect is unmarked however large it is."
 
 
-def stage_title(rows: pd.DataFrame) -> str:
-    """The stage, with the positions where they are known."""
+def _is_one_sided(rows: pd.DataFrame) -> pd.Series:
+    """A run that was saved without the column was."""
+    return rows.reindex(columns=["alternative"]).alternative != "two-sided"
+
+
+def stage_title(rows: pd.DataFrame, table: pd.DataFrame) -> str:
+    """The stage, with the positions where they are known, and the number of pairs if the table's panels differ in it."""
     place = rows.place.iloc[0] if "place" in rows else None
     where = f" at {place.replace('_', ' ')}" if isinstance(place, str) else ""
-    return f"{rows.stage.iloc[0]}{where}, {rows.n.iloc[0]} pairs"
+    return f"{rows.stage.iloc[0]}{where}" + f", {rows.n.iloc[0]} pairs" * (table.n.nunique() > 1)
+
+
+def by_stream(rows: pd.DataFrame, table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame, str, Marker]]:
+    """Each stream's name for a head, its rows and its style. Where the whole table has one stream, it goes unnamed."""
+    for stream, (colour, marker) in STREAM_STYLES.items():
+        if len(part := rows[rows.stream == stream]):
+            yield f"{stream} head" if has_streams(table) else "head", part, colour, marker
+
+
+def has_streams(rows: pd.DataFrame) -> bool:
+    return "stream" in rows and rows.stream[rows.stream.isin(STREAM_STYLES)].nunique() > 1
+
+
+def head_names(rows: pd.DataFrame) -> list[str]:
+    return [f"{layer:.0f}.{head:.0f}" for layer, head in zip(rows.layer, rows["head"], strict=True)]
+
+
+def describe_cells(rows: pd.DataFrame, names: Sequence[str], column: str) -> list[str]:
+    """For hover text: each row's name, the column that is shown, and the effect and its test where it has them."""
+    lines = [list(names)]
+    for name in filter(rows.__contains__, dict.fromkeys([column, "effect", "effect_normalised", "p_fwer"])):
+        values = map(p_value, rows[name]) if is_p_value(name) else with_interval(rows, name, are_tiny(rows[name]))
+        lines.append(
+            [f"{words(name)}: {value}" * known for value, known in zip(values, rows[name].notna(), strict=True)]
+        )
+    if "method" in rows:
+        lines.append(["estimated from gradients" * (method != "exact") for method in rows.method])
+    return ["\n".join(filter(None, each)) for each in zip(*lines, strict=True)]
 
 
 def _metrics(table: pd.DataFrame) -> list[str]:
@@ -47,16 +87,19 @@ def layer_map(
     """One value for each head, relation or position of each layer, with a line between the streams."""
     grid = rows.pivot(index="layer", columns=unit, values=column)
     label, ticks, divider = unit, [str(int(each)) for each in grid.columns], None
+    names = [f"layer {layer}, {unit} {each:.0f}" for layer, each in zip(rows.layer, rows[unit], strict=True)]
     if unit == "position":
         label = "position, with the first prompt's tokens"
         ticks = [
             f"{visible(token)} {tick}"
             for tick, token in zip(ticks, rows.groupby("position").token.first(), strict=True)
         ]
-    elif unit == "head" and rows.stream.nunique() == 2:
-        label, divider = "head (sensory | relational)", rows[rows.stream == "sensory"]["head"].nunique()
     elif unit == "head":
-        label = f"head (all {rows.stream.iloc[0]})"
+        names = [f"head {name}" for name in head_names(rows)]
+        if has_streams(rows):
+            divider = rows[rows.stream == "sensory"]["head"].nunique()
+            names = [f"{stream} {name}" for stream, name in zip(rows.stream, names, strict=True)]
+    described = rows.assign(text=describe_cells(rows, names, column)).pivot(index="layer", columns=unit, values="text")
     return Heatmap(
         title=title,
         x_label=label,
@@ -67,83 +110,81 @@ def layer_map(
         scale=scale,
         marks=marks,
         divider=divider,
+        sides=list(STREAM_STYLES) if divider else (),
         tokens="x" if unit == "position" else "",
+        descriptions=described.to_numpy(dtype=object),
     )
 
 
-def effect_scale(table: pd.DataFrame) -> tuple[str, ColourScale]:
-    """The column to show, which is the normalised effect if every row has one, and its scale."""
-    normalised = table.effect_normalised.notna().all()
-    column, label = ("effect_normalised", "share of the full swing") if normalised else ("effect", "effect")
-    label += " (logits)" * (not normalised and _metrics(table) == ["margin"])
-    return column, ColourScale.fitted(label, [table[column].to_numpy(dtype=float)], signed=True)
+def effect_scale(table: pd.DataFrame, column: str | None = None) -> tuple[str, ColourScale]:
+    """The column to show, which by default is the normalised effect if every row has one, and its scale."""
+    column = column or ("effect_normalised" if table.effect_normalised.notna().all() else "effect")
+    label = words(column) + " (logits)" * (column == "effect" and _metrics(table) == ["margin"])
+    values = table[column].to_numpy(dtype=float)
+    return column, ColourScale.fitted(label, [values], signed=column.startswith("effect") or bool(np.any(values < 0)))
+
+
+def what_is_shown(column: str) -> str:
+    """For a caption that has said what the effect is."""
+    if column == "effect_normalised":
+        return "It is shown as a share of the change when the whole prompt is replaced. "
+    return "" if column == "effect" else f"Colours show the {words(column)}. "
 
 
 def significance_marks(rows: pd.DataFrame, unit: str = "head") -> list[Series]:
+    """The legend names the test's side too, since a paper's caption will not be ours."""
     columns, exact = rows[unit].rank(method="dense") - 1, rows.get("method", "exact") == "exact"
-    kinds = (
-        ("significant", BLACK, rows.significant & exact),
-        ("significant, by estimate", GREY, rows.significant > exact),
-    )
+    marker: Marker = "circle" if _is_one_sided(rows).all() else "square"
+    name = "significantly above zero" if marker == "circle" else "significant (two-sided)"
+    kinds = ((name, BLACK, rows.significant & exact), (f"{name}, by estimate", GREY, rows.significant > exact))
     return [
-        Series(name, columns[chosen].astype(int), rows.layer[chosen], colour)
-        for name, colour, chosen in kinds
+        Series(label, columns[chosen].astype(int), rows.layer[chosen], colour, marker=marker)
+        for label, colour, chosen in kinds
         if chosen.any()
     ]
 
 
-def mediation(table: pd.DataFrame) -> Figure:
-    column, scale = effect_scale(table)
-    several, panels = table.model.nunique() > 1, []
-    for (model, _), rows in table.groupby(["model", "stage"], sort=False):
-        title = stage_title(rows)
-        panels.append(
-            layer_map(rows, column, f"{model}\n{title}" if several else title, scale, marks=significance_marks(rows))
-        )
+def estimates_note(table: pd.DataFrame) -> str:
     estimated = int((table.method != "exact").sum())
+    return f" {estimated} of {len(table)} values are estimates from gradients." if estimated else ""
+
+
+def mediation(table: pd.DataFrame, column: str | None = None) -> Figure:
+    column, scale = effect_scale(table, column)
+    panels = [
+        layer_map(rows, column, f"{model}\n{stage_title(rows, table)}", scale, marks=significance_marks(rows))
+        for (model, _), rows in table.groupby(["model", "stage"], sort=False)
+    ]
     caption = (
-        f"The mean change in {what_is_measured(table)} when one head's output comes from the donor prompt"
-        f"{', as a share of the change when the whole prompt is replaced' if column != 'effect' else ''}. "
-        f"{how_it_is_tested(table)}"
-        f"{f' {estimated} of {len(table)} values are estimates from gradients.' if estimated else ''}"
+        f"The effect is the mean change in {what_is_measured(table)} when one head's output comes from the donor "
+        f"prompt (n = {counts(table.n)} pairs). {what_is_shown(column)}{how_it_is_tested(table)}{estimates_note(table)}"
     )
-    title = "Causal mediation" if several else f"Causal mediation in {table.model.iloc[0]}"
-    columns = table.stage.nunique() if table.stage.nunique() > 1 else grid_columns(len(panels))
-    return Figure(title, caption, panels, columns)
+    return by_model("Causal mediation", caption, panels)
 
 
 def routing_against_contribution(table: pd.DataFrame) -> Figure:
     pooled, panels = table[table.rule == "all"], []
-    for model, rows in pooled.assign(name=pooled.layer.astype(str) + "." + pooled["head"].astype(str)).groupby(
-        "model", sort=False
-    ):
+    for model, rows in pooled.groupby("model", sort=False):
         series = [
             Series(
-                f"{stream} head",
+                name,
                 part.routing,
                 part.contribution,
                 colour,
                 part.contribution_low,
                 part.contribution_high,
                 marker,
-                labels=list(part.name),
+                labels=[f"head {each}" for each in head_names(part)],
             )
-            for stream, (colour, marker) in STREAM_STYLES.items()
-            if len(part := rows[rows.stream == stream])
+            for name, part, colour, marker in by_stream(rows, pooled)
         ]
-        chosen = rows[rows.positive_routing]
+        chosen = rows[rows.positive_routing].sort_values("routing", ascending=False)
         if len(chosen):
+            labels = [f"head {each}" for each in head_names(chosen)]
             series.append(
-                Series(
-                    "positive-routing",
-                    chosen.routing,
-                    chosen.contribution,
-                    BLACK,
-                    marker="ring",
-                    labels=list(chosen.name),
-                )
+                Series("positive-routing", chosen.routing, chosen.contribution, BLACK, marker="ring", labels=labels)
             )
-        title = f"{model}\nringed: {', '.join(chosen.sort_values('routing', ascending=False).name) or 'none'}"
+        title = f"{model}\nringed: {', '.join(head_names(chosen)) or 'none'}"
         panels.append(
             Plot(title=title, x_label="routing", y_label="contribution (logits)", series=series, zero_lines=True)
         )
@@ -154,4 +195,4 @@ def routing_against_contribution(table: pd.DataFrame) -> Figure:
         "Contribution is its direct effect on the margin, with its 95% interval. Ringed heads, in order of routing, "
         f"were chosen on {chosen_on}. n = {counts(pooled.n)} prompts, all rules together."
     )
-    return Figure("Routing against contribution", caption, panels, grid_columns(len(panels)))
+    return by_model("Routing against contribution", caption, panels)

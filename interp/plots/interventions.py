@@ -3,7 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from interp.plots.behaviour import UNIT_RANGE, counts, grid_columns, rule_styles
+from interp.plots.behaviour import UNIT_RANGE, counts, rule_styles
+from interp.plots.facets import by_model
 from interp.plots.figure import Figure
 from interp.plots.panels import GREY, SKY, VERMILION, Bars, Plot, Series
 
@@ -31,7 +32,7 @@ def dose_response(table: pd.DataFrame) -> Figure:
                     line="solid",
                 )
             ]
-            if n_controls := part.control.nunique():
+            if part.control.nunique():
                 spread = controls.groupby("scale").forced_choice.agg(["mean", "min", "max"])
                 series.insert(
                     0,
@@ -47,13 +48,21 @@ def dose_response(table: pd.DataFrame) -> Figure:
                         band=True,
                     ),
                 )
-            title = f"{model}\n{'all rules' if rule == 'all' else rule}, {n_controls} control sets"
+            title = f"{model}\n{'all rules' if rule == 'all' else rule}"
             panels.append(
-                Plot(title=title, x_label="scale of z", y_label="forced choice", series=series, y_range=UNIT_RANGE)
+                Plot(
+                    title=title,
+                    x_label="scale of the heads' output",
+                    y_label="forced choice",
+                    series=series,
+                    y_range=UNIT_RANGE,
+                )
             )
+    sets = scaled.groupby(["model", "selection"]).control.nunique()
     caption = (
         "The share of prompts in which the correct token beats the wrong one, as the heads' outputs are scaled; 1 "
-        f"leaves the model as it is. Bars are 95% intervals; n = {counts(scaled[scaled.rule.isin(rules)].n)} a rule."
+        f"leaves the model as it is. Bars are 95% intervals; n = {counts(scaled[scaled.rule.isin(rules)].n)} a rule, "
+        f"and there are {counts(sets)} control sets."
     )
     return Figure("Dose and response", caption, panels, min(3, len({*rules, "all"})))
 
@@ -81,4 +90,4 @@ def ablation(table: pd.DataFrame) -> Figure:
         "The mean of logit(correct) − logit(wrong). Whiskers are 95% intervals, and for the controls the range over "
         f"their sets. n = {counts(ablated[ablated.rule == 'all'].n)} prompts in all."
     )
-    return Figure("Ablation", caption, panels, grid_columns(len(panels)))
+    return by_model("Ablation", caption, panels)

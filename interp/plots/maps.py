@@ -33,7 +33,7 @@ def token_map(title: str, values: Array, queries: Sequence[str], keys: Sequence[
 
 def small_multiples(title: str, caption: str, panels: Sequence[Heatmap]) -> Figure:
     columns = 2 if len(panels) == 4 else min(len(panels), 4 if len(panels) <= 16 else 8)
-    return Figure(title, caption, panels, columns, shared_axes=True)
+    return Figure(title, caption, panels, columns)
 
 
 def picture(pixels: NDArray[np.floating]) -> NDArray[np.uint8]:

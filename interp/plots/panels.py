@@ -1,5 +1,6 @@
 """The kinds of panel. They hold data alone, and each renderer draws all of them."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -27,7 +28,7 @@ class Series:
     marker: Marker = "circle"
     line: Literal["solid", "dashed", "none"] = "none"
     band: bool = False  # draw the interval as a band, not as bars
-    labels: Sequence[str] = ()  # shown on hover
+    labels: Sequence[str] = ()  # each point's own name on hover, such as "head 9.6" or "seed 3"
 
     def errors(self) -> NDArray[np.float64] | None:
         """The interval's reach below and above y, [2, point]."""
@@ -147,11 +148,13 @@ class ColourScale:
         return cls(label, -reach if signed else 0.0, reach)
 
     def colours(self) -> list[str]:
-        """Evenly spaced, from low to high."""
+        """Evenly spaced, from low to high. On a scale with negative values, zero is white."""
         from matplotlib import colormaps, colors
 
-        scale = colormaps["RdBu_r" if self.low < 0 else "Purples"]
-        return [colors.to_hex(scale(step)) for step in np.linspace(0, 1, 17)]
+        if self.low >= 0:
+            return [colors.to_hex(each) for each in colormaps["Purples"](np.linspace(0, 1, 17))]
+        steps = np.linspace(self.low, self.high, 17 if self.low == -self.high else 129) / max(-self.low, self.high)
+        return [colors.to_hex(each) for each in colormaps["RdBu_r"]((1 + steps) / 2)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,15 +171,37 @@ class Heatmap(Coloured):
     y_ticks: Sequence[str]
     marks: Sequence[Series] = ()  # x is the column, y the row
     divider: int | None = None  # a line before this column
-    tokens: Literal["", "x", "xy"] = ""  # the axes whose ticks are tokens
+    sides: Sequence[str] = ()  # the names of what lies before and after the divider
+    tokens: Literal["", "x", "xy"] = ""  # the axes whose ticks are a prompt's tokens
+    named: str = ""  # other axes, of x and y, whose ticks are names: unlike numbers, one does not imply the next
+    descriptions: NDArray[np.object_] | None = None  # of each cell on hover; by default its row, column and value
+
+    @property
+    def by_position(self) -> bool:
+        """Whether positions stand in for the tokens where those do not fit."""
+        return self.tokens == "xy"
+
+    def has_names(self, axis: str) -> bool:
+        return axis in self.tokens + self.named
 
     def ticks(self, axis: str, room: int) -> tuple[list[int], list[str]]:
-        """Which cells to label, and how, where `room` labels fit. Too many tokens give way to their indices."""
+        """Which cells to label, and how, where `room` labels fit."""
         labels = self.x_ticks if axis == "x" else self.y_ticks
-        if axis in self.tokens and len(labels) <= room:
-            return list(range(len(labels))), [label if len(label) <= 14 else f"{label[:13]}…" for label in labels]
-        shown = list(range(0, len(labels), -(-len(labels) // max(2, min(12, room // 2)))))
-        return shown, [str(index) if self.tokens == "xy" else labels[index] for index in shown]
+        all_fit = self.has_names(axis) and len(labels) <= room
+        shown = list(range(0, len(labels), 1 if all_fit else round_step(len(labels) / max(2, min(16, room // 2)))))
+        if self.by_position and not all_fit:
+            return shown, list(map(str, shown))
+        longest = 14 if self.by_position else 30
+        return shown, [labels[at] if len(labels[at]) <= longest else f"{labels[at][: longest - 1]}…" for at in shown]
+
+    def side_centres(self) -> list[float]:
+        edges = [0, self.divider or 0, self.values.shape[1]]
+        return [(start + end - 1) / 2 for start, end in itertools.pairwise(edges)]
+
+
+def round_step(least: float) -> int:
+    """The smallest step between ticks, of at least this size, that is easy to count in."""
+    return next(step for power in itertools.count() for each in (1, 2, 4, 5) if (step := each * 10**power) >= least)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,8 +3,18 @@
 import pandas as pd
 
 from interp.plots.behaviour import counts
+from interp.plots.facets import by_model
 from interp.plots.figure import Figure
-from interp.plots.heads import effect_scale, how_it_is_tested, layer_map, significance_marks
+from interp.plots.heads import (
+    describe_cells,
+    effect_scale,
+    estimates_note,
+    has_streams,
+    how_it_is_tested,
+    layer_map,
+    significance_marks,
+    what_is_shown,
+)
 from interp.plots.panels import Heatmap
 
 _WHERE = {"examples": "in the examples", "query": "in the query", "final": "at the final token"}
@@ -14,17 +24,23 @@ _EFFECT = (
 )
 
 
-def by_role(table: pd.DataFrame) -> Figure:
+def by_role(table: pd.DataFrame, column: str | None = None) -> Figure:
     """A row of panels for each model and stream, and a column for each stage."""
     table = table[table.rule == "all"]
-    column, scale = effect_scale(table)
+    column, scale = effect_scale(table, column)
     panels = []
     for (model, stream), of_stream in table.groupby(["model", "stream"], sort=False):
+        name = f"{model}, {stream} heads" if has_streams(table[table.model == model]) else model
         for stage, rows in of_stream.groupby("stage", sort=False):
-            grid = rows.pivot(index="layer", columns="role", values=column)[rows.role.unique()]
+            names = [f"layer {layer}, {role}" for layer, role in zip(rows.layer, rows.role, strict=True)]
+            described = rows.assign(text=describe_cells(rows, names, column))
+            grid, texts = (
+                described.pivot(index="layer", columns="role", values=each)[rows.role.unique()]
+                for each in (column, "text")
+            )
             panels.append(
                 Heatmap(
-                    title=f"{model}, {stream}\n{stage}",
+                    title=f"{name}\n{stage}",
                     x_label=f"token {_WHERE[rows.place.iloc[0]]}" if len(grid.columns) > 1 else "",
                     y_label="layer",
                     values=grid.to_numpy(dtype=float),
@@ -32,26 +48,26 @@ def by_role(table: pd.DataFrame) -> Figure:
                     y_ticks=list(map(str, grid.index)),
                     scale=scale,
                     divider=len(grid.columns) - 1 or None,
-                    tokens="x",
+                    named="x",
+                    descriptions=texts.to_numpy(dtype=object),
                 )
             )
     caption = (
-        f"Each cell patches all of a layer's heads of one stream, at the tokens that have one role in a line, or at "
-        f"all of them. {_EFFECT} n = {counts(table.n)} prompts."
+        f"Each cell patches all of a layer's heads{' of one stream' * has_streams(table)}, at the tokens that have one "
+        f"role in a line, or at all of them. {_EFFECT} {what_is_shown(column)}n = {counts(table.n)} prompts."
     )
-    return Figure("Where each stage is", caption, panels, table.stage.nunique())
+    return by_model("Where each stage is", caption, panels, table.stage.nunique())
 
 
-def by_head(table: pd.DataFrame) -> Figure:
-    column, scale = effect_scale(table)
+def by_head(table: pd.DataFrame, column: str | None = None) -> Figure:
+    column, scale = effect_scale(table, column)
     panels = [
         layer_map(rows, column, f"{model}\n{stage}", scale, marks=significance_marks(rows))
         for (model, stage), rows in table.groupby(["model", "stage"], sort=False)
     ]
-    estimated = int((table.method != "exact").sum())
     caption = (
         "Each cell patches one head: at all of the examples' tokens for abstraction, all of the query's for induction, "
-        f"and the final token for retrieval. {_EFFECT} {how_it_is_tested(table)} n = {counts(table.n)} prompts."
-        f"{f' {estimated} of {len(table)} values are gradient estimates.' if estimated else ''}"
+        f"and the final token for retrieval. {_EFFECT} {what_is_shown(column)}{how_it_is_tested(table)} "
+        f"n = {counts(table.n)} prompts.{estimates_note(table)}"
     )
-    return Figure("The heads of each stage", caption, panels, table.stage.nunique())
+    return by_model("The heads of each stage", caption, panels)

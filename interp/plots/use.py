@@ -6,9 +6,11 @@ from typing import Any
 import pandas as pd
 
 from interp.plots.behaviour import UNIT_RANGE, counts
+from interp.plots.facets import by_model
 from interp.plots.figure import Figure
-from interp.plots.heads import STREAM_STYLES
+from interp.plots.heads import by_stream, has_streams, head_names
 from interp.plots.panels import BLUE, GREEN, GREY, VERMILION, Bars, Marker, Panel, Plot, Series
+from interp.plots.wording import estimate, words
 
 DIAGNOSES = ("looked in the wrong place", "looked too weakly", "sent nothing usable")
 
@@ -35,14 +37,8 @@ def represented_or_used(tables: Mapping[str, pd.DataFrame]) -> Figure:
     for model, of_model in probes.groupby("model", sort=False):
         for variable, rows in of_model.groupby("variable", sort=False):
             series = _spread("shuffled labels", rows[rows.measure == "shuffled"], "layer", "accuracy")
-            effects = []
-            for stream, (colour, marker) in STREAM_STYLES.items():
-                if len(part := rows[(rows.stream == stream) & (rows.measure == "probe")]):
-                    series.append(_curve(f"{stream} heads", part, "layer", "accuracy", colour, marker))
-                if causal is not None and len(
-                    part := causal[(causal.model == model) & (causal.variable == variable) & (causal.stream == stream)]
-                ):
-                    effects.append(_curve(f"{stream} heads", part, "layer", "effect_normalised", colour, marker))
+            for name, part, colour, marker in by_stream(rows[rows.measure == "probe"], probes):
+                series.append(_curve(f"{name}s", part, "layer", "accuracy", colour, marker))
             if len(lens := rows[rows.measure == "logit_lens"]):
                 series.append(_curve("logit lens", lens, "layer", "accuracy", GREEN, "square"))
             shared: dict[str, Any] = {"x_label": "layer", "x_ticks": _layers(rows)}
@@ -56,14 +52,20 @@ def represented_or_used(tables: Mapping[str, pd.DataFrame]) -> Figure:
                 )
             )
             if causal is not None:
+                own = causal[(causal.model == model) & (causal.variable == variable)]
+                effects = [
+                    _curve(f"{name}s", part, "layer", "effect_normalised", colour, marker)
+                    for name, part, colour, marker in by_stream(own, probes)
+                ]
                 reach = causal[causal.model == model].filter(like="effect_normalised")
                 span = min(-0.05, reach.min().min() - 0.05), max(1.05, reach.max().max() + 0.05)
                 title = f"{model}\nis the {variable} used?" if effects else f"{model}\n{variable}: too few pairs"
                 panels.append(
                     Plot(title=title, y_label="share of the full swing", series=effects, y_range=span, **shared)
                 )
+    source = "a stream's outputs" if has_streams(probes) else "the heads' outputs"
     caption = (
-        f"Represented: a linear probe's cross-validated choice between two, from a stream's outputs in one layer (n = "
+        f"Represented: a linear probe's cross-validated choice between two, from {source} in one layer (n = "
         f"{counts(probes.n)}); the logit lens reads the residual stream. Used: the effect of patching those outputs "
         "together"
         f"{f' ({counts(causal.n)} pairs)' if causal is not None else ''}. Bars are 95% intervals."
@@ -142,7 +144,7 @@ def cumulative(table: pd.DataFrame) -> Figure:
         "Heads are mean-ablated at the stage's positions, in order of their mediation effect. Bars are 95% "
         f"intervals (n = {counts(pooled.n)}); the band is the range of {pooled.draw.nunique()} random draws."
     )
-    return Figure("Cumulative ablation", caption, panels, min(3, len(panels)))
+    return by_model("Cumulative ablation", caption, panels)
 
 
 def rivals(tables: Mapping[str, pd.DataFrame]) -> Figure:
@@ -151,18 +153,17 @@ def rivals(tables: Mapping[str, pd.DataFrame]) -> Figure:
         heads = tables["signatures"][tables["signatures"].model == row.model]
         series = [
             Series(
-                f"{stream} head",
+                name,
                 part[row.score],
                 part.induction_effect,
                 colour,
                 marker=marker,
-                labels=[f"{a}.{b}" for a, b in zip(part.layer, part["head"], strict=True)],
+                labels=[f"head {each}" for each in head_names(part)],
             )
-            for stream, (colour, marker) in STREAM_STYLES.items()
-            if len(part := heads[heads.stream == stream])
+            for name, part, colour, marker in by_stream(heads, tables["signatures"])
         ]
-        title = f"{row.model}\nr = {row.r:z.2f} [{row.r_low:z.2f}, {row.r_high:z.2f}]".replace("-0.", "−0.")
-        panels.append(Plot(title=title, x_label=row.score.replace("_", " "), y_label="effect (logits)", series=series))
+        title = f"{row.model}\nr = {estimate(row.r, row.r_low, row.r_high)}"
+        panels.append(Plot(title=title, x_label=words(row.score), y_label="effect (logits)", series=series))
     caption = (
         "Each point is a head. The interval on Pearson's r treats heads as independent, so take it as a rough guide."
     )

@@ -14,7 +14,7 @@ from interp.arguments import checked
 from interp.errors import InterpError, first_line, require_choice
 from interp.io.files import PathLike, as_path
 from interp.io.ownership import FIGURES, OutputFolder, require_replaceable, save_drawing
-from interp.plots.catalogue import figures_of
+from interp.plots.catalogue import Entry, catalogue
 from interp.plots.figure import FORMATS, Figure
 from interp.plots.latex import to_latex
 from interp.results import graphs
@@ -38,11 +38,35 @@ class Result:
 
     @cached_property
     def figures(self) -> dict[str, Figure]:
-        return figures_of(self.tables, self.manifest.get("keys", {}), self.manifest.get("models", {}))
+        """Every figure of these tables, by name, the main one first."""
+        return {name: entry.usual() for name, entry in self._catalogue.items()}
 
-    def plot(self, name: str | None = None) -> "plotly.graph_objects.Figure":
-        """The main figure, or another of `figures` by name, as an editable plotly figure."""
-        return self._figure(name).plotly()
+    @cached_property
+    def _catalogue(self) -> dict[str, Entry]:
+        return catalogue(self.tables, self.manifest)
+
+    @checked
+    def figure(self, name: str | None = None, *, column: str | None = None) -> Figure:
+        """One figure, to show, save, or draw into axes of your own.
+
+        Args:
+            name: Its name in `figures`. By default the main one.
+            column: The column of its table to show in place of the usual one, such as `effect` or `p_fwer`.
+        """
+        if not self._catalogue:
+            raise InterpError("This result has no figures.")
+        name = next(iter(self._catalogue)) if name is None else name
+        require_choice("The figure's name", name, self._catalogue)
+        return self.figures[name] if column is None else self._catalogue[name].with_column(column)
+
+    def plot(self, name: str | None = None, *, column: str | None = None) -> "plotly.graph_objects.Figure":
+        """One figure, as an editable plotly figure.
+
+        Args:
+            name: Its name in `figures`. By default the main one.
+            column: The column of its table to show in place of the usual one, such as `effect` or `p_fwer`.
+        """
+        return self.figure(name, column=column).plotly()
 
     @checked
     def save(
@@ -64,12 +88,12 @@ class Result:
         """
         path = as_path(path)
         if path.suffix.lower().lstrip(".") in FORMATS:
-            chosen = {path: self._figure(figure)}
+            chosen = {path: self.figure(figure)}
         elif path.suffix[1:].isalpha() and not path.is_dir():
             raise InterpError(f"Cannot write {path.suffix} files. Use .pdf, .svg or .png, or name a folder.")
         else:
             require_choice("format", format, FORMATS)
-            self._figure(figure)
+            self.figure(figure)
             chosen = {path / f"{name}.{format}": self.figures[name] for name in ([figure] if figure else self.figures)}
         for file in chosen:  # before any is written
             require_replaceable(file)
@@ -91,6 +115,8 @@ class Result:
         columns: Sequence[str] | None = None,
         where: str | None = None,
         digits: Annotated[int, Interval(ge=0, le=20)] = 2,
+        caption: str | None = None,
+        label: str | None = None,
     ) -> str:
         """A table as LaTeX for `booktabs`, with each interval beside its estimate, and special characters escaped.
 
@@ -99,6 +125,8 @@ class Result:
             columns: Which to keep. Their intervals come along.
             where: Which rows to keep, as for `DataFrame.query`.
             digits: After the point. A p value has at least three, and reads `< 0.001` below that.
+            caption: Plain text, which is escaped. With a caption or a label, you get a whole `table` environment.
+            label: For `\\ref`, such as `tab:heads`.
         """
         if table is not None:
             require_choice("table", table, self.tables)
@@ -108,7 +136,7 @@ class Result:
         kept = [
             name for column in columns or rows for name in (column, f"{column}_low", f"{column}_high") if name in rows
         ]
-        return to_latex((_select(rows, where) if where else rows)[list(dict.fromkeys(kept))], digits)
+        return to_latex((_select(rows, where) if where else rows)[list(dict.fromkeys(kept))], digits, caption, label)
 
     def to_networkx(self, model: str | None = None) -> "networkx.MultiDiGraph":
         """A circuit as a graph. An edge's key is the input that it reaches (`q`, `k`, `v`, or empty).
@@ -129,14 +157,6 @@ class Result:
         """
         return save_drawing(as_path(path), graphs.to_mib(self.tables, model))
 
-    def _figure(self, name: str | None) -> Figure:
-        if not self.figures:
-            raise InterpError("This result has no figures.")
-        if name is None:
-            return next(iter(self.figures.values()))
-        require_choice("The figure's name", name, self.figures)
-        return self.figures[name]
-
     def __repr__(self) -> str:
         return f"{self.table!r}\n{self._contents()}"
 
@@ -149,7 +169,7 @@ class Result:
 
         display({"text/html": self._repr_html_(), "text/plain": repr(self)}, raw=True)
         if self.figures:
-            display(self._figure(None))
+            display(self.figure())
 
     def _contents(self) -> str:
         return f"Tables: {', '.join(self.tables)}. Figures: {', '.join(self.figures)}."

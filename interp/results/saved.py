@@ -42,7 +42,8 @@ def combine(results: Sequence[Result | PathLike] | Mapping[str, Result | PathLik
 
     Returns:
         All their tables, with a column `run`: the dictionary's key, the folder's name, or a number. Where two runs have
-        the same table for the same model, that label is added to the model's name.
+        the same table for the same model, that label is added to the model's name. In figures, a dictionary's labels are
+        the titles, with the model's name after them only for a run of several models.
 
     Example:
         >>> import interp
@@ -52,6 +53,7 @@ def combine(results: Sequence[Result | PathLike] | Mapping[str, Result | PathLik
     """
     if isinstance(results, str) or not isinstance(results, Collection) or not len(results):
         raise InterpError("combine takes a list of results or folders, or a dictionary of them by label.")
+    has_labels = isinstance(results, Mapping)
     if not isinstance(results, Mapping):
         labels = [
             f"run {number}" if isinstance(each, Result) else as_path(each).name
@@ -68,14 +70,18 @@ def combine(results: Sequence[Result | PathLike] | Mapping[str, Result | PathLik
 
     parts = []
     models: dict[str, object] = {}
+    titles = {}
     for label, result in opened.items():
         described = result.manifest.get("models", {})
         names = {model: f"{model} ({label})" if model in clashing else model for model in described}
         models |= {names[model]: description for model, description in described.items()}
+        titles[label] = {name: f"{label}: {model}" if len(names) > 1 else str(label) for model, name in names.items()}
         parts.append({name: with_labels(_renamed(table, names), run=label) for name, table in result.tables.items()})
     manifests = {label: each.manifest for label, each in opened.items()}
     keys = {table: ["run", *own] for each in manifests.values() for table, own in each.get("keys", {}).items()}
-    return Result(join_tables(parts), {"models": models, "keys": keys, "runs": manifests})
+    return Result(
+        join_tables(parts), {"models": models, "keys": keys, "runs": manifests, "titles": titles if has_labels else {}}
+    )
 
 
 def _renamed(table: pd.DataFrame, models: Mapping[str, str]) -> pd.DataFrame:

@@ -9,7 +9,7 @@ from interp.models.model import Cache
 from interp.plots.figure import Figure
 from interp.plots.maps import Array, coloured_text, overlay, picture, small_multiples, token_map, visible
 from interp.plots.panels import ColourScale, Heatmap
-from interp.views.layers import Layer
+from interp.views.layers import TRANSFORMS, Layer
 
 _ROWS = "Rows are queries and columns are keys, labelled by token or, where those do not fit, by position."
 _MASKED = " Later keys, which the causal mask hides, are blank."
@@ -52,8 +52,8 @@ def relation_map(
     values, label, signed = seen.relations(transform, masked, head)
     chosen = range(len(values)) if relation is None else [in_range("relation", relation, len(values))]
     scale = ColourScale.fitted(label, [values[chosen]], signed)
-    panels = [_map(seen, f"relation {index}", values[index], scale) for index in chosen]
-    return small_multiples(f"Relations in {seen.place}", _caption(seen, masked), panels)
+    panels = [_map(seen, label.replace("relation", f"relation {index}"), values[index], scale) for index in chosen]
+    return small_multiples(_title("relations", seen, transform, head), _caption(seen, masked), panels)
 
 
 @checked
@@ -98,7 +98,7 @@ def relation_text(
     caption = f"The query is the outlined token, “{visible(seen.queries[query])}” at position {query}."
     caption += _MASKED * (masked and seen.cfg.masked)
     scale = ColourScale.fitted(label, [row], signed)
-    return coloured_text(f"Relation {relation} in {seen.place}", caption, row, seen.keys, query, scale)
+    return coloured_text(_title(f"relation {relation}", seen, transform, head), caption, row, seen.keys, query, scale)
 
 
 @checked
@@ -179,7 +179,7 @@ def stream_map(
     panels = [_map(seen, seen.name(head), patterns[head], _attention_scale(patterns[heads])) for head in heads]
     panels.append(_map(seen, f"relation {relation}", sent, ColourScale.fitted(label, [sent], signed=True)))
     caption = f"Attention selects the keys; a relational head then sends their relations and symbols. {_caption(seen)}"
-    return Figure(f"Selection and relation in {seen.place}", caption, panels, len(panels), shared_axes=True)
+    return Figure(f"Selection and relation in {seen.place}", caption, panels, len(panels))
 
 
 @checked
@@ -232,11 +232,13 @@ def image_map(
         values, label, signed = seen.relations(transform, True, None)
         chosen = range(len(values)) if relation is None else [in_range("relation", relation, len(values))]
         scale = ColourScale.fitted(label, [values[chosen, query, 1:]], signed)
-        panels += [panel(f"relation {index}", values[index, query], scale) for index in chosen]
+        panels += [
+            panel(label.replace("relation", f"relation {index}"), values[index, query], scale) for index in chosen
+        ]
     source = f"the outlined patch, at row {focus[0]} and column {focus[1]}" if focus else "the class token"
     caption = f"The colour around each patch is the value from {source}, to that patch. The class token is not drawn."
     columns = min(len(panels), 3 if len(panels) in (5, 6, 9) else 4)
-    return Figure(f"An image in {seen.place}", caption, panels, columns, shared_axes=True)
+    return Figure(f"An image in {seen.place}", caption, panels, columns)
 
 
 def _source(patch: object, grid: tuple[int, int]) -> tuple[int, int] | None:
@@ -245,6 +247,11 @@ def _source(patch: object, grid: tuple[int, int]) -> tuple[int, int] | None:
     if str(patch) != "class":
         raise InterpError(f"patch must be a row and a column, such as (0, 2), or 'class', not {patch!r}.")
     return None
+
+
+def _title(shown: str, seen: Layer, transform: str, head: int | None) -> str:
+    weighted = "" if head is None else f", weighted by the attention of head {seen.head(head)}"
+    return f"{(TRANSFORMS[transform] + shown).capitalize()} in {seen.place}{weighted}"
 
 
 def _map(seen: Layer, title: str, values: Array, scale: ColourScale) -> Heatmap:

@@ -5,8 +5,9 @@ from typing import Any
 
 import pandas as pd
 
+from interp.plots.wording import number, p_value, with_interval
 from interp.results.result import Result
-from interp.workflows.page import number, p_value, render_page, with_interval
+from interp.workflows.page import render_page
 from interp.workflows.verdicts import CLAIMS
 
 
@@ -87,13 +88,12 @@ def _summaries(tables: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
     summaries = {}
     if "mediation_streams" in tables:
         columns = ["model", "stage", "stream", "n", "heads", "significant", "significant_t", "method"]
-        summaries["Mediation by stream: sums of single-head effects"] = pooled(
-            "mediation_streams", columns, ["effect_normalised"]
-        )
-        search = tables["mediation_search"].drop(columns="shots")
-        summaries["Token sets whose pairs the model gets right"] = search.assign(
-            accepted=search.accepted.map("{:.0%}".format)
-        )
+        sums = pooled("mediation_streams", columns, ["effect_normalised"])
+        if sums.stream.nunique() > 1:
+            summaries["Mediation by stream: sums of single-head effects"] = sums
+        else:
+            summaries["Mediation: sums of single-head effects"] = sums.drop(columns="stream")
+        summaries["Token sets whose pairs the model gets right"] = tables["mediation_search"].drop(columns="shots")
     parts = pooled("routing_streams", ["model", "component"], ["contribution"])
     within = parts.component.isin(["relation", "symbol"])
     summaries["Direct contributions, in logits: a model's rows add up to its mean margin"] = parts[~within]
@@ -103,7 +103,7 @@ def _summaries(tables: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
     if len(controls):
         shares = {name: (name, "mean") for name in ("same_layer", "same_stream", "norm_ratio")}
         matched = controls.groupby("model", sort=False).agg(sets=("control", "nunique"), **shares)
-        summaries["How closely the controls match"] = matched.round(2).reset_index()
+        summaries["How closely the controls match"] = matched.reset_index()
     if "robustness_verdicts" in tables:
         summaries |= _robustness(tables)
     return summaries
@@ -113,7 +113,9 @@ def _robustness(tables: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
     cell = ["bos", "separator", "tokens"]
     behaviour, verdicts = tables["robustness_behaviour"], tables["robustness_verdicts"]
     behaviour = behaviour[(behaviour.shots == behaviour.shots.max()) & (behaviour.rule != "all")]
-    accuracy = behaviour.assign(accuracy=with_interval(behaviour, "accuracy"))
+    accuracy = behaviour.assign(
+        accuracy=with_interval(behaviour, "accuracy"), rule="rule " + behaviour.rule.astype(str)
+    )
     tested = verdicts[verdicts.verdict != "not testable"]
     tested = tested.assign(claim=("claim " + tested.claim.astype(str) + " " + tested.part).str.strip())
 

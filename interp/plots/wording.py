@@ -1,0 +1,99 @@
+"""How numbers and the names of columns are written for a reader, in reports, captions and hover text alike."""
+
+import numbers
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+# The columns whose names, with spaces for underscores, would still be code.
+_WORDS = {
+    "accepted": "share accepted",
+    "accuracy_held_out": "accuracy, held-out combinations",
+    "accuracy_new_items": "accuracy, new items",
+    "accuracy_new_length": "accuracy, longer prompts",
+    "accuracy_seen": "accuracy, seen combinations",
+    "accuracy_seen_shapes": "accuracy, seen shapes",
+    "accuracy_training_set": "accuracy, training set",
+    "attention_abstraction": "attention: answer to its match",
+    "attention_correct": "attention to the correct source",
+    "attention_correlation": "likeness to attention",
+    "attention_induction": "attention: final to earlier answers",
+    "attention_retrieval": "attention: final to the answer",
+    "attention_wrong": "attention to the wrong source",
+    "bos": "BOS token",
+    "d_mlp": "MLP width",
+    "effect_normalised": "share of the full swing",
+    "entropy_gap": "entropy gap (nats)",
+    "examples": "training examples",
+    "flops": "FLOPs",
+    "flops_per_token": "FLOPs per token",
+    "forced_choice_new_items": "forced choice, new items",
+    "forced_choice_new_length": "forced choice, longer prompts",
+    "init_std": "standard deviation of initial weights",
+    "n": "sample size",
+    "norm_ratio": "ratio of output sizes",
+    "p": "p-value",
+    "p_fwer": "family-wise p-value",
+    "p_fwer_t": "family-wise p-value, studentised",
+    "p_holm": "corrected p-value",
+    "reached_target": "reached the target",
+    "rsa_token": "correlation with the same token",
+    "rsa_variable": "correlation with the same variable",
+    "rule_share": "share of rule tokens",
+    "same_different": "same above different",
+    "same_layer": "share in the same layer",
+    "same_stream": "share in the same stream",
+    "significant_t": "significant by the studentised test",
+    "steps_to_target": "steps to the target",
+}
+
+
+def words(column: str) -> str:
+    """A column's name in words. A name that is not one of code, such as `rule my_rule`, stays as it is."""
+    return _WORDS.get(column, column.replace("_", " ")) if column.isidentifier() else column
+
+
+def number(value: float, tiny: bool = False) -> str:
+    """Three decimals, and none for a count or from 100 up. Among `tiny` numbers, three digits and a power of ten."""
+    return _written(value, _form([value], tiny))
+
+
+def estimate(value: float, low: float, high: float, tiny: bool = False) -> str:
+    """As `0.400 [0.350, 0.450]`, or the value alone where it has no interval."""
+    if pd.isna(low) or pd.isna(high):
+        return number(value, tiny)
+    form = _form([value, low, high], tiny)
+    return f"{_written(value, form)} [{_written(low, form)}, {_written(high, form)}]"
+
+
+def are_tiny(values: ArrayLike) -> bool:
+    """Whether three decimals would say next to nothing about any of them."""
+    sizes = np.abs(np.asarray(values, dtype=float))
+    return bool(0 < sizes[np.isfinite(sizes)].max(initial=0) < 0.01)
+
+
+def _form(values: Sequence[float], tiny: bool) -> str:
+    whole = isinstance(values[0], numbers.Integral) or any(abs(each) >= 99.9995 for each in values if pd.notna(each))
+    return "z,.0f" if whole else "z.2e" if tiny else "z.3f"
+
+
+def _written(value: float, form: str) -> str:
+    return "–" if pd.isna(value) else format(value, form).replace("-", "−")
+
+
+def with_interval(rows: pd.DataFrame, column: str, tiny: bool = False) -> list[str]:
+    """Each row's value in this column, with its interval if the table has one."""
+    return [
+        estimate(value, low, high, tiny)
+        for value, low, high in rows.reindex(columns=[column, f"{column}_low", f"{column}_high"]).to_numpy(float)
+    ]
+
+
+def is_p_value(column: str) -> bool:
+    return column == "p" or column.startswith("p_")
+
+
+def p_value(p: float) -> str:
+    return "" if pd.isna(p) else "< 0.001" if p < 0.001 else number(p)
