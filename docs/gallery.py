@@ -1,9 +1,14 @@
-"""Redraw the pictures in docs/images. Run it from the project's folder; it reuses the studies in runs/."""
+"""Redraw the pictures in docs/images: `python docs/gallery.py [PART ...]`, from the project's folder.
 
+It reuses the runs in runs/.
+"""
+
+import argparse
 import shutil
 import tempfile
 from pathlib import Path
 
+from front_figure import save_front_figure
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
@@ -13,54 +18,73 @@ IMAGES = Path("docs/images")
 TEXT = "la^li^la\nbo^bu^bo\nka^mi^"
 
 
-def run(name, folder):
-    if not (Path(folder) / "run.json").exists():
-        interp.study(f"analyses/{name}.toml", out=folder)
-    return interp.open_run(folder)
+def saved(folder, analysis, *arguments, **options):
+    if not Path("runs", folder, "run.json").exists():
+        analysis(*arguments, **options, out=Path("runs", folder))
+    return interp.open_run(Path("runs", folder))
 
 
 def only(result, *models):
     return interp.Result({name: table[table.model.isin(models)] for name, table in result.tables.items()}, {}).figures
 
 
-def of_other_forms():
+def save(figures):
+    for name, figure in figures.items():
+        figure.save(IMAGES / f"{name}.png")
+
+
+def front():
+    models = {"GPT-2 small": "openai-community/gpt2", "A small DAT": "dat-tiny"}
+    located = saved("front", interp.locate, models, method="screen", roles=False)
+    save_front_figure(located, IMAGES / "mediation.png")
+    located.figure().save(IMAGES / "one-column.png", width="single", captions=False)
+
+
+def analyses():
+    mechanisms = saved("mechanisms", interp.study, "analyses/mechanisms.toml")
+    save(
+        {
+            name: mechanisms.figures[name]
+            for name in ("accuracy", "outcomes", "routing", "dose-response", "ablation", "rescue")
+        }
+    )
+    trained = only(mechanisms, "dat-tiny")
+    save({name: trained[name] for name in ("patching", "probes", "signatures", "cumulative", "relations", "symbols")})
+    pair = ["dat-tiny", "transformer-tiny"]
+    save({"stages": interp.locate(pair).figure(), "smoothing": interp.smoothing(pair).figure()})
+
+
+def maps():
+    cache = interp.load("dat-tiny").run_with_cache(TEXT)[1]
     pixels = interp.game_pairs("same")[1]
     Image.fromarray((255 * pixels[0]).astype("uint8").transpose(1, 2, 0)).resize((216, 216), 0).save(
         IMAGES / "same.png"
     )
+    seeing = interp.load("dat-vision-tiny").run_with_cache(pixels)[1]
+    save(
+        {
+            "relation-map": interp.relation_map(cache, 0),
+            "relation-text": interp.relation_text(cache, 0, 0, token=10),
+            "streams": interp.stream_map(cache, 0),
+            "image-map": interp.image_map(seeing, 0, (1, 2)),
+        }
+    )
+
+
+def sorting():
     if not Path("runs/dat-sort/run.json").exists():
         interp.train("dat-sort", out="runs/dat-sort")
-    sorting = interp.load("runs/dat-sort").run_with_cache([[1, 5, 9, 13, 17, 21, 25, 29]], [[8]])[1]
-    seeing = interp.load("dat-vision-tiny").run_with_cache(pixels)[1]
-    return {"image-map": interp.image_map(seeing, 0, (1, 2)), "sorting": interp.relation_map(sorting, 0)}
+    cache = interp.load("runs/dat-sort").run_with_cache([[1, 5, 9, 13, 17, 21, 25, 29]], [[8]])[1]
+    save({"sorting": interp.relation_map(cache, 0)})
 
 
-def of_comparisons():
-    figures = {f"matched-{name}": figure for name, figure in interp.open_run("results/matched").figures.items()}
-    figures["games"] = interp.open_run("results/games").figures["measures"]
-    figures["smoothing"] = interp.smoothing(["dat-tiny", "transformer-tiny"]).figures["smoothing"]
-    return figures | interp.open_run("results/binding").figures
+def comparisons():
+    save({f"matched-{name}": figure for name, figure in interp.open_run("results/matched").figures.items()})
+    save({"games": interp.open_run("results/games").figures["measures"], **interp.open_run("results/binding").figures})
 
 
-def main():
-    study, mechanisms = run("default", "runs/default"), run("mechanisms", "runs/mechanisms")
-    pair = only(study, "openai-community/gpt2", "dat-tiny-early")
-    figures = {name: pair[name] for name in ("accuracy", "outcomes", "routing", "dose-response", "ablation")}
-    figures["mediation"] = only(study, "openai-community/gpt2", "dat-tiny")["mediation"]
-    figures["stages"] = only(study, "dat-tiny", "transformer-tiny")["stages"]
-    figures |= {
-        name: only(mechanisms, "dat-tiny")[name]
-        for name in ("patching", "probes", "signatures", "cumulative", "relations", "symbols")
-    }
-    figures["rescue"] = mechanisms.figures["rescue"]
-    cache = interp.load("dat-tiny").run_with_cache(TEXT)[1]
-    figures["relation-map"] = interp.relation_map(cache, 0)
-    figures["relation-text"] = interp.relation_text(cache, 0, 0, token=10)
-    figures["streams"] = interp.stream_map(cache, 0)
-    figures |= of_other_forms() | of_comparisons()
-    for name, figure in figures.items():
-        figure.save(IMAGES / f"{name}.png")
-
+def explorer():
+    study = saved("default", interp.study, "analyses/default.toml")
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         file = interp.explore("dat-tiny", TEXT, run=study).save(Path(folder) / "page.html")
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(
@@ -71,5 +95,13 @@ def main():
         page.screenshot(path=IMAGES / "explorer.png")
 
 
+PARTS = {part.__name__: part for part in (front, analyses, maps, sorting, comparisons, explorer)}
+
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default all")
+    chosen = parser.parse_args().parts or PARTS
+    for unknown in set(chosen) - set(PARTS):
+        parser.error(f"{unknown} is not one of {', '.join(PARTS)}")
+    for name in chosen:
+        PARTS[name]()

@@ -1,17 +1,21 @@
 """Figures show the right numbers in the right places, in both forms, and saved runs give them back."""
 
+import html
+import itertools
 import json
 import re
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import oracles
 import pandas as pd
-import plotly.io
 import pytest
 import torch
 from matplotlib.collections import QuadMesh
+from matplotlib.figure import Figure as Drawing
+from playwright.sync_api import sync_playwright
 
 import interp
 from interp import InterpError
@@ -167,16 +171,32 @@ def test_a_head_map_shows_the_tables_effects_marks_and_streams(study):
         rows[rows.significant][["layer", "head"]].itertuples(index=False)
     )
     assert figure.panels[0].divider == 4
-    assert "12 pairs" in figure.panels[0].title
+    assert "12 pairs" in figure.caption
 
 
-def test_drawing_leaves_the_libraries_settings_alone(study, tmp_path):
-    import matplotlib as mpl
+SETTINGS_AROUND_DRAWING = """
+import sys
+import matplotlib, plotly.io
 
-    before = plotly.io.templates.default, mpl.rcParams["font.size"], mpl.rcParams["pdf.fonttype"]
-    study[0].plot()
-    study[0].save(tmp_path / "one.pdf", figure="routing")
-    assert before == (plotly.io.templates.default, mpl.rcParams["font.size"], mpl.rcParams["pdf.fonttype"])
+def settings():
+    default = plotly.io.templates.default
+    return dict(dict.items(matplotlib.rcParams)), default, plotly.io.templates[default].to_plotly_json()
+
+matplotlib.use("agg")
+before = settings()
+import interp
+result = interp.open_run(sys.argv[1])
+result.plot()
+result.save(sys.argv[2], figure="routing")
+from matplotlib.figure import Figure
+interp.heatmap([[1, 2]]).matplotlib(ax=Figure().subplots())
+assert settings() == before
+"""
+
+
+def test_importing_and_drawing_leave_the_libraries_settings_alone(study, tmp_path):
+    """In a new process, so that the settings are read before any of the package is imported."""
+    subprocess.run([sys.executable, "-c", SETTINGS_AROUND_DRAWING, study[1], tmp_path / "one.pdf"], check=True)
 
 
 def test_a_saved_run_opens_whole(study):
@@ -226,7 +246,8 @@ def test_several_runs_share_a_figure_and_a_colour_scale(dat):
         for label, bos in (("plain", False), ("BOS", True))
     }
     figure = interp.combine(results).figures["mediation"]
-    assert [panel.title.split("\n")[0] for panel in figure.panels] == ["dat-tiny (plain)", "dat-tiny (BOS)"]
+    assert [axes.get_title() for axes in figure.matplotlib().axes[:2]] == ["plain", "BOS"]
+    assert list(interp.combine(results).table.model.unique()) == ["dat-tiny (plain)", "dat-tiny (BOS)"]
     assert [scale.high for scale in figure.scales] == [
         max(each.table.effect_normalised.abs().max() for each in results.values())
     ]
@@ -248,3 +269,207 @@ def test_a_figure_shows_in_jupyter_and_on_github(cache):
             "application/vnd.plotly.v1+json",
             "image/png",
         }
+
+
+def texts(drawing):
+    """The titles and labels that are printed, each with its box in pixels."""
+    drawing.draw_without_rendering()
+    labels = [label for axes in drawing.axes for label in (axes.title, axes.xaxis.label, axes.yaxis.label)]
+    listed = [text for legend in drawing.legends for text in legend.get_texts()]
+    found = [text for text in (*drawing.texts, *labels, *listed) if text.get_text()]
+    return [(" ".join(text.get_text().split()), text.get_window_extent()) for text in found]
+
+
+def test_six_panels_stay_a_grid_in_one_column_and_share_their_labels(study):
+    drawing = study[0].figures["mediation"].matplotlib(width="single", captions=False)
+    printed, boxes = texts(drawing), [axes.get_window_extent() for axes in drawing.axes[:6]]
+    assert (len({round(box.x0) for box in boxes}), len({round(box.y0) for box in boxes})) == (3, 2)
+    assert drawing.get_figheight() < 3.3
+    words = [text for text, _ in printed]
+    assert [words.count(each) for each in ("layer", "head", "dat-tiny", "induction at final")] == [1, 1, 1, 1]
+    assert 0 < boxes[-1].y0 - drawing.legends[0].get_window_extent().y1 < 0.4 * drawing.dpi
+
+
+@pytest.mark.parametrize("width", ["single", "double"])
+def test_labels_keep_clear_of_each_other_and_of_the_panels(study, cache, width):
+    for figure in (*study[0].figures.values(), interp.stream_map(cache, 0)):
+        drawing = figure.matplotlib(width=width)
+        parts = texts(drawing) + [("axes", axes.get_window_extent()) for axes in drawing.axes]
+        for (first, one), (second, other) in itertools.combinations(parts, 2):
+            assert not one.padded(-1).overlaps(other), (figure, first, second)
+
+
+def test_a_printed_figure_makes_room_for_a_users_title():
+    drawing = interp.heatmap([[1, 2]]).matplotlib(width="single")
+    drawing.axes[0].set_title("Mine", size=14)
+    assert dict(texts(drawing))["Mine"].y1 <= drawing.bbox.y1
+
+
+def test_a_model_with_one_stream_does_not_mention_streams(study):
+    def said(model):
+        tables = {name: table[table.model == model] for name, table in study[0].tables.items()}
+        return " ".join(figure.plotly().to_json() for figure in interp.Result(tables, {}).figures.values())
+
+    assert not re.findall("sensory|relational|stream", said("transformer-tiny-early"))
+    assert {"sensory", "relational"} == set(re.findall("sensory|relational", said("dat-tiny")))
+
+
+def test_labels_are_the_titles_even_without_captions(dat, early):
+    mine, other = (interp.evaluate(model, shots=1, prompts=2) for model in ({"my $model$": dat}, [dat, early]))
+    assert mine.figure().matplotlib(captions=False).axes[0].get_title().startswith("my $model$")
+    titles = [panel.title for panel in interp.combine({"one": mine, 2: other}).figure().panels]
+    assert titles == ["one", "2: dat-tiny", "2: dat-tiny-early"]
+
+
+def test_the_caption_and_the_legend_give_the_tests_side(dat):
+    one, two = (interp.mediate(dat, stage="retrieval", pairs=12, alternative=each) for each in ("greater", "two-sided"))
+    assert re.search("one-sided.*negative effect is unmarked", one.figure().caption)
+    assert "one-sided" not in two.figure().caption
+    both = interp.combine({"one": one, "two": two}).figure()
+    assert re.search("squares the test is two-sided. For dots it is one-sided", both.caption)
+    drawn = [(line.get_label().strip(), line.get_marker()) for axes in both.matplotlib().axes for line in axes.lines]
+    assert {("significantly above zero", "o"), ("significant (two-sided)", "s")} <= set(drawn)
+
+
+def test_panels_are_drawn_into_a_users_axes(cache):
+    drawing, figure = Drawing(figsize=(8, 3)), interp.stream_map(cache, 1, relation=2)
+    mine, untouched = drawing.subplots(1, 2)
+    assert figure.matplotlib(ax=[None, None, mine]) is drawing
+    expected = np.where(LOWER, cache["blocks.1.attn.hook_relations"][0, :, :, 2], np.nan)
+    np.testing.assert_allclose(mine.collections[0].get_array().filled(np.nan), expected)
+    assert (mine.get_title(), untouched.has_data(), tuple(drawing.get_size_inches())) == ("relation 2", False, (8, 3))
+    assert [axes.get_ylabel() for axes in drawing.axes] == ["query", "", "relation"]
+    for given, message in ((untouched, "needs 3, one for each panel"), ("left", "must be Matplotlib axes")):
+        with pytest.raises(InterpError, match=message):
+            figure.matplotlib(ax=given)
+    assert not untouched.has_data()
+
+
+def test_plot_shows_the_column_that_is_chosen(study, dat):
+    result = study[0]
+    for name, table, column in (
+        ("mediation", result.tables["mediation"].query("stage == 'abstraction'"), "p_fwer"),
+        ("stage-heads", result.tables["stages"].query("stage == 'abstraction'"), "effect"),
+        ("routing", result.tables["routing"].query("rule == 'all'"), "contribution"),
+    ):
+        expected = table[table.model == "dat-tiny"][column].to_numpy().reshape(3, 8)
+        np.testing.assert_allclose(result.plot(name, column=column).data[0].z, expected, rtol=1e-6)
+    rows = result.tables["behaviour"].query("model == 'dat-tiny' and rule == 'ABA'")
+    np.testing.assert_allclose(result.plot("accuracy", column="margin").data[0].y, rows.margin)
+
+    swept = interp.sweep(dat, {"without": interp.edits.Zero("0.4")}, prompts=4)
+    (points,) = swept.plot(column="value").data  # and not split by the test of another column
+    np.testing.assert_allclose(points.x, swept.table.query("rule == 'all'").value)
+    with pytest.raises(InterpError, match="Did you mean 'effect'"):
+        swept.plot(column="efect")
+
+
+def test_every_figure_draws_any_column_or_says_why_not(study):
+    for name, entry in study[0]._catalogue.items():
+        for column in entry.rows:
+            try:
+                assert study[0].figure(name, column=column).panels
+            except InterpError:
+                assert (
+                    column in ("layer", "head")
+                    or entry.rows[column].dtype.kind not in "fib"
+                    or entry.rows[column].isna().all()
+                )
+
+
+def test_a_heatmap_shows_a_users_numbers():
+    values = torch.tensor([[1.0, -2.0, -torch.inf], [0.5, 0.25, 0.0]], dtype=torch.bfloat16, requires_grad=True)
+    figure = interp.heatmap(values, x=[" the", "a b", " the"], y="layer", label="$score$")
+    np.testing.assert_array_equal(cells(figure), [[1, -2, np.nan], [0.5, 0.25, 0]])
+    axes, bar = figure.matplotlib().axes
+    assert [label.get_text() for label in axes.get_xticklabels()] == ["␣the", "a b", "␣the"]
+    assert (axes.get_ylabel(), bar.get_ylabel() or bar.get_xlabel(), axes.collections[0].get_clim()) == (
+        "layer",
+        "$score$",
+        (-2, 2),
+    )
+
+    frame = pd.DataFrame({"a": [1, 2], "b": pd.array([3, None])}, index=pd.Index([10, 20], name="step"))
+    layout = interp.heatmap(frame, limits=(0, 5)).plotly().layout
+    assert (layout.xaxis.ticktext, layout.yaxis.ticktext, layout.yaxis.title.text) == (("a", "b"), ("10", "20"), "step")
+    assert layout.coloraxis.cmax == 5
+    several = interp.heatmap(np.arange(24).reshape(4, 2, 3), panels="first second third fourth".split())
+    assert (several.panels[3].title, several.panels[3].values[1, 2], len(several.scales)) == ("fourth", 23, 1)
+    oracles.assert_legible(several, "single")
+
+
+def test_zero_is_white_on_a_lopsided_scale():
+    mesh = interp.heatmap([[-1, 0, 4]], limits=(-1, 4)).matplotlib().axes[0].collections[0]
+    assert min(mesh.to_rgba(0.0)) > 0.94
+
+
+@pytest.mark.parametrize(
+    ("array", "options", "message"),
+    [
+        ([1, 2], {}, r"shape is \(2,\)"),
+        ([[1], [2, 3]], {}, "as many in each row"),
+        ([["a"]], {}, "real numbers"),
+        ([[1j]], {}, "real numbers"),
+        ([[1, 2]], {"x": ["a"]}, "x has 1 labels, but the array has 2 columns"),
+        ([[1, 2]], {"y": 3}, "a label for each row"),
+        ([[1, 2]], {"limits": (1, 0)}, "a lower and a higher"),
+        (np.zeros((200, 1, 1)), {}, "at most 144 panels"),
+    ],
+)
+def test_a_heatmap_that_cannot_be_drawn_says_why(array, options, message):
+    with pytest.raises(InterpError, match=message):
+        interp.heatmap(array, **options)
+
+
+def test_a_transformed_or_weighted_relation_says_so_in_its_title(cache):
+    assert interp.relation_map(cache, 0).title == "Relations in layer 0 of dat-tiny"
+    figure = interp.relation_map(cache, 0, 1, transform="sign", head=4)
+    assert figure.title == "Sign of relations in layer 0 of dat-tiny, weighted by the attention of head 0.4"
+    assert figure.panels[0].title == "sign of relation 1 × attention of 0.4"
+    assert interp.relation_text(cache, 0, 1, transform="softmax").title.startswith("Softmax of relation 1 in")
+
+
+def test_latex_takes_a_caption_and_a_label():
+    result = interp.Result({"t": pd.DataFrame({"x": [1]})}, {})
+    assert result.to_latex(caption="50% of\na_b", label="tab:my_heads") == (
+        f"\\begin{{table}}\n\\centering\n\\caption{{50\\% of a\\_b}}\n\\label{{tab:my_heads}}\n{result.to_latex()}\\end{{table}}\n"
+    )
+    with pytest.raises(InterpError, match="label must be a name"):
+        result.to_latex(label="a}b")
+
+
+def test_a_reports_tables_have_words_and_one_format(study):
+    page = (study[1] / "report.html").read_text("utf-8").rpartition("<h2>Tables</h2>")[2]
+    headers = {html.unescape(each) for each in re.findall("<th>([^<]*)", page)}
+    assert {"share of the full swing", "significant by the studentised test", "sample size"} <= headers
+    assert not [each for each in headers if "_" in each or len(each) < 3]
+    cells_ = " ".join(re.findall("<td>([^<]*)", page))
+    assert {len(decimals) for decimals in re.findall(r"\d\.(\d+)", cells_)} == {3}
+    assert not re.search(r"%| -\d", cells_)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
+def test_in_a_browser_no_toolbar_uploads_and_hover_text_names_the_head(study, tmp_path):
+    result, folder = study
+    result.plot("mediation-dat-tiny").write_html(
+        tmp_path / "mine.html", div_id="mediation-dat-tiny"
+    )  # plotly's defaults
+    row = result.tables["mediation"].query(
+        "model == 'dat-tiny' and stage == 'abstraction' and layer == 0 and head == 4"
+    )
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        for file in (folder / "report.html", tmp_path / "mine.html"):
+            page.goto(file.as_uri())
+            cell = page.locator("#mediation-dat-tiny .nsewdrag").first
+            box = cell.bounding_box()
+            cell.hover(position={"x": box["width"] * 4.5 / 8, "y": box["height"] / 6})
+            page.wait_for_selector(".hovertext")
+            lines = page.locator(".hovertext tspan.line").all_text_contents()
+            assert lines[:2] == ["dat-tiny: abstraction at third items", "relational head 0.4"]
+            assert (
+                f"effect: {row.effect.item():.3f} [{row.effect_low.item():.3f}, {row.effect_high.item():.3f}]" in lines
+            )
+            buttons = set(page.eval_on_selector_all(".modebar-btn", "all => all.map(each => each.dataset.title)"))
+            assert "Zoom" in buttons
+            assert not [each for each in buttons if re.search("share|cloud|studio", each, re.IGNORECASE)]

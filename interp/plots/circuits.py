@@ -175,9 +175,8 @@ def interactions(table: pd.DataFrame) -> Figure:
         both = pd.concat([rows, rows.rename(columns={"first": "second", "second": "first"})])
         strongest = both.interaction.abs().groupby(both["first"]).max().nlargest(_DRAWN_HEADS).index
         heads = sorted(strongest, key=lambda head: tuple(map(int, head.split("."))))
-        both["text"] = describe_cells(
-            both, list("heads " + both["first"].astype(str) + " and " + both.second.astype(str)), "interaction"
-        )
+        names = [f"heads {first} and {second}" for first, second in zip(both["first"], both.second, strict=True)]
+        both["text"] = describe_cells(both, names, "interaction")
         grid, marked, texts = (
             both.pivot(index="first", columns="second", values=name).reindex(index=heads, columns=heads)
             for name in ("interaction", "significant", "text")

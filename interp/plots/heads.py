@@ -42,7 +42,7 @@ def _is_one_sided(rows: pd.DataFrame) -> pd.Series:
 
 
 def stage_title(rows: pd.DataFrame, table: pd.DataFrame) -> str:
-    """The stage, with the positions where they are known, and the number of pairs if the table's panels differ in it."""
+    """The stage, with the positions where they are known, and the number of pairs if the panels differ in it."""
     place = rows.place.iloc[0] if "place" in rows else None
     where = f" at {place.replace('_', ' ')}" if isinstance(place, str) else ""
     return f"{rows.stage.iloc[0]}{where}" + f", {rows.n.iloc[0]} pairs" * (table.n.nunique() > 1)

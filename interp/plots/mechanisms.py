@@ -74,15 +74,17 @@ def signatures(table: pd.DataFrame) -> Figure:
 
 def similarity(table: pd.DataFrame) -> Figure:
     scale, panels = ColourScale("correlation", -1, 1), []
-    for (model, site), rows in table.groupby(["model", "site"], sort=False):
+    for model, of_model in table.groupby("model", sort=False):
         for column, text in (("rsa_variable", "same variable"), ("rsa_token", "same token")):
-            unit = "relation" if site == "relations" else "head"
-            panels.append(layer_map(rows, column, f"{model}\n{site}: {text}", scale, unit))
+            for site, rows in of_model.groupby("site", sort=False):
+                unit = "relation" if site == "relations" else "head"
+                panels.append(layer_map(rows, column, f"{model}: {text}\n{site}", scale, unit))
+    sites = table.groupby("model").site.nunique()
     caption = (
         "How the cosine between two prompts' activations correlates with their having the same rule, or the same "
         f"answer token, over {counts(table.n)} prompts. Blank cells do not vary between prompts."
     )
-    return Figure("Representational similarity", caption, panels, 4)
+    return Figure("Representational similarity", caption, panels, int(sites.max()) if sites.nunique() == 1 else 4)
 
 
 def relations(table: pd.DataFrame) -> Figure:

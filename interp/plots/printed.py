@@ -1,4 +1,4 @@
-"""Drawing a figure for print, with Matplotlib: the page around its panels, and embedded fonts. Lengths are in inches."""
+"""Drawing a figure for print, with Matplotlib: the page around its panels. Lengths are in inches."""
 
 import io
 from collections.abc import Iterable, Sequence
@@ -34,6 +34,7 @@ _STYLE: dict[Any, Any] = {
     "axes.linewidth": 0.5,
     "axes.labelpad": 2,
     "axes.titlepad": 3,
+    "text.hinting": "no_hinting",  # so that text is as wide in a PNG as in a PDF
     "pdf.fonttype": 42,
     "svg.fonttype": "path",
     "svg.hashsalt": "interp",
@@ -77,7 +78,7 @@ def _draw(figure: "Figure", grid: Grid, inches: float, captions: bool, widths: S
             draw_panel(axes, cell, width, height, names_width)
 
     def text(content: str, room: float, size: float, **style: Any) -> Any:
-        room *= 0.88 if "weight" in style else 0.98  # bold letters are wider than those that `wrap` measures
+        room *= 0.85 if "weight" in style else 0.95  # bold letters, and hinted ones, are wider than `wrap` reckons
         return drawing.text(0, 0, wrap(content, room, size), size=size, **{"va": "top", **style}) if content else None
 
     widest = min(
@@ -153,8 +154,9 @@ def _inches(width: str | float) -> float:
 
 def _fitting_grid(figure: "Figure", inches: float) -> Grid:
     """The figure's own columns, or as many as can be read. Rows that have headings stay together."""
-    fitting = max(1, int((inches - 0.3) / max(map(_narrowest, figure.panels))))
-    headed = bool(arrange(figure.panels, figure.columns).rows[0][0].heading)
+    own = arrange(figure.panels, figure.columns)
+    headed, labelled = bool(own.rows[0][0].heading), any(cell.y_label for row in own.rows for cell in row[1:])
+    fitting = max(1, int((inches - 0.3) / (max(map(_narrowest, figure.panels)) + 0.3 * (labelled and not headed))))
     counts = [
         count for count in range(1, min(fitting, figure.columns) + 1) if not headed or figure.columns % count == 0
     ]

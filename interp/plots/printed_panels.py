@@ -64,8 +64,12 @@ def wrap(text: str, inches: float, size: float) -> str:
     """The text, broken into lines that fit."""
 
     def fill(line: str) -> str:
+        """An equation, such as n = 32, stays on one line."""
         most = int(1.3 * len(line) * inches / text_width(line, size))
-        tries = (textwrap.fill(line, characters) for characters in range(most, 3, -1))
+        tries = (
+            textwrap.fill(line.replace(" = ", "\0=\0"), characters).replace("\0", " ")
+            for characters in range(most, 3, -1)
+        )
         return next((each for each in tries if text_width(each, size) <= inches), line)
 
     return "\n".join(fill(line) if text_width(line, size) > inches else line for line in text.split("\n"))
@@ -97,7 +101,7 @@ def height_of(panel: Panel, width: float, names_width: float) -> float:
     if isinstance(panel, Overlay):
         return square_cells
     if panel.has_names("y"):
-        return float(np.clip(square_cells, 0.3 if panel.by_position else min(6, 0.12 * rows + 0.2), 6))
+        return float(np.clip(square_cells, 0.3 if panel.by_position else min(6, 0.08 * rows + 0.15), 6))
     return float(np.clip(square_cells, min(0.7, 0.1 + 0.1 * rows), min(3, 0.3 + 0.17 * rows)))
 
 
@@ -109,7 +113,7 @@ def draw_panel(axes: Axes, cell: Cell, width: float, height: float, names_width:
     if cell.x_label:
         axes.set_xlabel(wrap(cell.x_label, width + 0.05, font_size("axes.labelsize")), **AS_TEXT)
     if cell.y_label:
-        axes.set_ylabel(wrap(cell.y_label, height + 0.2, font_size("axes.labelsize")), **AS_TEXT)
+        axes.set_ylabel(wrap(cell.y_label, height + 0.05, font_size("axes.labelsize")), **AS_TEXT)
     if isinstance(panel, Plot | Bars | Intervals):
         axes.spines[["top", "right"]].set_visible(False)
     if isinstance(panel, Heatmap):

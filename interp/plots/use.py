@@ -162,7 +162,7 @@ def rivals(tables: Mapping[str, pd.DataFrame]) -> Figure:
             )
             for name, part, colour, marker in by_stream(heads, tables["signatures"])
         ]
-        title = f"{row.model}\nr = {estimate(row.r, row.r_low, row.r_high)}"
+        title = f"{row.model}\nr = {estimate(row.r, row.r_low, row.r_high)}".replace(" [", "\n[")
         panels.append(Plot(title=title, x_label=words(row.score), y_label="effect (logits)", series=series))
     caption = (
         "Each point is a head. The interval on Pearson's r treats heads as independent, so take it as a rough guide."

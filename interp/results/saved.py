@@ -42,8 +42,8 @@ def combine(results: Sequence[Result | PathLike] | Mapping[str, Result | PathLik
 
     Returns:
         All their tables, with a column `run`: the dictionary's key, the folder's name, or a number. Where two runs have
-        the same table for the same model, that label is added to the model's name. In figures, a dictionary's labels are
-        the titles, with the model's name after them only for a run of several models.
+        the same table for the same model, that label is added to the model's name. In figures, a dictionary's labels
+        are the titles, with the model's name after them only for a run of several models.
 
     Example:
         >>> import interp
