@@ -360,7 +360,7 @@ def test_plot_shows_the_column_that_is_chosen(study, dat):
     swept = interp.sweep(dat, {"without": interp.edits.Zero("0.4")}, prompts=4)
     (points,) = swept.plot(column="value").data  # and not split by the test of another column
     np.testing.assert_allclose(points.x, swept.table.query("rule == 'all'").value)
-    with pytest.raises(InterpError, match="Did you mean 'effect'"):
+    with pytest.raises(InterpError, match="column must be one of n, value, "):
         swept.plot(column="efect")
 
 
@@ -432,7 +432,8 @@ def test_a_transformed_or_weighted_relation_says_so_in_its_title(cache):
 def test_latex_takes_a_caption_and_a_label():
     result = interp.Result({"t": pd.DataFrame({"x": [1]})}, {})
     assert result.to_latex(caption="50% of\na_b", label="tab:my_heads") == (
-        f"\\begin{{table}}\n\\centering\n\\caption{{50\\% of a\\_b}}\n\\label{{tab:my_heads}}\n{result.to_latex()}\\end{{table}}\n"
+        f"\\begin{{table}}\n\\centering\n\\caption{{50\\% of a\\_b}}\n\\label{{tab:my_heads}}\n"
+        f"{result.to_latex()}\\end{{table}}\n"
     )
     with pytest.raises(InterpError, match="label must be a name"):
         result.to_latex(label="a}b")

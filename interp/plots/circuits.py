@@ -200,8 +200,8 @@ def interactions(table: pd.DataFrame) -> Figure:
         )
     caption = (
         "The effect of removing two heads together, less their separate effects, for the heads with the largest "
-        "interactions. On the margin, a negative value means that one stands in for the other. Squares mark a two-sided "
-        f"sign-flip test, family-wise at 0.05 over all pairs; n = {counts(pooled.n)} prompts."
+        "interactions. On the margin, a negative value means that one stands in for the other. Squares mark a "
+        f"two-sided sign-flip test, family-wise at 0.05 over all pairs; n = {counts(pooled.n)} prompts."
     )
     return by_model("Interactions between heads", caption, panels)
 

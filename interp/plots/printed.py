@@ -58,6 +58,7 @@ def draw(figure: "Figure", width: str | float, captions: bool) -> Drawing:
     # How many labels fit depends on the panels' widths, and those on the labels. So a first drawing is measured.
     _, page = _draw(figure, grid, inches, captions, np.multiply(grid.shares, 0.8 * inches).tolist())
     drawing, page = _draw(figure, grid, inches, captions, [inches * axes.get_position().width for axes in page.rows[0]])
+    page.execute(drawing)
     drawing.set_layout_engine(page)
     return drawing
 
@@ -78,7 +79,7 @@ def _draw(figure: "Figure", grid: Grid, inches: float, captions: bool, widths: S
             draw_panel(axes, cell, width, height, names_width)
 
     def text(content: str, room: float, size: float, **style: Any) -> Any:
-        room *= 0.85 if "weight" in style else 0.95  # bold letters, and hinted ones, are wider than `wrap` reckons
+        room *= 0.85 if "weight" in style else 0.9  # bold letters, and hinted ones, are wider than `wrap` reckons
         return drawing.text(0, 0, wrap(content, room, size), size=size, **{"va": "top", **style}) if content else None
 
     widest = min(
@@ -109,9 +110,7 @@ def _draw(figure: "Figure", grid: Grid, inches: float, captions: bool, widths: S
         direction = "vertical" if page.bars_beside else "horizontal"
         _finish(drawing.colorbar(colour_map(scale), cax=axes, orientation=direction), wrap(scale.label, room, _TEXT))
         page.bars = [*page.bars, (axes, _served(scale, placed, figure.panels))]
-    for _ in range(2):  # ticks, and so the room that they take, can change once the axes have their sizes
-        drawing.set_figheight(page.place(drawing, heights))
-        page.place(drawing, heights)
+    drawing.set_figheight(page.place(drawing, heights))
     return drawing, page
 
 

@@ -245,7 +245,7 @@ def _heatmap(axes: Axes, panel: Heatmap, width: float, height: float) -> None:
     # Edges in the cells' own colour hide the hairlines that PDF viewers draw between neighbours.
     values = np.ma.masked_invalid(panel.values)
     axes.pcolormesh(*edges, values, cmap=colours.cmap, norm=colours.norm, edgecolors="face", linewidth=0.1)
-    dot = min(3.5, 0.6 * 72 * min(width / columns, height / rows))
+    dot = min(3.5, 0.48 * 72 * min(width / columns, height / rows))
     for series in panel.marks:
         _series(axes, series, markersize=dot, markeredgecolor="white", markeredgewidth=dot / 7)
     if panel.divider is not None:
