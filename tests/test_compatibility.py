@@ -67,6 +67,12 @@ def test_released_arguments_keep_their_names_places_and_defaults(function, inter
     assert all(default is not None for *_, default in (each for each in now if each not in before))
 
 
+def test_a_figure_takes_its_released_arguments():
+    panels = interp.heatmap([[[1, 2]], [[3, 4]]]).panels
+    figure = interp.Figure(title="Mine", caption="", panels=panels, columns=2, shared_axes=True)
+    assert [trace.z.tolist() for trace in figure.plotly().data] == [[[1, 2]], [[3, 4]]]
+
+
 @pytest.mark.parametrize("function", sorted({"study", *(call[0] for call in released.CALLS.values())}))
 def test_the_analyses_take_the_shared_options(function):
     inspect.signature(getattr(interp, function)).bind_partial(**dict.fromkeys(SHARED_OPTIONS.split()))

@@ -4,10 +4,10 @@ import html
 import itertools
 import json
 import re
-import shutil
 import subprocess
 import sys
 
+import chromium
 import numpy as np
 import oracles
 import pandas as pd
@@ -15,7 +15,6 @@ import pytest
 import torch
 from matplotlib.collections import QuadMesh
 from matplotlib.figure import Figure as Drawing
-from playwright.sync_api import sync_playwright
 
 import interp
 from interp import InterpError
@@ -449,17 +448,15 @@ def test_a_reports_tables_have_words_and_one_format(study):
     assert not re.search(r"%| -\d", cells_)
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
 def test_in_a_browser_no_toolbar_uploads_and_hover_text_names_the_head(study, tmp_path):
     result, folder = study
-    result.plot("mediation-dat-tiny").write_html(
-        tmp_path / "mine.html", div_id="mediation-dat-tiny"
-    )  # plotly's defaults
+    # A user's own page has plotly's default settings.
+    result.plot("mediation-dat-tiny").write_html(tmp_path / "mine.html", div_id="mediation-dat-tiny")
     row = result.tables["mediation"].query(
         "model == 'dat-tiny' and stage == 'abstraction' and layer == 0 and head == 4"
     )
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+    with chromium.launched() as browser:
+        page = browser.new_page(offline=True)
         for file in (folder / "report.html", tmp_path / "mine.html"):
             page.goto(file.as_uri())
             cell = page.locator("#mediation-dat-tiny .nsewdrag").first

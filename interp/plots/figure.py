@@ -23,12 +23,20 @@ FORMATS = ("pdf", "svg", "png")
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Figure:
-    """A figure that can be explored, with plotly, or printed, with Matplotlib. It shows itself in a notebook."""
+    """A figure that can be explored, with plotly, or printed, with Matplotlib. It shows itself in a notebook.
+
+    You get one from `Result.figure`, from a map such as `attention_map`, or from `heatmap` for your own numbers.
+
+    Attributes:
+        title: Printed above the panels.
+        caption: Printed below them. It says what is measured, and how it was tested.
+    """
 
     title: str
     caption: str
     panels: Sequence[Panel]  # row by row
     columns: int
+    shared_axes: bool = False  # accepted for earlier programs; panels now share their axes wherever they can
 
     @property
     def scales(self) -> list[ColourScale]:
