@@ -304,6 +304,14 @@ def test_a_printed_figure_makes_room_for_a_users_title():
     assert dict(texts(drawing))["Mine"].y1 <= drawing.bbox.y1
 
 
+@pytest.mark.parametrize("dpi", [72, 150])
+def test_a_caption_ends_at_the_foot_of_the_page_at_any_resolution(dpi):
+    drawing = interp.heatmap([[1, 2]], caption="Heads of a typical layer. " * 30).matplotlib(width="single")
+    drawing.set_dpi(dpi)
+    ((_, box),) = (each for each in texts(drawing) if each[0].startswith("Heads"))
+    assert 0 <= box.y0 / dpi < 0.06
+
+
 def test_a_model_with_one_stream_does_not_mention_streams(study):
     def said(model):
         tables = {name: table[table.model == model] for name, table in study[0].tables.items()}

@@ -121,7 +121,9 @@ def _reach(axes: Axes) -> list[float]:
 
 
 def _size(artist: Artist) -> NDArray[np.float64]:
-    return artist.get_window_extent().size / _drawing(artist).dpi
+    drawing = _drawing(artist)
+    # Unless given a renderer, a text keeps its last one, which may have had another resolution.
+    return artist.get_window_extent(drawing._get_renderer()).size / drawing.dpi
 
 
 def _put(axes: Axes, x: float, y: float, width: float, height: float) -> None:
