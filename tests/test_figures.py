@@ -20,6 +20,7 @@ import interp
 from interp import InterpError
 from interp.plots.maps import visible
 from interp.results.run import Run
+from interp.workflows.report import render_report
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
@@ -326,6 +327,10 @@ def test_labels_are_the_titles_even_without_captions(dat, early):
     assert mine.figure().matplotlib(captions=False).axes[0].get_title().startswith("my $model$")
     titles = [panel.title for panel in interp.combine({"one": mine, 2: other}).figure().panels]
     assert titles == ["one", "2: dat-tiny", "2: dat-tiny-early"]
+    unsorted = interp.combine({"z": other, "a": mine}).figure(column="margin").panels
+    expected = pd.concat([other.table, mine.table]).query("rule == 'all'").margin
+    assert [panel.title for panel in unsorted] == ["z: dat-tiny", "z: dat-tiny-early", "a"]
+    assert [panel.series[0].y[0] for panel in unsorted] == expected.tolist()
 
 
 def test_the_caption_and_the_legend_give_the_tests_side(dat):
@@ -456,6 +461,31 @@ def test_a_reports_tables_have_words_and_one_format(study):
     assert not re.search(r"%| -\d", cells_)
 
 
+def test_a_reports_tables_name_streams_only_for_a_model_that_has_two(study):
+    def tables(result):
+        return render_report(result).rpartition("<h2>Tables</h2>")[2].partition("<footer>")[0]
+
+    result, plain = study[0], "transformer-tiny-early"
+    assert set(re.findall("<tr><td>([^<]*).*<td>sensory", tables(result))) == {"dat-tiny"}
+    alone = interp.Result(
+        {name: table[table.model == plain] for name, table in result.tables.items()},
+        result.manifest | {"models": {plain: result.manifest["models"][plain]}},
+    )
+    assert f"<td>{plain}<td>heads<td>" in tables(alone)
+    assert not re.findall("sensory|relational|stream", tables(alone))
+
+
+def test_hover_text_has_powers_of_ten_only_on_a_tiny_scale(study):
+    def said(table):
+        return str([trace.hovertext for trace in interp.Result({"mediation": table}, {}).plot().data])
+
+    table = study[0].tables["mediation"].query("model == 'dat-tiny'")
+    assert "swing: 0.000 [0.000, 0.000]" in said(table)
+    assert "e−" not in said(table)
+    assert "swing: 1.23e−05" in said(table.assign(effect_normalised=1.234e-5))
+
+
+@pytest.mark.slow
 def test_in_a_browser_no_toolbar_uploads_and_hover_text_names_the_head(study, tmp_path):
     result, folder = study
     # A user's own page has plotly's default settings.

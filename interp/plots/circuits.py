@@ -176,7 +176,7 @@ def interactions(table: pd.DataFrame) -> Figure:
         strongest = both.interaction.abs().groupby(both["first"]).max().nlargest(_DRAWN_HEADS).index
         heads = sorted(strongest, key=lambda head: tuple(map(int, head.split("."))))
         names = [f"heads {first} and {second}" for first, second in zip(both["first"], both.second, strict=True)]
-        both["text"] = describe_cells(both, names, "interaction")
+        both["text"] = describe_cells(both, names, "interaction", scale)
         grid, marked, texts = (
             both.pivot(index="first", columns="second", values=name).reindex(index=heads, columns=heads)
             for name in ("interaction", "significant", "text")

@@ -44,7 +44,7 @@ def _is_one_sided(rows: pd.DataFrame) -> pd.Series:
 def stage_title(rows: pd.DataFrame, table: pd.DataFrame) -> str:
     """The stage, with the positions where they are known, and the number of pairs if the panels differ in it."""
     place = rows.place.iloc[0] if "place" in rows else None
-    where = f" at {place.replace('_', ' ')}" if isinstance(place, str) else ""
+    where = f" at {'all tokens' if place == 'all' else place.replace('_', ' ')}" if isinstance(place, str) else ""
     return f"{rows.stage.iloc[0]}{where}" + f", {rows.n.iloc[0]} pairs" * (table.n.nunique() > 1)
 
 
@@ -63,11 +63,13 @@ def head_names(rows: pd.DataFrame) -> list[str]:
     return [f"{layer:.0f}.{head:.0f}" for layer, head in zip(rows.layer, rows["head"], strict=True)]
 
 
-def describe_cells(rows: pd.DataFrame, names: Sequence[str], column: str) -> list[str]:
+def describe_cells(rows: pd.DataFrame, names: Sequence[str], column: str, scale: ColourScale) -> list[str]:
     """For hover text: each row's name, the column that is shown, and the effect and its test where it has them."""
-    lines = [list(names)]
+    # On an ordinary scale, a panel of tiny values is rounding error, and its digits would mislead.
+    lines, fine = [list(names)], are_tiny([scale.low, scale.high])
     for name in filter(rows.__contains__, dict.fromkeys([column, "effect", "effect_normalised", "p_fwer"])):
-        values = map(p_value, rows[name]) if is_p_value(name) else with_interval(rows, name, are_tiny(rows[name]))
+        tiny = fine and are_tiny(rows[name])
+        values = map(p_value, rows[name]) if is_p_value(name) else with_interval(rows, name, tiny)
         lines.append(
             [f"{words(name)}: {value}" * known for value, known in zip(values, rows[name].notna(), strict=True)]
         )
@@ -99,7 +101,8 @@ def layer_map(
         if has_streams(rows):
             divider = rows[rows.stream == "sensory"]["head"].nunique()
             names = [f"{stream} {name}" for stream, name in zip(rows.stream, names, strict=True)]
-    described = rows.assign(text=describe_cells(rows, names, column)).pivot(index="layer", columns=unit, values="text")
+    texts = describe_cells(rows, names, column, scale)
+    described = rows.assign(text=texts).pivot(index="layer", columns=unit, values="text")
     return Heatmap(
         title=title,
         x_label=label,

@@ -33,7 +33,7 @@ def by_role(table: pd.DataFrame, column: str | None = None) -> Figure:
         name = f"{model}, {stream} heads" if has_streams(table[table.model == model]) else model
         for stage, rows in of_stream.groupby("stage", sort=False):
             names = [f"layer {layer}, {role}" for layer, role in zip(rows.layer, rows.role, strict=True)]
-            described = rows.assign(text=describe_cells(rows, names, column))
+            described = rows.assign(text=describe_cells(rows, names, column, scale))
             grid, texts = (
                 described.pivot(index="layer", columns="role", values=each)[rows.role.unique()]
                 for each in (column, "text")

@@ -32,6 +32,7 @@ _WORDS = {
     "forced_choice_new_items": "forced choice, new items",
     "forced_choice_new_length": "forced choice, longer prompts",
     "init_std": "standard deviation of initial weights",
+    "mlps": "MLPs",
     "n": "sample size",
     "norm_ratio": "ratio of output sizes",
     "p": "p-value",

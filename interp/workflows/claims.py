@@ -5,6 +5,7 @@ import pandas as pd
 
 from interp import stats
 from interp.analyses.routing import attends_right
+from interp.plots.wording import number
 from interp.results.effects import share_of_swing
 from interp.tasks.prompts import POOLED
 from interp.workflows.verdicts import (
@@ -114,7 +115,7 @@ def little_direct_contribution(name: str, trials: pd.DataFrame, ablated: pd.Data
     return Finding(
         5,
         name,
-        f"The mean margin is {margin.value:.2f}.",
+        f"The mean margin is {number(margin.value)}.",
         statistics=shares | {"change in it, as a share, when relational heads are ablated at every token": total},
         needs={judged: Threshold(-LITTLE, LITTLE)},
         p_against=min(share.p_below(-LITTLE), share.p_above(LITTLE)),  # the two cannot both hold
@@ -224,6 +225,6 @@ def _among_controls(heads: pd.Series, values: pd.Series) -> tuple[str, str]:
     if p > stats.ALPHA:
         return (
             note,
-            f"The control sets share heads, and allowing for that, the heads' lead may be chance (p = {p:.2g}).",
+            f"The control sets share heads, and allowing for that, the heads' lead may be chance (p = {number(p)}).",
         )
     return note, ""

@@ -17,7 +17,7 @@ from interp.plots.wording import number, p_value, with_interval, words
 
 __all__ = ["number", "p_value", "render_page", "with_interval"]
 
-_NAME_COLUMNS = ("measure", "component")  # whose values are names from the code, and not a user's text
+_NAME_COLUMNS = ("measure", "component", "place")  # whose values are names from the code, and not a user's text
 
 
 def render_page(template: str, manifest: Mapping[str, Any], figures: Mapping[str, Figure], **values: Any) -> str:

@@ -18,6 +18,7 @@ def render_report(result: Result) -> str:
     names, shots = _the_pair(result.manifest), result.manifest["arguments"]["shots"]
     prompts = tables["behaviour_prompts"]
     located = set(tables["stages"].model) if "stages" in tables else set()
+    dats = [name for name, model in result.manifest["models"].items() if model["relational_heads"]]
     return render_page(
         "report.jinja",
         result.manifest,
@@ -29,7 +30,7 @@ def render_report(result: Result) -> str:
         stages=_stages(tables["stages"]) if located else None,
         not_located=[name for name in result.manifest["models"] if name not in located],
         claims=[(index, claim.statement(*names), claim, _findings(tables, index)) for index, claim in CLAIMS.items()],
-        summaries=_summaries(tables),
+        summaries=_summaries(tables, dats),
     )
 
 
@@ -78,8 +79,8 @@ def _findings(tables: dict[str, pd.DataFrame], claim: int) -> list[dict[str, Any
     return findings
 
 
-def _summaries(tables: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
-    """The small tables under the figures, by heading."""
+def _summaries(tables: dict[str, pd.DataFrame], dats: list[str]) -> dict[str, pd.DataFrame]:
+    """The small tables under the figures, by heading. Only the models in `dats` have streams to name."""
 
     def pooled(name: str, columns: list[str], estimates: list[str]) -> pd.DataFrame:
         rows = tables[name][tables[name].rule == "all"]
@@ -89,19 +90,23 @@ def _summaries(tables: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
     if "mediation_streams" in tables:
         columns = ["model", "stage", "stream", "n", "heads", "significant", "significant_t", "method"]
         sums = pooled("mediation_streams", columns, ["effect_normalised"])
-        if sums.stream.nunique() > 1:
-            summaries["Mediation by stream: sums of single-head effects"] = sums
+        if dats:
+            named = sums.assign(stream=sums.stream.astype(str).where(sums.model.isin(dats)))
+            summaries["Mediation by stream: sums of single-head effects"] = named
         else:
             summaries["Mediation: sums of single-head effects"] = sums.drop(columns="stream")
         summaries["Token sets whose pairs the model gets right"] = tables["mediation_search"].drop(columns="shots")
     parts = pooled("routing_streams", ["model", "component"], ["contribution"])
+    plain = (parts.component == "sensory") & ~parts.model.isin(dats)
+    parts = parts.assign(component=parts.component.astype(str).mask(plain, "heads"))
     within = parts.component.isin(["relation", "symbol"])
     summaries["Direct contributions, in logits: a model's rows add up to its mean margin"] = parts[~within]
     if within.any():
         summaries["The relational heads' contribution, divided into its relation and symbol terms"] = parts[within]
     controls = tables["interventions"][tables["interventions"].condition == "control"]
     if len(controls):
-        shares = {name: (name, "mean") for name in ("same_layer", "same_stream", "norm_ratio")}
+        compared = ["same_layer", "same_stream", "norm_ratio"] if dats else ["same_layer", "norm_ratio"]
+        shares = {name: (name, "mean") for name in compared}
         matched = controls.groupby("model", sort=False).agg(sets=("control", "nunique"), **shares)
         summaries["How closely the controls match"] = matched.reset_index()
     if "robustness_verdicts" in tables:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from interp import stats
+from interp.plots.wording import number
 
 # Saved in a manifest as `verdict_rules`, and raised whenever a rule changes. A run without it was judged by version 1.
 RULES_VERSION = 2
@@ -162,7 +163,7 @@ def _decide(finding: Finding, p: float, p_holm: float, tests: int) -> tuple[str,
     if finding.unmet and not against:
         return "inconclusive", finding.unmet
     if p_holm > stats.ALPHA:
-        alone = f"Alone, this would {'contradict' if against else 'support'} the claim (p = {p:.2g})"
+        alone = f"Alone, this would {'contradict' if against else 'support'} the claim (p = {number(p)})"
         return "inconclusive", f"{alone}, but not after {correction}."
     if against:
         return "contradicted", f"The opposite holds, even after {correction}: {CLAIMS[finding.claim].contradicted_if}."
