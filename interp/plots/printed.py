@@ -69,7 +69,8 @@ def _draw(figure: "Figure", grid: Grid, inches: float, captions: bool, widths: S
         max(height_of(cell.panel, width, names_width) for cell, width in zip(row, widths, strict=False))
         for row in grid.rows
     ]
-    drawing, rows = Drawing(figsize=(inches, sum(heights) + 1), layout="none"), list[list[Axes]]()
+    drawing = Drawing(figsize=(inches, sum(heights) + 1), layout="none")  # type: ignore[arg-type]
+    rows: list[list[Axes]] = []
     FigureCanvasAgg(drawing)
     for row, height in zip(grid.rows, heights, strict=True):
         rows.append(
@@ -106,7 +107,7 @@ def _draw(figure: "Figure", grid: Grid, inches: float, captions: bool, widths: S
     for scale in figure.scales:
         room = sum(heights) + 0.2 if page.bars_beside else 0.8 * inches / len(figure.scales)
         size = (0.07, min(1.7, sum(heights))) if page.bars_beside else (min(1.7, 0.7 * room), 0.07)
-        axes = drawing.add_axes((0, 0, *np.divide(size, drawing.get_size_inches())))
+        axes = drawing.add_axes((0, 0, size[0] / inches, size[1] / drawing.get_figheight()))
         direction = "vertical" if page.bars_beside else "horizontal"
         _finish(drawing.colorbar(colour_map(scale), cax=axes, orientation=direction), wrap(scale.label, room, _TEXT))
         page.bars = [*page.bars, (axes, _served(scale, placed, figure.panels))]

@@ -242,9 +242,10 @@ def _heatmap(axes: Axes, panel: Heatmap, width: float, height: float) -> None:
     rows, columns = panel.values.shape
     edges = np.arange(columns + 1) - 0.5, np.arange(rows + 1) - 0.5
     colours = colour_map(panel.scale)
+    norm = Normalize(*colours.get_clim())
     # Edges in the cells' own colour hide the hairlines that PDF viewers draw between neighbours.
     values = np.ma.masked_invalid(panel.values)
-    axes.pcolormesh(*edges, values, cmap=colours.cmap, norm=colours.norm, edgecolors="face", linewidth=0.1)
+    axes.pcolormesh(*edges, values, cmap=colours.cmap, norm=norm, edgecolors="face", linewidth=0.1)
     dot = min(3.5, 0.48 * 72 * min(width / columns, height / rows))
     for series in panel.marks:
         _series(axes, series, markersize=dot, markeredgecolor="white", markeredgewidth=dot / 7)

@@ -56,9 +56,9 @@ def heatmap(
     """
     values = _numbers(array)
     if isinstance(x, str):
-        x, x_label = None, x_label or x
+        x_label, x = x_label or x, None
     if isinstance(y, str):
-        y, y_label = None, y_label or y
+        y_label, y = y_label or y, None
     if isinstance(array, pd.DataFrame):
         x, x_label = array.columns if x is None else x, x_label or str(array.columns.name or "")
         y, y_label = array.index if y is None else y, y_label or str(array.index.name or "")
@@ -82,7 +82,7 @@ def _numbers(array: Any) -> Array:
             raise TypeError
         if isinstance(array, pd.DataFrame):
             array = array.astype("Float64").to_numpy(dtype=float, na_value=np.nan)
-        values = np.ma.masked_invalid(np.ma.array(array, dtype=float, copy=True)).filled(np.nan)
+        values: Array = np.ma.masked_invalid(np.ma.array(array, dtype=float, copy=True)).filled(np.nan)
     except (TypeError, ValueError, RuntimeError):
         raise InterpError("array must hold real numbers, with as many in each row.") from None
     if values.ndim not in (2, 3) or not values.size:
