@@ -51,6 +51,8 @@ def test_no_slip_in_any_argument_ends_in_a_traceback(dat, tmp_path, monkeypatch)
         interp.figures: {"run": "run"},
         interp.open_run: {},
         interp.combine: {},
+        interp.heatmap: {"array": [[1, 2]]},
+        result.figure: {},
         result.to_latex: {},
         result.save: {"path": "figure.svg"},
         dat.save: {"folder": "saved"},
