@@ -37,6 +37,7 @@ _OF_ONE_TABLE: dict[str, tuple[str, Callable[[pd.DataFrame], Figure]]] = {
     "top_examples_tokens": ("top-examples", examples.contexts),
     "symbols": ("symbols", mechanisms.shared_symbols),
     "comparison_curves": ("learning-curves", comparison.learning_curves),
+    "comparison_strengths_summary": ("strengths", comparison.strengths),
     "comparison_mechanisms": ("onsets", comparison.mechanisms),
 }
 # How a chosen column of these tables is drawn. That of any other is drawn row by row.
@@ -53,6 +54,7 @@ _OF_SEVERAL_TABLES = {
     "rescue": ("rescue", use.rescue),
     "smoothing": ("smoothing", smoothing.smoothing),
     "comparison_summary": ("measures", comparison.measures),
+    "comparison_strengths": ("thesis", comparison.thesis),
     "binding_summary": ("binding", comparison.binding),
 }
 

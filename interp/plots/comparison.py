@@ -6,9 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from interp.plots.behaviour import UNIT_RANGE, counts, grid_columns, styles_of
+from interp.models.heads import STREAMS
+from interp.plots.behaviour import UNIT_RANGE, counts, styles_of
+from interp.plots.facets import grid_columns
 from interp.plots.figure import Figure
 from interp.plots.panels import BLACK, Plot, Series
+from interp.tasks.sampler import STAGES
 
 _NAMES = {
     "steps_to_target": "steps to the target",
@@ -20,7 +23,15 @@ _NAMES = {
     "entropy_gap": "entropy gap (nats)",
     "examples": "training examples",
     "rule_share": "share of rule tokens",
+    "query_probability": "probability of the query's items",
+    **{stage: f"{stage} (share of swing)" for stage in STAGES},
+    "copying": "copying (logits)",
+    **{f"copying_{stream}": f"{stream} copying (logits)" for stream in STREAMS},
 }
+_STRENGTH = (
+    "A stage's strength is the share of the swing that its top heads carry together, on prompts that did not choose "
+    "them. Copying is the sum of the copying strengths of the heads that route."
+)
 
 
 def measures(tables: Mapping[str, pd.DataFrame]) -> Figure:
@@ -43,8 +54,9 @@ def _by_seed(title: str, models: pd.DataFrame, summary: pd.DataFrame) -> Figure:
         for measure, means in rows.groupby("measure", sort=False):
             series, x = [], np.arange(len(means))
             for at, name in enumerate(means.architecture):
-                values = seeds[place][measure][seeds[place].architecture == name]
-                series.append(Series(name, at + np.linspace(-0.3, 0.1, len(values)), values, styles[name][0]))
+                own = seeds[place][seeds[place].architecture == name]
+                spread = at + np.linspace(-0.3, 0.1, len(own))
+                series.append(Series(name, spread, own[measure], styles[name][0], labels=_seeds(own)))
             series.append(Series("mean", x + 0.3, means["mean"], BLACK, means.mean_low, means.mean_high, "square"))
             blank: dict[str, Any] = {"x_ticks": list(x), "x_names": [""] * len(x)}
             panels.append(Plot(title=place, y_label=_name(measure), series=series, y_range=_range(measure), **blank))
@@ -60,6 +72,41 @@ def learning_curves(curves: pd.DataFrame) -> Figure:
     ]
     caption = f"On the validation data: the mean of {counts(curves.seeds)} seeds, with its 95% interval."
     return Figure("Learning curves", caption, panels, grid_columns(len(panels)))
+
+
+def thesis(tables: Mapping[str, pd.DataFrame]) -> Figure:
+    """How strong each trained model's mechanism is, against how well the model does."""
+    models, strengths = tables["comparison"], [*STAGES, "copying"]
+    styles = styles_of(models.architecture)
+
+    def points(rows: pd.DataFrame, x: str, y: str) -> list[Series]:
+        return [
+            Series(name, own[x], own[y], styles[name][0], marker=styles[name][1], labels=_seeds(own))
+            for name, own in rows.groupby("architecture", sort=False)
+        ]
+
+    panels = [
+        Plot(title=place, x_label=_name(x), y_label=_name(y), series=points(rows, x, y))
+        for place, rows in _facets(models, _varied(models))
+        for y in ("accuracy", "steps_to_target")
+        for x in strengths
+    ]
+    caption = f"A point for each trained model, over {models.seed.nunique()} seeds. {_STRENGTH}"
+    return Figure("Mechanism against performance", caption, panels, len(strengths))
+
+
+def strengths(summary: pd.DataFrame) -> Figure:
+    shown = ["accuracy", *(f"copying_{stream}" for stream in STREAMS), *STAGES]
+    panels = [
+        Plot(title=place, x_label="step", y_label=_name(name), series=_lines(rows[rows.measure == name], "step", False))
+        for place, rows in _facets(summary, _varied(summary))
+        for name in shown
+    ]
+    caption = (
+        f"Means over {summary.seeds.max()} seeds, with 95% intervals. {_STRENGTH} A stage has no share in a model whose "
+        "answer does not yet depend on the prompt, so an early mean can be over fewer seeds."
+    )
+    return Figure("Mechanisms along training", caption, panels, grid_columns(len(panels)))
 
 
 def mechanisms(table: pd.DataFrame) -> Figure:
@@ -98,6 +145,10 @@ def _lines(rows: pd.DataFrame, x: str, dense: bool) -> list[Series]:
         marker = "none" if dense and len(own) > 12 else marker
         lines.append(Series(name, own[x], own["mean"], colour, own.mean_low, own.mean_high, marker, "solid", True))
     return lines
+
+
+def _seeds(models: pd.DataFrame) -> list[str]:
+    return [f"seed {seed}" for seed in models.seed]
 
 
 def _varied(table: pd.DataFrame) -> list[str]:

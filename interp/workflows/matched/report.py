@@ -11,6 +11,10 @@ def render_comparison(result: Result) -> str:
     tables, plan = result.tables, result.manifest["arguments"]
     entry = [*plan["vary"], "architecture"]
     summaries = {"Means over seeds": _shown(tables["comparison_summary"])}
+    if "comparison_strengths_summary" in tables:
+        strengths = tables["comparison_strengths_summary"]
+        final = strengths[(strengths.step == plan["steps"]) & (strengths.seeds > 0) & (strengths.measure != "accuracy")]
+        summaries["The trained models' mechanisms"] = _shown(final.drop(columns="step"))
     if "comparison_onsets" in tables:
         onsets = tables["comparison_onsets"].groupby([*entry, "mechanism"], sort=False).onset
         summaries["First studied step with each mechanism, among the seeds that have it"] = _shown(
