@@ -62,6 +62,7 @@ def test_the_whole_path_runs_for_a_few_steps(command, tmp_path):
     predicted = [each.measure for each in Design.read(tmp_path / "compare.toml").predictions]
     assert result.tables["comparison_predictions"].query("seeds == 1").measure.tolist() == predicted
     assert list(result.figures) == ["measures", "learning-curves", "thesis", "strengths", "onsets"]
+    assert result.figures["thesis"].panels[0].series[0].labels == ["seed 0"]
     for figure in result.figures.values():
         oracles.assert_legible(figure, "double")
     assert set(result.tables["comparison_mechanisms"].place) == {"examples", "query", "final", ""}

@@ -11,22 +11,11 @@ from interp.plots.behaviour import UNIT_RANGE, counts, styles_of
 from interp.plots.facets import grid_columns
 from interp.plots.figure import Figure
 from interp.plots.panels import BLACK, Plot, Series
+from interp.plots.wording import words
 from interp.tasks.sampler import STAGES
 
-_NAMES = {
-    "steps_to_target": "steps to the target",
-    "accuracy_new_items": "accuracy, new items",
-    "forced_choice_new_items": "forced choice, new items",
-    "accuracy_new_length": "accuracy, longer prompts",
-    "accuracy_seen": "accuracy, seen combinations",
-    "accuracy_held_out": "accuracy, held-out combinations",
-    "entropy_gap": "entropy gap (nats)",
-    "examples": "training examples",
-    "rule_share": "share of rule tokens",
-    "query_probability": "probability of the query's items",
-    **{stage: f"{stage} (share of swing)" for stage in STAGES},
-    "copying": "copying (logits)",
-    **{f"copying_{stream}": f"{stream} copying (logits)" for stream in STREAMS},
+_UNITS = dict.fromkeys(STAGES, "share of swing") | {
+    f"copying{each}": "logits" for each in ("", "_sensory", "_relational")
 }
 _STRENGTH = (
     "A stage's strength is the share of the swing that its top heads carry together, on prompts that did not choose "
@@ -57,7 +46,8 @@ def _by_seed(title: str, models: pd.DataFrame, summary: pd.DataFrame) -> Figure:
                 own = seeds[place][seeds[place].architecture == name]
                 spread = at + np.linspace(-0.3, 0.1, len(own))
                 series.append(Series(name, spread, own[measure], styles[name][0], labels=_seeds(own)))
-            series.append(Series("mean", x + 0.3, means["mean"], BLACK, means.mean_low, means.mean_high, "square"))
+            low, high, names = means.mean_low, means.mean_high, list(means.architecture)
+            series.append(Series("mean", x + 0.3, means["mean"], BLACK, low, high, "square", labels=names))
             blank: dict[str, Any] = {"x_ticks": list(x), "x_names": [""] * len(x)}
             panels.append(Plot(title=place, y_label=_name(measure), series=series, y_range=_range(measure), **blank))
     caption = f"A dot for each of {counts(summary.seeds[summary.seeds > 0])} seeds. Bars are 95% intervals of the mean."
@@ -103,8 +93,8 @@ def strengths(summary: pd.DataFrame) -> Figure:
         for name in shown
     ]
     caption = (
-        f"Means over {summary.seeds.max()} seeds, with 95% intervals. {_STRENGTH} A stage has no share in a model whose "
-        "answer does not yet depend on the prompt, so an early mean can be over fewer seeds."
+        f"Means over {summary.seeds.max()} seeds, with 95% intervals. {_STRENGTH} A stage has no share in a model "
+        "whose answer does not yet depend on the prompt, so an early mean can be over fewer seeds."
     )
     return Figure("Mechanisms along training", caption, panels, grid_columns(len(panels)))
 
@@ -162,7 +152,7 @@ def _facets(table: pd.DataFrame, keys: Sequence[str]) -> Iterator[tuple[str, pd.
 
 
 def _name(column: str) -> str:
-    return _NAMES.get(column, column.replace("_", " "))
+    return f"{words(column)} ({_UNITS[column]})" if column in _UNITS else words(column)
 
 
 def _range(measure: str) -> tuple[float, float] | None:

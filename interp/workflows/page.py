@@ -13,9 +13,7 @@ from plotly.offline import get_plotlyjs
 
 from interp.plots.figure import Figure
 from interp.plots.pages import templates
-from interp.plots.wording import number, p_value, with_interval, words
-
-__all__ = ["number", "p_value", "render_page", "with_interval"]
+from interp.plots.wording import number, words
 
 _NAME_COLUMNS = ("measure", "component", "place")  # whose values are names from the code, and not a user's text
 

@@ -2,8 +2,9 @@
 
 import pandas as pd
 
+from interp.plots.wording import number, p_value, with_interval
 from interp.results.result import Result
-from interp.workflows.page import number, p_value, render_page, with_interval
+from interp.workflows.page import render_page
 from interp.workflows.verdicts import CLAIMS, Claim
 
 
