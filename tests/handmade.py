@@ -10,7 +10,7 @@ import torch
 import interp
 from interp import Head
 from interp.models.config import ModelConfig
-from interp.training.rules import made_up_tokenizer
+from interp.training.items import made_up_tokenizer
 
 SHOTS = 2
 ABSTRACTION, INDUCTION, RETRIEVAL = Head(0, 1), Head(1, 2), Head(2, 0)

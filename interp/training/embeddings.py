@@ -29,13 +29,14 @@ def like(rows: Tensor, generator: torch.Generator) -> Tensor:
 
 @torch.no_grad()
 def set_rows(model: HookedModel, ids: Tensor, rows: Tensor) -> None:
-    model.embed.weight[ids.to(model.device)] = rows.to(model.embed.weight)
+    table = model.get_parameter("embed.weight")
+    table[ids.to(table.device)] = rows.to(table)
 
 
 @contextmanager
 def renewed(model: HookedModel, items: Tensor, new: Tensor, draw: Draw, generator: torch.Generator) -> Iterator[None]:
     """For a while, the `new` ids among the `items` stand for items never seen, in the output too if it is not tied."""
-    before = {table: table.detach().clone() for table in (model.embed.weight, model.unembed.weight)}
+    before = {table: table.detach().clone() for table in (model.get_parameter("embed.weight"), model.unembed.weight)}
     try:
         for table in before:
             rows = draw(table.detach()[items.to(table.device)].float().cpu(), generator)

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from interp.models.model import HookedModel
 from interp.tasks.patterns import Patterns, is_ruleless
 
 _SEPARATOR, _NEWLINE = "^", "\n"
+_PROMPTS_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,22 @@ def fill(patterns: tuple[str, ...], chosen: Tensor, separator: int, newline: int
     places, scored, unpredictable = (part[rows] for part in _layout(patterns, shots))
     sources = torch.cat([torch.tensor([newline, separator]).expand(len(chosen), 2), chosen], dim=1)
     return Drawn(patterns, shots, sources.gather(1, places), scored, unpredictable)
+
+
+def score_all(model: HookedModel, drawn: Drawn) -> Tensor:
+    return torch.cat([score(model, drawn.question(index)) for index in range(len(drawn.patterns))], dim=1)
+
+
+def score(model: HookedModel, question: Question) -> Tensor:
+    """For each prompt: whether the top token is right, whether the margin is above zero, and P(a query's item)."""
+    scores = []
+    for rows in torch.arange(len(question.tokens)).split(_PROMPTS_AT_ONCE):
+        logits = model.unembed(model.ln_final(model.residual(question.tokens[rows].to(model.device))[:, -1])).cpu()
+        correct = question.correct[rows]
+        margin = logits.gather(1, correct[:, None]) - logits.gather(1, question.wrong[rows, None])
+        on_query = logits.float().softmax(-1).gather(1, question.candidates[rows]).sum(1)
+        scores.append(torch.stack([logits.argmax(-1) == correct, margin[:, 0] > 0, on_query]))
+    return torch.cat(scores, dim=1).double()
 
 
 @functools.cache

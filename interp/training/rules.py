@@ -13,13 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from interp.errors import InterpError
-from interp.models.loading.tokenizer import word_tokenizer
 from interp.models.model import HookedModel
 from interp.models.text import Tokenizer, bos_id, decode, encode
 from interp.tasks.patterns import is_ruleless
-from interp.tasks.vocabulary import letter_tokens
 from interp.training import embeddings, lines
 from interp.training.data import Data, Measures
+from interp.training.items import made_up_tokenizer, words_of
 from interp.training.recipe import Batch, Rules, Schedule, Start
 
 FURTHER_MEASURES = (
@@ -33,7 +32,6 @@ FURTHER_MEASURES = (
 )
 _TEST_PROMPTS = 1000
 _TEST_TABLES = 10  # draws of new embeddings, among which a test's prompts are divided
-_PROMPTS_AT_ONCE = 512
 
 
 class RuleData(Data):
@@ -45,7 +43,7 @@ class RuleData(Data):
         self._source, self._plan, self.cycle = source, plan, len(source.batches)
         self.tokenizer = tokenizer or made_up_tokenizer(source.items, source.new_items)
         count = source.items + source.new_items
-        ids = torch.arange(count) if tokenizer is None else _words_of(tokenizer, count)
+        ids = torch.arange(count) if tokenizer is None else words_of(tokenizer, count)
         self.items, self._new_items = ids[: source.items], ids[source.items :]
         # Made-up new items are never a wrong answer either, or training would learn never to predict them.
         self._untrained = self._new_items if tokenizer is None else ids[:0]
@@ -121,7 +119,7 @@ class RuleData(Data):
         if self._source.redraw:
             embeddings.set_rows(model, self.items, self._directions(model, self.apart("held-out items")))
         accuracies = {
-            f"{rule.lower()}_{drawn.shots}_shots": float(_score(model, drawn.question(index))[0].mean())
+            f"{rule.lower()}_{drawn.shots}_shots": float(lines.score(model, drawn.question(index))[0].mean())
             for drawn in self._held_out
             for index, rule in enumerate(self._rules)
         }
@@ -138,7 +136,7 @@ class RuleData(Data):
             scores, tables = [], _TEST_TABLES if redrawn else 1
             for each, _ in itertools.product(shots, range(tables)):
                 with embeddings.renewed(model, items, items, redrawn, generator) if redrawn else nullcontext():
-                    scores.append(_score_all(model, self.draw(patterns, each, _prompts(tables), generator, items)))
+                    scores.append(lines.score_all(model, self.draw(patterns, each, _prompts(tables), generator, items)))
             return torch.cat(scores, dim=1)
 
         cases = {"": usual(self._rules, shots, self.items)}
@@ -174,7 +172,7 @@ class RuleData(Data):
         if not in_query:
             chosen = torch.cat([chosen, lines.choose(shuffled[count:], prompts, width, generator)], dim=1)
         with embeddings.renewed(model, self.items, shuffled[:count], draw, generator):
-            return _score_all(model, lines.fill(self._rules, chosen, *self._marks))
+            return lines.score_all(model, lines.fill(self._rules, chosen, *self._marks))
 
     def _has_room(self, model: HookedModel, patterns: tuple[str, ...], shots: int) -> bool:
         fits = 2 * max(map(len, patterns)) * (shots + 1) - 2 <= model.cfg.max_length
@@ -193,43 +191,6 @@ def _most_shots(batches: Sequence[Batch]) -> int:
     return max(batch.shots for batch in batches)
 
 
-def _score_all(model: HookedModel, drawn: lines.Drawn) -> Tensor:
-    return torch.cat([_score(model, drawn.question(index)) for index in range(len(drawn.patterns))], dim=1)
-
-
-def _score(model: HookedModel, question: lines.Question) -> Tensor:
-    """For each prompt: whether the top token is right, whether the margin is above zero, and P(a query's item)."""
-    scores = []
-    for rows in torch.arange(len(question.tokens)).split(_PROMPTS_AT_ONCE):
-        logits = model.unembed(model.ln_final(model.residual(question.tokens[rows].to(model.device))[:, -1])).cpu()
-        correct = question.correct[rows]
-        margin = logits.gather(1, correct[:, None]) - logits.gather(1, question.wrong[rows, None])
-        on_query = logits.float().softmax(-1).gather(1, question.candidates[rows]).sum(1)
-        scores.append(torch.stack([logits.argmax(-1) == correct, margin[:, 0] > 0, on_query]))
-    return torch.cat(scores, dim=1).double()
-
-
 def _require_items(key: str, count: int, patterns: tuple[str, ...], shots: int) -> None:
     if (needed := lines.items_in_a_line(patterns) * (shots + 1)) > count:
         raise InterpError(f"{shots} shots need {needed} distinct items. Raise data.{key} from {count}.")
-
-
-def made_up_tokenizer(n_items: int, n_new: int) -> Tokenizer:
-    syllables = [consonant + vowel for consonant in "bdfghklmnprstvwz" for vowel in "aiou"]
-    words = ("".join(parts) for size in itertools.count(1) for parts in itertools.product(syllables, repeat=size))
-    # New items are letters outside ASCII, which no analysis draws unless it is given them.
-    letters = filter(str.islower, map(chr, itertools.count(ord("\N{GREEK SMALL LETTER ALPHA}"))))
-    return word_tokenizer([*itertools.islice(words, n_items), *itertools.islice(letters, n_new), "^", "\n"])
-
-
-def _words_of(tokenizer: Tokenizer, count: int) -> Tensor:
-    """The ids of `count` words that stay whole in a rule. They do not depend on the seed."""
-    words, found = letter_tokens(tokenizer), []
-    for index in np.random.default_rng(0).permutation(len(words)):
-        word = words[index]
-        ids = encode(tokenizer, f"{word}\n{word}^{word}\n")[-5:]
-        if [decode(tokenizer, [each]) for each in ids] == ["\n", word, "^", word, "\n"]:
-            found.append(ids[1])
-        if len(found) == count:
-            return torch.tensor(found)
-    raise InterpError(f"The tokenizer has {len(found)} words that can be items, not {count}. Lower data.items.")

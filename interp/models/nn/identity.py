@@ -14,21 +14,19 @@ from interp.models.nn.streams import Stream
 
 
 class IdentityStream(Stream):
+    """`a` is `q.gain`, and `b` is `out.gain`."""
+
     def __init__(self, cfg: ModelConfig) -> None:
         super().__init__(cfg.model_copy(update={"identity_terms": False}), cfg.sensory)
         self.d_head = self.key_dim = cfg.d_head
-        self.q, self.k, self.v, self.out = (  # type: ignore[assignment]
-            Widened(self.q, self.n_heads, gained=True),
-            Widened(self.k, self.n_heads),
-            Widened(self.v, self.n_heads),
-            Widened(self.out, self.n_heads, gained=True, writes=True),
-        )
+        for name in ("q", "k", "v", "out"):
+            setattr(self, name, Widened(getattr(self, name), self.n_heads, name in ("q", "out"), name == "out"))
 
 
 class Widened(nn.Module):
     """A projection into the heads, or out of them if it `writes`, with an identity matrix beside each head's."""
 
-    def __init__(self, learned: Linear, n_heads: int, gained: bool = False, writes: bool = False) -> None:
+    def __init__(self, learned: Linear, n_heads: int, gained: bool, writes: bool) -> None:
         super().__init__()
         self.learned_weight, self.bias = learned.weight, learned.bias
         self.gain = nn.Parameter(torch.zeros(n_heads)) if gained else None
