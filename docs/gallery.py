@@ -79,12 +79,13 @@ def sorting():
 
 
 def comparisons():
-    save({f"matched-{name}": figure for name, figure in interp.open_run("results/matched").figures.items()})
+    abstract = interp.open_run("results/abstract").figures
+    save({f"abstract-{name}": abstract[name] for name in ("thesis", "strengths", "learning-curves")})
     save({"games": interp.open_run("results/games").figures["measures"], **interp.open_run("results/binding").figures})
 
 
 def explorer():
-    study = saved("default", interp.study, "analyses/default.toml")
+    study = saved("mechanisms", interp.study, "analyses/mechanisms.toml")
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         file = interp.explore("dat-tiny", TEXT, run=study).save(Path(folder) / "page.html")
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(

@@ -68,8 +68,6 @@ def test_the_examples_run(page, tmp_path, monkeypatch, request, command):
         file.write_text(shrunk(file.read_text()))
     for name in ("corpus.txt", "analyses/corpus.txt", "jargon.txt"):
         shutil.copy(ROOT / "docs" / "methods.md", tmp_path / name)
-    if "runs/default" in str(blocks):
-        interp.mediate("dat-tiny", stage="retrieval", pairs=12, out="runs/default")
     names = {}
     for kind, code in blocks:
         if kind == "python":

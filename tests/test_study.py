@@ -201,7 +201,7 @@ def test_a_bad_study_file_is_refused(tmp_path, text, message):
 def test_the_presets_and_study_files_are_valid():
     paper = read_plan(None, "paper", {}).plan
     assert (paper.shots, paper.pairs, paper.comparable) == (10, 200, (paper.models,))
-    files = [file for file in (ROOT / "analyses").glob("*.toml") if not file.name.startswith("matched")]
+    files = [file for file in (ROOT / "analyses").glob("*.toml") if "architectures" not in file.read_text()]
     assert files
     assert all(read_plan(file, None, {}).plan.models for file in files)
 
