@@ -4,6 +4,7 @@ import errno
 import json
 import math
 import os
+import re
 from pathlib import Path
 
 import oracles
@@ -244,12 +245,12 @@ def test_a_device_that_disagrees_with_the_cpu_is_not_used(monkeypatch):
         interp.load("dat-tiny", device="cuda")
 
 
-@pytest.mark.parametrize("name", ["dat-tiny", "transformer-tiny", "dat-tiny-early", "transformer-tiny-early"])
-def test_bundled_models_are_small_carded_and_as_accurate_as_promised(name):
-    assert name in bundled_names()
+@pytest.mark.parametrize("name", [name for name in bundled_names() if "vision" not in name])
+def test_bundled_models_are_small_and_as_accurate_as_their_cards_say(name):
     assert sum(file.stat().st_size for file in (BUNDLED / name).iterdir()) < 2_000_000
-    assert (Path(__file__).parents[1] / "models" / f"{name}.md").is_file()
-    table = interp.evaluate(name, shots=[4, 10], prompts=300, seed=7).table
-    low, high = (0.6, 0.9) if name.endswith("early") else (0.95, 1)
-    assert table.accuracy.between(low, high).all(), table
+    card = (Path(__file__).parents[1] / "models" / f"{name}.md").read_text(encoding="utf-8")
+    assert f"| Parameters | {interp.load(name).n_parameters:,} |" in card
+    stated = [float(each) for each in re.findall(r"\| (\d\.\d{3}) \[", card)]
+    table = interp.evaluate(name, shots=[4, 10], prompts=300, seed=7).table.query("rule != 'all'")
+    assert list(table.accuracy) == pytest.approx(stated, abs=0.08 if name.endswith("early") else 0.02)
     assert interp.check(name).plausible
