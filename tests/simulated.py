@@ -81,14 +81,16 @@ def relational(rng, share, mean_margin=2.0, bias=0.0):
     return trials, intervened("mean", np.nan, baseline=margin, target=margin - parts[0])
 
 
-def head_sets(rng, mode, typical, lead, controls=CONTROLS):
+def head_sets(rng, mode, typical, lead, controls=CONTROLS, inert=False):
     """The tables of an intervention on five of GPT-2's heads and on real matched sets, which share heads.
 
-    Every head changes the margin by `typical`, give or take 0.1. The target's heads each change it by `lead` more.
+    Every head changes the margin by `typical`, give or take 0.1. The target's heads each change it by `lead` more,
+    or not at all if they are `inert`.
     """
     heads = all_heads(_GPT2)
     norms = dict(zip(heads, rng.lognormal(size=len(heads)), strict=True))
     effects = dict(zip(heads, rng.normal(typical, 0.1, len(heads)), strict=True))
+    effects |= dict.fromkeys(_TARGET if inert else (), 0)
     sets = [_TARGET, *(each.heads for each in matched_controls(_TARGET, norms, _GPT2, controls))]
     shifts = np.array([sum(effects[head] + lead * (head in _TARGET) for head in each) for each in sets])
     baseline = 1 + 2 * noise(rng)
@@ -153,6 +155,7 @@ CASES = {
     (6, False, "the same, with 6 control sets"): _claim_6(-0.1, 0, controls=6),
     (6, True, "the chosen heads hurt by 3 standard deviations more"): _claim_6(-0.1, -0.3),
     (7, False, "amplifying any head helps alike"): _claim_7(0.05, 0),
+    (7, False, "the chosen heads do nothing, and any other hurts"): _claim_7(-0.3, 0, inert=True),
     (7, True, "the chosen heads help by 3 standard deviations more"): _claim_7(0, 0.3),
 }
 

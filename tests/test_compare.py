@@ -66,7 +66,7 @@ def test_the_whole_path_runs_for_a_few_steps(command, tmp_path):
     for figure in result.figures.values():
         oracles.assert_legible(figure, "double")
     assert set(result.tables["comparison_mechanisms"].place) == {"examples", "query", "final", ""}
-    assert result.manifest["verdict_rules"] == 2
+    assert result.manifest["verdict_rules"] == 3
     assert "<th>inconclusive<th>not testable<th>pooled estimate" in (tmp_path / "run/report.html").read_text("utf-8")
 
 
@@ -155,6 +155,11 @@ def test_a_comparison_goes_on_from_its_kept_tables_alone(tmp_path, monkeypatch):
     assert trained == {1}
     for name, table in whole.tables.items():
         pd.testing.assert_frame_equal(resumed.tables[name], table)
+
+    trained.clear()
+    monkeypatch.setattr("interp.workflows.matched.kept.RULES_VERSION", 99)
+    interp.compare(file, out=tmp_path / "moved", device="cpu")
+    assert trained == {0}  # its verdicts are out of date, and its models lost; the search has no verdicts
 
     shutil.copytree(tmp_path / "whole/kept", tmp_path / "other/kept")
     with pytest.raises(interp.InterpError, match=r"holds a different run \(it differs in steps"):

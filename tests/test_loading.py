@@ -251,6 +251,6 @@ def test_bundled_models_are_small_and_as_accurate_as_their_cards_say(name):
     card = (Path(__file__).parents[1] / "models" / f"{name}.md").read_text(encoding="utf-8")
     assert f"| Parameters | {interp.load(name).n_parameters:,} |" in card
     stated = [float(each) for each in re.findall(r"\| (\d\.\d{3}) \[", card)]
-    table = interp.evaluate(name, shots=[4, 10], prompts=300, seed=7).table.query("rule != 'all'")
-    assert list(table.accuracy) == pytest.approx(stated, abs=0.08 if name.endswith("early") else 0.02)
+    table = interp.evaluate(name, shots=[4, 10], prompts=500).table.query("rule != 'all'")
+    assert list(table.accuracy) == pytest.approx(stated, abs=0.05 if name.endswith("early") else 0.01)
     assert interp.check(name).plausible

@@ -83,7 +83,7 @@ def test_the_report_explains_itself(saved):
     example = run.tables["behaviour_prompts"].query("shots == 2").prompt.iloc[0]
     assert text.index(example) < text.index("Margin") < text.index("1. transformer-tiny beats dat-tiny.")
     assert "GPT-2" not in text
-    assert (text.count("Supported if"), run.manifest["verdict_rules"]) == (7, 2)
+    assert (text.count("Supported if"), run.manifest["verdict_rules"]) == (7, 3)
     assert all(sentence and sentence in text for sentence in run.table.decided_by)
     assert "must be above −0.1 and below 0.1" in text
     assert "dat-tiny-early is a checkpoint that was picked for its accuracy" in text

@@ -154,23 +154,24 @@ def amplification_helps(name: str, rows: pd.DataFrame, summary: pd.DataFrame, sc
     right, sets = _paired(rows, rows.margin > 0, "scale", scale), _sets_of_heads(summary, "scale", scale)
     if (wrong := int((right.baseline == 0).sum())) < FEWEST_ERRORS:
         return Finding(7, name, f"Too few forced-choice errors to repair: {wrong}, where {FEWEST_ERRORS} are needed.")
-    judged, beyond = "forced choice, amplified − controls", stats.mean(right.target - right.control, right["set"])
-    changes = {
-        rule: stats.proportion(own.target, own["set"]) - stats.proportion(own.baseline, own["set"])
-        for rule, own in right.groupby("rule")
-    }
+
+    def gain(own: pd.DataFrame) -> stats.Estimate:
+        return stats.proportion(own.target, own["set"]) - stats.proportion(own.baseline, own["set"])
+
+    beyond = stats.mean(right.target - right.control, right["set"])
+    # A lead over the controls is no help if it only shows that amplifying them does harm.
+    judged = {"forced choice, amplified − controls": beyond, "forced choice, amplified − intact": gain(right)}
+    changes = {rule: gain(own) for rule, own in right.groupby("rule")}
     note, unmet = _among_controls(sets.heads, sets.forced_choice)
     if harmed := [rule for rule, change in changes.items() if change.interval()[1] < 0]:
         unmet = f"It harms {' and '.join(harmed)}."
         note += f" {unmet}"
-    elif (right.target - right.baseline).sum() <= 0:
-        unmet = "It gains nothing over the intact model."
     return Finding(
         7,
         name,
         f"Scale {scale:g}. {note}",
-        statistics={judged: beyond} | {f"{rule}, amplified − intact": each for rule, each in changes.items()},
-        needs={judged: _POSITIVE},
+        statistics=judged | {f"{rule}, amplified − intact": each for rule, each in changes.items()},
+        needs=dict.fromkeys(judged, _POSITIVE),
         p_against=any_of(beyond.p_below(0), *(change.p_below(0) for change in changes.values())),
         unmet=unmet,
         undecidable=_too_few_controls(len(sets) - 1),

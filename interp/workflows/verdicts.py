@@ -10,7 +10,7 @@ from interp import stats
 from interp.plots.wording import number
 
 # Saved in a manifest as `verdict_rules`, and raised whenever a rule changes. A run without it was judged by version 1.
-RULES_VERSION = 2
+RULES_VERSION = 3
 SMALLEST_STAGE = 0.10  # claim 2: the share of the swing that one model's heads must carry
 FLOOR = 0.10  # claim 4: the least share of errors that counts
 LITTLE = 0.10  # claim 5: the largest share of the margin that is little

@@ -21,11 +21,11 @@ class Kept:
         self._run.check_folder()
 
     def read(self) -> Tables | None:
-        """None unless they are whole, of this very design, and judged by today's rules."""
+        """None unless they are whole and of this very design, with any verdicts judged by today's rules."""
         if not self._run.is_finished:
             return None
         manifest, tables = storage.read_run(self._folder)
-        return tables if manifest.get("verdict_rules") == RULES_VERSION else None
+        return tables if "verdicts" not in tables or manifest.get("verdict_rules") == RULES_VERSION else None
 
     def write(self, tables: Tables) -> Tables:
         """The tables as they are read back, so that a resumed comparison equals an unbroken one."""
