@@ -15,7 +15,7 @@ _OUTCOMES = {"accuracy": "correct", "wrong_copy": "wrong\ncopy", "context_copy":
 
 def styles_of(names: pd.Series) -> dict[str, tuple[str, Marker]]:
     """A colour and marker for each name."""
-    markers: list[Marker] = ["circle", "square", "diamond"]
+    markers: list[Marker] = ["circle", "square", "diamond", "triangle"]
     styles = zip(itertools.cycle([BLUE, ORANGE, GREEN, VERMILION, SKY, PURPLE]), itertools.cycle(markers))
     return dict(zip(names.unique(), styles, strict=False))
 

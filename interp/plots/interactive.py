@@ -31,7 +31,14 @@ from interp.plots.wording import are_tiny
 if TYPE_CHECKING:
     from interp.plots.figure import Figure
 
-_SYMBOLS = {"circle": "circle", "square": "square", "diamond": "diamond", "ring": "circle-open", "none": "circle"}
+_SYMBOLS = {
+    "circle": "circle",
+    "square": "square",
+    "diamond": "diamond",
+    "triangle": "triangle-up",
+    "ring": "circle-open",
+    "none": "circle",
+}
 _WIDTH, _BAR, _LINE, _CHARACTER = 960, 85, 26, 8.0  # pixels
 _MOST_DESCRIBED = 20_000  # cells of a figure; beyond that, a hover text for each would run to megabytes
 _AXIS = {

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 BLUE, VERMILION, GREEN, ORANGE, SKY, PURPLE = "#0072B2", "#D55E00", "#009E73", "#E69F00", "#56B4E9", "#CC79A7"
 BLACK, GREY = "#222222", "#8A8A8A"
 
-Marker = Literal["circle", "square", "diamond", "ring", "none"]
+Marker = Literal["circle", "square", "diamond", "triangle", "ring", "none"]
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ from interp.plots.panels import (
 AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # users' text stays text
 LISTED = " "  # before a series's name, since Matplotlib leaves one that starts with _ out of the legend
 
-_MARKERS = {"circle": "o", "square": "s", "diamond": "D", "ring": "o", "none": ""}
+_MARKERS = {"circle": "o", "square": "s", "diamond": "D", "triangle": "^", "ring": "o", "none": ""}
 _LINES = {"solid": "-", "dashed": "--", "none": ""}
 _RULE: dict[str, Any] = {"color": "#ccc", "linewidth": 0.6, "zorder": 0}
 _LINE, _CHARACTER = 0.2, 0.07  # of running text, in inches
