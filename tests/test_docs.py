@@ -69,12 +69,12 @@ def test_the_examples_run(page, tmp_path, monkeypatch, request, command):
     for name in ("corpus.txt", "analyses/corpus.txt", "jargon.txt"):
         shutil.copy(ROOT / "docs" / "methods.md", tmp_path / name)
     names = {}
-    for kind, code in blocks:
+    for number, (kind, code) in enumerate(blocks):
         if kind == "python":
             exec(compile(code, str(page), "exec"), names)
         elif kind == "toml":
             (tmp_path / "example.toml").write_text(shrunk(code))
-            kind, code = "bash", f"interp {RUNS_TOML[page.name]} example.toml"
+            kind, code = "bash", f"interp {RUNS_TOML[page.name]} example.toml --out runs/example-{number}"
         for arguments in commands(shrunk(code)) if kind == "bash" else ():
             assert command(*arguments, *SHORTENED.get(arguments[0], "").split())[0] == 0, arguments
 
