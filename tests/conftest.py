@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -17,6 +18,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full garbage collection would walk the objects of all the imported libraries
 
 
 def slow_except(cases, *quick):
@@ -49,6 +54,12 @@ def early():
 def brief_final_test(monkeypatch):
     """After a few steps of training, the final test would take most of the time."""
     monkeypatch.setattr("interp.training.rules._TEST_PROMPTS", 20)
+
+
+@pytest.fixture
+def no_ruleless_control(monkeypatch):
+    """It is half the time of `evaluate`, and changes none of its other tables."""
+    monkeypatch.setattr("interp.analyses.behaviour.ruleless_control", lambda *_: {})
 
 
 @pytest.fixture

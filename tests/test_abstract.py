@@ -157,6 +157,7 @@ def test_the_tests_catch_a_model_that_has_memorised_its_items(monkeypatch):
     assert measures["accuracy_new_initial"] < 0.3 < measures["accuracy_new_like_trained"] < 0.8
 
 
+@pytest.mark.usefixtures("no_ruleless_control")
 @pytest.mark.parametrize("name", ABSTRACT)
 def test_an_abstract_model_follows_the_rule_on_new_items_and_no_rule_where_there_is_none(name, monkeypatch):
     measures = final_test_of(name, monkeypatch)

@@ -145,6 +145,7 @@ def test_a_diverged_seed_is_reported_and_the_others_are_kept(tmp_path, monkeypat
     assert len(trained) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("brief_final_test")
 def test_a_comparison_goes_on_from_its_kept_tables_alone(tmp_path, monkeypatch):
     file = write(tmp_path, f"{SMALL}{RULES}search = {{learning_rate = [1e-3, 1e-2]}}")
