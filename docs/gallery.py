@@ -80,7 +80,7 @@ def sorting():
 
 def comparisons():
     abstract = interp.open_run("results/abstract").figures
-    save({f"abstract-{name}": abstract[name] for name in ("thesis", "strengths", "learning-curves")})
+    save({f"abstract-{name}": abstract[name] for name in ("thesis", "strengths")})
     save({"games": interp.open_run("results/games").figures["measures"], **interp.open_run("results/binding").figures})
 
 
