@@ -13,8 +13,8 @@ import interp
 from benchmarks import peers
 from benchmarks.measure import Timed, timed
 from interp import HookedModel
-from interp.tasks.patterns import Patterns
-from interp.tasks.sampler import Sampler
+from interp.data.patterns import Patterns
+from interp.data.sampler import Sampler
 
 SAMPLED_STEPS = 4
 

@@ -20,6 +20,9 @@ from .analyses.smoothing import smoothing as smoothing
 from .analyses.stages import locate as locate
 from .analyses.subspaces import subspace as subspace
 from .analyses.sweeps import sweep as sweep
+from .data.games import game_pairs as game_pairs
+from .data.task import Task as Task
+from .data.vocabulary import Vocabulary as Vocabulary
 from .engine.generation import generate as generate
 from .engine.patching import patch_heads as patch_heads
 from .errors import DivergedError as DivergedError
@@ -36,9 +39,11 @@ from .results.result import Result as Result
 from .results.saved import combine as combine
 from .results.saved import figures as figures
 from .results.saved import open_run as open_run
-from .tasks.games import game_pairs as game_pairs
-from .tasks.task import Task as Task
-from .tasks.vocabulary import Vocabulary as Vocabulary
+from .studies.binding import binding as binding
+from .studies.matched.compare import compare as compare
+from .studies.retrofit import add_graph_filter as add_graph_filter
+from .studies.retrofit import retrofit as retrofit
+from .studies.study import study as study
 from .training.train import train as train
 from .views.explore import explore as explore
 from .views.heatmap import heatmap as heatmap
@@ -47,11 +52,6 @@ from .views.maps import image_map as image_map
 from .views.maps import relation_map as relation_map
 from .views.maps import relation_text as relation_text
 from .views.maps import stream_map as stream_map
-from .workflows.binding import binding as binding
-from .workflows.matched.compare import compare as compare
-from .workflows.retrofit import add_graph_filter as add_graph_filter
-from .workflows.retrofit import retrofit as retrofit
-from .workflows.study import study as study
 
 __version__: str
 __all__: list[str]

@@ -21,10 +21,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from interp.data.prompts import PositionsLike, parse_positions
 from interp.errors import InterpError
 from interp.io.records import Table
 from interp.models.heads import Head, parse_head
-from interp.tasks.prompts import Positions, parse_positions
 
 __all__ = ["Add", "Apply", "At", "Edit", "Mean", "Patch", "Project", "Scale", "Set", "Zero"]
 
@@ -49,7 +49,7 @@ class At:
     site: str
     layer: int
     units: int | Sequence[int] | None = None
-    positions: Positions = "all"
+    positions: PositionsLike = "all"
 
     def __post_init__(self) -> None:
         units: Any = self.units.tolist() if hasattr(self.units, "tolist") else self.units  # type: ignore[union-attr]
@@ -67,7 +67,7 @@ class At:
         _keep(self, positions=parse_positions(self.positions))
 
     @classmethod
-    def of(cls, place: "Place") -> "At":
+    def of(cls, place: "AtLike") -> "At":
         """From a head such as `9.6`, which means its output `z`, or from text such as `post:2:17@final`."""
         if isinstance(place, At):
             return place
@@ -84,14 +84,14 @@ class At:
         return f"At({self.site!r}, {self.layer}{units}{positions})"
 
 
-Place: TypeAlias = At | Head | str
+AtLike: TypeAlias = At | Head | str
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Edit:
     """What all edits share. Two edits are equal if they do the same thing at the same place."""
 
-    at: Place
+    at: AtLike
 
     def __post_init__(self) -> None:
         _keep(self, at=At.of(self.at))

@@ -11,8 +11,8 @@ from matplotlib.text import Text
 from pandas.testing import assert_frame_equal
 from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
-from interp.tasks.patterns import Patterns
-from interp.tasks.sampler import Sampler
+from interp.data.patterns import Patterns
+from interp.data.sampler import Sampler
 
 relational_attention.model_utils = model_utils  # the package forgets this import, and rca and disrca need it
 

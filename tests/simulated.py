@@ -9,8 +9,8 @@ from interp.analyses.routing import copying_strength
 from interp.engine.controls import matched_controls
 from interp.models.config import ModelConfig
 from interp.models.heads import all_heads, format_heads
-from interp.workflows import claims
-from interp.workflows.verdicts import judge
+from interp.studies import claims
+from interp.studies.verdicts import judge
 
 N, PAIRS, CONTROLS = 400, 32, 39
 TRIALS = pd.DataFrame({"trial": range(N), "set": np.arange(N) // 2, "rule": ["ABA", "ABB"] * (N // 2)})

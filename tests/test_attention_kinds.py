@@ -8,13 +8,13 @@ from torch.testing import assert_close
 
 import interp
 from interp import InterpError
+from interp.data.prompts import Prompt
 from interp.engine.core import Engine
 from interp.models import readout
 from interp.models.config import ModelConfig
 from interp.models.devices import accelerators
-from interp.tasks.prompts import Prompt
+from interp.studies.binding import retrieval_check
 from interp.training import scenes
-from interp.workflows.binding import retrieval_check
 
 DONOR, RECIPIENT = oracles.random_tokens(3, 9), oracles.random_tokens(3, 9, seed=1)
 TARGET, ANSWER = [1, 2, 3], [4, 5, 6]

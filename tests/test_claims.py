@@ -7,8 +7,8 @@ from scipy.stats import binom
 from simulated import TRIALS, N, head_sets, intervened, verdict
 
 from interp import stats
-from interp.workflows import claims
-from interp.workflows.verdicts import Finding, Threshold, judge
+from interp.studies import claims
+from interp.studies.verdicts import Finding, Threshold, judge
 
 
 @pytest.mark.slow

@@ -50,7 +50,7 @@ def test_a_study_judges_compact_tables_as_it_does_ordinary_ones(early, monkeypat
 
 
 def test_the_tables_of_an_intervention_take_under_60_bytes_a_row_at_their_peak(dat, monkeypatch):
-    def measured(subject, prompts, variants, measures, **_):
+    def measured(experiment, prompts, variants, measures, **_):
         values = torch.randn(len(prompts), 1 + len(variants), len(measures), generator=torch.Generator().manual_seed(0))
         tracemalloc.start()  # which sees NumPy's memory, and not the engine's
         return values.double()

@@ -15,11 +15,11 @@ import interp
 from interp import stats
 from interp.errors import DivergedError
 from interp.models.devices import accelerators
+from interp.studies.matched.design import Design, match_entries
+from interp.studies.matched.differences import judge_models, score_predictions
+from interp.studies.matched.jobs import Place
+from interp.studies.matched.search import search_jobs, search_table
 from interp.training import loop
-from interp.workflows.matched.design import Design, match_entries
-from interp.workflows.matched.differences import judge_models, score_predictions
-from interp.workflows.matched.jobs import Place
-from interp.workflows.matched.search import search_jobs, search_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 ROOT = Path(__file__).parents[1]
@@ -158,7 +158,7 @@ def test_a_comparison_goes_on_from_its_kept_tables_alone(tmp_path, monkeypatch):
         pd.testing.assert_frame_equal(resumed.tables[name], table)
 
     trained.clear()
-    monkeypatch.setattr("interp.workflows.matched.kept.RULES_VERSION", 99)
+    monkeypatch.setattr("interp.studies.matched.kept.RULES_VERSION", 99)
     interp.compare(file, out=tmp_path / "moved", device="cpu")
     assert trained == {0}  # its verdicts are out of date, and its models lost; the search has no verdicts
 

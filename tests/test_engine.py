@@ -13,13 +13,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import interp
 from interp import InterpError
+from interp.data.prompts import Prompt
 from interp.engine import metrics
 from interp.engine.core import Engine
 from interp.engine.memory import MIB
 from interp.models import readout
 from interp.models.devices import accelerators
 from interp.models.nn.block import Block
-from interp.tasks.prompts import Prompt
 
 DONOR, RECIPIENT = oracles.random_tokens(3, 9), oracles.random_tokens(3, 9, seed=1)
 TARGET, ANSWER = torch.tensor([1, 2, 3]), torch.tensor([4, 5, 6])

@@ -11,7 +11,7 @@ import pytest
 
 import interp
 from interp import edits
-from interp.tasks.options import Options, Shared
+from interp.data.options import Options, Shared
 
 FUNCTIONS = {name: each for name in interp.__all__ if inspect.isfunction(each := getattr(interp, name))}
 EXPLAINED = FUNCTIONS | {name: getattr(edits, name) for name in edits.__all__ if name != "Edit"}

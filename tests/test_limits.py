@@ -14,7 +14,7 @@ from interp import InterpError, limits
 from interp.io.records import read_records
 from interp.io.rows import Columns
 from interp.models.loading.load import BUNDLED
-from interp.workflows.plan import read_plan
+from interp.studies.plan import read_plan
 
 
 def zipped(chunk, times):

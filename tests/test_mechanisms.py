@@ -13,11 +13,11 @@ from torch.testing import assert_close
 
 import interp
 from interp import Head, InterpError, stats
+from interp.data.prompts import Prompt, single
+from interp.engine.experiment import Experiment
 from interp.engine.patching import patch_of
 from interp.engine.paths import Receivers
-from interp.engine.subject import Subject
 from interp.engine.sweep import effects_of, run_variants
-from interp.tasks.prompts import Prompt, single
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
@@ -63,7 +63,7 @@ def test_path_patching_equals_the_three_runs_of_its_definition(kind, positions, 
         expected.append(effect(model, frozen if to == "logits" else received))
     receivers = Receivers() if to == "logits" else Receivers(ends, f"attn.hook_{to}")
     variants = [patch_of([each], tuple(positions)) for each in senders]
-    found = effects_of(run_variants(Subject.alone(model), PATCHES, variants, receivers=receivers)).float()
+    found = effects_of(run_variants(Experiment.alone(model), PATCHES, variants, receivers=receivers)).float()
     assert_close(found, torch.stack(expected, dim=1), atol=1e-4, rtol=0)
 
 

@@ -8,10 +8,10 @@ import pytest
 
 import interp
 from interp import InterpError
+from interp.data.options import Options
 from interp.edits import At, Zero
 from interp.engine.shards import LocalExecutor
 from interp.results.run import Run
-from interp.tasks.options import Options
 
 TEXT = "la^li^la\nbo^bu^"
 SLIPS = (None, -1, 2**70, 1.5, math.nan, "?", "", True, [], ["?"], {"?": 1})

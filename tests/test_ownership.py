@@ -17,11 +17,11 @@ from PIL import Image
 
 import interp
 from interp import InterpError, InterpWarning
+from interp.data.patterns import Patterns
 from interp.edits import Zero
-from interp.engine.subject import Subject
+from interp.engine.experiment import Experiment
 from interp.results import resuming
 from interp.results.session import run_analysis
-from interp.tasks.patterns import Patterns
 from interp.training import loop
 
 pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest.mark.usefixtures("brief_final_test")]
@@ -107,7 +107,7 @@ def test_a_saved_model_is_replaced_only_by_a_model_and_only_when_asked(dat, reci
 def test_a_users_file_in_the_way_is_named_before_any_work(dat, recipe, tmp_path, monkeypatch, name, command, overwrite):
     (tmp_path / "data.csv").write_text("mine")
     (tmp_path / name).write_text('{"files": ["data.csv"], "format_version": 1, "command": "evaluate"}')
-    monkeypatch.setattr(Subject, "map", lambda *_: pytest.fail("work began"))
+    monkeypatch.setattr(Experiment, "map", lambda *_: pytest.fail("work began"))
     monkeypatch.setattr(loop, "_step", lambda *_: pytest.fail("work began"))
     calls = {
         "evaluate": lambda: interp.evaluate(dat, out=tmp_path, overwrite=overwrite),
@@ -197,8 +197,8 @@ def test_shards_start_again_after_an_edit_to_their_code(dat, tmp_path, monkeypat
         namespace = {"__name__": __name__}
         exec(f"def work(engine, shard):\n    print('computed')\n    return {value}", namespace)
 
-        def analyse(subject):
-            values = list(subject.map(namespace["work"], [0, 1], "values"))
+        def analyse(experiment):
+            values = list(experiment.map(namespace["work"], [0, 1], "values"))
             return sys.exit() if stop else {"values": pd.DataFrame({"value": values})}
 
         return run_analysis("values", dat, {}, {"out": tmp_path}, analyse).table.value.tolist()

@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 
 import interp
 from interp import InterpError, InterpWarning
+from interp.data.prompts import Prompt, parse_positions
+from interp.data.tables import read_pairs, read_prompts
 from interp.io.files import read_toml
 from interp.io.records import read_records
 from interp.io.rows import Columns
 from interp.models.heads import format_heads, parse_heads
-from interp.tasks.prompts import Prompt, parse_positions
-from interp.tasks.tables import read_pairs, read_prompts
 
 COLUMNS = ("prompt", "correct", "wrong")
 ROWS = [['x,\ny; "café"', " NA", "007"], ["null", "NA", "=1"]]
@@ -174,7 +174,7 @@ def test_the_rest_of_a_word_can_be_asked_for(gpt2):
 def test_both_directions_of_a_pair_are_one_set_and_lengths_must_agree(dat, tmp_path):
     file = tmp_path / "pairs.csv"
     file.write_text("donor,recipient,target,answer\nla^,li^,la,li\nlo^,lu^,lo,lu\nli^,la^,li,la\n")
-    assert [pair.token_set for pair in read_pairs(file, dat)] == [0, 1, 0]
+    assert [pair.cluster for pair in read_pairs(file, dat)] == [0, 1, 0]
     file.write_text("donor,recipient,target,answer\nla^,li^lo^,la,li\n")
     with pytest.raises(InterpError, match="line 2: the donor has 2 tokens and the recipient 4"):
         read_pairs(file, dat)

@@ -133,9 +133,9 @@ def test_rescue_with_named_heads_sees_every_error_of_a_file(early, prompts):
 def test_cumulative_ablation_is_measured_on_prompts_that_did_not_rank_the_heads(dat, monkeypatch):
     seen, run = set(), cumulative.run_variants
 
-    def recording(subject, prompts, *more, **options):
+    def recording(experiment, prompts, *more, **options):
         seen.update(dat.describe(each.tokens) for each in prompts)
-        return run(subject, prompts, *more, **options)
+        return run(experiment, prompts, *more, **options)
 
     monkeypatch.setattr(cumulative, "run_variants", recording)
     ranking = interp.signatures(dat, shots=1, prompts=4, pairs=12).tables["mediation_pairs"]

@@ -4,11 +4,11 @@ import pandas as pd
 import pytest
 
 import interp
+from interp.data.options import Options
 from interp.models.loading.weights import initialised
-from interp.tasks.options import Options
-from interp.workflows.matched.strengths import copying, strengths
-from interp.workflows.plan import Plan
-from interp.workflows.study import run_plan, study_session
+from interp.studies.matched.strengths import copying, strengths
+from interp.studies.plan import Plan
+from interp.studies.study import run_plan, study_session
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
@@ -34,9 +34,9 @@ def test_a_trained_model_has_every_stage_and_an_untrained_one_has_none():
     session = study_session(plan, Options(progress=False))
     for name, model in zip(plan.models, (trained, untrained), strict=True):
         session.add(model, name)
-    with session.subjects() as subjects:
-        tables = run_plan(subjects, plan, [], locate_all=True)
-        found, null = (pd.Series(strengths(subject, plan, tables)) for subject in subjects)
+    with session.experiments() as experiments:
+        tables = run_plan(experiments, plan, [], locate_all=True)
+        found, null = (pd.Series(strengths(experiment, plan, tables)) for experiment in experiments)
     stages = ["abstraction", "induction", "retrieval"]
     assert found[stages].between(0.4, 1.2).all()
     assert found.copying == pytest.approx(found.contribution_sensory + found.contribution_relational, rel=0.3)

@@ -16,8 +16,8 @@ import pytest
 import interp
 from interp import InterpError, InterpWarning
 from interp.models.loading.load import BUNDLED
+from interp.studies.plan import read_plan
 from interp.training.recipe import Recipe
-from interp.workflows.plan import read_plan
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 

@@ -18,12 +18,12 @@ from torch.testing import assert_close
 
 import interp
 from interp import InterpError, stats
+from interp.data.prompts import Prompt, single
 from interp.edits import Add, Apply, At, Mean, Patch, Project, Scale, Set, Zero
 from interp.engine.core import Engine
+from interp.engine.experiment import Experiment
 from interp.engine.shards import LocalExecutor
-from interp.engine.subject import Subject
 from interp.engine.sweep import run_variants
-from interp.tasks.prompts import Prompt, single
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
@@ -102,7 +102,7 @@ def test_the_other_forms_of_model_equal_a_hook_loop_too(form, stack):
     prompts = [Prompt(own, single(1), single(2), donor=Prompt(other)) for own, other in pairs]
     sites, length = hook_loop.sites_of(model, [each[:1] for each in given]), len(prompts[0].tokens)
     variants = [hook_loop.random_variant(rng, model, sites, ["all", "final", [2, 0]], 3, True) for _ in range(10)]
-    found = run_variants(Subject.alone(model), prompts, variants)[:, 1:, 0].float()
+    found = run_variants(Experiment.alone(model), prompts, variants)[:, 1:, 0].float()
 
     def donated(row, at):
         return hook_loop.read(model, [each[row, None] for each in others], at, length, {})

@@ -10,10 +10,10 @@ from transformers import PreTrainedTokenizerFast
 
 import interp
 from interp import InterpError
+from interp.data.analogies import Letters
+from interp.data.sampler import Sampler
+from interp.data.vocabulary import letter_tokens
 from interp.models.text import decode
-from interp.tasks.analogies import Letters
-from interp.tasks.sampler import Sampler
-from interp.tasks.vocabulary import letter_tokens
 
 
 def lines(tokenizer, ids):
@@ -58,10 +58,10 @@ def test_pairs_are_the_stated_counterfactuals(dat, stage, rule):
         return tokenizer.convert_tokens_to_ids(query[first.index(first[2])])
 
     forward, backward = identity(tokenizer, 2, seed=0).pairs(stage, 5, "test", rule)
-    assert (forward.donor.tokens, forward.tokens, forward.token_set) == (
+    assert (forward.donor.tokens, forward.tokens, forward.cluster) == (
         backward.tokens,
         backward.donor.tokens,
-        backward.token_set,
+        backward.cluster,
     )
     for pair in (forward, backward):
         recipient = lines(tokenizer, pair.tokens)

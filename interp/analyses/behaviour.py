@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from interp.arguments import Count, Shots
+from interp.data.options import Shared
+from interp.data.patterns import Patterns
+from interp.data.prompts import POOLED, Prompt
 from interp.engine import metrics
 from interp.engine.core import Engine
-from interp.engine.subject import Subject
+from interp.engine.experiment import Experiment
 from interp.errors import InterpError, NotApplicableError
 from interp.io.records import Table
 from interp.results.declaration import Printed, analysis
@@ -19,9 +22,6 @@ from interp.results.result import Result
 from interp.results.session import Models, as_list, run_analysis
 from interp.results.summaries import identify, summarise
 from interp.results.tables import Tables, join_tables, labelled
-from interp.tasks.options import Shared
-from interp.tasks.patterns import Patterns
-from interp.tasks.prompts import POOLED, Prompt
 
 OUTCOMES = ("correct", "wrong_copy", "context_copy", "other")
 
@@ -64,34 +64,34 @@ def evaluate(
     if not counts:
         raise InterpError("shots is empty. Give at least one number.")
 
-    def analyse(subject: Subject) -> Tables:
+    def analyse(experiment: Experiment) -> Tables:
         if prompts_file is not None:
-            return _behaviour(subject, subject.workload(0, prompts, prompts_file).everything, None)
-        if not subject.model.reads_text:
-            return _behaviour(subject, subject.source(None).prompts(prompts), None)
-        tables = behaviour_by_shots(subject, counts, prompts)
-        return tables | join_tables(ruleless_control(subject, count, prompts) for count in counts)
+            return _behaviour(experiment, experiment.workload(0, prompts, prompts_file).everything, None)
+        if not experiment.model.reads_text:
+            return _behaviour(experiment, experiment.source(None).prompts(prompts), None)
+        tables = behaviour_by_shots(experiment, counts, prompts)
+        return tables | join_tables(ruleless_control(experiment, count, prompts) for count in counts)
 
     arguments = {"shots": counts, "prompts": prompts} if prompts_file is None else {"prompts_file": prompts_file}
     return run_analysis("evaluate", model, arguments, options, analyse)
 
 
-def behaviour_by_shots(subject: Subject, shots: Sequence[int], prompts: int) -> Tables:
-    samplers = [subject.sampler(count) for count in shots]  # all first, so that one that is too long fails at once
-    return join_tables(_behaviour(subject, sampler.prompts(prompts), sampler.shots) for sampler in samplers)
+def behaviour_by_shots(experiment: Experiment, shots: Sequence[int], prompts: int) -> Tables:
+    samplers = [experiment.sampler(count) for count in shots]  # all first, so that one that is too long fails at once
+    return join_tables(_behaviour(experiment, sampler.prompts(prompts), sampler.shots) for sampler in samplers)
 
 
-def ruleless_control(subject: Subject, shots: int, prompts: int) -> Tables:
+def ruleless_control(experiment: Experiment, shots: int, prompts: int) -> Tables:
     """For each rule, how readily its answer follows examples that support neither. Only rival patterns have such."""
-    sampler = subject.sampler(shots)
+    sampler = experiment.sampler(shots)
     if not isinstance(sampler.task, Patterns) or not sampler.has_rivals:
         return {}
     try:
         drawn = sampler.ruleless(prompts)
     except NotApplicableError as error:  # nobody asked for it by name, so it is recorded without a warning
-        subject.notes.append(f"{subject.name}: the ruleless control is left out at {shots} shots. {error}")
+        experiment.notes.append(f"{experiment.name}: the ruleless control is left out at {shots} shots. {error}")
         return {}
-    top, logprob, margin = subject.rows(_answer_scores, drawn, "ruleless prompts").numpy().T[..., None]
+    top, logprob, margin = experiment.rows(_answer_scores, drawn, "ruleless prompts").numpy().T[..., None]
     measures = {"top_token": top > 0, "probability": np.exp(logprob), "forced_choice": margin > 0, "margin": margin}
     table = summarise(identify(drawn), pd.DataFrame({"shots": [shots]}), measures)
     return {"behaviour_ruleless": table[table.rule != POOLED].reset_index(drop=True)}
@@ -102,9 +102,9 @@ def _answer_scores(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
     return metrics.score(engine.model, prompts, measures, lambda runs, readout: engine.sweep(runs, (), readout))[:, 0]
 
 
-def describe_trials(subject: Subject, prompts: Sequence[Prompt], predicted: Tensor) -> pd.DataFrame:
+def describe_trials(experiment: Experiment, prompts: Sequence[Prompt], predicted: Tensor) -> pd.DataFrame:
     """A row for each prompt, from its margin and top token as `metrics.predictions` gives them."""
-    model, tops = subject.model, predicted[:, 1].long().tolist()
+    model, tops = experiment.model, predicted[:, 1].long().tolist()
     return identify(prompts).assign(
         prompt=[model.describe(prompt.tokens) for prompt in prompts],
         correct=[model.answer_label(prompt.correct_id) for prompt in prompts],
@@ -120,10 +120,10 @@ def _outcome(prompt: Prompt, top: int) -> str:
     return OUTCOMES[matches.index(True)]
 
 
-def _behaviour(subject: Subject, prompts: list[Prompt], shots: int | None) -> Tables:
-    model = subject.model
-    measured = subject.rows(_predict_two_tokens if model.reads_text else metrics.predictions, prompts, "predictions")
-    rows = describe_trials(subject, prompts, measured).assign(generated=float("nan"))
+def _behaviour(experiment: Experiment, prompts: list[Prompt], shots: int | None) -> Tables:
+    model = experiment.model
+    measured = experiment.rows(_predict_two_tokens if model.reads_text else metrics.predictions, prompts, "predictions")
+    rows = describe_trials(experiment, prompts, measured).assign(generated=float("nan"))
     if model.reads_text:
         rows["generated"] = [
             following in model.end_tokens

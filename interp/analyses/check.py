@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 
 from interp.arguments import Seed, checked
+from interp.data.patterns import Patterns
+from interp.data.sampler import Sampler
 from interp.errors import InterpError, warn
 from interp.models.loading.load import ModelSource, load
 from interp.models.model import HookedModel
 from interp.models.text import encode
-from interp.tasks.patterns import Patterns
-from interp.tasks.sampler import Sampler
 
 PASSAGE = (
     "Water moves around the planet in a cycle that never stops. The sun warms the surface of the ocean, and some of "

@@ -10,12 +10,15 @@ import pandas as pd
 
 from interp import stats
 from interp.arguments import Count, Pairs, Shots
+from interp.data.options import Shared
+from interp.data.prompts import Prompt
+from interp.data.sampler import Stage
 from interp.engine.circuits import FOLDS, Scores, best_edges, choose_pairs, pairs_for_edges, score_edges, shuffled_sets
 from interp.engine.edges import Graph, Link
+from interp.engine.experiment import Experiment
 from interp.engine.metrics import Measure, Metric, require_slope
 from interp.engine.patching import Method
 from interp.engine.rewiring import run_circuits
-from interp.engine.subject import Subject
 from interp.errors import InterpError
 from interp.io.records import Table
 from interp.models.heads import Head
@@ -25,9 +28,6 @@ from interp.results.result import Result
 from interp.results.session import Models, as_list, run_analysis
 from interp.results.summaries import identify, per_prompt, ranks_by_size, summarise
 from interp.results.tables import Tables
-from interp.tasks.options import Shared
-from interp.tasks.prompts import Prompt
-from interp.tasks.sampler import Stage
 
 Edges: TypeAlias = pd.DataFrame | Iterable[str | tuple[str, str]]
 _RESAMPLES = 200
@@ -102,15 +102,15 @@ def circuit(
     measure, named = Measure.of(metric), None if edges is None else parse_edges(edges)
     require_slope(measure, method)
 
-    def analyse(subject: Subject) -> Tables:
-        graph = Graph(subject.model)
+    def analyse(experiment: Experiment) -> Tables:
+        graph = Graph(experiment.model)
         links = graph.links if named is None else graph.find(named)
-        given = pairs_for_edges(subject, choose_pairs(data, stage, shots, pairs, unfiltered, subject), measure)
+        given = pairs_for_edges(experiment, choose_pairs(data, stage, shots, pairs, unfiltered, experiment), measure)
         count = min(len(links), size or (len(links) if named else min(1000, max(30, len(links) // 30))))
-        scores = score_edges(subject, given, graph, links, measure, method, leaders=max(100, 3 * count))
+        scores = score_edges(experiment, given, graph, links, measure, method, leaders=max(100, 3 * count))
         choose = partial(best_edges, graph, links, greedy=greedy)
 
-        sets, rng = shuffled_sets(given, subject.options.seed), np.random.default_rng(subject.options.seed)
+        sets, rng = shuffled_sets(given, experiment.options.seed), np.random.default_rng(experiment.options.seed)
         chosen, kept = choose(scores.effects.mean(0), count), np.zeros(len(links))
         for _ in range(_RESAMPLES):
             weights = np.bincount(rng.integers(sets.max() + 1, size=sets.max() + 1), minlength=sets.max() + 1)
@@ -129,7 +129,7 @@ def circuit(
         tables = {"circuit": table.sort_values("rank", kind="stable", ignore_index=True)}
         if curve and named is None:
             tables |= _curves(
-                subject,
+                experiment,
                 given,
                 sets,
                 measure,
@@ -137,7 +137,7 @@ def circuit(
                 count,
                 len(links),
             )
-        return tables | {"circuit_summary": _summary(subject, scores, chosen, measure, len(given))}
+        return tables | {"circuit_summary": _summary(experiment, scores, chosen, measure, len(given))}
 
     arguments = {
         "method": method,
@@ -198,13 +198,15 @@ def faithfulness(
     """
     measure, named = Measure.of(metric), parse_edges(edges, may_be_empty=True)
 
-    def analyse(subject: Subject) -> Tables:
-        links = Graph(subject.model).find(named)
-        given = pairs_for_edges(subject, choose_pairs(data, stage, shots, pairs, unfiltered, subject), measure)
-        values = subject.rows(partial(run_circuits, circuits=[[], links], measure=measure), given, "circuits").numpy()
+    def analyse(experiment: Experiment) -> Tables:
+        links = Graph(experiment.model).find(named)
+        given = pairs_for_edges(experiment, choose_pairs(data, stage, shots, pairs, unfiltered, experiment), measure)
+        values = experiment.rows(
+            partial(run_circuits, circuits=[[], links], measure=measure), given, "circuits"
+        ).numpy()
         trials, units = identify(given), pd.DataFrame({"edges": [len(links)]})
         by_prompt = per_prompt(trials, units, dict(zip(("whole", "empty", "circuit"), values.T, strict=True)))
-        return {"faithfulness": _summarise(subject, trials, units, values), "faithfulness_prompts": by_prompt}
+        return {"faithfulness": _summarise(experiment, trials, units, values), "faithfulness_prompts": by_prompt}
 
     arguments = {"metric": measure.name, "edges": _recorded(named)} | choose_pairs(
         data, stage, shots, pairs, unfiltered
@@ -233,7 +235,7 @@ def _recorded(edges: list[tuple[str, str]] | None) -> pd.DataFrame | None:
 
 
 def _curves(
-    subject: Subject,
+    experiment: Experiment,
     pairs: Sequence[Prompt],
     sets: np.ndarray,
     measure: Measure,
@@ -243,7 +245,7 @@ def _curves(
 ) -> Tables:
     """Each fold of the pairs is scored by circuits that `choose` makes from the other folds."""
     if not sets.max():
-        subject.note("faithfulness needs at least two independent pairs, so that one can be held out.")
+        experiment.note("faithfulness needs at least two independent pairs, so that one can be held out.")
         return {}
     steps = (step * 10**power for power in range(7) for step in (1, 2, 4))
     sizes = sorted({size, n_edges, *(each for each in steps if n_edges / 4000 <= each < n_edges)})
@@ -256,20 +258,20 @@ def _curves(
         ranked, parts = choose(~held, n_edges), [np.isin(sets, own[:count]) for count in fewer]
         circuits = [[], *(ranked[:count] for count in sizes), *(choose(part, size) for part in parts)]
         work = partial(run_circuits, circuits=circuits, measure=measure)
-        values[held] = subject.rows(work, list(itertools.compress(pairs, held)), "circuits").numpy()
+        values[held] = experiment.rows(work, list(itertools.compress(pairs, held)), "circuits").numpy()
         used.append([part.sum() for part in (*parts, ~held)])
     by_size = [0, 1, *range(2, 2 + len(sizes))]
     by_pairs = [0, 1, *range(2 + len(sizes), values.shape[1]), 2 + sizes.index(size)]
     grown = pd.DataFrame({"pairs": np.mean(used, axis=0), "edges": size})
     return {
         "circuit_faithfulness": _summarise(
-            subject, identify(pairs), pd.DataFrame({"edges": sizes}), values[:, by_size]
+            experiment, identify(pairs), pd.DataFrame({"edges": sizes}), values[:, by_size]
         ),
-        "circuit_growth": _summarise(subject, identify(pairs), grown, values[:, by_pairs]),
+        "circuit_growth": _summarise(experiment, identify(pairs), grown, values[:, by_pairs]),
     }
 
 
-def _summarise(subject: Subject, trials: pd.DataFrame, units: pd.DataFrame, values: np.ndarray) -> pd.DataFrame:
+def _summarise(experiment: Experiment, trials: pd.DataFrame, units: pd.DataFrame, values: np.ndarray) -> pd.DataFrame:
     """`values` [pair, 2 + unit] are the metric of the whole model, the empty circuit, and each unit's circuit."""
     whole, empty, circuits = values[:, 0], values[:, 1], values[:, 2:]
     sign = np.sign((whole - empty).mean())  # KL falls as a circuit grows
@@ -281,12 +283,12 @@ def _summarise(subject: Subject, trials: pd.DataFrame, units: pd.DataFrame, valu
 
     table = summarise(trials, units, {"circuit": circuits}, shares)
     if table.faithfulness.isna().any():
-        subject.note("the prompts and their donors barely differ in the metric, so faithfulness is left empty.")
+        experiment.note("the prompts and their donors barely differ in the metric, so faithfulness is left empty.")
     return table
 
 
-def _summary(subject: Subject, scores: Scores, chosen: list[int], measure: Measure, n: int) -> pd.DataFrame:
-    cfg, sizes = subject.model.cfg, np.abs(scores.effects.mean(0))
+def _summary(experiment: Experiment, scores: Scores, chosen: list[int], measure: Measure, n: int) -> pd.DataFrame:
+    cfg, sizes = experiment.model.cfg, np.abs(scores.effects.mean(0))
     row: dict[str, Any] = {"layers": cfg.n_layers, "heads": cfg.n_heads, "sensory_heads": cfg.sensory.n_heads}
     row |= {"d_model": cfg.d_model, "parallel": cfg.parallel, "metric": measure.name, "n": n, "edges": len(sizes)}
     row |= {

@@ -3,25 +3,25 @@
 import numpy as np
 import pandas as pd
 
+from interp.data.sampler import STAGES, Sampler
 from interp.edits import At, Mean
+from interp.engine.experiment import Experiment
 from interp.engine.metrics import ACCURACY, MARGIN
-from interp.engine.subject import Subject
 from interp.engine.sweep import run_variants
 from interp.models.heads import Head, format_heads
 from interp.results.summaries import heads_of, identify, per_prompt, summarise
 from interp.results.tables import Tables
-from interp.tasks.sampler import STAGES, Sampler
 
 SIZES = (1, 2, 4, 8, 16)
 RANDOM_DRAWS = 10
 
 
 def cumulative_ablation(
-    subject: Subject, sampler: Sampler, prompts: int, stage: str, effects: pd.DataFrame, draws: int
+    experiment: Experiment, sampler: Sampler, prompts: int, stage: str, effects: pd.DataFrame, draws: int
 ) -> Tables:
     """Mean-ablate, at the stage's positions: its top heads, the lowest of the same layers, and random ones."""
     ranked = list(heads_of(effects.sort_values("effect", ascending=False, kind="stable")))
-    rng = np.random.default_rng(subject.options.seed)
+    rng = np.random.default_rng(experiment.options.seed)
     orders = [[ranked[index] for index in rng.permutation(len(ranked))] for _ in range(draws)]
     runs: list[tuple[str, int | None, tuple[Head, ...]]] = []
     for size in (size for size in SIZES if size <= len(ranked) // 2):
@@ -35,7 +35,7 @@ def cumulative_ablation(
     test = sampler.prompts(prompts, "held_out")  # the test sets gave the pairs that ranked the heads
     variants = [[Mean(At("z", *head, STAGES[stage])) for head in heads] for *_, heads in runs]
     measured = run_variants(
-        subject, test, variants, [ACCURACY, MARGIN], reference=sampler.prompts(prompts, "discovery")
+        experiment, test, variants, [ACCURACY, MARGIN], reference=sampler.prompts(prompts, "discovery")
     )
     described = pd.DataFrame(
         {"stage": stage, "order": order, "draw": draw, "size": len(heads), "heads": format_heads(heads)}

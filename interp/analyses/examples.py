@@ -14,10 +14,12 @@ from annotated_types import Interval
 from torch import Tensor
 
 from interp.arguments import Count
-from interp.edits import At, Place
+from interp.data.options import Shared
+from interp.data.prompts import Prompt
+from interp.edits import At, AtLike
 from interp.engine.core import Engine
+from interp.engine.experiment import Experiment
 from interp.engine.shards import split
-from interp.engine.subject import Subject
 from interp.engine.variants import Target
 from interp.errors import InterpError
 from interp.io.files import PathLike, as_path, read_pieces
@@ -28,8 +30,6 @@ from interp.results.declaration import Printed, analysis
 from interp.results.result import Result
 from interp.results.session import Models, as_list, run_analysis
 from interp.results.tables import Tables, labelled
-from interp.tasks.options import Shared
-from interp.tasks.prompts import Prompt
 
 _BEFORE, _AFTER, _AROUND_A_KEY = 10, 2, 2  # tokens of context
 _DRAWN_UNITS = 4
@@ -48,7 +48,7 @@ class _Window:
 )
 def top_examples(
     model: Models,
-    at: Place,
+    at: AtLike,
     *,
     text: PathLike | Sequence[PathLike],
     k: Annotated[int, Interval(ge=1, le=1000)] = 20,
@@ -90,16 +90,20 @@ def top_examples(
     if place.positions != ("all",):
         raise InterpError(f"top_examples scans every position, so leave the positions out of {place}.")
 
-    def analyse(subject: Subject) -> Tables:
-        subject.model.require_text("Scanning a text")
-        target, sign = Target.of(place, subject.model), -1 if smallest else 1
+    def analyse(experiment: Experiment) -> Tables:
+        experiment.model.require_text("Scanning a text")
+        target, sign = Target.of(place, experiment.model), -1 if smallest else 1
         work = partial(_best, target=target, k=k, sign=sign, skip_first=skip_first)
         # Only the best so far are kept: [unit, k, 4], as a value, a query, a key and the number of a window.
         best, kept, count = None, dict[int, _Window](), 0
         total = sum(1 for file in files for _ in read_pieces(file))
-        for windows in subject.progress.track(_windows(subject, files, length), total, f"{subject.name}: scanning"):
+        for windows in experiment.progress.track(
+            _windows(experiment, files, length), total, f"{experiment.name}: scanning"
+        ):
             shards = split([window.prompt for window in windows])
-            for shard, found in zip(split(windows), subject.executor.map(subject.model, work, shards), strict=True):
+            for shard, found in zip(
+                split(windows), experiment.executor.map(experiment.model, work, shards), strict=True
+            ):
                 found[..., 3] += count
                 kept |= dict(enumerate(shard, count))
                 best, count = (
@@ -109,9 +113,9 @@ def top_examples(
                 kept = {number: kept[number] for number in best[..., 3].long().unique().tolist()}
         if best is None:
             raise InterpError(f"There is no text in {', '.join(map(str, files))}.")
-        first = subject.model.cfg.n_heads - len(best) if "head" in target.site(subject.model).axes else 0
+        first = experiment.model.cfg.n_heads - len(best) if "head" in target.site(experiment.model).axes else 0
         units = cast(Ids, place.units) or range(first, first + len(best))
-        tables = _tables(subject, target, dict(zip(units, best.tolist(), strict=True)), kept, sign)
+        tables = _tables(experiment, target, dict(zip(units, best.tolist(), strict=True)), kept, sign)
         return labelled(tables, site=place.site, layer=target.layer)
 
     arguments = {
@@ -125,11 +129,11 @@ def top_examples(
     return run_analysis("top_examples", model, arguments, options, analyse)
 
 
-def _windows(subject: Subject, files: Sequence[Path], length: int) -> Iterator[list[_Window]]:
+def _windows(experiment: Experiment, files: Sequence[Path], length: int) -> Iterator[list[_Window]]:
     """The whole windows that each piece of text completes. A file's last piece also gives what is left over."""
-    tokenizer = subject.model.tokenizer
-    start = (bos_id(tokenizer),) if subject.options.bos else ()
-    room = max(1, min(length, subject.model.cfg.max_length) - len(start))
+    tokenizer = experiment.model.tokenizer
+    start = (bos_id(tokenizer),) if experiment.options.bos else ()
+    room = max(1, min(length, experiment.model.cfg.max_length) - len(start))
     for file in files:
         waiting: Ids = ()
         done = 0
@@ -177,9 +181,13 @@ def _largest(found: Tensor, k: int) -> Tensor:
 
 
 def _tables(
-    subject: Subject, target: Target, best: Mapping[int, list[list[float]]], windows: Mapping[int, _Window], sign: int
+    experiment: Experiment,
+    target: Target,
+    best: Mapping[int, list[list[float]]],
+    windows: Mapping[int, _Window],
+    sign: int,
 ) -> Tables:
-    model, of_pairs = subject.model, "key" in target.site(subject.model).axes
+    model, of_pairs = experiment.model, "key" in target.site(experiment.model).axes
     rows, tokens = [], []
     for index, (unit, examples) in enumerate(best.items()):
         places = [
@@ -190,7 +198,7 @@ def _tables(
         drawn = [windows[number].prompt for *_, number in places] if index < _DRAWN_UNITS else []
         around = [
             each
-            for part in subject.map(partial(_read, target=target, unit=index), split(drawn), "contexts")
+            for part in experiment.map(partial(_read, target=target, unit=index), split(drawn), "contexts")
             for each in part
         ]
         for rank, (value, query, key, number) in enumerate(places, 1):

@@ -6,10 +6,13 @@ import numpy as np
 import pandas as pd
 
 from interp.arguments import Pairs, Shots
+from interp.data.options import Shared
+from interp.data.prompts import PositionsLike, parse_positions
+from interp.data.sampler import Stage
 from interp.edits import At, Edit, Mean, Patch, Zero
 from interp.engine.circuits import choose_pairs, with_other_answer
+from interp.engine.experiment import Experiment
 from interp.engine.metrics import Measure, Metric
-from interp.engine.subject import Subject
 from interp.engine.sweep import effects_of, run_variants
 from interp.engine.variants import Variant
 from interp.errors import InterpError
@@ -20,9 +23,6 @@ from interp.results.result import Result
 from interp.results.session import Models, run_analysis
 from interp.results.summaries import identify, ranks_by_size, summarise, two_sided_test
 from interp.results.tables import Tables
-from interp.tasks.options import Shared
-from interp.tasks.prompts import Positions, parse_positions
-from interp.tasks.sampler import Stage
 
 
 @analysis(
@@ -36,7 +36,7 @@ def interactions(
     *,
     heads: HeadNames | None = None,
     mode: Literal["patch", "mean", "zero"] | None = None,
-    positions: Positions = "final",
+    positions: PositionsLike = "final",
     metric: Metric = "margin",
     data: Table | None = None,
     stage: Stage | None = None,
@@ -78,13 +78,13 @@ def interactions(
     """
     measure, where = Measure.of(metric), parse_positions(positions)
 
-    def analyse(subject: Subject) -> Tables:
-        chosen = sorted(all_heads(subject.model.cfg) if heads is None else parse_heads(heads, subject.model.cfg))
+    def analyse(experiment: Experiment) -> Tables:
+        chosen = sorted(all_heads(experiment.model.cfg) if heads is None else parse_heads(heads, experiment.model.cfg))
         if len(chosen) < 2:
             raise InterpError("An interaction needs at least two heads.")
         places = [At("z", *head, where) for head in chosen]
-        choice = choose_pairs(data, stage, shots, pairs, unfiltered, subject)
-        prompts = with_other_answer(choice.prompts_for(subject, [Zero(places[0])], measure.reads, donors=True))
+        choice = choose_pairs(data, stage, shots, pairs, unfiltered, experiment)
+        prompts = with_other_answer(choice.prompts_for(experiment, [Zero(places[0])], measure.reads, donors=True))
         removal = mode or ("patch" if any(prompt.donor for prompt in prompts) else "mean")
         edits: list[Edit] = [{"patch": Patch, "mean": Mean, "zero": Zero}[removal](at) for at in places]
         first, second = np.triu_indices(len(chosen), 1)
@@ -92,11 +92,11 @@ def interactions(
             *edits,
             *([edits[one], edits[other]] for one, other in zip(first, second, strict=True)),
         ]
-        values = run_variants(subject, prompts, variants, [measure])
+        values = run_variants(experiment, prompts, variants, [measure])
 
         alone, together = np.split(effects_of(values).numpy(), [len(chosen)], axis=1)
         interaction, noise = together - alone[:, first] - alone[:, second], 3 * measure.noise(values[:, 0])
-        test, ranks = two_sided_test(interaction, subject.options.seed, noise), ranks_by_size(interaction)
+        test, ranks = two_sided_test(interaction, experiment.options.seed, noise), ranks_by_size(interaction)
 
         names, trials = np.array(list(map(str, chosen))), identify(prompts)
         units = pd.DataFrame({"first": names[first], "second": names[second]})

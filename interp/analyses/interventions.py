@@ -10,13 +10,17 @@ import pandas as pd
 from interp import stats
 from interp.analyses.routing import discover, prompt_arguments
 from interp.arguments import Controls, Count, Shots
+from interp.data.options import Shared
+from interp.data.prompts import Positions, PositionsLike, format_positions, parse_positions
+from interp.data.tables import ANSWERS, read_prompts
+from interp.data.workload import Workload
 from interp.edits import At, Edit, Mean, Patch, Scale
 from interp.engine.controls import Control, matched_controls, output_norms
+from interp.engine.experiment import Experiment
 from interp.engine.means import with_random_donors
 from interp.engine.metrics import ACCURACY, MARGIN, Measure, Metric
-from interp.engine.subject import Subject
 from interp.engine.sweep import run_variants
-from interp.engine.variants import places_in
+from interp.engine.variants import positions_in
 from interp.errors import InterpError, NotApplicableError
 from interp.io.records import Table
 from interp.models.heads import Head, HeadNames, all_heads, format_heads, parse_heads
@@ -26,10 +30,6 @@ from interp.results.result import Result
 from interp.results.session import Models, as_list, run_analysis, unless_usual
 from interp.results.summaries import by_rule, identify, per_prompt, summarise
 from interp.results.tables import Tables, labelled
-from interp.tasks.options import Shared
-from interp.tasks.prompts import Places, Positions, format_positions, parse_positions
-from interp.tasks.tables import ANSWERS, read_prompts
-from interp.tasks.workload import Workload
 
 Mode = Literal["zero", "mean", "resample", "scale"]
 SCALES = (0.0, 0.5, 1.5, 2.0, 4.0)
@@ -43,7 +43,7 @@ class Condition:
     mode: str
     scale: float | None = None  # None where z is replaced
 
-    def variant(self, heads: Iterable[Head], positions: Places) -> list[Edit]:
+    def variant(self, heads: Iterable[Head], positions: Positions) -> list[Edit]:
         places = [At("z", head.layer, head.index, positions) for head in heads]
         if self.scale is not None:
             return [Scale(at, self.scale) for at in places]
@@ -65,7 +65,7 @@ def intervene(
     stream: Literal["sensory", "relational"] | None = None,
     mode: Mode | Sequence[Mode] | None = None,
     scale: float | Sequence[float] | None = None,
-    positions: Positions = "final",
+    positions: PositionsLike = "final",
     metric: Metric = "margin",
     controls: Controls = 199,
     shots: Shots = 4,
@@ -110,25 +110,25 @@ def intervene(
     if heads is not None and stream is not None:
         raise InterpError("Give heads or a stream, but not both.")
 
-    def analyse(subject: Subject) -> Tables:
-        named = _named_heads(subject, heads, stream)
-        if not named and not subject.model.reads_text:
-            raise NotApplicableError(f"{subject.name} has no tokens to route. Name the heads, or a stream.")
+    def analyse(experiment: Experiment) -> Tables:
+        named = _named_heads(experiment, heads, stream)
+        if not named and not experiment.model.reads_text:
+            raise NotApplicableError(f"{experiment.name} has no tokens to route. Name the heads, or a stream.")
         if named and prompts_file is not None:  # nothing is chosen, so nothing need be held out
-            given = read_prompts(prompts_file, subject.model, subject.options.bos, measure.reads, ANSWERS)
+            given = read_prompts(prompts_file, experiment.model, experiment.options.bos, measure.reads, ANSWERS)
             load = Workload(given, given, given, None)
         else:
-            load = subject.workload(shots, prompts, prompts_file, positions=True)
+            load = experiment.workload(shots, prompts, prompts_file, positions=True)
         load.require_discovery()
         for prompt in load.everything:
             prompt.resolve(where)
-        target = named or discover(subject, load.discovery, top).heads
+        target = named or discover(experiment, load.discovery, top).heads
         if not target:
             raise NotApplicableError(
-                f"No head of {subject.name} routes significantly above zero. Use more prompts, or name the heads."
+                f"No head of {experiment.name} routes significantly above zero. Use more prompts, or name the heads."
             )
         selection = stream or ("named" if named else "positive_routing")
-        return intervention_tables(subject, load, target, selection, conditions, controls, where, measure)
+        return intervention_tables(experiment, load, target, selection, conditions, controls, where, measure)
 
     arguments = {"heads": heads, "stream": stream, "conditions": list(map(asdict, conditions)), "positions": positions}
     arguments |= {"controls": controls} | prompt_arguments(shots, prompts, prompts_file, top) | unless_usual(measure)
@@ -146,42 +146,44 @@ def parse_conditions(mode: str | Sequence[str] | None, scale: float | Sequence[f
     return list(dict.fromkeys(Condition(each, factor) for each in modes for factor in factors.get(each, [None])))
 
 
-def _named_heads(subject: Subject, heads: HeadNames | None, stream: str | None) -> tuple[Head, ...]:
-    cfg = subject.model.cfg
+def _named_heads(experiment: Experiment, heads: HeadNames | None, stream: str | None) -> tuple[Head, ...]:
+    cfg = experiment.model.cfg
     if stream is None:
         return () if heads is None else parse_heads(heads, cfg)
     found = tuple(head for head in all_heads(cfg) if head.stream(cfg) == stream)
     if not found:
-        raise NotApplicableError(f"{subject.name} has no {stream} heads. Choose the other stream, or name the heads.")
+        raise NotApplicableError(
+            f"{experiment.name} has no {stream} heads. Choose the other stream, or name the heads."
+        )
     return found
 
 
 def intervention_tables(
-    subject: Subject,
+    experiment: Experiment,
     load: Workload,
     target: tuple[Head, ...],
     selection: str,
     conditions: Sequence[Condition],
     n_controls: int,
-    positions: Places = ("final",),
+    positions: Positions = ("final",),
     measure: Measure = MARGIN,
 ) -> Tables:
     """Measured on the test prompts. The discovery prompts match the controls, and give means and resamples."""
-    prompts, places = load.test, places_in(subject.model, positions)
-    norms = output_norms(subject, load.discovery, places) if n_controls else {}
-    controls = matched_controls(target, norms, subject.model.cfg, n_controls)
+    prompts, places = load.test, positions_in(experiment.model, positions)
+    norms = output_norms(experiment, load.discovery, places) if n_controls else {}
+    controls = matched_controls(target, norms, experiment.model.cfg, n_controls)
     if len(controls) < n_controls:
-        subject.note(
+        experiment.note(
             f"{len(controls)} matched control sets exist, of {n_controls} asked for, "
             f"so no rank can give a p below {1 / (len(controls) + 1):.2g}."
         )
     if any(condition.mode == "resample" for condition in conditions):
-        prompts = with_random_donors(subject, prompts, load.discovery, places)
+        prompts = with_random_donors(experiment, prompts, load.discovery, places)
     head_sets = [target, *(control.heads for control in controls)]
     variants = [condition.variant(heads, places) for condition in conditions for heads in head_sets]
     usual = [each for each in (ACCURACY, MARGIN) if all(getattr(p, name) for p in prompts for name in each.reads)]
     measures = usual if measure in usual else [*usual, measure]
-    measured = run_variants(subject, prompts, variants, measures, reference=load.discovery).numpy()
+    measured = run_variants(experiment, prompts, variants, measures, reference=load.discovery).numpy()
 
     # One column for each run: the baseline once, then every set under every condition.
     found = {each.name if each in usual else "value": measured[..., index] for index, each in enumerate(measures)}

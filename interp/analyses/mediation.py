@@ -10,10 +10,13 @@ import pandas as pd
 
 from interp import stats
 from interp.arguments import Pairs, Shots
+from interp.data.options import Shared
+from interp.data.prompts import PositionsLike
+from interp.data.sampler import STAGES, Stage
+from interp.engine.experiment import Experiment
 from interp.engine.metrics import Measure, Metric, require_slope
 from interp.engine.pairs import PairChoice, Patching, prepare_patching
 from interp.engine.patching import Method, head_effects
-from interp.engine.subject import Subject
 from interp.io.records import Table
 from interp.results.declaration import Printed, analysis
 from interp.results.effects import Alternative, effect_keys, effect_tables, label_patching, shares_of_swing
@@ -21,9 +24,6 @@ from interp.results.result import Result
 from interp.results.session import Models, as_list, run_analysis, those_that_apply, unless_usual
 from interp.results.summaries import head_columns, summarise
 from interp.results.tables import Tables, join_tables
-from interp.tasks.options import Shared
-from interp.tasks.prompts import Positions
-from interp.tasks.sampler import STAGES, Stage
 
 
 @analysis(
@@ -39,7 +39,7 @@ def mediate(
     shots: Shots = 4,
     pairs: Pairs = 32,
     pairs_file: Table | None = None,
-    positions: Positions | None = None,
+    positions: PositionsLike | None = None,
     method: Method = "exact",
     metric: Metric = "margin",
     alternative: Alternative = "greater",
@@ -88,18 +88,22 @@ def mediate(
     stages = dict.fromkeys(as_list(stage or (STAGES if pairs_file is None else [None])))
     choices = [PairChoice.of(each, shots, pairs, unfiltered, pairs_file) for each in stages]
 
-    def analyse(subject: Subject) -> Tables:
+    def analyse(experiment: Experiment) -> Tables:
         chosen = choices
-        if not subject.model.reads_text:
-            chosen = [choices[0].suited_to(subject, stage is not None)]
-        elif stage is None and pairs_file is None and not subject.sampler(shots).has_rivals:
-            subject.note("only retrieval is measured: the other stages need two rules that answer the same questions.")
+        if not experiment.model.reads_text:
+            chosen = [choices[0].suited_to(experiment, stage is not None)]
+        elif stage is None and pairs_file is None and not experiment.sampler(shots).has_rivals:
+            experiment.note(
+                "only retrieval is measured: the other stages need two rules that answer the same questions."
+            )
             chosen = choices[-1:]
 
         def of_stage(choice: PairChoice) -> Tables:
-            return mediation_tables(subject, prepare_patching(subject, choice, positions, measure), method, alternative)
+            return mediation_tables(
+                experiment, prepare_patching(experiment, choice, positions, measure), method, alternative
+            )
 
-        steps = [(subject, choice.stage, partial(of_stage, choice)) for choice in chosen]
+        steps = [(experiment, choice.stage, partial(of_stage, choice)) for choice in chosen]
         return join_tables(tables for _, tables in those_that_apply(steps))
 
     arguments = asdict(choices[0]) | {"stage": [each.stage for each in choices], "positions": positions}
@@ -108,12 +112,12 @@ def mediate(
 
 
 def mediation_tables(
-    subject: Subject, patching: Patching, method: str = "exact", alternative: Alternative = "greater"
+    experiment: Experiment, patching: Patching, method: str = "exact", alternative: Alternative = "greater"
 ) -> Tables:
-    cfg = subject.model.cfg
-    effects, methods = head_effects(subject, patching.pairs, patching.positions, method, patching.measure)
+    cfg = experiment.model.cfg
+    effects, methods = head_effects(experiment, patching.pairs, patching.positions, method, patching.measure)
     heads = head_columns(cfg).assign(method=methods)
-    tables = effect_tables(subject, patching, "mediation", heads, effects.flatten(1), alternative)
+    tables = effect_tables(experiment, patching, "mediation", heads, effects.flatten(1), alternative)
     streams = _by_stream(tables, heads, effects.flatten(1).numpy(), patching.swings.numpy())
     return tables | label_patching({"mediation_streams": streams}, patching)
 

@@ -7,10 +7,13 @@ import numpy as np
 import pandas as pd
 
 from interp.arguments import Pairs, Shots
+from interp.data.options import Shared
+from interp.data.prompts import PositionsLike
+from interp.data.sampler import Stage
 from interp.edits import At, Patch
+from interp.engine.experiment import Experiment
 from interp.engine.metrics import Measure, Metric
 from interp.engine.pairs import PairChoice, Patching, prepare_patching
-from interp.engine.subject import Subject
 from interp.engine.sweep import effects_of, run_variants
 from interp.engine.variants import Target
 from interp.errors import InterpError, NotApplicableError
@@ -21,9 +24,6 @@ from interp.results.result import Result
 from interp.results.session import Models, run_analysis, unless_usual
 from interp.results.summaries import head_columns
 from interp.results.tables import Tables
-from interp.tasks.options import Shared
-from interp.tasks.prompts import Positions
-from interp.tasks.sampler import Stage
 
 # These have no heads, so they are patched one position at a time.
 _BY_POSITION = {"resid": "resid_pre", "attn": "attn_out", "mlp": "mlp_out", "symbols": "symbols"}
@@ -45,7 +45,7 @@ def patch(
     shots: Shots = 4,
     pairs: Pairs = 32,
     pairs_file: Table | None = None,
-    positions: Positions | None = None,
+    positions: PositionsLike | None = None,
     metric: Metric = "margin",
     alternative: Alternative = "greater",
     unfiltered: bool = False,
@@ -87,23 +87,25 @@ def patch(
     where = "all" if positions is None and site in (*_BY_POSITION, "k", "v") else positions
     name = _BY_POSITION.get(site, site)
 
-    def analyse(subject: Subject) -> Tables:
+    def analyse(experiment: Experiment) -> Tables:
         if not any(
-            each.endswith(f"hook_{name}") for each in subject.model.hook_dict if subject.model.hook_name(0, "") in each
+            each.endswith(f"hook_{name}")
+            for each in experiment.model.hook_dict
+            if experiment.model.hook_name(0, "") in each
         ):
-            raise NotApplicableError(f"{subject.name} has no {site} to patch. Choose another site.")
-        hook = Target.of(At(name, 0), subject.model).hook
-        patching = prepare_patching(subject, choice.suited_to(subject, stage is not None), where, measure)
-        units, places = (_by_position if site in _BY_POSITION else _by_unit)(subject, patching, name, hook)
-        values = run_variants(subject, patching.pairs, list(map(Patch, places)), [measure])
-        return effect_tables(subject, patching, "patching", units, effects_of(values), alternative, site=site)
+            raise NotApplicableError(f"{experiment.name} has no {site} to patch. Choose another site.")
+        hook = Target.of(At(name, 0), experiment.model).hook
+        patching = prepare_patching(experiment, choice.suited_to(experiment, stage is not None), where, measure)
+        units, places = (_by_position if site in _BY_POSITION else _by_unit)(experiment, patching, name, hook)
+        values = run_variants(experiment, patching.pairs, list(map(Patch, places)), [measure])
+        return effect_tables(experiment, patching, "patching", units, effects_of(values), alternative, site=site)
 
     arguments = {"site": site, "positions": where, **asdict(choice), **unless_usual(measure, alternative)}
     return run_analysis("patch", model, arguments, options, analyse, functions=callable(metric))
 
 
-def _by_unit(subject: Subject, patching: Patching, site: str, hook: str) -> tuple[pd.DataFrame, list[At]]:
-    cfg, count = subject.model.cfg, subject.model.n_units(hook)
+def _by_unit(experiment: Experiment, patching: Patching, site: str, hook: str) -> tuple[pd.DataFrame, list[At]]:
+    cfg, count = experiment.model.cfg, experiment.model.n_units(hook)
     if site == "relations":
         units = pd.DataFrame(np.ndindex(cfg.n_layers, count), columns=["layer", "relation"])
     else:  # the terms of z exist only for the relational heads, which come last
@@ -111,7 +113,7 @@ def _by_unit(subject: Subject, patching: Patching, site: str, hook: str) -> tupl
     return units, [At(site, layer, unit, patching.positions) for layer, unit in units.iloc[:, :2].to_numpy().tolist()]
 
 
-def _by_position(subject: Subject, patching: Patching, site: str, hook: str) -> tuple[pd.DataFrame, list[At]]:
+def _by_position(experiment: Experiment, patching: Patching, site: str, hook: str) -> tuple[pd.DataFrame, list[At]]:
     """Where positions differ among the pairs, a cell is one name or index, and is shown as in the first pair."""
     first, lengths = patching.pairs[0], sorted({len(pair.tokens) for pair in patching.pairs})
     resolved = {tuple(pair.resolve(patching.positions)) for pair in patching.pairs}
@@ -125,8 +127,8 @@ def _by_position(subject: Subject, patching: Patching, site: str, hook: str) -> 
             f"The pairs differ in length ({lengths[0]} to {lengths[-1]} tokens), so their positions do not correspond. "
             "Name distinct positions with columns at_NAME, or count from the end, such as --positions=-2,-1."
         )
-    labels = subject.model.position_labels(first.tokens)
-    grid = [(layer, position) for layer in range(subject.model.cfg.n_layers) for position in sorted(cells)]
+    labels = experiment.model.position_labels(first.tokens)
+    grid = [(layer, position) for layer in range(experiment.model.cfg.n_layers) for position in sorted(cells)]
     units = pd.DataFrame(
         {"layer": layer, "position": position, "token": labels[position], "at": str(cells[position])}
         for layer, position in grid

@@ -4,11 +4,14 @@ from dataclasses import asdict
 from typing import Literal, Unpack
 
 from interp.arguments import Pairs, Shots
+from interp.data.options import Shared
+from interp.data.prompts import PositionsLike
+from interp.data.sampler import Stage
+from interp.engine.experiment import Experiment
 from interp.engine.metrics import Measure, Metric
 from interp.engine.pairs import PairChoice, prepare_patching
 from interp.engine.patching import patch_of
 from interp.engine.paths import Receivers
-from interp.engine.subject import Subject
 from interp.engine.sweep import effects_of, run_variants
 from interp.errors import InterpError, NotApplicableError
 from interp.io.records import Table
@@ -19,9 +22,6 @@ from interp.results.result import Result
 from interp.results.session import Models, run_analysis, unless_usual
 from interp.results.summaries import head_columns, heads_of
 from interp.results.tables import Tables
-from interp.tasks.options import Shared
-from interp.tasks.prompts import Positions
-from interp.tasks.sampler import Stage
 
 
 @analysis(
@@ -37,7 +37,7 @@ def paths(
     shots: Shots = 4,
     pairs: Pairs = 32,
     pairs_file: Table | None = None,
-    positions: Positions | None = None,
+    positions: PositionsLike | None = None,
     metric: Metric = "margin",
     alternative: Alternative = "greater",
     unfiltered: bool = False,
@@ -80,19 +80,19 @@ def paths(
     measure, choice = Measure.of(metric), PairChoice.of(stage, shots, pairs, unfiltered, pairs_file)
     where = "all" if positions is None and site in ("k", "v") else positions
 
-    def analyse(subject: Subject) -> Tables:
-        cfg = subject.model.cfg
-        if subject.model.stack:
-            raise NotApplicableError(f"Direct paths are defined within one stack, and {subject.name} has two.")
+    def analyse(experiment: Experiment) -> Tables:
+        cfg = experiment.model.cfg
+        if experiment.model.stack:
+            raise NotApplicableError(f"Direct paths are defined within one stack, and {experiment.name} has two.")
         ends = Receivers() if receivers is None else Receivers(parse_heads(receivers, cfg), f"attn.hook_{site or 'q'}")
         senders = head_columns(cfg).query(f"layer < {max((head.layer for head in ends.heads), default=cfg.n_layers)}")
         if senders.empty:
             raise InterpError("No head comes before layer 0. Choose later receivers.")
-        patching = prepare_patching(subject, choice.suited_to(subject, stage is not None), where, measure)
+        patching = prepare_patching(experiment, choice.suited_to(experiment, stage is not None), where, measure)
         variants = [patch_of([head], patching.positions) for head in heads_of(senders)]
-        values = run_variants(subject, patching.pairs, variants, [measure], receivers=ends)
+        values = run_variants(experiment, patching.pairs, variants, [measure], receivers=ends)
         to = f"{site or 'q'} of {format_heads(ends.heads)}" if ends.heads else "logits"
-        return effect_tables(subject, patching, "paths", senders, effects_of(values), alternative, to=to)
+        return effect_tables(experiment, patching, "paths", senders, effects_of(values), alternative, to=to)
 
     arguments = {"receivers": receivers, "site": site, "positions": where, **asdict(choice)}
     arguments |= unless_usual(measure, alternative)

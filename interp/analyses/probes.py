@@ -17,10 +17,12 @@ from torch import Tensor
 
 from interp import limits, stats
 from interp.arguments import CountOrZero, Shots
+from interp.data.options import Shared
+from interp.data.prompts import Positions, PositionsLike, Prompt, parse_positions
 from interp.engine.core import Engine
+from interp.engine.experiment import Experiment
 from interp.engine.pairs import PairChoice, Patching, prepare_patching
 from interp.engine.patching import patch_of
-from interp.engine.subject import Subject
 from interp.engine.sweep import effects_of, run_variants
 from interp.engine.variants import Z
 from interp.errors import InterpError, NotApplicableError
@@ -33,8 +35,6 @@ from interp.results.result import Result
 from interp.results.session import Models, run_analysis
 from interp.results.summaries import identify, per_prompt, summarise
 from interp.results.tables import Tables, join_tables
-from interp.tasks.options import Shared
-from interp.tasks.prompts import Places, Positions, Prompt, parse_positions
 
 FOLDS = 5
 _PENALTIES = np.logspace(-1, 5, 7)
@@ -54,7 +54,7 @@ def probe(
     shots: Shots = 4,
     prompts: Annotated[int, Interval(ge=2 * FOLDS, le=limits.ROWS)] = 200,
     pairs: CountOrZero = 32,
-    positions: Positions = "final",
+    positions: PositionsLike = "final",
     **options: Unpack[Shared],
 ) -> Result:
     """Compare what a linear probe reads from each layer and stream with what the model uses.
@@ -82,28 +82,28 @@ def probe(
     if pairs == 1:
         raise InterpError("pairs must be 0, or at least 2.")
 
-    def analyse(subject: Subject) -> Tables:
+    def analyse(experiment: Experiment) -> Tables:
         # Few items, so that each recurs. From all of GPT-2's, no probe learns the answer in a few hundred prompts.
-        sampler = subject.sampler(shots, words=max(32, 4 * (shots + 2)))
+        sampler = experiment.sampler(shots, words=max(32, 4 * (shots + 2)))
         sampler.require_rivals("Probing for the rule")
         test, where = sampler.prompts(prompts), parse_positions(positions)
         if where not in (("final",), (-1,)):
             sampler.require_aligned(test)
-        parts = [_probes(subject, test, where)]
+        parts = [_probes(experiment, test, where)]
         for variable, stage in _STAGES.items() if pairs else ():
             try:
-                patching = prepare_patching(subject, PairChoice(stage, shots, pairs, False), where)
-                parts.append(_causal(subject, patching, variable))
+                patching = prepare_patching(experiment, PairChoice(stage, shots, pairs, False), where)
+                parts.append(_causal(experiment, patching, variable))
             except NotApplicableError as error:
-                subject.note(f"the causal effect of the {variable} is left out. {error}")
+                experiment.note(f"the causal effect of the {variable} is left out. {error}")
         return join_tables(parts)
 
     arguments = {"shots": shots, "prompts": prompts, "pairs": pairs, "positions": positions}
     return run_analysis("probe", model, arguments, options, analyse)
 
 
-def _groups(subject: Subject) -> dict[tuple[int, str], tuple[Head, ...]]:
-    cfg = subject.model.cfg
+def _groups(experiment: Experiment) -> dict[tuple[int, str], tuple[Head, ...]]:
+    cfg = experiment.model.cfg
     groups = {
         (layer, stream): tuple(head for head in all_heads(cfg) if (head.layer, head.stream(cfg)) == (layer, stream))
         for layer in range(cfg.n_layers)
@@ -112,11 +112,11 @@ def _groups(subject: Subject) -> dict[tuple[int, str], tuple[Head, ...]]:
     return {key: heads for key, heads in groups.items() if heads}
 
 
-def _probes(subject: Subject, prompts: list[Prompt], positions: Places) -> Tables:
-    outputs = subject.rows(partial(_mean_outputs, positions=positions), prompts, "head outputs").double().numpy()
-    lens = subject.rows(_logit_lens, prompts, "logit lens").numpy() > 0
-    trials, rng = identify(prompts), np.random.default_rng(subject.options.seed)
-    sets, unembedding = trials["set"].to_numpy(), subject.model.unembed.weight.detach()
+def _probes(experiment: Experiment, prompts: list[Prompt], positions: Positions) -> Tables:
+    outputs = experiment.rows(partial(_mean_outputs, positions=positions), prompts, "head outputs").double().numpy()
+    lens = experiment.rows(_logit_lens, prompts, "logit lens").numpy() > 0
+    trials, rng = identify(prompts), np.random.default_rng(experiment.options.seed)
+    sets, unembedding = trials["set"].to_numpy(), experiment.model.unembed.weight.detach()
 
     # Each variable is a choice between two codes. The rule's are ±1. The answer's are the two candidates' output
     # embeddings, so that the probe is one linear map for all tokens.
@@ -129,9 +129,9 @@ def _probes(subject: Subject, prompts: list[Prompt], positions: Places) -> Table
         codes[variable, "probe"] = right, other
         codes[variable, "shuffled"] = np.where(swapped, other, right), np.where(swapped, right, other)
 
-    groups = _groups(subject)
+    groups = _groups(experiment)
     hits: dict[tuple[int | str, ...], np.ndarray] = {}
-    for (layer, stream), heads in subject.progress.track(groups.items(), len(groups), f"{subject.name}: probes"):
+    for (layer, stream), heads in experiment.progress.track(groups.items(), len(groups), f"{experiment.name}: probes"):
         features = outputs[:, layer, [head.index for head in heads]].reshape(len(prompts), -1)
         hits |= {(layer, stream, *key): _cross_validate(features, *pair, sets) for key, pair in codes.items()}
     hits |= {(layer, "residual", "answer", "logit_lens"): column for layer, column in enumerate(lens.T)}
@@ -153,7 +153,7 @@ def _cross_validate(features: stats.Array, right: stats.Array, other: stats.Arra
     return (predicted.reshape(right.shape) * (right - other)).sum(1) > 0
 
 
-def _mean_outputs(engine: Engine, prompts: Sequence[Prompt], positions: Places) -> Tensor:
+def _mean_outputs(engine: Engine, prompts: Sequence[Prompt], positions: Positions) -> Tensor:
     return engine.outputs(prompts, positions, Z).mean(2)
 
 
@@ -168,8 +168,10 @@ def _logit_lens(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
     return engine.read(prompts, sites, (-1,), reader)
 
 
-def _causal(subject: Subject, patching: Patching, variable: str) -> Tables:
-    groups = _groups(subject)
-    values = run_variants(subject, patching.pairs, [patch_of(heads, patching.positions) for heads in groups.values()])
+def _causal(experiment: Experiment, patching: Patching, variable: str) -> Tables:
+    groups = _groups(experiment)
+    values = run_variants(
+        experiment, patching.pairs, [patch_of(heads, patching.positions) for heads in groups.values()]
+    )
     streams = pd.DataFrame(list(groups), columns=["layer", "stream"])
-    return effect_tables(subject, patching, "probes_causal", streams, effects_of(values), variable=variable)
+    return effect_tables(experiment, patching, "probes_causal", streams, effects_of(values), variable=variable)

@@ -7,7 +7,10 @@ from typing import Unpack
 from torch import Tensor
 
 from interp.arguments import Count, Pairs, Shots
-from interp.edits import At, Patch, Place, Zero
+from interp.data.options import Options, Unsaved
+from interp.data.prompts import Prompt
+from interp.data.sampler import Stage
+from interp.edits import At, AtLike, Patch, Zero
 from interp.engine.changes import likeness
 from interp.engine.core import Engine
 from interp.engine.data import DataChoice
@@ -18,15 +21,12 @@ from interp.io.records import Table
 from interp.models.loading.load import ModelSource
 from interp.results.declaration import analysis
 from interp.results.session import Session
-from interp.tasks.options import Options, Unsaved
-from interp.tasks.prompts import Prompt
-from interp.tasks.sampler import Stage
 
 
 @analysis()
 def activations(
     model: ModelSource,
-    at: Place,
+    at: AtLike,
     *,
     data: Table | Iterable[str] | None = None,
     stage: Stage | None = None,
@@ -66,17 +66,17 @@ def activations(
     choice, place = DataChoice.of(data, stage, shots, prompts, pairs, unfiltered), At.of(at)
     session = Session("activations", {}, Options.parse(options, "activations"))
     session.add(model)
-    with session.subjects() as (subject,):
+    with session.experiments() as (experiment,):
         probe = (Patch if donors else Zero)(place)  # a sweep's checks serve here too
-        rows = numbered(choice.prompts_for(subject, [probe], (), donors))
-        ((step,),) = bind(subject.model, [probe], rows)
+        rows = numbered(choice.prompts_for(experiment, [probe], (), donors))
+        ((step,),) = bind(experiment.model, [probe], rows)
         rows = [row.donor for row in rows if row.donor] if donors else rows
-        if len({likeness(subject.model, step.target, row) for row in rows}) > 1:
+        if len({likeness(experiment.model, step.target, row) for row in rows}) > 1:
             raise InterpError(
                 f"The prompts differ in length, so their activations at {place} do not fit in one tensor. "
                 "Choose positions such as 'final', or read each length on its own."
             )
-        return subject.rows(partial(_read, target=step.target), rows, "activations")
+        return experiment.rows(partial(_read, target=step.target), rows, "activations")
 
 
 def _read(engine: Engine, prompts: Sequence[Prompt], target: Target) -> Tensor:

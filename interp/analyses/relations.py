@@ -13,8 +13,11 @@ from torch import Tensor
 from interp import stats
 from interp.analyses.symbols import symbol_tables
 from interp.arguments import Count, Shots
+from interp.data.options import Shared
+from interp.data.prompts import Prompt
+from interp.data.workload import Workload
 from interp.engine.core import Engine
-from interp.engine.subject import Subject
+from interp.engine.experiment import Experiment
 from interp.errors import NotApplicableError
 from interp.io.records import Table
 from interp.models.nn.sites import Site
@@ -24,9 +27,6 @@ from interp.results.result import Result
 from interp.results.session import Models, run_analysis
 from interp.results.summaries import identify
 from interp.results.tables import Tables
-from interp.tasks.options import Shared
-from interp.tasks.prompts import Prompt
-from interp.tasks.workload import Workload
 
 _UNDEFINED = 2.0  # outside every measure's range; the engine refuses NaN
 
@@ -73,29 +73,29 @@ def relations(
         ['relations', 'relations_attention', 'relations_prompts', 'symbols']
     """
 
-    def analyse(subject: Subject) -> Tables:
-        subject.model.require_text("Scoring relations on tokens")
-        if not subject.model.cfg.relational.n_heads:
-            raise NotApplicableError(f"{subject.name} has no relational heads. Give a DAT.")
-        given = subject.unanswered(text, shots, prompts, prompts_file)
-        tables = _relation_tables(subject, given) if subject.model.cfg.n_relations else {}
-        tables |= symbol_tables(subject, given)
+    def analyse(experiment: Experiment) -> Tables:
+        experiment.model.require_text("Scoring relations on tokens")
+        if not experiment.model.cfg.relational.n_heads:
+            raise NotApplicableError(f"{experiment.name} has no relational heads. Give a DAT.")
+        given = experiment.unanswered(text, shots, prompts, prompts_file)
+        tables = _relation_tables(experiment, given) if experiment.model.cfg.n_relations else {}
+        tables |= symbol_tables(experiment, given)
         if not tables:
-            raise NotApplicableError(f"{subject.name} has no relations, and its symbols depend on position alone.")
+            raise NotApplicableError(f"{experiment.name} has no relations, and its symbols depend on position alone.")
         return tables
 
     arguments = {"text": text, "shots": shots, "prompts": prompts, "prompts_file": prompts_file}
     return run_analysis("relations", model, arguments, options, analyse)
 
 
-def _relation_tables(subject: Subject, prompts: list[Prompt]) -> Tables:
-    model, cfg, sets = subject.model, subject.model.cfg, identify(prompts)["set"].to_numpy()
+def _relation_tables(experiment: Experiment, prompts: list[Prompt]) -> Tables:
+    model, cfg, sets = experiment.model, experiment.model.cfg, identify(prompts)["set"].to_numpy()
     words = frozenset(token for token in {t for each in prompts for t in each.ids} if is_word(model.tokenizer, token))
-    measured = subject.rows(partial(_measure, words=words), prompts, "relations").double().numpy()
+    measured = experiment.rows(partial(_measure, words=words), prompts, "relations").double().numpy()
     measured[measured == _UNDEFINED] = np.nan
 
     # The largest of several correlations is overstated, so half of the sets choose a head and the rest measure it.
-    chooses = np.isin(sets, [each.token_set for each in Workload.of_table(prompts, subject.options.seed).discovery])
+    chooses = np.isin(sets, [each.cluster for each in Workload.of_table(prompts, experiment.options.seed).discovery])
 
     def estimate(values: stats.Array, name: str, among: np.ndarray | bool = True) -> dict[str, float]:
         defined = ~np.isnan(values) & among

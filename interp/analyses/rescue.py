@@ -12,12 +12,15 @@ from interp import stats
 from interp.analyses.behaviour import describe_trials
 from interp.analyses.routing import discover, measure_routing, prompt_arguments
 from interp.arguments import Controls, Count, Shots
+from interp.data.options import Shared
+from interp.data.prompts import Prompt
+from interp.data.workload import Workload
 from interp.edits import Add, At, Set
 from interp.engine import metrics
 from interp.engine.controls import matched_controls, output_norms
 from interp.engine.core import Engine
+from interp.engine.experiment import Experiment
 from interp.engine.metrics import ACCURACY
-from interp.engine.subject import Subject
 from interp.engine.sweep import run_variants
 from interp.engine.variants import Variant
 from interp.errors import NotApplicableError
@@ -29,9 +32,6 @@ from interp.results.result import Result
 from interp.results.session import Models, run_analysis
 from interp.results.summaries import by_rule, per_prompt, summarise
 from interp.results.tables import Tables
-from interp.tasks.options import Shared
-from interp.tasks.prompts import Prompt
-from interp.tasks.workload import Workload
 
 Attempt = tuple[dict[str, Any], np.ndarray]  # what was done, and which errors it repaired
 
@@ -84,28 +84,30 @@ def rescue(
         ['attention', 'steering']
     """
 
-    def analyse(subject: Subject) -> Tables:
-        subject.model.require_text("Rescue")
-        named = None if heads is None else parse_heads(heads, subject.model.cfg)
-        load = subject.workload(shots, prompts, prompts_file)
+    def analyse(experiment: Experiment) -> Tables:
+        experiment.model.require_text("Rescue")
+        named = None if heads is None else parse_heads(heads, experiment.model.cfg)
+        load = experiment.workload(shots, prompts, prompts_file)
         load.require_discovery()
         tested = load.everything if named else load.test  # with no heads to choose, no row of a file is held out
-        predicted = subject.rows(metrics.predictions, tested, "predictions")
-        rows = describe_trials(subject, tested, predicted).query("outcome != 'correct'")
+        predicted = experiment.rows(metrics.predictions, tested, "predictions")
+        rows = describe_trials(experiment, tested, predicted).query("outcome != 'correct'")
         errors = [tested[trial] for trial in rows.trial]
         if not errors:
-            raise NotApplicableError(f"{subject.name} makes no errors to repair. Use more prompts, or fewer shots.")
-        target = named or discover(subject, load.discovery, top).heads
+            raise NotApplicableError(f"{experiment.name} makes no errors to repair. Use more prompts, or fewer shots.")
+        target = named or discover(experiment, load.discovery, top).heads
         attempts: list[Attempt] = []
         if target and all(error.correct_id in error.ids and error.wrong_id in error.ids for error in errors):
-            attempts += _forced(subject, errors, load.discovery, target, controls)
-            rows = _diagnose(subject, rows, errors, target, repaired=attempts[0][1])
+            attempts += _forced(experiment, errors, load.discovery, target, controls)
+            rows = _diagnose(experiment, rows, errors, target, repaired=attempts[0][1])
         else:
-            subject.note("attention is not forced: that needs routing heads, and both answers to stand in each prompt.")
-        attempts += _steered(subject, errors, load, controls)
+            experiment.note(
+                "attention is not forced: that needs routing heads, and both answers to stand in each prompt."
+            )
+        attempts += _steered(experiment, errors, load, controls)
         if not attempts:
             raise NotApplicableError(
-                f"Nothing can be tried on {subject.name}. Name heads, or give prompts of two rules."
+                f"Nothing can be tried on {experiment.name}. Name heads, or give prompts of two rules."
             )
         return _tables(rows, attempts)
 
@@ -113,15 +115,15 @@ def rescue(
     return run_analysis("rescue", model, arguments, options, analyse)
 
 
-def _repairs(subject: Subject, errors: Sequence[Prompt], variants: Sequence[Variant]) -> np.ndarray:
+def _repairs(experiment: Experiment, errors: Sequence[Prompt], variants: Sequence[Variant]) -> np.ndarray:
     """Whether each variant makes the correct token the top one, [error, variant]."""
-    return run_variants(subject, errors, variants, [ACCURACY])[:, 1:, 0].numpy() > 0
+    return run_variants(experiment, errors, variants, [ACCURACY])[:, 1:, 0].numpy() > 0
 
 
 def _forced(
-    subject: Subject, errors: list[Prompt], discovery: list[Prompt], target: tuple[Head, ...], controls: int
+    experiment: Experiment, errors: list[Prompt], discovery: list[Prompt], target: tuple[Head, ...], controls: int
 ) -> list[Attempt]:
-    matched = matched_controls(target, output_norms(subject, discovery, (-1,)), subject.model.cfg, controls)
+    matched = matched_controls(target, output_norms(experiment, discovery, (-1,)), experiment.model.cfg, controls)
     sets = [("target", target), *(("single", (head,)) for head in target if len(target) > 1)]
     sets += [*(("control", control.heads) for control in matched), ("wrong_source", target)]
     repaired = np.empty((len(errors), len(sets)), dtype=bool)
@@ -131,12 +133,12 @@ def _forced(
         wrong = _evenly_on([(errors[row].ids, errors[row].wrong_id) for row in rows])
         variants = [
             [
-                Set(At(subject.model.mixing, *head, "final"), wrong if name == "wrong_source" else right)
+                Set(At(experiment.model.mixing, *head, "final"), wrong if name == "wrong_source" else right)
                 for head in heads
             ]
             for name, heads in sets
         ]
-        repaired[rows] = _repairs(subject, [errors[row] for row in rows], variants)
+        repaired[rows] = _repairs(experiment, [errors[row] for row in rows], variants)
     return [
         ({"method": "attention", "condition": condition, "heads": format_heads(heads)}, column)
         for (condition, heads), column in zip(sets, repaired.T, strict=True)
@@ -150,44 +152,44 @@ def _evenly_on(cases: Sequence[tuple[Ids, int]]) -> np.ndarray:
 
 
 def _diagnose(
-    subject: Subject, rows: pd.DataFrame, errors: list[Prompt], target: tuple[Head, ...], repaired: np.ndarray
+    experiment: Experiment, rows: pd.DataFrame, errors: list[Prompt], target: tuple[Head, ...], repaired: np.ndarray
 ) -> pd.DataFrame:
-    by_head = measure_routing(subject, errors)[0]["routing"]
-    routing = by_head[:, [head in target for head in all_heads(subject.model.cfg)]].sum(1)
+    by_head = measure_routing(experiment, errors)[0]["routing"]
+    routing = by_head[:, [head in target for head in all_heads(experiment.model.cfg)]].sum(1)
     looked = np.where(routing > 0, "looked too weakly", "looked in the wrong place")
     return rows.assign(summed_routing=routing, diagnosis=np.where(repaired, looked, "sent nothing usable"))
 
 
-def _steered(subject: Subject, errors: list[Prompt], load: Workload, controls: int) -> list[Attempt]:
+def _steered(experiment: Experiment, errors: list[Prompt], load: Workload, controls: int) -> list[Attempt]:
     """Each error is steered by a direction from the part of the prompts that it is not in. That needs two rules."""
     parts, in_test = {True: load.discovery, False: load.test}, set(load.test)
     rules, sides = sorted({prompt.rule for prompt in load.everything}), [error in in_test for error in errors]
     if len(rules) != 2 or any(len({prompt.rule for prompt in parts[side]}) != 2 for side in set(sides)):
         return []
     first = load.discovery[0].rule
-    grid = list(np.ndindex(1 + controls, subject.model.cfg.n_layers))
+    grid = list(np.ndindex(1 + controls, experiment.model.cfg.n_layers))
     repaired = np.empty((len(errors), len(grid)), dtype=bool)
     for side in sorted(set(sides)):
-        directions = _directions(subject, parts[side], first, controls)
+        directions = _directions(experiment, parts[side], first, controls)
         for rule in rules:
             # The directions point toward the first rule, so errors under the other get their opposites.
             sign = 1 if rule == first else -1
             variants = [Add(At("resid_post", at, positions="final"), sign * directions[each, at]) for each, at in grid]
             if rows := [row for row, error in enumerate(errors) if (error.rule, sides[row]) == (rule, side)]:
-                repaired[rows] = _repairs(subject, [errors[row] for row in rows], variants)
+                repaired[rows] = _repairs(experiment, [errors[row] for row in rows], variants)
     return [
         ({"method": "steering", "condition": "control" if number else "target", "layer": layer}, column)
         for (number, layer), column in zip(grid, repaired.T, strict=True)
     ]
 
 
-def _directions(subject: Subject, prompts: list[Prompt], rule: str, controls: int) -> torch.Tensor:
+def _directions(experiment: Experiment, prompts: list[Prompt], rule: str, controls: int) -> torch.Tensor:
     """The mean residual under `rule` less that under the other, then random ones as long. [direction, layer, width]."""
     read = partial(Engine.outputs, places=(-1,), hook="hook_resid_post")
-    residuals = subject.rows(read, prompts, "residuals")[:, :, 0, 0]
+    residuals = experiment.rows(read, prompts, "residuals")[:, :, 0, 0]
     follows = torch.tensor([prompt.rule == rule for prompt in prompts])
     direction = residuals[follows].mean(0) - residuals[~follows].mean(0)
-    noise = torch.randn(controls, *direction.shape, generator=torch.Generator().manual_seed(subject.options.seed))
+    noise = torch.randn(controls, *direction.shape, generator=torch.Generator().manual_seed(experiment.options.seed))
     return torch.cat([direction[None], noise * direction.norm(dim=-1, keepdim=True) / noise.norm(dim=-1, keepdim=True)])
 
 

@@ -12,9 +12,12 @@ from torch import Tensor
 from interp import stats
 from interp.analyses.behaviour import describe_trials
 from interp.arguments import Count, Shots
+from interp.data.options import Shared
+from interp.data.prompts import Prompt
+from interp.data.workload import Workload
 from interp.engine import metrics
 from interp.engine.core import Engine
-from interp.engine.subject import Subject
+from interp.engine.experiment import Experiment
 from interp.io.records import Table
 from interp.models import readout
 from interp.models.config import ModelConfig
@@ -25,9 +28,6 @@ from interp.results.result import Result
 from interp.results.session import Models, run_analysis
 from interp.results.summaries import by_rule, head_columns, identify, per_prompt, summarise
 from interp.results.tables import Tables, labelled
-from interp.tasks.options import Shared
-from interp.tasks.prompts import Prompt
-from interp.tasks.workload import Workload
 
 _PER_HEAD = ("attention_correct", "attention_wrong", "contribution", "contribution_relation", "contribution_symbol")
 _REST = ("embedding", "mlps", "biases")
@@ -87,9 +87,9 @@ def route(
         3
     """
 
-    def analyse(subject: Subject) -> Tables:
-        subject.model.require_text("Routing")
-        return routing_tables(subject, subject.workload(shots, prompts, prompts_file), top)[0]
+    def analyse(experiment: Experiment) -> Tables:
+        experiment.model.require_text("Routing")
+        return routing_tables(experiment, experiment.workload(shots, prompts, prompts_file), top)[0]
 
     return run_analysis("route", model, prompt_arguments(shots, prompts, prompts_file, top), options, analyse)
 
@@ -112,15 +112,15 @@ class Discovery:
     table: pd.DataFrame  # a row for every head
 
 
-def discover(subject: Subject, prompts: Sequence[Prompt], top: int | None) -> Discovery:
+def discover(experiment: Experiment, prompts: Sequence[Prompt], top: int | None) -> Discovery:
     """The top heads by routing, among those whose routing is significantly above zero and that copy what they see."""
-    cfg = subject.model.cfg
-    per_head, _, predicted = measure_routing(subject, prompts)
+    cfg = experiment.model.cfg
+    per_head, _, predicted = measure_routing(experiment, prompts)
     routing, copying = per_head["routing"], copying_strength(per_head["routing"], per_head["contribution"])
     # Numbered as they come, so that the random flips do not depend on the order of a file's rows.
-    sets = pd.factorize(np.array([prompt.token_set for prompt in prompts]))[0]
+    sets = pd.factorize(np.array([prompt.cluster for prompt in prompts]))[0]
     p = stats.familywise_p(
-        routing, sets, subject.options.seed, studentised=True, noise=metrics.MARGIN.noise(predicted[:, 0])
+        routing, sets, experiment.options.seed, studentised=True, noise=metrics.MARGIN.noise(predicted[:, 0])
     )
     strength = routing.mean(0)
     ranked = [index for index in np.argsort(-strength, kind="stable") if p[index] <= stats.ALPHA and copying[index] > 0]
@@ -140,22 +140,22 @@ def copying_strength(routing: stats.Array, contribution: stats.Array) -> stats.A
     return np.divide((routing * contribution).sum(0), squares, out=np.zeros_like(squares), where=squares > 1e-12)
 
 
-def routing_tables(subject: Subject, load: Workload, top: int | None) -> tuple[Tables, tuple[Head, ...]]:
+def routing_tables(experiment: Experiment, load: Workload, top: int | None) -> tuple[Tables, tuple[Head, ...]]:
     """The tables, and the positive-routing heads."""
-    prompts, heads = load.everything, head_columns(subject.model.cfg)
+    prompts, heads = load.everything, head_columns(experiment.model.cfg)
     load.require_discovery()
     absent = sum(prompt.correct_id not in prompt.ids or prompt.wrong_id not in prompt.ids for prompt in prompts)
     if absent:
-        subject.note(
+        experiment.note(
             f"in {absent} of {len(prompts)} prompts an answer's token does not occur, so attention to it is zero."
         )
-    if subject.model.cfg.logit_cap:
-        subject.note("this model caps its logits, and contributions sum to the margin before that cap.")
-    per_head, rest, predicted = measure_routing(subject, prompts)
-    found = discover(subject, load.discovery, top)
+    if experiment.model.cfg.logit_cap:
+        experiment.note("this model caps its logits, and contributions sum to the margin before that cap.")
+    per_head, rest, predicted = measure_routing(experiment, prompts)
+    found = discover(experiment, load.discovery, top)
 
     mlps = rest.pop("mlp_layers")
-    rows = describe_trials(subject, prompts, predicted)
+    rows = describe_trials(experiment, prompts, predicted)
     tested = set(load.test)
     rows["split"] = ["test" if prompt in tested else "discovery" for prompt in prompts]
     rows["summed_routing"] = per_head["routing"][:, found.table.positive_routing].sum(1) if found.heads else np.nan
@@ -182,11 +182,11 @@ def routing_tables(subject: Subject, load: Workload, top: int | None) -> tuple[T
 
 
 def measure_routing(
-    subject: Subject, prompts: Sequence[Prompt]
+    experiment: Experiment, prompts: Sequence[Prompt]
 ) -> tuple[dict[str, stats.Array], dict[str, stats.Array], Tensor]:
     """By name, the measures of heads [prompt, head] and of the rest of the model; and the predictions."""
-    cfg = subject.model.cfg
-    measured = subject.rows(_read_heads, prompts, "routing")
+    cfg = experiment.model.cfg
+    measured = experiment.rows(_read_heads, prompts, "routing")
     sizes = [len(_PER_HEAD) * cfg.n_layers * cfg.n_heads, len(_REST), cfg.n_layers, 2]
     of_heads, rest, mlps, predicted = measured.double().split(sizes, dim=1)
     per_head = dict(zip(_PER_HEAD, of_heads.unflatten(1, (len(_PER_HEAD), -1)).transpose(0, 1).numpy(), strict=True))

@@ -14,12 +14,16 @@ from interp.analyses.cumulative import RANDOM_DRAWS, cumulative_ablation
 from interp.analyses.mediation import mediation_tables
 from interp.analyses.similarity import TOKEN_SETS, similarity_table
 from interp.arguments import CountOrZero, Shots
+from interp.data.options import Shared
+from interp.data.prompts import Prompt
+from interp.data.sampler import STAGES, Sampler
+from interp.data.vocabulary import letter_tokens
 from interp.edits import At, Mean
 from interp.engine.core import Engine
+from interp.engine.experiment import Experiment
 from interp.engine.metrics import LOGPROB
 from interp.engine.pairs import PairChoice, prepare_patching
 from interp.engine.patching import Method
-from interp.engine.subject import Subject
 from interp.engine.sweep import effects_of, run_variants
 from interp.errors import InterpError, NotApplicableError
 from interp.models.heads import all_heads
@@ -30,10 +34,6 @@ from interp.results.result import Result
 from interp.results.session import Models, run_analysis
 from interp.results.summaries import head_columns, identify, per_prompt
 from interp.results.tables import Tables, join_tables
-from interp.tasks.options import Shared
-from interp.tasks.prompts import Prompt
-from interp.tasks.sampler import STAGES, Sampler
-from interp.tasks.vocabulary import letter_tokens
 
 _ATTENTION = tuple(f"attention_{stage}" for stage in STAGES)
 _RIVALS = ("attention_induction", "rsa_variable", "prefix_matching", "function_vector")
@@ -91,13 +91,13 @@ def signatures(
     if pairs == 1:
         raise InterpError("pairs must be 0, or at least 2.")
 
-    def analyse(subject: Subject) -> Tables:
-        sampler = subject.sampler(shots)
+    def analyse(experiment: Experiment) -> Tables:
+        sampler = experiment.sampler(shots)
         sampler.require_rivals("Measuring signatures")
-        parts = [_scores(subject, sampler, prompts, at)]
+        parts = [_scores(experiment, sampler, prompts, at)]
         for stage in STAGES if pairs else ():
             choice = PairChoice(stage, shots, pairs, False)
-            parts += _causal(subject, sampler, prompts, choice, method, draws, parts[0]["signatures"])
+            parts += _causal(experiment, sampler, prompts, choice, method, draws, parts[0]["signatures"])
         tables = join_tables(parts)
         if "signatures_rivals" in tables:
             induction = tables["mediation"][tables["mediation"].stage == "induction"]
@@ -110,15 +110,15 @@ def signatures(
     return run_analysis("signatures", model, arguments, options, analyse)
 
 
-def _scores(subject: Subject, sampler: Sampler, prompts: int, at: str) -> Tables:
-    test, heads = sampler.prompts(prompts), head_columns(subject.model.cfg)
+def _scores(experiment: Experiment, sampler: Sampler, prompts: int, at: str) -> Tables:
+    test, heads = sampler.prompts(prompts), head_columns(experiment.model.cfg)
     sampler.require_aligned(test)
-    attention = subject.rows(_attention_signatures, test, "attention").double().numpy()
+    attention = experiment.rows(_attention_signatures, test, "attention").double().numpy()
     scores = dict(zip(_ATTENTION, attention.transpose(1, 0, 2), strict=True))
-    repeated = _repeated_sequences(subject, len(test))
-    scores["prefix_matching"] = subject.rows(_prefix_matching, repeated, "prefix matching").double().numpy()
-    scores["function_vector"] = _function_vectors(subject, sampler, test, sampler.prompts(prompts, "discovery"))
-    similarity = similarity_table(subject, sampler, min(prompts, TOKEN_SETS), at)
+    repeated = _repeated_sequences(experiment, len(test))
+    scores["prefix_matching"] = experiment.rows(_prefix_matching, repeated, "prefix matching").double().numpy()
+    scores["function_vector"] = _function_vectors(experiment, sampler, test, sampler.prompts(prompts, "discovery"))
+    similarity = similarity_table(experiment, sampler, min(prompts, TOKEN_SETS), at)
 
     trials, estimates = identify(test), dict[str, stats.Array]()
     for name, values in scores.items():  # each repeated sequence is drawn on its own
@@ -132,15 +132,21 @@ def _scores(subject: Subject, sampler: Sampler, prompts: int, at: str) -> Tables
 
 
 def _causal(
-    subject: Subject, sampler: Sampler, prompts: int, choice: PairChoice, method: str, draws: int, scores: pd.DataFrame
+    experiment: Experiment,
+    sampler: Sampler,
+    prompts: int,
+    choice: PairChoice,
+    method: str,
+    draws: int,
+    scores: pd.DataFrame,
 ) -> list[Tables]:
     try:
-        mediation = mediation_tables(subject, prepare_patching(subject, choice), method)
+        mediation = mediation_tables(experiment, prepare_patching(experiment, choice), method)
     except NotApplicableError as error:
-        subject.note(f"{choice.stage} is left out. {error}")
+        experiment.note(f"{choice.stage} is left out. {error}")
         return []
     effects = mediation["mediation"]
-    tables = [mediation, cumulative_ablation(subject, sampler, prompts, choice.stage, effects, draws)]
+    tables = [mediation, cumulative_ablation(experiment, sampler, prompts, choice.stage, effects, draws)]
     if choice.stage == "induction":
         rows = [{"score": name} | stats.correlation(scores[name], effects.effect) for name in _RIVALS]
         tables.append({"signatures_rivals": pd.DataFrame(rows)})
@@ -167,11 +173,11 @@ def _attention_signatures(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
     return engine.read(prompts, patterns, (*answers, -1), reader)
 
 
-def _repeated_sequences(subject: Subject, count: int) -> list[Prompt]:
-    tokenizer, rng = subject.model.tokenizer, np.random.default_rng(subject.options.seed)
+def _repeated_sequences(experiment: Experiment, count: int) -> list[Prompt]:
+    tokenizer, rng = experiment.model.tokenizer, np.random.default_rng(experiment.options.seed)
     ids = tokenizer.convert_tokens_to_ids(letter_tokens(tokenizer))
-    start = [bos_id(tokenizer)] if subject.options.bos else []
-    half = min(_REPEATED, len(ids), (subject.model.cfg.max_length - len(start)) // 2)
+    start = [bos_id(tokenizer)] if experiment.options.bos else []
+    half = min(_REPEATED, len(ids), (experiment.model.cfg.max_length - len(start)) // 2)
     return [Prompt((*start, *rng.choice(ids, half, replace=False).tolist() * 2)) for _ in range(count)]
 
 
@@ -186,12 +192,16 @@ def _prefix_matching(engine: Engine, sequences: Sequence[Prompt]) -> Tensor:
     return engine.read(sequences, patterns, tuple(range(length - half, length)), reader)
 
 
-def _function_vectors(subject: Subject, sampler: Sampler, test: list[Prompt], discovery: list[Prompt]) -> stats.Array:
+def _function_vectors(
+    experiment: Experiment, sampler: Sampler, test: list[Prompt], discovery: list[Prompt]
+) -> stats.Array:
     """The gain in the answer's probability when a head's mean output under the rule enters a prompt with no rule."""
-    variants = [Mean(At("z", *head, "final")) for head in all_heads(subject.model.cfg)]
+    variants = [Mean(At("z", *head, "final")) for head in all_heads(experiment.model.cfg)]
     gains = np.empty((len(test), len(variants)))
     for rule in sampler.rules:
         rows = [row for row, prompt in enumerate(test) if prompt.rule == rule]
         ruleless, of_rule = [sampler.without_rule(test[row]) for row in rows], [p for p in discovery if p.rule == rule]
-        gains[rows] = effects_of(run_variants(subject, ruleless, variants, [LOGPROB], reference=of_rule).exp()).numpy()
+        gains[rows] = effects_of(
+            run_variants(experiment, ruleless, variants, [LOGPROB], reference=of_rule).exp()
+        ).numpy()
     return gains

@@ -10,17 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from interp import stats
+from interp.data.prompts import Prompt
+from interp.data.sampler import Sampler
 from interp.engine.core import Engine
+from interp.engine.experiment import Experiment
 from interp.engine.shards import split
-from interp.engine.subject import Subject
 from interp.results.summaries import head_columns
-from interp.tasks.prompts import Prompt
-from interp.tasks.sampler import Sampler
 
 TOKEN_SETS = 40
 
 
-def similarity_table(subject: Subject, sampler: Sampler, n_sets: int, at: str) -> pd.DataFrame:
+def similarity_table(experiment: Experiment, sampler: Sampler, n_sets: int, at: str) -> pd.DataFrame:
     """For each head's q, k, v and z, and each relation: how its cosines go with "same variable" and "same token".
 
     Each token set stands in four contexts: both rules, with the query and with its mirror. A relation's vector is its
@@ -31,9 +31,9 @@ def similarity_table(subject: Subject, sampler: Sampler, n_sets: int, at: str) -
     sampler.require_aligned(prompts)
     tokens = [prompt.correct_id if at == "final" else prompt.ids[position] for prompt in prompts]
     hypotheses = {"rsa_variable": _same([prompt.rule for prompt in prompts]), "rsa_token": _same(tokens)}
-    cfg, tables = subject.model.cfg, []
+    cfg, tables = experiment.model.cfg, []
     sites = ["z", "q", "k", "v", *(["relations"] if cfg.n_relations else [])]
-    shards = subject.map(partial(_vectors, position=position, sites=sites), split(prompts), "similarity")
+    shards = experiment.map(partial(_vectors, position=position, sites=sites), split(prompts), "similarity")
     for site, vectors in zip(sites, map(torch.cat, zip(*shards, strict=True)), strict=True):
         if site == "relations":
             units = pd.DataFrame(np.ndindex(cfg.n_layers, cfg.n_relations), columns=["layer", "relation"])
@@ -57,7 +57,7 @@ def _same(labels: Sequence[object]) -> stats.Array:
 
 def _correlations(vectors: Tensor, hypotheses: dict[str, stats.Array], prompts: Sequence[Prompt]) -> dict[str, float]:
     unit = F.normalize(vectors.double(), dim=-1)
-    cosines, sets = (unit @ unit.T).numpy(), np.array([prompt.token_set for prompt in prompts])
+    cosines, sets = (unit @ unit.T).numpy(), np.array([prompt.cluster for prompt in prompts])
     columns: dict[str, float] = {}
     for name, hypothesis in hypotheses.items():
         columns |= stats.matrix_correlation(cosines, hypothesis, sets).columns(name)

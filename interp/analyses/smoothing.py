@@ -12,8 +12,10 @@ from torch import Tensor
 
 from interp import stats
 from interp.arguments import Count, Shots
+from interp.data.options import Shared
+from interp.data.prompts import Prompt
 from interp.engine.core import Engine
-from interp.engine.subject import Subject
+from interp.engine.experiment import Experiment
 from interp.errors import NotApplicableError
 from interp.io.records import Table
 from interp.models.nn.sites import Site
@@ -22,8 +24,6 @@ from interp.results.result import Result
 from interp.results.session import Models, run_analysis
 from interp.results.summaries import identify
 from interp.results.tables import Tables
-from interp.tasks.options import Shared
-from interp.tasks.prompts import Prompt
 
 _FREQUENCIES = np.arange(9) / 16  # cycles a token
 _MOST_RANKS = 32
@@ -63,13 +63,13 @@ def smoothing(
         [0, 1, 2]
     """
 
-    def analyse(subject: Subject) -> Tables:
-        given = subject.unanswered(text, shots, prompts, prompts_file)
+    def analyse(experiment: Experiment) -> Tables:
+        given = experiment.unanswered(text, shots, prompts, prompts_file)
         sets = identify(given)["set"]
-        ranks = min(_MOST_RANKS, subject.model.cfg.d_model, *(len(prompt.tokens) for prompt in given))
-        if ranks < 2 or subject.model.stack == "cross":
+        ranks = min(_MOST_RANKS, experiment.model.cfg.d_model, *(len(prompt.tokens) for prompt in given))
+        if ranks < 2 or experiment.model.stack == "cross":
             raise NotApplicableError("Smoothing needs prompts of two positions or more, and attention among them.")
-        measured = subject.rows(partial(_measure, ranks=ranks), given, "smoothing").double().numpy()
+        measured = experiment.rows(partial(_measure, ranks=ranks), given, "smoothing").double().numpy()
         gains, similarity, values = np.split(measured, [len(_FREQUENCIES), -ranks], axis=2)
 
         def table(name: str, numbers: stats.Array, **axis: Sequence[float]) -> pd.DataFrame:

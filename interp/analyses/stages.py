@@ -9,9 +9,12 @@ import pandas as pd
 from torch import Tensor
 
 from interp.arguments import Pairs, Shots
+from interp.data.options import Shared
+from interp.data.prompts import Prompt
+from interp.data.sampler import TWINNED, roles_of
+from interp.engine.experiment import Experiment
 from interp.engine.pairs import PairChoice, Patching, find_pairs, patching_of
 from interp.engine.patching import Method, head_effects, patch_of, screened
-from interp.engine.subject import Subject
 from interp.engine.sweep import effects_of, run_variants
 from interp.engine.variants import Variant
 from interp.models.heads import all_heads
@@ -21,9 +24,6 @@ from interp.results.result import Result
 from interp.results.session import Models, run_analysis, those_that_apply
 from interp.results.summaries import head_columns, heads_of, summarise
 from interp.results.tables import Tables, join_tables
-from interp.tasks.options import Shared
-from interp.tasks.prompts import Prompt
-from interp.tasks.sampler import TWINNED, roles_of
 
 PLACES = {"abstraction": "examples", "induction": "query", "retrieval": "final"}
 PAIR_KINDS = {"abstraction": TWINNED, "induction": TWINNED, "retrieval": "retrieval"}  # as `find_pairs` names them
@@ -85,7 +85,7 @@ def locate(
         model,
         arguments,
         options,
-        lambda subject: stage_tables(subject, shots, pairs, unfiltered, method, roles),
+        lambda experiment: stage_tables(experiment, shots, pairs, unfiltered, method, roles),
     )
 
 
@@ -93,35 +93,40 @@ def locate(
 class StagePatching:
     """One stage's prompts, ready to be patched."""
 
-    subject: Subject
+    experiment: Experiment
     patching: Patching
     same_rule: list[Prompt]  # the same prompts with the donors whose effect is subtracted; none for retrieval
 
     @classmethod
     def of(
-        cls, subject: Subject, choice: PairChoice, pairs: list[Prompt], split: str, search: pd.DataFrame | None = None
+        cls,
+        experiment: Experiment,
+        choice: PairChoice,
+        pairs: list[Prompt],
+        split: str,
+        search: pd.DataFrame | None = None,
     ) -> "StagePatching":
         """From pairs of the stage's kind, which `find_pairs` drew from `split`."""
-        patching = patching_of(subject, choice, pairs, (PLACES[choice.stage],), search=search)
+        patching = patching_of(experiment, choice, pairs, (PLACES[choice.stage],), search=search)
         if PAIR_KINDS[choice.stage] != TWINNED:
-            return cls(subject, patching, [])
-        sampler = subject.sampler(choice.shots or 0)
+            return cls(experiment, patching, [])
+        sampler = experiment.sampler(choice.shots or 0)
         donors = [sampler.fresh_donors(pair, split) for pair in pairs]
         other_rule, same_rule = (
             [replace(pair, donor=both[side]) for pair, both in zip(patching.pairs, donors, strict=True)]
             for side in (0, 1)
         )
-        return cls(subject, replace(patching, pairs=other_rule), same_rule)
+        return cls(experiment, replace(patching, pairs=other_rule), same_rule)
 
     def effects(self, variants: Sequence[Variant]) -> Tensor:
         """[pair, variant]."""
-        return self._contrast(effects_of(run_variants(self.subject, self._both, variants)))
+        return self._contrast(effects_of(run_variants(self.experiment, self._both, variants)))
 
     def of_each_head(self, method: str) -> tuple[Tensor, list[str]]:
         """The effects [pair, head], and how each head's were found."""
-        heads, positions = all_heads(self.subject.model.cfg), self.patching.positions
+        heads, positions = all_heads(self.experiment.model.cfg), self.patching.positions
         first = "exact" if method == "exact" else "gradient"
-        effects = self._contrast(head_effects(self.subject, self._both, positions, first)[0].flatten(1))
+        effects = self._contrast(head_effects(self.experiment, self._both, positions, first)[0].flatten(1))
         # Screening goes by the difference between the donors, or it would spend its exact runs on damage.
         largest, _ = screened(effects)
         if method == "screen":
@@ -137,23 +142,25 @@ class StagePatching:
         return effects[:count] - effects[count:] if count else effects
 
 
-def stage_tables(subject: Subject, shots: int, pairs: int, unfiltered: bool, method: str, roles: bool = True) -> Tables:
-    subject.model.require_text("Locating stages")
-    found = cache(lambda kind: find_pairs([subject], kind, shots, pairs, filtered=not unfiltered))
+def stage_tables(
+    experiment: Experiment, shots: int, pairs: int, unfiltered: bool, method: str, roles: bool = True
+) -> Tables:
+    experiment.model.require_text("Locating stages")
+    found = cache(lambda kind: find_pairs([experiment], kind, shots, pairs, filtered=not unfiltered))
 
     def of_stage(stage: str) -> Tables:
         if PAIR_KINDS[stage] == TWINNED:
-            subject.sampler(shots).require_rivals(f"The stage {stage}")
+            experiment.sampler(shots).require_rivals(f"The stage {stage}")
         accepted, search = found(PAIR_KINDS[stage])
-        prepared = StagePatching.of(subject, PairChoice(stage, shots, pairs, unfiltered), accepted, "test", search)
+        prepared = StagePatching.of(experiment, PairChoice(stage, shots, pairs, unfiltered), accepted, "test", search)
         effects, methods = prepared.of_each_head(method)
-        heads = head_columns(subject.model.cfg).assign(method=methods)
-        tables = effect_tables(subject, prepared.patching, "stages", heads, effects)
-        donors = [subject.model.describe(each.donor.tokens) for each in prepared.same_rule if each.donor]
+        heads = head_columns(experiment.model.cfg).assign(method=methods)
+        tables = effect_tables(experiment, prepared.patching, "stages", heads, effects)
+        donors = [experiment.model.describe(each.donor.tokens) for each in prepared.same_rule if each.donor]
         tables["stages_pairs"]["same_rule_donor"] = donors or ""
         return tables | (_by_role(prepared, heads, tables["stages_pairs"]) if roles else {})
 
-    steps = [(subject, f"locating {stage}", partial(of_stage, stage)) for stage in PLACES]
+    steps = [(experiment, f"locating {stage}", partial(of_stage, stage)) for stage in PLACES]
     return join_tables(tables for _, tables in those_that_apply(steps))
 
 

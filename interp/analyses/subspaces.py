@@ -14,14 +14,18 @@ from torch import Tensor
 
 from interp import limits, stats
 from interp.arguments import Count, CountOrZero, Pairs, Shots
-from interp.edits import At, Patch, Place
+from interp.data.options import Shared
+from interp.data.prompts import Prompt
+from interp.data.sampler import Stage
+from interp.data.tables import ANSWERS
+from interp.edits import At, AtLike, Patch
 from interp.engine import metrics
 from interp.engine.changes import Where
 from interp.engine.circuits import choose_pairs, shuffled_sets
 from interp.engine.core import Engine
+from interp.engine.experiment import Experiment
 from interp.engine.metrics import ACCURACY, LOGPROB, MARGIN
 from interp.engine.pairs import toward_donor
-from interp.engine.subject import Subject
 from interp.engine.sweep import run_variants
 from interp.engine.variants import Target, Variant, bind, widths
 from interp.errors import InterpError
@@ -34,10 +38,6 @@ from interp.results.result import Result
 from interp.results.session import Models, run_analysis
 from interp.results.summaries import identify, summarise
 from interp.results.tables import Tables
-from interp.tasks.options import Shared
-from interp.tasks.prompts import Prompt
-from interp.tasks.sampler import Stage
-from interp.tasks.tables import ANSWERS
 
 _STEP_LENGTH = 0.1  # about how far one step of Adam moves a direction of length 1
 _PAIRS_PER_STEP = 16
@@ -50,7 +50,7 @@ _INITIAL_SCALE = 0.02  # of the untrained model's weights, as in GPT-2
 )
 def subspace(
     model: Models,
-    at: Place,
+    at: AtLike,
     *,
     rank: Count = 1,
     steps: CountOrZero = 100,
@@ -97,23 +97,23 @@ def subspace(
     """
     place = At.of(at)
 
-    def analyse(subject: Subject) -> Tables:
-        choice = choose_pairs(data, stage, shots, pairs, unfiltered, subject)
-        given = toward_donor(choice.prompts_for(subject, [Patch(place)], ANSWERS, donors=True))
-        ((step,),) = bind(subject.model, [Patch(place)], given)
-        width, *others = widths(subject.model, step.target, given)
+    def analyse(experiment: Experiment) -> Tables:
+        choice = choose_pairs(data, stage, shots, pairs, unfiltered, experiment)
+        given = toward_donor(choice.prompts_for(experiment, [Patch(place)], ANSWERS, donors=True))
+        ((step,),) = bind(experiment.model, [Patch(place)], given)
+        width, *others = widths(experiment.model, step.target, given)
         if others or rank > width:
             raise InterpError(f"{place} needs one width, of at least the rank {rank}, and it has {[width, *others]}.")
-        held = shuffled_sets(given, subject.options.seed) % 2 == 0
+        held = shuffled_sets(given, experiment.options.seed) % 2 == 0
         if held.all():
             raise InterpError("A subspace needs at least two independent pairs, so that one can be held out.")
         fitting, test = list(itertools.compress(given, ~held)), list(itertools.compress(given, held))
-        fit = partial(_fit, target=step.target, rank=rank, steps=steps, seed=subject.options.seed)
+        fit = partial(_fit, target=step.target, rank=rank, steps=steps, seed=experiment.options.seed)
 
-        (basis,) = subject.map(fit, [fitting], "fitting")
-        draws = torch.randn(controls, rank, width, generator=torch.Generator().manual_seed(subject.options.seed))
-        trained = _measure(subject, test, [Patch(place), *(Patch(place, each) for each in (basis, *draws))])
-        control = Subject.alone(_untrained(subject.model, subject.options.seed))
+        (basis,) = experiment.map(fit, [fitting], "fitting")
+        draws = torch.randn(controls, rank, width, generator=torch.Generator().manual_seed(experiment.options.seed))
+        trained = _measure(experiment, test, [Patch(place), *(Patch(place, each) for each in (basis, *draws))])
+        control = Experiment.alone(_untrained(experiment.model, experiment.options.seed))
         untrained = _measure(control, test, [Patch(place, next(control.map(fit, [fitting], "fitting")))])
 
         trials, random = identify(test), {name: values[:, 3:] for name, values in trained.items()}
@@ -143,8 +143,8 @@ def subspace(
     return run_analysis("subspace", model, arguments, options, analyse)
 
 
-def _measure(subject: Subject, pairs: Sequence[Prompt], variants: Sequence[Variant]) -> dict[str, np.ndarray]:
-    top, margins = run_variants(subject, pairs, variants, [ACCURACY, MARGIN]).permute(2, 0, 1).numpy()
+def _measure(experiment: Experiment, pairs: Sequence[Prompt], variants: Sequence[Variant]) -> dict[str, np.ndarray]:
+    top, margins = run_variants(experiment, pairs, variants, [ACCURACY, MARGIN]).permute(2, 0, 1).numpy()
     return {"flipped": top > 0, "forced_choice": margins > 0, "effect": margins - margins[:, :1]}
 
 

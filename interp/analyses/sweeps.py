@@ -8,10 +8,15 @@ from typing import Any, Unpack
 import pandas as pd
 
 from interp.arguments import Count, Pairs, Shots
+from interp.data.answers import describe_answers
+from interp.data.options import Shared
+from interp.data.prompts import Prompt
+from interp.data.sampler import Stage
+from interp.data.tables import ANSWERS
 from interp.edits import Apply, Edit, Mean, Patch
 from interp.engine.data import DataChoice
+from interp.engine.experiment import Experiment
 from interp.engine.metrics import ACCURACY, Measure, Metric
-from interp.engine.subject import Subject
 from interp.engine.sweep import run_variants
 from interp.engine.variants import Variant, as_edits
 from interp.engine.written import read_sweep
@@ -23,11 +28,6 @@ from interp.results.result import Result
 from interp.results.session import Models, as_list, run_analysis
 from interp.results.summaries import identify, per_prompt, summarise, two_sided_test
 from interp.results.tables import Tables
-from interp.tasks.answers import describe_answers
-from interp.tasks.options import Shared
-from interp.tasks.prompts import Prompt
-from interp.tasks.sampler import Stage
-from interp.tasks.tables import ANSWERS
 
 BASELINE = "baseline"
 
@@ -104,13 +104,13 @@ def sweep(
     described = pd.DataFrame({"variant": [BASELINE, *named], "edits": ["", *map(_describe, named.values())]})
     needs_donors = any(type(edit) is Patch or (type(edit) is Mean and edit.reference is None) for edit in edits)
 
-    def analyse(subject: Subject) -> Tables:
-        rows = choice.prompts_for(subject, list(named.values()), measure.reads, needs_donors)
-        measured = run_variants(subject, rows, list(named.values()), [measure])[..., 0]
+    def analyse(experiment: Experiment) -> Tables:
+        rows = choice.prompts_for(experiment, list(named.values()), measure.reads, needs_donors)
+        measured = run_variants(experiment, rows, list(named.values()), [measure])[..., 0]
         values = measured.numpy() > 0 if measure == ACCURACY else measured.numpy()
         effects, noise = (measured - measured[:, :1]).numpy(), measure.noise(measured[:, 0])
 
-        test = two_sided_test(effects, subject.options.seed, noise)
+        test = two_sided_test(effects, experiment.options.seed, noise)
         trials, names = identify(rows), described[["variant"]]
         table = summarise(trials, names, {"value": values, "effect": effects}, test).assign(metric=measure.name)
         by_prompt = per_prompt(names, trials, {"value": measured.numpy().T, "effect": effects.T})
@@ -118,7 +118,7 @@ def sweep(
             "sweep": table[["variant", *table.columns.drop("variant")]],
             "sweep_prompts": by_prompt,
             "sweep_variants": described,
-            "sweep_data": _describe_data(subject, rows),
+            "sweep_data": _describe_data(experiment, rows),
         }
 
     references = [edit.reference for edit in edits if isinstance(edit, Mean) and isinstance(edit.reference, str | Path)]
@@ -146,8 +146,8 @@ def _describe(edits: Sequence[Edit]) -> str:
     return ", ".join(map(repr, edits))
 
 
-def _describe_data(subject: Subject, prompts: Sequence[Prompt]) -> pd.DataFrame:
-    model = subject.model
+def _describe_data(experiment: Experiment, prompts: Sequence[Prompt]) -> pd.DataFrame:
+    model = experiment.model
     columns = {
         "prompt": [model.describe(each.tokens) for each in prompts],
         "donor": [model.describe(each.donor.tokens) if each.donor else "" for each in prompts],

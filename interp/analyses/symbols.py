@@ -7,21 +7,21 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from interp.data.prompts import Prompt
 from interp.engine.core import Engine
+from interp.engine.experiment import Experiment
 from interp.engine.shards import split
-from interp.engine.subject import Subject
 from interp.models.nn.sites import Site
 from interp.models.nn.symbols import SymbolicAttention
 from interp.results.tables import Tables
-from interp.tasks.prompts import Prompt
 
 
-def symbol_tables(subject: Subject, prompts: Sequence[Prompt]) -> Tables:
+def symbol_tables(experiment: Experiment, prompts: Sequence[Prompt]) -> Tables:
     """For each layer and head of the retriever: how often each token's top symbol is each entry of the library."""
-    if not isinstance(subject.model.blocks[0].symbols, SymbolicAttention):
-        subject.note("its symbols depend on position alone, so no tokens share one.")
+    if not isinstance(experiment.model.blocks[0].symbols, SymbolicAttention):
+        experiment.note("its symbols depend on position alone, so no tokens share one.")
         return {}
-    chosen = torch.cat(list(subject.map(_top_symbols, split(prompts), "symbols"))).numpy()
+    chosen = torch.cat(list(experiment.map(_top_symbols, split(prompts), "symbols"))).numpy()
     tokens = np.concatenate([prompt.ids for prompt in prompts])
     occurrences = pd.DataFrame(np.ndindex(chosen.shape[:3]), columns=["token_id", "layer", "symbol_head"])
     occurrences = occurrences.assign(
@@ -32,7 +32,7 @@ def symbol_tables(subject: Subject, prompts: Sequence[Prompt]) -> Tables:
         .weight.agg(n="size", weight="mean")
         .reset_index()
     )
-    names = {token: subject.model.answer_label(token) for token in set(tokens.tolist())}
+    names = {token: experiment.model.answer_label(token) for token in set(tokens.tolist())}
     share = table.n / table.groupby(["layer", "symbol_head", "token_id"]).n.transform("sum")
     return {"symbols": table.assign(token=table.token_id.map(names), share=share)}
 

@@ -55,7 +55,7 @@ def _function(node: ast.FunctionDef) -> Function:
 def _shared_options() -> list[Parameter]:
     return [
         _parameter(ast.unparse(field.target), field.annotation, field.value, _docstring(options))
-        for options in _parse("tasks/options.py")
+        for options in _parse("data/options.py")
         if isinstance(options, ast.ClassDef) and options.name in ("PromptOptions", "Options")
         for field in options.body
         if isinstance(field, ast.AnnAssign)

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from interp.data.prompts import Positions, Prompt
 from interp.edits import Add, Apply, Mean, Patch, Project, Scale, Set, Zero
 from interp.engine.edges import Edge, input_site, receive, written
 from interp.engine.variants import Forks, Step, Target, entry
@@ -23,7 +24,6 @@ from interp.errors import InterpError
 from interp.models.inputs import shape_of
 from interp.models.model import HookedModel
 from interp.models.nn.sites import Site, Tap
-from interp.tasks.prompts import Places, Prompt
 
 # Takes activations [prompt, variant, position, unit, width], and which of its change's variants those are.
 Act = Callable[[Tensor, slice], Tensor]
@@ -33,7 +33,7 @@ Act = Callable[[Tensor, slice], Tensor]
 class Sources:
     """What a batch's edits read. Activations are [prompt, position, unit, width], with all units."""
 
-    donated: Mapping[tuple[Site, Places], Tensor]  # the donors', by site and positions
+    donated: Mapping[tuple[Site, Positions], Tensor]  # the donors', by site and positions
     own: Mapping[Site, Tensor]  # for edges: the prompts', at the sums that receivers read
     differences: Mapping[Site, Tensor]  # for edges: the donors' less the prompts', at the senders
 
@@ -46,8 +46,8 @@ class Where:
     anywhere: frozenset[int]  # those that any prompt has
 
     @classmethod
-    def of(cls, prompts: Sequence[Prompt], places: Places, device: torch.device) -> "Where":
-        indices = [prompt.resolve(places) for prompt in prompts]
+    def of(cls, prompts: Sequence[Prompt], positions: Positions, device: torch.device) -> "Where":
+        indices = [prompt.resolve(positions) for prompt in prompts]
         return cls(torch.tensor(indices, dtype=torch.long, device=device), frozenset().union(*indices))
 
     def pick(self, x: Tensor, first: int = 0) -> Tensor:
@@ -116,7 +116,7 @@ class Changes:
         parts = torch.tensor([each for part in cells for each in part], device=model.device).split(
             list(map(len, cells))
         )
-        where = functools.cache(lambda places: Where.of(prompts, places, model.device))
+        where = functools.cache(lambda positions: Where.of(prompts, positions, model.device))
         changes = []
         for group, part in zip(ordered, parts, strict=True):
             (numbers, steps), indices = zip(*group, strict=True), part.view(len(group), -1)

@@ -9,28 +9,33 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from interp.data.prompts import Prompt
 from interp.edits import Patch
 from interp.engine.data import DataChoice
 from interp.engine.edges import Graph, Link
+from interp.engine.experiment import Experiment
 from interp.engine.metrics import ACCURACY, LOGPROB, Measure
 from interp.engine.patching import POINTS
 from interp.engine.rewiring import DIFFERING, edge_positions, edge_slopes
-from interp.engine.subject import Subject
 from interp.engine.sweep import effects_of, numbered, run_variants
 from interp.engine.variants import bind
 from interp.io.records import Table
 from interp.stats import Array
-from interp.tasks.prompts import Prompt
 
 FOLDS = 4
 Mask = NDArray[np.bool_]
 
 
 def choose_pairs(
-    data: Table | None, stage: str | None, shots: int, pairs: int, unfiltered: bool, subject: Subject | None = None
+    data: Table | None,
+    stage: str | None,
+    shots: int,
+    pairs: int,
+    unfiltered: bool,
+    experiment: Experiment | None = None,
 ) -> DataChoice:
     """With no data or stage, a language model gets the induction stage, and any other model its one kind of pair."""
-    if data is None and stage is None and (subject is None or subject.model.reads_text):
+    if data is None and stage is None and (experiment is None or experiment.model.reads_text):
         stage = "induction"
     return DataChoice.of(data, stage, shots, -(-pairs // 2), pairs, unfiltered)
 
@@ -40,10 +45,10 @@ def with_other_answer(prompts: Iterable[Prompt]) -> list[Prompt]:
     return [replace(prompt, donor=prompt.swing) if prompt.swing else prompt for prompt in prompts]
 
 
-def pairs_for_edges(subject: Subject, choice: DataChoice, measure: Measure) -> list[Prompt]:
-    pairs = numbered(with_other_answer(choice.prompts_for(subject, [], measure.reads, donors=True)))
-    bind(subject.model, [Patch("0.0")], pairs)  # every pair has a donor, of its own length
-    return list(map(_with_differing, pairs)) if subject.model.reads_text else pairs
+def pairs_for_edges(experiment: Experiment, choice: DataChoice, measure: Measure) -> list[Prompt]:
+    pairs = numbered(with_other_answer(choice.prompts_for(experiment, [], measure.reads, donors=True)))
+    bind(experiment.model, [Patch("0.0")], pairs)  # every pair has a donor, of its own length
+    return list(map(_with_differing, pairs)) if experiment.model.reads_text else pairs
 
 
 def _with_differing(pair: Prompt) -> Prompt:
@@ -57,10 +62,10 @@ def shuffled_sets(pairs: Sequence[Prompt], seed: int) -> NDArray[np.int64]:
     """For each pair, its set's place in a random order that follows from the sets' contents, not from their rows."""
     contents: dict[int, list[str]] = {}
     for pair in pairs:
-        contents.setdefault(pair.token_set, []).append(repr((pair.tokens, pair.donor and pair.donor.tokens)))
+        contents.setdefault(pair.cluster, []).append(repr((pair.tokens, pair.donor and pair.donor.tokens)))
     order = sorted(contents, key=lambda each: hashlib.sha256(repr((seed, sorted(contents[each]))).encode()).digest())
     place = {each: index for index, each in enumerate(order)}
-    return np.array([place[pair.token_set] for pair in pairs])
+    return np.array([place[pair.cluster] for pair in pairs])
 
 
 @dataclass(frozen=True)
@@ -85,7 +90,7 @@ class Scores:
 
 
 def score_edges(
-    subject: Subject,
+    experiment: Experiment,
     pairs: Sequence[Prompt],
     graph: Graph,
     links: Sequence[Link],
@@ -94,25 +99,25 @@ def score_edges(
     leaders: int,
 ) -> Scores:
     def exact(chosen: Sequence[Link]) -> Array:
-        variants = graph.edits(chosen, edge_positions(subject.model))
-        return effects_of(run_variants(subject, pairs, variants, [measure])).numpy()
+        variants = graph.edits(chosen, edge_positions(experiment.model))
+        return effects_of(run_variants(experiment, pairs, variants, [measure])).numpy()
 
     checks = max(100, leaders // 10)
     if method == "exact" or (method == "screen" and leaders + checks >= len(links)):
         return Scores(exact(links), np.full(len(links), "exact"))
     kind, column = "integrated" if method == "screen" else method, {link: at for at, link in enumerate(graph.links)}
     work = partial(edge_slopes, measure=LOGPROB if measure == ACCURACY else measure, points=POINTS[kind])
-    estimates = subject.rows(work, pairs, "gradients").numpy()[:, [column[link] for link in links]]
+    estimates = experiment.rows(work, pairs, "gradients").numpy()[:, [column[link] for link in links]]
     methods = np.full(len(links), kind)
     if method != "screen":
         return Scores(estimates, methods)
 
     # Each fold's own leaders are made exact too, so that no held-out pair has a say in the circuit that it scores.
-    folds = shuffled_sets(pairs, subject.options.seed) % FOLDS
+    folds = shuffled_sets(pairs, experiment.options.seed) % FOLDS
     parts = [np.ones(len(pairs), dtype=bool), *(folds != fold for fold in range(FOLDS))]
     leading = np.unique([_largest(estimates[part].mean(0), leaders) for part in parts if part.any()])
     rest = np.setdiff1d(np.arange(len(links)), leading)
-    checked = np.random.default_rng(subject.options.seed).choice(rest, min(checks, len(rest)), replace=False)
+    checked = np.random.default_rng(experiment.options.seed).choice(rest, min(checks, len(rest)), replace=False)
     made_exact = np.union1d(leading, checked)
     effects = estimates * (measure != ACCURACY)  # which is ranked by log-probability, and whose own slope is zero
     effects[:, made_exact], methods[made_exact] = exact([links[each] for each in made_exact]), "exact"

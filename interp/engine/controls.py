@@ -10,13 +10,13 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
+from interp.data.prompts import Positions, Prompt
 from interp.engine.core import Engine
-from interp.engine.subject import Subject
+from interp.engine.experiment import Experiment
 from interp.engine.variants import Z
 from interp.models.config import ModelConfig
 from interp.models.heads import Head, all_heads
 from interp.models.nn.sites import Site
-from interp.tasks.prompts import Places, Prompt
 
 # Costs so far apart that a match is by stream first, then by layer, then by norm.
 _OTHER_STREAM, _PER_LAYER = 1e8, 1e3
@@ -30,13 +30,13 @@ class Control:
     norm_ratio: float  # the geometric mean of larger output norm over smaller; 1 is a perfect match
 
 
-def output_norms(subject: Subject, prompts: Sequence[Prompt], positions: Places) -> dict[Head, float]:
+def output_norms(experiment: Experiment, prompts: Sequence[Prompt], positions: Positions) -> dict[Head, float]:
     """The mean length of what each head writes to the residual stream at these positions."""
-    norms = subject.rows(partial(_norms, positions=positions), prompts, "output norms")
-    return dict(zip(all_heads(subject.model.cfg), norms.mean(0).tolist(), strict=True))
+    norms = experiment.rows(partial(_norms, positions=positions), prompts, "output norms")
+    return dict(zip(all_heads(experiment.model.cfg), norms.mean(0).tolist(), strict=True))
 
 
-def _norms(engine: Engine, prompts: Sequence[Prompt], positions: Places) -> Tensor:
+def _norms(engine: Engine, prompts: Sequence[Prompt], positions: Positions) -> Tensor:
     layers = list(zip(engine.model.sites(Z), engine.model.attentions, strict=True))
 
     def reader(seen: Mapping[Site, Tensor], _: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor
 
+from interp.data.prompts import Positions, Prompt
 from interp.edits import Patch
 from interp.engine.changes import Changes, Sources, Where
 from interp.engine.clean import CleanRuns
@@ -24,7 +25,6 @@ from interp.models.model import HookedModel
 from interp.models.nn.layers import at_least_float32
 from interp.models.nn.sites import Site
 from interp.models.text import Ids
-from interp.tasks.prompts import Places, Prompt
 
 T = TypeVar("T")
 # Takes the last residual [prompt, variant, d_model], the same without edits [prompt, d_model], and the prompts' indices
@@ -64,7 +64,7 @@ class Engine:
         With `receivers`, edits of z act only along their direct paths to them.
         """
         steps = [step for variant in variants for step in variant]
-        places = list(dict.fromkeys(step.target.positions for step in steps))
+        positions = list(dict.fromkeys(step.target.positions for step in steps))
         patched = {(step.target.site(self.model), step.target.positions) for step in steps if type(step.edit) is Patch}
         of_edges = next((step.target.positions for step in steps if type(step.edit) is Edge), None)
 
@@ -83,35 +83,37 @@ class Engine:
             return torch.cat(results, dim=1)[:, torch.tensor(order).argsort()]
 
         large = bool(of_edges) or any(_is_large(*each, prompts[0]) for each in patched)
-        return self.in_batches(prompts, places, run, every_layer=large, runs_each=2 if patched or of_edges else 1)
+        return self.in_batches(prompts, positions, run, every_layer=large, runs_each=2 if patched or of_edges else 1)
 
-    def read(self, prompts: Sequence[Prompt], sites: Sequence[Site], places: Places, reader: Reader) -> Tensor:
+    def read(self, prompts: Sequence[Prompt], sites: Sequence[Site], positions: Positions, reader: Reader) -> Tensor:
         """What `reader` makes of the sites' activations in unedited runs."""
 
         def run(indices: list[int]) -> Tensor:
-            seen = self._read([prompts[each] for each in indices], sites, places)
+            seen = self._read([prompts[each] for each in indices], sites, positions)
             return reader({site: at_least_float32(x) for site, x in seen.items()}, self._as_tensor(indices))
 
         return self.in_batches(
-            prompts, [places], run, every_layer=any(_is_large(site, places, prompts[0]) for site in sites)
+            prompts, [positions], run, every_layer=any(_is_large(site, positions, prompts[0]) for site in sites)
         )
 
-    def outputs(self, prompts: Sequence[Prompt], places: Places, hook: str = Z) -> Tensor:
+    def outputs(self, prompts: Sequence[Prompt], positions: Positions, hook: str = Z) -> Tensor:
         """One site's activations in every layer, [prompt, layer, position, unit, width]."""
         sites = self.model.sites(hook)
-        return self.read(prompts, sites, places, lambda seen, _: torch.stack([seen[each] for each in sites], dim=1))
+        return self.read(prompts, sites, positions, lambda seen, _: torch.stack([seen[each] for each in sites], dim=1))
 
     def _side_by_side(self, prompts: Sequence[Prompt], variants: Sequence[Steps]) -> Iterator[list[int]]:
         """The variants that share a batch: those that start at one position, in order of entry, as many as fit."""
         length = len(prompts[0].sequence)
-        first = functools.cache(lambda places: min(min(each.resolve(places), default=length - 1) for each in prompts))
+        first = functools.cache(
+            lambda positions: min(min(each.resolve(positions), default=length - 1) for each in prompts)
+        )
         starts = [min(first(step.target.positions) for step in variant) for variant in variants]
         for numbers in _grouped(in_running_order(variants), starts.__getitem__):
             tokens_each = len(prompts) * (length - starts[numbers[0]])
             yield from _even_parts(numbers, max(1, self._tokens_at_once(length) // tokens_each))
 
     def _sources(
-        self, prompts: Sequence[Prompt], patched: Iterable[tuple[Site, Places]], of_edges: Places | None
+        self, prompts: Sequence[Prompt], patched: Iterable[tuple[Site, Positions]], of_edges: Positions | None
     ) -> Sources:
         groups = _grouped(patched, lambda each: each[1])
         if groups or of_edges:
@@ -138,20 +140,20 @@ class Engine:
     # The methods below serve passes that need gradients, which are written as a `run` for `in_batches`.
 
     def both_sides(
-        self, prompts: Sequence[Prompt], sites: Sequence[Site], places: Places
+        self, prompts: Sequence[Prompt], sites: Sequence[Site], positions: Positions
     ) -> tuple[dict[Site, Tensor], dict[Site, Tensor]]:
         """One batch's activations, and its donors'."""
         self._run_with_donors(prompts)
-        return self._read(prompts, sites, places), self.from_donors(prompts, sites, places)
+        return self._read(prompts, sites, positions), self.from_donors(prompts, sites, positions)
 
-    def from_donors(self, prompts: Sequence[Prompt], sites: Sequence[Site], places: Places) -> dict[Site, Tensor]:
+    def from_donors(self, prompts: Sequence[Prompt], sites: Sequence[Site], positions: Positions) -> dict[Site, Tensor]:
         donors = [cast(Prompt, prompt.donor) for prompt in prompts]
         groups = _grouped(range(len(donors)), lambda index: shape_of(donors[index].sequence))
-        seen = [self._read([donors[index] for index in group], sites, places) for group in groups]
+        seen = [self._read([donors[index] for index in group], sites, positions) for group in groups]
         return {site: _in_order([part[site] for part in seen], groups) for site in sites}
 
-    def _read(self, prompts: Sequence[Prompt], sites: Sequence[Site], places: Places) -> dict[Site, Tensor]:
-        return self.batch(prompts).read(sites, Where.of(prompts, places, self.model.device))
+    def _read(self, prompts: Sequence[Prompt], sites: Sequence[Site], positions: Positions) -> dict[Site, Tensor]:
+        return self.batch(prompts).read(sites, Where.of(prompts, positions, self.model.device))
 
     def batch(self, prompts: Sequence[Prompt]) -> Restart | Whole:
         """It is valid until the engine runs other prompts."""
@@ -176,13 +178,13 @@ class Engine:
     def in_batches(
         self,
         prompts: Sequence[Prompt],
-        places: Sequence[Places],
+        positions: Sequence[Positions],
         run: Callable[[list[int]], Tensor],
         every_layer: bool = False,
         runs_each: int = 1,
     ) -> Tensor:
-        """Call `run` on the indices of each batch. Its prompts have one shape, and equally many of each of `places`."""
-        named = [each for each in places if any(isinstance(place, str) for place in each)]
+        """Call `run` on the indices of each batch. Its prompts have one shape, and equally many of each of `positions`."""
+        named = [each for each in positions if any(isinstance(place, str) for place in each)]
 
         def kind(index: int) -> Hashable:
             prompt = prompts[index]
@@ -221,9 +223,9 @@ class Engine:
         self._clean = None
 
 
-def _is_large(site: Site, places: Places, prompt: Prompt) -> bool:
+def _is_large(site: Site, positions: Positions, prompt: Prompt) -> bool:
     """Whether keeping this site of every layer may take more than a batch's ordinary working memory."""
-    return len(prompt.resolve(places)) > 1 and not str(site.name).endswith(Z)
+    return len(prompt.resolve(positions)) > 1 and not str(site.name).endswith(Z)
 
 
 def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:

@@ -7,13 +7,13 @@ from typing import Any
 
 import pandas as pd
 
+from interp.data.prompts import Prompt
+from interp.data.tables import read_prompts
+from interp.engine.experiment import Experiment
 from interp.engine.pairs import PairChoice, find_pairs
-from interp.engine.subject import Subject
 from interp.engine.variants import Variant, bind
 from interp.errors import InterpError
 from interp.io.records import Table
-from interp.tasks.prompts import Prompt
-from interp.tasks.tables import read_prompts
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class DataChoice:
         return {"shots": self.shots, "prompts": self.prompts}
 
     def prompts_for(
-        self, subject: Subject, variants: Sequence[Variant], answers: Sequence[str], donors: bool
+        self, experiment: Experiment, variants: Sequence[Variant], answers: Sequence[str], donors: bool
     ) -> list[Prompt]:
         """`answers` are the columns that must be there. With `donors`, a column of donors is read if there is one."""
         if isinstance(self.data, tuple):
@@ -59,13 +59,13 @@ class DataChoice:
                     f"The metric needs the column {' and '.join(answers)}, and a list of texts has none. "
                     "Give a DataFrame, or use the metric kl."
                 )
-            return subject.from_texts(self.data)
+            return experiment.from_texts(self.data)
         if self.data is not None:
-            return read_prompts(self.data, subject.model, subject.options.bos, answers, ["donor"] * donors)
-        source = subject.source(self.shots)
-        if self.pairs and (choice := self.pairs.suited_to(subject, stage_was_named=True)).pairs:
+            return read_prompts(self.data, experiment.model, experiment.options.bos, answers, ["donor"] * donors)
+        source = experiment.source(self.shots)
+        if self.pairs and (choice := self.pairs.suited_to(experiment, stage_was_named=True)).pairs:
             # The search runs the model, so the variants are checked first, on as many pairs that were not searched.
-            unsearched, _ = find_pairs([subject], choice.stage, choice.shots, choice.pairs, filtered=False)
-            bind(subject.model, variants, unsearched)
-            return find_pairs([subject], choice.stage, choice.shots, choice.pairs, filtered=not choice.unfiltered)[0]
+            unsearched, _ = find_pairs([experiment], choice.stage, choice.shots, choice.pairs, filtered=False)
+            bind(experiment.model, variants, unsearched)
+            return find_pairs([experiment], choice.stage, choice.shots, choice.pairs, filtered=not choice.unfiltered)[0]
         return source.prompts(self.prompts)

@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from interp.data.prompts import Positions
 from interp.edits import At, Edit
 from interp.errors import InterpError, NotApplicableError, suggest
 from interp.models.model import HookedModel
 from interp.models.nn.sites import NO_HOOKS, Site
 from interp.models.nn.symbols import SymbolicAttention
-from interp.tasks.prompts import Places
 
 Link = tuple[int, int]  # an edge, as the numbers of its sender and its receiver
 
@@ -98,7 +98,7 @@ class Graph:
             links.append((senders[sender], receivers[receiver]))
         return list(dict.fromkeys(links))
 
-    def edits(self, links: Iterable[Link], positions: Places) -> list[Edge]:
+    def edits(self, links: Iterable[Link], positions: Positions) -> list[Edge]:
         places = [At(each.hook, each.layer, each.head, positions) for each in self.receivers]
         return [Edge(places[receiver], sender) for sender, receiver in links]
 

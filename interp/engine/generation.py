@@ -7,10 +7,11 @@ from annotated_types import Interval
 from torch import Tensor
 
 from interp.arguments import Count, Seed, checked
+from interp.data.prompts import Prompt
 from interp.edits import At, Scale
 from interp.engine.core import Engine
+from interp.engine.experiment import Experiment
 from interp.engine.means import with_means
-from interp.engine.subject import Subject
 from interp.engine.variants import Variant, as_edits, bind
 from interp.errors import InterpError
 from interp.models import readout
@@ -18,7 +19,6 @@ from interp.models.heads import HeadNames, parse_heads
 from interp.models.loading.load import ModelSource, load
 from interp.models.model import Tokens
 from interp.models.text import decode
-from interp.tasks.prompts import Prompt
 
 
 @checked
@@ -76,8 +76,8 @@ def generate(
     where = ("final", "continuation") if positions == "final" else "all"
     for head in () if heads is None else parse_heads(heads, hooked.cfg):
         variant.append(Scale(At("z", *head, where), scale or 0.0))
-    subject = Subject.alone(hooked)
-    variants = with_means(subject, bind(hooked, [variant] if variant else [], prompts), prompts)
+    experiment = Experiment.alone(hooked)
+    variants = with_means(experiment, bind(hooked, [variant] if variant else [], prompts), prompts)
 
     engine, generator, new = Engine(hooked), torch.Generator().manual_seed(seed), tokens[:, :0]
     for _ in range(max_new_tokens):

@@ -9,26 +9,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from interp.data.prompts import Positions, Prompt
+from interp.data.tables import read_prompts
+from interp.data.workload import settled_order
 from interp.edits import Mean
 from interp.engine.changes import likeness
 from interp.engine.core import Engine
+from interp.engine.experiment import Experiment
 from interp.engine.shards import split
-from interp.engine.subject import Subject
 from interp.engine.variants import Step, Steps, Target, Z
 from interp.errors import InterpError
 from interp.models.nn.sites import Site
-from interp.tasks.prompts import Places, Prompt
-from interp.tasks.tables import read_prompts
-from interp.tasks.workload import settled_order
 
 _TOKENS_PER_SHARD = 2048
 
 
 def with_means(
-    subject: Subject, variants: Sequence[Steps], prompts: Sequence[Prompt], reference: Sequence[Prompt] | None = None
+    experiment: Experiment,
+    variants: Sequence[Steps],
+    prompts: Sequence[Prompt],
+    reference: Sequence[Prompt] | None = None,
 ) -> list[Steps]:
     """The variants, with each `Mean` step's means filled in. `reference` serves the edits that name none."""
-    model, default = subject.model, reference or [prompt.donor or prompt for prompt in prompts]
+    model, default = experiment.model, reference or [prompt.donor or prompt for prompt in prompts]
 
     def whole(step: Step) -> Target:
         return replace(step.target, units=None)
@@ -39,7 +42,11 @@ def with_means(
         key = step.edit.action, step.target.positions, step.target.needs_one_length(model)
         passes.setdefault(key, (cast(Mean, step.edit), {}))[1][whole(step)] = None
     planned = [
-        (edit, list(targets), _groups(subject, next(iter(targets)), prompts, _reference(subject, edit) or default))
+        (
+            edit,
+            list(targets),
+            _groups(experiment, next(iter(targets)), prompts, _reference(experiment, edit) or default),
+        )
         for edit, targets in passes.values()
     ]
 
@@ -48,7 +55,7 @@ def with_means(
         for kind, group in groups.items():
             shards = split(group, max(1, _TOKENS_PER_SHARD // max(len(prompt.tokens) for prompt in group)))
             totals = [torch.zeros((), dtype=torch.float64)] * len(targets)
-            for sums in subject.map(partial(_sums, targets=targets), shards, "means"):
+            for sums in experiment.map(partial(_sums, targets=targets), shards, "means"):
                 totals = [total + each for total, each in zip(totals, sums, strict=True)]
             for target, total in zip(targets, totals, strict=True):
                 means.setdefault((edit.action, target), {})[kind] = (total / len(group)).float()[None]
@@ -62,37 +69,37 @@ def with_means(
 
 
 def with_random_donors(
-    subject: Subject, prompts: Sequence[Prompt], others: Sequence[Prompt], places: Places
+    experiment: Experiment, prompts: Sequence[Prompt], others: Sequence[Prompt], positions: Positions
 ) -> list[Prompt]:
-    """Give each prompt a donor from `others`, among those whose outputs at `places` correspond to its own."""
-    seed, target = subject.options.seed, Target(Z, 0, None, places)
-    groups = _groups(subject, target, prompts, [others[row] for row in settled_order(others, seed)])
+    """Give each prompt a donor from `others`, among those whose outputs at `positions` correspond to its own."""
+    seed, target = experiment.options.seed, Target(Z, 0, None, positions)
+    groups = _groups(experiment, target, prompts, [others[row] for row in settled_order(others, seed)])
     rng, resampled = np.random.default_rng(seed), list(prompts)
     for row in settled_order(prompts, seed):
         prompt = prompts[row]
         candidates = [
-            other for other in groups[likeness(subject.model, target, prompt)] if other.tokens != prompt.tokens
+            other for other in groups[likeness(experiment.model, target, prompt)] if other.tokens != prompt.tokens
         ]
         resampled[row] = replace(prompt, donor=candidates[rng.integers(len(candidates))])
     return resampled
 
 
-def _reference(subject: Subject, edit: Mean) -> list[Prompt] | None:
+def _reference(experiment: Experiment, edit: Mean) -> list[Prompt] | None:
     if edit.reference is None:
         return None
     if isinstance(edit.reference, Sequence) and not isinstance(edit.reference, str):
-        return subject.from_texts(edit.reference)
-    return read_prompts(edit.reference, subject.model, subject.options.bos, needs=())
+        return experiment.from_texts(edit.reference)
+    return read_prompts(edit.reference, experiment.model, experiment.options.bos, needs=())
 
 
 def _groups(
-    subject: Subject, target: Target, prompts: Sequence[Prompt], reference: Sequence[Prompt]
+    experiment: Experiment, target: Target, prompts: Sequence[Prompt], reference: Sequence[Prompt]
 ) -> dict[object, list[Prompt]]:
     """For each kind of prompt, the prompts of the reference that correspond to it."""
-    kinds = [likeness(subject.model, target, prompt) for prompt in prompts]
+    kinds = [likeness(experiment.model, target, prompt) for prompt in prompts]
     groups: dict[object, list[Prompt]] = {kind: [] for kind in kinds}
     for other in reference:
-        groups.get(likeness(subject.model, target, other), []).append(other)
+        groups.get(likeness(experiment.model, target, other), []).append(other)
     for prompt, kind in zip(prompts, kinds, strict=True):
         if all(other.tokens == prompt.tokens for other in groups[kind]):
             raise InterpError(
@@ -101,7 +108,7 @@ def _groups(
             )
     if len(groups) > 1:
         fewest = min(map(len, groups.values()))
-        subject.note(
+        experiment.note(
             f"the prompts differ in length, so each mean or resample draws on one length: on as few as {fewest}."
         )
     return groups

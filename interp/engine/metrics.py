@@ -8,12 +8,12 @@ from typing import Literal, TypeAlias, get_args
 import torch
 from torch import Tensor
 
+from interp.data.prompts import Prompt
 from interp.engine.core import Engine, Readout
 from interp.errors import InterpError
 from interp.models import readout
 from interp.models.model import HookedModel
 from interp.models.text import Ids
-from interp.tasks.prompts import Prompt
 
 MetricName = Literal["margin", "probability", "logprob", "accuracy", "kl"]
 Metric: TypeAlias = MetricName | Callable[[Tensor, Tensor], Tensor]

@@ -9,18 +9,18 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from interp.data.counterfactuals import COUNTERFACTUAL, Counterfactuals
+from interp.data.prompts import POOLED, Positions, PositionsLike, Prompt, format_positions, parse_positions
+from interp.data.sampler import STAGES, Sampler
+from interp.data.tables import SAVED_POSITIONS, read_pairs
 from interp.engine import metrics, shards
 from interp.engine.core import Engine, Readout
+from interp.engine.experiment import Experiment
 from interp.engine.metrics import MARGIN, Measure
-from interp.engine.subject import Subject
 from interp.engine.sweep import numbered
-from interp.engine.variants import places_in
+from interp.engine.variants import positions_in
 from interp.errors import InterpError, NotApplicableError
 from interp.io.records import Table
-from interp.tasks.counterfactuals import COUNTERFACTUAL, Counterfactuals
-from interp.tasks.prompts import POOLED, Places, Positions, Prompt, format_positions, parse_positions
-from interp.tasks.sampler import STAGES, Sampler
-from interp.tasks.tables import SAVED_POSITIONS, read_pairs
 
 CUSTOM = "custom"  # the stage of a user's own pairs
 FEWEST_PAIRS = 12  # six token sets allow p = 1/64; five barely reach 0.05
@@ -46,12 +46,12 @@ class PairChoice:
             raise InterpError(f"Give a stage ({', '.join(STAGES)}) or a pairs file, but not both.")
         return cls(CUSTOM, None, None, True, pairs_file)
 
-    def suited_to(self, subject: Subject, stage_was_named: bool) -> "PairChoice":
+    def suited_to(self, experiment: Experiment, stage_was_named: bool) -> "PairChoice":
         """A model that reads no text has one kind of pair."""
-        if subject.model.reads_text or self.stage == CUSTOM:
+        if experiment.model.reads_text or self.stage == CUSTOM:
             return self
         if stage_was_named:
-            subject.model.require_text(f"The stage {self.stage}")
+            experiment.model.require_text(f"The stage {self.stage}")
         return replace(self, stage=COUNTERFACTUAL, shots=None)
 
 
@@ -65,7 +65,7 @@ class Patching:
 
     choice: PairChoice
     pairs: list[Prompt]
-    positions: Places
+    positions: Positions
     place: str  # the positions, as they were asked for
     measure: Measure
     unedited: Tensor  # each pair's measure with nothing patched
@@ -74,40 +74,40 @@ class Patching:
 
 
 def prepare_patching(
-    subject: Subject,
+    experiment: Experiment,
     choice: PairChoice,
-    positions: Positions | None = None,
+    positions: PositionsLike | None = None,
     measure: Measure = MARGIN,
     split: str = "test",
 ) -> Patching:
     """By default the positions are the stage's own, or those that a saved table of pairs names."""
-    model, search = subject.model, None
+    model, search = experiment.model, None
     usual = STAGES.get(choice.stage, "final") if model.reads_text else "all"
     if choice.pairs:
         asked = parse_positions(usual if positions is None else positions)
-        subject.source(choice.shots).prompts(1)[0].resolve(asked)  # a mistake shows before the search, which is slow
-        pairs, search = find_pairs([subject], choice.stage, choice.shots, choice.pairs, split, not choice.unfiltered)
+        experiment.source(choice.shots).prompts(1)[0].resolve(asked)  # a mistake shows before the search, which is slow
+        pairs, search = find_pairs([experiment], choice.stage, choice.shots, choice.pairs, split, not choice.unfiltered)
     else:
         needs = [{"correct": "wrong", "wrong": "correct"}[column] for column in measure.reads]
-        pairs = read_pairs(choice.pairs_file, model, subject.options.bos, needs)
+        pairs = read_pairs(choice.pairs_file, model, experiment.options.bos, needs)
         usual = SAVED_POSITIONS if any(SAVED_POSITIONS in dict(pair.named) for pair in pairs) else usual
         asked = parse_positions(usual if positions is None else positions)
-    return patching_of(subject, choice, pairs, asked, measure, search)
+    return patching_of(experiment, choice, pairs, asked, measure, search)
 
 
 def patching_of(
-    subject: Subject,
+    experiment: Experiment,
     choice: PairChoice,
     pairs: Sequence[Prompt],
-    positions: Places,
+    positions: Positions,
     measure: Measure = MARGIN,
     search: pd.DataFrame | None = None,
 ) -> Patching:
     turned = toward_donor(pairs)
-    places = places_in(subject.model, positions)
+    places = positions_in(experiment.model, positions)
     for pair in turned:
         pair.resolve(places)
-    unedited, swung = subject.rows(partial(_both_ends, measure=measure), turned, "whole swings").unbind(1)
+    unedited, swung = experiment.rows(partial(_both_ends, measure=measure), turned, "whole swings").unbind(1)
     return Patching(choice, turned, places, format_positions(positions), measure, unedited, swung - unedited, search)
 
 
@@ -117,20 +117,25 @@ def toward_donor(pairs: Sequence[Prompt]) -> list[Prompt]:
 
 
 def find_pairs(
-    subjects: Sequence[Subject], stage: str, shots: int | None, wanted: int, split: str = "test", filtered: bool = True
+    experiments: Sequence[Experiment],
+    stage: str,
+    shots: int | None,
+    wanted: int,
+    split: str = "test",
+    filtered: bool = True,
 ) -> tuple[list[Prompt], pd.DataFrame]:
-    """The first `wanted` pairs, in both directions, on which every subject gets both prompts right.
+    """The first `wanted` pairs, in both directions, on which every experiment gets both prompts right.
 
     Also returns how many token sets were tried and accepted.
     """
-    sampler = subjects[0].source(shots)
+    sampler = experiments[0].source(shots)
     # A retrieval pair stays within one rule, so each rule is searched on its own to keep them balanced.
     rules = sampler.rules if stage == "retrieval" else sampler.rules[:1]
     quota = -(-wanted // (2 * len(rules)))
     limit = max(256, _CANDIDATES_PER_PAIR * wanted // len(rules))
     lanes, search = [], []
     for rule in rules:
-        accepted, tried = _search(subjects if filtered else (), sampler, stage, split, rule, quota, limit)
+        accepted, tried = _search(experiments if filtered else (), sampler, stage, split, rule, quota, limit)
         lanes.append(accepted)
         label = rule if stage == "retrieval" else POOLED
         search.append(
@@ -142,15 +147,15 @@ def find_pairs(
         among = f" at {shots} shots, among {limit} token sets" if shots else f", among {limit} sets"
         shortfall = f"only {len(pairs)} of {wanted} {stage} pairs have both prompts right{among}."
         if len(pairs) < FEWEST_PAIRS:
-            names = " and ".join(subject.name for subject in subjects)
+            names = " and ".join(experiment.name for experiment in experiments)
             advice = f"{'Use more shots, or keep' if shots else 'Keep'} all pairs with --unfiltered."
             raise NotApplicableError(f"Too few usable pairs for {names}: {shortfall} {advice}")
-        subjects[0].note(f"{shortfall} Those are used.")
+        experiments[0].note(f"{shortfall} Those are used.")
     return pairs, pd.DataFrame(search)
 
 
 def _search(
-    judges: Sequence[Subject],
+    judges: Sequence[Experiment],
     sampler: Sampler | Counterfactuals,
     stage: str,
     split: str,
@@ -172,7 +177,7 @@ def _search(
             candidates = list(itertools.compress(candidates, list(verdicts)))
         accepted += candidates
         if len(accepted) >= quota:
-            return accepted[:quota], numbers.index(accepted[quota - 1][0].token_set) + 1
+            return accepted[:quota], numbers.index(accepted[quota - 1][0].cluster) + 1
     return accepted, limit
 
 

@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 
 from interp.arguments import checked
+from interp.data.prompts import Positions, PositionsLike, Prompt, is_array, is_progression, parse_positions, single
 from interp.edits import At, Patch
 from interp.engine import metrics
 from interp.engine.changes import Where
 from interp.engine.core import Engine
+from interp.engine.experiment import Experiment
 from interp.engine.memory import parse_memory
 from interp.engine.metrics import ACCURACY, LOGPROB, MARGIN, Measure
-from interp.engine.subject import Subject
 from interp.engine.sweep import effects_of, numbered, run_variants
-from interp.engine.variants import Z, bind, places_in
+from interp.engine.variants import Z, bind, positions_in
 from interp.engine.whole import Whole
 from interp.errors import InterpError, warn
 from interp.models.heads import Head, all_heads
@@ -24,7 +25,6 @@ from interp.models.loading.load import ModelSource, load
 from interp.models.model import HookedModel, Tokens
 from interp.models.nn.sites import Site, Tap
 from interp.models.tokens import as_ids
-from interp.tasks.prompts import Places, Positions, Prompt, is_array, is_progression, parse_positions, single
 
 Method = Literal["exact", "gradient", "integrated", "screen"]
 # Where an estimate takes its gradients, on the line from the prompt's embedding (0) to the donor's (1).
@@ -39,7 +39,7 @@ def patch_heads(
     model: ModelSource,
     donor: Any,
     recipient: Any,
-    positions: Positions = "final",
+    positions: PositionsLike = "final",
     *,
     target: Tokens | int,
     answer: Tokens | int,
@@ -87,34 +87,34 @@ def patch_heads(
     rows = zip(hooked.split(recipients), targets, answers, hooked.split(donors), strict=True)
     pairs = [Prompt(own, single(toward), single(away), donor=Prompt(other)) for own, toward, away, other in rows]
     pairs, places = _with_positions(pairs, positions)
-    subject = Subject.alone(hooked, None if memory is None else parse_memory(memory))
-    return head_effects(subject, pairs, places_in(hooked, places), method)[0].float()
+    experiment = Experiment.alone(hooked, None if memory is None else parse_memory(memory))
+    return head_effects(experiment, pairs, positions_in(hooked, places), method)[0].float()
 
 
-def patch_of(heads: Iterable[Head], positions: Places) -> list[Patch]:
+def patch_of(heads: Iterable[Head], positions: Positions) -> list[Patch]:
     """The variant that patches these heads together."""
     return [Patch(At("z", head.layer, head.index, positions)) for head in heads]
 
 
 def head_effects(
-    subject: Subject, pairs: Sequence[Prompt], positions: Places, method: str, measure: Measure = MARGIN
+    experiment: Experiment, pairs: Sequence[Prompt], positions: Positions, method: str, measure: Measure = MARGIN
 ) -> tuple[Tensor, list[str]]:
     """The effect of patching each head alone, [pair, layer, head], and how each head's was found."""
-    cfg = subject.model.cfg
+    cfg = experiment.model.cfg
     patches, exact = patch_of(all_heads(cfg), positions), dict[int, Tensor]()
-    bind(subject.model, patches[:1], pairs)  # an estimate gets the checks that a sweep would make
+    bind(experiment.model, patches[:1], pairs)  # an estimate gets the checks that a sweep would make
 
     def estimated(kind: str) -> Tensor:
         work = partial(
             _slopes, positions=positions, measure=LOGPROB if measure == ACCURACY else measure, points=POINTS[kind]
         )
-        return subject.rows(work, numbered(pairs), "gradients").flatten(1)
+        return experiment.rows(work, numbered(pairs), "gradients").flatten(1)
 
     def make_exact(numbers: Iterable[int], together: Sequence[int] = ()) -> Tensor:
         """In the same sweep, the heads `together` are patched at once. Returns the effect of that."""
         new = sorted(set(numbers) - exact.keys())
         variants = [[patches[each] for each in group] for group in (*zip(new), together) if group]
-        found = effects_of(run_variants(subject, pairs, variants, [measure]))
+        found = effects_of(run_variants(experiment, pairs, variants, [measure]))
         exact.update(zip(new, found.T, strict=False))
         return found[:, len(new) :].sum(1)
 
@@ -149,7 +149,7 @@ def screened(estimates: Tensor) -> tuple[list[int], list[int]]:
 
 
 def _slopes(
-    engine: Engine, pairs: Sequence[Prompt], positions: Places, measure: Measure, points: Sequence[float]
+    engine: Engine, pairs: Sequence[Prompt], positions: Positions, measure: Measure, points: Sequence[float]
 ) -> Tensor:
     """The first-order estimate of each head's effect, [pair, layer, head], with the gradient averaged over `points`."""
     model, sites, objective = engine.model, engine.model.sites(Z), metrics.objective(engine, pairs, measure)
@@ -203,7 +203,7 @@ def _embedding_ends(model: HookedModel, pairs: Sequence[Prompt], where: Where) -
     return {site: partial(toward, site) for site in sites}
 
 
-def _with_positions(pairs: list[Prompt], positions: Any) -> tuple[list[Prompt], Places]:
+def _with_positions(pairs: list[Prompt], positions: Any) -> tuple[list[Prompt], Positions]:
     """A tensor [pair, k] becomes a position that each pair names for itself."""
     if getattr(positions, "ndim", 0) == 2 and len(positions) == len(pairs):
         own = [tuple(pair.resolve(parse_positions(row))) for pair, row in zip(pairs, positions.tolist(), strict=True)]

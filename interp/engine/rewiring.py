@@ -7,6 +7,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from interp.data.prompts import Positions, Prompt
 from interp.engine import metrics
 from interp.engine.core import Engine, Readout
 from interp.engine.edges import Graph, Link, Receiver, input_site, input_sites, receive, sender_sites, written
@@ -14,7 +15,6 @@ from interp.engine.metrics import Measure
 from interp.engine.restart import can_restart
 from interp.models.model import HookedModel
 from interp.models.nn.sites import Site, Tap
-from interp.tasks.prompts import Places, Prompt
 
 DIFFERING = "differing"  # the name of a pair's positions from the first at which its two prompts differ
 # Gives the inputs [prompt, position, receiver, d_model] of some consecutive receivers, from their numbers and the
@@ -23,7 +23,7 @@ Inputs = Callable[[range, Tensor], Tensor]
 _PASSES_OF_MEMORY = 4  # every sender's output and every receiver's input is as wide as the residual stream
 
 
-def edge_positions(model: HookedModel) -> Places:
+def edge_positions(model: HookedModel) -> Positions:
     """Before a pair's prompts differ, their activations agree, so a causal model need not be run there again."""
     return (DIFFERING, "continuation") if can_restart(model) else ("all",)
 
@@ -33,13 +33,13 @@ def edge_slopes(engine: Engine, pairs: Sequence[Prompt], measure: Measure, point
 
     The gradient is averaged over `points` on the line from the prompt's embedding (0) to the donor's (1).
     """
-    model, places, graph = engine.model, edge_positions(engine.model), Graph(engine.model)
+    model, positions, graph = engine.model, edge_positions(engine.model), Graph(engine.model)
     sites, embedding = sender_sites(model), model.blocks[0].hook_resid_pre
     objective = metrics.objective(engine, pairs, measure)
 
     def run(indices: list[int]) -> Tensor:
         chosen = [objective.sequences[index] for index in indices]
-        own, donated = engine.both_sides(chosen, sites, places)
+        own, donated = engine.both_sides(chosen, sites, positions)
         differences = written(model, {site: donated[site] - own[site] for site in sites}, range(len(graph.senders)))
         slopes = differences.new_zeros(len(chosen), len(graph.receivers), len(graph.senders))
         batch = engine.batch(chosen)
@@ -64,7 +64,9 @@ def edge_slopes(engine: Engine, pairs: Sequence[Prompt], measure: Measure, point
         senders, receivers = torch.tensor(graph.links, device=slopes.device).T
         return slopes[:, receivers, senders] / len(points)
 
-    by_sequence = engine.in_batches(objective.sequences, [places], run, every_layer=True, runs_each=_PASSES_OF_MEMORY)
+    by_sequence = engine.in_batches(
+        objective.sequences, [positions], run, every_layer=True, runs_each=_PASSES_OF_MEMORY
+    )
     return objective.by_prompt(by_sequence)
 
 
@@ -76,7 +78,7 @@ def run_circuits(
     In a circuit's run, an edge that belongs to it carries its sender's output in this run, and any other edge carries
     that sender's output in the donor's unedited run.
     """
-    model, places, graph = engine.model, edge_positions(engine.model), Graph(engine.model)
+    model, positions, graph = engine.model, edge_positions(engine.model), Graph(engine.model)
     senders, sums = sender_sites(model), input_sites(model)
     kept = torch.zeros(len(circuits), len(graph.receivers), len(graph.senders), dtype=model.dtype)
     for mask, links in zip(kept, circuits, strict=True):
@@ -84,7 +86,7 @@ def run_circuits(
 
     def run(sequences: Sequence[Prompt], readout: Readout, indices: list[int]) -> Tensor:
         chosen = [sequences[index] for index in indices]
-        donated = engine.from_donors(chosen, list(dict.fromkeys([*senders, *sums])), places)
+        donated = engine.from_donors(chosen, list(dict.fromkeys([*senders, *sums])), positions)
         batch, length = engine.batch(chosen), donated[senders[0]].shape[1]
         finals = [
             batch.final(),
@@ -93,7 +95,9 @@ def run_circuits(
         return readout(torch.stack(finals, dim=1), finals[0], torch.tensor(indices, device=model.device))
 
     def in_batches(sequences: Sequence[Prompt], readout: Readout) -> Tensor:
-        return engine.in_batches(sequences, [places], partial(run, sequences, readout), every_layer=True, runs_each=2)
+        return engine.in_batches(
+            sequences, [positions], partial(run, sequences, readout), every_layer=True, runs_each=2
+        )
 
     return metrics.score(model, pairs, [measure], in_batches)[..., 0]
 

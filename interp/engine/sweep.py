@@ -7,22 +7,22 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from interp.data.prompts import Prompt
 from interp.engine import metrics
 from interp.engine.core import Engine
+from interp.engine.experiment import Experiment
 from interp.engine.means import with_means
 from interp.engine.metrics import MARGIN, Measure
 from interp.engine.paths import Receivers
 from interp.engine.shards import split
-from interp.engine.subject import Subject
 from interp.engine.variants import Steps, Variant, bind, in_running_order
-from interp.tasks.prompts import Prompt
 
 # A shard is the unit of progress and of resuming, so a sweep of thousands of variants is split along them too.
 _VARIANTS_PER_SHARD = 512
 
 
 def run_variants(
-    subject: Subject,
+    experiment: Experiment,
     prompts: Sequence[Prompt],
     variants: Sequence[Variant],
     measures: Sequence[Measure] = (MARGIN,),
@@ -37,17 +37,17 @@ def run_variants(
         receivers: Let edits of z act only along their direct paths to these.
     """
     prompts = numbered(prompts)
-    bound = with_means(subject, bind(subject.model, variants, prompts), prompts, reference)
+    bound = with_means(experiment, bind(experiment.model, variants, prompts), prompts, reference)
 
     by_length = sorted(prompts, key=lambda prompt: len(prompt.tokens))  # only prompts of one length share a batch
     by_entry = in_running_order(bound)
     blocks = [
         (each, numbers)
-        for each in split(by_length, subject.shard_size)
+        for each in split(by_length, experiment.shard_size)
         for numbers in split(by_entry, _VARIANTS_PER_SHARD) or [[]]
     ]
     shards = [(some, [bound[number] for number in numbers]) for some, numbers in blocks]
-    scores = subject.map(partial(_score, measures=measures, receivers=receivers), shards, f"{len(bound):,} variants")
+    scores = experiment.map(partial(_score, measures=measures, receivers=receivers), shards, f"{len(bound):,} variants")
 
     values = torch.empty(len(prompts), 1 + len(bound), len(measures), dtype=torch.float64)
     for (some, numbers), scored in zip(blocks, scores, strict=True):

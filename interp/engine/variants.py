@@ -9,13 +9,13 @@ from typing import TypeAlias, cast
 
 from torch import Tensor
 
+from interp.data.prompts import Positions, Prompt, format_positions
 from interp.edits import Add, At, Edit, Patch, Project, Set
 from interp.errors import InterpError, NotApplicableError, suggest
 from interp.models.inputs import shape_of
 from interp.models.model import HookedModel
 from interp.models.nn.sites import Site
 from interp.models.text import Ids
-from interp.tasks.prompts import Places, Prompt, format_positions
 
 Z = "attn.hook_z"
 Variant: TypeAlias = Edit | Sequence[Edit]
@@ -32,7 +32,7 @@ class Target:
     hook: str  # its name within a block, such as `attn.hook_z`
     layer: int
     units: Ids | None  # indices along the hook's own axis; None for all
-    positions: Places
+    positions: Positions
 
     @classmethod
     def of(cls, at: At, model: HookedModel) -> "Target":
@@ -117,7 +117,7 @@ class Forks:
         )
 
 
-def places_in(model: HookedModel, positions: Places) -> Places:
+def positions_in(model: HookedModel, positions: Positions) -> Positions:
     """`final` means wherever this form of model reads its output: the last token, a class token, or everywhere."""
     final = model.read_positions or ("all",)
     return tuple(each for place in positions for each in (final if place == "final" else (place,)))
@@ -143,7 +143,7 @@ def bind(model: HookedModel, variants: Sequence[Variant], prompts: Sequence[Prom
         for steps in bound
         for step in steps
     }
-    counts = functools.cache(lambda places: {len(prompt.resolve(places)) for prompt in prompts})
+    counts = functools.cache(lambda positions: {len(prompt.resolve(positions)) for prompt in prompts})
     for step in kinds.values():
         _require_fit(model, step, prompts, counts(step.target.positions))
         if isinstance(step.edit, Patch):
@@ -152,7 +152,7 @@ def bind(model: HookedModel, variants: Sequence[Variant], prompts: Sequence[Prom
 
 
 class _Finder:
-    """Finds places in one model, and remembers each site, since a sweep may name it thousands of times."""
+    """Finds positions in one model, and remembers each site, since a sweep may name it thousands of times."""
 
     def __init__(self, model: HookedModel) -> None:
         self._model, self._cfg = model, model.cfg
@@ -169,7 +169,7 @@ class _Finder:
         if units and not all(unit in numbers for unit in units):
             known = f"units {numbers[0]} to {numbers[-1]}" if len(numbers) > 1 or numbers[0] else "no units"
             raise InterpError(f"A unit of {at} is out of range: in {name}, that site has {known}.")
-        positions = places_in(self._model, cast(Places, at.positions))
+        positions = positions_in(self._model, cast(Positions, at.positions))
         return Target(hook, at.layer % n_layers, units and tuple(unit - numbers[0] for unit in units), positions)
 
     def _find(self, site: str) -> tuple[str, range]:

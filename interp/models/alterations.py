@@ -75,7 +75,7 @@ def require_analysable(model: nn.Module, reads_images: bool) -> None:
     for name in ("ln_final", "unembed"):
         module = model.get_submodule(name)
         backward = module._backward_hooks or module._backward_pre_hooks
-        # Where prompts are sequences, `last_position` lets a forward hook be, as long as it only reads.
+        # Where prompts are sequences, `read_at` lets a forward hook be, as long as it only reads.
         if is_foreign(module) or backward or (reads_images and has_hooks(module)):
             raise refuse_at_output(name)
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +14,6 @@ from interp.errors import InterpError, NotApplicableError, first_line, suggest
 from interp.models.nn.block import Block
 from interp.models.nn.layers import Norm, soft_cap
 from interp.models.nn.sites import Site
-
-if TYPE_CHECKING:
-    from interp.models.model import HookedModel
 
 
 class MissingActivationError(InterpError, KeyError):
@@ -66,7 +63,7 @@ class Cache(ActivationCache):
     def __init__(
         self,
         activations: dict[str, Tensor],
-        model: "HookedModel",
+        model: Any,
         inputs: Sequence[Tensor],
         batched: bool,
         sliced: bool,
@@ -161,7 +158,7 @@ class _LensCache(ActivationCache):
 class _LensModel(nn.Module):
     """What those methods ask of a model, under their names."""
 
-    def __init__(self, model: "HookedModel") -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__()
         cfg = model.cfg
         sizes = {name: getattr(cfg, name) for name in ("n_layers", "n_heads", "d_model", "d_mlp", "device")}

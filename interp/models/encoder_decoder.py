@@ -74,7 +74,7 @@ class EncoderDecoder(HookedModel):
     def hook_name(self, layer: int, name: str) -> str:
         if self.stack == "cross":
             name = name.replace("attn.", "cross.").replace("hook_attn_out", "hook_cross_out")
-        return f"{'encoder' if self.stack == 'encoder' else 'decoder'}.blocks.{layer}.{name}"
+        return f"{'encoder' if self.stack == 'encoder' else 'decoder'}.{super().hook_name(layer, name)}"
 
     def forward(self, *inputs: Any, **options: Any) -> Tensor:
         """Logits [batch, target position, vocab] for `(source, target)`: ids, or vectors where the model takes them."""
@@ -82,7 +82,7 @@ class EncoderDecoder(HookedModel):
         require_called(self)
         return self.to_logits(self._decode(self.prepare(*inputs), NO_EDITS))
 
-    def to_tokens(self, text: Any, prepend_bos: bool = False) -> Tensor:
+    def to_tokens(self, text: Any, prepend_bos: bool | None = None) -> Tensor:
         raise self._refuse()
 
     def prepare(self, *inputs: Any) -> tuple[Tensor, ...]:
@@ -98,14 +98,14 @@ class EncoderDecoder(HookedModel):
         return source, target
 
     def final(self, inputs: Sequence[Tensor], tap: Tap = NO_EDITS) -> Tensor:
-        return self.last_position(self._decode(inputs, tap), tap)
+        return self.read_at(self._decode(inputs, tap), tap)
 
     def prompt(self, *arrays: np.ndarray, text: str = "") -> AnyPrompt:
         if not text and all(array.ndim == 1 for array in arrays):
             text = f" {_ARROW} ".join(" ".join(map(str, array)) for array in arrays)
         return Input.of(arrays, len(arrays[self.stack != "encoder"]), text)
 
-    def parse_prompt(self, text: str, folder: Path, bos: bool) -> AnyPrompt:
+    def parse_prompt(self, text: str, folder: Path, bos: bool | None) -> AnyPrompt:
         """Such as `5 3 9 -> 0 1`: the source's ids, and the target's so far."""
         try:
             source, target = ([int(word) for word in side.split()] for side in text.split(_ARROW))

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from interp.arguments import checked
 from interp.errors import InterpError, NotApplicableError, require_choice
-from interp.io.files import PathLike
+from interp.io.files import PathLike, as_path
+from interp.io.ownership import OutputFolder
 from interp.models import alterations, saving
 from interp.models.cache import Cache
 from interp.models.config import ModelConfig
@@ -25,7 +26,7 @@ from interp.models.inputs import AnyPrompt, Input
 from interp.models.matrices import Matrices
 from interp.models.nn.attention import Attention
 from interp.models.nn.layers import Linear, Norm, at_least_float32, soft_cap
-from interp.models.nn.sites import NO_EDITS, NO_HOOKS, Site, Tap, has_hooks
+from interp.models.nn.sites import EMBED, NO_EDITS, NO_HOOKS, Site, Tap, has_hooks
 from interp.models.nn.stack import Stack
 from interp.models.origin import Origin
 from interp.models.text import Ids, Tokenizer, decode, encode, label, single_token
@@ -110,7 +111,7 @@ class HookedModel(StrictRootModule, Stack, Matrices):
         tokens: Tokens,
         return_type: Literal["logits", "loss", "both"] | None = "logits",
         loss_per_token: bool = False,
-        prepend_bos: bool = False,
+        prepend_bos: bool | None = None,
         *,
         stop_at_layer: int | None = None,
         attention_mask: Any = None,
@@ -121,7 +122,7 @@ class HookedModel(StrictRootModule, Stack, Matrices):
             tokens: A text, a list of texts of one length in tokens, or ids [batch, pos].
             return_type: What to return. None skips the unembedding, for a run that is wanted only for its hooks.
             loss_per_token: Give the loss of each prediction, [batch, pos − 1], and not their mean.
-            prepend_bos: Begin each text with the beginning-of-sequence token.
+            prepend_bos: As for `to_tokens`.
             stop_at_layer: Run only the blocks before this one, and return the residual stream, [batch, pos, d_model].
                 A negative number counts from the end.
             attention_mask: [batch, pos], 1 at a token and 0 at padding, which may be on either side. Each prompt's
@@ -166,7 +167,8 @@ class HookedModel(StrictRootModule, Stack, Matrices):
         Returns:
             What `forward` returns, and the cache.
         """
-        inputs = self.prepare(self.to_tokens(tokens, True) if options.pop("prepend_bos", False) else tokens, *more)
+        bos = options.pop("prepend_bos", None)
+        inputs = self.prepare(self.to_tokens(tokens, bos) if bos or self.reads_text else tokens, *more)
         batched, backward = not options.get("remove_batch_dim"), bool(options.get("incl_bwd"))
         if not batched and len(inputs[0]) != 1:
             raise InterpError(f"remove_batch_dim needs one prompt, not {len(inputs[0])}.")
@@ -182,12 +184,13 @@ class HookedModel(StrictRootModule, Stack, Matrices):
         padded = as_padding(options.get("attention_mask"), inputs[0]) is not None
         return output, Cache(activations, self, inputs, batched, sliced, padded)
 
-    def to_tokens(self, text: Tokens, prepend_bos: bool = False) -> Tensor:
+    def to_tokens(self, text: Tokens, prepend_bos: bool | None = None) -> Tensor:
         """Turn text into ids, or check ids.
 
         Args:
             text: A text, a list of texts of one length in tokens, or ids.
-            prepend_bos: Begin each text with the beginning-of-sequence token, unless it already does.
+            prepend_bos: Whether each text begins with one beginning-of-sequence token. By default, it does if the
+                model's tokenizer adds one.
 
         Returns:
             Ids [batch, pos], on the model's device.
@@ -203,7 +206,7 @@ class HookedModel(StrictRootModule, Stack, Matrices):
         self.require_fit(tokens.shape[1], int(tokens.min()), int(tokens.max()))
         return tokens.to(self.device, torch.long)
 
-    def to_str_tokens(self, text: Tokens, prepend_bos: bool = False) -> list[str]:
+    def to_str_tokens(self, text: Tokens, prepend_bos: bool | None = None) -> list[str]:
         """Label each token of one prompt.
 
         Args:
@@ -256,7 +259,18 @@ class HookedModel(StrictRootModule, Stack, Matrices):
         Returns:
             The folder.
         """
-        return saving.write(self, folder, overwrite)
+        if altered := self.alterations:
+            raise InterpError(
+                f"Only weights can be saved, and {self.origin.name} also has {' and '.join(altered)}, so the saved "
+                "model would be another one. Undo that first: model.reset_hooks() removes hooks."
+            )
+        OutputFolder(path := as_path(folder)).save_model(self.files(self.origin.training), overwrite)
+        return path
+
+    def files(self, training: dict[str, Any]) -> dict[str, bytes]:
+        """What `save` writes, by name, with this record of how the model was trained."""
+        tokenizer = self.tokenizer if self.has_tokenizer else None
+        return saving.contents(self, self.whole_cfg, training, self.origin.end_tokens, tokenizer)
 
     def fingerprint(self) -> str:
         """A checksum of the configuration and weights, as 16 hexadecimal digits, the same on every device."""
@@ -303,7 +317,7 @@ class HookedModel(StrictRootModule, Stack, Matrices):
         return (-1,)
 
     def hook_name(self, layer: int, name: str) -> str:
-        return f"blocks.{layer}.{name}"
+        return name if name == EMBED else f"blocks.{layer}.{name}"
 
     def sites(self, name: str) -> list[Site]:
         """Each layer's site of one name, such as `attn.hook_z`."""
@@ -328,25 +342,28 @@ class HookedModel(StrictRootModule, Stack, Matrices):
 
     def final(self, inputs: Sequence[Tensor], tap: Tap = NO_EDITS) -> Tensor:
         """The residual that gives the prediction, [prompt, d_model]."""
-        return self.last_position(self.residual(inputs[0], tap), tap)
+        return self.read_at(self.residual(inputs[0], tap), tap)
 
-    def last_position(self, residual: Tensor, tap: Tap) -> Tensor:
-        """Keep the last position of the last residual stream, after showing all of it to hooks on the final norm.
+    def read_at(self, residual: Tensor, tap: Tap, positions: int | slice = -1) -> Tensor:
+        """Keep these positions of the last residual stream, after showing all of it to hooks on the final norm.
 
-        The analyses apply that norm later, to this position alone, where a hook's edit would land on the wrong axes.
+        The analyses apply that norm later, to these positions alone, where a hook's edit would land on the wrong axes.
         """
         norm = self.ln_final
         hooked = tap.wants(norm.hook_scale) or tap.wants(norm.hook_normalized)
-        if hooked and (norm.normalized(residual, tap) - norm.normalized(residual, NO_HOOKS))[:, -1].nan_to_num().any():
+        if (
+            hooked
+            and (norm.normalized(residual, tap) - norm.normalized(residual, NO_HOOKS))[:, positions].nan_to_num().any()
+        ):
             raise InterpError(
                 "An edit of ln_final holds only when you call the model yourself. "
                 "For an analysis, edit the last block's hook_resid_post."
             )
         if names := [name for name in ("ln_final", "unembed") if has_hooks(getattr(self, name))]:
             plain = self.unembed.forward(norm.forward(residual))  # `forward` passes torch's hooks by
-            if not torch.equal(self.unembed(norm(residual.clone()))[:, -1], plain[:, -1]):
+            if not torch.equal(self.unembed(norm(residual.clone()))[:, positions], plain[:, positions]):
                 raise alterations.refuse_at_output(" or ".join(names))
-        return residual[:, -1].clone()
+        return residual[:, positions].clone()
 
     def to_logits(self, residual: Tensor) -> Tensor:
         return soft_cap(self.unembed(self.ln_final(residual)), self._cfg.logit_cap)
@@ -363,7 +380,7 @@ class HookedModel(StrictRootModule, Stack, Matrices):
         rows = [prompt.arrays if isinstance(prompt, Input) else (prompt,) for prompt in prompts]
         return self.prepare(*(torch.from_numpy(np.array(part)) for part in zip(*rows, strict=True)))
 
-    def parse_prompt(self, text: str, folder: Path, bos: bool) -> AnyPrompt:
+    def parse_prompt(self, text: str, folder: Path, bos: bool | None) -> AnyPrompt:
         """From a cell of a user's table, which lies in `folder`."""
         if names_image(folder / text.strip()):
             raise refuse_image(self.origin.name)

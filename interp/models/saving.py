@@ -3,61 +3,35 @@
 import json
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from safetensors.torch import save
+from torch import nn
 
-from interp.errors import warn
-from interp.io.files import PathLike, as_path
-from interp.io.ownership import MODEL_TYPE as MODEL_TYPE
-from interp.io.ownership import WEIGHTS, OutputFolder
+from interp.io.ownership import WEIGHTS
 from interp.models.config import ModelConfig
-
-if TYPE_CHECKING:
-    from interp.models.model import HookedModel
+from interp.models.text import Tokenizer
 
 FORMAT_VERSION = 1
-# Options that the first release does not know. They are written only when in use, so that it can open other models.
-_LATER_OPTIONS = {
-    "window",
-    "score_scale",
-    "score_cap",
-    "logit_cap",
-    "scale_embedding",
-    "query_key_norm",
-    "norm_inputs",
-    "norm_outputs",
-    "tie_query_key",
-    "identity_terms",
-}
+MODEL_TYPE = "interp"  # in the config.json of a model that interp saved
 
 
-def write(model: "HookedModel", folder: PathLike, overwrite: bool) -> Path:
-    if alterations := model.alterations:
-        warn(f"Only weights are saved, and {model.origin.name} also has {' and '.join(alterations)}.")
-    OutputFolder(path := as_path(folder)).save_model(contents(model, model.origin.training), overwrite)
-    return path
-
-
-def contents(model: "HookedModel", training: dict[str, Any]) -> dict[str, bytes]:
-    """The files of the model's folder, by name. `training` is the record of how it was trained."""
+def contents(
+    weights: nn.Module, cfg: ModelConfig, training: dict[str, Any], ends: frozenset[int], tokenizer: Tokenizer | None
+) -> dict[str, bytes]:
+    """The files of a model's folder, by name. `training` records how it was trained, and `ends` end a text."""
     config = {
         "model_type": MODEL_TYPE,
         "format_version": FORMAT_VERSION,
-        "model": _options(model.whole_cfg),
+        "model": cfg.model_dump(),
         "training": training,
     }
-    if model.origin.end_tokens:
-        config["eos_token_id"] = sorted(model.origin.end_tokens)
-    tensors = {name: parameter.detach().cpu().contiguous() for name, parameter in model.named_parameters()}
+    if ends:
+        config["eos_token_id"] = sorted(ends)
+    tensors = {name: parameter.detach().cpu().contiguous() for name, parameter in weights.named_parameters()}
     files = {WEIGHTS: save(tensors), "config.json": (json.dumps(config, indent=2) + "\n").encode()}
-    if model.has_tokenizer:
+    if tokenizer is not None:
         with tempfile.TemporaryDirectory() as folder:
-            model.tokenizer.save_pretrained(folder)
+            tokenizer.save_pretrained(folder)
             files |= {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
     return files
-
-
-def _options(cfg: ModelConfig) -> dict[str, Any]:
-    unused = _LATER_OPTIONS - cfg.model_dump(exclude_defaults=True).keys()
-    return cfg.model_dump(exclude=unused) | {"encoder": _options(cfg.encoder) if cfg.encoder else None}

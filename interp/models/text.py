@@ -1,10 +1,10 @@
 """Text to token ids and back, with nothing added unless it is asked for."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from interp.errors import InterpError
+from interp.errors import InterpError, first_line
 
 # A `transformers` tokenizer. Their stubs describe every input at once, which checks nothing here.
 Tokenizer: TypeAlias = Any
@@ -13,10 +13,29 @@ Ids: TypeAlias = tuple[int, ...]
 _SPACE = "▁"  # how SentencePiece writes one
 
 
-def encode(tokenizer: Tokenizer, text: str, bos: bool = False) -> Ids:
-    """With `bos`, the ids begin with one BOS token, even if the text already has it, as a chat template's does."""
-    ids = tuple(_tokenize(tokenizer, text).input_ids)
-    return (bos_id(tokenizer), *ids) if bos and ids[:1] != (bos_id(tokenizer),) else ids
+def encode(tokenizer: Tokenizer, text: str, bos: bool | None = False) -> Ids:
+    """With `bos`, the ids begin with one BOS token, even if the text already has it. None is as for `bos_prefix`."""
+    ids, start = tuple(_tokenize(tokenizer, text).input_ids), bos_prefix(tokenizer, bos)
+    return ids if ids[:1] == start else start + ids
+
+
+def bos_prefix(tokenizer: Tokenizer, bos: bool | None) -> Ids:
+    """What goes before a text: the BOS token or nothing. None leaves that to the tokenizer."""
+    if bos is None:
+        bos = tokenizer("", verbose=False).input_ids[:1] == [tokenizer.bos_token_id]
+    return (bos_id(tokenizer),) if bos else ()
+
+
+def chat_text(tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]]) -> str:
+    """Messages in the tokenizer's chat template. The assistant's turn is opened or, if it comes last, left open."""
+    if not getattr(tokenizer, "chat_template", None):
+        raise InterpError("This model's tokenizer has no chat template. Give the prompt as plain text.")
+    goes_on = messages[-1].get("role") == "assistant"
+    turn = {"add_generation_prompt": not goes_on, "continue_final_message": goes_on}
+    try:
+        return str(tokenizer.apply_chat_template(list(messages), tokenize=False, **turn))
+    except Exception as error:  # a template is a program, and may raise anything
+        raise InterpError(f"The chat template refuses these messages ({first_line(error)}).") from None
 
 
 def encode_all(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:

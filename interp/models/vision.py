@@ -54,7 +54,7 @@ class VisionModel(HookedModel):
         self._require_shape(pixels)
         return pixels.to(self.device, self.dtype)
 
-    def to_tokens(self, text: Any, prepend_bos: bool = False) -> Tensor:
+    def to_tokens(self, text: Any, prepend_bos: bool | None = None) -> Tensor:
         raise self._refuse_text()
 
     def prepare(self, *inputs: Any) -> tuple[Tensor, ...]:
@@ -67,7 +67,7 @@ class VisionModel(HookedModel):
     def prompt(self, *arrays: np.ndarray, text: str = "") -> AnyPrompt:
         return Input.of(arrays, self.image.n_patches + 1, text)
 
-    def parse_prompt(self, text: str, folder: Path, bos: bool) -> AnyPrompt:
+    def parse_prompt(self, text: str, folder: Path, bos: bool | None) -> AnyPrompt:
         """The path of an image."""
         if not is_image(str(folder / text.strip())):
             raise self._refuse_text()

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from interp.data.sampler import STAGES
 from interp.models.heads import STREAMS
 from interp.plots.behaviour import UNIT_RANGE, counts, styles_of
 from interp.plots.facets import grid_columns
 from interp.plots.figure import Figure
 from interp.plots.panels import BLACK, Plot, Series
 from interp.plots.wording import words
-from interp.tasks.sampler import STAGES
 
 _UNITS = dict.fromkeys(STAGES, "share of swing") | {
     f"copying{each}": "logits" for each in ("", "_sensory", "_relational")

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,7 @@ from interp.arguments import checked
 from interp.errors import require_choice
 from interp.io.files import PathLike, as_path
 from interp.io.ownership import save_drawing
-from interp.plots.panels import Coloured, ColourScale, Panel
+from interp.plots.panels import Layout
 
 if TYPE_CHECKING:
     import matplotlib.figure
@@ -22,7 +22,7 @@ FORMATS = ("pdf", "svg", "png")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Figure:
+class Figure(Layout):
     """A figure that can be explored, with plotly, or printed, with Matplotlib. It shows itself in a notebook.
 
     You get one from `Result.figure`, from a map such as `attention_map`, or from `heatmap` for your own numbers.
@@ -31,20 +31,6 @@ class Figure:
         title: Printed above the panels.
         caption: Printed below them. It says what is measured, and how it was tested.
     """
-
-    title: str
-    caption: str
-    panels: Sequence[Panel]  # row by row
-    columns: int
-    shared_axes: bool = False  # accepted for earlier programs; panels now share their axes wherever they can
-
-    @property
-    def scales(self) -> list[ColourScale]:
-        return list(dict.fromkeys(panel.scale for panel in self.panels if isinstance(panel, Coloured)))
-
-    @property
-    def rows(self) -> int:
-        return -(-len(self.panels) // self.columns)
 
     def plotly(self) -> "plotly.graph_objects.Figure":
         """The interactive form, which is yours to edit."""

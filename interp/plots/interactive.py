@@ -3,7 +3,7 @@
 import html
 import textwrap
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
@@ -19,6 +19,7 @@ from interp.plots.panels import (
     Coloured,
     Heatmap,
     Intervals,
+    Layout,
     Network,
     Overlay,
     Panel,
@@ -27,9 +28,6 @@ from interp.plots.panels import (
     Text,
 )
 from interp.plots.wording import are_tiny
-
-if TYPE_CHECKING:
-    from interp.plots.figure import Figure
 
 _SYMBOLS = {
     "circle": "circle",
@@ -54,7 +52,7 @@ _AXIS = {
 _TEMPLATE = {"layout": {"xaxis": _AXIS, "yaxis": _AXIS, "font": {"size": 12, "color": BLACK}, "plot_bgcolor": "white"}}
 
 
-def draw(figure: "Figure") -> go.Figure:
+def draw(figure: Layout) -> go.Figure:
     grid, scales = arrange(figure.panels, figure.columns), figure.scales
     rows, columns = len(grid.rows), len(grid.columns)
     width = _WIDTH if columns > 1 else 690

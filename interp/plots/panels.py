@@ -244,3 +244,21 @@ class Text(Coloured):
     def inks(self) -> list[str]:
         """White on the dark ends of the scale."""
         return ["#FFFFFF" if abs(value) > 0.6 * self.scale.high else BLACK for value in self.values]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Layout:
+    """All that a renderer needs of a figure."""
+
+    title: str
+    caption: str
+    panels: Sequence[Panel]  # row by row
+    columns: int
+
+    @property
+    def scales(self) -> list[ColourScale]:
+        return list(dict.fromkeys(panel.scale for panel in self.panels if isinstance(panel, Coloured)))
+
+    @property
+    def rows(self) -> int:
+        return -(-len(self.panels) // self.columns)

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import matplotlib as mpl
 import numpy as np
@@ -15,12 +15,9 @@ from matplotlib.legend import Legend
 
 from interp.errors import InterpError
 from interp.plots.grid import Cell, Grid, arrange
-from interp.plots.panels import Coloured, ColourScale, Heatmap, Intervals, Network, Panel, Text
+from interp.plots.panels import Coloured, ColourScale, Heatmap, Intervals, Layout, Network, Panel, Text
 from interp.plots.printed_layout import Page
 from interp.plots.printed_panels import AS_TEXT, LISTED, colour_map, draw_panel, height_of, text_width, wrap
-
-if TYPE_CHECKING:
-    from interp.plots.figure import Figure
 
 WIDTHS = {"single": 3.3, "double": 6.9}
 
@@ -52,7 +49,7 @@ def export(drawing: Drawing, kind: str, dpi: int) -> bytes:
 
 
 @mpl.rc_context(_STYLE)
-def draw(figure: "Figure", width: str | float, captions: bool) -> Drawing:
+def draw(figure: Layout, width: str | float, captions: bool) -> Drawing:
     inches = _inches(width)
     grid = _fitting_grid(figure, inches)
     # How many labels fit depends on the panels' widths, and those on the labels. So a first drawing is measured.
@@ -63,7 +60,7 @@ def draw(figure: "Figure", width: str | float, captions: bool) -> Drawing:
     return drawing
 
 
-def _draw(figure: "Figure", grid: Grid, inches: float, captions: bool, widths: Sequence[float]) -> tuple[Drawing, Page]:
+def _draw(figure: Layout, grid: Grid, inches: float, captions: bool, widths: Sequence[float]) -> tuple[Drawing, Page]:
     names_width = min(1.7, 0.4 * inches / max(1, sum(any(cell.y_ticks for cell in each) for each in grid.columns)))
     heights = [
         max(height_of(cell.panel, width, names_width) for cell, width in zip(row, widths, strict=False))
@@ -115,7 +112,7 @@ def _draw(figure: "Figure", grid: Grid, inches: float, captions: bool, widths: S
     return drawing, page
 
 
-def draw_into(figure: "Figure", given: object) -> Drawing:
+def draw_into(figure: Layout, given: object) -> Drawing:
     """Each panel keeps all its labels, since the user's axes may be anywhere."""
     slots = list(np.array(list(given) if isinstance(given, Iterable) else [given], dtype=object).flat)
     placed = [axes for axes in slots if axes is not None]
@@ -152,7 +149,7 @@ def _inches(width: str | float) -> float:
     return inches
 
 
-def _fitting_grid(figure: "Figure", inches: float) -> Grid:
+def _fitting_grid(figure: Layout, inches: float) -> Grid:
     """The figure's own columns, or as many as can be read. Rows that have headings stay together."""
     own = arrange(figure.panels, figure.columns)
     headed, labelled = bool(own.rows[0][0].heading), any(cell.y_label for row in own.rows for cell in row[1:])

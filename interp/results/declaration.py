@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, get_args, get_type_hints
 
 from interp.arguments import by_name, check_values, plain_signature
-from interp.engine.subject import Subject
+from interp.data.options import Options, PromptOptions
+from interp.engine.experiment import Experiment
 from interp.io.files import as_path
 from interp.precision import standard_arithmetic
 from interp.results.session import noting
 from interp.results.tables import DECLARED_KEYS, DECLARED_TABLES
-from interp.tasks.options import Options, PromptOptions
 
 Parameters = ParamSpec("Parameters")
 Returned = TypeVar("Returned")
@@ -81,7 +81,7 @@ def analysis(
 
 def _unused(given: Mapping[str, Any]) -> list[str]:
     """A sentence for each argument of a call that leaves others of that call with no effect."""
-    if isinstance(given.get("model"), Subject):  # a study passes its own options to all its analyses
+    if isinstance(given.get("model"), Experiment):  # a study passes its own options to all its analyses
         return []
     named = [name for name, value in given.items() if value is not None]
     if given.get("unfiltered") is True:  # which is just how a file is used

@@ -7,12 +7,12 @@ import pandas as pd
 from torch import Tensor
 
 from interp import stats
+from interp.data.answers import describe_answers
+from interp.data.prompts import POOLED, format_positions
+from interp.engine.experiment import Experiment
 from interp.engine.pairs import Patching
-from interp.engine.subject import Subject
 from interp.results.summaries import per_prompt, summarise
 from interp.results.tables import Tables, labelled, with_labels
-from interp.tasks.answers import describe_answers
-from interp.tasks.prompts import POOLED, format_positions
 
 Alternative = Literal["greater", "two-sided"]
 
@@ -24,7 +24,7 @@ def effect_keys(name: str, labels: str, units: str) -> dict[str, str]:
 
 
 def effect_tables(
-    subject: Subject,
+    experiment: Experiment,
     patching: Patching,
     name: str,
     units: pd.DataFrame,
@@ -33,10 +33,10 @@ def effect_tables(
     **labels: Any,
 ) -> Tables:
     """From the effects [pair, unit], where `units` has a row that describes each."""
-    effects, swings, pairs = measured.numpy(), patching.swings.numpy(), describe_pairs(subject, patching)
+    effects, swings, pairs = measured.numpy(), patching.swings.numpy(), describe_pairs(experiment, patching)
     if not _can_normalise(swings, pairs["set"].to_numpy()):
-        subject.note("the full swing is not clearly above zero, so effects are not normalised.")
-    test: dict[str, Any] = {"seed": subject.options.seed, "noise": patching.measure.noise(patching.unedited)}
+        experiment.note("the full swing is not clearly above zero, so effects are not normalised.")
+    test: dict[str, Any] = {"seed": experiment.options.seed, "noise": patching.measure.noise(patching.unedited)}
 
     def shares_and_tests(mask: np.ndarray, sets: np.ndarray) -> dict[str, Any]:
         columns: dict[str, Any] = shares_of_swing(effects[mask], swings[mask], sets)
@@ -65,13 +65,13 @@ def label_patching(tables: Tables, patching: Patching, **labels: Any) -> Tables:
     return {name: with_labels(table, place=patching.place) for name, table in tables.items()}
 
 
-def describe_pairs(subject: Subject, patching: Patching) -> pd.DataFrame:
+def describe_pairs(experiment: Experiment, patching: Patching) -> pd.DataFrame:
     """In the form of a pairs file, so that the table can be given back as one."""
-    model = subject.model
+    model = experiment.model
     return pd.DataFrame(
         {
             "pair": number,
-            "set": pair.token_set,
+            "set": pair.cluster,
             "rule": pair.rule,
             "donor": pair.donor and model.describe(pair.donor.tokens),
             "recipient": model.describe(pair.tokens),

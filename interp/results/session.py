@@ -12,12 +12,16 @@ import pandas as pd
 import torch
 from torch import nn
 
+from interp.data.options import Options
+from interp.data.sampler import Sampler
+from interp.data.tables import images_in
+from interp.data.task import Task
 from interp.engine import shards
 from interp.engine.cluster import ClusterExecutor
+from interp.engine.experiment import Experiment
 from interp.engine.memory import MIB, parse_memory
 from interp.engine.metrics import Measure
 from interp.engine.progress import Progress
-from interp.engine.subject import Subject
 from interp.errors import InterpError, NotApplicableError, warn
 from interp.io.files import checksum
 from interp.io.records import Table
@@ -29,10 +33,6 @@ from interp.results.result import Result
 from interp.results.resuming import ResumingExecutor
 from interp.results.run import REPORT, Run
 from interp.results.tables import DECLARED_TABLES, Tables, checked_keys, join_tables, labelled, with_labels
-from interp.tasks.options import Options
-from interp.tasks.sampler import Sampler
-from interp.tasks.tables import images_in
-from interp.tasks.task import Task
 
 Models = ModelSource | Sequence[ModelSource] | Mapping[str, ModelSource]
 
@@ -54,7 +54,7 @@ def noting(notes: Sequence[str]) -> Iterator[None]:
 
 
 class Session:
-    """Add its models, then work on them inside `subjects`, and `finish` there."""
+    """Add its models, then work on them inside `experiments`, and `finish` there."""
 
     def __init__(self, command: str, arguments: Mapping[str, Any], options: Options) -> None:
         self.options = options
@@ -101,14 +101,14 @@ class Session:
             return {}
 
     @contextmanager
-    def subjects(self, reuse: int = _REUSE) -> Iterator[list[Subject]]:
+    def experiments(self, reuse: int = _REUSE) -> Iterator[list[Experiment]]:
         """The models, while the output folder is held. `reuse` is how many bytes of clean runs are kept."""
         options = self.options
         with self.run, closing(self._executor(reuse)) as executor:
             resuming = ResumingExecutor(executor, self.run, self._fingerprints) if options.out else executor
             progress, samplers = Progress(options.progress), dict[Hashable, Sampler]()
             yield [
-                Subject(model, options, name, resuming, progress, self.notes, samplers=samplers)
+                Experiment(model, options, name, resuming, progress, self.notes, samplers=samplers)
                 for name, model in self._models.items()
             ]
 
@@ -132,10 +132,10 @@ class Session:
 
 def run_analysis(
     command: str,
-    model: Models | Subject,
+    model: Models | Experiment,
     arguments: Mapping[str, Any],
     options: Mapping[str, Any],
-    analyse: Callable[[Subject], Tables],
+    analyse: Callable[[Experiment], Tables],
     functions: bool = False,
 ) -> Result:
     """Call `analyse` on each model, join the tables, and save them if the options name a folder.
@@ -144,8 +144,8 @@ def run_analysis(
         arguments: Everything besides the options that decides the numbers, for the manifest.
         functions: Whether a user's function does too.
     """
-    if isinstance(model, Subject):  # within a study, which has the options, the workers and the folder
-        return Result(of_subject(model, analyse(model)), {})
+    if isinstance(model, Experiment):  # within a study, which has the options, the workers and the folder
+        return Result(of_experiment(model, analyse(model)), {})
     sources = as_sources(model)
     names = [name_of(source) for _, source in sources]
     recorded = dict(zip(map(str, model), names, strict=True)) if isinstance(model, Mapping) else names
@@ -154,30 +154,32 @@ def run_analysis(
         session.run.depends_on("a function")
     for label, source in sources:
         session.add(source, label)
-    with session.subjects() as subjects:
-        steps = [(subject, "this model", partial(analyse, subject)) for subject in subjects]
-        return session.finish(join_tables(of_subject(subject, tables) for subject, tables in those_that_apply(steps)))
+    with session.experiments() as experiments:
+        steps = [(experiment, "this model", partial(analyse, experiment)) for experiment in experiments]
+        return session.finish(
+            join_tables(of_experiment(experiment, tables) for experiment, tables in those_that_apply(steps))
+        )
 
 
-def those_that_apply(steps: Sequence[tuple[Subject, str, Callable[[], Tables]]]) -> list[tuple[Subject, Tables]]:
+def those_that_apply(steps: Sequence[tuple[Experiment, str, Callable[[], Tables]]]) -> list[tuple[Experiment, Tables]]:
     """Run each step, whose text names it. One that does not apply is noted and left out, unless none applies."""
     done, failed = [], []
-    for subject, name, step in steps:
+    for experiment, name, step in steps:
         try:
-            done.append((subject, step()))
+            done.append((experiment, step()))
         except NotApplicableError as error:
-            failed.append((subject, name, error))
+            failed.append((experiment, name, error))
     if not done:
         raise failed[0][2]
-    for subject, name, reason in failed:
-        subject.note(f"{name} is left out. {reason}")
+    for experiment, name, reason in failed:
+        experiment.note(f"{name} is left out. {reason}")
     return done
 
 
-def of_subject(subject: Subject, tables: Tables) -> Tables:
+def of_experiment(experiment: Experiment, tables: Tables) -> Tables:
     """The tables, with the model's name in front and, where that is known, its training step at the end."""
-    model, step = subject.model, subject.model.origin.step
-    tables = labelled(tables, model=subject.name, **({"stack": model.stack} if model.stack else {}))
+    model, step = experiment.model, experiment.model.origin.step
+    tables = labelled(tables, model=experiment.name, **({"stack": model.stack} if model.stack else {}))
     return tables if step is None else {name: with_labels(table, step=step) for name, table in tables.items()}
 
 

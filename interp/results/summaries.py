@@ -7,10 +7,10 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from interp import stats
+from interp.data.prompts import POOLED, Prompt
 from interp.models.config import ModelConfig
 from interp.models.heads import Head, all_heads
 from interp.results.compact import ROWS_AT_ONCE, cross
-from interp.tasks.prompts import POOLED, Prompt
 
 # Further columns of a summary, from a mask of one rule's prompts and their sets.
 More = Callable[[NDArray[np.bool_], np.ndarray], Mapping[str, ArrayLike]]
@@ -19,7 +19,7 @@ More = Callable[[NDArray[np.bool_], np.ndarray], Mapping[str, ArrayLike]]
 def identify(prompts: Sequence[Prompt]) -> pd.DataFrame:
     """A row for each prompt: its number, its token set and its rule."""
     return pd.DataFrame(
-        {"trial": range(len(prompts)), "set": [p.token_set for p in prompts], "rule": [p.rule for p in prompts]}
+        {"trial": range(len(prompts)), "set": [p.cluster for p in prompts], "rule": [p.rule for p in prompts]}
     )
 
 

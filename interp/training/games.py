@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from interp.data import games
 from interp.models.model import HookedModel
-from interp.tasks import games
 from interp.training.data import Data, Measures
 from interp.training.recipe import Game, Validation
 

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from interp.data.vocabulary import letter_tokens
 from interp.errors import InterpError
 from interp.models.loading.tokenizer import word_tokenizer
 from interp.models.text import Tokenizer, decode, encode
-from interp.tasks.vocabulary import letter_tokens
 
 
 def made_up_tokenizer(n_items: int, n_new: int) -> Tokenizer:

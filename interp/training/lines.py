@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from interp.data.patterns import Patterns, is_ruleless
 from interp.models.model import HookedModel
-from interp.tasks.patterns import Patterns, is_ruleless
 
 _SEPARATOR, _NEWLINE = "^", "\n"
 _PROMPTS_AT_ONCE = 512

@@ -18,11 +18,11 @@ from pydantic import (
 
 from interp import limits
 from interp.arguments import Seed
+from interp.data.patterns import is_ruleless
 from interp.errors import InterpError, suggest
 from interp.io.files import UserPath, as_path, read_toml
 from interp.io.ownership import TOKENIZER_FILES
 from interp.io.schemas import Schema, later, require_format
-from interp.tasks.patterns import is_ruleless
 
 FORMAT_VERSION = 1
 BUNDLED = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}

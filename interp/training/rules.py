@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from interp.data.patterns import is_ruleless
 from interp.errors import InterpError
 from interp.models.model import HookedModel
 from interp.models.text import Tokenizer, bos_id, decode, encode
-from interp.tasks.patterns import is_ruleless
 from interp.training import embeddings, lines
 from interp.training.data import Data, Measures
 from interp.training.items import made_up_tokenizer, words_of

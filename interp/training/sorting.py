@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from interp.data.counterfactuals import draw_unsorted, sorting_target
 from interp.models.model import HookedModel
-from interp.tasks.counterfactuals import draw_unsorted, sorting_target
 from interp.training.data import Data, Measures
 from interp.training.recipe import Sorting, Validation
 

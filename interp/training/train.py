@@ -12,7 +12,6 @@ from interp.engine.progress import Progress
 from interp.errors import InterpError, warn
 from interp.io.files import PathLike, as_path
 from interp.io.ownership import MODEL_FILES
-from interp.models import saving
 from interp.models.config import ModelConfig
 from interp.models.devices import place
 from interp.models.loading.load import load
@@ -87,7 +86,7 @@ def train_into(run: Run, model: HookedModel, data: Data, plan: Recipe, progress:
 
     def contents(row: Row, prefix: str = "", picked: bool = False) -> dict[str, bytes]:
         record = {"seed": plan.seed, "steps": row["step"], "tokens": row["tokens"], "picked_by_accuracy": picked}
-        return {f"{prefix}{name}": each for name, each in saving.contents(model, data.record() | record).items()}
+        return {f"{prefix}{name}": each for name, each in model.files(data.record() | record).items()}
 
     def save_checkpoint(row: Row) -> None:
         for name, content in contents(row, f"step-{row['step']}/").items():

@@ -9,6 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from interp.arguments import checked
+from interp.data.answers import answer_id
+from interp.data.prompts import Prompt, single
+from interp.data.sources import warn_if_a_file
 from interp.errors import InterpError
 from interp.io.files import PathLike
 from interp.models import readout
@@ -20,9 +23,6 @@ from interp.plots.explorer import BYTES_PER_VALUE, Explorer, image_address, rend
 from interp.plots.maps import picture, visible
 from interp.results.result import Result
 from interp.results.saved import open_run
-from interp.tasks.answers import answer_id
-from interp.tasks.prompts import Prompt, single
-from interp.tasks.sources import warn_if_a_file
 from interp.views.removals import BYTES_PER_REMOVAL, Effects, measure_removals, removable
 
 BUDGET = 29_000_000  # bytes of data, which with the rest of the page stays under the 30 MB that can be mailed

@@ -7,18 +7,18 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from interp.data.options import Options
+from interp.data.prompts import Prompt
 from interp.edits import At, Zero
 from interp.engine.core import Engine
+from interp.engine.experiment import Experiment
 from interp.engine.progress import Progress
 from interp.engine.shards import LocalExecutor, split
-from interp.engine.subject import Subject
 from interp.engine.variants import Steps, bind
 from interp.models import readout
 from interp.models.heads import all_heads
 from interp.models.model import HookedModel
 from interp.plots.maps import visible
-from interp.tasks.options import Options
-from interp.tasks.prompts import Prompt
 
 Effects = Literal["all", "heads", "none"]
 
@@ -39,9 +39,9 @@ def measure_removals(model: HookedModel, prompt: Prompt, places: Sequence[At], p
     An outcome has the `margin`, its change from the intact model's (`effect`), and [label, probability] for the `top`
     outputs and for the two `answers`. Those of `heads` and `relations` are keyed by `layer.index`.
     """
-    subject = Subject(model, Options(), model.origin.name, LocalExecutor(None, 0), Progress(progress))
+    experiment = Experiment(model, Options(), model.origin.name, LocalExecutor(None, 0), Progress(progress))
     shards = split(bind(model, [Zero(at) for at in places], [prompt])) or [[]]
-    parts = list(subject.map(partial(_sweep, prompt=prompt), shards, f"{len(places):,} removals"))
+    parts = list(experiment.map(partial(_sweep, prompt=prompt), shards, f"{len(places):,} removals"))
     label = cache(lambda index: visible(model.answer_label(int(index))))
 
     def outcome(row: Tensor, intact: Tensor) -> dict[str, Any]:

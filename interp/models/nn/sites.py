@@ -20,8 +20,9 @@ _PER_RELATION = ("batch", "pos", "relation", "d_relation")
 _PER_KEY = ("batch", "head", "query", "key")
 _PER_NEURON = ("batch", "pos", "neuron")
 
+EMBED = "hook_embed"  # the one site outside the blocks that an edit can name. It counts as part of layer 0
 AXES = {
-    "hook_embed": _RESIDUAL,
+    EMBED: _RESIDUAL,
     "hook_pos_embed": _RESIDUAL,
     "hook_scale": ("batch", "pos", "one"),
     "hook_normalized": _RESIDUAL,

@@ -1,0 +1,34 @@
+"""Small tables that are kept as they come, so that a comparison can go on where its models are lost."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from interp.results import storage
+from interp.results.run import Run
+from interp.results.tables import Tables
+from interp.studies.matched.design import Design
+from interp.studies.matched.jobs import Place
+from interp.studies.verdicts import RULES_VERSION
+
+
+class Kept:
+    """The tables of the search, or of one seed. Neither depends on the number of seeds, or on the predictions."""
+
+    def __init__(self, design: Design, place: Place, name: str, particulars: Mapping[str, Any]) -> None:
+        arguments = design.model_dump(exclude={"seeds", "predictions"}) | dict(particulars)
+        self._folder = place.inside("kept", name).folder
+        self._run = Run("compare", arguments, self._folder, place.overwrite, design.files)
+        self._run.check_folder()
+
+    def read(self) -> Tables | None:
+        """None unless they are whole and of this very design, with any verdicts judged by today's rules."""
+        if not self._run.is_finished:
+            return None
+        manifest, tables = storage.read_run(self._folder)
+        return tables if "verdicts" not in tables or manifest.get("verdict_rules") == RULES_VERSION else None
+
+    def write(self, tables: Tables) -> Tables:
+        """The tables as they are read back, so that a resumed comparison equals an unbroken one."""
+        with self._run:
+            self._run.finish(tables, {"verdict_rules": RULES_VERSION})
+        return storage.read_run(self._folder)[1]

@@ -1,0 +1,72 @@
+"""A comparison's report."""
+
+import pandas as pd
+
+from interp.plots.wording import number, p_value, with_interval
+from interp.results.result import Result
+from interp.studies.page import render_page
+from interp.studies.verdicts import CLAIMS, Claim
+
+
+def render_comparison(result: Result) -> str:
+    tables, plan = result.tables, result.manifest["arguments"]
+    entry = [*plan["vary"], "architecture"]
+    summaries = {"Means over seeds": _shown(tables["comparison_summary"])}
+    if "comparison_strengths_summary" in tables:
+        strengths = tables["comparison_strengths_summary"]
+        final = strengths[(strengths.step == plan["steps"]) & (strengths.seeds > 0) & (strengths.measure != "accuracy")]
+        summaries["The trained models' mechanisms"] = _shown(final.drop(columns="step"))
+    if "comparison_onsets" in tables:
+        onsets = tables["comparison_onsets"].groupby([*entry, "mechanism"], sort=False).onset
+        summaries["First studied step with each mechanism, among the seeds that have it"] = _shown(
+            onsets.agg(seeds="count", first="min", median="median", last="max").reset_index()
+        )
+    if "comparison_search" in tables:
+        summaries["The search, on seeds of its own"] = _shown(tables["comparison_search"])
+    predictions = tables.get("comparison_predictions")
+    return render_page(
+        "comparison.jinja",
+        result.manifest,
+        result.figures,
+        models=_models(result.table, entry),
+        predictions=None if predictions is None else _shown(predictions),
+        differences=_shown(tables["comparison_differences"].drop(columns="baseline")),
+        claims=_claims(tables["comparison_verdicts"]) if "comparison_verdicts" in tables else [],
+        summaries=summaries,
+    )
+
+
+def _models(models: pd.DataFrame, entry: list[str]) -> pd.DataFrame:
+    same = ("parameters", "d_mlp", "flops_per_token", "tokens", "learning_rate", "init_std")
+    described = models.groupby(entry, sort=False).agg(
+        **{name: (name, "first") for name in same}, seeds_that_reach_the_target=("reached_target", "sum")
+    )
+    return _shown(described.reset_index())
+
+
+def _claims(verdicts: pd.DataFrame) -> list[tuple[int, Claim, str, pd.DataFrame]]:
+    """For each claim: what is estimated, and the counts of verdicts beside that estimate's mean, latest step first."""
+    claims = []
+    for index, claim in CLAIMS.items():
+        rows = verdicts[verdicts.claim == index].sort_values("step", ascending=False, kind="stable")
+        tested = rows[rows.estimate.notna()]
+        rows = rows[rows.model.isin(tested.model)] if len(tested) else rows
+        estimated = f"{tested.statistic.iloc[0]}; the claim needs it {tested.threshold.iloc[0]}" if len(tested) else ""
+        shown = _shown(rows.drop(columns=["claim", "statistic", "threshold", *["part"] * (index != 2)]))
+        claims.append((index, claim, estimated, shown.rename(columns={"estimate": "pooled_estimate", "part": "stage"})))
+    return claims
+
+
+def _shown(table: pd.DataFrame) -> pd.DataFrame:
+    """Numbers as text, each interval beside its estimate, and the corrected p alone."""
+    shown = table.drop(columns=[name for name in table if name.endswith(("_low", "_high")) or name == "p"])
+    for name in shown:
+        if f"{name}_low" in table:
+            shown[name] = with_interval(table, name)
+        elif name in ("p_holm", "p_met"):
+            shown[name] = table[name].map(p_value)
+        elif name in ("learning_rate", "init_std", "by"):
+            shown[name] = table[name].map("{:g}".format)
+        elif pd.api.types.is_float_dtype(table[name]):
+            shown[name] = table[name].map(number)
+    return shown.rename(columns={"p_holm": "p", "p_met": "p_against_the_bound"})

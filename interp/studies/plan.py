@@ -1,0 +1,91 @@
+"""What a study will do: a preset, then a study file, then the caller's arguments."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, PositiveInt
+
+from interp import limits
+from interp.analyses.interventions import SCALES
+from interp.data.options import PromptOptions
+from interp.engine.patching import Method
+from interp.errors import InterpError, require_choice, suggest
+from interp.io.files import read_toml
+from interp.io.schemas import Schema, require_format
+from interp.models.loading.load import bundled_names
+from interp.studies.further import parse_entry
+
+FORMAT_VERSION = 1
+PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
+_CURVE = (1, 2, 4, 10)
+
+
+class Robustness(Schema):
+    bos: tuple[bool, ...] = ()
+    separator: tuple[str, ...] = ()
+    tokens: tuple[Literal["all", "common", "rare"], ...] = ()
+
+    def cells(self) -> list[dict[str, Any]]:
+        axes = {name: dict.fromkeys(values) for name, values in self if values}
+        return [dict(zip(axes, cell, strict=True)) for cell in itertools.product(*axes.values())] if axes else []
+
+
+class Plan(PromptOptions):
+    format_version: int = FORMAT_VERSION
+    models: tuple[str, ...] = Field(min_length=1)
+    comparable: tuple[tuple[str, str], ...] = ()
+    shots: int = Field(gt=0, le=limits.SHOTS)
+    prompts: int = Field(ge=2, le=limits.ROWS)
+    pairs: int = Field(ge=2, le=limits.ROWS)
+    controls: int = Field(ge=0, le=limits.CONTROLS)
+    top: PositiveInt | None = None
+    scales: tuple[float, ...] = Field(SCALES, min_length=1)
+    method: Method = "exact"
+    unfiltered: bool = False
+    robustness: Robustness = Robustness()
+    analyses: tuple[str | dict[str, Any], ...] = ()
+
+    @property
+    def curve(self) -> list[int]:
+        """The numbers of shots at which behaviour is measured."""
+        return [*(shots for shots in _CURVE if shots < self.shots), self.shots]
+
+
+@dataclass(frozen=True)
+class Reading:
+    plan: Plan
+    sources: dict[str, str]  # for each model of the file that is a path beside it, that path
+    models_are_defaults: bool
+
+
+def read_plan(file: Path | None, preset: str | None, given: Mapping[str, Any]) -> Reading:
+    written = read_toml(file) if file else {}
+    require_format(written.get("format_version", 1), FORMAT_VERSION, file)
+    named = written.pop("preset", "quick")
+    preset = preset or named
+    require_choice("preset", preset, PRESETS)
+    chosen = written | {key: value for key, value in given.items() if value is not None}
+    plan = Plan.parse(read_toml(PRESETS[preset]) | chosen, file or "study", also=["preset"])
+
+    # A pair that the user declares must be there. One that is inherited lapses when its models are replaced.
+    declared = given.get("comparable") is not None or ("comparable" in written and given.get("models") is None)
+    for name in itertools.chain(*plan.comparable) if declared else ():
+        if name not in plan.models:
+            raise InterpError(f"comparable names {name!r}, which is not among the models.{suggest(name, plan.models)}")
+    pairs = tuple(pair for pair in plan.comparable if set(pair) <= set(plan.models))
+
+    beside = {}
+    if file and "models" in written and given.get("models") is None:
+        paths = {name: file.parent / name for name in plan.models if name not in bundled_names()}
+        beside = {name: str(path) for name, path in paths.items() if path.exists()}
+    folder = file.parent if file else Path()
+    resolved: dict[str, Any] = {
+        "comparable": pairs,
+        "analyses": tuple(parse_entry(each, folder) for each in plan.analyses),
+    }
+    if isinstance(plan.items, Path) and given.get("items") is None:
+        resolved["items"] = folder / plan.items
+    return Reading(plan.model_copy(update=resolved), beside, "models" not in chosen)

@@ -1,0 +1,163 @@
+"""Graph-filter attention on a model that is already trained."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from interp import stats
+from interp.arguments import Count, checked
+from interp.engine.progress import Progress
+from interp.errors import InterpError, warn
+from interp.io.files import PathLike
+from interp.io.ownership import MODEL_FILES
+from interp.models.alterations import HOOKS
+from interp.models.config import GraphFilterConfig, ModelConfig
+from interp.models.loading.load import ModelSource, load
+from interp.models.loading.weights import build
+from interp.models.model import HookedModel
+from interp.results.identity import tokenizer_checksum
+from interp.results.result import Result
+from interp.results.run import Run
+from interp.results.session import as_list
+from interp.training.loop import fit
+from interp.training.recipe import Schedule, Text
+from interp.training.text import TextData
+
+_WRITES = (*MODEL_FILES, "tokenizer.json", "retrofit.csv", "retrofit_coefficients.csv")
+
+
+@checked
+@torch.inference_mode(False)
+def add_graph_filter(
+    model: ModelSource, *, layers: str = "all", order: Count = 3, device: str | torch.device = "auto"
+) -> HookedModel:
+    """A copy of a model with graph-filter attention, whose logits are the same until `attn.filter.wK` changes.
+
+    Only those coefficients, one a head, require gradients.
+
+    Args:
+        model: A language model with ordinary attention, as `interp.load` takes it.
+        layers: `all`, or `even` for layers 0, 2, 4 and so on.
+        order: K, the highest power of the attention matrix that the filter stands in for.
+        device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+
+    Returns:
+        The new model. The one that was given is left as it was.
+
+    Example:
+        >>> import interp
+        >>> interp.add_graph_filter("transformer-tiny").blocks[0].attn.filter.wK.shape
+        torch.Size([8])
+    """
+    source = load(model, device=device)
+    source.require_text("A graph filter")
+    if changes := [each for each in source.alterations if each != HOOKS]:
+        raise InterpError(f"{source.origin.name} has {changes[0]}, which cannot be copied. Add the filter first.")
+    if source.is_hooked:
+        warn(f"The hooks on {source.origin.name} are not copied to the model with a graph filter.")
+    if source.cfg.relational.n_heads or source.cfg.graph_filter or source.cfg.role_filler:
+        raise InterpError(
+            f"A graph filter needs ordinary attention, as in GPT-2, and {source.origin.name} has another."
+        )
+    chosen = GraphFilterConfig.parse({"layers": layers, "order": order, "learned": "wK"}, "The graph filter")
+    with torch.random.fork_rng(devices=[]):
+        filtered = build(ModelConfig(**source.whole_cfg.model_dump() | {"graph_filter": chosen}))
+    filtered.to(source.device, source.dtype).load_state_dict(source.state_dict(), strict=False)
+    for name, parameter in filtered.named_parameters():
+        parameter.requires_grad_(name.endswith("filter.wK"))
+    filtered.origin = replace(source.origin, name=f"{source.origin.name} with a graph filter", source=None)
+    filtered.find_tokenizer = source.find_tokenizer
+    if "tokenizer" in vars(source):
+        filtered.tokenizer = source.tokenizer
+    return filtered.eval()
+
+
+@checked
+@torch.inference_mode(False)
+def retrofit(
+    model: ModelSource,
+    text: PathLike | Sequence[PathLike],
+    *,
+    layers: str = "all",
+    order: int = 3,
+    steps: int = 50,
+    learning_rate: float = 0.01,
+    length: int = 128,
+    sequences: int = 4,
+    windows: Count = 128,
+    out: PathLike | None = None,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+    overwrite: bool = False,
+    progress: bool = True,
+) -> Result:
+    """Add graph-filter attention to a trained model, and fit its coefficients alone to a text.
+
+    Args:
+        model: A language model with ordinary attention, as `interp.load` takes it.
+        text: A text file, or several. The last twentieth of each is held out.
+        layers: Which get a filter: `all`, or `even` for layers 0, 2, 4 and so on.
+        order: K, the highest power of the attention matrix that the filter stands in for.
+        steps: Of training.
+        learning_rate: Of AdamW.
+        length: Tokens in a window.
+        sequences: Windows in a step.
+        windows: At most so many held-out windows are scored.
+        out: A folder for the tables and the model, which `interp.load` opens.
+        seed: Decides the order of the windows.
+        device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+        overwrite: Replace a different run in that folder.
+        progress: Show a progress bar, with the time left.
+
+    Returns:
+        The tables `retrofit` (held-out perplexity before and after, and their ratio) and `retrofit_coefficients`.
+
+    Example:
+        >>> import interp, pathlib
+        >>> _ = pathlib.Path("rules.txt").write_text("la^li^la\\n" * 200)
+        >>> result = interp.retrofit("transformer-tiny", "rules.txt", steps=2, length=12)
+    """
+    source = Text.parse({"text": as_list(text), "length": length, "sequences": sequences}, "retrofit")
+    optimiser = {"learning_rate": learning_rate, "weight_decay": 0, "decay_share": 0.5}
+    values = {"seed": seed, "steps": steps, "optimiser": optimiser}
+    plan = Schedule.parse(values | {"validation": {"every": steps, "prompts": 1}}, "retrofit")
+    original = load(model, device=device)
+    filtered, home = add_graph_filter(original, layers=layers, order=order), original.origin.source
+    del original  # its weights are copied, and a large model should not be held twice
+    arguments = {"model": filtered.origin.name, "text": source.text, "layers": layers, "order": order, "seed": seed}
+    arguments |= {"steps": steps, "learning_rate": learning_rate, "length": length, "sequences": sequences}
+    run = Run("retrofit", arguments | {"windows": windows}, out, overwrite, source.text, _WRITES)
+    run.manifest["inputs"] |= {"model": filtered.fingerprint(), "tokenizer": tokenizer_checksum(filtered.tokenizer)}
+    if run.folder and home and Path(home).is_absolute():  # a folder on this machine
+        run.folder.inputs += [Path(home, name) for name in MODEL_FILES]
+    run.check_folder()
+    data = TextData(source, plan.validation, seed, filtered.tokenizer)
+    data.require_fit(filtered)
+
+    with run, torch.no_grad():
+        before = data.window_losses(filtered, windows)
+        tokens = fit(filtered, data, plan, Progress(progress), run if out else None).log[-1]["tokens"]
+        after = data.window_losses(filtered, windows)
+        summary = {"layers": layers, "steps": steps, "tokens": tokens} | _change(before, after)
+        tables = {"retrofit": pd.DataFrame([summary]), "retrofit_coefficients": _coefficients(filtered)}
+        return run.finish(tables, files=filtered.files(filtered.origin.training) if out else None)
+
+
+def _change(before: stats.Array, after: stats.Array) -> dict[str, float]:
+    """From each window's mean loss. The ratio's interval is paired by window."""
+    ratio = stats.mean(after - before, np.arange(len(before))).columns("ratio")
+    logarithms = {"perplexity_before": before.mean(), "perplexity_after": after.mean(), **ratio}
+    return {"windows": len(before)} | {name: float(np.exp(value)) for name, value in logarithms.items()}
+
+
+def _coefficients(model: HookedModel) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"layer": layer, "head": head, "wK": value}
+        for layer, attention in enumerate(model.attentions)
+        if attention.filter
+        for head, value in enumerate(attention.filter.wK.tolist())
+    )

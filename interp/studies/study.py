@@ -1,0 +1,217 @@
+"""`interp study`: the analyses of each model, the seven claims, and a report."""
+
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+import pandas as pd
+
+from interp.data.options import Options, PromptOptions, Shared
+from interp.data.sampler import STAGES
+from interp.engine.experiment import Experiment
+from interp.engine.memory import GIB
+from interp.engine.patching import Method
+from interp.errors import InterpError, NotApplicableError, UnavailableError, warn
+from interp.io.files import PathLike, as_path
+from interp.results.declaration import Printed, analysis
+from interp.results.result import Result
+from interp.results.session import Models, Session, as_sources, name_of
+from interp.results.tables import Tables, join_tables, labelled
+from interp.studies import claims
+from interp.studies.declared import Comparison, joint_patching, why_unpaired
+from interp.studies.evidence import run_model
+from interp.studies.further import run_further
+from interp.studies.plan import Plan, read_plan
+from interp.studies.report import render_report
+from interp.studies.verdicts import RULES_VERSION, Finding, judge
+
+REUSE = 4 * GIB  # of clean runs, which each analysis of a model takes over from the one before
+# What these tables hold when no model could fill them.
+_EMPTY = {
+    "mediation": "model stage shots layer head stream n effect effect_low effect_high effect_normalised p_fwer "
+    "significant method",
+    "interventions": "model rule condition heads mode scale n accuracy forced_choice margin",
+}
+
+
+@analysis(printed=Printed("claim model part verdict"))
+def study(
+    file: PathLike | None = None,
+    *,
+    model: Models | None = None,
+    preset: str | None = None,
+    shots: int | None = None,
+    prompts: int | None = None,
+    pairs: int | None = None,
+    controls: int | None = None,
+    method: Method | None = None,
+    unfiltered: bool | None = None,
+    comparable: Sequence[Sequence[str]] | None = None,
+    **options: Unpack[Shared],
+) -> Result:
+    """Run the identity-rule study, and write a report on its seven claims.
+
+    Arguments override the study file, which overrides the preset.
+
+    Args:
+        file: A study file in TOML.
+        model: A bundled model's name, a hub id, a folder or a .pt file; or several. In Python, also a loaded model,
+            or a dictionary of them by label.
+        preset: `quick` (the default), or `paper` for 10 shots and 200 pairs on a published DAT.
+        shots: How many solved examples come before the query.
+        prompts: How many for each rule.
+        pairs: How many pairs of prompts to patch for each stage, both directions together.
+        controls: How many matched control sets to ablate and amplify.
+        method: For the mediation: `exact`, `gradient` or `screen`. See `interp.mediate`.
+        unfiltered: Also keep the pairs that the model gets wrong.
+        comparable: Pairs of model names, each a DAT and a baseline, on which claims 1 to 3 are judged. On the
+            command line, two names with a comma between them.
+        **options: The options of every analysis.
+
+    Returns:
+        `verdicts`: each claim's verdict for each model or pair. `verdicts_evidence`: the statistics behind them.
+        `joint_patching` and `amplification`: the measurements for claims 2 and 7. Also the tables of `interp.evaluate`,
+        `interp.mediate`, `interp.route` and `interp.intervene`, and those of `interp.locate` for the models that are
+        in a pair or have at most ten million parameters. With `out`, `report.html` is written too.
+
+    Example:
+        >>> import interp
+        >>> result = interp.study(model="dat-tiny", shots=2, prompts=10, pairs=12, controls=2)
+        >>> result.table.claim.tolist()
+        [1, 2, 3, 4, 5, 6, 7]
+    """
+    labelled_sources = [] if model is None else as_sources(model)
+    sources = [source for _, source in labelled_sources]
+    shared = dict(options)
+    given: dict[str, Any] = {"shots": shots, "prompts": prompts, "pairs": pairs, "controls": controls, "method": method}
+    given |= {name: shared.pop(name, None) for name in PromptOptions.model_fields}
+    chosen = {
+        "models": [label or name_of(source) for label, source in labelled_sources] or None,
+        "comparable": comparable,
+        "unfiltered": unfiltered,
+    }
+    reading = read_plan(as_path(file) if file else None, preset, given | chosen)
+    plan = reading.plan
+    session = study_session(plan, Options.parse(shared | plan.for_prompts(), "study"))
+    entries = [each for each in plan.analyses if isinstance(each, dict)]
+
+    names = {}
+    for name, source in zip(
+        plan.models, sources or [reading.sources.get(name, name) for name in plan.models], strict=True
+    ):
+        try:
+            names[name] = session.add(source, name)
+        except UnavailableError:
+            if not reading.models_are_defaults or (not names and name == plan.models[-1]):
+                raise
+            session.notes.append(f"{name} is left out: it could not be downloaded.")
+            warn(session.notes[-1])
+    pairs_by_name = [
+        (names[first], names[second]) for first, second in plan.comparable if {first, second} <= names.keys()
+    ]
+
+    cells = plan.robustness.cells()
+    with session.experiments(REUSE) as experiments:
+        for experiment in experiments:
+            experiment.model.require_text("The study")
+            experiment.sampler(plan.shots)  # fail now, and not after the first model's hour
+        further = run_further(experiments, entries, dict(plan))  # first, so that a mistake in one shows early
+        tables = run_plan(experiments, plan, pairs_by_name)
+        grid = [_run_cell(experiments, plan, pairs_by_name, cell, tables) for cell in cells]
+        return session.finish(tables | further | join_tables(grid), render_report)
+
+
+def study_session(plan: Plan, options: Options) -> Session:
+    """Its manifest says which rules judged it."""
+    session = Session("study", plan.model_dump() | plan.for_prompts(), options)
+    session.run.manifest["verdict_rules"] = RULES_VERSION
+    return session
+
+
+def run_plan(
+    experiments: Sequence[Experiment], plan: Plan, pairs: Sequence[tuple[str, str]], locate_all: bool = False
+) -> Tables:
+    by_name = {experiment.name: experiment for experiment in experiments}
+    comparisons = [
+        Comparison.of(by_name[first], by_name[second]) for first, second in pairs if {first, second} <= by_name.keys()
+    ]
+    compared = {each.name for pair in comparisons if not pair.obstacle for each in (pair.baseline, pair.dat)}
+    tables = join_tables(
+        run_model(experiment, plan, locate_all or experiment.name in compared) for experiment in experiments
+    )
+
+    findings = [finding for experiment in experiments for finding in _judge_model(experiment.name, tables)]
+    joint: list[Tables] = []
+    for comparison in comparisons:
+        findings += _judge_pair(comparison, plan, tables, joint)
+    unpaired = [
+        name for name in by_name if not any(name in (each.baseline.name, each.dat.name) for each in comparisons)
+    ]
+    if unpaired:
+        reason = " ".join(dict.fromkeys(why_unpaired(by_name[name], experiments) for name in unpaired))
+        findings += [Finding(claim, ", ".join(unpaired), reason) for claim in (1, 2, 3)]
+    empty = {name: pd.DataFrame(columns=columns.split()) for name, columns in _EMPTY.items() if name not in tables}
+    return judge(findings) | tables | join_tables(joint) | empty
+
+
+def _rows(tables: Tables, table: str, **equal: object) -> pd.DataFrame:
+    rows = tables.get(table, pd.DataFrame(columns=list(equal)))
+    for column, value in equal.items():
+        rows = rows[rows[column] == value]
+    return rows
+
+
+def _judge_model(name: str, tables: Tables) -> list[Finding]:
+    trials = _rows(tables, "routing_trials", model=name)
+    rows, summary = (
+        _rows(tables, table, model=name, selection="positive_routing")
+        for table in ("interventions_prompts", "interventions")
+    )
+    scale = _rows(tables, "amplification", model=name, chosen=True)
+    return [
+        claims.attends_right_predicts_wrong(name, trials),
+        claims.little_direct_contribution(
+            name, trials, _rows(tables, "interventions_prompts", model=name, selection="relational")
+        ),
+        claims.ablation_hurts(name, rows, summary),
+        claims.amplification_helps(name, rows, summary, None if scale.empty else float(scale.scale.iloc[0])),
+    ]
+
+
+def _judge_pair(pair: Comparison, plan: Plan, tables: Tables, joint: list[Tables]) -> list[Finding]:
+    if pair.obstacle:
+        return [Finding(claim, pair.name, pair.obstacle) for claim in (1, 2, 3)]
+    baseline, dat = (
+        _rows(tables, "behaviour_prompts", model=each.name, shots=plan.shots) for each in (pair.baseline, pair.dat)
+    )
+    findings = [claims.accuracy_gap(pair.name, baseline, dat), claims.more_wrong_copies(pair.name, baseline, dat)]
+    for stage in STAGES:
+        try:
+            rows = joint_patching(pair, stage, plan, tables.get("stages"))
+        except NotApplicableError as error:
+            findings.append(Finding(2, pair.name, str(error), stage))
+            continue
+        joint.append({"joint_patching": rows})
+        findings.append(
+            claims.stronger_heads(
+                pair.name, stage, *(rows[rows.model == each.name] for each in (pair.baseline, pair.dat))
+            )
+        )
+    return findings
+
+
+def _run_cell(
+    experiments: Sequence[Experiment], plan: Plan, pairs: Sequence[tuple[str, str]], cell: dict[str, Any], main: Tables
+) -> Tables:
+    """The whole study again with other prompts, keeping its summaries."""
+    usable = []
+    for experiment in (each.varied(**cell) for each in experiments):
+        try:
+            experiment.sampler(plan.shots)
+            usable.append(experiment)
+        except InterpError as error:
+            experiment.note(f"left out of this cell of the robustness grid. {error}")
+    if not usable:
+        return {}
+    tables = main if usable[0].options == experiments[0].options else run_plan(usable, plan, pairs)
+    labels = {name: getattr(usable[0].options, name) for name in ("bos", "separator", "tokens")}
+    return labelled({f"robustness_{name}": tables[name] for name in ("verdicts", "behaviour", "mediation")}, **labels)
