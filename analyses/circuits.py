@@ -3,11 +3,11 @@
 from pathlib import Path
 
 import pandas as pd
+from interp.engine.circuits import best_edges
 
 import interp
 from analyses.pairs import greater_than, indirect_objects
 from interp.edits import At
-from interp.engine.circuits import best_edges
 from interp.engine.edges import Graph
 
 GPT2 = "openai-community/gpt2"

@@ -5,12 +5,22 @@ from typing import Any
 
 import griffe
 
+from interp.descriptions import completed
+
 EXAMPLE = re.compile(r"^( *)>>> .*(?:\n *\S.*)*", re.MULTILINE)  # up to the next empty line
 
 
 class FencedExamples(griffe.Extension):
-    """Mark each doctest as code, since Markdown would read `>>>` as three nested quotations."""
+    """Describe the shared arguments, and fence each doctest, or Markdown would read `>>>` as quotations."""
 
     def on_instance(self, *, obj: griffe.Object, **_: Any) -> None:
+        if (
+            isinstance(obj, griffe.Function)
+            and obj.docstring
+            and "options" in obj.parameters
+            and "@analysis" in obj.source[:9]
+        ):
+            names = [each.name.replace("options", "**options") for each in obj.parameters]
+            obj.docstring.value = completed(obj.docstring.value, names)
         if obj.docstring:
             obj.docstring.value = EXAMPLE.sub(r"\1```pycon\n\g<0>\n\1```", obj.docstring.value)

@@ -5,6 +5,8 @@ from .analyses.check import check as check
 from .analyses.circuits import circuit as circuit
 from .analyses.circuits import faithfulness as faithfulness
 from .analyses.examples import top_examples as top_examples
+from .analyses.generation import generate as generate
+from .analyses.head_patching import patch_heads as patch_heads
 from .analyses.interactions import interactions as interactions
 from .analyses.interventions import intervene as intervene
 from .analyses.mediation import mediate as mediate
@@ -23,8 +25,6 @@ from .analyses.sweeps import sweep as sweep
 from .data.games import game_pairs as game_pairs
 from .data.task import Task as Task
 from .data.vocabulary import Vocabulary as Vocabulary
-from .engine.generation import generate as generate
-from .engine.patching import patch_heads as patch_heads
 from .errors import DivergedError as DivergedError
 from .errors import InterpError as InterpError
 from .errors import InterpWarning as InterpWarning

@@ -107,3 +107,13 @@ def _in_words(kind: Any) -> str | None:
             options.remove("text")
         return ", or ".join(map(str, options)).replace(f", or a list, each item {options[0]}", ", or a list of such")
     return _PLAIN.get(kind)
+
+
+def require_two_arguments(function: Any, what: str) -> None:
+    """For a user's function, which would otherwise fail only once the work reaches it."""
+    try:
+        inspect.signature(getattr(function, "forward", function)).bind(None, None)
+    except ValueError:  # it is built in, and has no signature
+        pass
+    except TypeError as error:
+        raise InterpError(f"{what}, and this cannot be called so ({error}).") from None

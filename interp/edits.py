@@ -8,34 +8,38 @@ An `At` says where, and an edit says what the activation there becomes. A varian
 True
 """
 
+import copy
 import functools
 import hashlib
 import numbers
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, fields
-from typing import Any, TypeAlias
+import tomllib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import MISSING, dataclass, fields
+from typing import Any, Self, TypeAlias
 
 import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from interp.arguments import require_two_arguments
+from interp.data.columns import Data, as_table
 from interp.data.prompts import PositionsLike, parse_positions
-from interp.errors import InterpError
-from interp.io.records import Table
+from interp.errors import InterpError, first_line, require_choice, suggest
 from interp.models.heads import Head, parse_head
 
-__all__ = ["Add", "Apply", "At", "Edit", "Mean", "Patch", "Project", "Scale", "Set", "Zero"]
+__all__ = ["Add", "Apply", "At", "Edit", "Mean", "Noise", "Patch", "Project", "Restore", "Scale", "Set", "Zero", "each"]
 
 
 @dataclass(frozen=True, repr=False)
 class At:
-    """A place in a model: one site of one layer, and some of its units and positions.
+    """Where in a model: one site, and some of its layers, units and positions.
 
     Args:
-        site: A hook's last name, such as `z`, `q`, `pattern`, `relations`, `symbols`, `resid_pre`, `mlp_out` or `post`.
-        layer: Counted from 0, or from the end if negative.
+        site: A hook's last name, such as `z`, `q`, `pattern`, `relations`, `symbols`, `resid_pre`, `mlp_out` or `post`;
+            or `embed`, the tokens' embeddings.
+        layer: One or a list, counted from 0, or from the end if negative. By default all.
         units: One head, relation or neuron, or a list. By default all. Heads have their number in the layer at every
             site, so the first relational head of a DAT with four sensory heads is 4, at `z_relation` too.
         positions: An index, `final`, `all`, a name from the data or the task, or a list of those.
@@ -47,44 +51,46 @@ class At:
     """
 
     site: str
-    layer: int
+    layer: int | Sequence[int] | None = None
     units: int | Sequence[int] | None = None
     positions: PositionsLike = "all"
 
     def __post_init__(self) -> None:
-        units: Any = self.units.tolist() if hasattr(self.units, "tolist") else self.units  # type: ignore[union-attr]
-        if isinstance(units, str) and units == "all":
-            units = None
-        if units is not None:
-            units = tuple(units) if isinstance(units, Iterable) else (units,)
-        if not isinstance(self.site, str) or not _is_index(self.layer):
-            raise InterpError(
-                f"At takes a site's name and a layer, as in At('z', 9), not {self.site!r}, {self.layer!r}."
-            )
-        if units is not None and not (units and all(map(_is_index, units))):
-            raise InterpError(f"units must be a whole number, a list of them, or None for all, not {self.units!r}.")
-        _keep(self, layer=int(self.layer), units=units and tuple(map(int, units)))
+        if not isinstance(self.site, str):
+            raise InterpError(f"At takes a site's name and a layer, as in At('z', 9), not {self.site!r}.")
+        layers = _indices("layer", self.layer)
+        _keep(self, layer=layers[0] if layers and len(layers) == 1 else layers, units=_indices("units", self.units))
         _keep(self, positions=parse_positions(self.positions))
 
     @classmethod
-    def of(cls, place: "AtLike") -> "At":
-        """From a head such as `9.6`, which means its output `z`, or from text such as `post:2:17@final`."""
-        if isinstance(place, At):
-            return place
-        if isinstance(place, str) and (match := re.fullmatch(r"([\w.]+):(-?\d{1,9})(?::(\d{1,9}))?(?:@(.+))?", place)):
-            return cls(match[1], int(match[2]), match[3] and int(match[3]), match[4] or "all")  # type: ignore[arg-type]
-        return cls("z", *parse_head(place))
+    def of(cls, given: "AtLike", **beside: Any) -> "At":
+        """From a head such as `9.6`, which means its output `z`, from text such as `post:2:17@final`, or from a table.
+
+        `beside` are further arguments of `At`, which must not be given twice.
+        """
+        if isinstance(given, At):
+            return given
+        parts = dict(given) if isinstance(given, Mapping) else _parse_at(given)
+        known = [field.name for field in fields(cls)]
+        for key in parts.keys() - set(known):
+            raise InterpError(f"at has no key {key!r}.{suggest(key, known)}")
+        for key in parts.keys() & beside.keys():
+            raise InterpError(f"{given!r} already says the {key}, so leave out the key {key}.")
+        if isinstance(given, Mapping) and "site" not in parts | beside:
+            raise InterpError("Say where, with the key 'site', or with a head as at.")
+        named: dict[str, Any] = {"site": "z"} | parts | beside
+        return cls(**named)
 
     def __repr__(self) -> str:
         def shortest(several: Any) -> object:
-            return list(several) if len(several) > 1 else several[0]
+            return several if not isinstance(several, tuple) else list(several) if len(several) > 1 else several[0]
 
-        units = f", {shortest(self.units)}" if self.units else ""
+        numbers = [self.layer, self.units][: 2 if self.units else int(self.layer is not None)]
         positions = "" if self.positions == ("all",) else f", positions={shortest(self.positions)!r}"
-        return f"At({self.site!r}, {self.layer}{units}{positions})"
+        return f"At({', '.join(map(repr, [self.site, *map(shortest, numbers)]))}{positions})"
 
 
-AtLike: TypeAlias = At | Head | str
+AtLike: TypeAlias = At | Head | str | Mapping[str, Any]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -99,7 +105,14 @@ class Edit:
     @functools.cached_property
     def action(self) -> tuple[object, ...]:
         """What the edit does, wherever that is. Arrays and tables stand here as checksums of their contents."""
-        return type(self).__name__, *(_summary(getattr(self, each.name)) for each in fields(self)[1:])
+        return type(self).__name__, *(_summary(getattr(self, field.name)) for field in fields(self)[1:])
+
+    def narrowed(self, **where: Any) -> Self:
+        """The same edit at other layers, units or positions. It shares its values, which are not checked again."""
+        edit, at = copy.copy(self), copy.copy(self.at)
+        _keep(at, **where)
+        _keep(edit, at=at, action=self.action)
+        return edit
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Edit) and (self.at, self.action) == (other.at, other.action)
@@ -109,7 +122,7 @@ class Edit:
 
     def __repr__(self) -> str:
         name, *settings = self.action
-        return f"{name}({', '.join([repr(self.at), *(str(each) for each in settings if each is not None)])})"
+        return f"{name}({', '.join([repr(self.at), *(str(one) for one in settings if one is not None)])})"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -163,14 +176,12 @@ class Mean(Edit):
         >>> edit = Mean(At("z", 1, 1, positions="final"), reference=["la^li^", "bo^bu^"])
     """
 
-    reference: Table | Sequence[Any] | None = None
+    reference: Data | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.reference, pd.DataFrame):
-            _keep(self, reference=self.reference.copy())
-        elif isinstance(self.reference, list | pd.Series):
-            _keep(self, reference=tuple(self.reference))
+        if self.reference is not None:
+            _keep(self, reference=copy.copy(as_table(self.reference)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -264,7 +275,8 @@ class Apply(Edit):
         at: An `At`, or a head such as `"9.6"`.
         function: Called as `function(x, rows)`, and returns a tensor shaped like `x`, which is
             [n, position, unit, width]. `rows` [n] gives each line's row in the data. Lines come in batches, in no
-            fixed order, and a row comes several times if several variants use the function.
+            fixed order, and a row comes several times if several variants use the function. Random numbers from
+            torch, NumPy or `random` follow `seed`, and are the same for a prompt in every variant.
 
     Example:
         >>> from interp.edits import Apply, At
@@ -275,8 +287,135 @@ class Apply(Edit):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not callable(self.function):
-            raise InterpError(f"Apply takes a function of (x, rows), not {type(self.function).__name__}.")
+        require_two_arguments(self.function, "Apply takes a function of (x, rows)")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Noise(Edit):
+    """Add Gaussian noise to an activation.
+
+    The noise follows `seed`. A prompt gets the same noise in every variant, and a repeat of it in the data gets other.
+
+    Args:
+        at: An `At`, or a head such as `"9.6"`.
+        std: Its standard deviation.
+
+    Example:
+        >>> from interp.edits import At, Noise
+        >>> Noise(At("embed", positions="subject"), std=0.3)
+        Noise(At('embed', positions='subject'), 0.3)
+    """
+
+    std: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _keep(self, std=float(_array(self.std, "std", "one number", (0,))))
+        if self.std < 0:
+            raise InterpError(f"std must be at least 0, not {self.std}.")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Restore(Edit):
+    """Give an activation the value that it has in the same prompt with no edit at all, to undo a sweep's `base` there.
+
+    Args:
+        at: An `At`, or a head such as `"9.6"`.
+
+    Example:
+        >>> from interp.edits import At, Restore
+        >>> edit = Restore(At("resid_post", 1, positions="final"))
+    """
+
+
+@dataclass(frozen=True)
+class Each:
+    """What `each` gives. It becomes variants once the model and the prompts are known."""
+
+    edit: Edit
+    axes: tuple[str, ...]
+
+
+def each(edit: Edit, *axes: str) -> Each:
+    """A variant for each layer, unit or position of an edit. The axes become columns of the sweep's tables.
+
+    Args:
+        edit: Its `At` says which layers, units and positions there are.
+        *axes: Any of `layer`, `unit` and `position`. A named position stays one cell, however many tokens it has.
+
+    Returns:
+        Variants, to give to `interp.sweep`.
+
+    Example:
+        >>> import interp
+        >>> from interp.edits import At, Zero, each
+        >>> table = interp.sweep("dat-tiny", each(Zero(At("z")), "layer", "unit"), prompts=4).table
+        >>> len(table.query("rule == 'all' and layer == 1"))
+        8
+    """
+    edits = as_edits(edit)
+    for axis in axes:
+        require_choice("An axis of each", axis, ("layer", "unit", "position"))
+    if len(edits) != 1 or not axes or len(set(axes)) < len(axes):
+        raise InterpError("each takes one edit, and then some of layer, unit and position, once each.")
+    return Each(edits[0], axes)
+
+
+Variant: TypeAlias = Edit | Sequence[Edit]
+_BY_NAME = {kind.__name__.lower(): kind for kind in (Zero, Scale, Mean, Patch, Set, Add, Project, Noise, Restore)}
+
+
+def parse_variant(given: object) -> list[Edit] | Each:
+    """The one parser of edits. It takes an edit, a table such as TOML holds, that table as text, or a list of those."""
+    if isinstance(given, str) and given.lstrip().startswith(("{", "[")):
+        try:
+            given = tomllib.loads(f"variant = {given}")["variant"]
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise InterpError(f"{given[:80]!r} is not an edit in TOML ({first_line(error)}).") from None
+    if isinstance(given, Mapping) and "each" in given:
+        axes, rest = given["each"], {key: value for key, value in given.items() if key != "each"}
+        return each(_parse_edit(rest), *(axes if isinstance(axes, list) else [axes]))
+    if isinstance(given, Each):
+        return given
+    return [_parse_edit(one) for one in (given if isinstance(given, list | tuple) else [given])]
+
+
+def as_edits(given: object) -> list[Edit]:
+    """For where one variant belongs."""
+    if isinstance(parsed := parse_variant(given), Each):
+        raise InterpError("each makes many variants, and one is wanted here. Give an edit, or a list of edits.")
+    return parsed
+
+
+def _parse_edit(given: object) -> Edit:
+    if isinstance(given, Edit) and type(given) is not Edit:
+        return given
+    if not isinstance(given, Mapping):
+        raise InterpError(f"A variant is an edit or a list of edits, such as Zero('9.6'), not {given!r:.80}.")
+    if "edit" not in given:
+        raise InterpError('Write an edit as { edit = "zero", at = "9.6" }, and put a name that has a dot in quotes.')
+    settings, of_at = dict(given), [field.name for field in fields(At)]
+    require_choice("edit", name := str(settings.pop("edit")).lower(), _BY_NAME)
+    beside = {key: settings.pop(key) for key in of_at if key in settings}
+    own = {field.name: field.default is MISSING for field in fields(_BY_NAME[name])}
+    for key in settings.keys() - own.keys():
+        raise InterpError(f"{name} has no key {key!r}.{suggest(key, [*own, *of_at, 'each'])}")
+    settings["at"] = At.of(settings.get("at", {}), **beside)
+    for key in (key for key, required in own.items() if required and key not in settings):
+        raise InterpError(f"{name} needs the key {key!r}.")
+    return _BY_NAME[name](**settings)
+
+
+def _parse_at(given: object) -> dict[str, Any]:
+    """The arguments of `At` that a text gives: `layer.head` or `site:layer:unit`, and then `@positions`."""
+    where, at, positions = given.partition("@") if isinstance(given, str) else (given, "", "")
+    parts: dict[str, Any] = {"positions": positions} if at else {}
+    numbers = r"(?::(all|-?\d{1,9}(?:,-?\d{1,9})*))?"
+    if not (isinstance(where, str) and (match := re.fullmatch(rf"\s*([A-Za-z][\w.]*){numbers}{numbers}\s*", where))):
+        return parts | dict(zip(("layer", "units"), parse_head(where), strict=True))
+    for key, text in zip(("layer", "units"), match.groups()[1:], strict=True):
+        parts |= {key: text if text == "all" else list(map(int, text.split(",")))} if text else {}
+    return parts | {"site": match[1]}
 
 
 @dataclass(frozen=True)
@@ -307,8 +446,14 @@ def _keep(frozen: object, /, **checked: object) -> None:
     vars(frozen).update(checked)
 
 
-def _is_index(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+def _indices(name: str, given: Any) -> tuple[int, ...] | None:
+    listed = given.tolist() if hasattr(given, "tolist") else given
+    if listed is None or (isinstance(listed, str) and listed == "all"):
+        return None
+    listed = tuple(listed) if isinstance(listed, Iterable) else (listed,)
+    if not listed or not all(isinstance(one, numbers.Integral) and not isinstance(one, bool) for one in listed):
+        raise InterpError(f"{name} must be a whole number, a list of them, or None for all, not {given!r}.")
+    return tuple(map(int, listed))
 
 
 def _array(given: Any, what: str, shapes: str, dimensions: Sequence[int]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Intervals and tests. The unit is the token set: rows built from one set are never treated as independent."""
+"""Intervals and tests. The unit of evidence is the cluster: rows of one cluster are never treated as independent."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,9 +18,9 @@ _Z = float(special.ndtri(1 - ALPHA / 2))
 
 @dataclass(frozen=True)
 class Estimate:
-    """A statistic with each set's influence on it, from which its standard error follows.
+    """A statistic with each cluster's influence on it, from which its standard error follows.
 
-    Keeping the influences lets two estimates be subtracted with their pairing by set intact.
+    Keeping the influences lets two estimates be subtracted with their pairing by cluster intact.
     """
 
     value: float
@@ -28,18 +28,18 @@ class Estimate:
     trials: int = 0  # the denominator of a proportion, which gets a score interval; 0 for anything else
 
     @property
-    def n_sets(self) -> int:
+    def n_clusters(self) -> int:
         return len(self.influence)
 
     @property
     def error(self) -> float:
-        if self.n_sets < 2:
+        if self.n_clusters < 2:
             return np.nan
-        return float(np.sqrt(np.square(self.influence.to_numpy()).sum() * self.n_sets / (self.n_sets - 1)))
+        return float(np.sqrt(np.square(self.influence.to_numpy()).sum() * self.n_clusters / (self.n_clusters - 1)))
 
     def interval(self) -> tuple[float, float]:
         """95%: Wilson's for a proportion, Student's otherwise."""
-        low, high = _interval(np.float64(self.value), np.float64(self.error), self.n_sets, self.trials)
+        low, high = _interval(np.float64(self.value), np.float64(self.error), self.n_clusters, self.trials)
         return float(low), float(high)
 
     def p_above(self, bound: float) -> float:
@@ -61,13 +61,13 @@ class Estimate:
 
     def _p(self, excess: float, bound: float) -> float:
         if self.trials:
-            trials = _effective_trials(np.float64(self.value), np.float64(self.error), self.n_sets, self.trials)
+            trials = _effective_trials(np.float64(self.value), np.float64(self.error), self.n_clusters, self.trials)
             return float(stats.norm.sf(excess / np.sqrt(bound * (1 - bound) / trials)))
         if np.isnan(self.error):
             return 1.0
-        if self.error < 1e-12:  # every set agrees, so only the sign test says anything
-            return 0.5**self.n_sets if excess > 1e-12 else 1.0
-        return float(stats.t.sf(excess / self.error, self.n_sets - 1))
+        if self.error < 1e-12:  # every cluster agrees, so only the sign test says anything
+            return 0.5**self.n_clusters if excess > 1e-12 else 1.0
+        return float(stats.t.sf(excess / self.error, self.n_clusters - 1))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +97,7 @@ class ProportionDifference(Estimate):
     def _reach(self, z: float) -> tuple[float, float]:
         """How far the interval of `z` standard errors goes below the value, and above it."""
         (down, up), (other_down, other_up) = (
-            np.abs(np.subtract(_wilson(each.value, each.error, each.n_sets, each.trials, z), each.value))
+            np.abs(np.subtract(_wilson(each.value, each.error, each.n_clusters, each.trials, z), each.value))
             for each in (self.first, self.second)
         )
         below, above = (
@@ -116,55 +116,55 @@ class ProportionDifference(Estimate):
         return float(covariance / spread) if spread > 1e-12 else 0.0
 
 
-def _interval(value: Any, error: Any, n_sets: int, trials: int) -> tuple[Array, Array]:
+def _interval(value: Any, error: Any, n_clusters: int, trials: int) -> tuple[Array, Array]:
     """For one estimate or an array of them. With `trials`, they are proportions."""
-    if trials and n_sets:
-        return _wilson(value, error, n_sets, trials, _Z)
-    half = special.stdtrit(n_sets - 1, 1 - ALPHA / 2) * error if n_sets > 1 else np.nan
+    if trials and n_clusters:
+        return _wilson(value, error, n_clusters, trials, _Z)
+    half = special.stdtrit(n_clusters - 1, 1 - ALPHA / 2) * error if n_clusters > 1 else np.nan
     return value - half, value + half
 
 
-def _wilson(share: Any, error: Any, n_sets: int, trials: int, z: float) -> tuple[Array, Array]:
-    n = _effective_trials(share, error, n_sets, trials)
+def _wilson(share: Any, error: Any, n_clusters: int, trials: int, z: float) -> tuple[Array, Array]:
+    n = _effective_trials(share, error, n_clusters, trials)
     centre, half = share + z**2 / (2 * n), z * np.sqrt(share * (1 - share) / n + z**2 / (4 * n**2))
     low, high = (centre - half) / (1 + z**2 / n), (centre + half) / (1 + z**2 / n)
     return np.clip(low, 0, share), np.clip(high, share, 1)
 
 
-def _effective_trials(share: Any, error: Any, n_sets: int, trials: int) -> Array:
+def _effective_trials(share: Any, error: Any, n_clusters: int, trials: int) -> Array:
     """How many independent trials would give this standard error, but never more than there are."""
     spread = share * (1 - share)
-    implied = np.clip(spread / np.maximum(error, 1e-12) ** 2, 1, trials) if n_sets < trials else trials
-    return np.where((spread == 0) | (n_sets < 2), n_sets, implied)
+    implied = np.clip(spread / np.maximum(error, 1e-12) ** 2, 1, trials) if n_clusters < trials else trials
+    return np.where((spread == 0) | (n_clusters < 2), n_clusters, implied)
 
 
 def column_ratios(
-    values: ArrayLike, denominator: ArrayLike, sets: ArrayLike, name: str, trials: int = 0
+    values: ArrayLike, denominator: ArrayLike, clusters: ArrayLike, name: str, trials: int = 0
 ) -> dict[str, Array]:
     """`ratio` for every column of `values` [row, column] at once: the estimates and their intervals, by name."""
-    top, bottom = _set_totals(values, sets), _set_totals(denominator, sets)
-    n_sets, total = len(top), bottom.sum() or np.nan
+    top, bottom = _cluster_totals(values, clusters), _cluster_totals(denominator, clusters)
+    n_clusters, total = len(top), bottom.sum() or np.nan
     value = top.sum(0) / total
-    error = np.sqrt(np.square((top - value * bottom[:, None]) / total).sum(0) * n_sets / max(1, n_sets - 1))
-    low, high = _interval(value, error, n_sets, trials)
+    error = np.sqrt(np.square((top - value * bottom[:, None]) / total).sum(0) * n_clusters / max(1, n_clusters - 1))
+    low, high = _interval(value, error, n_clusters, trials)
     return {name: value, f"{name}_low": low, f"{name}_high": high}
 
 
-def column_means(values: NDArray[Any], sets: ArrayLike, name: str) -> dict[str, Array]:
+def column_means(values: NDArray[Any], clusters: ArrayLike, name: str) -> dict[str, Array]:
     """Likewise `mean` or, for booleans, `proportion`."""
-    return column_ratios(values, np.ones(len(values)), sets, name, len(values) if values.dtype == bool else 0)
+    return column_ratios(values, np.ones(len(values)), clusters, name, len(values) if values.dtype == bool else 0)
 
 
-def _set_totals(values: ArrayLike, sets: ArrayLike) -> Array:
-    """The sum of each set's rows."""
-    labels, index = np.unique(np.asarray(sets), return_inverse=True)
+def _cluster_totals(values: ArrayLike, clusters: ArrayLike) -> Array:
+    """The sum of each cluster's rows."""
+    labels, index = np.unique(np.asarray(clusters), return_inverse=True)
     order = np.argsort(index, kind="stable")
     return np.add.reduceat(np.asarray(values, dtype=float)[order], np.searchsorted(index[order], range(len(labels))))
 
 
-def ratio(numerator: ArrayLike, denominator: ArrayLike, sets: ArrayLike) -> Estimate:
+def ratio(numerator: ArrayLike, denominator: ArrayLike, clusters: ArrayLike) -> Estimate:
     """sum(numerator) / sum(denominator), with the delta method's error."""
-    labels, index = np.unique(np.asarray(sets), return_inverse=True)
+    labels, index = np.unique(np.asarray(clusters), return_inverse=True)
     top, bottom = (np.bincount(index, np.asarray(part, dtype=float), len(labels)) for part in (numerator, denominator))
     if bottom.sum() == 0 or np.isnan(top).any():
         return Estimate(np.nan, pd.Series(dtype=float))
@@ -172,20 +172,20 @@ def ratio(numerator: ArrayLike, denominator: ArrayLike, sets: ArrayLike) -> Esti
     return Estimate(float(value), pd.Series((top - value * bottom) / bottom.sum(), labels))
 
 
-def mean(values: ArrayLike, sets: ArrayLike) -> Estimate:
-    return ratio(values, np.ones(np.shape(values)), sets)
+def mean(values: ArrayLike, clusters: ArrayLike) -> Estimate:
+    return ratio(values, np.ones(np.shape(values)), clusters)
 
 
-def proportion(hits: ArrayLike, sets: ArrayLike) -> Estimate:
-    estimate = mean(hits, sets)
+def proportion(hits: ArrayLike, clusters: ArrayLike) -> Estimate:
+    estimate = mean(hits, clusters)
     return Estimate(estimate.value, estimate.influence, trials=np.size(hits))
 
 
-def against_controls(target: ArrayLike, controls: ArrayLike, sets: ArrayLike) -> dict[str, float]:
+def against_controls(target: ArrayLike, controls: ArrayLike, clusters: ArrayLike) -> dict[str, float]:
     """The target [row] less the mean of the controls [row, control], paired by row, and its rank among them."""
     gaps = np.asarray(target, dtype=float)[:, None] - np.asarray(controls, dtype=float)
     count, totals = gaps.shape[1], gaps.sum(0)
-    return mean(gaps.mean(1) if count else np.full(len(gaps), np.nan), sets).columns("beyond_controls") | {
+    return mean(gaps.mean(1) if count else np.full(len(gaps), np.nan), clusters).columns("beyond_controls") | {
         "controls": count,
         "p_rank_lowest": (1 + (totals >= 0).sum()) / (1 + count),
         "p_rank_highest": (1 + (totals <= 0).sum()) / (1 + count),
@@ -223,9 +223,9 @@ def correlation(x: ArrayLike, y: ArrayLike) -> dict[str, float]:
     }
 
 
-def matrix_correlation(x: Array, y: Array, sets: ArrayLike) -> Estimate:
-    """Pearson's r between two symmetric matrices, off their diagonals, with a jackknife over the rows' sets."""
-    labels, index = np.unique(np.asarray(sets), return_inverse=True)
+def matrix_correlation(x: Array, y: Array, clusters: ArrayLike) -> Estimate:
+    """Pearson's r between two symmetric matrices, off their diagonals, with a jackknife over the rows' clusters."""
+    labels, index = np.unique(np.asarray(clusters), return_inverse=True)
     off, member = 1 - np.eye(len(x)), np.eye(len(labels))[index]
     x = x - (x * off).sum() / off.sum()  # centred first, or cosines near 1 would cancel
     blocks = member.T @ (np.stack([np.ones_like(x), x, y, x * x, y * y, x * y]) * off) @ member
@@ -240,17 +240,22 @@ def matrix_correlation(x: Array, y: Array, sets: ArrayLike) -> Estimate:
 
 
 def familywise_p(
-    values: ArrayLike, sets: ArrayLike, seed: int, studentised: bool = False, noise: float = 0, two_sided: bool = False
+    values: ArrayLike,
+    clusters: ArrayLike,
+    seed: int,
+    studentised: bool = False,
+    noise: float = 0,
+    two_sided: bool = False,
 ) -> Array:
     """For each column of `values` [row, head], the p of its mean against the maximum over all columns.
 
     The test is for a mean above zero or, with `two_sided`, for one of either sign.
-    Each random sign flip applies to a whole set, and is shared by all columns. With `studentised`, the statistic
-    is t, so that a small steady effect counts as much as a large one. A column whose sets all total at most
+    Each random sign flip applies to a whole cluster, and is shared by all columns. With `studentised`, the statistic
+    is t, so that a small steady effect counts as much as a large one. A column whose clusters all total at most
     `noise` counts as zero, since t would scale its rounding errors up to the size of a real effect. And a flip that
     falls short of the observed value by less than `noise` counts in part, so that rounding cannot decide a near tie.
     """
-    totals = _set_totals(values, sets)
+    totals = _cluster_totals(values, clusters)
     totals = totals * (np.abs(totals).max(0, initial=0) > noise)
     # Flips leave the sum of squares alone, so dividing by its root ranks them exactly as t does.
     norms = np.sqrt(np.square(totals).sum(0)) if studentised else np.ones(totals.shape[1])
@@ -263,7 +268,9 @@ def familywise_p(
     rng, reached = np.random.default_rng(seed), np.zeros(len(observed))
     for _ in range(FLIPS // 500):
         maxima = size(rng.choice([-1.0, 1.0], (500, len(totals))) @ totals).max(1)
-        reached += np.clip(1 + (maxima[:, None] - observed + ties) / near, 0, 1).sum(0)
+        rivals = observed > maxima.min()  # every flip reaches the others, which among neurons are nearly all
+        reached[~rivals] += len(maxima)
+        reached[rivals] += np.clip(1 + (maxima[:, None] - observed[rivals] + ties) / near[rivals], 0, 1).sum(0)
     return (1 + reached) / (1 + FLIPS)
 
 

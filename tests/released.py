@@ -1,4 +1,4 @@
-"""A user's script against the first release, and a description of the public interface.
+"""A user's script against the releases, with the changelog's upgrade steps, and a description of the interface.
 
 `python tests/released.py FOLDER` records both. `fixtures/release-1` was recorded by that release, and is never redone.
 """
@@ -37,11 +37,11 @@ FEW = {"shots": 2, "prompts": 12}
 PAIRED = {"shots": 2, "pairs": 12}
 CALLS = {
     "evaluate": ("evaluate", ["dat-tiny", "transformer-tiny-early"], {"shots": [1, 2], "prompts": 8}),
-    "evaluate-file": ("evaluate", "dat-tiny", {"prompts_file": PROMPTS}),
+    "evaluate-file": ("evaluate", "dat-tiny", {"data": PROMPTS}),
     "evaluate-vision": ("evaluate", "dat-vision-tiny", {"prompts": 4}),
     "mediate": ("mediate", "dat-tiny", PAIRED),
     "mediate-gradient": ("mediate", "transformer-tiny", PAIRED | {"stage": "retrieval", "method": "gradient"}),
-    "mediate-file": ("mediate", "dat-tiny", {"pairs_file": PAIRS, "positions": "4,-1"}),
+    "mediate-file": ("mediate", "dat-tiny", {"data": PAIRS, "positions": "4,-1"}),
     "mediate-vision": ("mediate", "dat-vision-tiny", {"pairs": 4, "unfiltered": True}),
     "route": ("route", "dat-tiny-early", FEW),
     "intervene": ("intervene", "dat-tiny", FEW | {"heads": "2.0,1.1", "controls": 3, "scale": [0, 2]}),

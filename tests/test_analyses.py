@@ -66,10 +66,10 @@ def test_behaviour_matches_the_plain_model(gpt2):
 def test_prompts_of_mixed_lengths_give_what_each_gives_alone(early, tmp_path):
     file = write_prompts(tmp_path / "p.jsonl", MIXED)
     alone = [oracles.margins(early(prompt), *ids(early, answers)).item() for prompt, *answers in MIXED]
-    result = interp.evaluate(early, prompts_file=file)
+    result = interp.evaluate(early, data=file)
     assert list(result.table.rule) == ["all"]
     assert list(result.tables["behaviour_prompts"].margin) == pytest.approx(alone, abs=1e-4)
-    routed = interp.route(early, prompts_file=file).tables
+    routed = interp.route(early, data=file).tables
     assert list(routed["routing_trials"].margin) == pytest.approx(alone, abs=1e-4)
     repeated = routed["routing_prompts"].query("trial == 3 and layer == 2").attention_correct
     pattern = early.run_with_cache(MIXED[3][0])[1]["pattern", 2][0, :, -1]
@@ -127,10 +127,10 @@ def test_too_few_pairs_says_what_to_do(dat):
     assert table.effect_normalised.isna().all()
 
 
-def test_a_pairs_file_is_used_whole(early, tmp_path):
+def test_a_data_is_used_whole(early, tmp_path):
     pairs = interp.mediate(early, stage="retrieval", pairs=12, unfiltered=True, positions=[24, 26])
     pairs.tables["mediation_pairs"][["donor", "recipient", "target", "answer"]].to_csv(tmp_path / "pairs.csv")
-    table = interp.mediate(early, pairs_file=tmp_path / "pairs.csv", positions="24,26").table
+    table = interp.mediate(early, data=tmp_path / "pairs.csv", positions="24,26").table
     assert set(table.stage) == {"custom"}
     columns = ["n", "effect", "effect_low", "effect_normalised"]
     assert table[columns].to_numpy() == pytest.approx(pairs.table[columns].to_numpy(), abs=1e-4)
@@ -250,7 +250,7 @@ def test_interventions_match_hooks(early, positions):
 @torch.no_grad()
 def test_a_resample_comes_from_another_prompt_of_the_file(early, tmp_path):
     file = write_prompts(tmp_path / "p.jsonl", MIXED[:2])
-    rows = interp.intervene(early, heads=["2.0", (2, 1)], mode="resample", controls=0, prompts_file=file).tables[
+    rows = interp.intervene(early, heads=["2.0", (2, 1)], mode="resample", controls=0, data=file).tables[
         "interventions_prompts"
     ]
     for (prompt, *answers), (other, *_), found in zip(
@@ -262,7 +262,7 @@ def test_a_resample_comes_from_another_prompt_of_the_file(early, tmp_path):
         )
         assert found == pytest.approx(oracles.margins(logits, *ids(early, answers)).item(), abs=1e-4)
     with pytest.raises(InterpError, match="No other prompt can give a mean"):
-        interp.intervene(early, heads="2.0", mode="mean", positions="all", prompts_file=file)
+        interp.intervene(early, heads="2.0", mode="mean", positions="all", data=file)
 
 
 def test_output_norms_are_the_lengths_of_what_heads_write(dat):

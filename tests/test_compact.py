@@ -2,12 +2,14 @@
 
 import tracemalloc
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 from pandas.testing import assert_frame_equal
 
 import interp
+from interp.engine.sweep import Swept
 from interp.results import compact
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
@@ -24,7 +26,7 @@ def test_a_compact_table_has_the_same_values_in_memory_saved_and_combined(dat, e
 
     def run(folder):
         options = {"heads": "1.1", "controls": 2, "scale": [0.1, 2], "metric": "probability"}
-        result = interp.intervene([dat, early], prompts_file=prompts.assign(rule=["=1", "NA"]), out=folder, **options)
+        result = interp.intervene([dat, early], data=prompts.assign(rule=["=1", "NA"]), out=folder, **options)
         return result.tables, interp.open_run(folder).tables, interp.combine([folder, result]).tables
 
     ordinary = run(tmp_path / "ordinary" / "run")
@@ -53,9 +55,9 @@ def test_the_tables_of_an_intervention_take_under_60_bytes_a_row_at_their_peak(d
     def measured(experiment, prompts, variants, measures, **_):
         values = torch.randn(len(prompts), 1 + len(variants), len(measures), generator=torch.Generator().manual_seed(0))
         tracemalloc.start()  # which sees NumPy's memory, and not the engine's
-        return values.double()
+        return Swept(prompts, measures, values.double().numpy(), np.full(len(variants), "exact"))
 
-    monkeypatch.setattr("interp.analyses.interventions.run_variants", measured)
+    monkeypatch.setattr("interp.analyses.interventions.sweep", measured)
     monkeypatch.setattr("interp.results.tables.ROWS_AT_ONCE", 10_000)  # as small a part as of a table of full size
     try:
         rows = len(

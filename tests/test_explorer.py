@@ -264,7 +264,7 @@ def test_a_click_leads_to_the_heads_own_numbers_and_the_address_keeps_the_view(p
 
     (tmp_path / "p.csv").write_text(f'prompt,correct,wrong\n"{TEXT}",bo,bu\nla^li^,la,li\n')
     routed = (
-        interp.route(dat, prompts_file=tmp_path / "p.csv")
+        interp.route(dat, data=tmp_path / "p.csv")
         .tables["routing_prompts"]
         .query("trial == 0 and layer == 1 and head == 6")
     )

@@ -96,7 +96,7 @@ def test_ablation_and_amplification_of_a_file_equal_hooks(form, option, stack, p
         prompts = [" -> ".join(" ".join(map(str, ids.tolist())) for ids in pair) for pair in zip(*given, strict=True)]
     table = pd.DataFrame({"prompt": map(str, prompts), "correct": TARGET.tolist(), "wrong": ANSWER.tolist()})
     options = {"heads": "0.1", "mode": ["mean", "scale"], "scale": [0, 3], "positions": "all", "controls": 1}
-    rows = interp.intervene(model, prompts_file=table, stack=stack, **options).tables["interventions_prompts"]
+    rows = interp.intervene(model, data=table, stack=stack, **options).tables["interventions_prompts"]
     assert (set(rows["stack"]) if stack else "stack" in rows) == ({stack} if stack else False)
     edits = {"mode == 'mean'": lambda z: z.mean(0), "scale == 0": lambda z: 0 * z, "scale == 3": lambda z: 3 * z}
     for query, edit in edits.items():

@@ -13,11 +13,12 @@ from torch.testing import assert_close
 
 import interp
 from interp import Head, InterpError, stats
+from interp.analyses.pairs import patch_of
+from interp.data.dataset import Dataset
 from interp.data.prompts import Prompt, single
 from interp.engine.experiment import Experiment
-from interp.engine.patching import patch_of
 from interp.engine.paths import Receivers
-from interp.engine.sweep import effects_of, run_variants
+from interp.engine.sweep import sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
@@ -63,13 +64,15 @@ def test_path_patching_equals_the_three_runs_of_its_definition(kind, positions, 
         expected.append(effect(model, frozen if to == "logits" else received))
     receivers = Receivers() if to == "logits" else Receivers(ends, f"attn.hook_{to}")
     variants = [patch_of([each], tuple(positions)) for each in senders]
-    found = effects_of(run_variants(Experiment.alone(model), PATCHES, variants, receivers=receivers)).float()
+    found = torch.tensor(
+        sweep(Experiment.alone(model), Dataset(PATCHES), variants, receivers=receivers).effects
+    ).float()
     assert_close(found, torch.stack(expected, dim=1), atol=1e-4, rtol=0)
 
 
 def test_paths_into_the_name_movers_queries_find_the_s_inhibition_heads(gpt2):
     file = Path(__file__).parents[1] / "analyses" / "indirect-object.csv"
-    top = interp.paths(gpt2, receivers="9.6,9.9,10.0", site="q", pairs_file=file).table.nlargest(4, "effect")
+    top = interp.paths(gpt2, receivers="9.6,9.9,10.0", site="q", data=file).table.nlargest(4, "effect")
     assert {f"{layer}.{head}" for layer, head in zip(top.layer, top["head"], strict=True)} == {
         "7.3",
         "7.9",

@@ -6,6 +6,7 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from typing import Unpack
 
 import pandas as pd
 import pytest
@@ -17,11 +18,12 @@ from PIL import Image
 
 import interp
 from interp import InterpError, InterpWarning
+from interp.data.options import Shared
 from interp.data.patterns import Patterns
 from interp.edits import Zero
 from interp.engine.experiment import Experiment
 from interp.results import resuming
-from interp.results.session import run_analysis
+from interp.results.declaration import analysis, run_analysis
 from interp.training import loop
 
 pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest.mark.usefixtures("brief_final_test")]
@@ -122,7 +124,7 @@ def test_a_users_file_in_the_way_is_named_before_any_work(dat, recipe, tmp_path,
 def test_a_runs_own_table_is_kept_while_it_is_an_input(dat, tmp_path):
     interp.mediate(dat, shots=2, pairs=2, unfiltered=True, out=tmp_path)
     with refused(tmp_path, r"mediation_pairs\.csv is read by this run"):
-        interp.mediate(dat, pairs_file=tmp_path / "mediation_pairs.csv", out=tmp_path, overwrite=True)
+        interp.mediate(dat, data=tmp_path / "mediation_pairs.csv", out=tmp_path, overwrite=True)
 
 
 def test_a_manifest_cannot_reach_outside_its_folder(dat, tmp_path):
@@ -185,10 +187,10 @@ def test_another_image_under_the_same_name_makes_a_different_run(tmp_path):
     size = model.cfg.image.width, model.cfg.image.height
     Image.new("RGB", size, "red").save(tmp_path / "a.png")
     for _ in range(2):
-        interp.evaluate(model, prompts_file=file, out=tmp_path / "run")
+        interp.evaluate(model, data=file, out=tmp_path / "run")
     Image.new("RGB", size, "blue").save(tmp_path / "a.png")
     with refused(tmp_path, "differs in the images"):
-        interp.evaluate(model, prompts_file=file, out=tmp_path / "run")
+        interp.evaluate(model, data=file, out=tmp_path / "run")
 
 
 @pytest.mark.parametrize("edited", ["nothing", "the function", "the package"])
@@ -201,7 +203,11 @@ def test_shards_start_again_after_an_edit_to_their_code(dat, tmp_path, monkeypat
             values = list(experiment.map(namespace["work"], [0, 1], "values"))
             return sys.exit() if stop else {"values": pd.DataFrame({"value": values})}
 
-        return run_analysis("values", dat, {}, {"out": tmp_path}, analyse).table.value.tolist()
+        @analysis(tables={"values": "value"})
+        def values(model, **options: Unpack[Shared]):
+            return run_analysis(analyse)
+
+        return values(dat, out=tmp_path).table.value.tolist()
 
     printed = []
     monkeypatch.setattr("builtins.print", printed.append)
@@ -275,10 +281,10 @@ def test_a_path_means_one_file_however_it_is_typed(dat, recipe, tmp_path, monkey
     monkeypatch.chdir(tmp_path / "work")
     (tmp_path / "prompts.csv").write_text(PROMPTS)
     for file in ("~/prompts.csv", Path("../prompts.csv"), tmp_path / "prompts.csv", "./../prompts.csv"):
-        result = interp.evaluate(dat, prompts_file=file, out="~/run")
+        result = interp.evaluate(dat, data=file, out="~/run")
     (tmp_path / "prompts.csv").write_text(PROMPTS.replace("la,li", "li,la"))
     with refused(tmp_path, r"differs in .*prompts\.csv"):
-        interp.evaluate(dat, prompts_file="~/prompts.csv", out="~/run")
+        interp.evaluate(dat, data="~/prompts.csv", out="~/run")
 
     (tmp_path / "work" / "sweep.toml").write_text('data = "~/prompts.csv"\nvariants.a = {edit = "zero", at = "0.4"}')
     interp.sweep(dat, file="~/work/sweep.toml")
@@ -348,7 +354,7 @@ def test_no_sequence_of_commands_changes_a_file_that_is_not_its_own(dat, early, 
         @rule(seed=st.integers(0, 1), overwrite=st.booleans(), source=st.sampled_from(["task", "file", "folder"]))
         def evaluate(self, seed, overwrite, source):
             model = self.top if source == "folder" else dat
-            options = {"prompts_file": self.top / "prompts.csv"} if source == "file" else FEW
+            options = {"data": self.top / "prompts.csv"} if source == "file" else FEW
             options = options | {"seed": seed, "out": self.top, "overwrite": overwrite}
             self.attempt("evaluate", lambda: interp.evaluate(model, **options))
             if seed:

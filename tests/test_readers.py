@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import interp
 from interp import InterpError, InterpWarning
 from interp.data.prompts import Prompt, parse_positions
-from interp.data.tables import read_pairs, read_prompts
+from interp.data.tables import read_table
 from interp.io.files import read_toml
 from interp.io.records import read_records
 from interp.io.rows import Columns
@@ -130,7 +130,7 @@ def test_a_bad_file_is_refused_with_its_place(tmp_path, content, message):
 def test_a_dataframe_serves_every_option_and_says_what_pandas_lost(dat, tmp_path):
     pairs = pd.DataFrame({"Donor": ["la^", "lo^"], "recipient": ["li^", "lu^"], "target": "la", "answer": "li"})
     pairs.to_excel(tmp_path / "pairs.xlsx")
-    of_frame, of_file = (interp.mediate(dat, pairs_file=each).table for each in (pairs, tmp_path / "pairs.xlsx"))
+    of_frame, of_file = (interp.mediate(dat, data=each).table for each in (pairs, tmp_path / "pairs.xlsx"))
     pd.testing.assert_frame_equal(of_frame, of_file)
     items = pd.DataFrame({"item": ["ba", "bi", "bo", "bu"]})
     prompts = interp.evaluate(dat, shots=1, prompts=2, items=items, out=tmp_path / "run").tables["behaviour_prompts"]
@@ -141,9 +141,9 @@ def test_a_dataframe_serves_every_option_and_says_what_pandas_lost(dat, tmp_path
 
 def test_text_is_never_a_formula_and_a_saved_table_can_be_given_back(gpt2, tmp_path):
     table = pd.DataFrame({"prompt": ["=1+", "'@a b"], "correct": ["2", " c"], "wrong": ["3", " d"]})
-    first = interp.evaluate(gpt2, prompts_file=table, out=tmp_path)
+    first = interp.evaluate(gpt2, data=table, out=tmp_path)
     assert pd.read_csv(tmp_path / "behaviour_prompts.csv").prompt.tolist() == ["'=1+", "''@a b"]
-    again = interp.evaluate(gpt2, prompts_file=tmp_path / "behaviour_prompts.csv")
+    again = interp.evaluate(gpt2, data=tmp_path / "behaviour_prompts.csv")
     for result in (first, interp.open_run(tmp_path), again):
         assert result.tables["behaviour_prompts"].prompt.tolist() == table.prompt.tolist()
 
@@ -163,21 +163,21 @@ def test_text_is_never_a_formula_and_a_saved_table_can_be_given_back(gpt2, tmp_p
 )
 def test_answers_are_tokenized_in_context(gpt2, prompt, correct, message):
     with pytest.raises(InterpError, match=f"row 0: .*{re.escape(message)}"):
-        read_prompts(pd.DataFrame([{"prompt": prompt, "correct": correct, "wrong": " John"}]), gpt2, single_tokens=True)
+        read_table(pd.DataFrame([{"prompt": prompt, "correct": correct, "wrong": " John"}]), gpt2, single_tokens=True)
 
 
 def test_the_rest_of_a_word_can_be_asked_for(gpt2):
     table = pd.DataFrame([{"prompt": "Mr Durs", "correct": "ley", "wrong": " and", "verbatim": True}])
-    assert gpt2.answer_label(read_prompts(table, gpt2)[0].correct_id) == "ley"
+    assert gpt2.answer_label(read_table(table, gpt2)[0].correct_id) == "ley"
 
 
 def test_both_directions_of_a_pair_are_one_set_and_lengths_must_agree(dat, tmp_path):
     file = tmp_path / "pairs.csv"
     file.write_text("donor,recipient,target,answer\nla^,li^,la,li\nlo^,lu^,lo,lu\nli^,la^,li,la\n")
-    assert [pair.cluster for pair in read_pairs(file, dat)] == [0, 1, 0]
+    assert [pair.cluster for pair in read_table(file, dat)] == [0, 1, 0]
     file.write_text("donor,recipient,target,answer\nla^,li^lo^,la,li\n")
     with pytest.raises(InterpError, match="line 2: the donor has 2 tokens and the recipient 4"):
-        read_pairs(file, dat)
+        read_table(file, dat)
 
 
 VALUES = st.text(st.sampled_from(list(" \t\n,;|\"'=#{[`é語😀0aN")), min_size=1, max_size=6).filter(str.strip)
@@ -249,7 +249,7 @@ def test_ids_and_indices_may_have_a_point_or_spaces(dat, tmp_path):
     (file := tmp_path / "pairs.csv").write_text(
         'clean,corrupted,correct_idx,incorrect_idx,at_a,at_b\nla^li^,bo^bu^,3.0, 4,2.0," 0, -1"\n'
     )
-    (pair,) = read_pairs(file, dat)
+    (pair,) = read_table(file, dat)
     assert (pair.correct_id, pair.wrong_id, pair.named) == (3, 4, (("a", (2,)), ("b", (0, 3))))
 
 

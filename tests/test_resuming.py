@@ -126,10 +126,10 @@ def test_a_run_in_progress_is_never_overwritten(dat, tmp_path):
 
 def test_a_changed_file_makes_a_different_run(dat, tmp_path):
     (file := tmp_path / "prompts.csv").write_text("prompt,correct,wrong\nla^li^,la,li")
-    interp.evaluate(dat, prompts_file=file, out=tmp_path / "run")
+    interp.evaluate(dat, data=file, out=tmp_path / "run")
     file.write_text("prompt,correct,wrong\nla^li^,li,la\n")
     with pytest.raises(InterpError, match=r"differs in .*prompts\.csv"):
-        interp.evaluate(dat, prompts_file=file, out=tmp_path / "run")
+        interp.evaluate(dat, data=file, out=tmp_path / "run")
 
 
 @pytest.mark.parametrize(

@@ -115,8 +115,8 @@ def test_the_ruleless_control_shows_a_default_answer(dat):
 
 def test_the_order_of_a_files_rows_changes_no_choice(early, prompts):
     def run(rows):
-        routed = interp.route(early, prompts_file=rows)
-        ablated = interp.intervene(early, prompts_file=rows, mode=["mean", "resample"], controls=2).table
+        routed = interp.route(early, data=rows)
+        ablated = interp.intervene(early, data=rows, mode=["mean", "resample"], controls=2).table
         assert "separate prompts" not in routed.figures["routing"].caption
         return routed.table[["positive_routing", "p_fwer_discovery"]], ablated[["heads", "margin"]]
 
@@ -125,19 +125,19 @@ def test_the_order_of_a_files_rows_changes_no_choice(early, prompts):
 
 
 def test_rescue_with_named_heads_sees_every_error_of_a_file(early, prompts):
-    tables = interp.rescue(early, heads="2.0,2.1", controls=1, prompts_file=prompts).tables
+    tables = interp.rescue(early, heads="2.0,2.1", controls=1, data=prompts).tables
     assert list(tables["rescue_errors"].trial) == list(np.flatnonzero(prompts.outcome != "correct"))
     assert set(tables["rescue"].method) == {"attention", "steering"}
 
 
 def test_cumulative_ablation_is_measured_on_prompts_that_did_not_rank_the_heads(dat, monkeypatch):
-    seen, run = set(), cumulative.run_variants
+    seen, run = set(), cumulative.sweep
 
     def recording(experiment, prompts, *more, **options):
         seen.update(dat.describe(each.tokens) for each in prompts)
         return run(experiment, prompts, *more, **options)
 
-    monkeypatch.setattr(cumulative, "run_variants", recording)
+    monkeypatch.setattr(cumulative, "sweep", recording)
     ranking = interp.signatures(dat, shots=1, prompts=4, pairs=12).tables["mediation_pairs"]
     assert len(seen) == 8
     assert not seen & {*ranking.recipient, *ranking.donor}

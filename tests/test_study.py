@@ -250,7 +250,7 @@ def test_check_prints_keys_parameters_and_perplexity(command):
         ("evaluate --model dat-tiny --prompts 0", "at least 1"),
         ("evaluate --model dat-tiny --seed -1", "seed"),
         ("evaluate --model dat-tiny --device tpu", "Unknown device"),
-        ("evaluate --model dat-tiny --prompts-file none.csv", "Cannot read none.csv"),
+        ("evaluate --model dat-tiny --data none.csv", "Cannot read none.csv"),
         ("mediate --model dat-tiny --stage magic", "abstraction, induction, retrieval"),
         ("mediate --model dat-tiny --positions 99", "Position 99 is out of range"),
         ("intervene --model dat-tiny --heads 9.6", "layers 0 to 2 and heads 0 to 7"),

@@ -31,7 +31,7 @@ def margins(model):
     """Of one prompt: from a call of the model, from a run with a cache, and from an analysis."""
     ids = [model.to_single_token(each) for each in ("bo", "bu")]
     called, cached = (-float(logits[0, -1, ids].diff()) for logits in (model(TEXT), model.run_with_cache(TEXT)[0]))
-    return called, cached, interp.evaluate(model, prompts_file=PROMPTS[:1]).table.margin[0]
+    return called, cached, interp.evaluate(model, data=PROMPTS[:1]).table.margin[0]
 
 
 def test_a_torch_hook_on_any_module_holds_everywhere_or_is_refused(model):
@@ -84,7 +84,7 @@ def test_a_module_in_the_place_of_a_site_is_refused_with_a_pointer_to_apply(mode
 @pytest.mark.parametrize("change", ["mlp", "norm", "forward", "block", "attribute", "buffer"])
 def test_a_changed_model_holds_in_an_analysis_and_makes_a_different_run(model, tmp_path, change):
     plain, block = margins(model)[0], model.blocks[1]
-    interp.evaluate(model, prompts_file=PROMPTS, out=tmp_path)
+    interp.evaluate(model, data=PROMPTS, out=tmp_path)
     {
         "mlp": lambda: setattr(block, "mlp", nn.Sequential(block.mlp, nn.Tanh())),
         "norm": lambda: setattr(block, "ln2", nn.Identity()),
@@ -97,7 +97,7 @@ def test_a_changed_model_holds_in_an_analysis_and_makes_a_different_run(model, t
     assert called != pytest.approx(plain, abs=1e-3)
     assert others == pytest.approx([called] * 2, abs=1e-3)
     with pytest.raises(InterpError, match="which cannot be compared"):
-        interp.evaluate(model, prompts_file=PROMPTS, out=tmp_path)
+        interp.evaluate(model, data=PROMPTS, out=tmp_path)
     if change in ("mlp", "block"):
         for edit in (
             lambda: interp.sweep(model, [Zero(At("post", 1))]),
@@ -174,9 +174,7 @@ def test_torchs_global_settings_change_no_number_and_are_left_as_they_were(surro
 def test_a_saved_table_of_pairs_is_patched_where_it_says(dat, tmp_path):
     first = interp.mediate(dat, stage="abstraction", shots=2, pairs=12, out=tmp_path)
     for pairs in (first.tables["mediation_pairs"], tmp_path / "mediation_pairs.csv"):
-        assert interp.mediate(dat, pairs_file=pairs).table.effect.tolist() == pytest.approx(
-            first.table.effect, abs=1e-3
-        )
+        assert interp.mediate(dat, data=pairs).table.effect.tolist() == pytest.approx(first.table.effect, abs=1e-3)
 
 
 def test_a_tensor_of_positions_is_one_for_each_pair_or_is_refused(dat):
@@ -201,10 +199,10 @@ def test_a_tensor_of_positions_is_one_for_each_pair_or_is_refused(dat):
 
 
 def test_options_that_a_file_overrides_are_said_and_noted(dat, recwarn):
-    result = interp.evaluate(dat, prompts_file=PROMPTS, shots=2, task="ABBA,ABBB", bos=False)
-    assert result.manifest["notes"] == ["shots and task have no effect, since prompts_file is given."]
+    result = interp.evaluate(dat, data=PROMPTS, shots=2, task="ABBA,ABBB", bos=False)
+    assert result.manifest["notes"] == ["shots and task have no effect, since data is given."]
     assert [str(each.message) for each in recwarn] == result.manifest["notes"]
-    assert interp.evaluate(dat, prompts_file=PROMPTS).manifest["notes"] == []
+    assert interp.evaluate(dat, data=PROMPTS).manifest["notes"] == []
     with pytest.warns(InterpWarning, match="top has no effect"):
         interp.intervene(dat, heads="1.1", top=2, prompts=2, controls=0)
 
@@ -216,16 +214,16 @@ def test_a_switch_that_is_given_as_text_is_not_taken_as_true(dat):
 
 
 def test_a_column_or_a_rule_that_would_be_dropped_is_said(dat, recwarn):
-    interp.evaluate(dat, prompts_file=PROMPTS.assign(rule="a", rules="b", notes="", id=1))
+    interp.evaluate(dat, data=PROMPTS.assign(rule="a", rules="b", notes="", id=1))
     assert not recwarn
     with pytest.warns(InterpWarning, match="column 'rules', which is not read. If you meant 'rule'"):
-        interp.evaluate(dat, prompts_file=PROMPTS.assign(rules=["a", "b"]))
+        interp.evaluate(dat, data=PROMPTS.assign(rules=["a", "b"]))
     with pytest.warns(InterpWarning, match="In 1 of 2 rows the rule is empty or 'all'"):
-        interp.evaluate(dat, prompts_file=PROMPTS.assign(rule=["all", "b"]))
+        interp.evaluate(dat, data=PROMPTS.assign(rule=["all", "b"]))
 
 
 def test_a_rule_that_starts_with_an_underscore_is_in_the_legend(dat):
-    result = interp.evaluate(dat, prompts_file=PROMPTS.assign(rule=["_x", "y"]))
+    result = interp.evaluate(dat, data=PROMPTS.assign(rule=["_x", "y"]))
     (legend,) = result.figures["outcomes"].matplotlib().legends
     assert {"_x", "y"} <= {text.get_text() for text in legend.get_texts()}
 

@@ -18,12 +18,13 @@ from torch.testing import assert_close
 
 import interp
 from interp import InterpError, stats
+from interp.data.dataset import Dataset
 from interp.data.prompts import Prompt, single
 from interp.edits import Add, Apply, At, Mean, Patch, Project, Scale, Set, Zero
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
 from interp.engine.shards import LocalExecutor
-from interp.engine.sweep import run_variants
+from interp.engine.sweep import sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
@@ -102,7 +103,7 @@ def test_the_other_forms_of_model_equal_a_hook_loop_too(form, stack):
     prompts = [Prompt(own, single(1), single(2), donor=Prompt(other)) for own, other in pairs]
     sites, length = hook_loop.sites_of(model, [each[:1] for each in given]), len(prompts[0].tokens)
     variants = [hook_loop.random_variant(rng, model, sites, ["all", "final", [2, 0]], 3, True) for _ in range(10)]
-    found = run_variants(Experiment.alone(model), prompts, variants)[:, 1:, 0].float()
+    found = torch.tensor(sweep(Experiment.alone(model), Dataset(prompts), variants).values[:, 1:, 0]).float()
 
     def donated(row, at):
         return hook_loop.read(model, [each[row, None] for each in others], at, length, {})
@@ -359,20 +360,20 @@ def test_the_files_of_circuit_papers_are_read(dat, tmp_path):
     pd.DataFrame(rows).to_csv(tmp_path / "lists.csv")
     pairs = RULES.set_axis(["recipient", "donor", "answer", "target"], axis=1)
     swept = values(interp.sweep(dat, [Patch(At("z", 1, 1, "final"))], data=RULES))
-    mediated = interp.mediate(dat, pairs_file=pairs).tables["mediation_prompts"]
+    mediated = interp.mediate(dat, data=pairs).tables["mediation_prompts"]
     assert mediated.query("layer == 1 and head == 1").effect.tolist() == pytest.approx(
         (swept[0] - swept[1]).tolist(), abs=1e-4
     )
     for data in (*tmp_path.iterdir(), pairs):
         assert_close(values(interp.sweep(dat, [Patch(At("z", 1, 1, "final"))], data=data)), swept)
-        pd.testing.assert_frame_equal(interp.mediate(dat, pairs_file=data).tables["mediation_prompts"], mediated)
+        pd.testing.assert_frame_equal(interp.mediate(dat, data=data).tables["mediation_prompts"], mediated)
     with pytest.raises(InterpError, match=r"lacks the column donor\. It has '', 'clean', 'correct_idx'"):
-        interp.mediate(dat, pairs_file=(of_eap.drop(columns="corrupted").to_csv(file := tmp_path / "a.csv"), file)[1])
+        interp.mediate(dat, data=(of_eap.drop(columns="corrupted").to_csv(file := tmp_path / "a.csv"), file)[1])
 
 
 def test_a_saved_table_of_pairs_keeps_its_positions(dat, tmp_path):
     first = interp.mediate(dat, stage="abstraction", pairs=12, out=tmp_path).table
-    again = interp.mediate(dat, pairs_file=tmp_path / "mediation_pairs.csv").table
+    again = interp.mediate(dat, data=tmp_path / "mediation_pairs.csv").table
     assert again.effect.to_numpy() == pytest.approx(first.effect.to_numpy(), abs=1e-4)
 
 
@@ -385,14 +386,14 @@ def test_the_analyses_take_metrics_and_named_positions(dat, metric):
         interp.sweep(dat, [each], data=rows, metric=metric).table.iloc[1]
         for each, rows in ((edit, toward_donor), (Zero(edit.at), data))
     )
-    shared = {"pairs_file": data, "positions": "third", "metric": metric, "alternative": "two-sided"}
+    shared = {"data": data, "positions": "third", "metric": metric, "alternative": "two-sided"}
     for result in (interp.mediate(dat, **shared), interp.patch(dat, site="z", **shared)):
         assert result.table.query("layer == 0 and head == 4").effect.item() == pytest.approx(patched.effect, abs=1e-4)
         assert "two-sided" in next(iter(result.figures.values())).caption
     assert interp.patch(dat, site="resid", **shared).table["at"].tolist() == ["third"] * 3
     assert interp.paths(dat, receivers="1.1", site="v", **shared).table.effect.abs().idxmax() == 4
     table = interp.intervene(
-        dat, heads="0.4", mode="zero", positions="third", metric=metric, controls=0, prompts_file=data
+        dat, heads="0.4", mode="zero", positions="third", metric=metric, controls=0, data=data
     ).table
     assert table.value.iloc[1] == pytest.approx(zeroed.value, abs=1e-4)
 
@@ -401,8 +402,7 @@ def test_a_two_sided_test_finds_a_head_that_opposes_the_target(dat):
     pairs = interp.mediate(dat, stage="abstraction", pairs=16).tables["mediation_pairs"]
     reversed_answers = pairs.rename(columns={"target": "answer", "answer": "target"})
     one, two = (
-        interp.mediate(dat, pairs_file=reversed_answers, alternative=each).table.iloc[4]
-        for each in ("greater", "two-sided")
+        interp.mediate(dat, data=reversed_answers, alternative=each).table.iloc[4] for each in ("greater", "two-sided")
     )
     assert (one.effect < -5, one.significant, two.significant) == (True, False, True)
 
@@ -420,7 +420,7 @@ def test_the_gradient_of_any_metric_is_its_slope(metric):
         metric=metric,
         data=data.rename(columns={"correct": "wrong", "wrong": "correct"}),
     )
-    table = interp.mediate(model, pairs_file=data, metric=metric, method="gradient").table
+    table = interp.mediate(model, data=data, metric=metric, method="gradient").table
     assert table.query("layer == 1 and head == 2").effect.item() == pytest.approx(
         nudged.table.effect[1] / 1e-4, rel=1e-2
     )

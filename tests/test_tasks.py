@@ -69,7 +69,7 @@ def test_pairs_are_the_stated_counterfactuals(dat, stage, rule):
         assert lines(tokenizer, pair.donor.tokens) == (
             [*recipient[:-1], swapped[-1]] if stage == "retrieval" else swapped
         )
-        assert [solve(ids) for ids in (pair.tokens, pair.donor.tokens, pair.swing.tokens)] == [
+        assert [solve(ids) for ids in (pair.tokens, pair.donor.tokens, pair.counterfactual.tokens)] == [
             pair.correct_id,
             pair.donor.correct_id,
             pair.wrong_id,

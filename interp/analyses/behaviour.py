@@ -9,25 +9,35 @@ import torch
 from torch import Tensor
 
 from interp.arguments import Count, Shots
+from interp.data.columns import ANSWERS, Data, Renaming
+from interp.data.dataset import Dataset
 from interp.data.options import Shared
 from interp.data.patterns import Patterns
 from interp.data.prompts import POOLED, Prompt
 from interp.engine import metrics
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
+from interp.engine.metrics import ACCURACY, LOGPROB, MARGIN
+from interp.engine.sweep import sweep
 from interp.errors import InterpError, NotApplicableError
-from interp.io.records import Table
-from interp.results.declaration import Printed, analysis
+from interp.plots.facets import by_model, grid_columns
+from interp.plots.figure import Figure
+from interp.plots.panels import Bars, Plot, Series
+from interp.plots.series import UNIT_RANGE, counts, rule_styles
+from interp.plots.wording import words
+from interp.results.catalogue import chart
+from interp.results.declaration import Printed, analysis, run_analysis
 from interp.results.result import Result
-from interp.results.session import Models, as_list, run_analysis
-from interp.results.summaries import identify, summarise
+from interp.results.session import Models, as_list
+from interp.results.summaries import summarise
 from interp.results.tables import Tables, join_tables, labelled
 
 OUTCOMES = ("correct", "wrong_copy", "context_copy", "other")
+_BARS = {"accuracy": "correct", "wrong_copy": "wrong\ncopy", "context_copy": "context\ncopy", "other": "other"}
 
 
 @analysis(
-    keys={"behaviour": "rule shots", "behaviour_prompts": "shots trial", "behaviour_ruleless": "shots rule"},
+    tables={"behaviour": "rule shots", "behaviour_prompts": "shots trial", "behaviour_ruleless": "shots rule"},
     printed=Printed("model rule shots n accuracy generation_accuracy forced_choice wrong_copy margin"),
 )
 def evaluate(
@@ -35,18 +45,14 @@ def evaluate(
     *,
     shots: Shots | Sequence[Shots] = (1, 2, 4, 10),
     prompts: Count = 200,
-    prompts_file: Table | None = None,
+    data: Data | None = None,
+    columns: Renaming | None = None,
     **options: Unpack[Shared],
 ) -> Result:
-    """Measure accuracy, the kinds of error and the margin, for each rule and number of shots.
+    """Metric accuracy, the kinds of error and the margin, for each rule and number of shots.
 
     Args:
-        model: A bundled model's name, a hub id, a folder or a .pt file; or several. In Python, also a loaded model,
-            or a dictionary of them by label.
         shots: How many solved examples come before the query. May be several.
-        prompts: How many for each rule.
-        prompts_file: Your own prompts, in place of the task's: a table with the columns prompt, correct and wrong.
-        **options: The options of every analysis.
 
     Returns:
         `behaviour`: for each rule and number of shots, `accuracy` (the top token is correct), `generation_accuracy`
@@ -60,25 +66,22 @@ def evaluate(
         >>> interp.evaluate("dat-tiny", shots=4, prompts=20).table.accuracy.tolist()
         [1.0, 1.0, 1.0]
     """
-    counts = list(dict.fromkeys(as_list(shots)))
-    if not counts:
+    numbers = list(dict.fromkeys(as_list(shots)))
+    if not numbers:
         raise InterpError("shots is empty. Give at least one number.")
 
     def analyse(experiment: Experiment) -> Tables:
-        if prompts_file is not None:
-            return _behaviour(experiment, experiment.workload(0, prompts, prompts_file).everything, None)
-        if not experiment.model.reads_text:
-            return _behaviour(experiment, experiment.source(None).prompts(prompts), None)
-        tables = behaviour_by_shots(experiment, counts, prompts)
-        return tables | join_tables(ruleless_control(experiment, count, prompts) for count in counts)
+        if data is not None or not experiment.model.reads_text:
+            return _behaviour(experiment, experiment.dataset(numbers[0], prompts, ANSWERS, single_tokens=True))
+        tables = behaviour_by_shots(experiment, numbers, prompts)
+        return tables | join_tables(ruleless_control(experiment, count, prompts) for count in numbers)
 
-    arguments = {"shots": counts, "prompts": prompts} if prompts_file is None else {"prompts_file": prompts_file}
-    return run_analysis("evaluate", model, arguments, options, analyse)
+    return run_analysis(analyse)
 
 
 def behaviour_by_shots(experiment: Experiment, shots: Sequence[int], prompts: int) -> Tables:
-    samplers = [experiment.sampler(count) for count in shots]  # all first, so that one that is too long fails at once
-    return join_tables(_behaviour(experiment, sampler.prompts(prompts), sampler.shots) for sampler in samplers)
+    datasets = [experiment.dataset(count, prompts) for count in shots]  # all first, so that one too long fails at once
+    return join_tables(_behaviour(experiment, dataset) for dataset in datasets)
 
 
 def ruleless_control(experiment: Experiment, shots: int, prompts: int) -> Tables:
@@ -87,25 +90,20 @@ def ruleless_control(experiment: Experiment, shots: int, prompts: int) -> Tables
     if not isinstance(sampler.task, Patterns) or not sampler.has_rivals:
         return {}
     try:
-        drawn = sampler.ruleless(prompts)
+        drawn = Dataset(sampler.ruleless(prompts))
     except NotApplicableError as error:  # nobody asked for it by name, so it is recorded without a warning
         experiment.notes.append(f"{experiment.name}: the ruleless control is left out at {shots} shots. {error}")
         return {}
-    top, logprob, margin = experiment.rows(_answer_scores, drawn, "ruleless prompts").numpy().T[..., None]
+    top, logprob, margin = sweep(experiment, drawn, [], [ACCURACY, LOGPROB, MARGIN]).values.transpose(2, 0, 1)
     measures = {"top_token": top > 0, "probability": np.exp(logprob), "forced_choice": margin > 0, "margin": margin}
-    table = summarise(identify(drawn), pd.DataFrame({"shots": [shots]}), measures)
+    table = summarise(drawn.trials, pd.DataFrame({"shots": [shots]}), measures)
     return {"behaviour_ruleless": table[table.rule != POOLED].reset_index(drop=True)}
 
 
-def _answer_scores(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
-    measures = [metrics.ACCURACY, metrics.LOGPROB, metrics.MARGIN]
-    return metrics.score(engine.model, prompts, measures, lambda runs, readout: engine.sweep(runs, (), readout))[:, 0]
-
-
-def describe_trials(experiment: Experiment, prompts: Sequence[Prompt], predicted: Tensor) -> pd.DataFrame:
+def describe_trials(experiment: Experiment, prompts: Dataset, predicted: Tensor) -> pd.DataFrame:
     """A row for each prompt, from its margin and top token as `metrics.predictions` gives them."""
     model, tops = experiment.model, predicted[:, 1].long().tolist()
-    return identify(prompts).assign(
+    return prompts.trials.assign(
         prompt=[model.describe(prompt.tokens) for prompt in prompts],
         correct=[model.answer_label(prompt.correct_id) for prompt in prompts],
         wrong=[model.answer_label(prompt.wrong_id) for prompt in prompts],
@@ -120,8 +118,8 @@ def _outcome(prompt: Prompt, top: int) -> str:
     return OUTCOMES[matches.index(True)]
 
 
-def _behaviour(experiment: Experiment, prompts: list[Prompt], shots: int | None) -> Tables:
-    model = experiment.model
+def _behaviour(experiment: Experiment, prompts: Dataset) -> Tables:
+    model, shots = experiment.model, prompts.shots
     measured = experiment.rows(_predict_two_tokens if model.reads_text else metrics.predictions, prompts, "predictions")
     rows = describe_trials(experiment, prompts, measured).assign(generated=float("nan"))
     if model.reads_text:
@@ -134,7 +132,7 @@ def _behaviour(experiment: Experiment, prompts: list[Prompt], shots: int | None)
     measures |= {"forced_choice": rows.margin > 0, **{each: rows.outcome == each for each in OUTCOMES[1:]}}
     columns = {name: values.to_numpy()[:, None] for name, values in (measures | {"margin": rows.margin}).items()}
     summary = summarise(rows, pd.DataFrame({"shots": [shots]}), columns)
-    return {"behaviour": summary, **labelled({"behaviour_prompts": rows}, shots=shots)}
+    return {"behaviour": summary, **labelled({"behaviour_prompts": prompts.with_carried(rows)}, shots=shots)}
 
 
 def _predict_two_tokens(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
@@ -145,5 +143,52 @@ def _predict_two_tokens(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
     following = first.new_full((len(prompts), 1), -1)
     if right:
         continued = [prompts[row].continued((prompts[row].correct_id,)) for row in right]
-        following[right] = engine.measure(continued, metrics.top_token(engine.model))
+        following[right] = engine.measure(continued, metrics.top_token(engine))
     return torch.cat([first, following], dim=1)
+
+
+@chart("accuracy", "behaviour", when=lambda table: table.groupby("model").shots.nunique().max() > 1)
+def draw_accuracy(table: pd.DataFrame, column: str = "accuracy") -> Figure:
+    table = table.dropna(subset="shots")
+    styles, panels = rule_styles(table.rule), []
+    span = UNIT_RANGE if table[column].between(0, 1).all() else None
+    for model, rows in table.groupby("model", sort=False):
+        series = []
+        for rule, (colour, marker) in styles.items():
+            part = rows[rows.rule == rule].sort_values("shots")
+            low, high = part.get(f"{column}_low"), part.get(f"{column}_high")
+            series.append(Series(rule, part.shots, part[column], colour, low, high, marker, "solid"))
+        ticks = sorted(rows.shots.unique())
+        panels.append(
+            Plot(title=model, x_label="shots", y_label=words(column), series=series, x_ticks=ticks, y_range=span)
+        )
+    caption = "The share of prompts whose top token is correct. " * (column == "accuracy")
+    caption += "Bars are 95% intervals; " * (f"{column}_low" in table)
+    caption += f"n = {counts(table[table.rule.isin(styles)].n)} a point."
+    return Figure(f"{words(column).capitalize()} by shots", caption, panels, grid_columns(len(panels)))
+
+
+@chart("outcomes", "behaviour")
+def draw_outcomes(table: pd.DataFrame) -> Figure:
+    table = table[table.shots.isna() | (table.shots == table.groupby("model").shots.transform("max"))]
+    styles, panels = rule_styles(table.rule), []
+    for model, rows in table.groupby("model", sort=False):
+        title = model if rows.shots.isna().all() else f"{model}\n{rows.shots.max():g}-shot"
+        series = []
+        for row in (row for _, row in rows.iterrows() if row.rule in styles):
+            share, low, high = ([row[f"{outcome}{end}"] for outcome in _BARS] for end in ("", "_low", "_high"))
+            series.append(Series(row.rule, list(range(len(_BARS))), share, styles[row.rule][0], low, high, "none"))
+        panels.append(
+            Bars(
+                title=title,
+                y_label="share of prompts",
+                series=series,
+                categories=list(_BARS.values()),
+                y_range=(0, 1.03),
+            )
+        )
+    caption = (
+        "What the top token is. A wrong copy is the other candidate; a context copy is an earlier item of the prompt. "
+        f"Bars are 95% intervals; n = {counts(table[table.rule.isin(styles)].n)} a rule."
+    )
+    return by_model("Outcomes", caption, panels)

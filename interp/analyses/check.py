@@ -54,12 +54,13 @@ class Check:
 
 
 @checked
-def check(model: ModelSource, *, device: str | torch.device = "auto", seed: Seed = 0) -> Check:
+def check(model: ModelSource, *, device: str | torch.device = "auto", bos: bool | None = None, seed: Seed = 0) -> Check:
     """Load a model, account for its tensors, and measure a perplexity. Warns if that is implausibly high.
 
     Args:
         model: A bundled model's name, a hub id, a folder or a .pt file.
         device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+        bos: Whether the text starts with the beginning-of-sequence token. By default, if the tokenizer adds one.
         seed: Draws the identity-rule prompts that score a model whose vocabulary cannot spell English.
 
     Returns:
@@ -74,7 +75,7 @@ def check(model: ModelSource, *, device: str | torch.device = "auto", seed: Seed
     cfg, origin = hooked.cfg, hooked.origin
     perplexity = plausible = None
     try:
-        measured_on, loss = _loss(hooked, seed)
+        measured_on, loss = _loss(hooked, bos, seed)
     except InterpError as error:
         measured_on = str(error)
         if hooked.reads_text:
@@ -103,13 +104,13 @@ def check(model: ModelSource, *, device: str | torch.device = "auto", seed: Seed
 
 
 @torch.no_grad()
-def _loss(model: HookedModel, seed: int) -> tuple[str, float]:
+def _loss(model: HookedModel, bos: bool | None, seed: int) -> tuple[str, float]:
     model.require_text("It")
     tokenizer = model.tokenizer
     try:
-        ids = encode(tokenizer, PASSAGE)
+        ids = encode(tokenizer, PASSAGE, bos)
     except InterpError:  # a closed vocabulary
-        prompts = Sampler(Patterns(["ABA", "ABB"]), tokenizer, shots=4, seed=seed).prompts(32)
+        prompts = Sampler(Patterns(["ABA", "ABB"]), tokenizer, shots=4, seed=seed, bos=bos).prompts(32)
         logits = model([prompt.tokens for prompt in prompts])[:, -1].float().cpu()
         return "identity-rule answers", float(F.cross_entropy(logits, torch.tensor([p.correct_id for p in prompts])))
     tokens = model.to_tokens(ids[: model.cfg.max_length])

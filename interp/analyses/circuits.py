@@ -1,40 +1,42 @@
 """Which edges carry a behaviour, and how much of it do they give alone?"""
 
-import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, TypeAlias, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 
 from interp import stats
+from interp.analyses.circuit_diagram import diagram
+from interp.analyses.edge_choice import FOLDS, EdgesLike, Screening, best_edges, parse_edges
+from interp.analyses.effects import shares_of_full_effect
+from interp.analyses.pairs import find_pairs
 from interp.arguments import Count, Pairs, Shots
+from interp.data.columns import Data, Renaming
+from interp.data.dataset import Dataset, Mask
 from interp.data.options import Shared
-from interp.data.prompts import Prompt
 from interp.data.sampler import Stage
-from interp.engine.circuits import FOLDS, Scores, best_edges, choose_pairs, pairs_for_edges, score_edges, shuffled_sets
-from interp.engine.edges import Graph, Link
+from interp.engine.edges import Circuits, Edges, Graph, Link
 from interp.engine.experiment import Experiment
-from interp.engine.metrics import Measure, Metric, require_slope
-from interp.engine.patching import Method
-from interp.engine.rewiring import run_circuits
-from interp.errors import InterpError
-from interp.io.records import Table
-from interp.models.heads import Head
-from interp.results.declaration import Printed, analysis
-from interp.results.effects import shares_of_swing
+from interp.engine.metrics import Metric, MetricLike
+from interp.engine.sweep import Method, Swept, require_method, sweep
+from interp.plots.facets import by_model
+from interp.plots.figure import Figure
+from interp.plots.panels import Plot, Series
+from interp.plots.series import counts, styles_of
+from interp.results.catalogue import chart
+from interp.results.declaration import Printed, analysis, run_analysis
 from interp.results.result import Result
-from interp.results.session import Models, as_list, run_analysis
-from interp.results.summaries import identify, per_prompt, ranks_by_size, summarise
+from interp.results.session import Models
+from interp.results.summaries import per_prompt, ranks_by_size, summarise
 from interp.results.tables import Tables
 
-Edges: TypeAlias = pd.DataFrame | Iterable[str | tuple[str, str]]
-_RESAMPLES = 200
+_RESAMPLES, _DRAWN_EDGES = 200, 30
 
 
 @analysis(
-    keys={
+    tables={
         "circuit": "rule sender receiver",
         "circuit_faithfulness": "rule edges",
         "circuit_growth": "rule pairs",
@@ -43,17 +45,19 @@ _RESAMPLES = 200
     printed=Printed(
         "model sender receiver effect effect_low effect_high method stability", "rule == 'all' and rank <= 20"
     ),
+    excludes={"edges": "curve"},
 )
 def circuit(
     model: Models,
     *,
     method: Method = "screen",
-    metric: Metric = "margin",
+    metric: MetricLike = "margin",
     size: Count | None = None,
     greedy: bool = False,
-    edges: Edges | None = None,
+    edges: EdgesLike | None = None,
     curve: bool = True,
-    data: Table | None = None,
+    data: Data | None = None,
+    columns: Renaming | None = None,
     stage: Stage | None = None,
     shots: Shots = 4,
     pairs: Pairs = 32,
@@ -67,25 +71,16 @@ def circuit(
     `9.6.k`, `9.6.v`, `mlp3` and `logits`; in a DAT also `relations1.q`, `relations1.k` and `symbols1`.
 
     Args:
-        model: A bundled model's name, a hub id, a folder or a .pt file; or several. In Python, also a loaded model,
-            or a dictionary of them by label.
         method: `exact`; `gradient`; `integrated`, which averages the gradient over five points; or `screen`, which
             makes the largest of those estimates exact (three times the circuit's size), and checks a sample of the
             rest.
-        metric: `margin`, `probability`, `logprob`, `accuracy`, `kl` or a function, as for `interp.sweep`.
         size: How many edges the circuit has. By default a thirtieth of all, from 30 to 1,000.
         greedy: Grow the circuit from the logits, so that every edge leads there. Otherwise take the largest effects.
         edges: Score only these, and skip the curve: pairs such as `("8.6", "9.9.q")`, or text such as
             `8.6->9.9.q,9.9->logits`.
-        curve: Measure faithfulness.
-        data: Your own pairs: a DataFrame or a file with the columns prompt, donor, correct and wrong, or as circuit
-            papers name them. A donor is as long as its prompt. See `interp.sweep`.
+        curve: Metric faithfulness.
         stage: Without data, which of the task's pairs. For `induction` (the default) and `abstraction`, the donor has
             the same query under the other rule. For `retrieval`, it has another query.
-        shots: How many solved examples come before the query.
-        pairs: How many of the task's pairs.
-        unfiltered: Also keep the pairs that the model gets wrong.
-        **options: The options of every analysis.
 
     Returns:
         `circuit`: each edge's `effect`, its `method`, its `rank`, whether it is `in_circuit`, and its `stability`, the
@@ -99,93 +94,76 @@ def circuit(
         >>> result.to_networkx().number_of_edges()
         20
     """
-    measure, named = Measure.of(metric), None if edges is None else parse_edges(edges)
-    require_slope(measure, method)
+    measured, named = Metric.of(metric), None if edges is None else parse_edges(edges)
+    require_method([measured], method)
 
     def analyse(experiment: Experiment) -> Tables:
-        graph = Graph(experiment.model)
+        graph, seed = Graph(experiment.model), experiment.options.seed
         links = graph.links if named is None else graph.find(named)
-        given = pairs_for_edges(experiment, choose_pairs(data, stage, shots, pairs, unfiltered, experiment), measure)
+        given = find_pairs(
+            experiment, stage, shots, pairs, unfiltered, ("donor", *measured.reads)
+        ).with_counterfactual_donors()
         count = min(len(links), size or (len(links) if named else min(1000, max(30, len(links) // 30))))
-        scores = score_edges(experiment, given, graph, links, measure, method, leaders=max(100, 3 * count))
-        choose = partial(best_edges, graph, links, greedy=greedy)
+        clusters, choose = given.shuffled_clusters(seed), partial(best_edges, graph, links, greedy=greedy)
+        screening = Screening(max(100, 3 * count), clusters % FOLDS, seed)
+        how = "exact" if method == "screen" and screening.covers(len(links)) else method
+        swept = sweep(experiment, given, Edges(graph, links), [measured], how, leaders=screening.leaders)
 
-        sets, rng = shuffled_sets(given, experiment.options.seed), np.random.default_rng(experiment.options.seed)
-        chosen, kept = choose(scores.effects.mean(0), count), np.zeros(len(links))
+        effects, rng, n = swept.effects, np.random.default_rng(seed), clusters.max() + 1
+        chosen, kept = choose(effects.mean(0), count), np.zeros(len(links))
         for _ in range(_RESAMPLES):
-            weights = np.bincount(rng.integers(sets.max() + 1, size=sets.max() + 1), minlength=sets.max() + 1)
-            kept[choose(weights[sets] @ scores.effects, count)] += 1 / _RESAMPLES
+            kept[choose(np.bincount(rng.integers(n, size=n), minlength=n)[clusters] @ effects, count)] += 1 / _RESAMPLES
         names = pd.DataFrame(
             [(graph.senders[sender], graph.receivers[receiver].name) for sender, receiver in links],
             columns=["sender", "receiver"],
         )
         of_edges = {
-            "method": scores.methods,
-            "rank": ranks_by_size(scores.effects),
+            "method": swept.methods,
+            "rank": ranks_by_size(effects),
             "in_circuit": np.isin(range(len(links)), chosen),
-            "stability": kept.round(6) if sets.max() else np.nan * kept,
+            "stability": kept.round(6) if n > 1 else np.nan * kept,
         }
-        table = summarise(identify(given), names, {"effect": scores.effects}, lambda *_: of_edges)
+        table = summarise(given.trials, names, {"effect": effects}, lambda *_: of_edges)
         tables = {"circuit": table.sort_values("rank", kind="stable", ignore_index=True)}
         if curve and named is None:
-            tables |= _curves(
-                experiment,
-                given,
-                sets,
-                measure,
-                lambda part, n: [links[each] for each in choose(scores.from_pairs(part), n)],
-                count,
-                len(links),
-            )
-        return tables | {"circuit_summary": _summary(experiment, scores, chosen, measure, len(given))}
 
-    arguments = {
-        "method": method,
-        "metric": measure.name,
-        "size": size,
-        "greedy": greedy,
-        "edges": _recorded(named),
-        "curve": curve,
-    }
-    arguments |= choose_pairs(data, stage, shots, pairs, unfiltered).arguments()
-    return run_analysis("circuit", model, arguments, options, analyse, functions=callable(metric))
+            def circuit_from(part: Mask, n_edges: int) -> list[Link]:
+                return [links[each] for each in choose(screening.means(swept, part), n_edges)]
+
+            tables |= _curves(experiment, graph, given, clusters, measured, circuit_from, count)
+        return tables | {"circuit_summary": _summary(experiment, swept, chosen, screening)}
+
+    return run_analysis(analyse)
 
 
 @analysis(
-    keys={"faithfulness": "rule", "faithfulness_prompts": "trial"},
+    tables={"faithfulness": "rule", "faithfulness_prompts": "trial"},
     printed=Printed("model rule edges n faithfulness faithfulness_low faithfulness_high circuit whole empty"),
 )
 def faithfulness(
     model: Models,
     *,
-    edges: Edges,
-    metric: Metric = "margin",
-    data: Table | None = None,
+    edges: EdgesLike,
+    metric: MetricLike = "margin",
+    data: Data | None = None,
+    columns: Renaming | None = None,
     stage: Stage | None = None,
     shots: Shots = 4,
     pairs: Pairs = 32,
     unfiltered: bool = False,
     **options: Unpack[Shared],
 ) -> Result:
-    """Measure how much of a behaviour your own list of edges gives alone.
+    """Metric how much of a behaviour your own list of edges gives alone.
 
     Every other edge reads the donor's output. Faithfulness is (circuit − empty) / (whole − empty), in the metric. Use
     pairs that did not choose the edges.
 
     Args:
-        model: A bundled model's name, a hub id, a folder or a .pt file; or several. In Python, also a loaded model,
-            or a dictionary of them by label.
-        edges: Pairs such as `("8.6", "9.9.q")`; text such as `8.6->9.9.q,9.9->logits`; or a DataFrame with the columns
-            sender and receiver. `interp.circuit` explains the names.
-        metric: `margin`, `probability`, `logprob`, `accuracy`, `kl` or a function, as for `interp.sweep`.
-        data: Your own pairs: a DataFrame or a file with the columns prompt, donor, correct and wrong, or as circuit
-            papers name them. A donor is as long as its prompt. See `interp.sweep`.
+        edges: Pairs such as `("8.6", "9.9.q")`; text such as `8.6->9.9.q,9.9->logits`; the result of `interp.circuit`,
+            which explains the names; a table with the columns sender, receiver and perhaps in_circuit; or a circuit
+            in MIB's JSON.
         stage: Without data, which of the task's pairs. For `induction` (the default) and `abstraction`, the donor has
             the same query under the other rule. For `retrieval`, it has another query.
-        shots: How many solved examples come before the query.
-        pairs: How many of the task's pairs.
-        unfiltered: Also keep the pairs that the model gets wrong.
-        **options: The options of every analysis.
 
     Returns:
         `faithfulness`: for each rule, the metric of the `circuit`, the `whole` model and the `empty` circuit, and the
@@ -196,78 +174,57 @@ def faithfulness(
         >>> interp.faithfulness("dat-tiny", edges=[("embed", "logits")], pairs=8).table.edges.tolist()
         [1, 1, 1]
     """
-    measure, named = Measure.of(metric), parse_edges(edges, may_be_empty=True)
+    measured, named = Metric.of(metric), parse_edges(edges, may_be_empty=True)
 
     def analyse(experiment: Experiment) -> Tables:
-        links = Graph(experiment.model).find(named)
-        given = pairs_for_edges(experiment, choose_pairs(data, stage, shots, pairs, unfiltered, experiment), measure)
-        values = experiment.rows(
-            partial(run_circuits, circuits=[[], links], measure=measure), given, "circuits"
-        ).numpy()
-        trials, units = identify(given), pd.DataFrame({"edges": [len(links)]})
-        by_prompt = per_prompt(trials, units, dict(zip(("whole", "empty", "circuit"), values.T, strict=True)))
-        return {"faithfulness": _summarise(experiment, trials, units, values), "faithfulness_prompts": by_prompt}
+        graph = Graph(experiment.model)
+        links = graph.find(named)
+        given = find_pairs(
+            experiment, stage, shots, pairs, unfiltered, ("donor", *measured.reads)
+        ).with_counterfactual_donors()
+        values = sweep(experiment, given, Circuits(map(graph.circuit, ([], links))), [measured]).values[..., 0]
+        units = pd.DataFrame({"edges": [len(links)]})
+        by_prompt = per_prompt(given.trials, units, dict(zip(("whole", "empty", "circuit"), values.T, strict=True)))
+        return {"faithfulness": _summarise(experiment, given.trials, units, values), "faithfulness_prompts": by_prompt}
 
-    arguments = {"metric": measure.name, "edges": _recorded(named)} | choose_pairs(
-        data, stage, shots, pairs, unfiltered
-    ).arguments()
-    return run_analysis("faithfulness", model, arguments, options, analyse, functions=callable(metric))
-
-
-def parse_edges(edges: Edges, may_be_empty: bool = False) -> list[tuple[str, str]]:
-    if isinstance(edges, pd.DataFrame):
-        edges = edges.filter(["sender", "receiver"]).to_numpy().tolist()
-    given = edges.split(",") if isinstance(edges, str) else as_list(edges)
-    parsed = [each.split("->") if isinstance(each, str) else as_list(each) for each in given]
-    for each, names in zip(given, parsed, strict=True):
-        if len(names) != 2 or not all(isinstance(name, str | Head) for name in names):
-            raise InterpError(
-                f"{each!r} is not an edge. Write a sender and a receiver, as ('8.6', '9.9.q') or 8.6->9.9.q."
-            )
-    if not parsed and not may_be_empty:
-        raise InterpError("edges is empty. Name some, or leave it out to score them all.")
-    return [(str(sender).strip(), str(receiver).strip()) for sender, receiver in parsed]
-
-
-def _recorded(edges: list[tuple[str, str]] | None) -> pd.DataFrame | None:
-    """As a table, which a manifest holds as a checksum, however long it is."""
-    return None if edges is None else pd.DataFrame(edges)
+    return run_analysis(analyse)
 
 
 def _curves(
     experiment: Experiment,
-    pairs: Sequence[Prompt],
-    sets: np.ndarray,
-    measure: Measure,
+    graph: Graph,
+    pairs: Dataset,
+    clusters: np.ndarray,
+    metric: Metric,
     choose: Callable[[np.ndarray, int], list[Link]],
     size: int,
-    n_edges: int,
 ) -> Tables:
     """Each fold of the pairs is scored by circuits that `choose` makes from the other folds."""
-    if not sets.max():
+    if not clusters.max():
         experiment.note("faithfulness needs at least two independent pairs, so that one can be held out.")
         return {}
+    n_edges = len(graph.links)
     steps = (step * 10**power for power in range(7) for step in (1, 2, 4))
     sizes = sorted({size, n_edges, *(each for each in steps if n_edges / 4000 <= each < n_edges)})
-    folds = [sets % FOLDS == fold for fold in range(min(FOLDS, sets.max() + 1))]
-    others = [np.unique(sets[~held]) for held in folds]
+    folds = [clusters % FOLDS == fold for fold in range(min(FOLDS, clusters.max() + 1))]
+    others = [np.unique(clusters[~held]) for held in folds]
     fewer = [2**power for power in range(20) if 2**power < min(map(len, others))]
 
     values, used = np.empty((len(pairs), 2 + len(sizes) + len(fewer))), []
     for held, own in zip(folds, others, strict=True):
-        ranked, parts = choose(~held, n_edges), [np.isin(sets, own[:count]) for count in fewer]
+        ranked, parts = choose(~held, n_edges), [np.isin(clusters, own[:count]) for count in fewer]
         circuits = [[], *(ranked[:count] for count in sizes), *(choose(part, size) for part in parts)]
-        work = partial(run_circuits, circuits=circuits, measure=measure)
-        values[held] = experiment.rows(work, list(itertools.compress(pairs, held)), "circuits").numpy()
+        variants = Circuits(map(graph.circuit, circuits))
+        values[held] = sweep(experiment, pairs.take(np.flatnonzero(held)), variants, [metric]).values[..., 0]
         used.append([part.sum() for part in (*parts, ~held)])
     by_size = [0, 1, *range(2, 2 + len(sizes))]
     by_pairs = [0, 1, *range(2 + len(sizes), values.shape[1]), 2 + sizes.index(size)]
     grown = pd.DataFrame({"pairs": np.mean(used, axis=0), "edges": size})
     return {
         "circuit_faithfulness": _summarise(
-            experiment, identify(pairs), pd.DataFrame({"edges": sizes}), values[:, by_size]
+            experiment, pairs.trials, pd.DataFrame({"edges": sizes}), values[:, by_size]
         ),
-        "circuit_growth": _summarise(experiment, identify(pairs), grown, values[:, by_pairs]),
+        "circuit_growth": _summarise(experiment, pairs.trials, grown, values[:, by_pairs]),
     }
 
 
@@ -276,10 +233,10 @@ def _summarise(experiment: Experiment, trials: pd.DataFrame, units: pd.DataFrame
     whole, empty, circuits = values[:, 0], values[:, 1], values[:, 2:]
     sign = np.sign((whole - empty).mean())  # KL falls as a circuit grows
 
-    def shares(mask: np.ndarray, sets: np.ndarray) -> dict[str, Any]:
+    def shares(mask: np.ndarray, clusters: np.ndarray) -> dict[str, Any]:
         gains = sign * (circuits - empty[:, None])[mask]
         ends = {"whole": whole[mask].mean(), "empty": empty[mask].mean()}
-        return shares_of_swing(gains, sign * (whole - empty)[mask], sets, "faithfulness") | ends
+        return shares_of_full_effect(gains, sign * (whole - empty)[mask], clusters, "faithfulness") | ends
 
     table = summarise(trials, units, {"circuit": circuits}, shares)
     if table.faithfulness.isna().any():
@@ -287,20 +244,86 @@ def _summarise(experiment: Experiment, trials: pd.DataFrame, units: pd.DataFrame
     return table
 
 
-def _summary(experiment: Experiment, scores: Scores, chosen: list[int], measure: Measure, n: int) -> pd.DataFrame:
-    cfg, sizes = experiment.model.cfg, np.abs(scores.effects.mean(0))
+def _summary(experiment: Experiment, swept: Swept, chosen: list[int], screening: Screening) -> pd.DataFrame:
+    cfg, sizes = experiment.model.cfg, np.abs(swept.effects.mean(0))
     row: dict[str, Any] = {"layers": cfg.n_layers, "heads": cfg.n_heads, "sensory_heads": cfg.sensory.n_heads}
-    row |= {"d_model": cfg.d_model, "parallel": cfg.parallel, "metric": measure.name, "n": n, "edges": len(sizes)}
+    row |= {
+        "d_model": cfg.d_model,
+        "parallel": cfg.parallel,
+        "metric": swept.metrics[0].name,
+        "n": len(swept.dataset),
+        "edges": len(sizes),
+    }
     row |= {
         "size": len(chosen),
         "weakest": sizes[chosen].min(initial=np.inf),
-        "exact": int((scores.methods == "exact").sum()),
+        "exact": int((swept.methods == "exact").sum()),
     }
-    if scores.checked is not None and len(scores.checked):
+    if screening.sample:
         # The share of the sample that is as strong as the circuit's weakest edge, applied to the unchecked edges.
-        share = stats.proportion(sizes[scores.checked] >= row["weakest"], scores.checked).columns("missed")
+        share = stats.proportion(sizes[screening.sample] >= row["weakest"], screening.sample).columns("missed")
         row |= {
-            "checked": len(scores.checked),
+            "checked": len(screening.sample),
             **{name: each * (row["edges"] - row["exact"]) for name, each in share.items()},
         }
     return pd.DataFrame([row])
+
+
+@chart("circuit", "circuit")
+def draw_circuit(tables: Mapping[str, pd.DataFrame]) -> Figure:
+    edges, panels = _pooled(tables["circuit"]), []
+    streams = bool(tables["circuit_summary"].eval("sensory_heads < heads").any())
+    for summary in tables["circuit_summary"].itertuples():
+        rows = edges[(edges.model == summary.model) & edges.in_circuit]
+        strongest = rows.loc[rows.effect.abs().nlargest(_DRAWN_EDGES).index]
+        title = f"{summary.model}\n{len(strongest)} of {summary.edges:,} edges, {summary.n} pairs"
+        panels.append(diagram(strongest, title, summary.layers, summary.sensory_heads, streams))
+    caption = (
+        "The circuit's strongest edges, from the embedding at the bottom to the logits. Width is the size of the "
+        "effect when the receiver reads that sender from the donor prompt. Dashed edges raise the metric when patched, "
+        "so they work against the answer."
+    )
+    if any(link.kind == "shared by a layer's heads" for panel in panels for link in panel.links):
+        caption += " A layer's relations (rel) and symbols (sym) serve all of its relational heads."
+    return by_model("Circuit", caption, panels)
+
+
+@chart("faithfulness", "circuit_faithfulness")
+def draw_faithfulness(tables: Mapping[str, pd.DataFrame]) -> Figure:
+    panels = []
+    for name, x, label in (
+        ("circuit_faithfulness", "edges", "edges in the circuit"),
+        ("circuit_growth", "pairs", "pairs that ranked the edges"),
+    ):
+        if len(table := tables.get(name, pd.DataFrame())):
+            pooled, styles = _pooled(table), styles_of(table.model)
+            series = [
+                Series(
+                    model,
+                    rows[x],
+                    rows.faithfulness,
+                    styles[model][0],
+                    rows.faithfulness_low,
+                    rows.faithfulness_high,
+                    styles[model][1],
+                    "solid",
+                    band=True,
+                )
+                for model, rows in pooled.groupby("model", sort=False)
+            ]
+            base = 10 if x == "edges" else 2
+            ticks = [base**power for power in range(20) if pooled[x].min() <= base**power <= pooled[x].max()]
+            title = "" if x == "edges" else f"at {counts(pooled.edges)} edges"
+            panels.append(
+                Plot(title=title, x_label=label, y_label="faithfulness", series=series, log_x=True, x_ticks=ticks)
+            )
+    caption = (
+        "How much of the difference between the prompt and its donor a circuit gives alone: 1 is the whole model, "
+        f"and 0 no edges. Each of {counts(_pooled(tables['circuit_faithfulness']).n)} pairs is scored by a circuit "
+        "that other pairs chose. Bands are 95% intervals."
+    )
+    return Figure("Faithfulness", caption, panels, len(panels))
+
+
+def _pooled(table: pd.DataFrame) -> pd.DataFrame:
+    return table[table.rule == "all"]

@@ -3,13 +3,19 @@
 import numpy as np
 import pandas as pd
 
+from interp.data.dataset import Dataset
 from interp.data.sampler import STAGES, Sampler
 from interp.edits import At, Mean
 from interp.engine.experiment import Experiment
 from interp.engine.metrics import ACCURACY, MARGIN
-from interp.engine.sweep import run_variants
+from interp.engine.sweep import sweep
 from interp.models.heads import Head, format_heads
-from interp.results.summaries import heads_of, identify, per_prompt, summarise
+from interp.plots.facets import by_model
+from interp.plots.figure import Figure
+from interp.plots.panels import BLUE, VERMILION, Plot
+from interp.plots.series import UNIT_RANGE, counts, curve, spread
+from interp.results.catalogue import chart
+from interp.results.summaries import heads_of, per_prompt, summarise
 from interp.results.tables import Tables
 
 SIZES = (1, 2, 4, 8, 16)
@@ -32,16 +38,14 @@ def cumulative_ablation(
     if not runs:
         return {}
 
-    test = sampler.prompts(prompts, "held_out")  # the test sets gave the pairs that ranked the heads
+    test = Dataset(sampler.prompts(prompts, "held_out"))  # the test sets gave the pairs that ranked the heads
     variants = [[Mean(At("z", *head, STAGES[stage])) for head in heads] for *_, heads in runs]
-    measured = run_variants(
-        experiment, test, variants, [ACCURACY, MARGIN], reference=sampler.prompts(prompts, "discovery")
-    )
+    measured = sweep(experiment, test, variants, [ACCURACY, MARGIN], reference=sampler.prompts(prompts, "discovery"))
     described = pd.DataFrame(
         {"stage": stage, "order": order, "draw": draw, "size": len(heads), "heads": format_heads(heads)}
         for order, draw, heads in [("baseline", None, ()), *runs]
     ).astype({"draw": "Int64"})
-    trials, correct, margins = identify(test), measured[..., 0].numpy() > 0, measured[..., 1].numpy()
+    trials, correct, margins = test.trials, measured.of(ACCURACY), measured.of(MARGIN)
     return {
         "cumulative": summarise(trials, described, {"accuracy": correct, "margin": margins}),
         "cumulative_prompts": per_prompt(
@@ -60,3 +64,31 @@ def _lowest_of_same_layers(ranked: list[Head], size: int) -> tuple[Head, ...]:
         spare.remove(match)
         chosen.append(match)
     return tuple(chosen)
+
+
+@chart("cumulative", "cumulative")
+def draw_cumulative(table: pd.DataFrame) -> Figure:
+    pooled, panels = table[table.rule == "all"], []
+    for (model, stage), rows in pooled.groupby(["model", "stage"], sort=False):
+        top, lowest, random = (rows[rows.order.isin(["baseline", order])] for order in ("top", "lowest", "random"))
+        series = [
+            *spread("random heads", random, "size", "accuracy"),
+            curve("lowest of the same layers", lowest, "size", "accuracy", BLUE, "square"),
+            curve("top heads", top, "size", "accuracy", VERMILION),
+        ]
+        ticks = [size for size in top["size"] if size != 1 or top["size"].max() < 8]
+        panels.append(
+            Plot(
+                title=f"{model}\n{stage}",
+                x_label="heads ablated",
+                y_label="accuracy",
+                series=series,
+                x_ticks=ticks,
+                y_range=UNIT_RANGE,
+            )
+        )
+    caption = (
+        "Heads are mean-ablated at the stage's positions, in order of their mediation effect. Bars are 95% "
+        f"intervals (n = {counts(pooled.n)}); the band is the range of {pooled.draw.nunique()} random draws."
+    )
+    return by_model("Cumulative ablation", caption, panels)

@@ -25,10 +25,14 @@ from interp.errors import InterpError
 from interp.io.files import PathLike, as_path, read_pieces
 from interp.models.nn.keys import Keys
 from interp.models.nn.sites import Site
-from interp.models.text import Ids, bos_id, encode
-from interp.results.declaration import Printed, analysis
+from interp.models.text import Ids, bos_prefix, encode
+from interp.plots.figure import Figure
+from interp.plots.maps import visible
+from interp.plots.panels import ColourScale, Text
+from interp.results.catalogue import chart
+from interp.results.declaration import Printed, analysis, run_analysis
 from interp.results.result import Result
-from interp.results.session import Models, as_list, run_analysis
+from interp.results.session import Models, as_list
 from interp.results.tables import Tables, labelled
 
 _BEFORE, _AFTER, _AROUND_A_KEY = 10, 2, 2  # tokens of context
@@ -43,7 +47,7 @@ class _Window:
 
 
 @analysis(
-    keys={"top_examples": "unit rank", "top_examples_tokens": "unit rank position"},
+    tables={"top_examples": "unit rank", "top_examples_tokens": "unit rank position"},
     printed=Printed("model unit rank value token key_token context"),
 )
 def top_examples(
@@ -54,25 +58,23 @@ def top_examples(
     k: Annotated[int, Interval(ge=1, le=1000)] = 20,
     length: Count = 128,
     smallest: bool = False,
-    skip_first: bool = False,
+    skip_first: bool = True,
     **options: Unpack[Shared],
 ) -> Result:
     """Scan a text of any size for the contexts in which a neuron, a relation or a head's attention is largest.
 
     For the last two, an example is a pair of tokens. At a site that holds a vector, such as `z`, its length is ranked.
-    The text is read in pieces, and run in windows that do not overlap.
+    The text is read in pieces, and run in windows.
 
     Args:
-        model: A bundled model's name, a hub id, a folder or a .pt file; or several. In Python, also a loaded model,
-            or a dictionary of them by label.
         at: An `interp.edits.At` with all positions, or as text, `site:layer:unit`: `post:2:17`. Each unit has its own
             list.
         text: A text file, or several.
         k: How many examples for each unit.
         length: Tokens in a window, or the model's context if that is shorter.
         smallest: List the smallest values, and not the largest.
-        skip_first: Leave out each window's first token, on which many heads rest their attention.
-        **options: The options of every analysis.
+        skip_first: Leave out each window's first token, where activations are huge whatever the token, and where many
+            heads rest their attention. Windows then share one token, so that only a file's first goes unscanned.
 
     Returns:
         `top_examples`: for each unit and `rank`, the `value`, the `token` with its `position` in the `file` and its
@@ -98,7 +100,7 @@ def top_examples(
         best, kept, count = None, dict[int, _Window](), 0
         total = sum(1 for file in files for _ in read_pieces(file))
         for windows in experiment.progress.track(
-            _windows(experiment, files, length), total, f"{experiment.name}: scanning"
+            _windows(experiment, files, length, skip_first), total, f"{experiment.name}: scanning"
         ):
             shards = split([window.prompt for window in windows])
             for shard, found in zip(
@@ -112,37 +114,32 @@ def top_examples(
                 )
                 kept = {number: kept[number] for number in best[..., 3].long().unique().tolist()}
         if best is None:
-            raise InterpError(f"There is no text in {', '.join(map(str, files))}.")
+            raise InterpError(f"There is no text to scan in {', '.join(map(str, files))}.")
         first = experiment.model.cfg.n_heads - len(best) if "head" in target.site(experiment.model).axes else 0
         units = cast(Ids, place.units) or range(first, first + len(best))
         tables = _tables(experiment, target, dict(zip(units, best.tolist(), strict=True)), kept, sign)
         return labelled(tables, site=place.site, layer=target.layer)
 
-    arguments = {
-        "at": repr(place),
-        "text_file": files,
-        "k": k,
-        "length": length,
-        "smallest": smallest,
-        "skip_first": skip_first,
-    }
-    return run_analysis("top_examples", model, arguments, options, analyse)
+    return run_analysis(analyse)
 
 
-def _windows(experiment: Experiment, files: Sequence[Path], length: int) -> Iterator[list[_Window]]:
+def _windows(experiment: Experiment, files: Sequence[Path], length: int, skip_first: bool) -> Iterator[list[_Window]]:
     """The whole windows that each piece of text completes. A file's last piece also gives what is left over."""
     tokenizer = experiment.model.tokenizer
-    start = (bos_id(tokenizer),) if experiment.options.bos else ()
+    start = bos_prefix(tokenizer, experiment.options.bos)
     room = max(1, min(length, experiment.model.cfg.max_length) - len(start))
+    shared = int(skip_first and not start and room > 1)  # the token that ends one window, and begins the next
+    stride = room - shared
     for file in files:
         waiting: Ids = ()
         done = 0
         for piece, following in itertools.pairwise(itertools.chain(read_pieces(file), [None])):
             waiting += encode(tokenizer, cast(str, piece))
-            end = len(waiting) - (len(waiting) % room if following else 0)
+            new = max(0, len(waiting) - shared)
+            end = new - (new % stride if following else 0)
             yield [
                 _Window(str(file), done + at - len(start), Prompt((*start, *waiting[at : at + room])))
-                for at in range(0, end, room)
+                for at in range(0, end, stride)
             ]
             waiting, done = waiting[end:], done + end
 
@@ -232,3 +229,28 @@ def _read(engine: Engine, prompts: Sequence[Prompt], target: Target, unit: int) 
         engine.read([each], [site], ("all",), lambda seen, _: _values(engine, seen[site], target)[:, unit])[0]
         for each in prompts
     ]
+
+
+@chart("top-examples", "top_examples_tokens")
+def draw_contexts(table: pd.DataFrame) -> Figure:
+    values = table.value.to_numpy(dtype=float)
+    scale, panels = ColourScale.fitted("value", [values], signed=bool((values < 0).any())), []
+    for (model, site, layer, unit), rows in table.groupby(["model", "site", "layer", "unit"], sort=False):
+        # Where a key is far from its query, the tokens between them are left out.
+        gaps = rows[rows.groupby("rank").position.diff() > 1].assign(token="…", value=np.nan, chosen=False)
+        shown = pd.concat([gaps, rows]).sort_index(kind="stable")
+        panels.append(
+            Text(
+                title=f"{model}\n{site}, layer {layer}, unit {unit}",
+                tokens=list(map(visible, shown.token)),
+                values=shown.value.to_numpy(dtype=float),
+                breaks=np.flatnonzero(np.diff(shown["rank"])).tolist(),
+                focus=np.flatnonzero(shown.chosen).tolist(),
+                scale=scale,
+            )
+        )
+    caption = (
+        "One example a line, the strongest first, with its token outlined. For a relation or a pattern, that is the "
+        "query, and the colours are its values for each key."
+    )
+    return Figure("Top examples", caption, panels, 1)

@@ -1,32 +1,40 @@
 """Does a head matter more once another is gone?"""
 
+from functools import partial
 from typing import Literal, Unpack
 
 import numpy as np
 import pandas as pd
 
+from interp.analyses.pairs import find_pairs
 from interp.arguments import Pairs, Shots
+from interp.data.columns import Data, Renaming
 from interp.data.options import Shared
-from interp.data.prompts import PositionsLike, parse_positions
+from interp.data.prompts import POOLED, PositionsLike, parse_positions
 from interp.data.sampler import Stage
-from interp.edits import At, Edit, Mean, Patch, Zero
-from interp.engine.circuits import choose_pairs, with_other_answer
+from interp.edits import At, Edit, Mean, Patch, Variant, Zero
 from interp.engine.experiment import Experiment
-from interp.engine.metrics import Measure, Metric
-from interp.engine.sweep import effects_of, run_variants
-from interp.engine.variants import Variant
+from interp.engine.metrics import Metric, MetricLike
+from interp.engine.sweep import prepare, sweep
 from interp.errors import InterpError
-from interp.io.records import Table
 from interp.models.heads import HeadNames, all_heads, parse_heads
-from interp.results.declaration import Printed, analysis
+from interp.plots.facets import by_model
+from interp.plots.figure import Figure
+from interp.plots.heads import describe_cells
+from interp.plots.panels import BLACK, ColourScale, Heatmap, Series
+from interp.plots.series import counts
+from interp.results.catalogue import chart
+from interp.results.declaration import Printed, analysis, run_analysis
 from interp.results.result import Result
-from interp.results.session import Models, run_analysis
-from interp.results.summaries import identify, ranks_by_size, summarise, two_sided_test
+from interp.results.session import Models
+from interp.results.summaries import ranks_by_size, summarise, two_sided_test
 from interp.results.tables import Tables
+
+_DRAWN_HEADS = 24
 
 
 @analysis(
-    keys={"interactions": "rule first second", "interactions_heads": "rule head"},
+    tables={"interactions": "rule first second", "interactions_heads": "rule head"},
     printed=Printed(
         "model first second n interaction interaction_low interaction_high p_fwer", "rule == 'all' and rank <= 20"
     ),
@@ -37,8 +45,9 @@ def interactions(
     heads: HeadNames | None = None,
     mode: Literal["patch", "mean", "zero"] | None = None,
     positions: PositionsLike = "final",
-    metric: Metric = "margin",
-    data: Table | None = None,
+    metric: MetricLike = "margin",
+    data: Data | None = None,
+    columns: Renaming | None = None,
     stage: Stage | None = None,
     shots: Shots = 4,
     pairs: Pairs = 32,
@@ -50,20 +59,12 @@ def interactions(
     A backup head shows as an effect that appears only once another head is gone.
 
     Args:
-        model: A bundled model's name, a hub id, a folder or a .pt file; or several. In Python, also a loaded model,
-            or a dictionary of them by label.
         heads: Only the pairs among these, such as `9.6,9.9,10.10`. By default, among all heads.
         mode: How a head is removed: its output becomes the donor's (`patch`), its `mean`, or `zero`. By default `patch`
             if the data has donors, and otherwise `mean`.
-        positions: Where: indices, `final`, `all`, or a name from the task or from a column `at_NAME`.
-        metric: `margin`, `probability`, `logprob`, `accuracy`, `kl` or a function, as for `interp.sweep`.
-        data: Your own prompts: a DataFrame or a file, as for `interp.sweep`.
+        positions: Where: indices, `final`, `all`, or a name from the task or from the data.
         stage: Without data, which of the task's pairs. For `induction` (the default) and `abstraction`, the donor has
             the same query under the other rule. For `retrieval`, it has another query.
-        shots: How many solved examples come before the query.
-        pairs: How many of the task's pairs.
-        unfiltered: Also keep the pairs that the model gets wrong.
-        **options: The options of every analysis.
 
     Returns:
         `interactions`: for each pair of heads, `first` and `second`, the `effect` of removing both, the `interaction`
@@ -76,29 +77,31 @@ def interactions(
         >>> sorted(table["first"] + "+" + table.second)
         ['2.0+2.1', '2.0+2.4', '2.1+2.4']
     """
-    measure, where = Measure.of(metric), parse_positions(positions)
+    measured, where = Metric.of(metric), parse_positions(positions)
 
     def analyse(experiment: Experiment) -> Tables:
         chosen = sorted(all_heads(experiment.model.cfg) if heads is None else parse_heads(heads, experiment.model.cfg))
         if len(chosen) < 2:
             raise InterpError("An interaction needs at least two heads.")
-        places = [At("z", *head, where) for head in chosen]
-        choice = choose_pairs(data, stage, shots, pairs, unfiltered, experiment)
-        prompts = with_other_answer(choice.prompts_for(experiment, [Zero(places[0])], measure.reads, donors=True))
+        ats = [At("z", *head, where) for head in chosen]
+        check = partial(prepare, experiment, variants=[Zero(ats[0])])
+        prompts = find_pairs(
+            experiment, stage, shots, pairs, unfiltered, measured.reads, check=check
+        ).with_counterfactual_donors()
         removal = mode or ("patch" if any(prompt.donor for prompt in prompts) else "mean")
-        edits: list[Edit] = [{"patch": Patch, "mean": Mean, "zero": Zero}[removal](at) for at in places]
+        edits: list[Edit] = [{"patch": Patch, "mean": Mean, "zero": Zero}[removal](at) for at in ats]
         first, second = np.triu_indices(len(chosen), 1)
         variants: list[Variant] = [
             *edits,
             *([edits[one], edits[other]] for one, other in zip(first, second, strict=True)),
         ]
-        values = run_variants(experiment, prompts, variants, [measure])
+        swept = sweep(experiment, prompts, variants, [measured])
 
-        alone, together = np.split(effects_of(values).numpy(), [len(chosen)], axis=1)
-        interaction, noise = together - alone[:, first] - alone[:, second], 3 * measure.noise(values[:, 0])
+        alone, together = np.split(swept.effects, [len(chosen)], axis=1)
+        interaction, noise = together - alone[:, first] - alone[:, second], 3 * swept.noise
         test, ranks = two_sided_test(interaction, experiment.options.seed, noise), ranks_by_size(interaction)
 
-        names, trials = np.array(list(map(str, chosen))), identify(prompts)
+        names, trials = np.array(list(map(str, chosen))), prompts.trials
         units = pd.DataFrame({"first": names[first], "second": names[second]})
         measures = {"interaction": interaction, "effect": together}
         table = summarise(trials, units, measures, lambda *rule: {**test(*rule), "rank": ranks})
@@ -106,8 +109,45 @@ def interactions(
             "interactions": table.sort_values("rank", kind="stable", ignore_index=True),
             "interactions_heads": summarise(trials, pd.DataFrame({"head": names}), {"effect": alone}),
         }
-        return {name: table.assign(mode=removal, metric=measure.name) for name, table in tables.items()}
+        return {name: table.assign(mode=removal, metric=measured.name) for name, table in tables.items()}
 
-    arguments = {"heads": heads, "mode": mode, "positions": where, "metric": measure.name}
-    arguments |= choose_pairs(data, stage, shots, pairs, unfiltered).arguments()
-    return run_analysis("interactions", model, arguments, options, analyse, functions=callable(metric))
+    return run_analysis(analyse)
+
+
+@chart("interactions", "interactions")
+def draw_interactions(table: pd.DataFrame) -> Figure:
+    pooled, panels = table[table.rule == POOLED], []
+    scale = ColourScale.fitted("interaction", [pooled.interaction.to_numpy(dtype=float)], signed=True)
+    for model, rows in pooled.groupby("model", sort=False):
+        both = pd.concat([rows, rows.rename(columns={"first": "second", "second": "first"})])
+        strongest = both.interaction.abs().groupby(both["first"]).max().nlargest(_DRAWN_HEADS).index
+        heads = sorted(strongest, key=lambda head: tuple(map(int, head.split("."))))
+        names = [f"heads {first} and {second}" for first, second in zip(both["first"], both.second, strict=True)]
+        both["text"] = describe_cells(both, names, "interaction", scale)
+        grid, marked, texts = (
+            both.pivot(index="first", columns="second", values=name).reindex(index=heads, columns=heads)
+            for name in ("interaction", "significant", "text")
+        )
+        y, x = np.nonzero(marked.eq(True).to_numpy())
+        marks = [Series("significant (two-sided)", x, y, BLACK, marker="square")] if len(x) else []
+        title = f"{model}\n{len(heads)} of {both['first'].nunique()} heads"
+        panels.append(
+            Heatmap(
+                title=title,
+                x_label="head",
+                y_label="head",
+                values=grid.to_numpy(dtype=float),
+                x_ticks=heads,
+                y_ticks=heads,
+                scale=scale,
+                marks=marks,
+                named="xy",
+                descriptions=texts.to_numpy(dtype=object),
+            )
+        )
+    caption = (
+        "The effect of removing two heads together, less their separate effects, for the heads with the largest "
+        "interactions. On the margin, a negative value means that one stands in for the other. Squares mark a "
+        f"two-sided sign-flip test, family-wise at 0.05 over all pairs; n = {counts(pooled.n)} prompts."
+    )
+    return by_model("Interactions between heads", caption, panels)

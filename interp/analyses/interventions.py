@@ -8,27 +8,31 @@ import numpy as np
 import pandas as pd
 
 from interp import stats
-from interp.analyses.routing import discover, prompt_arguments
+from interp.analyses.routing import discover
 from interp.arguments import Controls, Count, Shots
+from interp.data.columns import ANSWERS, Data, Renaming
+from interp.data.dataset import Dataset
 from interp.data.options import Shared
 from interp.data.prompts import Positions, PositionsLike, format_positions, parse_positions
-from interp.data.tables import ANSWERS, read_prompts
-from interp.data.workload import Workload
 from interp.edits import At, Edit, Mean, Patch, Scale
 from interp.engine.controls import Control, matched_controls, output_norms
 from interp.engine.experiment import Experiment
 from interp.engine.means import with_random_donors
-from interp.engine.metrics import ACCURACY, MARGIN, Measure, Metric
-from interp.engine.sweep import run_variants
+from interp.engine.metrics import ACCURACY, MARGIN, Metric, MetricLike
+from interp.engine.sweep import sweep
 from interp.engine.variants import positions_in
 from interp.errors import InterpError, NotApplicableError
-from interp.io.records import Table
 from interp.models.heads import Head, HeadNames, all_heads, format_heads, parse_heads
+from interp.plots.facets import by_model
+from interp.plots.figure import Figure
+from interp.plots.panels import GREY, SKY, VERMILION, Bars, Plot, Series
+from interp.plots.series import UNIT_RANGE, counts, rule_styles
+from interp.results.catalogue import chart
 from interp.results.compact import narrowed
-from interp.results.declaration import Printed, analysis
+from interp.results.declaration import Printed, analysis, run_analysis
 from interp.results.result import Result
-from interp.results.session import Models, as_list, run_analysis, unless_usual
-from interp.results.summaries import by_rule, identify, per_prompt, summarise
+from interp.results.session import Models, as_list
+from interp.results.summaries import by_rule, per_prompt, summarise
 from interp.results.tables import Tables, labelled
 
 Mode = Literal["zero", "mean", "resample", "scale"]
@@ -44,14 +48,14 @@ class Condition:
     scale: float | None = None  # None where z is replaced
 
     def variant(self, heads: Iterable[Head], positions: Positions) -> list[Edit]:
-        places = [At("z", head.layer, head.index, positions) for head in heads]
+        where = [At("z", head.layer, head.index, positions) for head in heads]
         if self.scale is not None:
-            return [Scale(at, self.scale) for at in places]
-        return list(map(Mean if self.mode == "mean" else Patch, places))
+            return [Scale(at, self.scale) for at in where]
+        return list(map(Mean if self.mode == "mean" else Patch, where))
 
 
 @analysis(
-    keys={
+    tables={
         "interventions": f"{_LABELS} rule condition control mode scale",
         "interventions_tests": f"{_LABELS} rule mode scale measure",
         "interventions_prompts": f"{_LABELS} trial condition control mode scale",
@@ -66,34 +70,29 @@ def intervene(
     mode: Mode | Sequence[Mode] | None = None,
     scale: float | Sequence[float] | None = None,
     positions: PositionsLike = "final",
-    metric: Metric = "margin",
+    metric: MetricLike = "margin",
     controls: Controls = 199,
     shots: Shots = 4,
     prompts: Count = 200,
-    prompts_file: Table | None = None,
+    data: Data | None = None,
+    columns: Renaming | None = None,
     top: Count | None = None,
     **options: Unpack[Shared],
 ) -> Result:
     """Ablate or amplify a set of heads, beside control sets that are matched on layer, stream and output norm.
 
     Args:
-        model: A bundled model's name, a hub id, a folder or a .pt file; or several. In Python, also a loaded model,
-            or a dictionary of them by label.
         heads: Such as `9.6,9.9`. By default the positive-routing heads, chosen as by `interp.route`.
         stream: `sensory` or `relational`, for every head of that stream.
-        mode: What the heads' outputs become: `zero`; their `mean` over other prompts; a `resample` from one other
-            prompt; or a multiple (`scale`). May be several. By default `mean` and `scale`.
+        mode: What the heads' outputs become: `zero`; their `mean` over the donors, or else over other prompts; a
+            `resample` from one of those; or a multiple (`scale`). May be several. By default `mean` and `scale`.
         scale: The multiple. May be several, and by default is 0, 0.5, 1.5, 2 and 4. Given alone, it selects the mode
             `scale`.
-        positions: Where: indices, `final`, `all`, or a name from the task or from a column `at_NAME`.
+        positions: Where: indices, `final`, `all`, or a name from the task or from the data.
         metric: A further thing to measure, in the column `value`: `probability`, `logprob`, `kl` or a function, as for
             `interp.sweep`.
         controls: How many control sets, if so many exist.
-        shots: How many solved examples come before the query.
         prompts: How many for each rule. As many again are drawn to choose heads, and to give means and resamples.
-        prompts_file: Your own prompts, in place of the task's: a table with the columns prompt, correct and wrong.
-        top: At most this many positive-routing heads. By default 5, or an eighth of a smaller model's heads.
-        **options: The options of every analysis.
 
     Returns:
         `interventions`: `accuracy`, `forced_choice` and `margin` at baseline, and for the target and each control set
@@ -106,33 +105,31 @@ def intervene(
         >>> result.table.condition.unique().tolist()
         ['baseline', 'target', 'control']
     """
-    conditions, measure, where = parse_conditions(mode, scale), Measure.of(metric), parse_positions(positions)
-    if heads is not None and stream is not None:
-        raise InterpError("Give heads or a stream, but not both.")
+    conditions, measured, where = parse_conditions(mode, scale), Metric.of(metric), parse_positions(positions)
 
     def analyse(experiment: Experiment) -> Tables:
         named = _named_heads(experiment, heads, stream)
         if not named and not experiment.model.reads_text:
             raise NotApplicableError(f"{experiment.name} has no tokens to route. Name the heads, or a stream.")
-        if named and prompts_file is not None:  # nothing is chosen, so nothing need be held out
-            given = read_prompts(prompts_file, experiment.model, experiment.options.bos, measure.reads, ANSWERS)
-            load = Workload(given, given, given, None)
-        else:
-            load = experiment.workload(shots, prompts, prompts_file, positions=True)
-        load.require_discovery()
-        for prompt in load.everything:
+        uses = ["donor"] * any(each.scale is None for each in conditions)
+        dataset = experiment.dataset(
+            shots, prompts, measured.reads if named else ANSWERS, uses, single_tokens=not named
+        )
+        for prompt in dataset:
             prompt.resolve(where)
-        target = named or discover(experiment, load.discovery, top).heads
+        # Where nothing is chosen, no row of a table need be held out.
+        discovery, test = (dataset, dataset) if named and not dataset.drawn else experiment.split(dataset)[:2]
+        target = named or discover(experiment, discovery, top).heads
         if not target:
             raise NotApplicableError(
                 f"No head of {experiment.name} routes significantly above zero. Use more prompts, or name the heads."
             )
         selection = stream or ("named" if named else "positive_routing")
-        return intervention_tables(experiment, load, target, selection, conditions, controls, where, measure)
+        return intervention_tables(
+            experiment, discovery, test, target, selection, conditions, controls, where, measured
+        )
 
-    arguments = {"heads": heads, "stream": stream, "conditions": list(map(asdict, conditions)), "positions": positions}
-    arguments |= {"controls": controls} | prompt_arguments(shots, prompts, prompts_file, top) | unless_usual(measure)
-    return run_analysis("intervene", model, arguments, options, analyse, functions=callable(metric))
+    return run_analysis(analyse)
 
 
 def parse_conditions(mode: str | Sequence[str] | None, scale: float | Sequence[float] | None) -> list[Condition]:
@@ -160,17 +157,18 @@ def _named_heads(experiment: Experiment, heads: HeadNames | None, stream: str | 
 
 def intervention_tables(
     experiment: Experiment,
-    load: Workload,
+    discovery: Dataset,
+    prompts: Dataset,
     target: tuple[Head, ...],
     selection: str,
     conditions: Sequence[Condition],
     n_controls: int,
     positions: Positions = ("final",),
-    measure: Measure = MARGIN,
+    metric: Metric = MARGIN,
 ) -> Tables:
-    """Measured on the test prompts. The discovery prompts match the controls, and give means and resamples."""
-    prompts, places = load.test, positions_in(experiment.model, positions)
-    norms = output_norms(experiment, load.discovery, places) if n_controls else {}
+    """Measured on `prompts`. The discovery prompts match the controls, and they or their donors give the means."""
+    where = positions_in(experiment.model, positions)
+    norms = output_norms(experiment, discovery, where) if n_controls else {}
     controls = matched_controls(target, norms, experiment.model.cfg, n_controls)
     if len(controls) < n_controls:
         experiment.note(
@@ -178,32 +176,30 @@ def intervention_tables(
             f"so no rank can give a p below {1 / (len(controls) + 1):.2g}."
         )
     if any(condition.mode == "resample" for condition in conditions):
-        prompts = with_random_donors(experiment, prompts, load.discovery, places)
+        prompts = with_random_donors(experiment, prompts, discovery, where)
     head_sets = [target, *(control.heads for control in controls)]
-    variants = [condition.variant(heads, places) for condition in conditions for heads in head_sets]
+    variants = [condition.variant(heads, where) for condition in conditions for heads in head_sets]
     usual = [each for each in (ACCURACY, MARGIN) if all(getattr(p, name) for p in prompts for name in each.reads)]
-    measures = usual if measure in usual else [*usual, measure]
-    measured = run_variants(experiment, prompts, variants, measures, reference=load.discovery).numpy()
+    metrics = usual if metric in usual else [*usual, metric]
+    measured = sweep(experiment, prompts, variants, metrics, reference=discovery.reference).values
 
     # One column for each run: the baseline once, then every set under every condition.
-    found = {each.name if each in usual else "value": measured[..., index] for index, each in enumerate(measures)}
+    found = {each.name if each in usual else "value": measured[..., index] for index, each in enumerate(metrics)}
     values = {"accuracy": found["accuracy"] > 0} if "accuracy" in found else {}
     values |= {"forced_choice": found["margin"] > 0} if "margin" in found else {}
     values |= {name: narrowed(each) for name, each in found.items() if name != "accuracy"}
     del measured, found  # they take several times the room of `values`
-    runs, trials = _describe_runs(target, controls, conditions), identify(prompts)
+    runs, trials = _describe_runs(target, controls, conditions), prompts.trials
     saved = {
         "correct" if name == "accuracy" else name: each for name, each in values.items() if name != "forced_choice"
     }
     tables = {
-        "interventions": summarise(trials, runs, values).assign(
-            **{"metric": measure.name} if "value" in values else {}
-        ),
+        "interventions": summarise(trials, runs, values).assign(**{"metric": metric.name} if "value" in values else {}),
         "interventions_tests": _against_controls(conditions, trials, values).assign(heads=format_heads(target)),
         "interventions_prompts": per_prompt(trials, runs[["condition", "control", "mode", "scale"]], saved),
     }
-    label = "all" if places == ("all",) else format_positions(positions)
-    return labelled(tables, shots=load.shots, selection=selection, positions=label)
+    label = "all" if where == ("all",) else format_positions(positions)
+    return labelled(tables, shots=prompts.shots, selection=selection, positions=label)
 
 
 def _describe_runs(target: tuple[Head, ...], controls: list[Control], conditions: Sequence[Condition]) -> pd.DataFrame:
@@ -235,3 +231,87 @@ def _against_controls(
                     | stats.against_controls(runs[:, 0], runs[:, 1:], sets)
                 )
     return pd.DataFrame(rows).astype({"scale": float})
+
+
+@chart("dose-response", "interventions", when=lambda table: "margin" in table and "scale" in set(table["mode"]))
+def draw_dose_response(table: pd.DataFrame) -> Figure:
+    """For a table that has the mode `scale`."""
+    rules, panels = list(rule_styles(table.rule)), []
+    scaled = table[table["mode"] == "scale"]
+    for (model, selection), rows in scaled.groupby(["model", "selection"], sort=False):
+        baselines = table[(table.model == model) & (table.selection == selection) & (table.condition == "baseline")]
+        for rule in dict.fromkeys([*rules, "all"]):
+            part, baseline = rows[rows.rule == rule], baselines[baselines.rule == rule]
+            target, controls = (
+                pd.concat([part[part.condition == condition], baseline]).sort_values("scale")
+                for condition in ("target", "control")
+            )
+            series = [
+                Series(
+                    "target heads",
+                    target.scale,
+                    target.forced_choice,
+                    VERMILION,
+                    target.forced_choice_low,
+                    target.forced_choice_high,
+                    line="solid",
+                )
+            ]
+            if part.control.nunique():
+                over = controls.groupby("scale").forced_choice.agg(["mean", "min", "max"])
+                series.insert(
+                    0,
+                    Series(
+                        "controls: mean and range",
+                        over.index,
+                        over["mean"],
+                        GREY,
+                        over["min"],
+                        over["max"],
+                        "none",
+                        "dashed",
+                        band=True,
+                    ),
+                )
+            title = f"{model}\n{'all rules' if rule == 'all' else rule}"
+            panels.append(
+                Plot(
+                    title=title,
+                    x_label="scale of the heads' output",
+                    y_label="forced choice",
+                    series=series,
+                    y_range=UNIT_RANGE,
+                )
+            )
+    sets = scaled.groupby(["model", "selection"]).control.nunique()
+    caption = (
+        "The share of prompts in which the correct token beats the wrong one, as the heads' outputs are scaled; 1 "
+        f"leaves the model as it is. Bars are 95% intervals; n = {counts(scaled[scaled.rule.isin(rules)].n)} a rule, "
+        f"and there are {counts(sets)} control sets."
+    )
+    return Figure("Dose and response", caption, panels, min(3, len({*rules, "all"})))
+
+
+@chart("ablation", "interventions", when=lambda table: "margin" in table and set(table["mode"]) - {"scale", "none"})
+def draw_ablation(table: pd.DataFrame) -> Figure:
+    """For a table that has any of the modes that ablate."""
+    panels = []
+    ablated = table[~table["mode"].isin(["scale", "none"])]
+    for (model, selection, mode), rows in ablated.groupby(["model", "selection", "mode"], sort=False):
+        baseline = table[(table.model == model) & (table.selection == selection) & (table.condition == "baseline")]
+        target, controls = rows[rows.condition == "target"], rows[rows.condition == "control"]
+        x = np.arange(len(target))
+        series = [
+            Series(name, x, part.margin, colour, part.margin_low, part.margin_high, "none")
+            for name, part, colour in (("baseline", baseline, SKY), ("target ablated", target, VERMILION))
+        ]
+        if len(controls):
+            over = controls.groupby("rule", sort=False).margin.agg(["mean", "min", "max"])
+            series.append(Series("controls ablated", x, over["mean"], "#BBBBBB", over["min"], over["max"], "none"))
+        title = f"{model}\n{selection.replace('_', '-')} heads, {mode}"
+        panels.append(Bars(title=title, y_label="margin (logits)", series=series, categories=list(target.rule)))
+    caption = (
+        "The mean of logit(correct) − logit(wrong). Whiskers are 95% intervals, and for the controls the range over "
+        f"their sets. n = {counts(ablated[ablated.rule == 'all'].n)} prompts in all."
+    )
+    return by_model("Ablation", caption, panels)

@@ -1,33 +1,47 @@
 """Which heads carry the rule, and which the answer?"""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from functools import partial
-from typing import Literal, Unpack
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
 
 from interp import stats
+from interp.analyses.effects import Alternative, effect_keys, effect_tables, label_patching, summarise_effects
+from interp.analyses.pairs import pairs_to_patch, patch_of
 from interp.arguments import Pairs, Shots
+from interp.data.columns import Data, Renaming
+from interp.data.dataset import Dataset
 from interp.data.options import Shared
-from interp.data.prompts import PositionsLike
+from interp.data.prompts import Positions, PositionsLike
 from interp.data.sampler import STAGES, Stage
 from interp.engine.experiment import Experiment
-from interp.engine.metrics import Measure, Metric, require_slope
-from interp.engine.pairs import PairChoice, Patching, prepare_patching
-from interp.engine.patching import Method, head_effects
-from interp.io.records import Table
-from interp.results.declaration import Printed, analysis
-from interp.results.effects import Alternative, effect_keys, effect_tables, label_patching, shares_of_swing
+from interp.engine.metrics import MARGIN, Metric, MetricLike
+from interp.engine.sweep import Method, require_method, sweep
+from interp.plots.facets import by_model
+from interp.plots.figure import Figure
+from interp.plots.heads import (
+    effect_scale,
+    estimates_note,
+    how_it_is_tested,
+    layer_map,
+    significance_marks,
+    stage_title,
+    what_is_measured,
+    what_is_shown,
+)
+from interp.plots.series import counts
+from interp.results.catalogue import chart
+from interp.results.declaration import Printed, analysis, run_analysis
 from interp.results.result import Result
-from interp.results.session import Models, as_list, run_analysis, those_that_apply, unless_usual
-from interp.results.summaries import head_columns, summarise
+from interp.results.session import Models, as_list, those_that_apply
+from interp.results.summaries import head_columns, heads_of
 from interp.results.tables import Tables, join_tables
 
 
 @analysis(
-    keys=effect_keys("mediation", "", "layer head") | {"mediation_streams": "stage shots place rule stream"},
+    tables=effect_keys("mediation", "", "layer head") | {"mediation_streams": "stage shots place rule stream"},
     printed=Printed(
         "model stage layer head stream n effect effect_normalised p_fwer method", largest="effect", within="model stage"
     ),
@@ -35,13 +49,14 @@ from interp.results.tables import Tables, join_tables
 def mediate(
     model: Models,
     *,
-    stage: Stage | Literal["custom"] | Sequence[Stage] | None = None,
+    stage: Stage | Sequence[Stage] | None = None,
     shots: Shots = 4,
     pairs: Pairs = 32,
-    pairs_file: Table | None = None,
+    data: Data | None = None,
+    columns: Renaming | None = None,
     positions: PositionsLike | None = None,
     method: Method = "exact",
-    metric: Metric = "margin",
+    metric: MetricLike = "margin",
     alternative: Alternative = "greater",
     unfiltered: bool = False,
     **options: Unpack[Shared],
@@ -52,24 +67,13 @@ def mediate(
     model from the recipient's answer toward the target, which the donor's information implies.
 
     Args:
-        model: A bundled model's name, a hub id, a folder or a .pt file; or several. In Python, also a loaded model,
-            or a dictionary of them by label.
         stage: Which donors: `abstraction` and `induction` follow the other rule, and `retrieval` asks another
             query. May be several. By default all three.
-        shots: How many solved examples come before the query.
-        pairs: How many pairs of prompts for each stage, both directions together.
-        pairs_file: Your own pairs, in place of the task's: a table with the columns donor, recipient, target and
-            answer, or as circuit papers have them, clean, corrupted and the answers. All its rows are used.
         positions: Where to patch, in place of the stage's own: indices such as `4,10`, `final`, `all`, or a name from
-            the task (`third_items`, `newlines`, `examples`, `query`) or from a column `at_NAME`. For a file of texts
+            the task (`third_items`, `newlines`, `examples`, `query`) or from the data. For your own texts
             the default is `final`, and for images and encoder-decoders it is `all`.
-        method: `exact`; `gradient`, a first-order estimate; `integrated`, a slower estimate that also holds where the
-            model is saturated; or `screen`, which makes the largest estimates exact.
         metric: `margin`, `probability`, `logprob`, `accuracy`, `kl` or a function, as for `interp.sweep`, with the
             target as the correct answer. So a patch that moves the model toward the target has a positive effect.
-        alternative: The test: for an effect above zero (`greater`), or of either sign (`two-sided`).
-        unfiltered: Also keep the pairs that the model gets wrong.
-        **options: The options of every analysis.
 
     Returns:
         `mediation`: for each stage and head, `effect`, `effect_normalised` (its share of the change when the whole
@@ -83,48 +87,45 @@ def mediate(
         >>> table.nlargest(1, "effect")[["layer", "head", "stream"]].values.tolist()
         [[0, 4, 'relational']]
     """
-    measure = Measure.of(metric)
-    require_slope(measure, method)
-    stages = dict.fromkeys(as_list(stage or (STAGES if pairs_file is None else [None])))
-    choices = [PairChoice.of(each, shots, pairs, unfiltered, pairs_file) for each in stages]
+    measured = Metric.of(metric)
+    require_method([measured], method)
 
     def analyse(experiment: Experiment) -> Tables:
-        chosen = choices
-        if not experiment.model.reads_text:
-            chosen = [choices[0].suited_to(experiment, stage is not None)]
-        elif stage is None and pairs_file is None and not experiment.sampler(shots).has_rivals:
-            experiment.note(
-                "only retrieval is measured: the other stages need two rules that answer the same questions."
-            )
-            chosen = choices[-1:]
+        stages = list(dict.fromkeys(as_list(stage or None)))
+        if stage is None and data is None and experiment.model.reads_text:
+            stages = list(STAGES) if experiment.sampler(shots).has_rivals else ["retrieval"]
+            if len(stages) == 1:
+                experiment.note(
+                    "only retrieval is measured: the other stages need two rules that answer the same questions."
+                )
 
-        def of_stage(choice: PairChoice) -> Tables:
-            return mediation_tables(
-                experiment, prepare_patching(experiment, choice, positions, measure), method, alternative
-            )
+        def of_stage(name: str | None) -> Tables:
+            found, where = pairs_to_patch(experiment, name, shots, pairs, unfiltered, positions, measured)
+            return mediation_tables(experiment, found, where, method, measured, alternative)
 
-        steps = [(experiment, choice.stage, partial(of_stage, choice)) for choice in chosen]
+        steps = [(experiment, name, partial(of_stage, name)) for name in stages]
         return join_tables(tables for _, tables in those_that_apply(steps))
 
-    arguments = asdict(choices[0]) | {"stage": [each.stage for each in choices], "positions": positions}
-    arguments |= {"method": method} | unless_usual(measure, alternative)
-    return run_analysis("mediate", model, arguments, options, analyse, functions=callable(metric))
+    return run_analysis(analyse)
 
 
 def mediation_tables(
-    experiment: Experiment, patching: Patching, method: str = "exact", alternative: Alternative = "greater"
+    experiment: Experiment,
+    pairs: Dataset,
+    positions: Positions,
+    method: str,
+    metric: Metric = MARGIN,
+    alternative: Alternative = "greater",
 ) -> Tables:
-    cfg = experiment.model.cfg
-    effects, methods = head_effects(experiment, patching.pairs, patching.positions, method, patching.measure)
-    heads = head_columns(cfg).assign(method=methods)
-    tables = effect_tables(experiment, patching, "mediation", heads, effects.flatten(1), alternative)
-    streams = _by_stream(tables, heads, effects.flatten(1).numpy(), patching.swings.numpy())
-    return tables | label_patching({"mediation_streams": streams}, patching)
+    heads = head_columns(experiment.model.cfg)
+    swept = sweep(experiment, pairs, [patch_of([head], positions) for head in heads_of(heads)], [metric], method)
+    tables = effect_tables(experiment, "mediation", swept, positions, heads.assign(method=swept.methods), alternative)
+    return tables | label_patching({"mediation_streams": _by_stream(tables, heads, swept.effects)}, pairs, positions)
 
 
-def _by_stream(tables: Tables, heads: pd.DataFrame, effects: stats.Array, swings: stats.Array) -> pd.DataFrame:
+def _by_stream(tables: Tables, heads: pd.DataFrame, effects: stats.Array) -> pd.DataFrame:
     """The sum of a stream's single-head effects, which is not the effect of patching them together."""
-    counts = (
+    tallies = (
         tables["mediation_rules"]
         .groupby(["rule", "stream"], sort=False)
         .agg(
@@ -136,10 +137,18 @@ def _by_stream(tables: Tables, heads: pd.DataFrame, effects: stats.Array, swings
     )
     streams = heads[["stream"]].drop_duplicates()
     summed = np.stack([effects[:, heads.stream == stream].sum(1) for stream in streams.stream], axis=1)
-    estimates = summarise(
-        tables["mediation_pairs"],
-        streams,
-        {"effect": summed},
-        lambda mask, sets: shares_of_swing(summed[mask], swings[mask], sets),
+    return tallies.reset_index().merge(summarise_effects(tables["mediation_pairs"], streams, summed))
+
+
+@chart("mediation", "mediation", each_model=True)
+def draw_mediation(table: pd.DataFrame, column: str | None = None) -> Figure:
+    column, scale = effect_scale(table, column)
+    panels = [
+        layer_map(rows, column, f"{model}\n{stage_title(rows, table)}", scale, marks=significance_marks(rows))
+        for (model, _), rows in table.groupby(["model", "stage"], sort=False)
+    ]
+    caption = (
+        f"The effect is the mean change in {what_is_measured(table)} when one head's output comes from the donor "
+        f"prompt (n = {counts(table.n)} pairs). {what_is_shown(column)}{how_it_is_tested(table)}{estimates_note(table)}"
     )
-    return counts.reset_index().merge(estimates)
+    return by_model("Causal mediation", caption, panels)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Annotated, Unpack
+from typing import Annotated, Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -16,24 +16,29 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 from interp import limits, stats
+from interp.analyses.effects import effect_keys, effect_tables
+from interp.analyses.pairs import pairs_to_patch, patch_of
 from interp.arguments import CountOrZero, Shots
+from interp.data.dataset import Dataset
 from interp.data.options import Shared
 from interp.data.prompts import Positions, PositionsLike, Prompt, parse_positions
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
-from interp.engine.pairs import PairChoice, Patching, prepare_patching
-from interp.engine.patching import patch_of
-from interp.engine.sweep import effects_of, run_variants
+from interp.engine.sweep import sweep
 from interp.engine.variants import Z
 from interp.errors import InterpError, NotApplicableError
 from interp.models import readout
 from interp.models.heads import STREAMS, Head, all_heads
 from interp.models.nn.sites import Site
-from interp.results.declaration import Printed, analysis
-from interp.results.effects import effect_keys, effect_tables
+from interp.plots.figure import Figure
+from interp.plots.heads import by_stream, has_streams
+from interp.plots.panels import GREEN, Plot
+from interp.plots.series import counts, curve, layer_ticks, spread
+from interp.results.catalogue import chart
+from interp.results.declaration import Printed, analysis, run_analysis
 from interp.results.result import Result
-from interp.results.session import Models, run_analysis
-from interp.results.summaries import identify, per_prompt, summarise
+from interp.results.session import Models
+from interp.results.summaries import per_prompt, summarise
 from interp.results.tables import Tables, join_tables
 
 FOLDS = 5
@@ -42,7 +47,7 @@ _STAGES = {"rule": "induction", "answer": "retrieval"}  # whose donors differ in
 
 
 @analysis(
-    keys={"probes": "rule layer stream variable measure", "probes_prompts": "trial layer stream variable measure"}
+    tables={"probes": "rule layer stream variable measure", "probes_prompts": "trial layer stream variable measure"}
     | effect_keys("probes_causal", "variable", "layer stream"),
     printed=Printed(
         "model variable layer stream n accuracy", "rule == 'all' and measure == 'probe'", "accuracy", "model variable"
@@ -60,13 +65,9 @@ def probe(
     """Compare what a linear probe reads from each layer and stream with what the model uses.
 
     Args:
-        model: A bundled model's name, a hub id, a folder or a .pt file; or several. In Python, also a loaded model,
-            or a dictionary of them by label.
-        shots: How many solved examples come before the query.
         prompts: How many for each rule, for the probes and the logit lens.
         pairs: How many pairs of prompts for the causal effects. 0 leaves those out.
         positions: Where a stream's outputs are read and averaged, and where they are patched. See `interp.mediate`.
-        **options: The options of every analysis.
 
     Returns:
         `probes`: the cross-validated `accuracy` for the rule and for the answer, beside shuffled labels and the logit
@@ -86,20 +87,20 @@ def probe(
         # Few items, so that each recurs. From all of GPT-2's, no probe learns the answer in a few hundred prompts.
         sampler = experiment.sampler(shots, words=max(32, 4 * (shots + 2)))
         sampler.require_rivals("Probing for the rule")
-        test, where = sampler.prompts(prompts), parse_positions(positions)
+        test, where = Dataset(sampler.prompts(prompts)), parse_positions(positions)
         if where not in (("final",), (-1,)):
             sampler.require_aligned(test)
         parts = [_probes(experiment, test, where)]
         for variable, stage in _STAGES.items() if pairs else ():
             try:
-                patching = prepare_patching(experiment, PairChoice(stage, shots, pairs, False), where)
-                parts.append(_causal(experiment, patching, variable))
+                parts.append(
+                    _causal(experiment, *pairs_to_patch(experiment, stage, shots, pairs, False, where), variable)
+                )
             except NotApplicableError as error:
                 experiment.note(f"the causal effect of the {variable} is left out. {error}")
         return join_tables(parts)
 
-    arguments = {"shots": shots, "prompts": prompts, "pairs": pairs, "positions": positions}
-    return run_analysis("probe", model, arguments, options, analyse)
+    return run_analysis(analyse)
 
 
 def _groups(experiment: Experiment) -> dict[tuple[int, str], tuple[Head, ...]]:
@@ -112,10 +113,10 @@ def _groups(experiment: Experiment) -> dict[tuple[int, str], tuple[Head, ...]]:
     return {key: heads for key, heads in groups.items() if heads}
 
 
-def _probes(experiment: Experiment, prompts: list[Prompt], positions: Positions) -> Tables:
+def _probes(experiment: Experiment, prompts: Dataset, positions: Positions) -> Tables:
     outputs = experiment.rows(partial(_mean_outputs, positions=positions), prompts, "head outputs").double().numpy()
     lens = experiment.rows(_logit_lens, prompts, "logit lens").numpy() > 0
-    trials, rng = identify(prompts), np.random.default_rng(experiment.options.seed)
+    trials, rng = prompts.trials, np.random.default_rng(experiment.options.seed)
     sets, unembedding = trials["set"].to_numpy(), experiment.model.unembed.weight.detach()
 
     # Each variable is a choice between two codes. The rule's are ±1. The answer's are the two candidates' output
@@ -145,7 +146,7 @@ def _probes(experiment: Experiment, prompts: list[Prompt], positions: Positions)
 
 
 def _cross_validate(features: stats.Array, right: stats.Array, other: stats.Array, sets: stats.Array) -> stats.Array:
-    """Whether a ridge regression, fitted on other token sets, puts each prompt nearer its right code than the other."""
+    """Whether a ridge regression, fitted on other clusters, puts each prompt nearer its right code than the other."""
     # Rounding noise in a constant feature would be scaled up into a signal that leaks how prompts were batched.
     varying = features.std(0) > 1e-5 * np.abs(features).max()
     ridge = make_pipeline(StandardScaler(), RidgeCV(_PENALTIES))
@@ -168,10 +169,50 @@ def _logit_lens(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
     return engine.read(prompts, sites, (-1,), reader)
 
 
-def _causal(experiment: Experiment, patching: Patching, variable: str) -> Tables:
+def _causal(experiment: Experiment, pairs: Dataset, positions: Positions, variable: str) -> Tables:
     groups = _groups(experiment)
-    values = run_variants(
-        experiment, patching.pairs, [patch_of(heads, patching.positions) for heads in groups.values()]
-    )
+    swept = sweep(experiment, pairs, [patch_of(heads, positions) for heads in groups.values()])
     streams = pd.DataFrame(list(groups), columns=["layer", "stream"])
-    return effect_tables(experiment, patching, "probes_causal", streams, effects_of(values), variable=variable)
+    return effect_tables(experiment, "probes_causal", swept, positions, streams, variable=variable)
+
+
+@chart("probes", "probes")
+def draw_probes(tables: Mapping[str, pd.DataFrame]) -> Figure:
+    probes, causal, panels = tables["probes"].query("rule == 'all'"), tables.get("probes_causal"), []
+    for model, of_model in probes.groupby("model", sort=False):
+        for variable, rows in of_model.groupby("variable", sort=False):
+            series = spread("shuffled labels", rows[rows.measure == "shuffled"], "layer", "accuracy")
+            for name, part, colour, marker in by_stream(rows[rows.measure == "probe"], probes):
+                series.append(curve(f"{name}s", part, "layer", "accuracy", colour, marker))
+            if len(lens := rows[rows.measure == "logit_lens"]):
+                series.append(curve("logit lens", lens, "layer", "accuracy", GREEN, "square"))
+            shared: dict[str, Any] = {"x_label": "layer", "x_ticks": layer_ticks(rows)}
+            panels.append(
+                Plot(
+                    title=f"{model}\nis the {variable} represented?",
+                    y_label="accuracy",
+                    series=series,
+                    y_range=(min(0.33, probes.accuracy_low.min()) - 0.03, 1.03),
+                    **shared,
+                )
+            )
+            if causal is not None:
+                own = causal[(causal.model == model) & (causal.variable == variable)]
+                effects = [
+                    curve(f"{name}s", part, "layer", "effect_normalised", colour, marker)
+                    for name, part, colour, marker in by_stream(own, probes)
+                ]
+                reach = causal[causal.model == model].filter(like="effect_normalised")
+                span = min(-0.05, reach.min().min() - 0.05), max(1.05, reach.max().max() + 0.05)
+                title = f"{model}\nis the {variable} used?" if effects else f"{model}\n{variable}: too few pairs"
+                panels.append(
+                    Plot(title=title, y_label="share of the full effect", series=effects, y_range=span, **shared)
+                )
+    source = "a stream's outputs" if has_streams(probes) else "the heads' outputs"
+    caption = (
+        f"Represented: a linear probe's cross-validated choice between two, from {source} in one layer (n = "
+        f"{counts(probes.n)}); the logit lens reads the residual stream. Used: the effect of patching those outputs "
+        "together"
+        f"{f' ({counts(causal.n)} pairs)' if causal is not None else ''}. Bars are 95% intervals."
+    )
+    return Figure("Represented, or used?", caption, panels, 2)

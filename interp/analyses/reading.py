@@ -1,34 +1,35 @@
 """What are the activations at one place, over many prompts?"""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Unpack
 
 from torch import Tensor
 
+from interp.analyses.pairs import PAIRS_OR_PROMPTS, pairs_or_prompts
 from interp.arguments import Count, Pairs, Shots
-from interp.data.options import Options, Unsaved
+from interp.data.columns import Data, Renaming
+from interp.data.options import Unsaved
 from interp.data.prompts import Prompt
 from interp.data.sampler import Stage
 from interp.edits import At, AtLike, Patch, Zero
-from interp.engine.changes import likeness
+from interp.engine.changes import alignment
 from interp.engine.core import Engine
-from interp.engine.data import DataChoice
-from interp.engine.sweep import numbered
-from interp.engine.variants import Target, bind
+from interp.engine.sweep import prepare
+from interp.engine.variants import Target
 from interp.errors import InterpError
-from interp.io.records import Table
 from interp.models.loading.load import ModelSource
-from interp.results.declaration import analysis
-from interp.results.session import Session
+from interp.results.declaration import analysis, open_session
+from interp.results.session import as_sources
 
 
-@analysis()
+@analysis(excludes=PAIRS_OR_PROMPTS)
 def activations(
     model: ModelSource,
     at: AtLike,
     *,
-    data: Table | Iterable[str] | None = None,
+    data: Data | None = None,
+    columns: Renaming | None = None,
     stage: Stage | None = None,
     shots: Shots = 4,
     prompts: Count = 200,
@@ -43,16 +44,9 @@ def activations(
 
     Args:
         model: What `interp.load` takes.
-        at: An `interp.edits.At`, or a head such as `"9.6"`.
-        data: Your own prompts, in place of the task's: a DataFrame, a file or a list of texts, as for `interp.sweep`.
-        stage: Use the task's pairs for `abstraction`, `induction` or `retrieval`, which have donors. See
-            `interp.mediate`.
-        shots: How many solved examples come before the query.
-        prompts: How many of the task's prompts, for each rule.
-        pairs: With a stage: how many pairs, both directions together.
-        unfiltered: With a stage: also keep the pairs that the model gets wrong.
+        at: An `interp.edits.At`, or a head such as `"9.6"`. It names one layer.
+        stage: Use the task's pairs for `abstraction`, `induction` or `retrieval`, which have donors.
         donors: Read each prompt's donor in its place.
-        **options: The options of every analysis.
 
     Returns:
         [prompt, position, unit, width], on the CPU. Positions and units are in the order that `at` gives them.
@@ -63,20 +57,25 @@ def activations(
         >>> interp.activations("dat-tiny", At("z", 1, [1, 4], positions="final"), prompts=10).shape
         torch.Size([20, 1, 2, 8])
     """
-    choice, place = DataChoice.of(data, stage, shots, prompts, pairs, unfiltered), At.of(at)
-    session = Session("activations", {}, Options.parse(options, "activations"))
-    session.add(model)
-    with session.experiments() as (experiment,):
-        probe = (Patch if donors else Zero)(place)  # a sweep's checks serve here too
-        rows = numbered(choice.prompts_for(experiment, [probe], (), donors))
-        ((step,),) = bind(experiment.model, [probe], rows)
-        rows = [row.donor for row in rows if row.donor] if donors else rows
-        if len({likeness(experiment.model, step.target, row) for row in rows}) > 1:
+    place = At.of(at)
+    if len(as_sources(model)) > 1:
+        raise InterpError("activations reads one model at a time.")
+    with open_session().experiments() as (experiment,):
+        target = Target.of(place, experiment.model)
+        check = partial(
+            prepare, experiment, variants=[(Patch if donors else Zero)(place)]
+        )  # a sweep's checks serve here
+        dataset = pairs_or_prompts(
+            experiment, stage, shots, prompts, pairs, unfiltered, ["donor"] * donors, check, donors
+        )
+        check(dataset)
+        rows = dataset.reference if donors else dataset.prompts
+        if len({alignment(experiment.model, target, row) for row in rows}) > 1:
             raise InterpError(
                 f"The prompts differ in length, so their activations at {place} do not fit in one tensor. "
                 "Choose positions such as 'final', or read each length on its own."
             )
-        return experiment.rows(partial(_read, target=step.target), rows, "activations")
+        return experiment.rows(partial(_read, target=target), rows, "activations")
 
 
 def _read(engine: Engine, prompts: Sequence[Prompt], target: Target) -> Tensor:

@@ -13,26 +13,32 @@ from torch import Tensor
 from interp import stats
 from interp.analyses.symbols import symbol_tables
 from interp.arguments import Count, Shots
+from interp.data.columns import Data, Renaming
+from interp.data.dataset import Dataset
 from interp.data.options import Shared
 from interp.data.prompts import Prompt
-from interp.data.workload import Workload
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
 from interp.errors import NotApplicableError
-from interp.io.records import Table
 from interp.models.nn.sites import Site
 from interp.models.text import Ids, is_word
-from interp.results.declaration import Printed, analysis
+from interp.plots.figure import Figure
+from interp.plots.heads import layer_map, one_column
+from interp.plots.panels import ColourScale
+from interp.plots.series import counts
+from interp.plots.wording import words
+from interp.results.catalogue import chart
+from interp.results.declaration import Printed, analysis, run_analysis
 from interp.results.result import Result
-from interp.results.session import Models, run_analysis
-from interp.results.summaries import identify
+from interp.results.session import Models
 from interp.results.tables import Tables
 
+_DRAWN = ("symmetry", "same_different", "attention_correlation")
 _UNDEFINED = 2.0  # outside every measure's range; the engine refuses NaN
 
 
 @analysis(
-    keys={
+    tables={
         "relations": "layer relation",
         "relations_attention": "layer relation head",
         "relations_prompts": "trial layer relation",
@@ -48,7 +54,8 @@ def relations(
     text: str | Sequence[str] | None = None,
     shots: Shots = 4,
     prompts: Count = 50,
-    prompts_file: Table | None = None,
+    data: Data | None = None,
+    columns: Renaming | None = None,
     **options: Unpack[Shared],
 ) -> Result:
     """Characterise a DAT's relations, and find the tokens that share a symbol.
@@ -56,10 +63,6 @@ def relations(
     Args:
         model: A DAT, as `interp.load` takes it, or several.
         text: Texts to measure on, in place of the task's prompts. Intervals need several.
-        shots: How many solved examples come before the query.
-        prompts: How many for each rule.
-        prompts_file: Your own prompts, in place of the task's: a table with the column prompt.
-        **options: The options of every analysis.
 
     Returns:
         `relations`: each relation's `symmetry`, how well it tells equal words from unequal ones (`same_different`), and
@@ -77,25 +80,24 @@ def relations(
         experiment.model.require_text("Scoring relations on tokens")
         if not experiment.model.cfg.relational.n_heads:
             raise NotApplicableError(f"{experiment.name} has no relational heads. Give a DAT.")
-        given = experiment.unanswered(text, shots, prompts, prompts_file)
+        given = experiment.dataset(shots, prompts)
         tables = _relation_tables(experiment, given) if experiment.model.cfg.n_relations else {}
         tables |= symbol_tables(experiment, given)
         if not tables:
             raise NotApplicableError(f"{experiment.name} has no relations, and its symbols depend on position alone.")
         return tables
 
-    arguments = {"text": text, "shots": shots, "prompts": prompts, "prompts_file": prompts_file}
-    return run_analysis("relations", model, arguments, options, analyse)
+    return run_analysis(analyse)
 
 
-def _relation_tables(experiment: Experiment, prompts: list[Prompt]) -> Tables:
-    model, cfg, sets = experiment.model, experiment.model.cfg, identify(prompts)["set"].to_numpy()
+def _relation_tables(experiment: Experiment, prompts: Dataset) -> Tables:
+    model, cfg, sets = experiment.model, experiment.model.cfg, prompts.clusters
     words = frozenset(token for token in {t for each in prompts for t in each.ids} if is_word(model.tokenizer, token))
     measured = experiment.rows(partial(_measure, words=words), prompts, "relations").double().numpy()
     measured[measured == _UNDEFINED] = np.nan
 
     # The largest of several correlations is overstated, so half of the sets choose a head and the rest measure it.
-    chooses = np.isin(sets, [each.cluster for each in Workload.of_table(prompts, experiment.options.seed).discovery])
+    chooses = ~prompts.halves(experiment.options.seed).is_test
 
     def estimate(values: stats.Array, name: str, among: np.ndarray | bool = True) -> dict[str, float]:
         defined = ~np.isnan(values) & among
@@ -186,10 +188,28 @@ def _of_layer(relation: Tensor, scores: Tensor, tokens: Ids, words: frozenset[in
         ((x - (x * causal).sum(-1, keepdim=True) / causal.sum(-1, keepdim=True)) * causal).flatten(1)
         for x in (relation, scores)
     ]
-    likeness = _standardise(centred[0]) @ _standardise(centred[1]).T
-    return torch.column_stack([symmetry, same_different, likeness]).nan_to_num(_UNDEFINED).float()
+    similarity = _standardise(centred[0]) @ _standardise(centred[1]).T
+    return torch.column_stack([symmetry, same_different, similarity]).nan_to_num(_UNDEFINED).float()
 
 
 def _standardise(x: Tensor) -> Tensor:
     centred = x - x.mean(-1, keepdim=True)
     return centred / centred.norm(dim=-1, keepdim=True)
+
+
+@chart("relations", "relations", of_column=one_column)
+def draw_relations(table: pd.DataFrame) -> Figure:
+    scale = ColourScale("score", -1, 1)
+    panels = [
+        layer_map(rows, column, f"{model}\n{words(column)}", scale, "relation")
+        for model, rows in table.groupby("model", sort=False)
+        for column in _DRAWN
+    ]
+    caption = (
+        "Symmetry is the correlation of r(i, j) with r(j, i). Same above different is 1 if every pair of equal "
+        "words scores above every pair of unequal ones, and −1 if below. Similarity to attention is the "
+        "correlation with the "
+        "scores of the most similar relational head, on the prompts that did not choose it. "
+        f"n = {counts(table.n)} prompts in all."
+    )
+    return Figure("Relations", caption, panels, 3 if table.relation.max() < 16 else 1)

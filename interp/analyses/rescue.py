@@ -1,6 +1,6 @@
 """Why is a prompt answered wrongly? Repair it by force, and see what it takes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Unpack
 
@@ -10,34 +10,37 @@ import torch
 
 from interp import stats
 from interp.analyses.behaviour import describe_trials
-from interp.analyses.routing import discover, measure_routing, prompt_arguments
+from interp.analyses.routing import discover, measure_routing
 from interp.arguments import Controls, Count, Shots
+from interp.data.columns import ANSWERS, Data, Renaming
+from interp.data.dataset import Dataset, Split
 from interp.data.options import Shared
-from interp.data.prompts import Prompt
-from interp.data.workload import Workload
-from interp.edits import Add, At, Set
+from interp.edits import Add, At, Set, Variant
 from interp.engine import metrics
 from interp.engine.controls import matched_controls, output_norms
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
 from interp.engine.metrics import ACCURACY
-from interp.engine.sweep import run_variants
-from interp.engine.variants import Variant
+from interp.engine.sweep import sweep
 from interp.errors import NotApplicableError
-from interp.io.records import Table
 from interp.models.heads import Head, HeadNames, all_heads, format_heads, parse_heads
 from interp.models.text import Ids
-from interp.results.declaration import Printed, analysis
+from interp.plots.figure import Figure
+from interp.plots.panels import BLUE, VERMILION, Bars, Panel, Plot, Series
+from interp.plots.series import UNIT_RANGE, counts, curve, layer_ticks, spread
+from interp.results.catalogue import chart
+from interp.results.declaration import Printed, analysis, run_analysis
 from interp.results.result import Result
-from interp.results.session import Models, run_analysis
+from interp.results.session import Models
 from interp.results.summaries import by_rule, per_prompt, summarise
 from interp.results.tables import Tables
 
+_DIAGNOSES = ("looked in the wrong place", "looked too weakly", "sent nothing usable")
 Attempt = tuple[dict[str, Any], np.ndarray]  # what was done, and which errors it repaired
 
 
 @analysis(
-    keys={
+    tables={
         "rescue": "rule method condition heads layer control",
         "rescue_tests": "rule method layer",
         "rescue_errors": "trial",
@@ -52,7 +55,8 @@ def rescue(
     controls: Controls = 19,
     shots: Shots = 4,
     prompts: Count = 200,
-    prompts_file: Table | None = None,
+    data: Data | None = None,
+    columns: Renaming | None = None,
     top: Count | None = None,
     **options: Unpack[Shared],
 ) -> Result:
@@ -63,16 +67,10 @@ def rescue(
     layer in turn.
 
     Args:
-        model: A bundled model's name, a hub id, a folder or a .pt file; or several. In Python, also a loaded model,
-            or a dictionary of them by label.
         heads: Whose attention to force, together and one by one. By default the positive-routing heads.
         controls: How many matched sets of heads, and how many random directions of the same length.
-        shots: How many solved examples come before the query.
-        prompts: How many for each rule. Only those that the model gets wrong are repaired.
-        prompts_file: Your own prompts, in place of the task's: a table with the columns prompt, correct and wrong.
-            Unless heads are named, a random half of it chooses them, and only the other half's errors are repaired.
-        top: At most this many positive-routing heads. By default 5, or an eighth of a smaller model's heads.
-        **options: The options of every analysis.
+        prompts: How many for each rule. Only those that the model gets wrong are repaired. With data and no
+            heads, a random half of it chooses the heads, and only the other half's errors are repaired.
 
     Returns:
         `rescue`: the share `repaired` by each attempt. `rescue_tests`: the target against its controls.
@@ -87,41 +85,42 @@ def rescue(
     def analyse(experiment: Experiment) -> Tables:
         experiment.model.require_text("Rescue")
         named = None if heads is None else parse_heads(heads, experiment.model.cfg)
-        load = experiment.workload(shots, prompts, prompts_file)
-        load.require_discovery()
-        tested = load.everything if named else load.test  # with no heads to choose, no row of a file is held out
+        dataset = experiment.dataset(shots, prompts, ANSWERS, single_tokens=True)
+        split = experiment.split(dataset)
+        tested = dataset if named else split.test  # with no heads to choose, no row of a table is held out
         predicted = experiment.rows(metrics.predictions, tested, "predictions")
         rows = describe_trials(experiment, tested, predicted).query("outcome != 'correct'")
-        errors = [tested[trial] for trial in rows.trial]
+        errors = tested.take(rows.trial)
         if not errors:
             raise NotApplicableError(f"{experiment.name} makes no errors to repair. Use more prompts, or fewer shots.")
-        target = named or discover(experiment, load.discovery, top).heads
+        target = named or discover(experiment, split.discovery, top).heads
         attempts: list[Attempt] = []
         if target and all(error.correct_id in error.ids and error.wrong_id in error.ids for error in errors):
-            attempts += _forced(experiment, errors, load.discovery, target, controls)
+            attempts += _forced(experiment, errors, split.discovery, target, controls)
             rows = _diagnose(experiment, rows, errors, target, repaired=attempts[0][1])
         else:
             experiment.note(
                 "attention is not forced: that needs routing heads, and both answers to stand in each prompt."
             )
-        attempts += _steered(experiment, errors, load, controls)
+        attempts += _steered(
+            experiment, errors, split, [not named or split.is_test[trial] for trial in rows.trial], controls
+        )
         if not attempts:
             raise NotApplicableError(
                 f"Nothing can be tried on {experiment.name}. Name heads, or give prompts of two rules."
             )
         return _tables(rows, attempts)
 
-    arguments = {"heads": heads, "controls": controls} | prompt_arguments(shots, prompts, prompts_file, top)
-    return run_analysis("rescue", model, arguments, options, analyse)
+    return run_analysis(analyse)
 
 
-def _repairs(experiment: Experiment, errors: Sequence[Prompt], variants: Sequence[Variant]) -> np.ndarray:
+def _repairs(experiment: Experiment, errors: Dataset, variants: Sequence[Variant]) -> np.ndarray:
     """Whether each variant makes the correct token the top one, [error, variant]."""
-    return run_variants(experiment, errors, variants, [ACCURACY])[:, 1:, 0].numpy() > 0
+    return sweep(experiment, errors, variants, [ACCURACY]).of(ACCURACY)[:, 1:]
 
 
 def _forced(
-    experiment: Experiment, errors: list[Prompt], discovery: list[Prompt], target: tuple[Head, ...], controls: int
+    experiment: Experiment, errors: Dataset, discovery: Dataset, target: tuple[Head, ...], controls: int
 ) -> list[Attempt]:
     matched = matched_controls(target, output_norms(experiment, discovery, (-1,)), experiment.model.cfg, controls)
     sets = [("target", target), *(("single", (head,)) for head in target if len(target) > 1)]
@@ -138,7 +137,7 @@ def _forced(
             ]
             for name, heads in sets
         ]
-        repaired[rows] = _repairs(experiment, [errors[row] for row in rows], variants)
+        repaired[rows] = _repairs(experiment, errors.take(rows), variants)
     return [
         ({"method": "attention", "condition": condition, "heads": format_heads(heads)}, column)
         for (condition, heads), column in zip(sets, repaired.T, strict=True)
@@ -152,7 +151,7 @@ def _evenly_on(cases: Sequence[tuple[Ids, int]]) -> np.ndarray:
 
 
 def _diagnose(
-    experiment: Experiment, rows: pd.DataFrame, errors: list[Prompt], target: tuple[Head, ...], repaired: np.ndarray
+    experiment: Experiment, rows: pd.DataFrame, errors: Dataset, target: tuple[Head, ...], repaired: np.ndarray
 ) -> pd.DataFrame:
     by_head = measure_routing(experiment, errors)[0]["routing"]
     routing = by_head[:, [head in target for head in all_heads(experiment.model.cfg)]].sum(1)
@@ -160,13 +159,16 @@ def _diagnose(
     return rows.assign(summed_routing=routing, diagnosis=np.where(repaired, looked, "sent nothing usable"))
 
 
-def _steered(experiment: Experiment, errors: list[Prompt], load: Workload, controls: int) -> list[Attempt]:
-    """Each error is steered by a direction from the part of the prompts that it is not in. That needs two rules."""
-    parts, in_test = {True: load.discovery, False: load.test}, set(load.test)
-    rules, sides = sorted({prompt.rule for prompt in load.everything}), [error in in_test for error in errors]
+def _steered(experiment: Experiment, errors: Dataset, split: Split, sides: list[bool], controls: int) -> list[Attempt]:
+    """Each error is steered by a direction from the part of the prompts that it is not in. That needs two rules.
+
+    `sides` says of each whether it is in the test part.
+    """
+    parts = {True: split.discovery, False: split.test}
+    rules = sorted({prompt.rule for part in parts.values() for prompt in part})
     if len(rules) != 2 or any(len({prompt.rule for prompt in parts[side]}) != 2 for side in set(sides)):
         return []
-    first = load.discovery[0].rule
+    first = split.discovery[0].rule
     grid = list(np.ndindex(1 + controls, experiment.model.cfg.n_layers))
     repaired = np.empty((len(errors), len(grid)), dtype=bool)
     for side in sorted(set(sides)):
@@ -176,16 +178,16 @@ def _steered(experiment: Experiment, errors: list[Prompt], load: Workload, contr
             sign = 1 if rule == first else -1
             variants = [Add(At("resid_post", at, positions="final"), sign * directions[each, at]) for each, at in grid]
             if rows := [row for row, error in enumerate(errors) if (error.rule, sides[row]) == (rule, side)]:
-                repaired[rows] = _repairs(experiment, [errors[row] for row in rows], variants)
+                repaired[rows] = _repairs(experiment, errors.take(rows), variants)
     return [
         ({"method": "steering", "condition": "control" if number else "target", "layer": layer}, column)
         for (number, layer), column in zip(grid, repaired.T, strict=True)
     ]
 
 
-def _directions(experiment: Experiment, prompts: list[Prompt], rule: str, controls: int) -> torch.Tensor:
+def _directions(experiment: Experiment, prompts: Dataset, rule: str, controls: int) -> torch.Tensor:
     """The mean residual under `rule` less that under the other, then random ones as long. [direction, layer, width]."""
-    read = partial(Engine.outputs, places=(-1,), hook="hook_resid_post")
+    read = partial(Engine.outputs, positions=(-1,), hook="hook_resid_post")
     residuals = experiment.rows(read, prompts, "residuals")[:, :, 0, 0]
     follows = torch.tensor([prompt.rule == rule for prompt in prompts])
     direction = residuals[follows].mean(0) - residuals[~follows].mean(0)
@@ -214,3 +216,51 @@ def _tables(errors: pd.DataFrame, attempts: list[Attempt]) -> Tables:
         "rescue_errors": errors.reset_index(drop=True),
         "rescue_prompts": per_prompt(errors[["trial", "set", "rule"]], described, {"repaired": repaired}),
     }
+
+
+@chart("rescue", "rescue")
+def draw_rescue(tables: Mapping[str, pd.DataFrame]) -> Figure:
+    pooled, errors = tables["rescue"].query("rule == 'all'"), tables["rescue_errors"]
+    panels: list[Panel] = []
+    for model, rows in pooled.groupby("model", sort=False):
+        forced, steered = (rows[rows.method == method] for method in ("attention", "steering"))
+        if len(forced):
+            panels += [_forced_bars(model, forced), _diagnoses(model, errors[errors.model == model])]
+        if len(steered):
+            series = spread("random directions", steered[steered.condition == "control"], "layer", "repaired")
+            series.append(curve("rule direction", steered[steered.condition == "target"], "layer", "repaired", BLUE))
+            title = f"{model}\nsteering"
+            panels.append(
+                Plot(
+                    title=title,
+                    x_label="after layer",
+                    y_label="share repaired",
+                    series=series,
+                    y_range=UNIT_RANGE,
+                    x_ticks=layer_ticks(steered),
+                )
+            )
+    caption = (
+        f"Of the prompts that the model gets wrong (n = {counts(pooled.n)}), the share that become right when heads "
+        "are made to attend to the correct source, or when the rule's mean direction is added. Whiskers are 95% "
+        "intervals, and for controls their range."
+    )
+    return Figure("Rescue", caption, panels, min(3, len(panels)))
+
+
+def _forced_bars(model: str, rows: pd.DataFrame) -> Bars:
+    bars = {}
+    for label, condition in (("target\nheads", "target"), ("wrong\nsource", "wrong_source")):
+        bars[label] = rows[rows.condition == condition][["repaired", "repaired_low", "repaired_high"]].iloc[0].tolist()
+    if len(controls := rows[rows.condition == "control"].repaired):
+        bars["control\nheads"] = [controls.mean(), controls.min(), controls.max()]
+    share, low, high = zip(*bars.values(), strict=True)
+    series = Series("forced attention", list(range(len(bars))), share, VERMILION, low, high, "none")
+    title = f"{model}\nforcing {rows.heads.iloc[0].replace(',', ', ')}"
+    return Bars(title=title, y_label="share repaired", series=[series], categories=list(bars), y_range=(0, 1.03))
+
+
+def _diagnoses(model: str, errors: pd.DataFrame) -> Bars:
+    series = Series("errors", list(range(3)), [int((errors.diagnosis == each).sum()) for each in _DIAGNOSES], "#555555")
+    categories = ["looked in\nthe wrong\nplace", "looked\ntoo\nweakly", "sent\nnothing\nusable"]
+    return Bars(title=f"{model}\nwhy those heads failed", y_label="errors", series=[series], categories=categories)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
@@ -12,21 +12,27 @@ from torch import Tensor
 from interp import stats
 from interp.analyses.behaviour import describe_trials
 from interp.arguments import Count, Shots
+from interp.data.columns import ANSWERS, Data, Renaming
+from interp.data.dataset import Dataset
 from interp.data.options import Shared
-from interp.data.prompts import Prompt
-from interp.data.workload import Workload
+from interp.data.prompts import POOLED, Prompt
 from interp.engine import metrics
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
-from interp.io.records import Table
 from interp.models import readout
 from interp.models.config import ModelConfig
 from interp.models.heads import STREAMS, Head, all_heads, format_heads
 from interp.models.nn.sites import Site
-from interp.results.declaration import Printed, analysis
+from interp.plots.facets import by_model
+from interp.plots.figure import Figure
+from interp.plots.heads import by_stream, head_names, one_column
+from interp.plots.panels import BLACK, Plot, Series
+from interp.plots.series import counts
+from interp.results.catalogue import chart
+from interp.results.declaration import Printed, analysis, run_analysis
 from interp.results.result import Result
-from interp.results.session import Models, run_analysis
-from interp.results.summaries import by_rule, head_columns, identify, per_prompt, summarise
+from interp.results.session import Models
+from interp.results.summaries import by_rule, head_columns, per_prompt, summarise
 from interp.results.tables import Tables, labelled
 
 _PER_HEAD = ("attention_correct", "attention_wrong", "contribution", "contribution_relation", "contribution_symbol")
@@ -34,7 +40,7 @@ _REST = ("embedding", "mlps", "biases")
 
 
 @analysis(
-    keys={
+    tables={
         "routing": "shots rule layer head",
         "routing_streams": "shots rule component",
         "routing_mlps": "shots rule layer",
@@ -53,23 +59,18 @@ def route(
     *,
     shots: Shots = 4,
     prompts: Count = 200,
-    prompts_file: Table | None = None,
+    data: Data | None = None,
+    columns: Renaming | None = None,
     top: Count | None = None,
     **options: Unpack[Shared],
 ) -> Result:
-    """Measure where each head attends from the final position, and what it adds directly to the margin.
+    """Metric where each head attends from the final position, and what it adds directly to the margin.
 
     A head's routing is its attention to the correct answer's tokens in the prompt, less that to the wrong answer's.
 
     Args:
-        model: A bundled model's name, a hub id, a folder or a .pt file; or several. In Python, also a loaded model,
-            or a dictionary of them by label.
-        shots: How many solved examples come before the query.
-        prompts: How many for each rule. As many again are drawn to choose the positive-routing heads.
-        prompts_file: Your own prompts, in place of the task's: a table with the columns prompt, correct and wrong.
-            Heads are chosen on a random half of it.
-        top: At most this many positive-routing heads. By default 5, or an eighth of a smaller model's heads.
-        **options: The options of every analysis.
+        prompts: How many for each rule. As many again are drawn to choose the positive-routing heads. With data,
+            a random half of it chooses them.
 
     Returns:
         `routing`: for each rule and head, `routing`, `contribution`, `copying_strength` (the contribution for each unit
@@ -89,16 +90,9 @@ def route(
 
     def analyse(experiment: Experiment) -> Tables:
         experiment.model.require_text("Routing")
-        return routing_tables(experiment, experiment.workload(shots, prompts, prompts_file), top)[0]
+        return routing_tables(experiment, experiment.dataset(shots, prompts, ANSWERS, single_tokens=True), top)[0]
 
-    return run_analysis("route", model, prompt_arguments(shots, prompts, prompts_file, top), options, analyse)
-
-
-def prompt_arguments(shots: int, prompts: int, prompts_file: Table | None, top: int | None) -> dict[str, Any]:
-    """For the manifest of an analysis that chooses heads by routing."""
-    return {"top": top} | (
-        {"shots": shots, "prompts": prompts} if prompts_file is None else {"prompts_file": prompts_file}
-    )
+    return run_analysis(analyse)
 
 
 def default_top(cfg: ModelConfig) -> int:
@@ -140,10 +134,9 @@ def copying_strength(routing: stats.Array, contribution: stats.Array) -> stats.A
     return np.divide((routing * contribution).sum(0), squares, out=np.zeros_like(squares), where=squares > 1e-12)
 
 
-def routing_tables(experiment: Experiment, load: Workload, top: int | None) -> tuple[Tables, tuple[Head, ...]]:
+def routing_tables(experiment: Experiment, prompts: Dataset, top: int | None) -> tuple[Tables, tuple[Head, ...]]:
     """The tables, and the positive-routing heads."""
-    prompts, heads = load.everything, head_columns(experiment.model.cfg)
-    load.require_discovery()
+    split, heads = experiment.split(prompts), head_columns(experiment.model.cfg)
     absent = sum(prompt.correct_id not in prompt.ids or prompt.wrong_id not in prompt.ids for prompt in prompts)
     if absent:
         experiment.note(
@@ -152,12 +145,11 @@ def routing_tables(experiment: Experiment, load: Workload, top: int | None) -> t
     if experiment.model.cfg.logit_cap:
         experiment.note("this model caps its logits, and contributions sum to the margin before that cap.")
     per_head, rest, predicted = measure_routing(experiment, prompts)
-    found = discover(experiment, load.discovery, top)
+    found = discover(experiment, split.discovery, top)
 
     mlps = rest.pop("mlp_layers")
     rows = describe_trials(experiment, prompts, predicted)
-    tested = set(load.test)
-    rows["split"] = ["test" if prompt in tested else "discovery" for prompt in prompts]
+    rows["split"] = np.where(split.is_test, "test", "discovery")
     rows["summed_routing"] = per_head["routing"][:, found.table.positive_routing].sum(1) if found.heads else np.nan
     rows["weighted_routing"] = per_head["routing"] @ found.table.copying_strength.to_numpy()
     terms = {stream: per_head["contribution"][:, heads.stream == stream] for stream in STREAMS}
@@ -175,10 +167,10 @@ def routing_tables(experiment: Experiment, load: Workload, top: int | None) -> t
         "routing_streams": _by_component(rows, [*parts]),
         "routing_mlps": summarise(rows, pd.DataFrame({"layer": range(mlps.shape[1])}), {"contribution": mlps}),
         "routing_errors": _attends_right(rows[rows.split == "test"], found.heads),
-        "routing_trials": rows,
-        "routing_prompts": per_prompt(identify(prompts), heads, per_head),
+        "routing_trials": prompts.with_carried(rows),
+        "routing_prompts": per_prompt(prompts.trials, heads, per_head),
     }
-    return labelled(tables, shots=load.shots), found.heads
+    return labelled(tables, shots=prompts.shots), found.heads
 
 
 def measure_routing(
@@ -254,3 +246,40 @@ def _attends_right(rows: pd.DataFrame, heads: tuple[Head, ...]) -> pd.DataFrame:
         for rule, mask in by_rule(rows.rule)
         for outcome in ("wrong_copy", "correct")
     )
+
+
+@chart("routing", "routing", of_column=lambda table, column: one_column(table[table.rule == POOLED], column))
+def draw_routing(table: pd.DataFrame) -> Figure:
+    pooled, panels = table[table.rule == "all"], []
+    for model, rows in pooled.groupby("model", sort=False):
+        series = [
+            Series(
+                name,
+                part.routing,
+                part.contribution,
+                colour,
+                part.contribution_low,
+                part.contribution_high,
+                marker,
+                labels=[f"head {each}" for each in head_names(part)],
+            )
+            for name, part, colour, marker in by_stream(rows, pooled)
+        ]
+        chosen = rows[rows.positive_routing].sort_values("routing", ascending=False)
+        if len(chosen):
+            labels = [f"head {each}" for each in head_names(chosen)]
+            series.append(
+                Series("positive-routing", chosen.routing, chosen.contribution, BLACK, marker="ring", labels=labels)
+            )
+        title = f"{model}\nringed: {', '.join(head_names(chosen)) or 'none'}"
+        panels.append(
+            Plot(title=title, x_label="routing", y_label="contribution (logits)", series=series, zero_lines=True)
+        )
+    # A file has no number of shots, and no prompts besides its own.
+    chosen_on = "half of these prompts, which flatters them" if table.shots.isna().any() else "separate prompts"
+    caption = (
+        "Routing is a head's attention from the final position to the correct source, minus that to the wrong one. "
+        "Contribution is its direct effect on the margin, with its 95% interval. Ringed heads, in order of routing, "
+        f"were chosen on {chosen_on}. n = {counts(pooled.n)} prompts, all rules together."
+    )
+    return by_model("Routing against contribution", caption, panels)

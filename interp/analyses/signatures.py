@@ -11,9 +11,11 @@ from torch import Tensor
 
 from interp import limits, stats
 from interp.analyses.cumulative import RANDOM_DRAWS, cumulative_ablation
-from interp.analyses.mediation import mediation_tables
+from interp.analyses.mediation import mediate, mediation_tables
+from interp.analyses.pairs import pairs_to_patch
 from interp.analyses.similarity import TOKEN_SETS, similarity_table
 from interp.arguments import CountOrZero, Shots
+from interp.data.dataset import Dataset
 from interp.data.options import Shared
 from interp.data.prompts import Prompt
 from interp.data.sampler import STAGES, Sampler
@@ -22,33 +24,39 @@ from interp.edits import At, Mean
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
 from interp.engine.metrics import LOGPROB
-from interp.engine.pairs import PairChoice, prepare_patching
-from interp.engine.patching import Method
-from interp.engine.sweep import effects_of, run_variants
+from interp.engine.sweep import Method, sweep
 from interp.errors import InterpError, NotApplicableError
 from interp.models.heads import all_heads
 from interp.models.nn.sites import Site
-from interp.models.text import bos_id
-from interp.results.declaration import Printed, analysis
+from interp.models.text import bos_prefix
+from interp.plots.figure import Figure
+from interp.plots.heads import by_stream, head_names, layer_map, one_column
+from interp.plots.panels import ColourScale, Plot, Series
+from interp.plots.series import counts
+from interp.plots.wording import estimate, words
+from interp.results.catalogue import chart
+from interp.results.declaration import Printed, analysis, run_analysis
 from interp.results.result import Result
-from interp.results.session import Models, run_analysis
-from interp.results.summaries import head_columns, identify, per_prompt
+from interp.results.session import Models
+from interp.results.summaries import head_columns, per_prompt
 from interp.results.tables import Tables, join_tables
 
 _ATTENTION = tuple(f"attention_{stage}" for stage in STAGES)
 _RIVALS = ("attention_induction", "rsa_variable", "prefix_matching", "function_vector")
+_DRAWN = (*_ATTENTION, "prefix_matching")
 _REPEATED = 25  # tokens in each half of a prefix-matching sequence
 
 
 @analysis(
-    keys={
+    tables={
         "signatures": "layer head",
         "signatures_similarity": "site layer head relation",
         "signatures_prompts": "trial layer head",
         "signatures_rivals": "score",
         "cumulative": "stage rule order draw size",
         "cumulative_prompts": "stage trial order draw size",
-    },
+    }
+    | mediate.tables,  # type: ignore[attr-defined]
     printed=Printed(
         "model layer head stream rsa_variable rsa_token prefix_matching function_vector", largest="rsa_variable"
     ),
@@ -67,15 +75,11 @@ def signatures(
     """Score what each head attends to and represents, and ablate heads in the order of their causal effects.
 
     Args:
-        model: A bundled model's name, a hub id, a folder or a .pt file; or several. In Python, also a loaded model,
-            or a dictionary of them by label.
-        shots: How many solved examples come before the query.
-        prompts: How many for each rule. Similarity uses as many token sets, up to 40.
+        prompts: How many for each rule. Similarity uses as many draws of items, up to 40.
         pairs: How many for the mediation. 0 leaves it out, and with it the correlations and the ablation.
         at: Where similarity is measured: `final`, or `third_item` for the last example's answer.
         method: Of the mediation, as for `interp.mediate`. `screen` is quicker on a large model.
         draws: How many random orders the ablation is compared with. They take about half of the time.
-        **options: The options of every analysis.
 
     Returns:
         `signatures`: each head's three attention scores, its similarity to "same variable" and "same token" (`rsa_`),
@@ -90,28 +94,26 @@ def signatures(
     """
     if pairs == 1:
         raise InterpError("pairs must be 0, or at least 2.")
+    if not pairs and (method, draws) != ("exact", RANDOM_DRAWS):
+        raise InterpError("method and draws have no effect when pairs is 0. Leave them out.")
 
     def analyse(experiment: Experiment) -> Tables:
         sampler = experiment.sampler(shots)
         sampler.require_rivals("Measuring signatures")
         parts = [_scores(experiment, sampler, prompts, at)]
         for stage in STAGES if pairs else ():
-            choice = PairChoice(stage, shots, pairs, False)
-            parts += _causal(experiment, sampler, prompts, choice, method, draws, parts[0]["signatures"])
+            parts += _causal(experiment, sampler, prompts, stage, pairs, method, draws, parts[0]["signatures"])
         tables = join_tables(parts)
         if "signatures_rivals" in tables:
             induction = tables["mediation"][tables["mediation"].stage == "induction"]
             tables["signatures"]["induction_effect"] = induction.effect.to_numpy()
         return tables
 
-    arguments: dict[str, object] = {"shots": shots, "prompts": prompts, "pairs": pairs, "at": at}
-    if (method, draws) != ("exact", RANDOM_DRAWS):  # otherwise it is the same run as one saved before these existed
-        arguments |= {"method": method, "draws": draws}
-    return run_analysis("signatures", model, arguments, options, analyse)
+    return run_analysis(analyse)
 
 
 def _scores(experiment: Experiment, sampler: Sampler, prompts: int, at: str) -> Tables:
-    test, heads = sampler.prompts(prompts), head_columns(experiment.model.cfg)
+    test, heads = Dataset(sampler.prompts(prompts)), head_columns(experiment.model.cfg)
     sampler.require_aligned(test)
     attention = experiment.rows(_attention_signatures, test, "attention").double().numpy()
     scores = dict(zip(_ATTENTION, attention.transpose(1, 0, 2), strict=True))
@@ -120,7 +122,7 @@ def _scores(experiment: Experiment, sampler: Sampler, prompts: int, at: str) -> 
     scores["function_vector"] = _function_vectors(experiment, sampler, test, sampler.prompts(prompts, "discovery"))
     similarity = similarity_table(experiment, sampler, min(prompts, TOKEN_SETS), at)
 
-    trials, estimates = identify(test), dict[str, stats.Array]()
+    trials, estimates = test.trials, dict[str, stats.Array]()
     for name, values in scores.items():  # each repeated sequence is drawn on its own
         estimates |= stats.column_means(values, trials.trial if name == "prefix_matching" else trials["set"], name)
     of_outputs = similarity[similarity.site == "z"].filter(like="rsa_").reset_index(drop=True)
@@ -135,19 +137,20 @@ def _causal(
     experiment: Experiment,
     sampler: Sampler,
     prompts: int,
-    choice: PairChoice,
+    stage: str,
+    pairs: int,
     method: str,
     draws: int,
     scores: pd.DataFrame,
 ) -> list[Tables]:
     try:
-        mediation = mediation_tables(experiment, prepare_patching(experiment, choice), method)
+        mediation = mediation_tables(experiment, *pairs_to_patch(experiment, stage, sampler.shots, pairs), method)
     except NotApplicableError as error:
-        experiment.note(f"{choice.stage} is left out. {error}")
+        experiment.note(f"{stage} is left out. {error}")
         return []
     effects = mediation["mediation"]
-    tables = [mediation, cumulative_ablation(experiment, sampler, prompts, choice.stage, effects, draws)]
-    if choice.stage == "induction":
+    tables = [mediation, cumulative_ablation(experiment, sampler, prompts, stage, effects, draws)]
+    if stage == "induction":
         rows = [{"score": name} | stats.correlation(scores[name], effects.effect) for name in _RIVALS]
         tables.append({"signatures_rivals": pd.DataFrame(rows)})
     return tables
@@ -176,7 +179,7 @@ def _attention_signatures(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
 def _repeated_sequences(experiment: Experiment, count: int) -> list[Prompt]:
     tokenizer, rng = experiment.model.tokenizer, np.random.default_rng(experiment.options.seed)
     ids = tokenizer.convert_tokens_to_ids(letter_tokens(tokenizer))
-    start = [bos_id(tokenizer)] if experiment.options.bos else []
+    start = bos_prefix(tokenizer, experiment.options.bos)
     half = min(_REPEATED, len(ids), (experiment.model.cfg.max_length - len(start)) // 2)
     return [Prompt((*start, *rng.choice(ids, half, replace=False).tolist() * 2)) for _ in range(count)]
 
@@ -192,16 +195,53 @@ def _prefix_matching(engine: Engine, sequences: Sequence[Prompt]) -> Tensor:
     return engine.read(sequences, patterns, tuple(range(length - half, length)), reader)
 
 
-def _function_vectors(
-    experiment: Experiment, sampler: Sampler, test: list[Prompt], discovery: list[Prompt]
-) -> stats.Array:
+def _function_vectors(experiment: Experiment, sampler: Sampler, test: Dataset, discovery: list[Prompt]) -> stats.Array:
     """The gain in the answer's probability when a head's mean output under the rule enters a prompt with no rule."""
     variants = [Mean(At("z", *head, "final")) for head in all_heads(experiment.model.cfg)]
     gains = np.empty((len(test), len(variants)))
     for rule in sampler.rules:
         rows = [row for row, prompt in enumerate(test) if prompt.rule == rule]
         ruleless, of_rule = [sampler.without_rule(test[row]) for row in rows], [p for p in discovery if p.rule == rule]
-        gains[rows] = effects_of(
-            run_variants(experiment, ruleless, variants, [LOGPROB], reference=of_rule).exp()
-        ).numpy()
+        chances = np.exp(sweep(experiment, Dataset(ruleless), variants, [LOGPROB], reference=of_rule).of(LOGPROB))
+        gains[rows] = chances[:, 1:] - chances[:, :1]
     return gains
+
+
+@chart("signatures", "signatures", of_column=one_column)
+def draw_signatures(table: pd.DataFrame) -> Figure:
+    scale = ColourScale("attention", 0, 1)
+    panels = [
+        layer_map(rows, column, f"{model}\n{words(column)}", scale)
+        for model, rows in table.groupby("model", sort=False)
+        for column in _DRAWN
+    ]
+    caption = (
+        "The first three are the marks of abstraction, induction and retrieval heads. Prefix matching is attention, "
+        "in a repeated random sequence, to the token after the current one's earlier copy. Means over "
+        f"{counts(table.n)} prompts."
+    )
+    return Figure("Attention signatures", caption, panels, 4)
+
+
+@chart("rivals", "signatures_rivals")
+def draw_rivals(tables: Mapping[str, pd.DataFrame]) -> Figure:
+    panels = []
+    for _, row in tables["signatures_rivals"].iterrows():
+        heads = tables["signatures"][tables["signatures"].model == row.model]
+        series = [
+            Series(
+                name,
+                part[row.score],
+                part.induction_effect,
+                colour,
+                marker=marker,
+                labels=[f"head {each}" for each in head_names(part)],
+            )
+            for name, part, colour, marker in by_stream(heads, tables["signatures"])
+        ]
+        title = f"{row.model}\nr = {estimate(row.r, row.r_low, row.r_high)}".replace(" [", "\n[")
+        panels.append(Plot(title=title, x_label=words(row.score), y_label="effect (logits)", series=series))
+    caption = (
+        "Each point is a head. The interval on Pearson's r treats heads as independent, so take it as a rough guide."
+    )
+    return Figure("What goes with the induction effect?", caption, panels, 2)

@@ -15,18 +15,23 @@ from interp.data.sampler import Sampler
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
 from interp.engine.shards import split
+from interp.plots.figure import Figure
+from interp.plots.heads import layer_map, one_column
+from interp.plots.panels import ColourScale
+from interp.plots.series import counts
+from interp.results.catalogue import chart
 from interp.results.summaries import head_columns
 
 TOKEN_SETS = 40
 
 
-def similarity_table(experiment: Experiment, sampler: Sampler, n_sets: int, at: str) -> pd.DataFrame:
+def similarity_table(experiment: Experiment, sampler: Sampler, n_clusters: int, at: str) -> pd.DataFrame:
     """For each head's q, k, v and z, and each relation: how its cosines go with "same variable" and "same token".
 
-    Each token set stands in four contexts: both rules, with the query and with its mirror. A relation's vector is its
+    Each cluster stands in four contexts: both rules, with the query and with its mirror. A relation's vector is its
     row, over all keys.
     """
-    prompts = [prompt for number in range(n_sets) for prompt in sampler.token_set(number).values()]
+    prompts = [prompt for number in range(n_clusters) for prompt in sampler.cluster(number).values()]
     position = -1 if at == "final" else sampler.third_items[-1]
     sampler.require_aligned(prompts)
     tokens = [prompt.correct_id if at == "final" else prompt.ids[position] for prompt in prompts]
@@ -62,3 +67,19 @@ def _correlations(vectors: Tensor, hypotheses: dict[str, stats.Array], prompts: 
     for name, hypothesis in hypotheses.items():
         columns |= stats.matrix_correlation(cosines, hypothesis, sets).columns(name)
     return columns
+
+
+@chart("similarity", "signatures_similarity", of_column=one_column)
+def draw_similarity(table: pd.DataFrame) -> Figure:
+    scale, panels = ColourScale("correlation", -1, 1), []
+    for model, of_model in table.groupby("model", sort=False):
+        for column, text in (("rsa_variable", "same variable"), ("rsa_token", "same token")):
+            for site, rows in of_model.groupby("site", sort=False):
+                unit = "relation" if site == "relations" else "head"
+                panels.append(layer_map(rows, column, f"{model}: {text}\n{site}", scale, unit))
+    sites = table.groupby("model").site.nunique()
+    caption = (
+        "How the cosine between two prompts' activations correlates with their having the same rule, or the same "
+        f"answer token, over {counts(table.n)} prompts. Blank cells do not vary between prompts."
+    )
+    return Figure("Representational similarity", caption, panels, int(sites.max()) if sites.nunique() == 1 else 4)

@@ -12,17 +12,20 @@ from torch import Tensor
 
 from interp import stats
 from interp.arguments import Count, Shots
+from interp.data.columns import Data, Renaming
 from interp.data.options import Shared
 from interp.data.prompts import Prompt
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
 from interp.errors import NotApplicableError
-from interp.io.records import Table
 from interp.models.nn.sites import Site
-from interp.results.declaration import Printed, analysis
+from interp.plots.figure import Figure
+from interp.plots.panels import Plot, Series
+from interp.plots.series import counts, styles_of
+from interp.results.catalogue import chart
+from interp.results.declaration import Printed, analysis, run_analysis
 from interp.results.result import Result
-from interp.results.session import Models, run_analysis
-from interp.results.summaries import identify
+from interp.results.session import Models
 from interp.results.tables import Tables
 
 _FREQUENCIES = np.arange(9) / 16  # cycles a token
@@ -30,7 +33,7 @@ _MOST_RANKS = 32
 
 
 @analysis(
-    keys={"smoothing": "layer", "smoothing_response": "layer frequency", "smoothing_spectrum": "layer rank"},
+    tables={"smoothing": "layer", "smoothing_response": "layer frequency", "smoothing_spectrum": "layer rank"},
     printed=Printed("model layer n similarity"),
 )
 def smoothing(
@@ -39,19 +42,14 @@ def smoothing(
     text: str | Sequence[str] | None = None,
     shots: Shots = 4,
     prompts: Count = 50,
-    prompts_file: Table | None = None,
+    data: Data | None = None,
+    columns: Renaming | None = None,
     **options: Unpack[Shared],
 ) -> Result:
-    """Measure oversmoothing in each layer: how alike the tokens are, and how attention filters them.
+    """Metric oversmoothing in each layer: how alike the tokens are, and how attention filters them.
 
     Args:
-        model: A bundled model's name, a hub id, a folder or a .pt file; or several. In Python, also a loaded model,
-            or a dictionary of them by label.
         text: Texts to measure on, in place of the task's prompts. Intervals need several.
-        shots: How many solved examples come before the query.
-        prompts: How many for each rule.
-        prompts_file: Your own prompts, in place of the task's: a table with the column prompt.
-        **options: The options of every analysis.
 
     Returns:
         `smoothing`: the mean cosine `similarity` between tokens. `smoothing_response`: the `gain` of attention at each
@@ -64,8 +62,8 @@ def smoothing(
     """
 
     def analyse(experiment: Experiment) -> Tables:
-        given = experiment.unanswered(text, shots, prompts, prompts_file)
-        sets = identify(given)["set"]
+        given = experiment.dataset(shots, prompts)
+        sets = given.clusters
         ranks = min(_MOST_RANKS, experiment.model.cfg.d_model, *(len(prompt.tokens) for prompt in given))
         if ranks < 2 or experiment.model.stack == "cross":
             raise NotApplicableError("Smoothing needs prompts of two positions or more, and attention among them.")
@@ -85,8 +83,7 @@ def smoothing(
             "smoothing_spectrum": table("value", values, rank=range(1, ranks + 1)),
         }
 
-    arguments = {"text": text, "shots": shots, "prompts": prompts, "prompts_file": prompts_file}
-    return run_analysis("smoothing", model, arguments, options, analyse)
+    return run_analysis(analyse)
 
 
 def _measure(engine: Engine, prompts: Sequence[Prompt], ranks: int) -> Tensor:
@@ -116,3 +113,32 @@ def _gains(mixing: Tensor) -> Tensor:
     own = np.fft.rfftfreq(mixing.shape[1])
     # Frequency zero is kept apart, so that its peak does not leak into the others.
     return torch.tensor([[each[0], *np.interp(_FREQUENCIES[1:], own[1:], each[1:])] for each in gains])
+
+
+@chart("smoothing", "smoothing")
+def draw_smoothing(tables: Mapping[str, pd.DataFrame]) -> Figure:
+    layers, styles = tables["smoothing"], styles_of(tables["smoothing"].model)
+
+    def lines(table: pd.DataFrame, x: str, y: str) -> list[Series]:
+        return [
+            Series(name, rows[x], rows[y], styles[name][0], rows[f"{y}_low"], rows[f"{y}_high"], "none", "solid", True)
+            if len(rows) > 1
+            else Series(name, rows[x], rows[y], styles[name][0], rows[f"{y}_low"], rows[f"{y}_high"])
+            for name, rows in table.groupby("model", sort=False)
+        ]
+
+    response, spectrum = (
+        table[table.layer == table.groupby("model").layer.transform("max")]
+        for table in (tables["smoothing_response"], tables["smoothing_spectrum"])
+    )
+    ticks = np.unique(np.linspace(0, layers.layer.max(), 5).round()).tolist()
+    panels = [
+        Plot(x_label="layer", y_label="token similarity", series=lines(layers, "layer", "similarity"), x_ticks=ticks),
+        Plot(title="last layer", x_label="cycles a token", y_label="gain", series=lines(response, "frequency", "gain")),
+        Plot(title="last layer", x_label="rank", y_label="singular value", series=lines(spectrum, "rank", "value")),
+    ]
+    caption = (
+        "Oversmoothing shows as high cosines between tokens, attention that damps all but frequency zero, and singular "
+        f"values that fall steeply from the largest. Bands are 95% intervals; n = {counts(layers.n)} prompts."
+    )
+    return Figure("Oversmoothing", caption, panels, 3)

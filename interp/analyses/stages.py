@@ -1,36 +1,51 @@
 """Where is each stage of the circuit: which heads carry the rule, at which tokens, and which fetch the answer?"""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from typing import Unpack
 
 import pandas as pd
-from torch import Tensor
 
+from interp.analyses.effects import effect_keys, effect_tables, label_patching, summarise_effects
+from interp.analyses.pairs import find_pairs, patch_of
 from interp.arguments import Pairs, Shots
+from interp.data.dataset import Dataset
 from interp.data.options import Shared
-from interp.data.prompts import Prompt
 from interp.data.sampler import TWINNED, roles_of
 from interp.engine.experiment import Experiment
-from interp.engine.pairs import PairChoice, Patching, find_pairs, patching_of
-from interp.engine.patching import Method, head_effects, patch_of, screened
-from interp.engine.sweep import effects_of, run_variants
-from interp.engine.variants import Variant
-from interp.models.heads import all_heads
-from interp.results.declaration import Printed, analysis
-from interp.results.effects import effect_keys, effect_tables, label_patching, shares_of_swing
+from interp.engine.sweep import Method, sweep
+from interp.plots.facets import by_model
+from interp.plots.figure import Figure
+from interp.plots.heads import (
+    describe_cells,
+    effect_scale,
+    estimates_note,
+    has_streams,
+    how_it_is_tested,
+    layer_map,
+    significance_marks,
+    what_is_shown,
+)
+from interp.plots.panels import Heatmap
+from interp.plots.series import counts
+from interp.results.catalogue import chart
+from interp.results.declaration import Printed, analysis, run_analysis
 from interp.results.result import Result
-from interp.results.session import Models, run_analysis, those_that_apply
-from interp.results.summaries import head_columns, heads_of, summarise
+from interp.results.session import Models, those_that_apply
+from interp.results.summaries import head_columns, heads_of
 from interp.results.tables import Tables, join_tables
 
-PLACES = {"abstraction": "examples", "induction": "query", "retrieval": "final"}
+STAGE_POSITIONS = {"abstraction": "examples", "induction": "query", "retrieval": "final"}
 PAIR_KINDS = {"abstraction": TWINNED, "induction": TWINNED, "retrieval": "retrieval"}  # as `find_pairs` names them
+_WHERE = {"examples": "in the examples", "query": "in the query", "final": "at the final token"}
+_EFFECT = (
+    "For abstraction and induction, the effect is how much further a donor under the other rule moves the answer than "
+    "one under the same rule; both have new items. For retrieval, the donor has the query's items swapped."
+)
 
 
 @analysis(
-    keys={"stages_roles": "stage shots place rule role layer stream"} | effect_keys("stages", "", "layer head"),
+    tables={"stages_roles": "stage shots place rule role layer stream"} | effect_keys("stages", "", "layer head"),
     printed=Printed(
         "model stage place layer head stream n effect effect_normalised p_fwer significant",
         largest="effect",
@@ -55,16 +70,8 @@ def locate(
     at the final position, and are found as by `interp.mediate`.
 
     Args:
-        model: A bundled model's name, a hub id, a folder or a .pt file; or several. In Python, also a loaded model,
-            or a dictionary of them by label.
-        shots: How many solved examples come before the query.
         pairs: How many prompts to patch for each stage, both rules together.
-        method: For single heads: `exact`; `gradient`, a first-order estimate; or `screen`, which makes the largest
-            estimates exact. Unlike that of `interp.mediate`, this screen can miss a head on which the model is
-            saturated. `integrated` gives the gradient here.
         roles: Also patch each layer's sensory and relational heads at each role in a line, such as its first item.
-        unfiltered: Also keep the prompts that the model gets wrong.
-        **options: The options of every analysis.
 
     Returns:
         `stages`: for each stage and head, the `place` of the patch, `effect`, `effect_normalised` (its share of the
@@ -79,101 +86,101 @@ def locate(
         >>> table.query("stage == 'induction'").nlargest(1, "effect")[["place", "layer", "head"]].values.tolist()
         [['query', 1, 1]]
     """
-    arguments = {"shots": shots, "pairs": pairs, "method": method, "roles": roles, "unfiltered": unfiltered}
-    return run_analysis(
-        "locate",
-        model,
-        arguments,
-        options,
-        lambda experiment: stage_tables(experiment, shots, pairs, unfiltered, method, roles),
-    )
+    return run_analysis(lambda experiment: stage_tables(experiment, shots, pairs, unfiltered, method, roles))
 
 
-@dataclass(frozen=True)
-class StagePatching:
-    """One stage's prompts, ready to be patched."""
-
-    experiment: Experiment
-    patching: Patching
-    same_rule: list[Prompt]  # the same prompts with the donors whose effect is subtracted; none for retrieval
-
-    @classmethod
-    def of(
-        cls,
-        experiment: Experiment,
-        choice: PairChoice,
-        pairs: list[Prompt],
-        split: str,
-        search: pd.DataFrame | None = None,
-    ) -> "StagePatching":
-        """From pairs of the stage's kind, which `find_pairs` drew from `split`."""
-        patching = patching_of(experiment, choice, pairs, (PLACES[choice.stage],), search=search)
-        if PAIR_KINDS[choice.stage] != TWINNED:
-            return cls(experiment, patching, [])
-        sampler = experiment.sampler(choice.shots or 0)
-        donors = [sampler.fresh_donors(pair, split) for pair in pairs]
-        other_rule, same_rule = (
-            [replace(pair, donor=both[side]) for pair, both in zip(patching.pairs, donors, strict=True)]
-            for side in (0, 1)
-        )
-        return cls(experiment, replace(patching, pairs=other_rule), same_rule)
-
-    def effects(self, variants: Sequence[Variant]) -> Tensor:
-        """[pair, variant]."""
-        return self._contrast(effects_of(run_variants(self.experiment, self._both, variants)))
-
-    def of_each_head(self, method: str) -> tuple[Tensor, list[str]]:
-        """The effects [pair, head], and how each head's were found."""
-        heads, positions = all_heads(self.experiment.model.cfg), self.patching.positions
-        first = "exact" if method == "exact" else "gradient"
-        effects = self._contrast(head_effects(self.experiment, self._both, positions, first)[0].flatten(1))
-        # Screening goes by the difference between the donors, or it would spend its exact runs on damage.
-        largest, _ = screened(effects)
-        if method == "screen":
-            effects[:, largest] = self.effects([patch_of([heads[number]], positions) for number in largest])
-        return effects, ["exact" if method == "screen" and each in largest else first for each in range(len(heads))]
-
-    @property
-    def _both(self) -> list[Prompt]:
-        return [*self.patching.pairs, *self.same_rule]
-
-    def _contrast(self, effects: Tensor) -> Tensor:
-        count = len(self.same_rule)
-        return effects[:count] - effects[count:] if count else effects
+def stage_pairs(experiment: Experiment, stage: str, found: Dataset, split: str = "test") -> Dataset:
+    """From pairs of the stage's kind, which `find_pairs` drew from `split`: the same, ready to be patched."""
+    pairs = replace(found.toward_donor(), stage=stage)
+    if PAIR_KINDS[stage] != TWINNED:
+        return pairs
+    sampler = experiment.sampler(found.shots or 0)
+    other_rule, same_rule = zip(*(sampler.fresh_donors(pair, split) for pair in found), strict=True)
+    donated = [replace(pair, donor=donor) for pair, donor in zip(pairs, other_rule, strict=True)]
+    return replace(pairs, prompts=donated, control_donors=same_rule)
 
 
 def stage_tables(
     experiment: Experiment, shots: int, pairs: int, unfiltered: bool, method: str, roles: bool = True
 ) -> Tables:
     experiment.model.require_text("Locating stages")
-    found = cache(lambda kind: find_pairs([experiment], kind, shots, pairs, filtered=not unfiltered))
+    found, heads = (
+        cache(lambda kind: find_pairs(experiment, kind, shots, pairs, unfiltered)),
+        head_columns(experiment.model.cfg),
+    )
 
     def of_stage(stage: str) -> Tables:
         if PAIR_KINDS[stage] == TWINNED:
             experiment.sampler(shots).require_rivals(f"The stage {stage}")
-        accepted, search = found(PAIR_KINDS[stage])
-        prepared = StagePatching.of(experiment, PairChoice(stage, shots, pairs, unfiltered), accepted, "test", search)
-        effects, methods = prepared.of_each_head(method)
-        heads = head_columns(experiment.model.cfg).assign(method=methods)
-        tables = effect_tables(experiment, prepared.patching, "stages", heads, effects)
-        donors = [experiment.model.describe(each.donor.tokens) for each in prepared.same_rule if each.donor]
+        dataset, where = stage_pairs(experiment, stage, found(PAIR_KINDS[stage])), (STAGE_POSITIONS[stage],)
+        swept = sweep(experiment, dataset, [patch_of([head], where) for head in heads_of(heads)], method=method)
+        tables = effect_tables(experiment, "stages", swept, where, heads.assign(method=swept.methods))
+        donors = [experiment.model.describe(each.tokens) for each in dataset.control_donors]
         tables["stages_pairs"]["same_rule_donor"] = donors or ""
-        return tables | (_by_role(prepared, heads, tables["stages_pairs"]) if roles else {})
+        return tables | (_by_role(experiment, dataset, heads, tables["stages_pairs"]) if roles else {})
 
-    steps = [(experiment, f"locating {stage}", partial(of_stage, stage)) for stage in PLACES]
+    steps = [(experiment, f"locating {stage}", partial(of_stage, stage)) for stage in STAGE_POSITIONS]
     return join_tables(tables for _, tables in those_that_apply(steps))
 
 
-def _by_role(prepared: StagePatching, heads: pd.DataFrame, pairs: pd.DataFrame) -> Tables:
+def _by_role(experiment: Experiment, dataset: Dataset, heads: pd.DataFrame, pairs: pd.DataFrame) -> Tables:
     """All of a layer's heads of one stream are patched together, at one role."""
-    patching = prepared.patching
-    # The whole place too, since a model can spread the rule so that no one role carries it.
-    roles = roles_of(patching.pairs[0], patching.place) | {"all" if prepared.same_rule else "final": patching.place}
+    whole = STAGE_POSITIONS[dataset.stage]  # too, since a model can spread the rule so that no one role carries it
+    roles = roles_of(dataset[0], whole) | {"all" if dataset.control_donors else "final": whole}
     groups = list(heads.groupby(["layer", "stream"], sort=False))
     units = pd.DataFrame([(role, *key) for role in roles for key, _ in groups], columns=["role", "layer", "stream"])
-    variants = [patch_of(heads_of(rows), (name,)) for name in roles.values() for _, rows in groups]
-    effects, swings = prepared.effects(variants).numpy(), patching.swings.numpy()
-    table = summarise(
-        pairs, units, {"effect": effects}, lambda mask, sets: shares_of_swing(effects[mask], swings[mask], sets)
+    swept = sweep(
+        experiment, dataset, [patch_of(heads_of(rows), (name,)) for name in roles.values() for _, rows in groups]
     )
-    return label_patching({"stages_roles": table}, patching)
+    return label_patching({"stages_roles": summarise_effects(pairs, units, swept.effects)}, dataset, (whole,))
+
+
+@chart("stages", "stages_roles")
+def draw_roles(table: pd.DataFrame, column: str | None = None) -> Figure:
+    """A row of panels for each model and stream, and a column for each stage."""
+    table = table[table.rule == "all"]
+    column, scale = effect_scale(table, column)
+    panels = []
+    for (model, stream), of_stream in table.groupby(["model", "stream"], sort=False):
+        name = f"{model}, {stream} heads" if has_streams(table[table.model == model]) else model
+        for stage, rows in of_stream.groupby("stage", sort=False):
+            names = [f"layer {layer}, {role}" for layer, role in zip(rows.layer, rows.role, strict=True)]
+            described = rows.assign(text=describe_cells(rows, names, column, scale))
+            grid, texts = (
+                described.pivot(index="layer", columns="role", values=each)[rows.role.unique()]
+                for each in (column, "text")
+            )
+            panels.append(
+                Heatmap(
+                    title=f"{name}\n{stage}",
+                    x_label=f"token {_WHERE[rows.place.iloc[0]]}" if len(grid.columns) > 1 else "",
+                    y_label="layer",
+                    values=grid.to_numpy(dtype=float),
+                    x_ticks=list(grid.columns),
+                    y_ticks=list(map(str, grid.index)),
+                    scale=scale,
+                    divider=len(grid.columns) - 1 or None,
+                    named="x",
+                    descriptions=texts.to_numpy(dtype=object),
+                )
+            )
+    caption = (
+        f"Each cell patches all of a layer's heads{' of one stream' * has_streams(table)}, at the tokens that have one "
+        f"role in a line, or at all of them. {_EFFECT} {what_is_shown(column)}n = {counts(table.n)} prompts."
+    )
+    return by_model("Where each stage is", caption, panels, table.stage.nunique())
+
+
+@chart("stage-heads", "stages")
+def draw_heads(table: pd.DataFrame, column: str | None = None) -> Figure:
+    column, scale = effect_scale(table, column)
+    panels = [
+        layer_map(rows, column, f"{model}\n{stage}", scale, marks=significance_marks(rows))
+        for (model, stage), rows in table.groupby(["model", "stage"], sort=False)
+    ]
+    caption = (
+        "Each cell patches one head: at all of the examples' tokens for abstraction, all of the query's for induction, "
+        f"and the final token for retrieval. {_EFFECT} {what_is_shown(column)}{how_it_is_tested(table)} "
+        f"n = {counts(table.n)} prompts.{estimates_note(table)}"
+    )
+    return by_model("The heads of each stage", caption, panels)

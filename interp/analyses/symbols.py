@@ -13,7 +13,14 @@ from interp.engine.experiment import Experiment
 from interp.engine.shards import split
 from interp.models.nn.sites import Site
 from interp.models.nn.symbols import SymbolicAttention
+from interp.plots.facets import by_model
+from interp.plots.figure import Figure
+from interp.plots.maps import visible
+from interp.plots.panels import ColourScale, Heatmap
+from interp.results.catalogue import chart
 from interp.results.tables import Tables
+
+_MOST_TOKENS = 20  # in the figure
 
 
 def symbol_tables(experiment: Experiment, prompts: Sequence[Prompt]) -> Tables:
@@ -52,3 +59,24 @@ def _top_symbols(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
 
     padded = engine.read(prompts, inputs, ("all",), reader)
     return torch.cat([each[: len(prompt.ids)] for each, prompt in zip(padded, prompts, strict=True)])
+
+
+@chart("symbols", "symbols")
+def draw_symbols(table: pd.DataFrame) -> Figure:
+    panels = []
+    for model, rows in table.groupby("model", sort=False):
+        frequent = rows.groupby(["token_id", "token"]).n.sum().nlargest(_MOST_TOKENS).reset_index()
+        labels = list(map(visible, frequent.token))
+        for layer in dict.fromkeys(np.linspace(0, rows.layer.max(), 3).round().astype(int)):
+            shares = rows[rows.layer == layer].pivot_table("share", "token_id", ["symbol_head", "symbol"], fill_value=0)
+            chosen = shares.loc[frequent.token_id].to_numpy()
+            agreement = chosen @ chosen.T / rows.symbol_head.nunique()
+            title, scale = f"{model}\nlayer {layer}", ColourScale("chance of the same symbol", 0, 1)
+            panels.append(
+                Heatmap(title=title, values=agreement, x_ticks=labels, y_ticks=labels, scale=scale, named="xy")
+            )
+    caption = (
+        "For the most frequent tokens: the chance that an occurrence of each has the same top symbol, averaged over "
+        "the retriever's heads."
+    )
+    return by_model("Shared symbols", caption, panels)

@@ -7,16 +7,23 @@ from typing import Any
 
 import interp
 
+_MOST_ROWS = 60
+
 
 def analysis(name: str, **arguments: Any) -> None:
     function = getattr(interp, name)
-    rows, printed = function(**arguments).table, function.printed
-    rows = rows.query(printed.where) if printed.where else rows
+    result, printed = function(**arguments), function.printed
+    rows = result.table.query(printed.where) if printed.where else result.table
+    if len(rows) > _MOST_ROWS and "effect" in rows and not printed.largest:
+        print(f"The {_MOST_ROWS} largest effects of {len(rows):,}:")
+        rows = rows.loc[rows.effect.abs().nlargest(_MOST_ROWS).index]
     if printed.largest:
         groups = rows.groupby(printed.within.split(), sort=False)
         rank = groups[printed.largest].rank(method="first", ascending=False)
         rows = rows.assign(group=groups.ngroup(), rank=rank)[rank <= 5].sort_values(["group", "rank"])
     _print_table(rows, printed.columns.split())
+    for line in result.reading:
+        print(f"\n{line}")
     print(f"\nAll tables: {arguments['out']}")
 
 
@@ -38,7 +45,7 @@ def check(model: list[str], **arguments: Any) -> None:
         print(interp.check(each, **arguments), end="\n\n")
 
 
-def explore(seed: object = None, **arguments: Any) -> None:
+def explore(**arguments: Any) -> None:
     print(f"Wrote {arguments['out']} ({len(interp.explore(**arguments).html) / 1e6:.1f} MB)")
 
 

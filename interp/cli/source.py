@@ -7,6 +7,8 @@ from pathlib import Path
 
 import docstring_parser
 
+from interp.descriptions import SHARED
+
 PACKAGE = Path(__file__).parents[1]
 
 
@@ -70,7 +72,7 @@ def _parameter(
         name,
         ast.unparse(annotation) if annotation else "",
         ast.unparse(default) if default else None,
-        description or "",
+        description or SHARED.get(name, ""),
     )
 
 

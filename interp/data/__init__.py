@@ -1,1 +1,1 @@
-"""Prompts, with named positions, answers and counterfactual pairs."""
+"""Prompts with their donors, answers and named positions: a `Dataset`, from a task or from a user's table."""

@@ -2,28 +2,44 @@
 
 import ast
 import re
+from collections.abc import Callable
 
 from interp.data.prompts import Answers
-from interp.errors import InterpError, warn
+from interp.data.spacing import Spacing, spacing
+from interp.errors import InterpError
 from interp.io.rows import Listed
 from interp.models.model import HookedModel
 from interp.models.text import Ids, Tokenizer, decode, encode
 
-_UNSPACED_SCRIPTS = "\u0e00"  # from Thai on, words are mostly written without spaces
+_ITEM = r"""(?:np\.\w+\()?('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?[0-9]++(?![.0-9]))\)?"""
+_AS_IT_STANDS = "To have it read as it stands, set verbatim: in a table, that is a column with the value yes."
 
 
 def read_answers(
-    model: HookedModel, prompt: str, column: str, given: str | Listed, verbatim: bool = False, single: bool = False
+    model: HookedModel,
+    prompt: str,
+    column: str,
+    given: str | Listed,
+    verbatim: bool = False,
+    single: bool = False,
+    usual: Callable[[], Spacing] = lambda: "unclear",
 ) -> Answers:
-    """One answer, or a list of alternatives. With `single`, anything but one token is refused."""
-    alternatives = _alternatives(given)
+    """One answer, or a list of alternatives.
+
+    Args:
+        single: Refuse anything but one token.
+        usual: Gives the spacing of the other answers in its table, which decides where the prompt does not.
+    """
+    alternatives = as_listed(given)
     if not alternatives or "" in alternatives:
         raise InterpError(f"{column} holds an empty answer.")
     answers: list[Ids]
     if column.endswith("_idx") or not model.reads_text:
         answers = [(_output(model, column, each, by_name=not column.endswith("_idx")),) for each in alternatives]
     else:
-        answers = [_tokens_after(prompt, column, each, model.tokenizer, verbatim) for each in alternatives]
+        texts = [each if verbatim else _as_meant(prompt, column, each, model.tokenizer, usual) for each in alternatives]
+        before = encode(model.tokenizer, prompt)
+        answers = [_tokens_after(prompt, before, column, each, model.tokenizer) for each in texts]
     # An answer that only extends another one would have its probability counted twice.
     distinct = dict.fromkeys(answers)
     answers = [each for each in distinct if not any(each[:end] in distinct for end in range(1, len(each)))]
@@ -36,29 +52,27 @@ def read_answers(
     return tuple(answers)
 
 
-def answer_id(model: HookedModel, prompt: str, column: str, answer: str) -> int:
-    """The one token that follows the prompt or, for a model that reads no text, a class by its name or number."""
-    return read_answers(model, prompt, column, (answer,), single=True)[0][0]
-
-
 def describe_answers(model: HookedModel, answers: Answers) -> str:
     """As text that `read_answers` reads back."""
     texts = ["".join(map(model.answer_label, each)) if len(each) == 1 else model.describe(each) for each in answers]
     return repr(texts) if len(texts) > 1 else "".join(texts)
 
 
-def _alternatives(given: str | Listed) -> Listed:
-    """A format without lists, such as CSV, holds one as text: `[" Mary", " Ann"]`, or as pandas writes it."""
+def as_listed(given: str | Listed) -> Listed:
+    """A format without lists, such as CSV, holds one as text: as Python, JSON or NumPy writes it."""
     if isinstance(given, tuple):
         return given
-    if re.fullmatch(r"""\[\s*(["']|[0-9]).*\]""", given, re.DOTALL):
-        try:
-            listed = ast.literal_eval(given)
-        except (ValueError, SyntaxError, RecursionError, MemoryError):
-            raise InterpError(f'{given[:60]!r} is not a list of answers. Write one like [" Mary", " Ann"].') from None
-        if isinstance(listed, list) and all(type(each) in (str, int) for each in listed):
-            return tuple(map(str, listed))
-    return (given,)
+    if not (match := re.fullmatch(r"""\s*(?:\[\s*((?:["'0-9-]|np\.).*)\]|\((["'].*["'],?)\))\s*""", given, re.DOTALL)):
+        return (given,)
+    inside = match[1] or match[2]
+    try:
+        if re.fullmatch(r"[\s,]*", re.sub(_ITEM, "", inside)):
+            return tuple(
+                str(ast.literal_eval(each)) if each[0] in "'\"" else each for each in re.findall(_ITEM, inside)
+            )
+    except (ValueError, SyntaxError):
+        pass
+    raise InterpError(f'{given[:60]!r} is not a whole list. Write one like [" Mary", " Ann"].')
 
 
 def _output(model: HookedModel, column: str, answer: str, by_name: bool) -> int:
@@ -72,40 +86,29 @@ def _output(model: HookedModel, column: str, answer: str, by_name: bool) -> int:
     return int(number)
 
 
-def _tokens_after(prompt: str, column: str, answer: str, tokenizer: Tokenizer, verbatim: bool) -> Ids:
-    if not verbatim:
-        _require_spacing(prompt, column, answer, tokenizer)
-    before, together = encode(tokenizer, prompt), encode(tokenizer, prompt + answer)
+def _as_meant(prompt: str, column: str, answer: str, tokenizer: Tokenizer, usual: Callable[[], Spacing]) -> str:
+    """With a space too few or too many, an answer is often still one token, but not the one that was meant."""
+    text = answer.rstrip(" \t\xa0") or answer
+    if text.strip() and (prompt[-1:] + text).find("  ") in (0, 1):
+        where = "a space, and the prompt ends with one" if text[1] != " " else "two spaces"
+        raise InterpError(f"{column} {answer!r} starts with {where}. Remove one. {_AS_IT_STANDS}")
+    found = spacing(prompt, text, tokenizer)
+    if (found := usual() if found == "unclear" else found) == "unclear":
+        raise InterpError(
+            f"{column} {answer!r} could be a new word, or the rest of the prompt's last one. For a new word, write "
+            f"{' ' + text!r}. {_AS_IT_STANDS}"
+        )
+    return f" {text}" if found == "apart" else text
+
+
+def _tokens_after(prompt: str, before: Ids, column: str, answer: str, tokenizer: Tokenizer) -> Ids:
+    together = encode(tokenizer, prompt + answer)
     if together[: len(before)] == before and len(together) > len(before):
         return together[len(before) :]
-    # Digits merge freely: GPT-2 reads " 17" and "00" as " 1700", and yet can predict "00" after " 17".
-    if (prompt[-1:] + answer).isdigit() and decode(tokenizer, alone := encode(tokenizer, answer)) == answer:
+    # The parts of a word merge freely: GPT-2 reads " 17" and "00" as " 1700", and yet can predict "00" after " 17".
+    if prompt[-1:].isalnum() and decode(tokenizer, alone := encode(tokenizer, answer)) == answer:
         return alone
     raise InterpError(
         f"{column} {answer!r} merges with the end of the prompt, so it is not a single token after it. "
         "A space between them belongs at the start of the answer."
     )
-
-
-def _require_spacing(prompt: str, column: str, answer: str, tokenizer: Tokenizer) -> None:
-    """With a space too few or too many, an answer is often still one token, but not the one that was meant."""
-    last, first, unless = prompt[-1:], answer[:1], "If that is meant, add the column verbatim, with the value yes."
-    if last == first == " ":
-        raise InterpError(f"{column} {answer!r} starts with a space, and the prompt ends with one. {unless}")
-    if not first.isalnum() or first >= _UNSPACED_SCRIPTS or (last + first).isdigit() or not _has_spaces(tokenizer):
-        return
-    after_mark = last in ",.:;?!" and not re.search(rf"{re.escape(last)}\w", prompt)
-    if last.isalnum() or (after_mark and f" {answer}" in prompt):
-        raise InterpError(
-            f"{column} {answer!r} lacks a space, so it would be joined to the prompt's last word. "
-            f"Write it as {' ' + answer!r}. {unless}"
-        )
-    if after_mark:
-        warn(f"An answer follows {last!r} with no space, unlike in running text. Check that this is meant.")
-
-
-def _has_spaces(tokenizer: Tokenizer) -> bool:
-    try:
-        return bool(encode(tokenizer, "a b"))
-    except InterpError:
-        return False

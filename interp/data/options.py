@@ -1,4 +1,4 @@
-"""The options that every analysis shares. Their descriptions here are the ones that `help()` and `--help` show."""
+"""The options that every analysis shares. `interp/descriptions.py` explains each."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self, TypedDict
@@ -13,20 +13,10 @@ from interp.io.schemas import Schema
 
 
 class PromptOptions(Schema):
-    """The options that change the prompts, and so the tables.
-
-    Args:
-        seed: Decides the prompts and every other random choice. The same seed gives the same tables.
-        bos: Start each prompt with the beginning-of-sequence token.
-        task: Patterns such as `ABBA,ABBB`; `letters`; `words`; a game of images; or in Python, your own `Task`.
-        separator: The token between the items of a pattern.
-        items: What a task draws on: a list, or a table with the column `item` (for `words`: `first`, `second` and
-            `relation`). By default, the tokenizer's words.
-        tokens: Draw items from `all` of the tokenizer's words, or from the `common` or `rare` third.
-    """
+    """The options that change the prompts, and so the tables."""
 
     seed: NonNegativeInt = 0
-    bos: bool = False
+    bos: bool | None = None
     task: str | InstanceOf[Task] = "ABA,ABB"
     separator: str = "^"
     items: InstanceOf[pd.DataFrame] | UserPath | Annotated[tuple[str, ...], Field(min_length=1)] | None = None
@@ -37,18 +27,7 @@ class PromptOptions(Schema):
 
 
 class Options(PromptOptions):
-    """Those, and the options that say where the work runs and where it is saved.
-
-    Args:
-        stack: In an encoder-decoder, where layers and heads are counted: `encoder` (the default), `decoder` or `cross`.
-        device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
-        memory: A budget for activations, such as `2GB`. By default, half of what is free.
-        scheduler: The address of a Dask scheduler to run on.
-        workers: Run on a local cluster of this many processes.
-        out: A folder in which to save the tables. After a stop, the same call goes on from where it was.
-        overwrite: Replace a different run in that folder.
-        progress: Show a progress bar, with the time left.
-    """
+    """Those, and the options that say where the work runs and where it is saved."""
 
     stack: Literal["encoder", "decoder", "cross"] | None = None
     device: str = "auto"
@@ -75,7 +54,7 @@ class Unsaved(TypedDict, total=False):
     """The same options as keywords, for editors and type checkers: those of a function that saves nothing."""
 
     seed: int
-    bos: bool
+    bos: bool | None
     task: str | Task
     separator: str
     items: pd.DataFrame | PathLike | Sequence[str] | None

@@ -1,13 +1,12 @@
-"""A prompt, with its answers, its donor and its named positions. Every analysis runs on lists of these."""
+"""A prompt, with its answers, its donor and its named positions. A `Dataset` is a list of these."""
 
-import itertools
 import numbers
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from interp.errors import InterpError, suggest, warn
+from interp.errors import InterpError, suggest
 from interp.models.inputs import AnyPrompt
 from interp.models.text import Ids
 
@@ -31,8 +30,9 @@ class Prompt:
     context: Ids = ()  # the tokens whose prediction counts as copying from the context
     following: str = "\n"  # the text that follows a complete answer
     donor: "Prompt | None" = None  # whose activations a patch takes
-    swing: "Prompt | None" = None  # a whole prompt whose answer is the target, where the donor is not one
-    row: int = 0  # its place in the data of a sweep
+    counterfactual: "Prompt | None" = None  # a whole prompt whose answer is the target, where the donor is not one
+    row: int = 0  # its place in its dataset
+    seed: int = 0  # of the random numbers that edits draw for it
     continuation: Ids = ()  # tokens that are run after the prompt: an answer's first ones, or generated ones
     drawn: bool = False  # by a task, in an order that the seed decides; a user's rows may come in any order
 
@@ -67,8 +67,8 @@ class Prompt:
         """With more tokens after it, and after the prompts that are run beside it."""
         if not tokens:
             return self
-        donor, swing = (each and each.continued(tokens) for each in (self.donor, self.swing))
-        return replace(self, continuation=tokens, donor=donor, swing=swing)
+        donor, counterfactual = (each and each.continued(tokens) for each in (self.donor, self.counterfactual))
+        return replace(self, continuation=tokens, donor=donor, counterfactual=counterfactual)
 
     def naming(self, name: str, indices: Ids) -> "Prompt":
         """With a further named position, in its donor too."""
@@ -83,13 +83,17 @@ class Prompt:
         for place in positions:
             if isinstance(place, int):
                 indices.append(in_prompt(place, length))
+            elif names.get(place.casefold()) == () and not self.drawn:
+                raise InterpError(
+                    f"Row {self.row} has no position {place}: its cell is empty. Fill it in, or drop the row."
+                )
             elif place.casefold() in names:
                 indices += names[place.casefold()]
             else:
                 known = [name for name in names if name != "continuation"]
                 raise InterpError(
                     f"No position is named {place!r}.{suggest(place.casefold(), known)} Give indices, such as 4,10, "
-                    f"or {' or '.join(known)}. In your own data, a column at_{place} would name it."
+                    f"or {' or '.join(known)}. In your own data, a column at_{place} or span_{place} would name it."
                 )
         return indices
 
@@ -110,12 +114,11 @@ def in_prompt(position: int, length: int) -> int:
 def parse_positions(positions: PositionsLike) -> Positions:
     """From an index, a name, a list of those, or text such as `4,10`. Each prompt then resolves them for itself."""
     given: Any = positions.tolist() if hasattr(positions, "tolist") else positions
-    if is_array(positions) and not is_progression(given):
-        # An array may well hold one position for each prompt. If some repeat, it can hardly be anything else.
-        advice = "For a position in each prompt, give your data a column at_NAME. For one set, give a list."
-        if len(set(map(str, given))) < len(given):
-            raise InterpError(f"An array of positions is one set for all prompts, and this one has repeats. {advice}")
-        warn(f"An array of positions is read as one set for all prompts. {advice}")
+    if is_array(positions):
+        raise InterpError(
+            "An array of positions could be one for each prompt, or one set for all. For the first, give your data a "
+            "column at_NAME. For the second, give a list: positions.tolist()."
+        )
     if isinstance(given, str):
         given = given.split(",")
     parsed = [_place(each) for each in (given if isinstance(given, Iterable) else [given])]
@@ -127,13 +130,6 @@ def parse_positions(positions: PositionsLike) -> Positions:
 def is_array(positions: Any) -> bool:
     """Whether these are several positions in one row, from torch, NumPy or pandas."""
     return getattr(positions, "ndim", 0) == 1 and len(positions) > 1
-
-
-def is_progression(indices: Sequence[Any]) -> bool:
-    """Whether they are as `arange` makes them: three or more, rising in equal steps."""
-    if len(indices) < 3 or not all(isinstance(each, int) for each in indices) or indices[1] <= indices[0]:
-        return False
-    return len({later - earlier for earlier, later in itertools.pairwise(indices)}) == 1
 
 
 def format_positions(positions: Iterable[int | str]) -> str:

@@ -13,17 +13,17 @@ from interp.data.prompts import POOLED, Prompt, single
 from interp.data.task import Task
 from interp.data.vocabulary import Vocabulary
 from interp.errors import InterpError, NotApplicableError, require_count
-from interp.models.text import Ids, Tokenizer, bos_id, encode_with_ends, is_word
+from interp.models.text import Ids, Tokenizer, bos_prefix, encode_with_ends, is_word
 
 Stage = Literal["abstraction", "induction", "retrieval"]
 STAGES = {"abstraction": "third_items", "induction": "final", "retrieval": "final"}  # and where each is patched
-TWINNED = "rule"  # the pairs whose token sets have a twin with other items, which gives fresh donors
+TWINNED = "rule"  # the pairs whose clusters have a twin with other items, which gives fresh donors
 SPLITS = ("test", "discovery", "held_out")
 _ATTEMPTS = 100
 _REMEMBERED = 2048  # draws; a study asks for the same ones in several analyses, and for each of its models
 
 Drawn = TypeVar("Drawn")
-TokenSet = dict[tuple[str, bool], Prompt]  # each rule's examples, with the query and with its mirror
+Cluster = dict[tuple[str, bool], Prompt]  # each rule's examples, with the query and with its mirror
 
 
 class _UnusableDrawError(Exception):
@@ -38,7 +38,7 @@ class _Piece:
 
 
 class Sampler:
-    """A token set depends only on the tokenizer, the task, these options and its number.
+    """A cluster, the prompts made from one draw of items, depends only on tokenizer, task, options and its number.
 
     So models that share a tokenizer get the same prompts, and a larger run begins with a smaller one's.
     """
@@ -49,7 +49,7 @@ class Sampler:
         tokenizer: Tokenizer,
         shots: int,
         seed: int,
-        bos: bool = False,
+        bos: bool | None = None,
         tokens: str = "all",
         words: int | None = None,
     ) -> None:
@@ -58,12 +58,12 @@ class Sampler:
         if not self.rules or POOLED in self.rules:
             raise InterpError(f"A task needs at least one rule, and none named {POOLED!r}.")
         self._tokenizer, self._seed, self._vocabulary = tokenizer, seed, Vocabulary(tokenizer, tokens, words)
-        self._start: Ids = (bos_id(tokenizer),) if bos else ()
+        self._start: Ids = bos_prefix(tokenizer, bos)
         # Llama 2 and Mistral put a space before a text, which would make the first item another token than its repeat.
         self._lead = [_Piece("\n", False)] if self._vocabulary.marks_start else []
         self._words: dict[int, bool] = {}
         self._drawn: dict[tuple[int, ...], Any] = {}
-        self._first = self.token_set(0)
+        self._first = self.cluster(0)
 
     @property
     def longest(self) -> int:
@@ -101,21 +101,21 @@ class Sampler:
     def prompts(self, per_rule: int, split: str = "test") -> list[Prompt]:
         """Each query under every rule."""
         require_count("prompts", per_rule)
-        drawn = (self.token_set(number, split) for number in range(per_rule))
-        return [token_set[rule, False] for token_set in drawn for rule in self.rules]
+        drawn = (self.cluster(number, split) for number in range(per_rule))
+        return [cluster[rule, False] for cluster in drawn for rule in self.rules]
 
     def pairs(self, stage: str, number: int, split: str, rule: str | None = None) -> tuple[Prompt, Prompt]:
-        """One token set's pair, in both directions. The first recipient follows `rule`, by default the first."""
+        """One cluster's pair, in both directions. The first recipient follows `rule`, by default the first."""
         if stage != "retrieval":
             self.require_rivals(f"The stage {stage}")
-        token_set = self.twins(number, split)[0] if stage == TWINNED else self.token_set(number, split)
+        cluster = self.twins(number, split)[0] if stage == TWINNED else self.cluster(number, split)
         first = rule or self.rules[0]
         second = first if stage == "retrieval" else self.rules[1 - self.rules.index(first)]
 
         def pair(rule: str, donor_rule: str, mirrored: bool) -> Prompt:
-            recipient, donor = token_set[rule, mirrored], token_set[donor_rule, not mirrored]
-            swing = donor if stage == "retrieval" else token_set[donor_rule, mirrored]
-            return replace(recipient, wrong=swing.correct, donor=donor, swing=swing)
+            recipient, donor = cluster[rule, mirrored], cluster[donor_rule, not mirrored]
+            counterfactual = donor if stage == "retrieval" else cluster[donor_rule, mirrored]
+            return replace(recipient, wrong=counterfactual.correct, donor=donor, counterfactual=counterfactual)
 
         return pair(first, second, False), pair(second, first, True)
 
@@ -136,16 +136,16 @@ class Sampler:
         return prompts
 
     def without_rule(self, prompt: Prompt) -> Prompt:
-        """This prompt, with another token set's answers in its examples."""
-        return _with_answers_of(prompt, self.token_set(prompt.cluster, "held_out")[prompt.rule, False])
+        """This prompt, with another cluster's answers in its examples."""
+        return _with_answers_of(prompt, self.cluster(prompt.cluster, "held_out")[prompt.rule, False])
 
-    def token_set(self, number: int, split: str = "test") -> TokenSet:
+    def cluster(self, number: int, split: str = "test") -> Cluster:
         return self._first_usable([SPLITS.index(split), self.shots, number], lambda rng: self._draw(rng, number)[0])
 
-    def twins(self, number: int, split: str = "test") -> list[TokenSet]:
-        """Two token sets of one layout that share no problem. Their prompts also name each role in a line."""
+    def twins(self, number: int, split: str = "test") -> list[Cluster]:
+        """Two clusters of one layout that share no problem. Their prompts also name each role in a line."""
 
-        def draw(rng: np.random.Generator) -> list[TokenSet]:
+        def draw(rng: np.random.Generator) -> list[Cluster]:
             both = self._draw(rng, number, copies=2)
             if len({prompt.named for each in both for prompt in each.values()}) > 1:
                 raise _UnusableDrawError("its problems must have one length in tokens.")
@@ -169,7 +169,7 @@ class Sampler:
                 return self._drawn.setdefault(tuple(key), drawn) if len(self._drawn) < _REMEMBERED else drawn
         raise InterpError(f"No prompt of {self.task!r} suits this tokenizer in {_ATTEMPTS} draws: {problem}")
 
-    def _draw(self, rng: np.random.Generator, number: int, copies: int = 1) -> list[TokenSet]:
+    def _draw(self, rng: np.random.Generator, number: int, copies: int = 1) -> list[Cluster]:
         """All their problems come from one draw, so that no two are the same."""
         each = self.shots + 1
         problems = list(self.task.draw(rng, copies * each, self._vocabulary))
@@ -178,14 +178,14 @@ class Sampler:
             problems = list(self.task.draw(rng, copies * each, self._vocabulary))
         if len(problems) != copies * each:
             raise InterpError(f"{self.task!r} drew another number of problems than it was asked for.")
-        return [self._token_set(problems[at : at + each], number, copies > 1) for at in range(0, len(problems), each)]
+        return [self._cluster(problems[at : at + each], number, copies > 1) for at in range(0, len(problems), each)]
 
-    def _token_set(self, problems: list[Any], number: int, with_roles: bool) -> TokenSet:
+    def _cluster(self, problems: list[Any], number: int, with_roles: bool) -> Cluster:
         query, *others = problems[: -self.shots]
         examples = problems[-self.shots :]
         other_query = others[0] if others else self.task.mirror(query)
         mirrors = examples if others else [self.task.mirror(example) for example in examples]
-        token_set = {
+        cluster = {
             (rule, mirrored): self._prompt(
                 mirrors if index == 1 else examples, other_query if mirrored else query, rule, number, with_roles
             )
@@ -193,10 +193,10 @@ class Sampler:
             for mirrored in (False, True)
         }
         for rule in self.rules:
-            first, second = token_set[rule, False], token_set[rule, True]
+            first, second = cluster[rule, False], cluster[rule, True]
             if len(first.tokens) != len(second.tokens) or first.correct == second.correct:
                 raise _UnusableDrawError("two queries must have one length and different answers.")
-        return token_set
+        return cluster
 
     def _prompt(self, examples: Sequence[Any], query: Any, rule: str, number: int, with_roles: bool) -> Prompt:
         task, pieces, answers = self.task, list[_Piece](), []

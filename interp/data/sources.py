@@ -1,28 +1,28 @@
 """Where a model's prompts come from: the task that the options name, or a user's table or texts."""
 
-import os
-import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from interp.data.analogies import Letters, Words
+from interp.data.columns import Renaming
 from interp.data.counterfactuals import Counterfactuals
+from interp.data.dataset import Dataset, Split
 from interp.data.games import GAMES
 from interp.data.options import Options, PromptOptions
 from interp.data.patterns import Patterns
-from interp.data.prompts import Prompt
 from interp.data.sampler import Sampler
-from interp.data.tables import read_prompts
+from interp.data.tables import AnyTable, first_row, read_table
 from interp.data.task import Task
-from interp.data.workload import Workload
-from interp.errors import InterpError, NotApplicableError, warn
+from interp.errors import InterpError, NotApplicableError
 from interp.io.records import Table, read_records
 from interp.io.rows import Columns
 from interp.models.model import HookedModel
+from interp.models.text import bos_prefix
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,9 @@ class PromptSource:
     options: Options
     # Shared by sources with the same options, so that models with one tokenizer draw their prompts once.
     samplers: dict[Hashable, Sampler] = field(default_factory=dict, repr=False, compare=False, kw_only=True)
+    table: AnyTable | None = field(default=None, kw_only=True)  # the user's, in place of the task
+    columns: Renaming | None = field(default=None, kw_only=True)
+    readings: dict[str, None] = field(default_factory=dict, kw_only=True)  # how each table's first row was read
 
     def sampler(self, shots: int, words: int | None = None) -> Sampler:
         """The task's sampler, for the analyses that need text. It draws on at most `words` items."""
@@ -49,56 +52,40 @@ class PromptSource:
     def _tokenizer_key(self) -> Hashable:
         tokenizer = self.model.tokenizer
         backend = getattr(tokenizer, "backend_tokenizer", None)
-        return (backend.to_str(), tokenizer.bos_token_id, *tokenizer.all_special_ids) if backend else id(tokenizer)
+        start = bos_prefix(tokenizer, self.options.bos)
+        return (backend.to_str(), start, *tokenizer.all_special_ids) if backend else id(tokenizer)
 
     def source(self, shots: int | None) -> Sampler | Counterfactuals:
         """What draws prompts and pairs, for the analyses that take every form of model."""
         return self.sampler(shots or 0) if self.model.reads_text else _counterfactuals(self.model, self.options)
 
-    def workload(self, shots: int, prompts: int, file: Table | None, positions: bool = False) -> Workload:
-        """Its answers are single tokens. With `positions`, a file's columns at_NAME are read."""
-        if file is not None:
-            given = read_prompts(file, self.model, self.options.bos, single_tokens=True, positions=positions)
-            return Workload.of_table(given, self.options.seed)
-        source = self.source(shots)
-        test = source.prompts(prompts)
-        return Workload(test, test, source.prompts(prompts, "discovery"), source.shots)
+    def dataset(
+        self, shots: int, prompts: int, needs: Sequence[str] = (), uses: Sequence[str] = (), single_tokens: bool = False
+    ) -> Dataset:
+        """The user's table if there is one, and otherwise the task's prompts. `read_table` explains the rest."""
+        if self.table is None:
+            source = self.source(shots)
+            return Dataset(source.prompts(prompts), source.shots)
+        dataset = read_table(self.table, self.model, self.options.bos, self.columns, needs, uses, single_tokens)
+        self.readings[first_row(self.model, dataset)] = None
+        return dataset
 
-    def from_texts(self, texts: Sequence[str]) -> list[Prompt]:
-        """Prompts without answers, each a piece of evidence of its own."""
-        if not texts or not all(isinstance(text, str) and text for text in texts):
-            raise InterpError("Give one or more texts, none of them empty.")
-        for text in texts:
-            warn_if_a_file(text)
-        parsed = (self.model.parse_prompt(text, Path(), self.options.bos) for text in texts)
-        return [Prompt(tokens, cluster=number) for number, tokens in enumerate(parsed)]
-
-    def unanswered(
-        self, text: str | Sequence[str] | None, shots: int, prompts: int, file: Table | None
-    ) -> list[Prompt]:
-        """For the analyses that read no answers: from texts, a file, or else the task."""
-        if text is not None and file is not None:
-            raise InterpError("Give texts or a prompts file, but not both.")
-        if text is not None:
-            return self.from_texts([text] if isinstance(text, str) else list(dict.fromkeys(text)))
-        if file is not None:
-            return read_prompts(file, self.model, self.options.bos, needs=(), positions=False)
-        return self.source(shots).prompts(prompts)
-
-
-def warn_if_a_file(text: str) -> None:
-    if re.fullmatch(r"\S+\.(txt|md|csv|tsv|jsonl?|xlsx)", text, re.IGNORECASE) or os.path.isfile(text):
-        warn(
-            f"{text!r} looks like a file's name, and is analysed as the text that it is. "
-            "Give the file's contents, or a table with the column prompt as the prompts file."
-        )
+    def split(self, dataset: Dataset) -> Split:
+        """Prompts on which to choose, and others to judge the choice. A task draws more, and a table is halved."""
+        if not dataset.drawn:
+            halves = dataset.halves(self.options.seed)
+            if not halves.discovery:
+                raise InterpError("Choosing heads needs at least two distinct prompts. Add prompts, or name the heads.")
+            return halves
+        more = self.source(dataset.shots).prompts(dataset[-1].cluster + 1, "discovery")
+        return Split(dataset.with_prompts(more), dataset, np.ones(len(dataset), dtype=bool))
 
 
 def _counterfactuals(model: HookedModel, options: PromptOptions) -> Counterfactuals:
     """For a model that reads no text: the game that `task` names, or else the task that it was trained on."""
     record, default = model.origin.training, PromptOptions(seed=options.seed)
     for name in ("bos", "separator", "items", "tokens", *(["task"] if options.task not in GAMES else [])):
-        if str(getattr(options, name)) != str(getattr(default, name)):
+        if str(getattr(options, name) or None) != str(getattr(default, name)):
             model.require_text(f"This value of {name}")
     task = options.task if options.task in GAMES else record.get("task")
     if task in GAMES and model.whole_cfg.image:
@@ -106,7 +93,7 @@ def _counterfactuals(model: HookedModel, options: PromptOptions) -> Counterfactu
     if task == "sort":
         return Counterfactuals.of_sorting(record["length"], record["items"], model.prompt, options.seed)
     games = f", or a task among {', '.join(GAMES)}" if model.whole_cfg.image else ""
-    raise NotApplicableError(f"{model.origin.name} is {model.form}. Give it a prompts or pairs file{games}.")
+    raise NotApplicableError(f"{model.origin.name} is {model.form}. Give it data{games}.")
 
 
 def choose_task(task: str | Task, separator: str, items: Path | pd.DataFrame | tuple[str, ...] | None) -> Task:

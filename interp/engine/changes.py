@@ -8,7 +8,7 @@ import functools
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import cast
 
@@ -17,10 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from interp.data.prompts import Positions, Prompt
-from interp.edits import Add, Apply, Mean, Patch, Project, Scale, Set, Zero
-from interp.engine.edges import Edge, input_site, receive, written
+from interp.edits import Add, Apply, Mean, Noise, Patch, Project, Restore, Scale, Set, Zero
+from interp.engine.edges import Edge, Graph, input_site
+from interp.engine.randomness import apply_function, draw_noise
 from interp.engine.variants import Forks, Step, Target, entry
-from interp.errors import InterpError
 from interp.models.inputs import shape_of
 from interp.models.model import HookedModel
 from interp.models.nn.sites import Site, Tap
@@ -33,9 +33,11 @@ Act = Callable[[Tensor, slice], Tensor]
 class Sources:
     """What a batch's edits read. Activations are [prompt, position, unit, width], with all units."""
 
-    donated: Mapping[tuple[Site, Positions], Tensor]  # the donors', by site and positions
-    own: Mapping[Site, Tensor]  # for edges: the prompts', at the sums that receivers read
-    differences: Mapping[Site, Tensor]  # for edges: the donors' less the prompts', at the senders
+    taken: Mapping[tuple[type, Site, Positions], Tensor]  # for `Patch` the donors', and for `Restore` the prompts' own
+    graph: Graph | None = None  # this and the rest are for edges
+    own: Mapping[Site, Tensor] = field(default_factory=dict)  # at the senders, and at the sums that receivers read
+    donated: Mapping[Site, Tensor] = field(default_factory=dict)
+    differences: Mapping[Site, Tensor] = field(default_factory=dict)  # the donors' less the prompts', at the senders
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,11 @@ class Change:
 
     def apply(self, x: Tensor, variants: range, positions: Tensor) -> None:
         """In place, to x [prompt, variant, position, unit, width], which holds these variants at these positions."""
+        index = self.index(x, variants, positions)
+        x[index] = self.act(x[index], self.among(variants)).to(x.dtype)
+
+    def index(self, x: Tensor, variants: range, positions: Tensor) -> tuple[Tensor, ...]:
+        """Of the cells that it changes in such an x."""
         own = self.among(variants)
         cells = self.cells[own]
         index: tuple[Tensor, ...] = (
@@ -79,7 +86,7 @@ class Change:
         )
         if cells.shape[1] > 1:
             index = (*(each[..., None] for each in index), cells[None, :, None, 1:])
-        x[index] = self.act(x[index], own).to(x.dtype)
+        return index
 
 
 class Changes:
@@ -107,7 +114,7 @@ class Changes:
             for step in steps:
                 target, site = step.target, (step.target.hook, step.target.layer)
                 # Edges into one receiver go together, whatever their senders.
-                operation = target.units if isinstance(step.edit, Edge) else step.edit.action
+                operation = target.units if isinstance(step.edit, Edge) else (step.edit.action, step.draw)
                 groups[earlier[site], site, target.positions, len(target.units or ()), operation].append((number, step))
                 earlier[site] += 1
         ordered = [groups[key] for key in sorted(groups, key=lambda key: cast(int, key[0]))]
@@ -163,7 +170,7 @@ def edited_positions(changes: Sequence[Change]) -> frozenset[int]:
     return frozenset().union(*(change.where.anywhere for change in changes))
 
 
-def likeness(model: HookedModel, target: Target, prompt: Prompt) -> object:
+def alignment(model: HookedModel, target: Target, prompt: Prompt) -> object:
     """Prompts that agree in this have corresponding activations at the target, which can be averaged or exchanged."""
     inside = sum(position < len(prompt.tokens) for position in prompt.resolve(target.positions))
     return inside, shape_of(prompt.tokens) if target.needs_one_length(model) else None
@@ -198,12 +205,16 @@ def _act(model: HookedModel, steps: Sequence[Step], prompts: Sequence[Prompt], s
             return lambda x, own: fit(value, x) + x if isinstance(edit, Add) else fit(value, x).expand_as(x)
         case Mean():
             assert step.means is not None
-            means = step.means[likeness(model, target, prompts[0])]  # and then the mean at the final position
+            means = step.means[alignment(model, target, prompts[0])]  # and then the mean at the final position
             mean = operand(means if prompts[0].continuation else means[:, :-1])
             return lambda x, own: _as_wide_as(of_units(mean, own), x).expand_as(x)
-        case Patch():
-            donors = sources.donated[target.site(model), target.positions]
-            if edit.basis is None:
+        case Noise():
+            shape = model.n_units(target.hook), step.draw
+            noise = functools.cache(lambda width: draw_noise(prompts, target, width, *shape).to(model.device))
+            return lambda x, own: x + edit.std * of_units(noise(x.shape[-1]), own)
+        case Patch() | Restore():
+            donors = sources.taken[type(edit), target.site(model), target.positions]
+            if isinstance(edit, Restore) or edit.basis is None:
                 return lambda x, own: of_units(donors, own).expand_as(x)
             within = _projection(cast(Tensor, edit.basis), model)
             return lambda x, own: x + within(of_units(donors, own) - x)
@@ -215,14 +226,15 @@ def _act(model: HookedModel, steps: Sequence[Step], prompts: Sequence[Prompt], s
                 model, target, [cast(Edge, each.edit).sender for each in steps[own]], sources
             )
     assert isinstance(edit, Apply)
-    return lambda x, own: _call(edit, x, torch.tensor(rows))
+    return lambda x, own: apply_function(edit, x, prompts, target)
 
 
 def _along_edges(model: HookedModel, target: Target, senders: list[int], sources: Sources) -> Tensor:
     """One receiver's activations [prompt, variant, position, unit, width], with one sender's output from the donor."""
-    inputs = sources.own[input_site(model, target.hook, target.layer)] + written(model, sources.differences, senders)
-    received = receive(
-        model, target.hook, target.layer, target.units or (), inputs.transpose(1, 2).flatten(0, 1)[:, :, None]
+    graph = cast(Graph, sources.graph)
+    inputs = sources.own[input_site(model, target.hook, target.layer)] + graph.written(sources.differences, senders)
+    received = graph.receive(
+        target.hook, target.layer, target.units or (), inputs.transpose(1, 2).flatten(0, 1)[:, :, None]
     )
     return received.unflatten(0, (len(inputs), -1))
 
@@ -238,15 +250,3 @@ def _projection(basis: Tensor, model: HookedModel) -> Callable[[Tensor], Tensor]
     # A direction that only float32 rounding sets apart from the others adds nothing to their span.
     orthonormal = directions[sizes > 1e-6 * sizes[0]].to(model.dtype).to(model.device)
     return lambda x: x @ _as_wide_as(orthonormal, x).T @ _as_wide_as(orthonormal, x)
-
-
-def _call(edit: Apply, x: Tensor, rows: Tensor) -> Tensor:
-    lines = x.flatten(0, 1)
-    result = edit.function(lines, rows.repeat_interleave(x.shape[1]))
-    if not isinstance(result, Tensor) or result.shape != lines.shape:
-        found = f"the shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
-        raise InterpError(
-            f"The function of {edit} returned {found}. It must return a tensor of the shape that it is given, "
-            f"{list(lines.shape)} (n, position, unit, width)."
-        )
-    return result.to(x.device).reshape(x.shape)

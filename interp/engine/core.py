@@ -3,20 +3,21 @@
 import functools
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from interp.data.prompts import Positions, Prompt
-from interp.edits import Patch
+from interp.edits import Patch, Restore
 from interp.engine.changes import Changes, Sources, Where
 from interp.engine.clean import CleanRuns
-from interp.engine.edges import Edge, input_sites, sender_sites
+from interp.engine.edges import Circuit, Edge, Edges, Graph, input_sites, sender_sites
 from interp.engine.memory import Footprint, default_budget, is_out_of_memory
 from interp.engine.paths import Receivers
 from interp.engine.restart import Restart, can_restart
-from interp.engine.variants import Forks, Steps, Z, in_running_order
+from interp.engine.rewiring import circuit_tap
+from interp.engine.variants import Forks, Step, Steps, Target, Z, in_running_order
 from interp.engine.whole import Whole
 from interp.errors import InterpError
 from interp.models.inputs import shape_of
@@ -27,11 +28,34 @@ from interp.models.nn.sites import Site
 from interp.models.text import Ids
 
 T = TypeVar("T")
-# Takes the last residual [prompt, variant, d_model], the same without edits [prompt, d_model], and the prompts' indices
-# in the list that the engine was given. Returns [prompt, variant, ...].
+# Takes the last residual [prompt, variant, d_model], the baseline's [prompt, d_model], and the prompts' indices in the
+# list that the engine was given. Returns [prompt, variant, ...]. For a whole text, d_model has positions before it.
 Readout = Callable[[Tensor, Tensor, Tensor], Tensor]
 # Takes a batch's activations [prompt, position, unit, width] by site, and its prompts' indices. Returns [prompt, ...].
 Reader = Callable[[Mapping[Site, Tensor], Tensor], Tensor]
+
+
+class Reads(NamedTuple):
+    """What some steps read from unedited runs."""
+
+    taken: list[tuple[type, Site, Positions]]  # as `Sources.taken` has them
+    edges: set[type]  # `Edge`, `Circuit`, or for the slopes of all, `Edges`
+
+    @classmethod
+    def of(cls, model: HookedModel, steps: Iterable[Step]) -> "Reads":
+        kinds = dict.fromkeys(
+            (type(step.edit), step.target.hook, step.target.layer, step.target.positions) for step in steps
+        )
+        taken = [
+            (kind, Target(hook, layer, None, at).site(model), at)
+            for kind, hook, layer, at in kinds
+            if kind in (Patch, Restore)
+        ]
+        return cls(list(taken), {kind for kind, *_ in kinds} & {Edge, Circuit})
+
+    @property
+    def of_donors(self) -> bool:
+        return bool(self.edges) or any(kind is Patch for kind, _, _ in self.taken)
 
 
 class Engine:
@@ -52,38 +76,73 @@ class Engine:
         self._clean: CleanRuns | None = None
         self.restarts = can_restart(model)
 
-    def measure(self, prompts: Sequence[Prompt], readout: Readout) -> Tensor:
+    @functools.cached_property
+    def graph(self) -> Graph:
+        return Graph(self.model)
+
+    def measure(self, prompts: Sequence[Prompt], readout: Readout, whole_text: bool = False) -> Tensor:
         """The readout of each unedited run."""
-        return self.sweep(prompts, (), readout)[:, 0]
+        return self.sweep(prompts, readout, whole_text)[:, 0]
 
     def sweep(
-        self, prompts: Sequence[Prompt], variants: Sequence[Steps], readout: Readout, receivers: Receivers | None = None
+        self,
+        prompts: Sequence[Prompt],
+        readout: Readout,
+        whole_text: bool = False,
+        variants: Sequence[Steps] = (),
+        base: Steps = (),
+        receivers: Receivers | None = None,
     ) -> Tensor:
-        """The readout of the unedited run and then of each variant, [prompt, 1 + variant, ...].
+        """The readout of the baseline and then of each variant, [prompt, 1 + variant, ...].
 
-        With `receivers`, edits of z act only along their direct paths to them.
+        Args:
+            whole_text: Give the readout every position, and not only the final one.
+            base: Steps that come first in every variant, and that make the baseline.
+            receivers: Let edits of z act only along their direct paths to these.
         """
-        steps = [step for variant in variants for step in variant]
-        positions = list(dict.fromkeys(step.target.positions for step in steps))
-        patched = {(step.target.site(self.model), step.target.positions) for step in steps if type(step.edit) is Patch}
-        of_edges = next((step.target.positions for step in steps if type(step.edit) is Edge), None)
+        steps = [*base, *(step for variant in variants for step in variant)]
+        circuits = {number: each[0].edit for number, each in enumerate(variants) if type(each[0].edit) is Circuit}
+        others = {number: base + each for number, each in enumerate(variants) if number not in circuits}
+        reads = Reads.of(self.model, steps)
 
         def run(indices: list[int]) -> Tensor:
             chosen, index = [prompts[each] for each in indices], self._as_tensor(indices)
-            sources = self._sources(chosen, patched, of_edges)
-            batch = self.batch(chosen)
-            unedited = batch.final()
-            results, order = [readout(unedited[:, None], unedited, index)], [-1]
-            for numbers in self._side_by_side(chosen, variants):
-                forks = Forks.of([variants[each] for each in numbers], share=self.restarts and not receivers)
+            if reads.of_donors:
+                self.run_with_donors(chosen)
+            sources, batch = self.sources(chosen, reads), self.batch(chosen, whole_text)
+            baseline = (
+                batch.vary(Changes.of(self.model, Forks.of([base]), chosen, sources))[:, 0] if base else batch.final()
+            )
+            results, order = [readout(baseline[:, None], baseline, index)], [-1]
+            for numbers in self._side_by_side(chosen, others, whole_text):
+                forks = Forks.of([others[each] for each in numbers], share=self.restarts and not receivers)
                 changes = Changes.of(self.model, forks, chosen, sources)
-                finals = receivers.reach(self.model, batch, changes) if receivers else batch.vary(changes)
-                results.append(readout(finals[:, forks.asked], unedited, index))
+                outputs = receivers.reach(self.model, batch, changes) if receivers else batch.vary(changes)
+                results.append(readout(outputs[:, forks.asked], baseline, index))
                 order += numbers
+            for number, circuit in circuits.items():
+                tap = circuit_tap(self.model, self.graph, circuit.kept, sources.donated)
+                output = batch.rerun(tap, len(chosen[0].resolve(self.graph.positions)))
+                results.append(readout(output[:, None], baseline, index))
+                order.append(number)
             return torch.cat(results, dim=1)[:, torch.tensor(order).argsort()]
 
-        large = bool(of_edges) or any(_is_large(*each, prompts[0]) for each in patched)
-        return self.in_batches(prompts, positions, run, every_layer=large, runs_each=2 if patched or of_edges else 1)
+        large = bool(reads.edges) or any(_is_large(site, at, prompts[0]) for _, site, at in reads.taken)
+        positions = list(dict.fromkeys(step.target.positions for step in steps))
+        return self.in_batches(prompts, positions, run, every_layer=large, runs_each=1 + reads.of_donors)
+
+    def with_counterfactuals(self, prompts: Sequence[Prompt], readout: Readout, whole_text: bool = False) -> Tensor:
+        """The readout of each prompt, and of a whole prompt that its target answers, [prompt, 2, ...]."""
+
+        def run(indices: list[int]) -> Tensor:
+            chosen = [prompts[each] for each in indices]
+            others = [cast(Prompt, each.counterfactual or each.donor) for each in chosen]
+            groups = _grouped(range(len(others)), lambda index: shape_of(others[index].sequence))
+            outputs = [self.batch([others[index] for index in group], whole_text).final() for group in groups]
+            own = self.batch(chosen, whole_text).final()
+            return readout(torch.stack([own, _in_order(outputs, groups)], dim=1), own, self._as_tensor(indices))
+
+        return self.in_batches(prompts, [], run, runs_each=2)
 
     def read(self, prompts: Sequence[Prompt], sites: Sequence[Site], positions: Positions, reader: Reader) -> Tensor:
         """What `reader` makes of the sites' activations in unedited runs."""
@@ -101,37 +160,18 @@ class Engine:
         sites = self.model.sites(hook)
         return self.read(prompts, sites, positions, lambda seen, _: torch.stack([seen[each] for each in sites], dim=1))
 
-    def _side_by_side(self, prompts: Sequence[Prompt], variants: Sequence[Steps]) -> Iterator[list[int]]:
+    def _side_by_side(
+        self, prompts: Sequence[Prompt], variants: Mapping[int, Steps], whole_text: bool
+    ) -> Iterator[list[int]]:
         """The variants that share a batch: those that start at one position, in order of entry, as many as fit."""
-        length = len(prompts[0].sequence)
-        first = functools.cache(
-            lambda positions: min(min(each.resolve(positions), default=length - 1) for each in prompts)
-        )
-        starts = [min(first(step.target.positions) for step in variant) for variant in variants]
-        for numbers in _grouped(in_running_order(variants), starts.__getitem__):
-            tokens_each = len(prompts) * (length - starts[numbers[0]])
+        length, keys = len(prompts[0].sequence), list(variants)
+        first = functools.cache(lambda at: min(min(each.resolve(at), default=length - 1) for each in prompts))
+        starts = {key: min(first(step.target.positions) for step in steps) for key, steps in variants.items()}
+        for numbers in _grouped((keys[each] for each in in_running_order(list(variants.values()))), starts.__getitem__):
+            tokens_each = len(prompts) * (length if whole_text else length - starts[numbers[0]])
             yield from _even_parts(numbers, max(1, self._tokens_at_once(length) // tokens_each))
 
-    def _sources(
-        self, prompts: Sequence[Prompt], patched: Iterable[tuple[Site, Positions]], of_edges: Positions | None
-    ) -> Sources:
-        groups = _grouped(patched, lambda each: each[1])
-        if groups or of_edges:
-            self._run_with_donors(prompts)
-        donated = {
-            (site, group[0][1]): x
-            for group in groups
-            for site, x in self.from_donors(prompts, [site for site, _ in group], group[0][1]).items()
-        }
-        if of_edges is None:
-            return Sources(donated, {}, {})
-        senders = sender_sites(self.model)
-        own = self._read(prompts, list(dict.fromkeys([*senders, *input_sites(self.model)])), of_edges)
-        return Sources(
-            donated, own, {site: x - own[site] for site, x in self.from_donors(prompts, senders, of_edges).items()}
-        )
-
-    def _run_with_donors(self, prompts: Sequence[Prompt]) -> None:
+    def run_with_donors(self, prompts: Sequence[Prompt]) -> None:
         """In one pass, so that what prompts and donors have in common is computed once."""
         length = len(prompts[0].sequence)
         if self.restarts:
@@ -139,11 +179,33 @@ class Engine:
 
     # The methods below serve passes that need gradients, which are written as a `run` for `in_batches`.
 
+    def sources(self, prompts: Sequence[Prompt], reads: Reads) -> Sources:
+        taken: dict[Any, Tensor] = {}
+        for group in _grouped(reads.taken, lambda each: (each[0], each[2])):
+            (kind, _, at), sites = group[0], [site for _, site, _ in group]
+            seen = (self.from_donors if kind is Patch else self._read)(prompts, sites, at)
+            taken |= {(kind, site, at): x for site, x in seen.items()}
+        if not reads.edges:
+            return Sources(taken)
+        graph, senders = self.graph, sender_sites(self.model)
+        every = list(dict.fromkeys([*senders, *input_sites(self.model)]))
+        # Single edges start from the prompt's own sums, circuits from the donor's, and slopes from neither.
+        own = self._read(
+            prompts,
+            every if Edge in reads.edges or not self.restarts else senders * (Edges in reads.edges),
+            graph.positions,
+        )
+        donated = self.from_donors(
+            prompts, every if Circuit in reads.edges or not self.restarts else senders, graph.positions
+        )
+        graph.require_sums(own, donated)
+        return Sources(taken, graph, own, donated, {site: donated[site] - own[site] for site in senders if site in own})
+
     def both_sides(
         self, prompts: Sequence[Prompt], sites: Sequence[Site], positions: Positions
     ) -> tuple[dict[Site, Tensor], dict[Site, Tensor]]:
         """One batch's activations, and its donors'."""
-        self._run_with_donors(prompts)
+        self.run_with_donors(prompts)
         return self._read(prompts, sites, positions), self.from_donors(prompts, sites, positions)
 
     def from_donors(self, prompts: Sequence[Prompt], sites: Sequence[Site], positions: Positions) -> dict[Site, Tensor]:
@@ -155,17 +217,17 @@ class Engine:
     def _read(self, prompts: Sequence[Prompt], sites: Sequence[Site], positions: Positions) -> dict[Site, Tensor]:
         return self.batch(prompts).read(sites, Where.of(prompts, positions, self.model.device))
 
-    def batch(self, prompts: Sequence[Prompt]) -> Restart | Whole:
+    def batch(self, prompts: Sequence[Prompt], whole_text: bool = False) -> Restart | Whole:
         """It is valid until the engine runs other prompts."""
         sequences = [prompt.sequence for prompt in prompts]
         if not self.restarts:
-            return Whole(self.model, sequences)
+            return Whole(self.model, sequences, whole_text)
         ids, n_tokens = cast(list[Ids], sequences), len(sequences) * len(sequences[0])
         self.model.require_fit(len(ids[0]), min(map(min, ids)), max(map(max, ids)))
         if self._clean is None or self._clean.spare < n_tokens:
             keep = self._footprint.kept_tokens(self._reuse) >> self._halvings
             self._clean = CleanRuns(self.model, keep, spare=max(n_tokens, self._tokens_at_once(1)))
-        return Restart(self.model, self._clean, ids)
+        return Restart(self.model, self._clean, ids, whole_text)
 
     def _tokens_at_once(self, length: int, every_layer: bool = False) -> int:
         return max(1, self._footprint.rows(self.budget - self._reuse, length, every_layer) >> self._halvings)
@@ -183,7 +245,7 @@ class Engine:
         every_layer: bool = False,
         runs_each: int = 1,
     ) -> Tensor:
-        """Call `run` on the indices of each batch. Its prompts have one shape, and equally many of each of `positions`."""
+        """Call `run` on the indices of each batch. Its prompts have one shape, and equally many `positions`."""
         named = [each for each in positions if any(isinstance(place, str) for place in each)]
 
         def kind(index: int) -> Hashable:

@@ -1,4 +1,4 @@
-"""A model under analysis, with the one `map` through which all work on it goes."""
+"""A model with its data and options, and the one `map` through which all work on it goes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -29,10 +29,15 @@ class Experiment(PromptSource):
     shard_size: int = SHARD_SIZE
 
     @classmethod
-    def alone(cls, model: HookedModel, memory: int | None = None) -> "Experiment":
+    def alone(cls, model: HookedModel, memory: int | None = None, seed: int = 0) -> "Experiment":
         """For work in this process that is not saved, and so gains nothing from small shards."""
         return cls(
-            model, Options(), model.origin.name, LocalExecutor(memory, 0), Progress(False), shard_size=limits.ROWS
+            model,
+            Options(seed=seed),
+            model.origin.name,
+            LocalExecutor(memory, 0),
+            Progress(False),
+            shard_size=limits.ROWS,
         )
 
     def map(self, work: Callable[[Engine, Shard], Output], shards: Sequence[Shard], what: str) -> Iterator[Output]:

@@ -1,5 +1,6 @@
 """Activations from other prompts: the means that `Mean` edits write, and random donors for resampling."""
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from interp.data.columns import as_table
+from interp.data.dataset import Dataset
 from interp.data.prompts import Positions, Prompt
-from interp.data.tables import read_prompts
-from interp.data.workload import settled_order
+from interp.data.tables import read_table
 from interp.edits import Mean
-from interp.engine.changes import likeness
+from interp.engine.changes import alignment
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
 from interp.engine.shards import split
@@ -27,11 +29,11 @@ _TOKENS_PER_SHARD = 2048
 def with_means(
     experiment: Experiment,
     variants: Sequence[Steps],
-    prompts: Sequence[Prompt],
+    prompts: Dataset,
     reference: Sequence[Prompt] | None = None,
 ) -> list[Steps]:
     """The variants, with each `Mean` step's means filled in. `reference` serves the edits that name none."""
-    model, default = experiment.model, reference or [prompt.donor or prompt for prompt in prompts]
+    model, default = experiment.model, reference or prompts.reference
 
     def whole(step: Step) -> Target:
         return replace(step.target, units=None)
@@ -50,6 +52,8 @@ def with_means(
         for edit, targets in passes.values()
     ]
 
+    if not planned:
+        return list(variants)
     means: dict[tuple[object, Target], dict[object, Tensor]] = {}
     for edit, targets, groups in planned:
         for kind, group in groups.items():
@@ -68,38 +72,41 @@ def with_means(
     ]
 
 
-def with_random_donors(
-    experiment: Experiment, prompts: Sequence[Prompt], others: Sequence[Prompt], positions: Positions
-) -> list[Prompt]:
-    """Give each prompt a donor from `others`, among those whose outputs at `positions` correspond to its own."""
+def with_random_donors(experiment: Experiment, dataset: Dataset, others: Dataset, positions: Positions) -> Dataset:
+    """Give each prompt a donor from `others`, among those whose outputs at these positions correspond to its own."""
     seed, target = experiment.options.seed, Target(Z, 0, None, positions)
-    groups = _groups(experiment, target, prompts, [others[row] for row in settled_order(others, seed)])
-    rng, resampled = np.random.default_rng(seed), list(prompts)
-    for row in settled_order(prompts, seed):
-        prompt = prompts[row]
-        candidates = [
-            other for other in groups[likeness(experiment.model, target, prompt)] if other.tokens != prompt.tokens
-        ]
-        resampled[row] = replace(prompt, donor=candidates[rng.integers(len(candidates))])
-    return resampled
+    pool = others.prompts if others.drawn else others.reference
+    groups = _groups(experiment, target, dataset, [pool[row] for row in others.settled_order(seed)])
+    repeats: dict[tuple[object, object], list[int]] = {}  # for a prompt: how many others come before each copy of it
+    for kind, group in groups.items():
+        for index, other in enumerate(group):
+            copies = repeats.setdefault((kind, other.tokens), [])
+            copies.append(index - len(copies))
+    rng, resampled = np.random.default_rng(seed), list(dataset)
+    for row in dataset.settled_order(seed):
+        kind = alignment(experiment.model, target, prompt := dataset[row])
+        copies = repeats.get((kind, prompt.tokens), [])  # which are passed over
+        drawn = int(rng.integers(len(groups[kind]) - len(copies)))
+        resampled[row] = replace(prompt, donor=groups[kind][drawn + bisect_right(copies, drawn)])
+    return dataset.with_prompts(resampled)
 
 
-def _reference(experiment: Experiment, edit: Mean) -> list[Prompt] | None:
-    if edit.reference is None:
-        return None
-    if isinstance(edit.reference, Sequence) and not isinstance(edit.reference, str):
-        return experiment.from_texts(edit.reference)
-    return read_prompts(edit.reference, experiment.model, experiment.options.bos, needs=())
+def _reference(experiment: Experiment, edit: Mean) -> Dataset | None:
+    return (
+        None
+        if edit.reference is None
+        else read_table(as_table(edit.reference), experiment.model, experiment.options.bos)
+    )
 
 
 def _groups(
     experiment: Experiment, target: Target, prompts: Sequence[Prompt], reference: Sequence[Prompt]
 ) -> dict[object, list[Prompt]]:
     """For each kind of prompt, the prompts of the reference that correspond to it."""
-    kinds = [likeness(experiment.model, target, prompt) for prompt in prompts]
+    kinds = [alignment(experiment.model, target, prompt) for prompt in prompts]
     groups: dict[object, list[Prompt]] = {kind: [] for kind in kinds}
     for other in reference:
-        groups.get(likeness(experiment.model, target, other), []).append(other)
+        groups.get(alignment(experiment.model, target, other), []).append(other)
     for prompt, kind in zip(prompts, kinds, strict=True):
         if all(other.tokens == prompt.tokens for other in groups[kind]):
             raise InterpError(

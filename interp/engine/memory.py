@@ -1,7 +1,11 @@
 """How much memory the engine may use, and how many tokens that is."""
 
+import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import torch
@@ -13,6 +17,7 @@ MIB, GIB = 2**20, 2**30
 # Beyond these, larger batches are no faster. Being fixed, they also keep the rounding the same from run to run.
 _USEFUL_ROWS = {"cpu": 2304}
 _USEFUL_ROWS_ON_ACCELERATORS = 2**16
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _MOST_KEPT_TOKENS = 2**16  # binds only for a tiny model, whose clean runs are cheap to make again
 
 
@@ -29,8 +34,25 @@ def parse_memory(memory: int | float | str) -> int:
 
 def default_budget(device: torch.device) -> int:
     """Half of what is free, rounded down to a power of two so that it seldom changes between runs."""
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    if device.type == "cuda":
+        free = torch.cuda.mem_get_info(device)[0]
+    else:
+        free = min(
+            [psutil.virtual_memory().available, *(each - psutil.Process().memory_info().rss for each in _limits())]
+        )
     return 1 << (max(free // 2, MIB).bit_length() - 1)
+
+
+def _limits() -> Iterator[int]:
+    """In bytes, those of a container or a Slurm job. The machine's own figure ignores them."""
+    if (megabytes := os.environ.get("SLURM_MEM_PER_NODE", "")).isdigit() and int(megabytes):
+        yield int(megabytes) * MIB
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        for group in (Path(name.lstrip("/")), *Path(name.lstrip("/")).parents):  # a group is bound by those above it
+            file = _GROUPS / controllers / group / ("memory.limit_in_bytes" if controllers else "memory.max")
+            with suppress(OSError, ValueError):  # there is no such file, or it says "max"
+                yield int(file.read_text())
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+from interp.arguments import require_two_arguments
 from interp.data.prompts import Prompt
 from interp.engine.core import Engine, Readout
 from interp.errors import InterpError
@@ -15,28 +18,31 @@ from interp.models import readout
 from interp.models.model import HookedModel
 from interp.models.text import Ids
 
-MetricName = Literal["margin", "probability", "logprob", "accuracy", "kl"]
-Metric: TypeAlias = MetricName | Callable[[Tensor, Tensor], Tensor]
-# Runs sequences, in whatever variants, and gives their readout: [sequence, variant, ...].
-Runner = Callable[[Sequence[Prompt], Readout], Tensor]
+MetricName = Literal["margin", "probability", "logprob", "accuracy", "kl", "loss", "kl_text"]
+MetricLike: TypeAlias = MetricName | Callable[[Tensor, Tensor], Tensor]
+# Runs sequences, in whatever variants, and gives their readout: [sequence, variant, ...]. The flag is `whole_text`.
+Runner = Callable[[Sequence[Prompt], Readout, bool], Tensor]
 
 _READS = {"margin": ("correct", "wrong"), "probability": ("correct", "wrong"), "logprob": ("correct",)}
-_READS |= {"accuracy": ("correct",), "kl": ()}
+_READS |= {"accuracy": ("correct",)}
+_OF_TEXTS = ("loss", "kl_text")
 _LOGITS_AT_ONCE = 2**24
+_BYTES_A_LOGIT = 64  # KL holds several arrays of logits at once, and all of them get a part of the budget
 
 
 @dataclass(frozen=True)
-class Measure:
+class Metric:
     """A metric that has been checked: a name, or a user's function."""
 
     name: str
     function: Callable[[Tensor, Tensor], Tensor] | None = None
 
     @classmethod
-    def of(cls, metric: Metric) -> "Measure":
+    def of(cls, metric: MetricLike) -> "Metric":
         if callable(metric):
+            require_two_arguments(metric, "A metric is a function of (logits, rows)")
             return cls(f"function {getattr(metric, '__name__', type(metric).__name__)}", metric)
-        if not isinstance(metric, str) or metric not in _READS:
+        if not isinstance(metric, str) or metric not in get_args(MetricName):
             names = ", ".join(get_args(MetricName))
             raise InterpError(f"metric must be one of {names}, or a function of (logits, rows), not {metric!r}.")
         return cls(metric)
@@ -46,105 +52,120 @@ class Measure:
         """The columns of answers that it needs."""
         return _READS.get(self.name, ())
 
-    def noise(self, unedited: Tensor) -> float:
-        """About how far float32 rounding can move it, given its values in the unedited runs."""
+    @property
+    def whole_text(self) -> bool:
+        return self.name in _OF_TEXTS
+
+    @property
+    def has_slope(self) -> bool:
+        """At the baseline. KL is smallest there, so its gradient is zero, and accuracy is flat everywhere."""
+        return self.name not in ("accuracy", "kl", "kl_text")
+
+    def noise(self, baseline: ArrayLike) -> float:
+        """About how far float32 rounding can move it, given its values at the baseline."""
         if self.name in ("margin", "logprob"):
             return 1e-4
-        return 1e-5 if self.name == "kl" else 1e-5 * float(unedited.abs().max())
+        return 1e-5 if self.name in ("kl", *_OF_TEXTS) else 1e-5 * float(np.abs(np.asarray(baseline)).max())
 
 
-MARGIN, ACCURACY, LOGPROB = Measure("margin"), Measure("accuracy"), Measure("logprob")
+MARGIN, ACCURACY, LOGPROB = Metric("margin"), Metric("accuracy"), Metric("logprob")
 
 
 @dataclass(frozen=True)
-class _Scorer:
-    """How one measure is taken on some prompts."""
+class Scorer:
+    """How one metric is taken on some prompts."""
 
     sequences: Sequence[Prompt]  # what must be run: the prompts, and each with the start of any longer answer
     read: Readout  # gives [sequence, variant, width]
     width: int = 1
-    combine: Callable[[Tensor], Tensor] | None = None  # from that to [prompt, variant], unless it is that already
-    owners: Sequence[int] = ()  # the prompt that each sequence continues
-
-    def finish(self, raw: Tensor) -> Tensor:
-        return self.combine(raw.double()) if self.combine else raw[..., 0].double()
+    combine: Callable[[Tensor], Tensor] = lambda raw: raw[..., 0]  # from that to [prompt, variant]
+    owners: Sequence[int] = ()  # the prompt that each sequence continues, unless they are the prompts
+    whole_text: bool = False
 
 
-def score(model: HookedModel, prompts: Sequence[Prompt], measures: Sequence[Measure], run: Runner) -> Tensor:
-    """[prompt, variant, measure]. Measures that need the same sequences share one run."""
-    scorers = [_scorer(model, prompts, measure) for measure in measures]
+def score(engine: Engine, prompts: Sequence[Prompt], metrics: Sequence[Metric], run: Runner) -> Tensor:
+    """[prompt, variant, metric]. Metrics that need the same sequences share one run."""
+    scorers = scorers_of(engine, prompts, metrics)
     values: dict[int, Tensor] = {}
     for number, first in enumerate(scorers):
         if number not in values:
             sharing = {index: each for index, each in enumerate(scorers) if each.sequences == first.sequences}
-            raw = run(first.sequences, _together([each.read for each in sharing.values()]))
-            parts = raw.split([each.width for each in sharing.values()], dim=-1)
-            values |= {index: each.finish(part) for (index, each), part in zip(sharing.items(), parts, strict=True)}
+            whole_text, distinct = (
+                any(each.whole_text for each in sharing.values()),
+                {s.read: s for s in sharing.values()},
+            )
+            reads = [read if each.whole_text == whole_text else _at_final(read) for read, each in distinct.items()]
+            parts = (
+                run(first.sequences, _together(reads), whole_text)
+                .double()
+                .split([s.width for s in distinct.values()], -1)
+            )
+            raw = dict(zip(distinct, parts, strict=True))
+            values |= {index: each.combine(raw[each.read]) for index, each in sharing.items()}
     return torch.stack([values[number] for number in range(len(scorers))], dim=-1)
 
 
-def require_slope(measure: Measure, method: str) -> None:
-    """KL is smallest at the unedited run, so its gradient there is zero. Accuracy is flat everywhere."""
-    if (measure.name, method) in (("accuracy", "gradient"), ("accuracy", "integrated"), ("kl", "gradient")):
-        raise InterpError(f"{measure.name} has no slope for the method {method} to estimate. Use exact, or screen.")
+def scorers_of(engine: Engine, prompts: Sequence[Prompt], metrics: Sequence[Metric]) -> list[Scorer]:
+    of_text = _of_text(engine, prompts, with_kl=Metric("kl_text") in metrics)  # one set of logits serves both
+
+    def scorer(metric: Metric) -> Scorer:
+        if metric.function:
+            return Scorer(prompts, _of_function(engine, prompts, metric.function))
+        if metric.whole_text:
+            return Scorer(prompts, of_text, 2, lambda raw: raw[..., _OF_TEXTS.index(metric.name)], whole_text=True)
+        if metric.name == "kl":
+            return Scorer(prompts, lambda residual, baseline, _: _against(engine, residual, baseline)[..., 1:])
+        answers = [[getattr(prompt, column) for column in metric.reads] for prompt in prompts]
+        if metric == MARGIN and all(len(side) == len(side[0]) == 1 for sides in answers for side in sides):
+            return Scorer(prompts, _margin(engine.model, prompts))
+        return _of_answers(engine, prompts, answers, metric.name)
+
+    return list(map(scorer, metrics))
 
 
 @dataclass(frozen=True)
 class Objective:
-    """A measure in a form that can be differentiated one batch at a time."""
+    """A metric in a form that can be differentiated one batch of its sequences at a time."""
 
-    sequences: Sequence[Prompt]
-    _scorer: _Scorer
+    scorer: Scorer
     _weights: Tensor | None
 
-    def __call__(self, residual: Tensor, unedited: Tensor, indices: list[int]) -> Tensor:
-        """A number whose gradient is that of these sequences' measures, from their last residuals."""
-        at = torch.tensor(indices, device=residual.device)
-        raw = self._scorer.read(residual[:, None], unedited, at)
+    @classmethod
+    def of(cls, engine: Engine, prompts: Sequence[Prompt], metric: Metric) -> "Objective":
+        (scorer,) = scorers_of(engine, prompts, [metric])
+        if len(scorer.sequences) == len(prompts):
+            return cls(scorer, None)
+        # A longer answer's tokens are read in different batches. By the chain rule, each token's log-probability is
+        # weighted by how much the metric depends on it in the unedited run.
+        raw = engine.sweep(scorer.sequences, scorer.read).double().requires_grad_()
+        with torch.enable_grad():
+            weights = torch.autograd.grad(scorer.combine(raw).sum(), raw)[0]
+        return cls(scorer, weights.to(engine.model.dtype).to(engine.model.device))
+
+    def __call__(self, raw: Tensor, indices: list[int]) -> Tensor:
+        """A number whose gradient is that of these sequences' metrics, from what the scorer read of them."""
+        at = torch.tensor(indices, device=raw.device)
         if self._weights is not None:
             return (raw * self._weights[at]).sum()
-        everyone = raw.new_zeros(len(self.sequences), *raw.shape[1:]).index_copy(0, at, raw)
-        return self._scorer.finish(everyone.cpu())[indices].sum()
+        everyone = raw.new_zeros(len(self.scorer.sequences), *raw.shape[1:]).index_copy(0, at, raw)
+        return self.scorer.combine(everyone.cpu().double())[indices].sum()
 
     def by_prompt(self, slopes: Tensor) -> Tensor:
         """Add up what was found for each prompt's sequences."""
         if self._weights is None:
             return slopes.double()
-        owners = torch.tensor(self._scorer.owners)
+        owners = torch.tensor(self.scorer.owners)
         return slopes.new_zeros(int(owners.max()) + 1, *slopes.shape[1:]).index_add(0, owners, slopes).double()
 
 
-def objective(engine: Engine, prompts: Sequence[Prompt], measure: Measure) -> Objective:
-    scorer = _scorer(engine.model, prompts, measure)
-    if len(scorer.sequences) == len(prompts):
-        return Objective(scorer.sequences, scorer, None)
-    # A longer answer's tokens are read in different batches. By the chain rule, each token's log-probability is
-    # weighted by how much the measure depends on it in the unedited run.
-    raw = engine.sweep(scorer.sequences, (), scorer.read).requires_grad_()
-    with torch.enable_grad():
-        weights = torch.autograd.grad(scorer.finish(raw).sum(), raw)[0]
-    return Objective(scorer.sequences, scorer, weights.to(engine.model.device))
-
-
-def top_token(model: HookedModel) -> Readout:
+def top_token(engine: Engine) -> Readout:
     """As a float, which holds every id below 2**24 exactly."""
-    return _from_logits(model, lambda logits, _: _top(logits))
+    return _from_logits(engine, lambda logits, _: _top(logits))
 
 
 def predictions(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
     """The margin and the top token of each unedited run, [prompt, 2]. The answers are single tokens."""
-    return engine.measure(prompts, _together([_margin(engine.model, prompts), top_token(engine.model)]))
-
-
-def _scorer(model: HookedModel, prompts: Sequence[Prompt], measure: Measure) -> _Scorer:
-    if measure.function:
-        return _Scorer(prompts, _of_function(model, prompts, measure.function))
-    if measure.name == "kl":
-        return _Scorer(prompts, _kl(model))
-    answers = [[getattr(prompt, column) for column in measure.reads] for prompt in prompts]
-    if measure == MARGIN and all(len(side) == len(side[0]) == 1 for sides in answers for side in sides):
-        return _Scorer(prompts, _margin(model, prompts))
-    return _of_answers(model, prompts, answers, measure.name)
+    return engine.measure(prompts, _together([_margin(engine.model, prompts), top_token(engine)]))
 
 
 def _margin(model: HookedModel, prompts: Sequence[Prompt]) -> Readout:
@@ -153,9 +174,7 @@ def _margin(model: HookedModel, prompts: Sequence[Prompt]) -> Readout:
     return lambda residual, _, at: readout.margin(model, residual, *ids[at].T)[..., None]
 
 
-def _of_answers(
-    model: HookedModel, prompts: Sequence[Prompt], answers: list[list[tuple[Ids, ...]]], name: str
-) -> _Scorer:
+def _of_answers(engine: Engine, prompts: Sequence[Prompt], answers: list[list[tuple[Ids, ...]]], name: str) -> Scorer:
     """An answer's log-probability is the sum over its tokens, each read after the prompt and the tokens before it.
 
     Accuracy goes the same way, with a token's probability taken as 1 if it is the top one and 0 if not.
@@ -167,7 +186,7 @@ def _of_answers(
                 tokens = wanted.setdefault((owner, answer[:end]), {})
                 tokens.setdefault(token, len(tokens))
     width, numbers = max(map(len, wanted.values())), {key: number for number, key in enumerate(wanted)}
-    ids = torch.tensor([[*each, *[0] * (width - len(each))] for each in wanted.values()], device=model.device)
+    ids = torch.tensor([[*each, *[0] * (width - len(each))] for each in wanted.values()], device=engine.model.device)
 
     # Where each token's score will be. Short answers are filled up with a certain token, and short lists with an
     # impossible answer.
@@ -201,28 +220,45 @@ def _of_answers(
         return sides[0] - sides[1] if len(sides) == 2 else sides[0]
 
     sequences = [prompts[owner].continued(start) for owner, start in wanted]
-    return _Scorer(sequences, _from_logits(model, read), width, combine, [owner for owner, _ in wanted])
+    return Scorer(sequences, _from_logits(engine, read), width, combine, [owner for owner, _ in wanted])
 
 
-def _kl(model: HookedModel) -> Readout:
-    def read(residual: Tensor, unedited: Tensor, _: Tensor) -> Tensor:
-        values = []
-        for some in torch.arange(len(residual), device=residual.device).split(_rows_at_once(model)):
-            before = readout.logits(model, unedited[some]).log_softmax(-1)
-            weights = before.exp()
+def _against(engine: Engine, residual: Tensor, baseline: Tensor | None, following: Tensor | None = None) -> Tensor:
+    """For a residual [line, variant, d_model]: the loss on the `following` tokens, and KL(baseline ‖ variant).
 
-            def divergence(logits: Tensor, at: Tensor, before: Tensor = before, weights: Tensor = weights) -> Tensor:
-                return (weights[at] * (before[at] - logits.log_softmax(-1))).sum(-1, keepdim=True)
+    Returns [line, variant, 2], with zeros for the one whose argument is None.
+    """
+    values = []
+    for some in torch.arange(len(residual), device=residual.device).split(_rows_at_once(engine)):
+        before = None if baseline is None else readout.logits(engine.model, baseline[some]).log_softmax(-1)
 
-            values.append(_from_logits(model, divergence)(residual[some], unedited, some - some[:1]))
-        return torch.cat(values).clamp(min=0)  # rounding can take it just below
+        def read(logits: Tensor, at: Tensor, some: Tensor = some, before: Tensor | None = before) -> Tensor:
+            after, zeros = logits.log_softmax(-1), logits.new_zeros(len(logits))
+            loss = zeros if following is None else -after.gather(1, following[some[at], None])[:, 0]
+            kl = zeros if before is None else ((own := before[at]).exp() * (own - after)).sum(-1)
+            return torch.stack([loss, kl.clamp(min=0)], dim=1)  # rounding can take it just below
+
+        values.append(_from_logits(engine, read)(residual[some], residual, some - some[:1]))
+    return torch.cat(values)
+
+
+def _of_text(engine: Engine, prompts: Sequence[Prompt], with_kl: bool) -> Readout:
+    """The loss and KL, each a mean over a prompt's positions. The last position has no next token, and so no loss."""
+
+    def read(residual: Tensor, baseline: Tensor, at: Tensor) -> Tensor:
+        following = torch.tensor([prompts[each].ids for each in at.tolist()], device=residual.device).roll(-1, 1)
+        lines = residual.transpose(1, 2).flatten(0, 1), baseline.flatten(0, 1) if with_kl else None, following.flatten()
+        loss, kl = _against(engine, *lines).unflatten(0, following.shape).unbind(-1)
+        return torch.stack([loss[:, :-1].sum(1) / max(1, loss.shape[1] - 1), kl.mean(1)], dim=-1)
 
     return read
 
 
-def _of_function(
-    model: HookedModel, prompts: Sequence[Prompt], function: Callable[[Tensor, Tensor], Tensor]
-) -> Readout:
+def _at_final(read: Readout) -> Readout:
+    return lambda residual, baseline, at: read(residual[:, :, -1], baseline[:, -1], at)
+
+
+def _of_function(engine: Engine, prompts: Sequence[Prompt], function: Callable[[Tensor, Tensor], Tensor]) -> Readout:
     rows = torch.tensor([prompt.row for prompt in prompts])
 
     def read(logits: Tensor, at: Tensor) -> Tensor:
@@ -237,17 +273,17 @@ def _of_function(
             raise InterpError("The metric has no gradient, so it needs the method exact.")
         return torch.as_tensor(values).to(logits.dtype).to(logits.device)[:, None]
 
-    return _from_logits(model, read)
+    return _from_logits(engine, read)
 
 
-def _from_logits(model: HookedModel, read: Callable[[Tensor, Tensor], Tensor]) -> Readout:
+def _from_logits(engine: Engine, read: Callable[[Tensor, Tensor], Tensor]) -> Readout:
     """`read` takes logits [n, vocab] and each line's prompt [n], and gives [n, width]. Few logits exist at a time."""
 
     def parts(residual: Tensor, at: Tensor) -> Iterator[Tensor]:
         lines, owners = residual.flatten(0, 1), at.repeat_interleave(residual.shape[1])
-        count = -(-len(lines) // _rows_at_once(model))
+        count = -(-len(lines) // _rows_at_once(engine))
         for some, of_some in zip(lines.tensor_split(count), owners.tensor_split(count), strict=True):
-            yield read(readout.logits(model, some), of_some)
+            yield read(readout.logits(engine.model, some), of_some)
 
     return lambda residual, _, at: torch.cat(list(parts(residual, at))).unflatten(0, residual.shape[:2])
 
@@ -261,5 +297,5 @@ def _top(logits: Tensor) -> Tensor:
     return top + 0 * largest  # a non-finite logit must not pass as an id
 
 
-def _rows_at_once(model: HookedModel) -> int:
-    return max(1, _LOGITS_AT_ONCE // model.unembed.out_features)
+def _rows_at_once(engine: Engine) -> int:
+    return max(1, min(_LOGITS_AT_ONCE, engine.budget // _BYTES_A_LOGIT) // engine.model.unembed.out_features)

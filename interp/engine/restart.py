@@ -9,9 +9,9 @@ from torch import Tensor
 
 from interp.engine.changes import Changes, Where, edited_positions
 from interp.engine.clean import CleanRuns
-from interp.engine.variants import Z
+from interp.engine.variants import Target, Z
 from interp.models.model import HookedModel
-from interp.models.nn.sites import Recorder, Site, Tap
+from interp.models.nn.sites import EMBED, Recorder, Site, Tap
 from interp.models.text import Ids
 
 
@@ -23,10 +23,12 @@ class Restart:
     """One batch of prompts of one length. Tensors of variants are [prompt, variant, position, ...].
 
     In a causal model an edit cannot affect earlier layers or earlier positions, so those come from the clean run.
+    A run's output is its last residual at the final position, [d_model], or with `whole_text`, [position, d_model].
     """
 
-    def __init__(self, model: HookedModel, clean: CleanRuns, prompts: Sequence[Ids]) -> None:
-        self._model, self._clean = model, clean
+    def __init__(self, model: HookedModel, clean: CleanRuns, prompts: Sequence[Ids], whole_text: bool = False) -> None:
+        self._model, self._clean, self._prompts, self._whole_text = model, clean, prompts, whole_text
+        self._embed = Target(EMBED, 0, None, ()).site(model)
         self._nodes = clean.run(prompts)
         self.length = len(prompts[0])
         self._positions = torch.arange(self.length, device=model.device)
@@ -34,9 +36,13 @@ class Restart:
         self._as_tensor = functools.cache(functools.partial(torch.tensor, device=model.device))
 
     def final(self) -> Tensor:
-        """The last residual at the final position, [prompt, d_model]."""
-        nodes, block = self._nodes[:, -1:], self._model.blocks[-1]
-        return block.finish(self._clean.residual(self._last, nodes), self._clean.z(self._last, nodes))[:, 0]
+        """The unedited run's output, [prompt, ...]."""
+        return self._clean_output if self._whole_text else self._clean_output[:, 0]
+
+    @functools.cached_property
+    def _clean_output(self) -> Tensor:
+        nodes, block = self._nodes if self._whole_text else self._nodes[:, -1:], self._model.blocks[-1]
+        return block.finish(self._clean.residual(self._last, nodes), self._clean.z(self._last, nodes))
 
     def read(self, sites: Sequence[Site], where: Where) -> dict[Site, Tensor]:
         """Clean activations, [prompt, position, unit, width].
@@ -47,6 +53,10 @@ class Restart:
         seen = {site: self._clean.z(site.layer(), where.pick(self._nodes)) for site in sites if site in stored}
         others, start = [site for site in sites if site not in stored], min(where.anywhere, default=self.length - 1)
         recorder = Recorder(others, self._positions[: self.length - start])
+        if self._embed in others:
+            others.remove(self._embed)
+            self._embedded(start, 1, recorder)
+            seen[self._embed] = where.pick(recorder.seen.pop(self._embed), start)
         for layer in sorted({site.layer() for site in others}):
             x, past = self._clean.residual(layer, self._nodes[:, start:]), self._past(layer, start)
             block, own = self._model.blocks[layer], [site for site in others if site.layer() == layer]
@@ -61,15 +71,16 @@ class Restart:
         return seen
 
     def rerun(self, tap: Tap, n_positions: int, first_layer: int = 0) -> Tensor:
-        """The final residual when the last positions are run again through `tap`. Gradients can flow through it."""
+        """The output when the last positions are run again through `tap`. Gradients can flow through it."""
         start = self.length - n_positions
         x = self._clean.residual(first_layer, self._nodes[:, start:])
+        x = self._embedded(start, 1, tap) if tap.wants(self._embed) else x
         for layer in range(first_layer, self._last + 1):
             x = self._model.blocks[layer](x, self._positions[start:], self._past(layer, start), tap)
-        return x[:, -1]
+        return self._output(x[:, None])[:, 0]
 
     def vary(self, changes: Changes) -> Tensor:
-        """The last residual at the final position in each variant, [prompt, variant, d_model].
+        """The output of each variant, [prompt, variant, ...].
 
         A variant joins the batch where its first edit is, and each layer then multiplies all that have joined at once.
         """
@@ -77,12 +88,12 @@ class Restart:
         x = self._clean_input(0, self._nodes[:, start:], 0)
         for layer in range(changes.entries[0][0], self._last + 1):
             x = self._layer(layer, x, changes, start)
-        return x[:, :, -1]
+        return self._output(x)
 
     def send(self, changes: Changes, receivers: Sequence[Site]) -> tuple[Tensor, dict[Site, Tensor]]:
         """Edit z and hold every other head's z clean, so that the change travels by the residual and MLPs alone.
 
-        Returns the last residual at the final position, and what reaches the `receivers` at the edited positions, in
+        Returns the output, and what reaches the `receivers` at the edited positions, in
         rising order. Both are by prompt and variant.
         """
         everyone = range(len(changes))
@@ -99,7 +110,10 @@ class Restart:
             if layer >= first:
                 x = self._finish(layer, x, self._clean_z(layer, nodes, len(changes)), changes, everyone, positions)
         received = {site: seen.unflatten(0, x.shape[:2]) for site, seen in recorder.seen.items()}
-        return x[:, :, -1] if self.length - 1 in edited else self.final()[:, None].expand_as(x[:, :, 0]), received
+        clean = self._clean_output[:, None].expand(-1, len(changes), -1, -1)
+        if self._whole_text:
+            return clean.index_copy(2, positions, x), received
+        return (x if self.length - 1 in edited else clean)[:, :, -1], received
 
     def _layer(self, layer: int, x: Tensor, changes: Changes, start: int) -> Tensor:
         """From the layer's input for the variants that have joined, its output for them and those that join in it."""
@@ -112,10 +126,10 @@ class Restart:
             inputs = self._clean_input(layer, nodes, len(early))
             x = torch.cat([x, changes.inherit(early, inputs, x) if changes.forks(early) else inputs], dim=1)
 
-        # Of the last layer's output only the final position is read. In an earlier layer, a variant that joins keeps
+        # The last layer's output is needed only where it is read. In an earlier layer, a variant that joins keeps
         # that run's output wherever it edits nothing. Only the other positions go through the MLP.
         everywhere, last = frozenset(range(start, self.length)), layer == self._last
-        read = frozenset([self.length - 1] * last)
+        read = everywhere if last and self._whole_text else frozenset([self.length - 1] * last)
         of_attending, of_joining = (
             read | edited_positions(changes.select(each, layer)) for each in (attending, joining)
         )
@@ -138,7 +152,7 @@ class Restart:
         for variants, needed, residual, z in parts:
             output = self._finish(layer, residual, z, changes, variants, self._index(needed))
             if last:
-                output = output[:, :, -1:]
+                output = output[:, :, -len(read) :]
             elif needed != everywhere:
                 clean = self._clean_input(layer + 1, nodes, len(variants))
                 unchanged = changes.inherit(variants, clean, finished[0]) if forks else clean
@@ -154,7 +168,8 @@ class Restart:
         before = [change for change in changes.select(variants, layer) if not change.target.after_attention]
         tap = changes.tap(before, variants, positions)
         first_query = start if before else min(needed)
-        residual = tap(block.hook_resid_pre, x.flatten(0, 1))
+        inputs = self._embedded(start, len(variants), tap) if tap.wants(self._embed) else x.flatten(0, 1)
+        residual = tap(block.hook_resid_pre, inputs)
         queries, state = block.project(residual, positions, tap, asking=slice(first_query - start, None))
         z = block.attend(queries, state, self._past(layer, start), tap)
         if len(needed) < len(positions):
@@ -165,6 +180,17 @@ class Restart:
         block = self._model.blocks[layer]
         tap = changes.tap(changes.select(variants, layer), variants, positions)
         return block.finish(x.flatten(0, 1), tap(block.attn.hook_z, z.flatten(0, 1)), tap).unflatten(0, x.shape[:2])
+
+    def _embedded(self, start: int, n_variants: int, tap: Tap) -> Tensor:
+        """The first residual stream, made again from the tokens, since the clean runs keep only that sum."""
+        tokens = torch.tensor(self._prompts, device=self._model.device)[:, start:].repeat_interleave(n_variants, 0)
+        return self._model.add_positions(self._model.embed(tokens), self._positions[start:], tap)
+
+    def _output(self, x: Tensor) -> Tensor:
+        """From the last residual [prompt, variant, position, d_model] at the last positions."""
+        if not self._whole_text:
+            return x[:, :, -1]
+        return torch.cat([self.final()[:, None, : self.length - x.shape[2]].expand(-1, x.shape[1], -1, -1), x], dim=2)
 
     def _past(self, layer: int, start: int) -> dict[str, Tensor] | None:
         return self._clean.state(layer, self._nodes[:, :start])

@@ -1,24 +1,24 @@
 """Checking variants against a model and its prompts, so that a mistake is reported before any work is done."""
 
 import functools
+import itertools
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 from torch import Tensor
 
 from interp.data.prompts import Positions, Prompt, format_positions
-from interp.edits import Add, At, Edit, Patch, Project, Set
+from interp.edits import Add, At, Each, Edit, Noise, Patch, Project, Set, Variant
 from interp.errors import InterpError, NotApplicableError, suggest
 from interp.models.inputs import shape_of
 from interp.models.model import HookedModel
-from interp.models.nn.sites import Site
+from interp.models.nn.sites import AXES, EMBED, Site
 from interp.models.text import Ids
 
 Z = "attn.hook_z"
-Variant: TypeAlias = Edit | Sequence[Edit]
 
 # A variant whose first edit is at z, or at one of these later sites, can take the heads' outputs from the unedited run.
 _AFTER_ATTENTION = ("attn.hook_result", "hook_attn_out", "hook_resid_mid", "hook_mlp", "ln2", "mlp.", "hook_resid_post")
@@ -27,7 +27,7 @@ _NOT_WIDTHS = ("batch", "pos", "query", "head", "relation", "neuron")
 
 @dataclass(frozen=True)
 class Target:
-    """An `At`, as one model has it."""
+    """One layer of an `At`, as one model has it."""
 
     hook: str  # its name within a block, such as `attn.hook_z`
     layer: int
@@ -36,7 +36,10 @@ class Target:
 
     @classmethod
     def of(cls, at: At, model: HookedModel) -> "Target":
-        return _Finder(model).target(at)
+        target, *others = _Finder(model).targets(at)
+        if others:
+            raise InterpError(f"{at} names several layers, and one is needed here, as in At({at.site!r}, 0).")
+        return target
 
     @property
     def after_attention(self) -> bool:
@@ -56,6 +59,7 @@ class Step:
 
     target: Target
     edit: Edit
+    draw: int = 0  # of a `Noise`: how many earlier ones of its variant it overlaps, whose numbers it must not repeat
     means: Mapping[object, Tensor] | None = None  # what a `Mean` writes, once that is known: see `means.py`
 
     @property
@@ -71,7 +75,7 @@ def entry(steps: Steps) -> tuple[int, bool]:
     return min(step.entry for step in steps)
 
 
-def beginning(steps: Steps) -> tuple[object, ...]:
+def prefix(steps: Steps) -> tuple[object, ...]:
     """Identifies the edits that come before a variant's last point of entry. Variants that agree in it can share it."""
     last = max(step.entry for step in steps)
     return tuple((step.target, step.edit.action) for step in steps if step.entry < last)
@@ -79,14 +83,14 @@ def beginning(steps: Steps) -> tuple[object, ...]:
 
 def in_running_order(variants: Sequence[Steps]) -> list[int]:
     """The variants' numbers by where they enter, which keeps products large, with those that begin alike together."""
-    beginnings: dict[object, int] = {}
-    keys = [(entry(steps), beginnings.setdefault(beginning(steps), len(beginnings))) for steps in variants]
+    prefixes: dict[object, int] = {}
+    keys = [(entry(steps), prefixes.setdefault(prefix(steps), len(prefixes))) for steps in variants]
     return sorted(range(len(variants)), key=keys.__getitem__)
 
 
 @dataclass(frozen=True)
 class Forks:
-    """Variants in the order in which they join a batch, where a shared beginning is run once, as a variant of its own.
+    """Variants in the order in which they join a batch, where a shared prefix is run once, as a variant of its own.
 
     A variant with a parent joins as a copy of it, and keeps only its later steps. So in a sweep of pairs of heads, a
     pair is computed only from its later head on.
@@ -97,8 +101,8 @@ class Forks:
     asked: list[int]  # where each of the original variants now is
 
     @classmethod
-    def of(cls, variants: Sequence[Steps], share: bool) -> "Forks":
-        keys = [beginning(steps) if share else () for steps in variants]
+    def of(cls, variants: Sequence[Steps], share: bool = False) -> "Forks":
+        keys = [prefix(steps) if share else () for steps in variants]
         counts, own, parents = Counter(keys), list(variants), dict[int, int]()
         made: dict[object, int] = {}
         for number, (steps, key) in enumerate(zip(variants, keys, strict=True)):
@@ -123,20 +127,19 @@ def positions_in(model: HookedModel, positions: Positions) -> Positions:
     return tuple(each for place in positions for each in (final if place == "final" else (place,)))
 
 
-def as_edits(variant: Variant) -> list[Edit]:
-    edits = list(variant) if isinstance(variant, list | tuple) else [variant]
-    for edit in edits:
-        if not isinstance(edit, Edit) or type(edit) is Edit:
-            raise InterpError(f"A variant is an edit or a list of edits, such as Zero('9.6'), not {edit!r}.")
-    return cast(list[Edit], edits)
-
-
-def bind(model: HookedModel, variants: Sequence[Variant], prompts: Sequence[Prompt]) -> list[Steps]:
-    """Each variant as steps. Raises InterpError for whatever could not be run on every prompt."""
+def bind(model: HookedModel, variants: Sequence[Variant], prompts: Sequence[Prompt], base: Steps = ()) -> list[Steps]:
+    """Each variant as steps, to follow those of `base`. Raises InterpError for what could not run on every prompt."""
     finder, bound = _Finder(model), []
     nothing = Add(At("resid_post", -1, positions="final"), 0)
     for variant in variants:
-        bound.append(tuple(Step(finder.target(At.of(edit.at)), edit) for edit in as_edits(variant) or [nothing]))
+        steps: list[Step] = []
+        for edit in [variant] if isinstance(variant, Edit) else variant or [nothing]:
+            for target in finder.targets(cast(At, edit.at)):
+                noisy = (
+                    (each for each in (*base, *steps) if isinstance(each.edit, Noise)) if type(edit) is Noise else ()
+                )
+                steps.append(Step(target, edit, sum(_may_overlap(target, each.target) for each in noisy)))
+        bound.append(tuple(steps))
     # Edits that differ only in their layer, or in which units they name, pass or fail together.
     kinds = {
         (step.target.hook, step.target.positions, len(step.target.units or ()), step.edit.action): step
@@ -147,8 +150,42 @@ def bind(model: HookedModel, variants: Sequence[Variant], prompts: Sequence[Prom
     for step in kinds.values():
         _require_fit(model, step, prompts, counts(step.target.positions))
         if isinstance(step.edit, Patch):
-            _require_donors(model, step, prompts)
+            require_donors(model, step.target, prompts, str(step.edit))
     return bound
+
+
+def _may_overlap(first: Target, second: Target) -> bool:
+    units = not (first.units and second.units) or set(first.units) & set(second.units)
+    positions = "all" in (*first.positions, *second.positions) or set(first.positions) & set(second.positions)
+    return (first.hook, first.layer) == (second.hook, second.layer) and bool(units and positions)
+
+
+def axis_values(model: HookedModel, variants: Each, prompts: Sequence[Prompt]) -> dict[str, Sequence[Any]]:
+    """For each of its axes, the layers, units or positions that there are."""
+    at, finder = cast(At, variants.edit.at), _Finder(model)
+    values: dict[str, Sequence[Any]] = {
+        "layer": [target.layer for target in finder.targets(at)],
+        "unit": at.units or finder.find(at.site)[1],  # type: ignore[dict-item]
+        "position": cast(Positions, at.positions),
+    }
+    if "position" in variants.axes and "all" in values["position"]:
+        lengths = sorted({len(prompt.tokens) for prompt in prompts})
+        if len(lengths) > 1:
+            raise InterpError(
+                f"The prompts differ in length ({lengths[0]} to {lengths[-1]} tokens), so their positions do not "
+                "correspond. Name some, with columns at_NAME or span_NAME, or count from the end, such as [-2, -1]."
+            )
+        values["position"] = [*(range(lengths[0]) if lengths else ()), *(p for p in values["position"] if p != "all")]
+    return {axis: list(dict.fromkeys(values[axis])) for axis in variants.axes}
+
+
+def expand(model: HookedModel, variants: Each, prompts: Sequence[Prompt]) -> Iterator[tuple[dict[str, Any], Edit]]:
+    """Each variant, with its value on each axis."""
+    values, fields = axis_values(model, variants, prompts), {"layer": "layer", "unit": "units", "position": "positions"}
+    for cell in itertools.product(*values.values()):
+        named = dict(zip(values, cell, strict=True))
+        where = {fields[axis]: value if axis == "layer" else (value,) for axis, value in named.items()}
+        yield named, variants.edit.narrowed(**where)
 
 
 class _Finder:
@@ -156,21 +193,27 @@ class _Finder:
 
     def __init__(self, model: HookedModel) -> None:
         self._model, self._cfg = model, model.cfg
-        self._sites: dict[str, tuple[str, range]] = {}
+        self.find, self._positions = (
+            functools.cache(self._find),
+            functools.cache(functools.partial(positions_in, model)),
+        )
 
-    def target(self, at: At) -> Target:
-        name, n_layers = self._model.origin.name, self._cfg.n_layers
-        if at.site not in self._sites:
-            self._sites[at.site] = self._find(at.site)
-        hook, numbers = self._sites[at.site]
-        if not -n_layers <= at.layer < n_layers:
-            raise InterpError(f"The layer of {at} is out of range: {name} has layers 0 to {n_layers - 1}.")
+    def targets(self, at: At) -> list[Target]:
+        name, (hook, numbers) = self._model.origin.name, self.find(at.site)
+        n_layers = 1 if hook == EMBED else self._cfg.n_layers
+        layers = range(n_layers) if at.layer is None else [at.layer] if isinstance(at.layer, int) else at.layer
+        if not all(-n_layers <= layer < n_layers for layer in layers):
+            known = "embed comes before the layers" if hook == EMBED else f"{name} has layers 0 to {n_layers - 1}"
+            raise InterpError(f"The layer of {at} is out of range: {known}.")
         units = cast(Ids | None, at.units)
         if units and not all(unit in numbers for unit in units):
             known = f"units {numbers[0]} to {numbers[-1]}" if len(numbers) > 1 or numbers[0] else "no units"
             raise InterpError(f"A unit of {at} is out of range: in {name}, that site has {known}.")
-        positions = positions_in(self._model, cast(Positions, at.positions))
-        return Target(hook, at.layer % n_layers, units and tuple(unit - numbers[0] for unit in units), positions)
+        units, positions = (
+            units and tuple(unit - numbers[0] for unit in units),
+            self._positions(cast(Positions, at.positions)),
+        )
+        return [Target(hook, layer, units, positions) for layer in dict.fromkeys(each % n_layers for each in layers)]
 
     def _find(self, site: str) -> tuple[str, range]:
         """The hook's name within a block, and the numbers of its units."""
@@ -180,8 +223,10 @@ class _Finder:
         if hook is None:
             block = model.hook_name(0, "")
             own = (each.removeprefix(block) for each in model.hook_dict if each.startswith(block))
-            known = dict.fromkeys(re.sub(r"^(attn.|cross.|mlp.)?hook_", "", each) for each in own)
-            raise InterpError(f"{name} has no site {site!r}.{suggest(site, known)} Its sites are {', '.join(known)}.")
+            known = dict.fromkeys(re.sub(r"^(attn.|cross.|mlp.)?hook_", "", each) for each in (EMBED, *own))
+            # Another model may have a site that this one lacks.
+            refusal = NotApplicableError if f"hook_{site}" in AXES else InterpError
+            raise refusal(f"{name} has no site {site!r}.{suggest(site, known)} Its sites are {', '.join(known)}.")
         if model.stack == "cross" and hook in ("attn.hook_k", "attn.hook_v"):
             raise NotApplicableError("Cross-attention's keys and values lie along the source. Edit the encoder.")
         if model.sites(hook)[0].axes[0] != "batch":
@@ -195,27 +240,30 @@ class _Finder:
         return hook, range(first, first + count)
 
 
-def _require_donors(model: HookedModel, step: Step, prompts: Sequence[Prompt]) -> None:
-    target = step.target
-    one_length, named = target.needs_one_length(model), any(isinstance(place, str) for place in target.positions)
+def require_donors(model: HookedModel, target: Target, prompts: Sequence[Prompt], what: str) -> None:
+    """Every prompt needs a donor whose activations at the target correspond to its own. `what` is who needs them."""
+    one_length, by_name = target.needs_one_length(model), any(isinstance(place, str) for place in target.positions)
+    unequal = []
     for prompt in prompts:
         if prompt.donor is None:
             raise InterpError(
-                f"{step.edit} has no source: row {prompt.row} has no donor. Give the data a column donor or, "
+                f"{what} has no source: row {prompt.row} has no donor. Give the data a column donor or, "
                 "with a task, name a stage, such as stage='induction'."
             )
         if shape_of(prompt.donor.tokens) != shape_of(prompt.tokens) and (
-            one_length or (named and not prompt.donor.named)
+            one_length or (by_name and not prompt.donor.named)
         ):
-            raise InterpError(
-                f"{step.edit} needs a donor as long as its prompt, and in row {prompt.row} they have "
-                f"{len(prompt.donor.tokens)} and {len(prompt.tokens)} tokens. Reword them, or patch at final."
-            )
-        if len(prompt.donor.resolve(target.positions)) != len(prompt.resolve(target.positions)):
+            unequal.append(f"row {prompt.row} ({len(prompt.tokens)} and {len(prompt.donor.tokens)} tokens)")
+        elif len(prompt.donor.resolve(target.positions)) != len(prompt.resolve(target.positions)):
             raise InterpError(
                 f"In row {prompt.row}, the prompt and its donor have unequal numbers of positions at "
                 f"{format_positions(target.positions)}, so nothing can be patched there. Choose other positions."
             )
+    if unequal:
+        raise InterpError(
+            f"{what} needs a donor as long as its prompt, and {len(unequal)} of {len(prompts)} rows have none: "
+            f"{', '.join(unequal[:30])}{', …' * (len(unequal) > 30)}. Reword them, or leave them out."
+        )
 
 
 def _require_fit(model: HookedModel, step: Step, prompts: Sequence[Prompt], position_counts: set[int]) -> None:

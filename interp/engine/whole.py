@@ -15,19 +15,28 @@ from interp.engine.variants import Z
 from interp.models.inputs import AnyPrompt
 from interp.models.model import HookedModel
 from interp.models.nn.sites import NO_EDITS, Recorder, Site, Tap
+from interp.models.nn.stack import Stack
 
 
 class Whole:
     """One batch of prompts of one length, with the methods of `Restart`."""
 
-    def __init__(self, model: HookedModel, prompts: Sequence[AnyPrompt]) -> None:
-        self._model = model
+    def __init__(self, model: HookedModel, prompts: Sequence[AnyPrompt], whole_text: bool = False) -> None:
+        self._model, self._whole_text = model, whole_text
         self._inputs = model.join(prompts)
         self.length = len(prompts[0])
         self._positions = torch.arange(self.length, device=model.device)
 
     def final(self, tap: Tap = NO_EDITS) -> Tensor:
+        if self._whole_text:
+            return self._model.read_at(self._model.residual(self._inputs[0], tap), tap, slice(None))
         return self._model.final(self._inputs, tap)
+
+    def embeddings(self) -> dict[Site, Tensor]:
+        """Each stack's first residual stream."""
+        stacks = [each for each in self._model.modules() if isinstance(each, Stack) and "blocks" in each._modules]
+        inputs = zip(stacks, self._inputs, strict=True)
+        return {stack.blocks[0].hook_resid_pre: stack.residual(each, stop_at_layer=0) for stack, each in inputs}
 
     def read(self, sites: Sequence[Site], where: Where) -> dict[Site, Tensor]:
         seen = {}

@@ -125,9 +125,9 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InterpError(f"{path} is not valid TOML: {first_line(error)}.") from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, most: int = limits.SETTINGS_BYTES) -> dict[str, Any]:
     """A file that a program wrote, such as a model's configuration."""
-    raw = read_bytes(path, limits.SETTINGS_BYTES)
+    raw = read_bytes(path, most)
     with nesting_guard(path):
         try:
             values = json.loads(raw)

@@ -9,7 +9,7 @@ from typing import Any
 from interp import limits
 from interp.errors import InterpError
 from interp.io.files import nesting_guard, require_shallow
-from interp.io.rows import Cell, Columns, NotText, Row, require_size, under_header
+from interp.io.rows import Cell, Columns, NotText, Row, is_chat, require_size, under_header
 
 _SPACE = re.compile(r"[\s,]*")
 
@@ -62,12 +62,15 @@ def _unwrap(document: Any, path: Path, columns: Columns) -> list[Any] | None:
     """A document's rows, or None if it is one row."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else None
-    if columns.is_header(document):
-        wanted = [value for key, value in document.items() if columns.named(key) in columns.required]
-        return _from_columns(document, path) if all(isinstance(each, list | dict) for each in wanted) else None
+    if columns.has_any(document):
+        wanted = [
+            value for key, value in columns.mapped(list(document.items())) if columns.named(key) in columns.required
+        ]
+        are_columns = all(isinstance(each, list | dict) and not is_chat(each) for each in wanted)
+        return _from_columns(document, path) if wanted and are_columns else None
     if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
         return [document["columns"], *document["data"]]
-    if document and all(isinstance(each, dict) and columns.is_header(each) for each in document.values()):
+    if document and all(isinstance(each, dict) and columns.has_any(each) for each in document.values()):
         return list(document.values())
     inner = {key: _unwrap(value, path, columns) for key, value in document.items()}
     tables = {key: rows for key, rows in inner.items() if rows and _is_table(rows, columns)}
@@ -77,7 +80,7 @@ def _unwrap(document: Any, path: Path, columns: Columns) -> list[Any] | None:
 
 
 def _is_table(rows: list[Any], columns: Columns) -> bool:
-    return columns.is_header(rows[0]) if isinstance(rows[0], dict | list) else len(columns.required) == 1
+    return columns.has_any(rows[0]) if isinstance(rows[0], dict | list) else len(columns.required) == 1
 
 
 def _from_columns(document: dict[str, Any], path: Path) -> list[Any]:
@@ -99,5 +102,7 @@ def _cell(value: Any) -> Cell:
         return value
     if isinstance(value, list) and all(isinstance(each, str) for each in value):
         return tuple(value)
-    written = json.dumps(value)
-    return NotText(written, f"must be text, not {written[:40]}. Put it in quotes")
+    if isinstance(value, dict):
+        return {key: _cell(each) for key, each in value.items()}
+    text = json.dumps(value)
+    return text if is_chat(value) else NotText(text, f"must be text, not {text[:40]}. Put it in quotes")

@@ -1,7 +1,8 @@
 """Writing a file, and recognising the folders that a run has written. `ownership.py` says what may be replaced."""
 
 import errno
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,16 @@ from interp.io.files import read_json
 
 MANIFEST = "run.json"
 UNFINISHED = ".unfinished"  # the folder of what a run saves on its way
+NEEDS_GUARD = r"[=+\-@\t\r']"  # text that starts so is saved behind an apostrophe
 Content = str | bytes | Iterable[str]  # a large file comes in pieces
 
 
-def write_file(path: Path, content: str | bytes) -> Path:
-    """Replace `path` in one step, so that it is never seen half written."""
+def write_file(path: Path, content: str | bytes, before: Callable[[Path], object] = id) -> Path:
+    """Replace `path` in one step, so that it is never seen half written. `before` is shown the complete new file."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         write_in_place(partial, content)
+        before(partial)
         partial.replace(path)
     except OSError as error:
         if partial.is_file():
@@ -51,4 +54,4 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
 
 def unescape(text: str) -> str:
     """The inverse of what keeps a spreadsheet from running a saved value."""
-    return text.removeprefix("'")
+    return text[1:] if text.startswith("'") and re.match(NEEDS_GUARD, text[1:]) else text

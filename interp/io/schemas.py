@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from interp.errors import InterpError, suggest
 
@@ -46,11 +46,6 @@ class Schema(BaseModel):
             if isinstance(kind, type(Schema)) and kind not in seen:
                 keys |= kind._keys(seen | {kind})
         return keys
-
-
-def later(default: Any, **limits: Any) -> Any:
-    """A field that the first release lacks. It is written only when in use, so that older runs stay the same runs."""
-    return Field(default, exclude_if=lambda value: value == default, **limits)
 
 
 def require_format(found: object, newest: int, source: object) -> None:

@@ -55,19 +55,35 @@ def _sheets(raw: bytes) -> dict[str, tuple[Any, Any]]:
 def _grid(results: Any, formulas: Any, path: Path) -> Iterator[tuple[str, list[Cell]]]:
     for sheet in (results, formulas):
         sheet.reset_dimensions()  # a sheet may claim any size
-    for number, (values, written) in enumerate(zip(results.rows, formulas.rows, strict=True), 1):
+    merged, held = _merged(results), dict[int, tuple[int, Cell]]()
+    for number, (values, typed) in enumerate(zip(results.rows, formulas.rows, strict=True), 1):
         require_size(path, number if number > _LAST_ROW else 0, len(values))
-        if any(cell.value is not None for cell in written):
-            yield f"sheet {results.title}, row {number}", list(map(_cell, values, written))
+        if any(cell.value is not None for cell in typed):
+            cells = dict(enumerate(map(_cell, values, typed)))
+            held |= {column: (last, cells.get(column)) for column, last in merged.get(number, ())}
+            cells |= {column: cell for column, (last, cell) in held.items() if number <= last}
+            yield f"sheet {results.title}, row {number}", [cells.get(column) for column in range(max(cells) + 1)]
 
 
-def _cell(cell: Any, written: Any) -> Cell:
+def _merged(sheet: Any) -> dict[int, list[tuple[int, int]]]:
+    """For each row in which merged cells start, their column and last row. Only the first of them holds the value."""
+    from openpyxl.utils import range_boundaries
+
+    with sheet._get_source() as source:  # a sheet that is read row by row does not list them
+        ranges = re.findall(rb'mergeCell ref="(\w+:\w+)"', source.read())
+    merged: dict[int, list[tuple[int, int]]] = {}
+    for column, first, _, last in (range_boundaries(each.decode()) for each in ranges):
+        merged.setdefault(first, []).append((column - 1, last))
+    return merged
+
+
+def _cell(cell: Any, typed: Any) -> Cell:
     from openpyxl.utils.escape import unescape
 
     value = cell.value
     if value is None:
-        unsaved = f"is the formula {written.value!r}, with no saved result. {_AS_TEXT}"
-        return None if written.value is None or cell.data_type == "str" else NotText(str(written.value), unsaved)
+        unsaved = f"is the formula {typed.value!r}, with no saved result. {_AS_TEXT}"
+        return None if typed.value is None or cell.data_type == "str" else NotText(str(typed.value), unsaved)
     if cell.data_type == "e":
         return NotText(value, f"is the spreadsheet error {value}. {_AS_TEXT}")
     if isinstance(value, str):

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from interp.plots.behaviour import counts, styles_of
 from interp.plots.facets import grid_columns
 from interp.plots.figure import Figure
 from interp.plots.panels import BLUE, GREY, Intervals, Marker, Plot, Series
+from interp.plots.series import counts, styles_of
 from interp.plots.wording import words
 
 _MOST_ROWS, _NAME_WIDTH = 25, 26
 _MOST_LINES = 6
-_PANELS = ("run", "model", "stack", "entry")
-METRIC_UNITS = {"margin": "logits", "logprob": "nats", "kl": "nats"}
+_PANELS = ("run", "model", "stack", "entry", "metric")
+METRIC_UNITS = {"margin": "logits", "logprob": "nats", "kl": "nats", "loss": "nats", "kl_text": "nats"}
 
 
 def estimated_column(table: pd.DataFrame) -> str | None:
@@ -39,9 +39,18 @@ def estimates(name: str, table: pd.DataFrame, keys: Sequence[str], column: str) 
     caption += f"n = {counts(table.n)} prompts." if "n" in table else ""
     if "significant" in table:
         caption += " Significance is by a two-sided sign-flip test, family-wise at 0.05 for each model."
+    if "method" in table and (estimated := int((table.method != "exact").sum())):
+        caption += f" {estimated:,} values are estimates from gradients."
     if groups.size().max() > _MOST_ROWS:
         caption += f" Of {groups.size().max():,} rows, the {_MOST_ROWS} largest in size are shown."
     return Figure(words(name).capitalize(), caption.strip(), panels, min(2, len(panels)))
+
+
+def metric_label(rows: pd.DataFrame, column: str) -> str:
+    """For rows of one metric: what the column holds, with its unit."""
+    metric = rows.metric.iloc[0] if "metric" in rows and column in ("effect", "value") else None
+    label = "change in " * (column == "effect") + metric if metric else words(column)
+    return f"{label} ({METRIC_UNITS[metric]})" if metric in METRIC_UNITS else label
 
 
 def _without_baseline(table: pd.DataFrame, column: str) -> pd.DataFrame:
@@ -52,10 +61,10 @@ def _without_baseline(table: pd.DataFrame, column: str) -> pd.DataFrame:
 def over_training(table: pd.DataFrame, keys: Sequence[str], column: str) -> Figure:
     """For checkpoints of one model: a line for each row of the table, and a panel for each stage or number of shots."""
     table = _without_baseline(table, column)
-    varying = [key for key in keys if key not in _PANELS and table[key].nunique(dropna=False) > 1]
+    varying = [key for key in keys if key not in _PANELS[:-1] and table[key].nunique(dropna=False) > 1]
     by, naming = (
-        [key for key in varying if key in ("stage", "shots")],
-        [key for key in varying if key not in ("stage", "shots", "place")],
+        [key for key in varying if key in ("stage", "shots", "metric")],
+        [key for key in varying if key not in ("stage", "shots", "metric", "place")],
     )
     if "rule" in naming and len(naming) > 1:
         table, naming = table[table.rule == "all"], [key for key in naming if key != "rule"]
@@ -134,11 +143,9 @@ def _panel(rows: pd.DataFrame, naming: Sequence[str], column: str) -> Intervals:
         for label, colour, marker, chosen in kinds
         if chosen.any()
     ]
-    metric = rows.metric.iloc[0] if "metric" in rows and column in ("effect", "value") else None
-    label = "change in " * (column == "effect") + metric if metric else words(column)
     return Intervals(
         title=rows.model.iloc[0],
-        x_label=f"{label} ({METRIC_UNITS[metric]})" if metric in METRIC_UNITS else label,
+        x_label=metric_label(rows, column),
         series=series,
         names=[textwrap.fill(each, _NAME_WIDTH, max_lines=2, placeholder="…") for each in names.tolist()],
     )

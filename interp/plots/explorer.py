@@ -16,7 +16,7 @@ from PIL import Image
 from interp.arguments import checked
 from interp.errors import InterpError
 from interp.io.files import PathLike, as_path
-from interp.io.ownership import save_drawing
+from interp.io.ownership import require_replaceable, save_drawing
 from interp.plots.pages import templates
 from interp.plots.panels import ColourScale
 
@@ -31,9 +31,7 @@ class Explorer:
     @checked
     def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
         """Write the page. It replaces an earlier explorer and, with `overwrite`, a run's report."""
-        if as_path(path).suffix.lower() not in (".html", ".htm"):
-            raise InterpError(f"The explorer is one HTML file, so its name must end in .html, unlike {path}.")
-        return save_drawing(as_path(path), self.html, overwrite)
+        return save_drawing(destination(path, overwrite), self.html, overwrite)
 
     def __repr__(self) -> str:
         return f"Explorer({len(self.html) / 1e6:.1f} MB)"
@@ -41,6 +39,14 @@ class Explorer:
     def _repr_html_(self) -> str:
         frame = 'sandbox="allow-scripts" title="Explorer" style="width:100%;height:900px;border:0"'
         return f'<div><iframe {frame} srcdoc="{html.escape(self.html)}"></iframe></div>'
+
+
+def destination(path: PathLike, overwrite: bool) -> Path:
+    """The file, if a page may be written there."""
+    if as_path(path).suffix.lower() not in (".html", ".htm"):
+        raise InterpError(f"The explorer is one HTML file, so its name must end in .html, unlike {path}.")
+    require_replaceable(as_path(path), overwrite)
+    return as_path(path)
 
 
 def render_explorer(overview: Mapping[str, Any], layers: Mapping[int, Mapping[str, NDArray[np.floating]]]) -> Explorer:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from interp.arguments import checked
 from interp.errors import require_choice
 from interp.io.files import PathLike, as_path
-from interp.io.ownership import save_drawing
+from interp.io.ownership import require_replaceable, save_drawing
 from interp.plots.panels import Layout
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class Figure(Layout):
 
     @checked
     def save(self, path: PathLike, *, width: str | float = "double", captions: bool = True) -> Path:
-        """Write the print form. It replaces only an earlier figure.
+        """Write the print form. It replaces only an earlier figure that you have not changed.
 
         Args:
             path: A file that ends in .pdf, .svg or .png.
@@ -68,11 +68,14 @@ class Figure(Layout):
         Returns:
             The file's path.
         """
+        require_replaceable(file := as_path(path))
+        return save_drawing(file, self.printed(file, width, captions))
+
+    def printed(self, file: Path, width: str | float, captions: bool) -> bytes:
         from interp.plots.printed import export
 
-        kind = as_path(path).suffix.lower().lstrip(".")
-        require_choice("A figure's file ending", kind, FORMATS)
-        return save_drawing(as_path(path), export(self.matplotlib(width=width, captions=captions), kind, dpi=200))
+        require_choice("A figure's file ending", kind := file.suffix.lower().lstrip("."), FORMATS)
+        return export(self.matplotlib(width=width, captions=captions), kind, dpi=200)
 
     def show(self) -> None:
         """Open the interactive form, in the notebook or in a browser."""

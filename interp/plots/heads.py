@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from interp.plots.behaviour import counts
 from interp.plots.facets import by_model
 from interp.plots.figure import Figure
 from interp.plots.maps import visible
-from interp.plots.panels import BLACK, BLUE, GREY, VERMILION, ColourScale, Heatmap, Marker, Plot, Series
+from interp.plots.panels import BLACK, BLUE, GREY, VERMILION, ColourScale, Heatmap, Marker, Series
+from interp.plots.series import counts
 from interp.plots.wording import are_tiny, is_p_value, p_value, with_interval, words
 
 STREAM_STYLES: dict[str, tuple[str, Marker]] = {"sensory": (BLUE, "circle"), "relational": (VERMILION, "diamond")}
@@ -19,26 +19,22 @@ _MEASURED = {
     "logprob": "log P(target)",
     "accuracy": "how often the target is the top answer",
     "kl": "the KL divergence from the unpatched prediction",
+    "kl_text": "the KL divergence from the unpatched predictions, over the whole text",
 }
 
 
 def what_is_measured(table: pd.DataFrame) -> str:
-    return " or ".join(_MEASURED.get(metric, f"the {metric}") for metric in _metrics(table))
+    return " or ".join(_MEASURED.get(metric, f"the {metric}") for metric in table.metric.unique())
 
 
 def how_it_is_tested(table: pd.DataFrame) -> str:
-    one_sided = _is_one_sided(table)
+    one_sided = table.alternative != "two-sided"
     marks = "Dots" if one_sided.all() else "Dots and squares" if one_sided.any() else "Squares"
     test = f"{marks} mark significant effects (sign-flip test on the largest mean effect, family-wise 0.05)."
     if not one_sided.any():
         return f"{test} The test is two-sided."
     which = "The test" if one_sided.all() else "For squares the test is two-sided. For dots it"
     return f"{test} {which} is one-sided, for effects above zero, so a negative effect is unmarked however large it is."
-
-
-def _is_one_sided(rows: pd.DataFrame) -> pd.Series:
-    """A run that was saved without the column was."""
-    return rows.reindex(columns=["alternative"]).alternative != "two-sided"
 
 
 def stage_title(rows: pd.DataFrame, table: pd.DataFrame) -> str:
@@ -76,11 +72,6 @@ def describe_cells(rows: pd.DataFrame, names: Sequence[str], column: str, scale:
     if "method" in rows:
         lines.append(["estimated from gradients" * (method != "exact") for method in rows.method])
     return ["\n".join(filter(None, each)) for each in zip(*lines, strict=True)]
-
-
-def _metrics(table: pd.DataFrame) -> list[str]:
-    """A run that was saved without this column measured the margin."""
-    return list(table.metric.fillna("margin").unique()) if "metric" in table else ["margin"]
 
 
 def layer_map(
@@ -122,8 +113,8 @@ def layer_map(
 def effect_scale(table: pd.DataFrame, column: str | None = None) -> tuple[str, ColourScale]:
     """The column to show, which by default is the normalised effect if every row has one, and its scale."""
     column = column or ("effect_normalised" if table.effect_normalised.notna().all() else "effect")
-    label = words(column) + " (logits)" * (column == "effect" and _metrics(table) == ["margin"])
-    values = table[column].to_numpy(dtype=float)
+    label = words(column) + " (logits)" * (column == "effect" and set(table.get("metric", ())) == {"margin"})
+    values = table.filter([column, f"layer_{column}"]).to_numpy(dtype=float)
     return column, ColourScale.fitted(label, [values], signed=column.startswith("effect") or bool(np.any(values < 0)))
 
 
@@ -137,7 +128,7 @@ def what_is_shown(column: str) -> str:
 def significance_marks(rows: pd.DataFrame, unit: str = "head") -> list[Series]:
     """The legend names the test's side too, since a paper's caption will not be ours."""
     columns, exact = rows[unit].rank(method="dense") - 1, rows.get("method", "exact") == "exact"
-    marker: Marker = "circle" if _is_one_sided(rows).all() else "square"
+    marker: Marker = "circle" if (rows.alternative != "two-sided").all() else "square"
     name = "significantly above zero" if marker == "circle" else "significant (two-sided)"
     kinds = ((name, BLACK, rows.significant & exact), (f"{name}, by estimate", GREY, rows.significant > exact))
     return [
@@ -152,50 +143,16 @@ def estimates_note(table: pd.DataFrame) -> str:
     return f" {estimated} of {len(table)} values are estimates from gradients." if estimated else ""
 
 
-def mediation(table: pd.DataFrame, column: str | None = None) -> Figure:
-    column, scale = effect_scale(table, column)
+def one_column(table: pd.DataFrame, column: str) -> Figure:
+    """Any column of a table that has a row for each head or relation."""
+    _, scale = effect_scale(table, column)
     panels = [
-        layer_map(rows, column, f"{model}\n{stage_title(rows, table)}", scale, marks=significance_marks(rows))
-        for (model, _), rows in table.groupby(["model", "stage"], sort=False)
+        layer_map(rows, column, "\n".join(names), scale, unit_of(rows))
+        for names, rows in table.groupby(list(table.filter(["model", "site"])), sort=False)
     ]
-    caption = (
-        f"The effect is the mean change in {what_is_measured(table)} when one head's output comes from the donor "
-        f"prompt (n = {counts(table.n)} pairs). {what_is_shown(column)}{how_it_is_tested(table)}{estimates_note(table)}"
-    )
-    return by_model("Causal mediation", caption, panels)
+    name = words(column)
+    return by_model(name[0].upper() + name[1:], f"n = {counts(table.n)} prompts.", panels)
 
 
-def routing_against_contribution(table: pd.DataFrame) -> Figure:
-    pooled, panels = table[table.rule == "all"], []
-    for model, rows in pooled.groupby("model", sort=False):
-        series = [
-            Series(
-                name,
-                part.routing,
-                part.contribution,
-                colour,
-                part.contribution_low,
-                part.contribution_high,
-                marker,
-                labels=[f"head {each}" for each in head_names(part)],
-            )
-            for name, part, colour, marker in by_stream(rows, pooled)
-        ]
-        chosen = rows[rows.positive_routing].sort_values("routing", ascending=False)
-        if len(chosen):
-            labels = [f"head {each}" for each in head_names(chosen)]
-            series.append(
-                Series("positive-routing", chosen.routing, chosen.contribution, BLACK, marker="ring", labels=labels)
-            )
-        title = f"{model}\nringed: {', '.join(head_names(chosen)) or 'none'}"
-        panels.append(
-            Plot(title=title, x_label="routing", y_label="contribution (logits)", series=series, zero_lines=True)
-        )
-    # A file has no number of shots, and no prompts besides its own.
-    chosen_on = "half of these prompts, which flatters them" if table.shots.isna().any() else "separate prompts"
-    caption = (
-        "Routing is a head's attention from the final position to the correct source, minus that to the wrong one. "
-        "Contribution is its direct effect on the margin, with its 95% interval. Ringed heads, in order of routing, "
-        f"were chosen on {chosen_on}. n = {counts(pooled.n)} prompts, all rules together."
-    )
-    return by_model("Routing against contribution", caption, panels)
+def unit_of(rows: pd.DataFrame) -> str:
+    return next(name for name in ("position", "relation", "head") if name in rows and rows[name].notna().all())

@@ -2,13 +2,12 @@
 
 import json
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from interp.errors import InterpError, require_choice
-from interp.io.ownership import JSON_MARK
-from interp.plots.circuits import split_receiver
 from interp.results.tables import Tables
 
 if TYPE_CHECKING:
@@ -40,12 +39,28 @@ def to_mib(tables: Tables, model: str | None) -> str:
     cfg = {"n_layers": int(summary.layers), "n_heads": int(summary.heads), "d_model": int(summary.d_model)}
     return json.dumps(
         {
-            **JSON_MARK,
             "cfg": cfg | {"parallel_attn_mlp": bool(summary.parallel)},
             "nodes": {name: {"in_graph": inside} for name, inside in nodes.items()},
             "edges": listed,
         }
     )
+
+
+def from_mib(circuit: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """The edges that are in the graph of a circuit in MIB's JSON, under our names."""
+    edges, nodes = circuit.get("edges"), circuit.get("nodes", {})
+    if not isinstance(edges, dict) or not all(isinstance(each, dict) and "in_graph" in each for each in edges.values()):
+        raise InterpError("A circuit in JSON must be in MIB's form: under edges, each has its name and in_graph.")
+    if any("neurons" in each for each in nodes.values() if isinstance(each, dict)):
+        raise InterpError("This circuit chooses among neurons, and only a circuit of edges can be scored.")
+    names = (re.sub(r"\ba(\d+)\.h", r"\1.", name) for name, edge in edges.items() if edge["in_graph"])
+    names = (re.sub(r"<(\w)>", r".\1", re.sub(r"\bm(?=\d)", "mlp", name.replace("input", "embed"))) for name in names)
+    return [name.partition("->")[::2] for name in names]
+
+
+def split_receiver(receiver: str) -> tuple[str, str]:
+    """`9.6.q` is the input `q` of the node `9.6`."""
+    return (receiver[:-2], receiver[-1]) if receiver.endswith((".q", ".k", ".v")) else (receiver, "")
 
 
 def _of_model(tables: Tables, name: str, model: str | None) -> pd.DataFrame:

@@ -3,12 +3,19 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Set
+from pathlib import Path
 from typing import Any
 
+from interp.edits import Each, Edit
 from interp.io.files import as_path
+from interp.results.result import Result
+from interp.results.storage import to_json
 
 Manifest = Mapping[str, Any]
+NAME_FILES, MAY_NAME_FILES = ("items", "data", "reference", "out"), ("text", "edges")  # arguments, when they are text
+_OF_EDITS = ("edit", "function", "reference")
+_LONGEST = 50  # items of a list that a manifest spells out
 
 
 def is_same(earlier: Manifest, now: Manifest) -> bool:
@@ -24,8 +31,41 @@ def difference(earlier: Manifest, now: Manifest) -> str:
     return f" (it differs in {', '.join(_changed(earlier, now))})"
 
 
-def names_files(argument: str) -> bool:
-    return argument in ("items", "data", "reference") or argument.endswith("_file")
+def recorded(value: Any) -> Any:
+    """An argument as a manifest holds it. A long one stands as its checksum."""
+    if isinstance(value, Mapping):
+        return _shortened({str(key): recorded(each) for key, each in value.items()})
+    if isinstance(value, list | tuple | set | frozenset):
+        return _shortened(list(map(recorded, sorted(value, key=repr) if isinstance(value, Set) else value)))
+    return recorded(value.tables) if isinstance(value, Result) else getattr(value, "__name__", value)
+
+
+def parts_of(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Everything in some arguments, down to an edit's function or reference, each with the name that it is under."""
+    if isinstance(value, Mapping | Edit | Each):
+        named = value if isinstance(value, Mapping) else {name: getattr(value, name, None) for name in _OF_EDITS}
+        yield from (part for name, each in named.items() if each is not None for part in parts_of(each, str(name)))
+    elif isinstance(value, list | tuple):
+        yield from (part for each in value for part in parts_of(each, key))
+    else:
+        yield key, value
+
+
+def with_paths_in(folder: Path, value: Any, key: str = "") -> Any:
+    """Arguments that were read from a file, with the paths among them made relative to its folder."""
+    if isinstance(value, Mapping):
+        return {name: with_paths_in(folder, each, name) for name, each in value.items()}
+    if isinstance(value, list):
+        return [with_paths_in(folder, each, key * (key in MAY_NAME_FILES)) for each in value]
+    is_path = isinstance(value, str) and (
+        key in NAME_FILES or (key in MAY_NAME_FILES and os.path.isfile(as_path(value, folder)))
+    )
+    return str(as_path(value, folder)) if is_path else value
+
+
+def _shortened(value: Any) -> Any:
+    text = to_json(value) if len(value) > _LONGEST else ""
+    return f"{len(value)} items {hashlib.sha256(text.encode()).hexdigest()[:16]}" if text else value
 
 
 def tokenizer_checksum(tokenizer: Any) -> str:
@@ -37,19 +77,15 @@ def tokenizer_checksum(tokenizer: Any) -> str:
 
 
 def _unrecorded(*manifests: Manifest) -> list[str]:
-    found = {name for each in manifests for name in each.get("unrecorded", ())}
-    # The first release noted hooks only in its description of a model.
-    if any(model.get("hooks_attached") for each in manifests for model in each.get("models", {}).values()):
-        found = found or {"attached hooks"}
-    return sorted(found)
+    return sorted({name for each in manifests for name in each.get("unrecorded", ())})
 
 
 def _changed(earlier: Manifest, now: Manifest) -> list[str]:
     """The arguments that differ, and the inputs that both have a checksum of and that differ in it."""
     before, after = (_comparable(each.get("arguments", {})) for each in (earlier, now))
     arguments = [name for name in after | before if name not in after.keys() & before or before[name] != after[name]]
-    recorded = {name: model.get("fingerprint") for name, model in earlier.get("models", {}).items()}
-    checksums = {os.path.abspath(name): digest for name, digest in (recorded | earlier.get("inputs", {})).items()}
+    weights = {name: model.get("fingerprint") for name, model in earlier.get("models", {}).items()}
+    checksums = {os.path.abspath(name): digest for name, digest in (weights | earlier.get("inputs", {})).items()}
     inputs = [name for name, digest in now["inputs"].items() if checksums.get(os.path.abspath(name), digest) != digest]
     return arguments + inputs
 
@@ -60,4 +96,4 @@ def _comparable(value: Any, key: str = "") -> Any:
         return {name: _comparable(each, name) for name, each in value.items()}
     if isinstance(value, list):
         return [_comparable(each) for each in value]
-    return os.path.abspath(as_path(value)) if isinstance(value, str) and names_files(key) else value
+    return os.path.abspath(as_path(value)) if isinstance(value, str) and key in NAME_FILES else value

@@ -14,10 +14,11 @@ from interp.arguments import checked
 from interp.errors import InterpError, first_line, require_choice
 from interp.io.files import PathLike, as_path
 from interp.io.ownership import FIGURES, OutputFolder, require_replaceable, save_drawing
-from interp.plots.catalogue import Entry, catalogue
 from interp.plots.figure import FORMATS, Figure
 from interp.plots.latex import to_latex
 from interp.results import graphs
+from interp.results.catalogue import Entry, catalogue
+from interp.results.migration import upgrade_folder, upgrade_manifest
 from interp.results.tables import Tables
 
 if TYPE_CHECKING:
@@ -41,6 +42,15 @@ class Result:
     def table(self) -> pd.DataFrame:
         """The main table."""
         return next(iter(self.tables.values()))
+
+    @property
+    def reading(self) -> list[str]:
+        """For each model that was given your data, a line on how its first row was read."""
+        return [
+            f"{name}: {line}"
+            for name, each in self.manifest.get("models", {}).items()
+            for line in each.get("reading", ())
+        ]
 
     @cached_property
     def figures(self) -> dict[str, Figure]:
@@ -80,7 +90,7 @@ class Result:
         path: PathLike,
         *,
         figure: str | None = None,
-        format: str = "pdf",
+        format: str | None = None,
         width: str | float = "double",
         captions: bool = True,
     ) -> list[Path]:
@@ -89,30 +99,34 @@ class Result:
         Args:
             path: The file or the folder.
             figure: Which one, by its name in `figures`. For a file, the default is the main one.
-            format: For a folder: `pdf`, `svg` or `png`.
+            format: For a folder: `pdf` (the default), `svg` or `png`.
             width: `single` or `double` column, or inches.
             captions: Whether to print each figure's title and caption.
         """
         path = as_path(path)
         if path.suffix.lower().lstrip(".") in FORMATS:
+            if format not in (None, path.suffix.lower().lstrip(".")):
+                raise InterpError(f"{path.name} is not a {format} file. Leave format out, or name a folder.")
             chosen = {path: self.figure(figure)}
         elif path.suffix[1:].isalpha() and not path.is_dir():
             raise InterpError(f"Cannot write {path.suffix} files. Use .pdf, .svg or .png, or name a folder.")
         else:
-            require_choice("format", format, FORMATS)
+            require_choice("format", format := format or "pdf", FORMATS)
             self.figure(figure)
             chosen = {path / f"{name}.{format}": self.figures[name] for name in ([figure] if figure else self.figures)}
-        for file in chosen:  # before any is written
+        folder = next(iter(chosen)).parent.resolve()
+        if of_the_run := folder.name == FIGURES and self._is_saved_in(OutputFolder(folder.parent)):
+            upgrade_folder(folder.parent)
+        for file in chosen:  # before any is drawn
             require_replaceable(file)
-        written = [each.save(file, width=width, captions=captions) for file, each in chosen.items()]
-        folder = written[0].parent.resolve()
-        if folder.name == FIGURES and self._is_saved_in(run_folder := OutputFolder(folder.parent)):
-            run_folder.record_figures(written)
-        return written
+        return [
+            save_drawing(file, each.printed(file, width, captions), of_the_run=of_the_run)
+            for file, each in chosen.items()
+        ]
 
     def _is_saved_in(self, folder: OutputFolder) -> bool:
-        saved = folder.run
-        return saved is not None and all(saved.get(key) == self.manifest.get(key) for key in ("arguments", "inputs"))
+        saved = upgrade_manifest(folder.run or {})
+        return bool(saved) and all(saved.get(key) == self.manifest.get(key) for key in ("arguments", "inputs"))
 
     @checked
     def to_latex(
@@ -165,11 +179,11 @@ class Result:
         return save_drawing(as_path(path), graphs.to_mib(self.tables, model))
 
     def __repr__(self) -> str:
-        return f"{self.table!r}\n{self._contents()}"
+        return "\n".join([repr(self.table), *self._lines()])
 
     def _repr_html_(self) -> str:
         table = self.table.to_html(max_rows=8, max_cols=14, index=False, float_format="{:.3g}".format, na_rep="")
-        return f"{table}<p>{html.escape(self._contents())}</p>"
+        return table + "".join(f"<p>{html.escape(line)}</p>" for line in self._lines())
 
     def _ipython_display_(self) -> None:
         from IPython.display import display
@@ -178,8 +192,8 @@ class Result:
         if self.figures:
             display(self.figure())
 
-    def _contents(self) -> str:
-        return f"Tables: {', '.join(self.tables)}. Figures: {', '.join(self.figures)}."
+    def _lines(self) -> list[str]:
+        return [*self.reading, f"Tables: {', '.join(self.tables)}. Figures: {', '.join(self._catalogue)}."]
 
 
 def _select(rows: pd.DataFrame, where: str) -> pd.DataFrame:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from interp.edits import Apply, Edit
 from interp.engine.core import Engine
-from interp.engine.metrics import Measure
+from interp.engine.metrics import Metric
 from interp.engine.shards import Executor, Output, Shard
 from interp.models.inputs import Input
 from interp.models.model import HookedModel
@@ -81,7 +81,7 @@ class _ByValue(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, HookedModel) and not value.is_hooked:
             return tuple, ()  # its fingerprint stands for it
-        if isinstance(value, HookedModel | Apply) or (isinstance(value, Measure) and value.function):
+        if isinstance(value, HookedModel | Apply) or (isinstance(value, Metric) and value.function):
             raise _NoChecksumError
         if isinstance(value, Tensor):
             contents = value.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data

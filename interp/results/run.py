@@ -19,9 +19,10 @@ from filelock import FileLock, Timeout
 from interp.errors import InterpError, NotApplicableError, first_line
 from interp.io.files import PathLike, as_path, checksum
 from interp.io.outputs import MANIFEST, write_error, write_file
-from interp.io.ownership import WEIGHTS, OutputFolder
+from interp.io.ownership import WEIGHTS, OutputFolder, require_replaceable, save_file
 from interp.results import storage
 from interp.results.identity import difference, is_same
+from interp.results.migration import unfinished_run, upgrade_folder, upgrade_manifest
 from interp.results.result import Result
 
 _LIBRARIES = ("interp", "torch", "transformers", "transformer-lens", "numpy", "pandas", "scipy")
@@ -49,9 +50,11 @@ class Run:
         files: Iterable[PathLike] = (),
         writes: Iterable[str] = (),
     ) -> None:
+        if overwrite and not out:
+            raise InterpError("overwrite has no effect without out, since nothing is saved. Name a folder.")
         inputs = [path for path in map(as_path, files) if os.path.isfile(path)]
-        self.folder = OutputFolder(as_path(out), inputs) if out else None
-        self._overwrite, self._writes = overwrite, [*writes, MANIFEST]
+        self.folder = OutputFolder(as_path(out), inputs, overwrite) if out else None
+        self._overwrite, self._writes, self._holds = overwrite, [*writes, MANIFEST], False
         self.manifest: dict[str, Any] = {
             "format_version": storage.FORMAT_VERSION,
             "command": command,
@@ -70,9 +73,13 @@ class Run:
         return self.folder.scratch
 
     @property
+    def _earlier(self) -> dict[str, Any]:
+        return upgrade_manifest((self.folder and self.folder.run) or {})
+
+    @property
     def is_finished(self) -> bool:
         """Whether the folder already holds this very run, whole."""
-        earlier = self.folder and self.folder.run
+        earlier = self._earlier
         if not earlier or not earlier.get("tables") or not self._is_same(earlier):
             return False
         return all((self.scratch.parent / name).is_file() for name in earlier["files"])
@@ -81,15 +88,16 @@ class Run:
         """Name something that decides the numbers and that no manifest can hold. No other run then equals this."""
         self.manifest["unrecorded"] = sorted({*self.manifest.get("unrecorded", ()), unrecorded})
 
-    def check_folder(self) -> None:
-        """Before any work is done, make sure that its results can be saved with nothing being lost."""
+    def check_folder(self, writes: Iterable[str] = ()) -> None:
+        """Before any work, make sure that its results, these files too, can be saved with nothing being lost."""
+        self._writes += writes
         if self.folder is None:
             return
         self.folder.require_room(self._writes)  # first, since `overwrite` is no answer to what this refuses
         if self._overwrite:
             return
-        unfinished, advice = self.folder.unfinished_run, "Choose another folder, or pass --overwrite to replace it."
-        earlier = unfinished or self.folder.run
+        unfinished, advice = unfinished_run(self.scratch), "Choose another folder, or pass --overwrite to replace it."
+        earlier = unfinished or self._earlier
         if earlier and not self._is_same(earlier):
             state = ", which is unfinished: its own command goes on with it" if unfinished else ""
             raise InterpError(
@@ -116,7 +124,8 @@ class Run:
         with contextlib.ExitStack() as on_failure:
             on_failure.push(self)
             self.check_folder()
-            if (unfinished := self.folder.unfinished_run) and not self._is_same(unfinished):
+            self._holds = True
+            if (unfinished := unfinished_run(self.scratch)) and not self._is_same(unfinished):
                 for entry in set(self.scratch.iterdir()) - {self.scratch / "lock"}:
                     shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
             on_failure.pop_all()
@@ -125,8 +134,12 @@ class Run:
     def __exit__(self, kind: type | None, error: BaseException | None, _: TracebackType | None) -> None:
         if self.folder is None:
             return
-        # A run that cannot apply would fail again, so it must not stand in the way of its correction.
-        resumable = error and not isinstance(error, NotApplicableError) and (self.scratch / MANIFEST).exists()
+        saved = {each.name for each in self.scratch.iterdir()} - {"lock"}
+        resumable = error and not isinstance(error, NotApplicableError) and saved
+        # A call that was refused must not stand in the way of its correction. Its shards stay, and are safe to: each
+        # is filed under a checksum of its work.
+        if self._holds and isinstance(error, InterpError) and saved <= {MANIFEST, "shards"}:
+            (self.scratch / MANIFEST).unlink(missing_ok=True)
         if not resumable:
             shutil.rmtree(self.scratch, ignore_errors=True)
             with contextlib.suppress(OSError):  # stops at the first folder that holds anything
@@ -155,10 +168,11 @@ class Run:
         result = Result(tables, self.manifest | dict(facts or {}))
         if self.folder is None:
             return result
+        upgrade_folder(self.folder.path)
         self.folder.replace_run(
             json.loads(storage.to_json(result.manifest)) | {"tables": storage.describe_tables(tables)},
             {**storage.table_files(tables), **(files or {})},
-            keep_figures=self._is_same(self.folder.run or {}),
+            keep_figures=self._is_same(self._earlier),
             to_come=[REPORT] if report else [],
         )
         if report:  # only now, so that a fault in a figure cannot cost the tables
@@ -167,7 +181,8 @@ class Run:
             except Exception as error:
                 problem = f"its report could not be drawn ({first_line(error)})"
                 raise InterpError(f"The run's tables are saved in {self.folder.path}, but {problem}.") from error
-            write_file(self.folder.path / REPORT, page)
+            require_replaceable(self.folder.path / REPORT)
+            save_file(self.folder.path / REPORT, page, "run")
         return result
 
     def _is_same(self, earlier: Mapping[str, Any]) -> bool:

@@ -94,7 +94,7 @@ def _renamed(table: pd.DataFrame, models: Mapping[str, str]) -> pd.DataFrame:
 def figures(
     run: PathLike | Sequence[PathLike],
     *,
-    format: str = "pdf",
+    format: str | None = None,
     width: str | float = "double",
     captions: bool = True,
     out: PathLike | None = None,
@@ -103,7 +103,7 @@ def figures(
 
     Args:
         run: The folder of a saved run. Several share their figures and colour scales.
-        format: `pdf`, `svg` or `png`.
+        format: `pdf` (the default), `svg` or `png`.
         width: `single` or `double` column, or inches.
         captions: Print each figure's title and caption.
         out: The folder for the figures. For one run, the default is `figures` inside it.

@@ -4,11 +4,8 @@ import hashlib
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
-import pandas as pd
 import torch
 from torch import nn
 
@@ -20,54 +17,50 @@ from interp.engine import shards
 from interp.engine.cluster import ClusterExecutor
 from interp.engine.experiment import Experiment
 from interp.engine.memory import MIB, parse_memory
-from interp.engine.metrics import Measure
 from interp.engine.progress import Progress
-from interp.errors import InterpError, NotApplicableError, warn
+from interp.errors import InterpError, NotApplicableError
 from interp.io.files import checksum
-from interp.io.records import Table
 from interp.models.loading.load import ModelSource, load
 from interp.models.model import HookedModel
 from interp.models.nn.kernels import cpu_kernel
-from interp.results.identity import names_files, tokenizer_checksum
+from interp.results.identity import MAY_NAME_FILES, NAME_FILES, parts_of, recorded, tokenizer_checksum
 from interp.results.result import Result
 from interp.results.resuming import ResumingExecutor
-from interp.results.run import REPORT, Run
-from interp.results.tables import DECLARED_TABLES, Tables, checked_keys, join_tables, labelled, with_labels
+from interp.results.run import Run
+from interp.results.tables import Tables, checked_keys, labelled, with_labels
 
 Models = ModelSource | Sequence[ModelSource] | Mapping[str, ModelSource]
 
 _REUSE = 512 * MIB  # of clean runs; little, so that a longer run peaks no higher
 _HASHED_AT_ONCE = 10**7  # parameters whose SHA-256 takes no time worth saving
-_notes_of_call: ContextVar[Sequence[str]] = ContextVar("notes", default=())
-
-
-@contextmanager
-def noting(notes: Sequence[str]) -> Iterator[None]:
-    """Warn of these, and put them in the manifest of the run that starts within."""
-    for note in notes:
-        warn(note)
-    token = _notes_of_call.set(notes)
-    try:
-        yield
-    finally:
-        _notes_of_call.reset(token)
 
 
 class Session:
     """Add its models, then work on them inside `experiments`, and `finish` there."""
 
-    def __init__(self, command: str, arguments: Mapping[str, Any], options: Options) -> None:
+    def __init__(
+        self, command: str, arguments: Mapping[str, Any], options: Options, writes: Iterable[str] = ()
+    ) -> None:
         self.options = options
-        self.notes = list(_notes_of_call.get())
+        self.notes: list[str] = []
+        self.models: dict[str, HookedModel] = {}
+        self.data: dict[str, Any] = {}  # the user's `table` and its `columns`, for every experiment
         self._memory = None if options.memory is None else parse_memory(options.memory)
-        self._models: dict[str, HookedModel] = {}
         self._fingerprints: dict[HookedModel, str] = {}
+        self._readings: dict[str, dict[str, None]] = {}
         arguments = {**arguments, **options.for_prompts(), **({"stack": options.stack} if options.stack else {})}
-        self._tables = list(_tables_in(arguments))
-        files = [table for table in self._tables if not isinstance(table, pd.DataFrame)]
-        self.run = Run(command, arguments, options.out, options.overwrite, files, _files_written(command))
+        parts = list(parts_of(arguments))
+        files = [
+            part
+            for key, part in parts
+            if isinstance(part, os.PathLike) or (isinstance(part, str) and key in (*NAME_FILES, *MAY_NAME_FILES))
+        ]
+        described = {name: recorded(value) for name, value in arguments.items()}
+        self.run = Run(command, described, options.out, options.overwrite, files, writes)
         if isinstance(options.task, Task):
             self.run.depends_on("a Task of its own")
+        if any(callable(part) for _, part in parts):
+            self.run.depends_on("a function")
         self.run.check_folder()
 
     def add(self, source: ModelSource, called: str | None = None) -> str:
@@ -77,10 +70,10 @@ class Session:
         model = load(source, device="cpu" if remote else self.options.device).within(self.options.stack)
         name = first = called or model.origin.name
         copies = 1
-        while name in self._models:
+        while name in self.models:
             copies += 1
             name = f"{first} ({copies})"
-        self._models[name] = model
+        self.models[name] = model
         in_full = self.options.out or model.n_parameters <= _HASHED_AT_ONCE
         self._fingerprints[model] = model.fingerprint() if in_full else model.quick_fingerprint()
         self.run.manifest["inputs"][name] = self._fingerprints[model]
@@ -92,8 +85,8 @@ class Session:
 
     def _further_inputs(self, model: HookedModel, name: str) -> dict[str, str]:
         """The checksums of what turns a table or a task into this model's prompts."""
-        if model.whole_cfg.image and self._tables:
-            images = [checksum(path) for table in self._tables for path in images_in(table) if os.path.isfile(path)]
+        if model.whole_cfg.image and self.data.get("table") is not None:
+            images = [checksum(path) for path in images_in(**self.data) if os.path.isfile(path)]
             return {"the images": hashlib.sha256("".join(images).encode()).hexdigest()[:16]}
         try:
             return {f"the tokenizer of {name}": tokenizer_checksum(model.tokenizer)}
@@ -108,13 +101,26 @@ class Session:
             resuming = ResumingExecutor(executor, self.run, self._fingerprints) if options.out else executor
             progress, samplers = Progress(options.progress), dict[Hashable, Sampler]()
             yield [
-                Experiment(model, options, name, resuming, progress, self.notes, samplers=samplers)
-                for name, model in self._models.items()
+                Experiment(
+                    model,
+                    options,
+                    name,
+                    resuming,
+                    progress,
+                    self.notes,
+                    samplers=samplers,
+                    readings=self._readings.setdefault(name, {}),
+                    **self.data,
+                )
+                for name, model in self.models.items()
             ]
 
     def finish(self, tables: Tables, report: Callable[[Result], str] | None = None) -> Result:
         facts = {
-            "models": {name: _describe(model, self._fingerprints[model]) for name, model in self._models.items()},
+            "models": {
+                name: _describe(model, self._fingerprints[model], [*self._readings[name]])
+                for name, model in self.models.items()
+            },
             "keys": checked_keys(tables),
             "cpu_kernel": cpu_kernel(),
             "threads": torch.get_num_threads(),
@@ -128,37 +134,6 @@ class Session:
         if options.scheduler or options.workers:
             return ClusterExecutor(options.scheduler, options.workers, options.device, self._memory, reuse)
         return shards.LocalExecutor(self._memory, reuse)
-
-
-def run_analysis(
-    command: str,
-    model: Models | Experiment,
-    arguments: Mapping[str, Any],
-    options: Mapping[str, Any],
-    analyse: Callable[[Experiment], Tables],
-    functions: bool = False,
-) -> Result:
-    """Call `analyse` on each model, join the tables, and save them if the options name a folder.
-
-    Args:
-        arguments: Everything besides the options that decides the numbers, for the manifest.
-        functions: Whether a user's function does too.
-    """
-    if isinstance(model, Experiment):  # within a study, which has the options, the workers and the folder
-        return Result(of_experiment(model, analyse(model)), {})
-    sources = as_sources(model)
-    names = [name_of(source) for _, source in sources]
-    recorded = dict(zip(map(str, model), names, strict=True)) if isinstance(model, Mapping) else names
-    session = Session(command, {"model": recorded, **arguments}, Options.parse(options, command))
-    if functions:
-        session.run.depends_on("a function")
-    for label, source in sources:
-        session.add(source, label)
-    with session.experiments() as experiments:
-        steps = [(experiment, "this model", partial(analyse, experiment)) for experiment in experiments]
-        return session.finish(
-            join_tables(of_experiment(experiment, tables) for experiment, tables in those_that_apply(steps))
-        )
 
 
 def those_that_apply(steps: Sequence[tuple[Experiment, str, Callable[[], Tables]]]) -> list[tuple[Experiment, Tables]]:
@@ -181,30 +156,6 @@ def of_experiment(experiment: Experiment, tables: Tables) -> Tables:
     model, step = experiment.model, experiment.model.origin.step
     tables = labelled(tables, model=experiment.name, **({"stack": model.stack} if model.stack else {}))
     return tables if step is None else {name: with_labels(table, step=step) for name, table in tables.items()}
-
-
-def unless_usual(measure: Measure, alternative: str = "greater") -> dict[str, str]:
-    """For a manifest. Left out at their defaults, so that a run saved without them still counts as the same run."""
-    given = {"metric": measure.name, "alternative": alternative}
-    return {name: value for name, value in given.items() if value not in ("margin", "greater")}
-
-
-def _files_written(command: str) -> list[str]:
-    """As far as that is known beforehand. A study writes the tables of its four analyses, and a report."""
-    if command == "study":
-        own = [file for each in ("evaluate", "mediate", "route", "intervene") for file in _files_written(each)]
-        return ["verdicts.csv", REPORT, *own]
-    return [f"{name}.csv" for name in DECLARED_TABLES.get(command, ())]
-
-
-def _tables_in(arguments: Mapping[str, Any]) -> Iterator[Table]:
-    """The files and DataFrames among the arguments, also inside a study's list of further analyses."""
-    for name, value in arguments.items():
-        for each in value if isinstance(value, list | tuple) else [value]:
-            if isinstance(each, Mapping):
-                yield from _tables_in(each)
-            elif isinstance(each, str | os.PathLike | pd.DataFrame) and names_files(name):
-                yield each
 
 
 def as_sources(model: Models) -> list[tuple[str | None, ModelSource]]:
@@ -230,7 +181,7 @@ def as_list(value: Any) -> list[Any]:
     return [value] if single else list(value)
 
 
-def _describe(model: HookedModel, fingerprint: str) -> dict[str, Any]:
+def _describe(model: HookedModel, fingerprint: str, reading: list[str]) -> dict[str, Any]:
     cfg, origin = model.cfg, model.origin
     return {
         "family": origin.family,
@@ -246,4 +197,5 @@ def _describe(model: HookedModel, fingerprint: str) -> dict[str, Any]:
         "dtype": str(model.dtype).removeprefix("torch."),
         "hooks_attached": model.is_hooked,
         "training": origin.training,
+        "reading": reading,
     }

@@ -12,11 +12,12 @@ import pandas as pd
 
 from interp.errors import InterpError, first_line
 from interp.io.files import read_json
-from interp.io.outputs import MANIFEST, UNFINISHED, read_manifest, unescape
+from interp.io.outputs import MANIFEST, NEEDS_GUARD, UNFINISHED, read_manifest, unescape
 from interp.io.schemas import require_format
 from interp.results.compact import ROWS_AT_ONCE
+from interp.results.migration import upgrade_manifest, upgrade_table
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _TEXTS = ("text", "category")
 
 
@@ -48,7 +49,8 @@ def read_run(folder: Path, only: Container[str] | None = None) -> tuple[dict[str
     if not _describes_tables(manifest.get("tables")):
         raise InterpError(f"{folder / MANIFEST} is corrupt. Run its command again with --overwrite.")
     wanted = {name: shape for name, shape in manifest["tables"].items() if only is None or name in only}
-    return manifest, {name: _from_csv(folder / f"{Path(name).name}.csv", **shape) for name, shape in wanted.items()}
+    tables = {name: _from_csv(folder / f"{Path(name).name}.csv", **shape) for name, shape in wanted.items()}
+    return upgrade_manifest(manifest), {name: upgrade_table(table, manifest) for name, table in tables.items()}
 
 
 def to_json(values: Mapping[str, Any]) -> str:
@@ -82,7 +84,7 @@ def _escaped(values: pd.Series) -> pd.Series:
     if isinstance(values.dtype, pd.CategoricalDtype):
         return values.cat.rename_categories(_escaped(values.cat.categories.to_series()).tolist())
     values = values.astype("string")
-    return values.mask(values.str.match(r"[=+\-@\t\r']", na=False), "'" + values)
+    return values.mask(values.str.match(NEEDS_GUARD, na=False), "'" + values)
 
 
 def _from_csv(path: Path, rows: int, columns: dict[str, str]) -> pd.DataFrame:

@@ -7,20 +7,13 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from interp import stats
-from interp.data.prompts import POOLED, Prompt
+from interp.data.prompts import POOLED
 from interp.models.config import ModelConfig
 from interp.models.heads import Head, all_heads
 from interp.results.compact import ROWS_AT_ONCE, cross
 
-# Further columns of a summary, from a mask of one rule's prompts and their sets.
+# Further columns of a summary, from a mask of one rule's prompts and their clusters.
 More = Callable[[NDArray[np.bool_], np.ndarray], Mapping[str, ArrayLike]]
-
-
-def identify(prompts: Sequence[Prompt]) -> pd.DataFrame:
-    """A row for each prompt: its number, its token set and its rule."""
-    return pd.DataFrame(
-        {"trial": range(len(prompts)), "set": [p.cluster for p in prompts], "rule": [p.rule for p in prompts]}
-    )
 
 
 def head_columns(cfg: ModelConfig) -> pd.DataFrame:
@@ -51,16 +44,16 @@ def summarise(
         trials: A row for each prompt, with its `rule` and `set`.
         units: A row that describes each thing that was measured, such as a head or a variant.
         measures: Values [trial, unit] by name. Booleans give a proportion, with a score interval.
-        more: Gives further columns, from the mask of one rule's trials and their sets.
+        more: Gives further columns, from the mask of one rule's trials and their clusters.
     """
     tables = []
     for rule, mask in by_rule(trials.rule):
-        sets = trials["set"].to_numpy()[mask]
+        clusters = trials["set"].to_numpy()[mask]
         columns: dict[str, ArrayLike] = {}
         for name, values in measures.items():
-            columns |= _column_means(values, mask, sets, name)
-        columns |= more(mask, sets) if more else {}
-        described = units.reset_index(drop=True).assign(rule=rule, n=len(sets))[["rule", *units, "n"]]
+            columns |= _column_means(values, mask, clusters, name)
+        columns |= more(mask, clusters) if more else {}
+        described = units.reset_index(drop=True).assign(rule=rule, n=len(clusters))[["rule", *units, "n"]]
         tables.append(pd.concat([described, pd.DataFrame(columns)], axis=1))
     return pd.concat(tables, ignore_index=True)
 
@@ -68,9 +61,9 @@ def summarise(
 def two_sided_test(effects: np.ndarray, seed: int, noise: float) -> More:
     """For `summarise`: whether each column of `effects` [prompt, unit] differs from zero, by a family-wise test."""
 
-    def test(mask: NDArray[np.bool_], sets: np.ndarray) -> dict[str, ArrayLike]:
+    def test(mask: NDArray[np.bool_], clusters: np.ndarray) -> dict[str, ArrayLike]:
         # By t, since units can differ in size by orders of magnitude, and the largest would hide the others.
-        p = stats.familywise_p(effects[mask], sets, seed, studentised=True, noise=noise, two_sided=True)
+        p = stats.familywise_p(effects[mask], clusters, seed, studentised=True, noise=noise, two_sided=True)
         return {"p_fwer": p, "significant": p <= stats.ALPHA}
 
     return test
@@ -81,10 +74,10 @@ def ranks_by_size(effects: np.ndarray) -> pd.Series:
     return pd.Series(np.abs(effects.mean(0))).rank(method="first", ascending=False).astype(int)
 
 
-def _column_means(values: np.ndarray, mask: NDArray[np.bool_], sets: np.ndarray, name: str) -> dict[str, ArrayLike]:
+def _column_means(values: np.ndarray, mask: NDArray[np.bool_], clusters: np.ndarray, name: str) -> dict[str, ArrayLike]:
     """A few columns at a time, since the statistics make several copies of what they are given."""
     blocks = np.array_split(values, min(values.shape[1], values.size // ROWS_AT_ONCE) or 1, axis=1)
-    parts = [stats.column_means(block[mask], sets, name) for block in blocks]
+    parts = [stats.column_means(block[mask], clusters, name) for block in blocks]
     return {column: np.concatenate([part[column] for part in parts]) for column in parts[0]}
 
 

@@ -10,8 +10,6 @@ Tables = dict[str, pd.DataFrame]
 
 # For each table that an analysis has declared: the columns whose values, together, tell its rows apart.
 DECLARED_KEYS: dict[str, tuple[str, ...]] = {}
-# For each analysis: the tables that it has declared.
-DECLARED_TABLES: dict[str, tuple[str, ...]] = {}
 
 
 def checked_keys(tables: Mapping[str, pd.DataFrame]) -> dict[str, list[str]]:

@@ -1,5 +1,6 @@
 """`interp binding`: does role-filler attention retrieve by role, and does that help with new combinations?"""
 
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
@@ -13,9 +14,12 @@ from interp.io.files import PathLike
 from interp.models.config import ModelConfig
 from interp.models.loading.weights import build as build_model
 from interp.models.nn.roles import bind, unbind
+from interp.plots.figure import Figure
+from interp.results.catalogue import chart
 from interp.results.result import Result
 from interp.results.run import Run
 from interp.studies.matched.differences import means, paired, score_predictions
+from interp.studies.matched.figures import by_seed
 from interp.studies.verdicts import RULES_VERSION
 from interp.training.architectures import flops_per_token, match_mlp_width
 from interp.training.loop import fit
@@ -129,3 +133,8 @@ def _score(models: pd.DataFrame) -> pd.DataFrame:
             cases.append((values, low, high))
     scores = score_predictions(cases)
     return pd.DataFrame(labels).assign(met=scores.outcome == "met").join(scores)
+
+
+@chart("binding", "binding_summary")
+def draw_binding(tables: Mapping[str, pd.DataFrame]) -> Figure:
+    return by_seed("The coloured-shape test", tables["binding_models"], tables["binding_summary"])

@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 
 from interp import stats
+from interp.analyses.effects import share_of_full_effect
 from interp.analyses.routing import attends_right
 from interp.data.prompts import POOLED
 from interp.plots.wording import number
-from interp.results.effects import share_of_swing
 from interp.studies.verdicts import (
     FEWEST_CONTROLS,
     FEWEST_ERRORS,
@@ -39,13 +39,16 @@ def accuracy_gap(name: str, baseline: pd.DataFrame, dat: pd.DataFrame) -> Findin
 def stronger_heads(name: str, stage: str, baseline: pd.DataFrame, dat: pd.DataFrame) -> Finding:
     """Claim 2, from each model's rows of `joint_patching`."""
     of_baseline, of_dat = (
-        share_of_swing(*(rows[column].to_numpy() for column in ("effect", "swing", "set"))) for rows in (baseline, dat)
+        share_of_full_effect(*(rows[column].to_numpy() for column in ("effect", "swing", "set")))
+        for rows in (baseline, dat)
     )
-    gap, judged = of_dat - of_baseline, "share of the swing, DAT − baseline"
+    gap, judged = of_dat - of_baseline, "share of the full effect, DAT − baseline"
     if pd.isna(gap.value):
-        return Finding(2, name, "A model's full swing is not clearly above zero, so effects cannot be compared.", stage)
+        return Finding(
+            2, name, "A model's full effect is not clearly above zero, so effects cannot be compared.", stage
+        )
     if max(of_dat.value, of_baseline.value) < SMALLEST_STAGE:
-        shares = f"{of_dat.value:z.2f} of the swing in the DAT and {of_baseline.value:z.2f} in the baseline"
+        shares = f"{of_dat.value:z.2f} of the full effect in the DAT and {of_baseline.value:z.2f} in the baseline"
         note = f"Neither model shows this stage: the top heads carry {shares}, where {SMALLEST_STAGE} is needed."
         return Finding(2, name, note, stage)
     return Finding(

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import pandas as pd
 
+from interp.analyses.pairs import find_pairs
 from interp.analyses.routing import default_top
 from interp.analyses.stages import PAIR_KINDS
 from interp.engine.experiment import Experiment
-from interp.engine.pairs import find_pairs
 from interp.errors import NotApplicableError
 from interp.studies.joint import patched_together, strongest_heads
 from interp.studies.plan import Plan
@@ -70,9 +71,8 @@ def joint_patching(pair: Comparison, stage: str, plan: Plan, stages: pd.DataFram
         raise NotApplicableError("The tokenizers differ, so the models share no pairs. Set unfiltered = true.")
     top = plan.top or min(default_top(experiment.model.cfg) for experiment in experiments)
     strongest = [strongest_heads(experiment, stage, stages, top) for experiment in experiments]
-    shared = (
-        None if plan.unfiltered else find_pairs(experiments, PAIR_KINDS[stage], plan.shots, plan.pairs, "held_out")[0]
-    )
+    find = partial(find_pairs, pair.baseline, PAIR_KINDS[stage], plan.shots, plan.pairs, split="held_out")
+    shared = None if plan.unfiltered else find(others=[pair.dat])
     tables = [
         patched_together(each, stage, plan, heads, shared) for each, heads in zip(experiments, strongest, strict=True)
     ]

@@ -6,13 +6,14 @@ import pandas as pd
 from interp.analyses.behaviour import behaviour_by_shots, ruleless_control
 from interp.analyses.interventions import Condition, intervention_tables, parse_conditions
 from interp.analyses.mediation import mediation_tables
+from interp.analyses.pairs import pairs_to_patch
 from interp.analyses.routing import routing_tables
 from interp.analyses.stages import stage_tables
+from interp.data.dataset import Dataset
 from interp.data.sampler import STAGES
-from interp.data.workload import Workload
 from interp.engine.experiment import Experiment
-from interp.engine.pairs import PairChoice, prepare_patching
-from interp.engine.sweep import effects_of, run_variants
+from interp.engine.metrics import MARGIN
+from interp.engine.sweep import sweep
 from interp.errors import NotApplicableError
 from interp.models.heads import Head, all_heads
 from interp.results.session import of_experiment
@@ -24,19 +25,19 @@ _ALWAYS_LOCATED = 10**7  # parameters; in a larger model, locating the stages ta
 
 
 def run_model(experiment: Experiment, plan: Plan, needs_stages: bool) -> Tables:
-    load = experiment.workload(plan.shots, plan.prompts, None)
+    prompts = experiment.dataset(plan.shots, plan.prompts)
     # Routing goes first, so that the clean runs that the engine keeps are those that every later step needs.
-    routing, heads = routing_tables(experiment, load, plan.top)
+    routing, heads = routing_tables(experiment, prompts, plan.top)
     tables = [behaviour_by_shots(experiment, plan.curve, plan.prompts)]
     for stage in STAGES:
         try:
-            patching = prepare_patching(experiment, PairChoice(stage, plan.shots, plan.pairs, plan.unfiltered))
-            tables.append(mediation_tables(experiment, patching, plan.method))
+            pairs, positions = pairs_to_patch(experiment, stage, plan.shots, plan.pairs, plan.unfiltered)
+            tables.append(mediation_tables(experiment, pairs, positions, plan.method))
         except NotApplicableError as error:
             experiment.note(f"{stage} is left out. {error}")
     tables += [
         routing,
-        *_interventions(experiment, plan, load, heads),
+        *_interventions(experiment, plan, *experiment.split(prompts)[:2], heads),
         ruleless_control(experiment, plan.shots, plan.prompts),
     ]
     if needs_stages or experiment.model.n_parameters <= _ALWAYS_LOCATED:
@@ -47,29 +48,36 @@ def run_model(experiment: Experiment, plan: Plan, needs_stages: bool) -> Tables:
     return of_experiment(experiment, join_tables(tables))
 
 
-def _interventions(experiment: Experiment, plan: Plan, load: Workload, heads: tuple[Head, ...]) -> list[Tables]:
+def _interventions(
+    experiment: Experiment, plan: Plan, discovery: Dataset, test: Dataset, heads: tuple[Head, ...]
+) -> list[Tables]:
     tables, cfg = [], experiment.model.cfg
     if heads:
-        tables.append({"amplification": _choose_scale(experiment, plan, load, heads)})
+        tables.append({"amplification": _choose_scale(experiment, plan, discovery, heads)})
         conditions = parse_conditions(["mean", "scale"], plan.scales)
-        tables.append(intervention_tables(experiment, load, heads, "positive_routing", conditions, plan.controls))
+        tables.append(
+            intervention_tables(experiment, discovery, test, heads, "positive_routing", conditions, plan.controls)
+        )
     else:
         experiment.note("no copying head routes significantly above zero, so there are none to ablate or amplify.")
     if relational := tuple(head for head in all_heads(cfg) if head.stream(cfg) == "relational"):
-        tables.append(intervention_tables(experiment, load, relational, "relational", [Condition("mean")], 0, ("all",)))
+        tables.append(
+            intervention_tables(experiment, discovery, test, relational, "relational", [Condition("mean")], 0, ("all",))
+        )
     return tables
 
 
-def _choose_scale(experiment: Experiment, plan: Plan, load: Workload, heads: tuple[Head, ...]) -> pd.DataFrame:
+def _choose_scale(experiment: Experiment, plan: Plan, discovery: Dataset, heads: tuple[Head, ...]) -> pd.DataFrame:
     """On the discovery prompts: the scale above 1 that helps most while harming neither rule, or else harms least."""
     scales = sorted({scale for scale in plan.scales if scale > 1})
     table = pd.DataFrame({"scale": scales, "gain": np.nan, "worst_rule_gain": np.nan, "chosen": False})
     if scales:
         variants = [Condition("scale", scale).variant(heads, ("final",)) for scale in scales]
-        gains = effects_of((run_variants(experiment, load.discovery, variants) > 0).double()).numpy()
+        right = (sweep(experiment, discovery, variants).of(MARGIN) > 0).astype(float)
+        gains = right[:, 1:] - right[:, :1]
         table["gain"] = gains.mean(0)
         table["worst_rule_gain"] = np.min(
-            [gains[mask].mean(0) for _, mask in by_rule([p.rule for p in load.discovery])], axis=0
+            [gains[mask].mean(0) for _, mask in by_rule([p.rule for p in discovery])], axis=0
         )
         best = max(table.index, key=lambda row: (min(table.worst_rule_gain[row], 0), table.gain[row]))
         table.loc[best, "chosen"] = True

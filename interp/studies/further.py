@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import interp
+from interp.analyses.variant_axes import name_variants
 from interp.data.options import Options
 from interp.engine.experiment import Experiment
-from interp.engine.written import parse_variants
 from interp.errors import InterpError, NotApplicableError, require_choice, suggest
-from interp.io.files import as_path
-from interp.results.identity import names_files
+from interp.results.declaration import without_effect
+from interp.results.identity import with_paths_in
 from interp.results.result import Result
 from interp.results.tables import Tables, join_tables, labelled
 
@@ -28,8 +28,10 @@ def parse_entry(entry: str | Mapping[str, Any], folder: Path) -> dict[str, Any]:
     for key in arguments.keys() - {"name", *known}:
         raise InterpError(f"The analysis {arguments['name']} has no option {key!r}.{suggest(key, known)}")
     if "variants" in arguments:
-        parse_variants(arguments["variants"], folder)  # so that a mistake shows before any model is loaded
-    return _with_paths_in(folder, arguments)
+        name_variants(
+            arguments["variants"], arguments.get("axes")
+        )  # so that a mistake shows before any model is loaded
+    return with_paths_in(folder, arguments)
 
 
 def run_further(
@@ -40,8 +42,8 @@ def run_further(
     for number, entry in enumerate(entries, 1):
         name, arguments = entry["name"], {key: value for key, value in entry.items() if key != "name"}
         inherited = {key: plan[key] for key in _INHERITED if key in _parameters(name)}
-        if "variants" in arguments:
-            arguments["variants"] = parse_variants(arguments["variants"], Path())
+        for key in without_effect(inherited | arguments, _analyses()[name].excludes):  # type: ignore[attr-defined]
+            inherited.pop(key, None)
         for experiment in experiments:
             try:
                 tables = _analyses()[name](experiment, **inherited | arguments).tables
@@ -54,6 +56,12 @@ def run_further(
     return join_tables(parts)
 
 
+def tables_of(entries: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Those that a study with these further analyses may save."""
+    names = {*_OF_THE_STUDY, "locate", *(entry["name"] for entry in entries)}
+    return [table for name in sorted(names) for table in getattr(interp, name).tables]
+
+
 def _analyses() -> dict[str, Callable[..., Result]]:
     public = {name: getattr(interp, name) for name in interp.__all__ if name not in _OF_THE_STUDY}
     return {name: each for name, each in public.items() if getattr(each, "printed", None)}
@@ -63,11 +71,3 @@ def _parameters(name: str) -> list[str]:
     """Its own arguments. The study decides the model and the shared options."""
     taken = {"model", "file", *Options.model_fields}
     return [key for key in inspect.signature(_analyses()[name]).parameters if key not in taken]
-
-
-def _with_paths_in(folder: Path, value: Any, key: str = "") -> Any:
-    if isinstance(value, Mapping):
-        return {name: _with_paths_in(folder, each, name) for name, each in value.items()}
-    if isinstance(value, list):
-        return [_with_paths_in(folder, each) for each in value]
-    return str(as_path(value, folder)) if isinstance(value, str) and names_files(key) else value

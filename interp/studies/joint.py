@@ -2,11 +2,11 @@
 
 import pandas as pd
 
-from interp.analyses.stages import PAIR_KINDS, StagePatching
-from interp.data.prompts import Prompt
+from interp.analyses.pairs import find_pairs, patch_of
+from interp.analyses.stages import PAIR_KINDS, STAGE_POSITIONS, stage_pairs
+from interp.data.dataset import Dataset
 from interp.engine.experiment import Experiment
-from interp.engine.pairs import PairChoice, find_pairs
-from interp.engine.patching import patch_of
+from interp.engine.sweep import full_effects, sweep
 from interp.errors import NotApplicableError
 from interp.models.heads import Head, format_heads
 from interp.results.summaries import heads_of
@@ -22,28 +22,25 @@ def strongest_heads(experiment: Experiment, stage: str, stages: pd.DataFrame | N
 
 
 def patched_together(
-    experiment: Experiment, stage: str, plan: Plan, ranked: tuple[Head, ...], pairs: list[Prompt] | None = None
+    experiment: Experiment, stage: str, plan: Plan, ranked: tuple[Head, ...], pairs: Dataset | None = None
 ) -> pd.DataFrame:
     """A row for each held-out pair. Unless `pairs` are given, those that the model gets wrong are kept too."""
-    choice = PairChoice(stage, plan.shots, plan.pairs, plan.unfiltered)
-    if pairs is None:
-        pairs, _ = find_pairs([experiment], PAIR_KINDS[stage], plan.shots, plan.pairs, "held_out", filtered=False)
-    prepared = StagePatching.of(experiment, choice, pairs, "held_out")
-    heads, patching = _best_together(experiment, choice, ranked), prepared.patching
-    effects = prepared.effects([patch_of(heads, patching.positions)])
+    pairs = pairs or find_pairs(experiment, PAIR_KINDS[stage], plan.shots, plan.pairs, True, split="held_out")
+    heads, where = _best_together(experiment, stage, plan, ranked), STAGE_POSITIONS[stage]
+    swept = sweep(experiment, stage_pairs(experiment, stage, pairs, "held_out"), [patch_of(heads, (where,))])
     labels = {"model": experiment.name, "stage": stage, "heads": format_heads(heads)}
     rows = pd.DataFrame(labels | {"set": each.cluster, "rule": each.rule} for each in pairs)
-    return rows.assign(effect=effects[:, 0].numpy(), swing=patching.swings.numpy(), place=patching.place)
+    return rows.assign(effect=swept.effects[:, 0], swing=full_effects(experiment, swept), place=where)
 
 
-def _best_together(experiment: Experiment, choice: PairChoice, ranked: tuple[Head, ...]) -> tuple[Head, ...]:
+def _best_together(experiment: Experiment, stage: str, plan: Plan, ranked: tuple[Head, ...]) -> tuple[Head, ...]:
     """As many of the first heads as carry the most, on the prompts that ranked them.
 
     A stage can have fewer heads than are allowed, and patching others too would only damage the model.
     """
-    pairs, _ = find_pairs(
-        [experiment], PAIR_KINDS[choice.stage], choice.shots, choice.pairs or 0, filtered=not choice.unfiltered
+    pairs = stage_pairs(
+        experiment, stage, find_pairs(experiment, PAIR_KINDS[stage], plan.shots, plan.pairs, plan.unfiltered)
     )
-    prepared = StagePatching.of(experiment, choice, pairs, "test")
     sets = [ranked[:size] for size in range(1, len(ranked) + 1)]
-    return sets[int(prepared.effects([patch_of(each, prepared.patching.positions) for each in sets]).mean(0).argmax())]
+    effects = sweep(experiment, pairs, [patch_of(each, (STAGE_POSITIONS[stage],)) for each in sets]).effects
+    return sets[int(effects.mean(0).argmax())]

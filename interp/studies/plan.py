@@ -11,14 +11,15 @@ from pydantic import Field, PositiveInt
 from interp import limits
 from interp.analyses.interventions import SCALES
 from interp.data.options import PromptOptions
-from interp.engine.patching import Method
+from interp.engine.sweep import Method
 from interp.errors import InterpError, require_choice, suggest
 from interp.io.files import read_toml
 from interp.io.schemas import Schema, require_format
 from interp.models.loading.load import bundled_names
+from interp.results.migration import upgrade_study
 from interp.studies.further import parse_entry
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
 _CURVE = (1, 2, 4, 10)
 
@@ -34,7 +35,6 @@ class Robustness(Schema):
 
 
 class Plan(PromptOptions):
-    format_version: int = FORMAT_VERSION
     models: tuple[str, ...] = Field(min_length=1)
     comparable: tuple[tuple[str, str], ...] = ()
     shots: int = Field(gt=0, le=limits.SHOTS)
@@ -62,23 +62,22 @@ class Reading:
 
 
 def read_plan(file: Path | None, preset: str | None, given: Mapping[str, Any]) -> Reading:
-    written = read_toml(file) if file else {}
-    require_format(written.get("format_version", 1), FORMAT_VERSION, file)
-    named = written.pop("preset", "quick")
+    in_file = _read(file) if file else {}
+    named = in_file.pop("preset", "quick")
     preset = preset or named
     require_choice("preset", preset, PRESETS)
-    chosen = written | {key: value for key, value in given.items() if value is not None}
-    plan = Plan.parse(read_toml(PRESETS[preset]) | chosen, file or "study", also=["preset"])
+    chosen = in_file | {key: value for key, value in given.items() if value is not None}
+    plan = Plan.parse(_read(PRESETS[preset]) | chosen, file or "study", also=["preset"])
 
     # A pair that the user declares must be there. One that is inherited lapses when its models are replaced.
-    declared = given.get("comparable") is not None or ("comparable" in written and given.get("models") is None)
+    declared = given.get("comparable") is not None or ("comparable" in in_file and given.get("models") is None)
     for name in itertools.chain(*plan.comparable) if declared else ():
         if name not in plan.models:
             raise InterpError(f"comparable names {name!r}, which is not among the models.{suggest(name, plan.models)}")
     pairs = tuple(pair for pair in plan.comparable if set(pair) <= set(plan.models))
 
     beside = {}
-    if file and "models" in written and given.get("models") is None:
+    if file and "models" in in_file and given.get("models") is None:
         paths = {name: file.parent / name for name in plan.models if name not in bundled_names()}
         beside = {name: str(path) for name, path in paths.items() if path.exists()}
     folder = file.parent if file else Path()
@@ -89,3 +88,9 @@ def read_plan(file: Path | None, preset: str | None, given: Mapping[str, Any]) -
     if isinstance(plan.items, Path) and given.get("items") is None:
         resolved["items"] = folder / plan.items
     return Reading(plan.model_copy(update=resolved), beside, "models" not in chosen)
+
+
+def _read(file: Path) -> dict[str, Any]:
+    keys = read_toml(file)
+    require_format(version := keys.get("format_version", 1), FORMAT_VERSION, file)
+    return upgrade_study(keys) if version == 1 else {key: keys[key] for key in keys if key != "format_version"}

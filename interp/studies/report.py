@@ -95,7 +95,7 @@ def _summaries(tables: dict[str, pd.DataFrame], dats: list[str]) -> dict[str, pd
             summaries["Mediation by stream: sums of single-head effects"] = named
         else:
             summaries["Mediation: sums of single-head effects"] = sums.drop(columns="stream")
-        summaries["Token sets whose pairs the model gets right"] = tables["mediation_search"].drop(columns="shots")
+        summaries["Draws of items whose pairs the model gets right"] = tables["mediation_search"].drop(columns="shots")
     parts = pooled("routing_streams", ["model", "component"], ["contribution"])
     plain = (parts.component == "sensory") & ~parts.model.isin(dats)
     parts = parts.assign(component=parts.component.astype(str).mask(plain, "heads"))

@@ -27,7 +27,7 @@ from interp.training.loop import fit
 from interp.training.recipe import Schedule, Text
 from interp.training.text import TextData
 
-_WRITES = (*MODEL_FILES, "tokenizer.json", "retrofit.csv", "retrofit_coefficients.csv")
+_WRITES = ("retrofit.csv", "retrofit_coefficients.csv")
 
 
 @checked
@@ -134,7 +134,7 @@ def retrofit(
     run.manifest["inputs"] |= {"model": filtered.fingerprint(), "tokenizer": tokenizer_checksum(filtered.tokenizer)}
     if run.folder and home and Path(home).is_absolute():  # a folder on this machine
         run.folder.inputs += [Path(home, name) for name in MODEL_FILES]
-    run.check_folder()
+    run.check_folder(filtered.files({}) if out else ())
     data = TextData(source, plan.validation, seed, filtered.tokenizer)
     data.require_fit(filtered)
 

@@ -9,22 +9,27 @@ from interp.data.options import Options, PromptOptions, Shared
 from interp.data.sampler import STAGES
 from interp.engine.experiment import Experiment
 from interp.engine.memory import GIB
-from interp.engine.patching import Method
+from interp.engine.sweep import Method
 from interp.errors import InterpError, NotApplicableError, UnavailableError, warn
 from interp.io.files import PathLike, as_path
+from interp.models.text import bos_prefix
 from interp.results.declaration import Printed, analysis
 from interp.results.result import Result
+from interp.results.run import REPORT
 from interp.results.session import Models, Session, as_sources, name_of
 from interp.results.tables import Tables, join_tables, labelled
 from interp.studies import claims
 from interp.studies.declared import Comparison, joint_patching, why_unpaired
 from interp.studies.evidence import run_model
-from interp.studies.further import run_further
+from interp.studies.further import run_further, tables_of
 from interp.studies.plan import Plan, read_plan
 from interp.studies.report import render_report
 from interp.studies.verdicts import RULES_VERSION, Finding, judge
 
 REUSE = 4 * GIB  # of clean runs, which each analysis of a model takes over from the one before
+_OF_A_CELL = ("verdicts", "behaviour", "mediation")  # the tables that the robustness grid keeps
+_OWN_TABLES = ["verdicts", "verdicts_evidence", "joint_patching", "amplification"]
+_OWN_TABLES += [f"robustness_{name}" for name in _OF_A_CELL]
 # What these tables hold when no model could fill them.
 _EMPTY = {
     "mediation": "model stage shots layer head stream n effect effect_low effect_high effect_normalised p_fwer "
@@ -54,18 +59,12 @@ def study(
 
     Args:
         file: A study file in TOML.
-        model: A bundled model's name, a hub id, a folder or a .pt file; or several. In Python, also a loaded model,
-            or a dictionary of them by label.
         preset: `quick` (the default), or `paper` for 10 shots and 200 pairs on a published DAT.
-        shots: How many solved examples come before the query.
-        prompts: How many for each rule.
         pairs: How many pairs of prompts to patch for each stage, both directions together.
         controls: How many matched control sets to ablate and amplify.
-        method: For the mediation: `exact`, `gradient` or `screen`. See `interp.mediate`.
-        unfiltered: Also keep the pairs that the model gets wrong.
+        method: For the mediation and the stages. See `interp.mediate`.
         comparable: Pairs of model names, each a DAT and a baseline, on which claims 1 to 3 are judged. On the
             command line, two names with a comma between them.
-        **options: The options of every analysis.
 
     Returns:
         `verdicts`: each claim's verdict for each model or pair. `verdicts_evidence`: the statistics behind them.
@@ -122,7 +121,9 @@ def study(
 
 def study_session(plan: Plan, options: Options) -> Session:
     """Its manifest says which rules judged it."""
-    session = Session("study", plan.model_dump() | plan.for_prompts(), options)
+    tables = [*tables_of([each for each in plan.analyses if isinstance(each, dict)]), *_OWN_TABLES]
+    writes = [REPORT, *(f"{name}.csv" for name in tables)]
+    session = Session("study", plan.model_dump() | plan.for_prompts(), options, writes)
     session.run.manifest["verdict_rules"] = RULES_VERSION
     return session
 
@@ -212,6 +213,16 @@ def _run_cell(
             experiment.note(f"left out of this cell of the robustness grid. {error}")
     if not usable:
         return {}
-    tables = main if usable[0].options == experiments[0].options else run_plan(usable, plan, pairs)
+    tables = (
+        main
+        if all(map(_is_unvaried, usable, experiments)) and len(usable) == len(experiments)
+        else run_plan(usable, plan, pairs)
+    )
     labels = {name: getattr(usable[0].options, name) for name in ("bos", "separator", "tokens")}
-    return labelled({f"robustness_{name}": tables[name] for name in ("verdicts", "behaviour", "mediation")}, **labels)
+    return labelled({f"robustness_{name}": tables[name] for name in _OF_A_CELL}, **labels)
+
+
+def _is_unvaried(varied: Experiment, usual: Experiment) -> bool:
+    """Whether they give the same prompts. By default, `bos` is one of the values that a grid gives it."""
+    starts = [bos_prefix(usual.model.tokenizer, each.options.bos) for each in (varied, usual)]
+    return starts[0] == starts[1] and varied.options.model_copy(update={"bos": usual.options.bos}) == usual.options

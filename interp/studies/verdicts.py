@@ -11,7 +11,7 @@ from interp.plots.wording import number
 
 # Saved in a manifest as `verdict_rules`, and raised whenever a rule changes. A run without it was judged by version 1.
 RULES_VERSION = 3
-SMALLEST_STAGE = 0.10  # claim 2: the share of the swing that one model's heads must carry
+SMALLEST_STAGE = 0.10  # claim 2: the share of the full effect that one model's heads must carry
 FLOOR = 0.10  # claim 4: the least share of errors that counts
 LITTLE = 0.10  # claim 5: the largest share of the margin that is little
 FEWEST_ERRORS = 10
@@ -41,7 +41,7 @@ CLAIMS = {
     ),
     2: Claim(
         "{dat} has stronger abstraction, induction and retrieval heads than {baseline}.",
-        "the DAT's top heads for the stage, patched together on new prompts, carry a larger share of the swing",
+        "the DAT's top heads for the stage, patched together on new prompts, carry a larger share of the full effect",
         "they carry a smaller share",
     ),
     3: Claim(

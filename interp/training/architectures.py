@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from interp.errors import InterpError, suggest
-from interp.io.schemas import Schema, later
+from interp.io.schemas import Schema
 from interp.models.model import HookedModel
 from interp.training.data import Data
 
@@ -32,7 +32,7 @@ class Architecture(Schema):
     relations: PositiveInt | None = None
     symbols: Literal["symbolic_attention", "positional_symbols", "position_relative"] = "symbolic_attention"
     n_symbols: PositiveInt | None = None
-    symbol_heads: PositiveInt | None = later(None)
+    symbol_heads: PositiveInt | None = None
     symmetric: bool = False
     attention: Literal["relational_attention", "rca", "disrca"] = "relational_attention"
     order: int = 3

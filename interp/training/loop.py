@@ -16,6 +16,7 @@ from interp.engine.progress import Progress
 from interp.errors import DivergedError, InterpError, first_line
 from interp.io.ownership import TRAINING_STATE
 from interp.models.model import HookedModel
+from interp.results.migration import upgrade_optimisers
 from interp.results.resuming import serialise
 from interp.results.run import Run
 from interp.training.data import Data
@@ -120,8 +121,7 @@ def _restore(model: HookedModel, optimisers: Sequence[Optimizer], data: Data, ru
     except Exception:  # absent, or damaged by a power cut: starting again gives the same weights
         return History()
     model.load_state_dict(weights, strict=False)  # frozen parameters are not saved
-    # The first release saved the state of its one optimiser, where now there is a list.
-    for optimiser, state in zip(optimisers, moments if isinstance(moments, list) else [moments], strict=True):
+    for optimiser, state in zip(optimisers, upgrade_optimisers(moments), strict=True):
         optimiser.load_state_dict(state)
     data.generator.set_state(generator)
     data.counts.update(counts)

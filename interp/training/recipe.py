@@ -21,10 +21,10 @@ from interp.arguments import Seed
 from interp.data.patterns import is_ruleless
 from interp.errors import InterpError, suggest
 from interp.io.files import UserPath, as_path, read_toml
-from interp.io.ownership import TOKENIZER_FILES
-from interp.io.schemas import Schema, later, require_format
+from interp.io.schemas import Schema, require_format
 
 FORMAT_VERSION = 1
+_TOKENIZER_FILES = re.compile(r"(tokenizer|special_tokens_map|added_tokens|vocab|merges|chat_template)\w*\.\w+")
 BUNDLED = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -50,10 +50,10 @@ class Rules(Schema):
     new_items: int = Field(0, ge=0, le=1000)  # in the vocabulary, and never in a rule while training
     batches: tuple[Batch, ...] = Field(min_length=1)  # taken in turn
     bos_share: Share = 0.0
-    patterns: tuple[str, ...] = later(("ABA", "ABB"))  # taken in turn; one without a repeat, such as ABC, has no rule
-    redraw: bool = later(False)  # every item's embedding, at each step
-    item_norm: PositiveFloat = later(2.0)  # the length of a redrawn embedding
-    start: Start | None = later(None)
+    patterns: tuple[str, ...] = ("ABA", "ABB")  # taken in turn; one without a repeat, such as ABC, has no rule
+    redraw: bool = False  # every item's embedding, at each step
+    item_norm: PositiveFloat = 2.0  # the length of a redrawn embedding
+    start: Start | None = None
 
     @field_validator("patterns")
     @classmethod
@@ -133,7 +133,7 @@ Source = Annotated[
 
 
 class Optimiser(Schema):
-    kind: Literal["adamw", "muon"] = later("adamw")
+    kind: Literal["adamw", "muon"] = "adamw"
     learning_rate: PositiveFloat = 2e-3
     betas: tuple[Beta, Beta] = (0.9, 0.98)
     weight_decay: NonNegativeFloat = 0.01
@@ -174,7 +174,7 @@ class Recipe(Schedule):
         if not isinstance(data := self.data, Text):
             return ()
         beside = sorted(Path(data.tokenizer).glob("*")) if data.tokenizer else []
-        return (*data.text, *(path for path in beside if TOKENIZER_FILES.fullmatch(path.name)))
+        return (*data.text, *(path for path in beside if _TOKENIZER_FILES.fullmatch(path.name)))
 
     @classmethod
     def read(cls, path: Path, **overrides: int | None) -> Self:

@@ -21,7 +21,7 @@ from interp.models.model import HookedModel
 from interp.results.run import Run
 from interp.training.data import Data
 from interp.training.loop import Row, fit
-from interp.training.recipe import Recipe, Rules, Schedule, find_recipe
+from interp.training.recipe import Recipe, Schedule, find_recipe
 from interp.training.sources import open_data
 
 Builder = Callable[[ModelConfig], HookedModel]
@@ -66,7 +66,7 @@ def train(
 
 
 def training_run(plan: Recipe, out: PathLike, overwrite: bool) -> Run:
-    writes = [*MODEL_FILES, "training.csv", "training_test.csv"] + ["tokenizer.json"] * isinstance(plan.data, Rules)
+    writes = [*MODEL_FILES, "training.csv", "training_test.csv"]
     return Run("train", plan.model_dump(), out, overwrite, plan.files, writes)
 
 
@@ -77,6 +77,12 @@ def train_recipe(plan: Recipe, run: Run, source: str, device: str | torch.device
     if data.tokenizer is not None:
         model.tokenizer = data.tokenizer
     data.require_fit(model)
+    folders = [
+        "",
+        *(f"step-{step}/" for step in plan.checkpoints if step < plan.steps),
+        *["early/"] * bool(plan.validation.early),
+    ]
+    run.check_folder(f"{folder}{name}" for name in model.files({}) for folder in folders)
     with run:
         train_into(run, model, data, plan, progress)
 

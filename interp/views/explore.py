@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from interp.arguments import checked
-from interp.data.answers import answer_id
+from interp.data.answers import read_answers
+from interp.data.columns import require_no_file_name
 from interp.data.prompts import Prompt, single
-from interp.data.sources import warn_if_a_file
+from interp.data.spacing import usual_spacing
 from interp.errors import InterpError
 from interp.io.files import PathLike
 from interp.models import readout
@@ -19,7 +21,7 @@ from interp.models.heads import all_heads
 from interp.models.loading.load import ModelSource, load
 from interp.models.model import Cache, HookedModel
 from interp.models.tokens import refuse_image
-from interp.plots.explorer import BYTES_PER_VALUE, Explorer, image_address, render_explorer
+from interp.plots.explorer import BYTES_PER_VALUE, Explorer, destination, image_address, render_explorer
 from interp.plots.maps import picture, visible
 from interp.results.result import Result
 from interp.results.saved import open_run
@@ -40,8 +42,9 @@ def explore(
     layers: str | int | Iterable[int] | None = None,
     correct: str | int | None = None,
     wrong: str | int | None = None,
+    verbatim: bool = False,
     effects: Effects = "all",
-    bos: bool = False,
+    bos: bool | None = None,
     device: str | torch.device = "auto",
     overwrite: bool = False,
     progress: bool = True,
@@ -61,9 +64,10 @@ def explore(
         correct: The answer: a next token, or a class. Effects and contributions are measured on its margin over
             `wrong`. By default the answer is the model's first choice, compared with its second.
         wrong: What `correct` is compared with.
+        verbatim: Take both answers as they stand. Otherwise one that starts a new word gains its space.
         effects: What to remove, one at a time: `all` heads and relations, only the `heads`, or `none`. Each removal
             costs up to one forward pass, so ask for fewer if a large model is slow.
-        bos: Start the text with the beginning-of-sequence token.
+        bos: Whether the text starts with the beginning-of-sequence token. By default, if the tokenizer adds one.
         device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
         overwrite: Let `out` replace a run's report. An earlier explorer is replaced without this.
         progress: Show a progress bar, with the time left.
@@ -80,15 +84,18 @@ def explore(
         raise InterpError("The explorer takes one text, or one image.")
     if (correct is None) != (wrong is None):
         raise InterpError("Give both correct and wrong, or neither.")
-    if text is not None:
-        warn_if_a_file(text)
+    if (verbatim and correct is None) or (overwrite and out is None):
+        raise InterpError("verbatim needs correct and wrong, and overwrite needs out. Give those, or leave it out.")
+    require_no_file_name(text)
+    if out is not None:
+        destination(out, overwrite)
     hooked = load(model, device=device)
     cfg, given = hooked.cfg, _input(hooked, text, image, bos)
     (tokens,) = hooked.split([given])
     labels = hooked.position_labels(tokens)
     chosen = _parse_layers(layers, cfg.n_layers)
     _require_budget(hooked, len(labels), chosen, effects)
-    answers = None if correct is None or wrong is None else _answers(hooked, text or "", correct, wrong)
+    answers = None if correct is None or wrong is None else _answers(hooked, text or "", correct, wrong, verbatim)
     colourings = [] if run is None else _run_colourings(run if isinstance(run, Result) else open_run(run), hooked)
 
     hooked.require_analysable()
@@ -151,7 +158,7 @@ def explore(
     return page
 
 
-def _input(model: HookedModel, text: str | None, image: Any, bos: bool) -> Tensor:
+def _input(model: HookedModel, text: str | None, image: Any, bos: bool | None) -> Tensor:
     if model.stack:
         raise InterpError(f"The explorer shows one stack, and {model.origin.name} has two. Use interp.relation_map.")
     if text is not None:
@@ -164,8 +171,14 @@ def _input(model: HookedModel, text: str | None, image: Any, bos: bool) -> Tenso
     return pixels
 
 
-def _answers(model: HookedModel, text: str, correct: str | int, wrong: str | int) -> tuple[int, int]:
-    ids = answer_id(model, text, "correct", str(correct)), answer_id(model, text, "wrong", str(wrong))
+def _answers(model: HookedModel, text: str, correct: str | int, wrong: str | int, verbatim: bool) -> tuple[int, int]:
+    both = [str(correct), str(wrong)]
+    usual = partial(usual_spacing, [(text, each) for each in both])
+    first, second = (
+        read_answers(model, text, name, (each,), verbatim, True, lambda: usual(model.tokenizer))[0][0]
+        for name, each in zip(("correct", "wrong"), both, strict=True)
+    )
+    ids = first, second
     if ids[0] == ids[1]:
         raise InterpError(
             f"correct and wrong are both {model.answer_label(ids[0])!r}, so every effect would be zero. "

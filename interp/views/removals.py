@@ -60,7 +60,7 @@ def measure_removals(model: HookedModel, prompt: Prompt, places: Sequence[At], p
 def _sweep(engine: Engine, variants: Sequence[Steps], prompt: Prompt) -> Tensor:
     """A row for the unedited run and then for each variant: the margin, some outputs' ids, and their probabilities.
 
-    This is the sweep behind `run_variants`, whose measures are one number each and so cannot hold the top outputs.
+    This is the sweep behind `engine.sweep`, whose metrics are one number each and so cannot hold the top outputs.
     """
     model = engine.model
     answers = torch.tensor([prompt.correct_id, prompt.wrong_id], device=model.device)
@@ -72,4 +72,4 @@ def _sweep(engine: Engine, variants: Sequence[Steps], prompt: Prompt) -> Tensor:
         margin = readout.margin(model, residual, answers[:1], answers[1:])
         return torch.cat([margin[..., None], ids, logits.softmax(-1).gather(-1, ids)], dim=-1)
 
-    return engine.sweep([prompt], variants, read)[0].double()
+    return engine.sweep([prompt], read, variants=variants)[0].double()

@@ -25,6 +25,8 @@ from interp.studies.matched.seeds import Runner, run_seeds
 from interp.studies.matched.strengths import STRENGTHS
 from interp.studies.verdicts import RULES_VERSION
 
+_TABLES = ["", "_summary", "_differences", "_predictions", "_curves", "_training", "_search", "_strengths"]
+_TABLES += ["_strengths_summary", "_mechanisms", "_onsets", "_verdicts", "_verdicts_seeds"]
 _FEWEST_SEEDS = 6  # with five, the smallest two-sided p is 1/16
 
 
@@ -78,7 +80,12 @@ def compare(
     with ExitStack() as held:
         folder = as_path(out or held.enter_context(tempfile.TemporaryDirectory()))
         run = Run(
-            "compare", design.model_dump(by_alias=True), folder, overwrite, design.files, ["comparison.csv", REPORT]
+            "compare",
+            design.model_dump(by_alias=True),
+            folder,
+            overwrite,
+            design.files,
+            [REPORT, *(f"comparison{end}.csv" for end in _TABLES)],
         )
         run.check_folder()
         entries = [entry for condition in design.conditions for entry in match_entries(design, condition, file)]

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from interp import limits
 from interp.errors import suggest
-from interp.io.schemas import Schema, later
+from interp.io.schemas import Schema
 from interp.models.config import ModelConfig
 from interp.models.model import HookedModel
 from interp.studies.matched.strengths import STRENGTHS
@@ -29,7 +29,7 @@ class Search(Schema):
     learning_rate: tuple[PositiveFloat, ...] = ()
     init_std: tuple[PositiveFloat, ...] = ()
     seed: NonNegativeInt = 1_000_000
-    seeds: int = later(1, gt=0, le=1000)  # from `seed` on
+    seeds: int = Field(1, gt=0, le=1000)  # from `seed` on
 
     @property
     def seed_list(self) -> range:

@@ -11,6 +11,7 @@ import pandas as pd
 from interp.data.options import Options
 from interp.errors import DivergedError, InterpWarning
 from interp.io.files import read_json
+from interp.io.ownership import OutputFolder
 from interp.results import storage
 from interp.results.tables import Tables
 from interp.studies.matched.design import Condition, Design, Entry
@@ -93,6 +94,7 @@ class Studying:
         for name, folder in folders.items():
             session.add(folder, name)
         if not session.run.is_finished or not self._is_current():
+            OutputFolder(self.place.folder, overwrite=self.place.overwrite).require_room(["strengths.csv"])
             # Every unfinished model would warn. The notes are in the manifest.
             with (
                 warnings.catch_warnings(action="ignore", category=InterpWarning),
@@ -119,6 +121,7 @@ class Studying:
             models=tuple(folders),
             comparable=tuple((baseline, name) for name in folders if baseline and dual[name]),
             seed=self.trained[0].recipe.seed,
+            bos=False,  # as in training
             items=record.get("rule_items"),
             unfiltered=True,  # so that every architecture and checkpoint gets the same pairs
         )

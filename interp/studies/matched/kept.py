@@ -10,6 +10,8 @@ from interp.studies.matched.design import Design
 from interp.studies.matched.jobs import Place
 from interp.studies.verdicts import RULES_VERSION
 
+_TABLES = ("search", "models", "log", "verdicts", "mechanisms", "strengths")
+
 
 class Kept:
     """The tables of the search, or of one seed. Neither depends on the number of seeds, or on the predictions."""
@@ -18,7 +20,8 @@ class Kept:
         arguments = design.model_dump(exclude={"seeds", "predictions"}) | dict(particulars)
         self._folder = place.inside("kept", name).folder
         self._run = Run("compare", arguments, self._folder, place.overwrite, design.files)
-        self._run.check_folder()
+        if self.read() is None:
+            self._run.check_folder(f"{table}.csv" for table in _TABLES)
 
     def read(self) -> Tables | None:
         """None unless they are whole and of this very design, with any verdicts judged by today's rules."""

@@ -4,6 +4,7 @@ import pandas as pd
 
 from interp.plots.wording import number, p_value, with_interval
 from interp.results.result import Result
+from interp.studies.matched import figures as figures  # which declares them
 from interp.studies.page import render_page
 from interp.studies.verdicts import CLAIMS, Claim
 

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from interp.analyses.effects import share_of_full_effect
 from interp.analyses.routing import default_top
 from interp.data.prompts import POOLED
 from interp.data.sampler import STAGES
 from interp.engine.experiment import Experiment
 from interp.errors import NotApplicableError
 from interp.models.heads import STREAMS
-from interp.results.effects import share_of_swing
 from interp.results.tables import Tables
 from interp.studies.joint import patched_together, strongest_heads
 from interp.studies.plan import Plan
@@ -40,7 +40,7 @@ def strengths(experiment: Experiment, plan: Plan, tables: Tables) -> dict[str, A
         except NotApplicableError:
             continue
         joint = patched_together(experiment, stage, plan, ranked)
-        row[stage] = share_of_swing(*(joint[column].to_numpy() for column in ("effect", "swing", "set"))).value
+        row[stage] = share_of_full_effect(*(joint[column].to_numpy() for column in ("effect", "swing", "set"))).value
         row[f"{stage}_logits"] = float(joint.effect.mean())
     streams = own["routing_streams"].query("rule == @POOLED and component in @STREAMS")
     row |= {f"contribution_{each.component}": each.contribution for each in streams.itertuples()}

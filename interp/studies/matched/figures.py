@@ -8,35 +8,34 @@ import pandas as pd
 
 from interp.data.sampler import STAGES
 from interp.models.heads import STREAMS
-from interp.plots.behaviour import UNIT_RANGE, counts, styles_of
 from interp.plots.facets import grid_columns
 from interp.plots.figure import Figure
 from interp.plots.panels import BLACK, Plot, Series
+from interp.plots.series import UNIT_RANGE, counts, styles_of
 from interp.plots.wording import words
+from interp.results.catalogue import chart
 
-_UNITS = dict.fromkeys(STAGES, "share of swing") | {
+_UNITS = dict.fromkeys(STAGES, "share of the full effect") | {
     f"copying{each}": "logits" for each in ("", "_sensory", "_relational")
 }
 _STRENGTH = (
-    "A stage's strength is the share of the swing that its top heads carry together, on prompts that did not choose "
+    "A stage's strength is the share of the full effect that its top heads carry together, on prompts that did "
+    "not choose "
     "them. Copying is the sum of the copying strengths of the heads that route."
 )
 
 
+@chart("measures", "comparison_summary")
 def measures(tables: Mapping[str, pd.DataFrame]) -> Figure:
     """Against the last thing that was varied, if it is a number; or else seed by seed."""
     summary = tables["comparison_summary"]
     varied = _varied(summary)
     if varied and pd.api.types.is_numeric_dtype(summary[varied[-1]]) and summary[varied[-1]].nunique() > 1:
         return _against(summary, varied[-1], varied[:-1])
-    return _by_seed("Each seed's result", tables["comparison"], summary)
+    return by_seed("Each seed's result", tables["comparison"], summary)
 
 
-def binding(tables: Mapping[str, pd.DataFrame]) -> Figure:
-    return _by_seed("The coloured-shape test", tables["binding_models"], tables["binding_summary"])
-
-
-def _by_seed(title: str, models: pd.DataFrame, summary: pd.DataFrame) -> Figure:
+def by_seed(title: str, models: pd.DataFrame, summary: pd.DataFrame) -> Figure:
     styles, varied, panels = styles_of(summary.architecture), _varied(summary), []
     seeds = dict(_facets(models, varied))
     for place, rows in _facets(summary, varied):
@@ -54,6 +53,7 @@ def _by_seed(title: str, models: pd.DataFrame, summary: pd.DataFrame) -> Figure:
     return Figure(title, caption, panels, grid_columns(len(panels)))
 
 
+@chart("learning-curves", "comparison_curves")
 def learning_curves(curves: pd.DataFrame) -> Figure:
     panels = [
         Plot(title=place, x_label="step", y_label=measure, series=_lines(part, "step", True), y_range=_range(measure))
@@ -64,6 +64,7 @@ def learning_curves(curves: pd.DataFrame) -> Figure:
     return Figure("Learning curves", caption, panels, grid_columns(len(panels)))
 
 
+@chart("thesis", "comparison_strengths")
 def thesis(tables: Mapping[str, pd.DataFrame]) -> Figure:
     """How strong each trained model's mechanism is, against how well the model does."""
     models, strengths = tables["comparison"], [*STAGES, "copying"]
@@ -85,6 +86,7 @@ def thesis(tables: Mapping[str, pd.DataFrame]) -> Figure:
     return Figure("Mechanism against performance", caption, panels, len(strengths))
 
 
+@chart("strengths", "comparison_strengths_summary")
 def strengths(summary: pd.DataFrame) -> Figure:
     shown = ["accuracy", *(f"copying_{stream}" for stream in STREAMS), *STAGES]
     panels = [
@@ -99,6 +101,7 @@ def strengths(summary: pd.DataFrame) -> Figure:
     return Figure("Mechanisms along training", caption, panels, grid_columns(len(panels)))
 
 
+@chart("onsets", "comparison_mechanisms")
 def mechanisms(table: pd.DataFrame) -> Figure:
     styles, panels = styles_of(table.mechanism[table.mechanism != "accuracy"]), []
     for place, rows in _facets(table, [*_varied(table), "architecture"]):

@@ -1,0 +1,131 @@
+"""Choosing a circuit's edges: from a user's list, or from their effects."""
+
+import heapq
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from interp import limits, stats
+from interp.data.dataset import Mask
+from interp.engine.edges import Graph, Link
+from interp.engine.screen import largest
+from interp.engine.sweep import Swept
+from interp.errors import InterpError
+from interp.io.files import PathLike, as_path, read_json
+from interp.io.records import read_records
+from interp.io.rows import Columns
+from interp.models.heads import Head
+from interp.results.graphs import from_mib
+from interp.results.result import Result
+from interp.results.session import as_list
+
+EdgesLike: TypeAlias = Result | pd.DataFrame | PathLike | Iterable[str | tuple[str, str]]
+FOLDS = 4
+
+
+def parse_edges(edges: EdgesLike, may_be_empty: bool = False) -> list[tuple[str, str]]:
+    """Each edge's sender and receiver."""
+    given = [edges] if isinstance(edges, Result | pd.DataFrame) else as_list(edges)
+    parsed = [edge for each in given for edge in _edges_in(each)]
+    if not parsed and not may_be_empty:
+        raise InterpError("edges is empty. Name some, or leave it out to score them all.")
+    return [(str(sender).strip(), str(receiver).strip()) for sender, receiver in parsed]
+
+
+def _edges_in(given: Any) -> Sequence[Sequence[Any]]:
+    if isinstance(given, Result):
+        return _of_table(given.tables.get("circuit", given.table))
+    if isinstance(given, pd.DataFrame):
+        return _of_table(given)
+    if isinstance(given, os.PathLike) or (
+        isinstance(given, str) and "->" not in given and re.search(r"\.[a-z]{3,7}$", given, re.I)
+    ):
+        path = as_path(given)
+        return from_mib(read_json(path, limits.TABLE_BYTES)) if path.suffix.lower() == ".json" else _of_table(path)
+    listed = [each.split("->") for each in given.split(",")] if isinstance(given, str) else [as_list(given)]
+    if not all(len(names) == 2 and all(isinstance(name, str | Head) for name in names) for names in listed):
+        raise InterpError(
+            f"{given!r} is not an edge. Write a sender and a receiver, as ('8.6', '9.9.q') or 8.6->9.9.q."
+        )
+    return listed
+
+
+def _of_table(table: pd.DataFrame | Path) -> list[tuple[str, str]]:
+    """Of a circuit's own table, which lists every edge, only the rows that are `in_circuit`."""
+    table = table.filter(["model", "sender", "receiver", "in_circuit"]) if isinstance(table, pd.DataFrame) else table
+    if isinstance(table, pd.DataFrame) and table.empty and {"sender", "receiver"} <= set(table):
+        return []
+    records = read_records(table, Columns(("sender", "receiver"), labels=("in_circuit", "model")))
+    if len(models := {record.label("model") for record in records}) > 1:
+        raise InterpError(f"edges holds the circuits of {' and '.join(sorted(models))}. Keep the rows of one model.")
+    meanings = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+    flags = [record.label("in_circuit").casefold() if "in_circuit" in record.cells else "true" for record in records]
+    for record in (record for record, flag in zip(records, flags, strict=True) if flag not in meanings):
+        raise InterpError(f"{record.place}: in_circuit must be true or false, not {record.label('in_circuit')!r}.")
+    return [
+        (each.text("sender"), each.text("receiver"))
+        for each, flag in zip(records, flags, strict=True)
+        if meanings[flag]
+    ]
+
+
+@dataclass
+class Screening:
+    """Which edges a screen makes exact."""
+
+    count: int  # of the largest estimates
+    folds: np.ndarray  # each pair's
+    seed: int
+    sample: Sequence[int] = ()  # of the other edges, at random, which tells how many the estimates missed
+
+    def covers(self, n_edges: int) -> bool:
+        return self.count + self._checks >= n_edges
+
+    def leaders(self, estimates: stats.Array) -> np.ndarray:
+        """Each fold's own leaders are among them, so that no held-out pair has a say in the circuit that it scores."""
+        parts = [np.ones(len(self.folds), dtype=bool), *(self.folds != fold for fold in range(FOLDS))]
+        leading = np.unique([largest(estimates[part, :, 0].mean(0), self.count) for part in parts if part.any()])
+        rest = np.setdiff1d(np.arange(estimates.shape[1]), leading)
+        self.sample = (
+            np.random.default_rng(self.seed).choice(rest, min(self._checks, len(rest)), replace=False).tolist()
+        )
+        return np.union1d(leading, self.sample)
+
+    def means(self, swept: Swept, chosen: Mask) -> stats.Array:
+        """Mean effects, as they would have been found from these pairs alone."""
+        means = swept.effects[chosen].mean(0)
+        if swept.estimates is None:
+            return means
+        estimated = swept.estimates[chosen, :, 0].mean(0)
+        own = largest(estimated, self.count)
+        estimated[own] = means[own]
+        return estimated
+
+    @property
+    def _checks(self) -> int:
+        return max(100, self.count // 10)
+
+
+def best_edges(graph: Graph, links: Sequence[Link], effects: stats.Array, count: int, greedy: bool) -> list[int]:
+    """The indices of the `count` edges with the largest absolute effects, in order.
+
+    With `greedy`, an edge is eligible only once the circuit connects its receiver to the logits (Hanna et al.).
+    """
+    if not greedy:
+        return largest(effects, count).tolist()
+    incoming: dict[int, list[tuple[float, int]]] = {}
+    for index, ((_, receiver), size) in enumerate(zip(links, np.abs(effects).tolist(), strict=True)):
+        incoming.setdefault(receiver, []).append((-size, index))
+    eligible, chosen = sorted(incoming.pop(len(graph.receivers) - 1, [])), list[int]()
+    while eligible and len(chosen) < count:
+        chosen.append(heapq.heappop(eligible)[1])
+        for receiver in graph.feeding[links[chosen[-1]][0]]:
+            for edge in incoming.pop(receiver, ()):
+                heapq.heappush(eligible, edge)
+    return chosen

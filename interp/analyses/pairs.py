@@ -1,0 +1,159 @@
+"""The pairs that patching runs on: a user's own, or those of a task that the model gets right."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+
+import pandas as pd
+import torch
+
+from interp.data.columns import ANSWERS
+from interp.data.counterfactuals import COUNTERFACTUAL, Counterfactuals
+from interp.data.dataset import Dataset
+from interp.data.positions import SAVED_POSITIONS
+from interp.data.prompts import POOLED, Positions, PositionsLike, Prompt, parse_positions
+from interp.data.sampler import STAGES, Sampler
+from interp.edits import At, Patch
+from interp.engine import metrics, shards
+from interp.engine.core import Engine
+from interp.engine.experiment import Experiment
+from interp.engine.metrics import MARGIN, Metric
+from interp.engine.variants import positions_in
+from interp.errors import NotApplicableError
+from interp.models.heads import Head
+
+FEWEST_PAIRS = 12  # six clusters allow p = 1/64; five barely reach 0.05
+PAIRS_OR_PROMPTS = {"stage": "prompts", "no stage": "pairs unfiltered"}  # the arguments that exclude each other
+_CANDIDATES_PER_PAIR = 20
+_CLUSTERS_PER_SHARD = 16
+
+
+def find_pairs(
+    experiment: Experiment,
+    stage: str | None,
+    shots: int,
+    count: int,
+    unfiltered: bool = False,
+    needs: Sequence[str] = ("donor", *ANSWERS),
+    *,
+    split: str = "test",
+    others: Sequence[Experiment] = (),
+    check: Callable[[Dataset], object] | None = None,
+) -> Dataset:
+    """The user's table, or else the task's first `count` pairs, in both directions, whose prompts the model gets right.
+
+    Args:
+        needs: The columns that a table must have.
+        others: Further models that must get both prompts right.
+        check: Raises for pairs that will not do. It is shown unfiltered ones first, since the search is slow.
+    """
+    if experiment.table is not None:
+        return experiment.dataset(shots, count, needs, uses=["donor"])
+    if stage is not None:
+        experiment.model.require_text(f"The stage {stage}")
+    if check:
+        check(find_pairs(experiment, stage, shots, count, True, split=split))
+    sampler, stage = experiment.source(shots), stage or ("induction" if experiment.model.reads_text else COUNTERFACTUAL)
+    judges = [] if unfiltered else [experiment, *others]
+    # A retrieval pair stays within one rule, so each rule is searched on its own to keep them balanced.
+    rules = sampler.rules if stage == "retrieval" else sampler.rules[:1]
+    quota, limit = -(-count // (2 * len(rules))), max(256, _CANDIDATES_PER_PAIR * count // len(rules))
+    lanes, search = [], []
+    for rule in rules:
+        accepted, tried = _search(judges, sampler, stage, split, rule, quota, limit)
+        lanes.append(accepted)
+        label = rule if stage == "retrieval" else POOLED
+        search.append(
+            {"rule": label, "sets_tried": tried, "sets_accepted": len(accepted), "accepted": len(accepted) / tried}
+        )
+    pairs = [pair for clusters in zip(*lanes, strict=False) for both in clusters for pair in both][:count]
+
+    if len(pairs) < count:
+        among = f" at {shots} shots, among {limit} draws" if sampler.shots else f", among {limit} draws"
+        shortfall = f"only {len(pairs)} of {count} {stage} pairs have both prompts right{among}."
+        if len(pairs) < FEWEST_PAIRS:
+            names = " and ".join(each.name for each in judges)
+            advice = f"{'Use more shots, or keep' if sampler.shots else 'Keep'} all pairs with --unfiltered."
+            raise NotApplicableError(f"Too few usable pairs for {names}: {shortfall} {advice}")
+        experiment.note(f"{shortfall} Those are used.")
+    return Dataset(pairs, sampler.shots, stage, pd.DataFrame(search))
+
+
+def pairs_to_patch(
+    experiment: Experiment,
+    stage: str | None,
+    shots: int,
+    count: int,
+    unfiltered: bool = False,
+    positions: PositionsLike | None = None,
+    metric: Metric = MARGIN,
+) -> tuple[Dataset, Positions]:
+    """Pairs whose `correct` answer is the patch's target, and where to patch them.
+
+    By default that is at the stage's own positions, or at those that a saved table of pairs names.
+    """
+
+    def where(pairs: Dataset) -> Positions:
+        usual = STAGES.get(pairs.stage, "final") if experiment.model.reads_text else "all"
+        usual = SAVED_POSITIONS if SAVED_POSITIONS in dict(pairs[0].named) else usual
+        asked = parse_positions(usual if positions is None else positions)
+        pairs[0].resolve(positions_in(experiment.model, asked))
+        return asked
+
+    needs = ["donor", *({"correct": "wrong", "wrong": "correct"}[column] for column in metric.reads)]
+    pairs = find_pairs(experiment, stage, shots, count, unfiltered, needs, check=where)
+    return pairs.toward_donor(), where(pairs)
+
+
+def pairs_or_prompts(
+    experiment: Experiment,
+    stage: str | None,
+    shots: int,
+    prompts: int,
+    pairs: int,
+    unfiltered: bool,
+    needs: Sequence[str],
+    check: Callable[[Dataset], object],
+    uses_donors: bool,
+) -> Dataset:
+    """For a user's own edits: their table, a stage's pairs, or else the task's prompts."""
+    if stage is None:
+        return experiment.dataset(shots, prompts, needs, uses=["donor"] * uses_donors)
+    return find_pairs(experiment, stage, shots, pairs, unfiltered, check=check)
+
+
+def patch_of(heads: Iterable[Head], positions: Positions) -> list[Patch]:
+    """The variant that patches these heads together."""
+    return [Patch(At("z", head.layer, head.index, positions)) for head in heads]
+
+
+def _search(
+    judges: Sequence[Experiment],
+    sampler: Sampler | Counterfactuals,
+    stage: str,
+    split: str,
+    rule: str,
+    quota: int,
+    limit: int,
+) -> tuple[list[tuple[Prompt, Prompt]], int]:
+    """The accepted clusters, and how many were tried. Neither depends on how many are tried at once."""
+    # Each rule of retrieval takes its own items, since sharing them would halve the independent evidence.
+    lanes = len(sampler.rules)
+    numbers = range(sampler.rules.index(rule), lanes * limit, lanes) if stage == "retrieval" else range(limit)
+    accepted: list[tuple[Prompt, Prompt]] = []
+    step = _CLUSTERS_PER_SHARD * (judges[0].executor.width if judges else 1)
+    for start in range(0, limit, step):
+        candidates = [sampler.pairs(stage, number, split, rule) for number in numbers[start : start + step]]
+        for judge in judges:
+            parts = shards.split([forward for forward, _ in candidates], _CLUSTERS_PER_SHARD)
+            verdicts = itertools.chain.from_iterable(judge.map(_both_right, parts, f"finding {stage} pairs"))
+            candidates = list(itertools.compress(candidates, list(verdicts)))
+        accepted += candidates
+        if len(accepted) >= quota:
+            return accepted[:quota], numbers.index(accepted[quota - 1][0].cluster) + 1
+    return accepted, limit
+
+
+def _both_right(engine: Engine, pairs: Sequence[Prompt]) -> list[bool]:
+    prompts = [prompt for pair in pairs for prompt in (pair, pair.donor) if prompt]
+    tops = engine.measure(prompts, metrics.top_token(engine))[:, 0]
+    return (tops == torch.tensor([prompt.correct_id for prompt in prompts])).view(-1, 2).all(1).tolist()

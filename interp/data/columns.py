@@ -1,0 +1,125 @@
+"""Which of a user's columns is which. Where that could be read in two ways, the table is refused."""
+
+import difflib
+import os
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import pandas as pd
+
+from interp.data.positions import PREFIXES, SAVED_POSITIONS
+from interp.errors import InterpError, suggest
+from interp.io.records import Record, Table
+from interp.io.rows import Columns, column_name, is_chat
+
+Data: TypeAlias = Table | Iterable[Any]  # a table, its rows, or a list of texts
+Renaming: TypeAlias = Mapping[str, str | None] | Sequence[str] | str  # as text: prompt=clean_prefix
+ANSWERS = ("correct", "wrong")
+
+# Each column's headings, in order of preference. The later ones are those of circuit papers.
+_HEADINGS = {
+    "prompt": ("prompt", "clean", "recipient"),
+    "donor": ("donor", "corrupted", "corrupt"),
+    "correct": ("correct", "answers", "answer", "correct_idx"),
+    "wrong": ("wrong", "wrong_answers", "target", "incorrect_idx"),
+    "set": ("set", "cluster"),
+}
+_LABELS = ("rule", "set", "verbatim", SAVED_POSITIONS)
+_OF_A_DONOR = re.compile(r"donor|corrupt|counterfactual|(^|[\W_])(patch|cf)([\W_]|$)")
+_SPLIT = re.compile(r"train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval(uation)?|held.?out|hold.?out|discovery", re.I)
+
+
+def as_table(data: Data) -> Table | tuple[Any, ...]:
+    """A file, a DataFrame, or a tuple of prompts, each a text or a list of chat messages."""
+    if isinstance(data, pd.DataFrame | str | os.PathLike):
+        return data
+    rows = list(data) if isinstance(data, Iterable) and not isinstance(data, Mapping) else []
+    if is_chat(rows):
+        return (rows,)
+    if rows and all(isinstance(row, Mapping) for row in rows):
+        return pd.DataFrame(rows, dtype=object)
+    if not rows or not all((isinstance(row, str) and row.strip()) or is_chat(row) for row in rows):
+        raise InterpError("data must be a DataFrame, a file, a list of rows, or a list of texts, none of them empty.")
+    for row in rows:
+        require_no_file_name(row)
+    return tuple(rows)
+
+
+def require_no_file_name(text: object) -> None:
+    if isinstance(text, str) and re.fullmatch(r"\S+\.(txt|md|csv|tsv|jsonl?|xlsx|parquet)", text, re.IGNORECASE):
+        raise InterpError(
+            f"{text!r} is a file's name, given where a text belongs. Give the file's contents or, for a table, "
+            "data=FILE. If the name is the prompt, put it in a table."
+        )
+
+
+def columns_to_read(needs: Sequence[str], renaming: Renaming | None) -> Columns:
+    """`needs` are those that every row must have, besides the prompt."""
+    mapping, known = _parse(renaming), [*(each for names in _HEADINGS.values() for each in names), *_LABELS]
+    for ours in (each for each in mapping if each not in known and not each.startswith(PREFIXES)):
+        raise InterpError(
+            f"columns has the key {ours!r}.{suggest(ours, known)} Its keys are our names, such as prompt, donor, "
+            "correct, wrong, rule, set, at_NAME and span_NAME, and its values are the table's."
+        )
+    optional = ("donor", *ANSWERS)
+    return Columns(("prompt", *needs), optional, _LABELS, _HEADINGS, ANSWERS, PREFIXES, mapping, {"answers": "wrong"})
+
+
+def _parse(renaming: Any) -> dict[str, str]:
+    if isinstance(renaming, Mapping):
+        pairs = [(ours, theirs or "") for ours, theirs in renaming.items()]
+    else:
+        listed = renaming if isinstance(renaming, list | tuple) else [renaming] * (renaming is not None)
+        pairs = [tuple(pair.split("=", 1)) for each in listed for pair in re.split(r",(?=[^,]*=)", str(each))]  # type: ignore[misc]
+    mapping = {column_name(pair[0]): column_name(pair[-1]) for pair in pairs if len(pair) == 2}
+    if len(mapping) < len(pairs):
+        raise InterpError(
+            f"columns must name each of ours once, as in {{'prompt': 'text'}} or prompt=text, not {renaming!r}."
+        )
+    return mapping
+
+
+def require_clear_columns(records: Sequence[Record], columns: Columns, uses: Collection[str]) -> None:
+    """`uses` are the optional columns that would change this analysis if they were there."""
+    first, headings = records[0], dict.fromkeys(name for record in records for name in record.cells)
+    source, read = first.place.rpartition(", ")[0], set(map(columns.named, headings))
+    unread = [each for each in headings if not columns.named(each)]
+    for column in {*uses, "rule", "set", "verbatim"} - read - set(map(columns.named, columns.mapping)):
+        for heading in (each for each in unread if _resembles(each, column, columns)):
+            raise InterpError(
+                f"{source} has no column {column}, and {heading!r} may be meant. {_choose(column, heading)}"
+            )
+    of_pairs = first.headings["prompt"] == "recipient" or (
+        first.headings.get("correct") == "answer" and "donor" in read
+    )
+    if first.headings.get("wrong") == "target" and not of_pairs:
+        raise InterpError(f"{source}: a column named target could be either answer. {_choose('wrong', 'target')}")
+    if "set" not in columns.mapping and any(_SPLIT.fullmatch(record.label("set")) for record in records):
+        raise InterpError(
+            f"{source}: the column set holds splits, such as train and test, but a set is rows that count as one piece "
+            "of evidence. To summarise the splits apart, add columns={'rule': 'set'}, or --columns rule=set. To pass "
+            "the column over, add columns={'set': None}, or --columns set=."
+        )
+    spellings: dict[str, str] = {}
+    for record in records if any(record.label("rule") for record in records) else ():
+        if not (rule := record.label("rule")):
+            raise InterpError(f"{record.place}: the rule is empty, and other rows have one. Fill it in.")
+        if rule != (other := spellings.setdefault(unicodedata.normalize("NFKC", rule).casefold().rstrip("."), rule)):
+            raise InterpError(
+                f"{record.place}: the rule {rule!r} is nearly {other!r}. Make them the same, or differ more."
+            )
+
+
+def _resembles(heading: str, column: str, columns: Columns) -> bool:
+    names = columns.headings_of(column)
+    slip = difflib.get_close_matches(heading[:50], [name for name in names if len(name) > 4], 1, cutoff=0.8)
+    return bool(slip or heading.removesuffix("s") in names or (column == "donor" and _OF_A_DONOR.search(heading)))
+
+
+def _choose(column: str, heading: str) -> str:
+    return (
+        f"If it is the column {column}, add columns={{{column!r}: {heading!r}}}, or --columns {column}={heading}. "
+        f"If there is none, add columns={{{column!r}: None}}, or --columns {column}=."
+    )

@@ -1,0 +1,51 @@
+"""What the arguments that many functions share mean. `help()`, `--help` and the API reference all take it from here."""
+
+import re
+import textwrap
+from collections.abc import Iterable
+
+SHARED = {
+    "model": "A bundled model's name, a hub id, a folder or a .pt file; or several. In Python, also a loaded model, or "
+    "a dictionary of them by label.",
+    "data": "Your own prompts, in place of the task's: a file or a DataFrame. Its columns: `prompt`; `correct` and "
+    "`wrong`, the answers; `donor`, for patches; `at_NAME` and `span_NAME`, for the position NAME; `rule`, to "
+    "summarise groups apart; and `set`, for rows that are not independent. In Python, also a list of texts.",
+    "columns": 'Which of the data\'s columns is which, where its names are not ours: `{"prompt": "clean_prefix"}`, or '
+    "as text, `prompt=clean_prefix`.",
+    "stage": "Without data, which of the task's pairs: `abstraction`, `induction` (the default) or `retrieval`.",
+    "shots": "How many solved examples come before the task's query.",
+    "prompts": "How many of the task's prompts, for each rule.",
+    "pairs": "How many of the task's pairs, both directions together.",
+    "unfiltered": "Also keep the task's pairs that the model gets wrong.",
+    "metric": "`margin`, `probability`, `logprob`, `accuracy`, `kl`, `loss`, `kl_text` or a function, as for "
+    "`interp.sweep`.",
+    "method": "`exact`; `gradient`, a first-order estimate; `integrated`, a slower estimate that also holds where the "
+    "model is saturated; or `screen`, which makes the largest estimates exact, and checks the rest in groups.",
+    "alternative": "The test: for an effect toward the donor's target (`greater`), or of either sign (`two-sided`).",
+    "top": "At most this many positive-routing heads. By default 5, or an eighth of a smaller model's heads.",
+    "seed": "Decides the prompts and every other random choice. The same seed gives the same tables.",
+    "bos": "Whether prompts start with the beginning-of-sequence token. By default, if the tokenizer adds one.",
+    "task": "Patterns such as `ABBA,ABBB`; `letters`; `words`; a game of images; or in Python, your own `Task`.",
+    "separator": "The token between the items of a pattern.",
+    "items": "What a task draws on: a list, or a table with the column `item` (for `words`: `first`, `second` and "
+    "`relation`). By default, the tokenizer's words.",
+    "tokens": "Draw items from `all` of the tokenizer's words, or from the `common` or `rare` third.",
+    "stack": "In an encoder-decoder, the stack that is analysed: `encoder` (the default), `decoder` or `cross`.",
+    "device": "`auto`, `cpu`, `cuda`, `cuda:N` or `mps`.",
+    "memory": "A budget for activations, such as `2GB`. By default, half of what is free.",
+    "scheduler": "The address of a Dask scheduler to run on.",
+    "workers": "Run on a local cluster of this many processes.",
+    "out": "A folder in which to save the tables. After a stop, the same call goes on from where it was.",
+    "overwrite": "Replace a different run in that folder.",
+    "progress": "Show a progress bar, with the time left.",
+    "**options": "The options of every analysis.",
+}
+
+
+def completed(docstring: str, arguments: Iterable[str]) -> str:
+    """The docstring with an entry for each argument, in order: its own if it has one, and otherwise the shared one."""
+    summary, listed, rest = re.fullmatch(r"(.*?)\n\n(?:Args:\n(.*?)\n\n)?(Returns:.*)", docstring, re.DOTALL).groups()  # type: ignore[union-attr]
+    own = {match[1]: match[0] for match in re.finditer(r"^    (\w+):.*(\n        .*)*", listed or "", re.MULTILINE)}
+    indents = {"initial_indent": " " * 4, "subsequent_indent": " " * 8}
+    entries = (own.get(name) or textwrap.fill(f"{name}: {SHARED[name]}", 116, **indents) for name in arguments)  # type: ignore[arg-type]
+    return "\n".join([summary, "", "Args:", *entries, "", rest])
