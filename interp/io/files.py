@@ -3,6 +3,7 @@
 import codecs
 import functools
 import hashlib
+import io
 import json
 import os
 import re
@@ -19,8 +20,12 @@ from interp.errors import InterpError, first_line, warn
 
 PathLike = str | os.PathLike[str]
 
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-_CODE_PAGES = tuple(f"cp{page}" for page in (*range(1250, 1259), 874, 932, 949, 950))
+# Guesses that Excel on Windows never writes. They would win on English text with one curly quote or degree sign.
+_UNLIKELY = (
+    *"macroman maciceland macturkish maclatin2 hp-roman8 cp1006 cp1125".split(),
+    *(f"cp{page}" for page in range(437, 870)),
+    *(f"iso8859-{part}" for part in (3, 4, 10, 14, 15)),
+)
 _PIECE = 2**16  # characters, and then the rest of the line
 _FENCE = re.compile(r"\s*```[\w-]*[ \t]*\n(.*\n)```\s*", re.DOTALL)
 # The parser's time grows with the square of a dotted key's length.
@@ -70,26 +75,22 @@ def _checksum(path: Path, *state: int) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
-def detect_encoding(raw: bytes, source: object) -> str:
-    """The encoding of a file that starts with these bytes. A Windows code page can only be guessed, so that warns."""
-    import chardet
+def _decoded(raw: bytes, path: Path) -> Any:
+    """By its byte-order mark, or as UTF-8 if it is valid. A Windows code page can only be guessed, so that warns."""
+    from bs4 import UnicodeDammit  # slow to import
 
-    known = ("ascii", *_UNICODE, *_CODE_PAGES, "gb18030")
-    found = chardet.detect(raw, max_bytes=max(1, len(raw)), include_encodings=known)["encoding"]
-    if found is None:
-        raise InterpError(f"{source} is not text in a known encoding. Save it in UTF-8.")
-    encoding = "utf-8" if found == "ascii" else codecs.lookup(found).name  # the file may go on in more than ASCII
-    if encoding not in _UNICODE:
-        word = "".join(re.findall(r"\w{0,15}[^\x00-\x7f]\w{0,15}", raw.decode(encoding, "ignore"))[:1])
-        warn(f"{source} is not UTF-8, and was read as {encoding}, giving {word!r}. If that is wrong, save it in UTF-8.")
-    return encoding
+    found = UnicodeDammit(raw or b"\n", user_encodings=["utf-8"], exclude_encodings=_UNLIKELY)  # b"" logs an error
+    text, encoding = found.unicode_markup or "", codecs.lookup(str(found.original_encoding)).name
+    if (text and found.contains_replacement_characters) or "\0" in text[:16]:
+        raise InterpError(f"{path} is not text in a known encoding. Save it in UTF-8.")
+    if not encoding.startswith("utf"):
+        word = "".join(re.findall(r"\w{0,15}[^\x00-\x7f]\w{0,15}", text)[:1])
+        warn(f"{path} is not UTF-8, and was read as {encoding}, giving {word!r}. If that is wrong, save it in UTF-8.")
+    return found
 
 
 def as_text(raw: bytes, path: Path) -> str:
-    try:
-        text = raw.decode(detect_encoding(raw, path))
-    except UnicodeDecodeError as error:
-        raise InterpError(f"{path} is not valid {error.encoding} at byte {error.start:,}. Save it in UTF-8.") from None
+    text = _decoded(raw, path).unicode_markup if raw else ""
     # A line end inside a quoted prompt is a token, and must not depend on where the file was saved.
     text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     fenced = _FENCE.fullmatch(text)  # as copied from Markdown; the blank line keeps the lines' numbers
@@ -100,8 +101,12 @@ def read_pieces(path: Path) -> Iterator[str]:
     """A text file of any size, a few lines at a time."""
     try:
         with path.open("rb") as file:
-            encoding = detect_encoding(file.read(2**22), path)
-        with path.open(encoding=encoding) as text:
+            start = bytearray(file.read(2**22))
+            while not start[-1:].isascii() and (more := file.read(4)):  # so as to end on a whole character
+                start += more
+            found = _decoded(bytes(start), path)
+            file.seek(max(0, len(start) - len(found.markup)))  # past any byte-order mark
+            text = io.TextIOWrapper(file, encoding := found.original_encoding)
             while piece := text.read(_PIECE):
                 yield piece + text.readline(_PIECE)
     except OSError as error:
