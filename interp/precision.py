@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+_LEVELS = ("generic", "all"), ("cuda", "all"), ("mkldnn", "all"), ("cuda", "matmul"), ("mkldnn", "matmul")
+
 
 @contextmanager
 def standard_arithmetic() -> Iterator[None]:
@@ -28,13 +30,17 @@ def standard_arithmetic() -> Iterator[None]:
 
 def _multiply_in_full(torch: Any, restore: ExitStack) -> None:
     """Torch has an older and a newer switch for rounded products, and raises if one is read after the other was set."""
-    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
-    if all(backend.fp32_precision in ("none", "ieee") for backend in backends):
+    # The public attributes cannot set every level of the newer one.
+    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    if all(read(backend, "matmul") in ("none", "ieee") for backend in ("cuda", "mkldnn")):
         return
-    for backend in backends:
-        restore.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+    older = None
     with suppress(RuntimeError):
-        restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        older = torch.get_float32_matmul_precision()
+    # A level that is not set reads as the one above it, so its own value shows only once those are cleared.
+    for backend, part in _LEVELS:
+        restore.callback(write, backend, part, read(backend, part))
+        write(backend, part, "none")
+    if older:
+        restore.callback(torch.set_float32_matmul_precision, older)
         torch.set_float32_matmul_precision("highest")
-    for backend in backends:
-        backend.fp32_precision = "ieee"

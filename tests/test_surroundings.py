@@ -16,6 +16,7 @@ import interp
 from interp import InterpError, InterpWarning
 from interp.edits import At, Zero
 from interp.models.nn.sites import Site
+from interp.precision import standard_arithmetic
 
 TEXT = "la^li^la\nbo^bu^"
 PROMPTS = pd.DataFrame({"prompt": [TEXT, "li^la^la\nbo^bu^"], "correct": ["bo", "bu"], "wrong": ["bu", "bo"]})
@@ -169,6 +170,40 @@ def test_torchs_global_settings_change_no_number_and_are_left_as_they_were(surro
     assert seen == {torchs_settings()} != {before}
     assert_close(effects, (outside := work())[0], atol=0, rtol=0)
     assert_frame_equal(table, outside[1], check_exact=True)
+
+
+SWITCHES = [
+    "backends.fp32_precision = 'tf32'",
+    "backends.fp32_precision = backends.cuda.matmul.fp32_precision = 'tf32'",
+    "backends.cudnn.fp32_precision = 'tf32'",
+    "backends.mkldnn.set_flags(_fp32_precision='bf16')",
+    "backends.cuda.matmul.allow_tf32 = True",
+    "set_float32_matmul_precision('medium')",
+]
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_after_a_call_torchs_switches_act_as_if_there_had_been_none(switch):
+    backends = torch.backends
+
+    def switched_off(call):
+        """The products' precisions after the call, and as each switch above them is then turned off."""
+        exec(f"torch.{switch}", {"torch": torch, "backends": backends})
+        call()
+        seen = []
+        for off in ("pass", "backends.fp32_precision = 'ieee'", "backends.cudnn.fp32_precision = 'ieee'"):
+            exec(off, {"backends": backends})
+            seen.append((backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision))
+        torch.set_float32_matmul_precision("highest")
+        backends.mkldnn.set_flags(_fp32_precision="none")
+        for level in (backends, backends.cudnn, backends.cuda.matmul, backends.mkldnn.matmul):
+            level.fp32_precision = "none"
+        return seen
+
+    inside = []
+    switched_off(lambda: None)  # from wherever earlier tests left them
+    assert switched_off(standard_arithmetic()(lambda: inside.append(torchs_settings()))) == switched_off(lambda: None)
+    assert inside == [torchs_settings()]
 
 
 def test_a_saved_table_of_pairs_is_patched_where_it_says(dat, tmp_path):
