@@ -1,7 +1,6 @@
 """Shards on real Dask workers, on loopback, give the tables of one process."""
 
 import os
-import runpy
 import socket
 import subprocess
 import sys
@@ -150,31 +149,32 @@ def test_a_jobs_own_timeout_is_raised_and_so_is_work_that_cannot_be_sent(cluster
             list(own.run([threading.Lock().locked]))
 
 
-def test_a_script_without_a_main_guard_is_told_so_before_any_worker_starts(tmp_path, monkeypatch):
-    monkeypatch.setattr(distributed, "SpecCluster", lambda **_: sys.exit("The workers start."))
-    script, call = tmp_path / "script.py", "interp.evaluate('dat-tiny', workers=1, device='cpu')"
-    script.write_text(f"import interp\ndef work():\n    {call}\nif __name__ == '__main__':\n    work()\n")
-    with pytest.raises(SystemExit, match="The workers start"):
-        runpy.run_path(str(script), run_name="__main__")
-    (script := tmp_path / "unguarded.py").write_text(f"import interp\nif True:\n    {call}\n")
-    with pytest.raises(InterpError, match=r'unguarded\.py.*line 3.*if __name__ == "__main__"'):
-        runpy.run_path(str(script), run_name="__main__")
-
-
+# It has no guard, picks its own GPUs, and reads them at its top as CUDA would.
 SCRIPT = """
+import os
+import time
 from contextlib import closing
 import torch
 from interp.engine.cluster import Cluster
 
-torch.set_num_threads(4)  # in the worker too, as the import alone would on four cores
-if __name__ == "__main__":
-    torch.set_num_threads(2)
-    with closing(Cluster(None, 1, "cpu")) as cluster:
-        print(*cluster.run([torch.get_num_threads]))
+os.environ["CUDA_VISIBLE_DEVICES"] = "3,5"
+torch.visible_at_start = os.environ["CUDA_VISIBLE_DEVICES"]
+torch.cuda.device_count = lambda: 2
+torch.set_num_threads(2)
+print("started")
+
+def seen():
+    time.sleep(1)
+    return getattr(torch, "visible_at_start", os.environ["CUDA_VISIBLE_DEVICES"]), torch.get_num_threads()
+
+with closing(Cluster(None, 2, "cuda")) as cluster:
+    print(sorted(set(cluster.run([seen] * 4))))
+print(__spec__)
 """
 
 
 @pytest.mark.slow
-def test_workers_keep_to_their_share_of_the_cores_when_the_script_imports_torch(tmp_path):
+def test_workers_keep_to_their_own_gpu_and_cores_whatever_the_script_does_at_its_top(tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT)
-    assert subprocess.run([sys.executable, script], capture_output=True, text=True, check=True).stdout == "2\n"
+    printed = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True).stdout
+    assert printed.splitlines() == ["started", "[('3', 1), ('5', 1)]", "None"]

@@ -1,16 +1,14 @@
 """Running shards, and other jobs, on Dask workers."""
 
-import ast
-import inspect
-import linecache
 import logging
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
+from importlib.machinery import ModuleSpec
 from importlib.metadata import version
 from typing import Any, ClassVar
 
@@ -49,15 +47,23 @@ class Cluster:
             import distributed
         except ImportError:
             raise InterpError("Clusters need Dask. In the project's folder, run: pip install '.[cluster]'") from None
-        self._threads = max(1, torch.get_num_threads() // workers) if workers else None
-        self._cluster = _local_cluster(workers, device) if workers else None
-        try:
-            self._client = distributed.Client(self._cluster or address, timeout=CONNECT_SECONDS, set_as_default=False)
-        except (OSError, ValueError) as error:
-            raise InterpError(
-                f"Cannot reach a Dask scheduler at {address} ({first_line(error)}). "
-                "Check the address, or start one with `dask scheduler`."
-            ) from None
+        with ExitStack() as held:
+            if workers:
+                # A worker would import the user's script before Dask assigns its GPU, and so could take the first.
+                # `multiprocessing` imports no script of this name, and Dask sends the script's functions by value.
+                main = sys.modules["__main__"]
+                held.callback(setattr, main, "__spec__", getattr(main, "__spec__", None))
+                main.__spec__ = ModuleSpec("__main__", None)
+                address = held.enter_context(closing(_local_cluster(workers, device)))
+            try:
+                self._client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+            except (OSError, ValueError) as error:
+                raise InterpError(
+                    f"Cannot reach a Dask scheduler at {address} ({first_line(error)}). "
+                    "Check the address, or start one with `dask scheduler`."
+                ) from None
+            held.callback(self._client.close)
+            self._held = held.pop_all()
 
     @property
     def width(self) -> int:
@@ -66,7 +72,7 @@ class Cluster:
     def run(self, jobs: Sequence[Callable[[], Output]]) -> Iterator[Output]:
         """Each job's result, in order."""
         try:
-            futures = [self._client.submit(_call, _Opaque(job, self._threads), pure=False) for job in jobs]
+            futures = [self._client.submit(_call, _Opaque(job), pure=False) for job in jobs]
         except TypeError as error:  # how Dask says that it cannot pickle something
             problem = first_line(error.__cause__ or error)
             raise InterpError(f"The work cannot be sent to a worker ({problem}). Run it without a cluster.") from None
@@ -78,9 +84,7 @@ class Cluster:
                 future.release()
 
     def close(self) -> None:
-        self._client.close()
-        if self._cluster:
-            self._cluster.close()
+        self._held.close()
 
     def _result(self, future: Any) -> Any:
         """Wait for a job. If its worker dies, Dask runs it again on another."""
@@ -139,7 +143,6 @@ class _Opaque:
     """Keeps Dask from searching a job's prompts for task keys."""
 
     call: Callable[[], Any]
-    threads: int | None  # a local worker's share of the cores
 
 
 class _Worker:
@@ -152,8 +155,6 @@ class _Worker:
 
 def _call(job: _Opaque) -> Any:
     with _Worker.lock:
-        if job.threads:  # a script that imports torch has done so before the worker's environment was set
-            torch.set_num_threads(job.threads)
         return job.call()
 
 
@@ -191,36 +192,10 @@ def worker_environments(workers: int, gpus: Sequence[str], cores: int) -> list[d
     return [shared | ({"CUDA_VISIBLE_DEVICES": gpus[index]} if gpus else {}) for index in range(workers)]
 
 
-def _require_main_guard() -> None:
-    """A worker starts by importing the user's script. If that reaches this call, it would start workers without end."""
-    main = sys.modules["__main__"]
-    script = getattr(main, "__file__", None)
-    if script is None or getattr(main.__spec__, "name", "").endswith("__main__"):
-        return  # a notebook, a prompt or a package's program, none of which a worker imports
-    if not os.path.isfile(script):
-        raise InterpError(
-            "Workers start by importing your script, so it must be a file. Save it, or leave workers out."
-        )
-    lines = [frame.lineno for frame in inspect.stack(0) if frame.frame.f_globals is vars(main)]
-    try:
-        nodes = list(ast.walk(ast.parse("".join(linecache.getlines(script)))))
-    except SyntaxError:  # as in a script for IPython
-        return
-    # Any condition that speaks of "main" passes for a guard, since `__name__` is not the only way to write one.
-    guards = [node for node in nodes if isinstance(node, ast.If) and "main" in ast.unparse(node.test).lower()]
-    guarded = any(each.lineno <= line <= (each.end_lineno or 0) for each in guards for line in lines)
-    if lines and nodes[1:] and not guarded:  # with no nodes, there was no source to read
-        raise InterpError(
-            f"Workers start by importing {os.path.basename(script)}, so each would run line {lines[-1]} again. "
-            'Put that line under the guard `if __name__ == "__main__":`.'
-        )
-
-
 def _local_cluster(workers: int, device: str) -> Any:
     import dask
     from distributed import Nanny, Scheduler, SpecCluster
 
-    _require_main_guard()
     count = torch.cuda.device_count() if device in ("auto", "cuda") else 0
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = (visible.split(",") if visible else list(map(str, range(count))))[:count]
