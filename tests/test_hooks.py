@@ -39,7 +39,7 @@ def test_names_and_shapes():
     residual = ("resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_in", "mlp_out", "symbols")
     assert shapes == {
         **{f"hook_{name}": (2, 7, 32) for name in residual},
-        **{f"attn.hook_{name}": (2, 7, 8, 4) for name in "qkvz"},
+        **{f"attn.hook_{name}": (2, 7, 8, 4) for name in (*"qkvz", "rot_q", "rot_k")},
         **{f"attn.hook_{name}": (2, 8, 7, 7) for name in ("attn_scores", "pattern")},
         **{f"attn.hook_z_{name}": (2, 7, 4, 4) for name in ("relation", "symbol")},
         **{f"attn.hook_relation_{name}": (2, 7, 4, 4) for name in "qk"},

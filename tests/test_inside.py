@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from conftest import GPT2
 from torch.testing import assert_close
 from transformer_lens import ActivationCache, HookedRootModule, TransformerBridge
+from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 import interp
 from interp import InterpError
@@ -163,6 +164,27 @@ def test_new_hooks_and_weights_equal_transformer_lenss(gpt2, lens, caches):
         close(getattr(gpt2, name)[3, 2].AB, getattr(lens, name)[3, 2].AB)
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen3", "olmo2", "gemma3", "neox"])
+def test_rotary_and_grouped_models_equal_transformer_lenss(name):
+    model, module = hooked(name), oracles.build(name)
+    lens = build_bridge_from_module(module, type(module).__name__, hf_config=module.config)
+    ours, theirs = (each.run_with_cache(TOKENS)[1] for each in (model, lens))
+
+    def disturb(x, hook):
+        x[:, :, : x.shape[2] // 2] += torch.linspace(0, 2, x.shape[-1])  # the heads of one group
+
+    for site in (f"blocks.1.attn.hook_{each}" for each in ("q", "k", "v", "rot_q", "rot_k")):
+        close(ours[site], theirs[site].repeat_interleave(4 // theirs[site].shape[2], dim=2))
+        close(*(each.run_with_hooks(TOKENS, fwd_hooks=[(site, disturb)]) for each in (model, lens)))
+    for weight in ("W_Q", "W_K", "W_V", *(("b_K", "b_V") if model.cfg.sensory.kv_bias else ())):
+        assert torch.equal(getattr(model, weight), getattr(lens, weight)), weight
+    for circuit in ("QK", "OV"):
+        close(getattr(model, circuit).AB, getattr(lens, circuit).AB)
+    residual = ours["resid_pre", 0].flip(1)
+    for start in (0, 1, -1):
+        close(model(residual, start_at_layer=start), lens(residual, start_at_layer=start))
+
+
 def test_run_options_equal_transformer_lenss(gpt2, lens):
     text = "The cat sat on"
     for options in ({"return_type": "loss"}, {"return_type": "loss", "loss_per_token": True}, {"stop_at_layer": 3}):
@@ -251,7 +273,8 @@ def test_the_weights_give_the_activations(name):
     x = block.ln1(cache["resid_pre", 1])
 
     def project(x, part):
-        return torch.einsum("bpm,hmd->bphd", x, getattr(model, f"W_{part}")[1]) + getattr(model, f"b_{part}")[1]
+        y = torch.einsum("bpm,hmd->bphd", x, getattr(model, f"W_{part}")[1]) + getattr(model, f"b_{part}")[1]
+        return y.repeat_interleave(model.cfg.n_heads // y.shape[2], dim=2)
 
     close(model.W_E[TOKENS], cache["embed"])
     close(project(x, "Q"), cache["q", 1])
@@ -314,6 +337,11 @@ def test_what_a_relation_or_a_symbol_writes_is_what_adding_it_does(name, part):
         ("role-filler", lambda model: model.W_Q, "product of two projections"),
         ("gpt2", lambda model: model(TOKENS, return_type="probs"), "return_type must be one of"),
         ("gpt2", lambda model: model(TOKENS, stop_at_layer=4), "from -3 to 3"),
+        ("gpt2", lambda model: model(TOKENS, start_at_layer=1), r"residual stream, \[batch, pos, 32\]"),
+        ("gpt2", lambda model: model.run_with_cache("a", start_at_layer=0), "takes a residual stream"),
+        ("gpt2", lambda model: model(torch.ones(1, 2, 32), start_at_layer=4), "start_at_layer must be"),
+        ("gpt2", lambda model: model(torch.ones(1, 2, 32), "loss", start_at_layer=1), "need tokens"),
+        ("gpt2", lambda model: model(torch.ones(1, 2, 32), start_at_layer=-1, stop_at_layer=1), "comes before"),
         ("gpt2", lambda model: model([1], return_type="loss"), "at least two tokens"),
         ("gpt2", lambda model: model.run_with_cache(TOKENS, incl_bwd=True), "return_type='loss'"),
         ("gpt2", lambda model: model([1, 2, 3], attention_mask=[1, 0, 1]), "unbroken run"),
@@ -357,6 +385,16 @@ def test_padding_holds_across_query_blocks_and_in_the_loss(name):
     logits, loss = model(tokens, "both", attention_mask=mask)
     close(logits[mask == 1], torch.cat(alone))
     close(loss, F.cross_entropy(torch.cat([each[:-1] for each in alone]), torch.cat([each[1:] for each in prompts])))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "plain", "positional symbols"])
+def test_a_run_can_start_from_a_residual_stream(name):
+    model, (tokens, mask, _) = hooked(name), padded([6, 7, 3], 9)
+    logits, whole = model.run_with_cache(tokens, attention_mask=mask)
+    resumed, cache = model.run_with_cache(whole["resid_pre", 1], start_at_layer=1, attention_mask=mask)
+    close(resumed, logits)
+    close(cache.cache_dict, {key: x for key, x in whole.items() if not key.startswith(("hook_", "blocks.0"))})
+    close(model(whole["resid_pre", 0], start_at_layer=0, stop_at_layer=2, attention_mask=mask), whole["resid_pre", 2])
 
 
 def test_a_run_can_stop_early_or_return_nothing():

@@ -164,9 +164,8 @@ def receive(model: HookedModel, hook: str, layer: int, heads: Sequence[int], inp
             rows = [head * (linear.out_features // width) // stream.n_heads for _, head in own]
             weight, bias = (each.unflatten(0, (-1, width))[rows] for each in (linear.weight, linear.bias_or_zeros()))
             values = torch.einsum("pthd,hwd->pthw", normed[:, :, own[0][0] : own[-1][0] + 1], weight) + bias
-            norm = getattr(stream, f"{part}_norm", None)
             widest = width if part == "v" else max(each.key_dim for each in block.attn.streams)
-            projected.append(F.pad(values if norm is None else norm(values), (0, widest - width)))
+            projected.append(F.pad(values, (0, widest - width)))
     return projected[0] if len(projected) == 1 else torch.cat(projected, dim=2)
 
 

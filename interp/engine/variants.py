@@ -249,7 +249,7 @@ def widths(model: HookedModel, target: Target, prompts: Sequence[Prompt]) -> set
         return {
             len(of_keys.split(model.join([prompt.tokens]))[0] if model.stack else prompt.tokens) for prompt in prompts
         }
-    if target.hook in ("attn.hook_q", "attn.hook_k"):
+    if target.hook in ("attn.hook_q", "attn.hook_k", "attn.hook_rot_q", "attn.hook_rot_k"):
         return {max(stream.key_dim or cfg.d_head for stream in (cfg.sensory, cfg.relational) if stream.n_heads)}
     if axis == "d_relation":
         return {cfg.relational.n_heads * cfg.d_head // cfg.n_relations}

@@ -55,7 +55,7 @@ class Cache(ActivationCache):
     """Activations by hook name, or by short name and layer, as in `cache["z", 0]`. Get one from `run_with_cache`.
 
     Attributes:
-        inputs: The tensors that the model was run on, and `tokens` the first of them.
+        inputs: The tensors that the model was run on, and `tokens` the first of them: −1 after `start_at_layer`.
         sliced: Whether `pos_slice` left positions out.
         padded: Whether `attention_mask` marked any position as padding.
     """
@@ -81,7 +81,7 @@ class Cache(ActivationCache):
             return self.cache_dict[name]
         if name in self.owner.hook_dict:
             raise MissingActivationError(
-                f"The cache lacks {name}. Run again without a names_filter or stop_at_layer that leaves it out."
+                f"The cache lacks {name}. Run again with no names_filter or range of layers that leaves it out."
             )
         raise MissingActivationError(f"{self.owner.origin.name} has no hook {name}.{suggest(name, self.cache_dict)}")
 

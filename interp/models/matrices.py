@@ -73,12 +73,12 @@ class Matrices:
 
     @property
     def W_K(self) -> Tensor:
-        """[layer, head, d_model, d_head]. Heads that share keys each have a copy."""
+        """[layer, group, d_model, d_head]. A group is the heads that share keys and values: often just one."""
         return self._by_head("k", _matrix).transpose(1, 2)
 
     @property
     def W_V(self) -> Tensor:
-        """[layer, head, d_model, d_head]. A relational head's reads symbols, and not the residual stream."""
+        """[layer, group, d_model, d_head]. A relational head's reads symbols, and not the residual stream."""
         return self._by_head("v", _matrix).transpose(1, 2)
 
     @property
@@ -93,12 +93,12 @@ class Matrices:
 
     @property
     def b_K(self) -> Tensor:
-        """[layer, head, d_head]."""
+        """[layer, group, d_head]."""
         return self._by_head("k", Linear.bias_or_zeros)
 
     @property
     def b_V(self) -> Tensor:
-        """[layer, head, d_head]."""
+        """[layer, group, d_head]."""
         return self._by_head("v", Linear.bias_or_zeros)
 
     @property
@@ -109,12 +109,12 @@ class Matrices:
     @property
     def QK(self) -> FactoredMatrix:
         """[layer, head, d_model, d_model], query by key. It leaves out rotation, and any norm of queries and keys."""
-        return FactoredMatrix(self.W_Q, self.W_K.mT)
+        return FactoredMatrix(self.W_Q, self._by_head("k", _matrix, copies=True).permute(0, 2, 3, 1))
 
     @property
     def OV(self) -> FactoredMatrix:
         """[layer, head, d_model, d_model]: from what a head's values read to what it writes."""
-        return FactoredMatrix(self.W_V, self.W_O)
+        return FactoredMatrix(self._by_head("v", _matrix, copies=True).transpose(1, 2), self.W_O)
 
     @property
     def W_in(self) -> Tensor:
@@ -230,8 +230,11 @@ class Matrices:
         gain = 1 if self.ln_final.weight is None else self.ln_final.weight
         return (written * gain) @ at_least_float32(self.W_U)
 
-    def _by_head(self, name: str, read: Callable[[Linear], Tensor]) -> Tensor:
-        """What `read` takes from each layer's `q`, `k` or `v` projections, as [layer, ..., head, width]."""
+    def _by_head(self, name: str, read: Callable[[Linear], Tensor], copies: bool = False) -> Tensor:
+        """What `read` takes from each layer's `q`, `k` or `v` projections, as [layer, ..., group, width].
+
+        With `copies`, each head of a group has its own.
+        """
         if name == "q" and self.cfg.role_filler:
             raise self._lacks("query matrix: a role-filler query is a product of two projections. Read attn.hook_q")
 
@@ -239,7 +242,8 @@ class Matrices:
             return stream.d_head if name == "v" else stream.key_dim
 
         def layer(streams: list[Stream]) -> Tensor:
-            parts = [stream.per_head(read(getattr(stream, name)), width(stream)) for stream in streams]
+            flat = {stream: read(getattr(stream, name)) for stream in streams}
+            parts = [s.per_head(x, width(s)) if copies else x.unflatten(-1, (-1, width(s))) for s, x in flat.items()]
             widest = max(map(width, streams))  # narrower keys are padded with zeros, as at their hooks
             return torch.cat([F.pad(part, (0, widest - part.shape[-1])) for part in parts], dim=-2)
 

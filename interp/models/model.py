@@ -113,6 +113,7 @@ class HookedModel(StrictRootModule, Stack, Matrices):
         loss_per_token: bool = False,
         prepend_bos: bool | None = None,
         *,
+        start_at_layer: int | None = None,
         stop_at_layer: int | None = None,
         attention_mask: Any = None,
     ) -> Any:
@@ -123,6 +124,8 @@ class HookedModel(StrictRootModule, Stack, Matrices):
             return_type: What to return. None skips the unembedding, for a run that is wanted only for its hooks.
             loss_per_token: Give the loss of each prediction, [batch, pos − 1], and not their mean.
             prepend_bos: As for `to_tokens`.
+            start_at_layer: Run from this block on. In place of `tokens`, give the residual stream before it,
+                [batch, pos, d_model]. There is then no loss.
             stop_at_layer: Run only the blocks before this one, and return the residual stream, [batch, pos, d_model].
                 A negative number counts from the end.
             attention_mask: [batch, pos], 1 at a token and 0 at padding, which may be on either side. Each prompt's
@@ -134,14 +137,20 @@ class HookedModel(StrictRootModule, Stack, Matrices):
         if return_type is not None:
             require_choice("return_type", return_type, ("logits", "loss", "both"))
         depth = len(self.blocks)
-        if stop_at_layer is not None and not (
-            isinstance(stop_at_layer, numbers.Integral) and abs(stop_at_layer) <= depth
-        ):
-            raise InterpError(f"stop_at_layer must be a whole number from {-depth} to {depth}, not {stop_at_layer!r}.")
+        for name, layer in (("start_at_layer", start_at_layer), ("stop_at_layer", stop_at_layer)):
+            if layer is not None and not (isinstance(layer, numbers.Integral) and abs(layer) <= depth):
+                raise InterpError(f"{name} must be a whole number from {-depth} to {depth}, not {layer!r}.")
         alterations.require_called(self)
-        ids = self.to_tokens(tokens, prepend_bos)
+        if start_at_layer is None:
+            given = ids = self.to_tokens(tokens, prepend_bos)
+        elif prepend_bos or return_type in ("loss", "both"):
+            raise InterpError("prepend_bos and a loss need tokens, and start_at_layer takes none. Leave one out.")
+        elif (run := range(depth)[start_at_layer:stop_at_layer]).start > run.stop:
+            raise InterpError(f"stop_at_layer={stop_at_layer} comes before start_at_layer={start_at_layer}.")
+        else:
+            given, ids = self._resumed(tokens)
         padding = as_padding(attention_mask, ids)
-        residual = self.residual(ids, padding=padding, stop_at_layer=stop_at_layer)
+        residual = self.residual(given, padding=padding, stop_at_layer=stop_at_layer, start_at_layer=start_at_layer)
         if stop_at_layer is not None:
             return residual
         if return_type is None:
@@ -167,8 +176,11 @@ class HookedModel(StrictRootModule, Stack, Matrices):
         Returns:
             What `forward` returns, and the cache.
         """
-        bos = options.pop("prepend_bos", None)
-        inputs = self.prepare(self.to_tokens(tokens, bos) if bos or self.reads_text else tokens, *more)
+        if not self.reads_text or more or options.get("start_at_layer") is None:
+            bos = options.pop("prepend_bos", None)
+            given = inputs = self.prepare(self.to_tokens(tokens, bos) if bos or self.reads_text else tokens, *more)
+        else:
+            given, inputs = (tokens,), self._resumed(tokens)[1:]
         batched, backward = not options.get("remove_batch_dim"), bool(options.get("incl_bwd"))
         if not batched and len(inputs[0]) != 1:
             raise InterpError(f"remove_batch_dim needs one prompt, not {len(inputs[0])}.")
@@ -179,10 +191,20 @@ class HookedModel(StrictRootModule, Stack, Matrices):
                 "cache = model.add_caching_hooks(incl_bwd=True), run the model, and call backward() on your number."
             )
         with torch.set_grad_enabled(backward or torch.is_grad_enabled()):
-            output, activations = super().run_with_cache(*inputs, **options)
+            output, activations = super().run_with_cache(*given, **options)
         sliced = options.get("pos_slice") is not None
         padded = as_padding(options.get("attention_mask"), inputs[0]) is not None
         return output, Cache(activations, self, inputs, batched, sliced, padded)
+
+    def _resumed(self, residual: Any) -> tuple[Tensor, Tensor]:
+        """The checked input of `start_at_layer`, and an id of −1 for each of its tokens, which are not known."""
+        width = self._cfg.d_model
+        if not (isinstance(residual, Tensor) and residual.is_floating_point() and residual.shape[2:] == (width,)):
+            raise InterpError(
+                f"start_at_layer takes a residual stream, [batch, pos, {width}], such as hook_resid_pre's."
+            )
+        self.require_fit(residual.shape[1])
+        return residual.to(self.device, self.dtype), torch.full(residual.shape[:2], -1, device=self.device)
 
     def to_tokens(self, text: Tokens, prepend_bos: bool | None = None) -> Tensor:
         """Turn text into ids, or check ids.

@@ -54,6 +54,8 @@ class Attention(nn.Module):
         self.hook_q = Site(AXES["hook_q"])
         self.hook_k = Site(AXES["hook_k"])
         self.hook_v = Site(AXES["hook_v"])
+        self.hook_rot_q = Site(AXES["hook_rot_q"]) if self.rotary else None
+        self.hook_rot_k = Site(AXES["hook_rot_k"]) if self.rotary else None
         self.hook_relation_q = Site(AXES["hook_relation_q"]) if cfg.n_relations else None
         self.hook_relation_k = Site(AXES["hook_relation_k"]) if cfg.n_relations else None
         self.hook_attn_scores = Site(AXES["hook_attn_scores"])
@@ -75,7 +77,7 @@ class Attention(nn.Module):
             q = bind(match, stream.fillers(x))
         else:
             q = _join_heads([stream.queries(x) for stream in self.streams])
-        queries["q"] = self._encode_positions(tap(self.hook_q, q), positions)
+        queries["q"] = tap(self.hook_rot_q, self._for_scores("q", tap(self.hook_q, q), positions))
         if self.relations:
             queries["relation"] = tap(self.hook_relation_q, self.relations.queries(x))
         return queries
@@ -87,7 +89,8 @@ class Attention(nn.Module):
         if self.relational:
             shape = (*x.shape[:2], self.relational.n_heads, self.cfg.d_head)
             values.append(x.new_zeros(shape) if symbols is None else self.relational.values(symbols))
-        state = {"k": self._encode_positions(k, positions), "v": tap(self.hook_v, _join_heads(values))}
+        v = tap(self.hook_v, _join_heads(values))
+        state = {"k": tap(self.hook_rot_k, self._for_scores("k", k, positions)), "v": v}
         if self.relations:
             state["relation"] = tap(self.hook_relation_k, self.relations.keys(x))
         return state
@@ -202,7 +205,11 @@ class Attention(nn.Module):
             weights = weights * norm.weight.detach().to(z)
         return torch.einsum("...hd,hde,...he->...h", z, weights @ weights.mT, z).clamp(min=0).sqrt() / scale
 
-    def _encode_positions(self, x: Tensor, positions: Tensor) -> Tensor:
+    def _for_scores(self, part: str, x: Tensor, positions: Tensor) -> Tensor:
+        """Queries or keys, normalised and then rotated, where the model does either."""
+        if self.cfg.query_key_norm:
+            own = x.split([stream.n_heads for stream in self.streams], dim=-2)
+            x = _join_heads([stream.normed(part, each) for stream, each in zip(self.streams, own, strict=True)])
         return self.rotary(x, positions) if self.rotary else x
 
     def _by_query_blocks(

@@ -34,6 +34,8 @@ AXES = {
     "hook_q": _PER_HEAD,
     "hook_k": _PER_HEAD,
     "hook_v": _PER_HEAD,
+    "hook_rot_q": _PER_HEAD,
+    "hook_rot_k": _PER_HEAD,
     "hook_relation_q": _PER_RELATION,
     "hook_relation_k": _PER_RELATION,
     "hook_attn_scores": _PER_KEY,

@@ -62,14 +62,18 @@ class Stack(nn.Module):
         context: Tensor | None = None,
         padding: Tensor | None = None,
         stop_at_layer: int | None = None,
+        start_at_layer: int | None = None,
     ) -> Tensor:
-        """The residual stream after the last block, or before block `stop_at_layer`. `Block.forward` has the rest."""
-        x = self.embed(inputs)
+        """The residual stream after the last block, or before block `stop_at_layer`. `Block.forward` has the rest.
+
+        With `start_at_layer`, `inputs` is the residual stream before that block.
+        """
+        x = self.embed(inputs) if start_at_layer is None else inputs
         if padding is None:
             positions = torch.arange(x.shape[1], device=x.device)
         else:  # each prompt counts from its own first token
             positions = ((~padding).cumsum(-1) - 1).clamp(min=0)
-        x = self.add_positions(x, positions, tap)
-        for block in list(self.blocks)[:stop_at_layer]:
+        x = self.add_positions(x, positions, tap) if start_at_layer is None else x
+        for block in list(self.blocks)[start_at_layer:stop_at_layer]:
             x = block(x, positions, tap=tap, context=context, padding=padding)
         return x

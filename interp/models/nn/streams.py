@@ -24,18 +24,17 @@ class Stream(nn.Module):
         self.k = self.q if cfg.tie_query_key else Linear(cfg.d_model, n_kv_heads * self.key_dim, stream.kv_bias)
         self.v = Linear(cfg.d_model, n_kv_heads * self.d_head, stream.kv_bias)
         self.out = Linear(width, cfg.d_model * stream.n_heads // cfg.n_heads, stream.out_bias)
+        # How many heads one norm spans.
+        self.spans = {"q": self.n_heads, "k": n_kv_heads} if cfg.query_key_norm == "all_heads" else {"q": 1, "k": 1}
         self.q_norm, self.k_norm = (
-            Norm(cfg, self.key_dim * (1 if cfg.query_key_norm == "each_head" else n_heads), hooked=False)
-            if cfg.query_key_norm
-            else None
-            for n_heads in (self.n_heads, n_kv_heads)
+            Norm(cfg, self.key_dim * span, hooked=False) if cfg.query_key_norm else None for span in self.spans.values()
         )
 
     def queries(self, x: Tensor) -> Tensor:
-        return self.per_head(_normed(self.q(x), self.q_norm), self.key_dim)
+        return self.per_head(self.q(x), self.key_dim)
 
     def keys(self, x: Tensor) -> Tensor:
-        return self.per_head(_normed(self.k(x), self.k_norm), self.key_dim)
+        return self.per_head(self.k(x), self.key_dim)
 
     def values(self, x: Tensor) -> Tensor:
         return self.per_head(self.v(x), self.d_head)
@@ -46,12 +45,10 @@ class Stream(nn.Module):
         repeats = self.n_heads // grouped.shape[-2]
         return grouped if repeats == 1 else grouped.repeat_interleave(repeats, dim=-2)
 
-
-def _normed(flat: Tensor, norm: Norm | None) -> Tensor:
-    """Apply a norm to each stretch of `flat` that is as wide as it is: one head, or all."""
-    if norm is None or norm.weight is None:
-        return flat
-    return norm(flat.unflatten(-1, (-1, len(norm.weight)))).flatten(-2)
+    def normed(self, part: str, x: Tensor) -> Tensor:
+        """Queries or keys [..., head, width] after their norm. If that spans heads, it sees each shared key once."""
+        by_copy = x[..., : self.key_dim].unflatten(-2, (self.spans[part], -1)).transpose(-2, -3)
+        return getattr(self, f"{part}_norm")(by_copy.flatten(-2)).view_as(by_copy).transpose(-2, -3).flatten(-3, -2)
 
 
 class Relations(nn.Module):
