@@ -7,12 +7,15 @@ from urllib.parse import unquote
 
 
 class FakeHub(ThreadingHTTPServer):
-    """Serves what was published. `requests` lists each (repository, file) asked for, and `gated` the closed ones."""
+    """Serves what was published. `requests` lists each (repository, file) asked for, and `gated` the closed ones.
+
+    `denial` is a status and a message with which to answer every request.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.online, self.requests, self.gated = True, [], set()
+        self.online, self.requests, self.gated, self.denial = True, [], set(), None
         self.revisions = {}  # by repository, then by branch or commit: the commit and its files
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -43,6 +46,8 @@ class _Handler(BaseHTTPRequestHandler):
         repo, _, rest = self.path[1:].partition("/resolve/")
         revision, _, name = map(unquote, rest.partition("/"))
         hub.requests.append((repo, name))
+        if hub.denial:
+            return self._send(hub.denial[0], {"X-Error-Message": hub.denial[1]})
         if repo in hub.gated:
             return self._send(403, {"X-Error-Code": "GatedRepo"})
         if repo not in hub.revisions:

@@ -97,6 +97,51 @@ def test_each_failure_of_the_hub_says_what_to_do(hub, tmp_path, monkeypatch, fai
         interp.load("someone/model")
 
 
+@pytest.mark.parametrize(
+    ("denial", "token", "advice"),
+    [
+        ((401, "Invalid credentials in Authorization header"), "made-up", "rejects your token.*HF_TOKEN"),
+        ((401, "User Access Token is expired"), "made-up", "rejects your token"),
+        ((401, "Invalid username or password."), None, "Unknown model.*If it is private"),
+        ((403, "Please enable access to public gated repositories"), "made-up", "denies access.*read gated"),
+    ],
+)
+def test_a_denial_is_told_from_an_unknown_model_and_the_cache_still_serves(
+    hub, folder, monkeypatch, denial, token, advice
+):
+    monkeypatch.setattr("huggingface_hub.utils._headers.get_token_to_send", lambda _: token)
+    hub.publish("someone/model", folder)
+    hub.denial = denial
+    with pytest.raises(InterpError, match=advice):
+        interp.load("someone/model")
+    hub.denial = None
+    fetched = interp.load("someone/model")
+    hub.denial = denial
+    assert interp.load("someone/model").fingerprint() == fetched.fingerprint()
+
+
+@pytest.mark.usefixtures("brief_final_test")
+def test_a_name_that_is_both_bundled_and_a_folder_is_refused(dat, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "dat-tiny").mkdir()
+    assert interp.load("dat-tiny").fingerprint() == dat.fingerprint(), "a folder that holds no model"
+    trained = interp.train("dat-tiny", steps=2, out="dat-tiny", device="cpu")
+    assert trained.origin.step == 2
+    with pytest.raises(InterpError, match=r"both a bundled model and a folder.*Write \./dat-tiny") as refusal:
+        interp.load("dat-tiny")
+    for folder in ("./dat-tiny", Path("dat-tiny"), trained.origin.source):
+        assert interp.load(folder).fingerprint() == trained.fingerprint()
+    assert interp.load(str(refusal.value).split("or write ")[1][:-1]).fingerprint() == dat.fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"), [("bos", "bos to an analysis, or prepend_bos"), ("torch_dtype", "mean 'dtype'")]
+)
+def test_an_unknown_argument_is_refused(name, advice):
+    with pytest.raises(InterpError, match=f"no argument '{name}'.*{advice}"):
+        interp.load("dat-tiny", **{name: True})
+
+
 @pytest.mark.parametrize("name", ["plain", "gpt2"])
 def test_a_live_module_is_left_as_it_was(name):
     module = oracles.build(name).train()
@@ -108,12 +153,14 @@ def test_a_live_module_is_left_as_it_was(name):
     assert_close(module.state_dict(), before, atol=0, rtol=0)
 
 
-def test_absent_keys_take_the_packages_defaults_and_unknown_keys_are_reported(tmp_path):
+def test_absent_keys_take_the_packages_defaults_and_unknown_keys_are_refused(tmp_path):
     module = oracles.build("learned positions")
     module.save_pretrained(tmp_path)
-    edit_config(tmp_path, pos_enc_type="drop", norm_type="drop", ra_type="drop", ra_kwargs={"shiny": 1}, wandb_run="x")
-    with pytest.warns(InterpWarning, match=r"wandb_run, ra_kwargs\.shiny"):
-        assert_close(interp.load(tmp_path, device="cpu")(TOKENS), oracles.logits(module, TOKENS), atol=1e-4, rtol=0)
+    edit_config(tmp_path, pos_enc_type="drop", norm_type="drop", ra_type="drop")
+    assert_close(interp.load(tmp_path, device="cpu")(TOKENS), oracles.logits(module, TOKENS), atol=1e-4, rtol=0)
+    edit_config(tmp_path, ra_kwargs={"shiny": 1}, rope_theta=500)
+    with pytest.raises(InterpError, match=r"rope_theta, ra_kwargs\.shiny.*remove them"):
+        interp.load(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,6 @@ def test_the_published_configurations_have_the_published_sizes(relations, parame
     blueprint = dual_attention.read(Checkpoint(config, {}), "343M")
     with torch.device("meta"):
         assert interp.HookedModel(blueprint.cfg).n_parameters == parameters
-    assert blueprint.unknown_keys == ()
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")

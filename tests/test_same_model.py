@@ -185,10 +185,63 @@ def test_a_live_module_in_bfloat16_is_checked_as_closely_as_any(tmp_path):
 @pytest.mark.parametrize("name", ["gpt2", "plain", "gemma3", "neox"])
 @pytest.mark.parametrize(("theirs", "ours"), [("bfloat16", "float32"), ("float64", "float16"), ("float16", "float64")])
 @pytest.mark.filterwarnings("ignore:In torch.float16")
-@pytest.mark.filterwarnings("error:The copy")
 def test_a_live_module_of_any_precision_passes_the_check(name, theirs, ours):
     module = oracles.build(name).to(getattr(torch, theirs))
     assert interp.load(module, dtype=ours, device="cpu").dtype == getattr(torch, ours)
+
+
+@pytest.mark.parametrize("name", ["llama", "neox", "plain"])
+def test_a_live_module_that_was_cast_is_checked_as_closely_as_any(name):
+    module = oracles.build(name).bfloat16()
+    mlp = next(part for path, part in module.named_modules() if path.endswith(("1.mlp", "1.ff_block")))
+    mlp.register_forward_hook(lambda _, inputs, output: 0.9 * output)
+    with pytest.raises(InterpError, match="its logits differ"):
+        interp.load(module)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2, yarn", "gemma3", "neox"])
+@pytest.mark.parametrize("casts", [[torch.bfloat16], [torch.float16], [torch.bfloat16, torch.float32]])
+def test_the_copy_of_a_module_that_was_cast_follows_it_along_a_long_prompt(name, casts):
+    module, tokens = oracles.build(name), oracles.random_tokens(1, 300)
+    for dtype in casts:
+        module.to(dtype)
+    model = interp.load(module, device="cpu")
+    assert_close(model(tokens), oracles.logits(module.float(), tokens), atol=1e-4, rtol=0)
+
+
+def test_a_live_module_and_its_folder_are_one_model(tmp_path):
+    module = oracles.build("gemma3")
+    assert interp.load(module).fingerprint() == interp.load(saved(module, tmp_path)).fingerprint()
+
+
+def test_a_live_module_whose_logits_cannot_be_compared_is_refused():
+    module = oracles.build("llama")
+    module.lm_head.register_forward_hook(lambda _, inputs, output: output.index_fill(-1, torch.tensor(0), -torch.inf))
+    with pytest.raises(InterpError, match="not finite"):
+        interp.load(module)
+
+
+@pytest.mark.parametrize("place", ["folder", "hub"])
+@pytest.mark.parametrize("size", [4, 48])  # within the padding of its 41 ids, and beyond it
+def test_a_resized_module_does_not_get_its_old_tokenizer(place, size, hub, tmp_path):
+    checkpoint(folder := tmp_path / "saved", 0.1, ["a", "b"])
+    hub.publish(REPO, folder)
+    module, tokenizer = AutoModelForCausalLM.from_pretrained(folder), word_tokenizer(["a", "b"])
+    module.name_or_path = REPO if place == "hub" else module.name_or_path
+    assert interp.load(module).to_tokens("b").item() == 1
+    tokenizer.add_tokens(["c"])
+    module.resize_token_embeddings(size, mean_resizing=False)
+    with pytest.raises(InterpError, match=rf"resized from 41 ids to {size}.*tokenizer=\.\.\."):
+        interp.load(module).to_tokens("b")
+    assert interp.load(module)([3]).shape == (1, 1, size)
+    assert interp.load(module, tokenizer=tokenizer).to_tokens("c").item() == 3
+
+
+def test_a_gpt2_that_was_grown_to_the_padded_size_does_not_get_gpt2s_tokenizer(tmp_path):
+    module = AutoModelForCausalLM.from_pretrained(saved(oracles.build("gpt2", vocab_size=50257, n_embd=4), tmp_path))
+    module.resize_token_embeddings(50258, pad_to_multiple_of=64, mean_resizing=False)
+    with pytest.raises(InterpError, match="resized from 50,257 ids to 50,304"):
+        interp.load(module).to_tokens("a")
 
 
 def test_a_live_module_with_dropout_on_or_no_output_layer_passes_the_check():

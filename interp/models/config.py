@@ -131,7 +131,7 @@ class ModelConfig(Schema):
     score_scale: PositiveFloat | None = None  # multiplies attention scores, in place of 1 / sqrt(d_head)
     score_cap: PositiveFloat | None = None  # a soft cap turns x into cap * tanh(x / cap)
     logit_cap: PositiveFloat | None = None
-    scale_embedding: bool = False  # by sqrt(d_model), as is always done under sinusoidal positions
+    scale_embedding: bool | PositiveFloat = False  # by a number or sqrt(d_model), as under any sinusoidal positions
     query_key_norm: Literal["each_head", "all_heads"] | None = None  # what one norm of the queries or keys spans
     norm_inputs: bool = True  # with norm_first: whether attention and the MLP read through a norm
     norm_outputs: bool = False  # whether they write through one
@@ -179,6 +179,8 @@ class ModelConfig(Schema):
 
     @property
     def embedding_scale(self) -> float:
+        if isinstance(self.scale_embedding, float):
+            return self.scale_embedding
         return self.d_model**0.5 if self.scale_embedding or self.positions == "sinusoidal" else 1.0
 
     def window_of(self, layer: int) -> WindowConfig | None:

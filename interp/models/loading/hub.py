@@ -4,6 +4,7 @@ import errno
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
@@ -33,7 +34,7 @@ class Snapshot:
     @classmethod
     def find(cls, address: Address, names: Iterable[str]) -> "Snapshot | None":
         """The commit that `address` points to now. None if it has none of these files."""
-        outage = _outage(address)
+        outage, denial = _probe(address)
         for name in names:
             if path := _fetch(address, name, outage):
                 # The cache keeps a file at snapshots/COMMIT/SUBFOLDER/NAME.
@@ -41,6 +42,8 @@ class Snapshot:
                 return cls(replace(address, revision=commit), path.parent, outage)
         if outage:
             raise _unavailable(address, outage)
+        if denial:  # only now, since a mirror may have meant that it lacks config.json
+            raise UnavailableError(f"Cannot download {address}. {denial}")
         return None
 
     @property
@@ -79,16 +82,33 @@ class Snapshot:
         return _unavailable(name, self.outage) if self.outage else InterpError(f"{name} {problem}")
 
 
-def _outage(address: Address) -> str | None:
-    """Ask once whether the hub answers. If it does not, every download would first retry for half a minute."""
+def _probe(address: Address) -> tuple[str | None, str | None]:
+    """Ask once whether the hub is out of reach or denies access, and why. Each download would retry for 30 s."""
     try:
-        get_hf_file_metadata(hf_hub_url(address.name, "config.json", revision=address.revision))
+        url = hf_hub_url(address.name, "config.json", subfolder=address.subfolder, revision=address.revision)
+        get_hf_file_metadata(url)
     except errors.HFValidationError:
-        return None
-    except errors.GatedRepoError:  # a machine that is not logged in can still read a cache that another filled
-        return "it is gated" if isinstance(_cached(address, "config.json"), str) else None
+        pass
     except Exception as error:  # the hub's HTTP client has its own family of errors
-        return None if _status(error) in _ABSENT else first_line(error)
+        if _status(error) not in _ABSENT:
+            return first_line(error), None
+        denial = _denial(error)
+        # A machine that is denied can still read a cache that another filled.
+        return denial if isinstance(_cached(address, "config.json"), str) else None, denial
+    return None, None
+
+
+def _denial(error: Any) -> str | None:
+    """With no token, 401 is also how the hub says that it has no such model."""
+    if isinstance(error, errors.GatedRepoError):
+        return "It is gated. Accept its terms on the hub, then run `hf auth login`."
+    if _status(error) == 401 and "authorization" in error.response.request.headers:
+        return "The hub rejects your token (401). Run `hf auth login --force`, and correct or unset HF_TOKEN."
+    if _status(error) == 403:
+        return (
+            "The hub denies access (403). Check its name, and that your token's settings let it read gated "
+            "repositories. A mirror may also say this of a model that it lacks."
+        )
     return None
 
 
@@ -99,8 +119,8 @@ def _fetch(address: Address, name: str, outage: str | None) -> Path | None:
             cached = _cached(address, name)
             return Path(cached) if isinstance(cached, str) else None
         return Path(hf_hub_download(repo, name, revision=address.revision, subfolder=address.subfolder))
-    except errors.GatedRepoError:
-        raise InterpError(f"{repo} is gated. Accept its terms on the hub, then run `hf auth login`.") from None
+    except errors.GatedRepoError as error:
+        raise InterpError(f"Cannot download {repo}. {_denial(error)}") from None
     except errors.RevisionNotFoundError:
         raise InterpError(f"{repo} has no revision {address.revision!r}. Give a branch, a tag or a commit.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError, errors.RemoteEntryNotFoundError):

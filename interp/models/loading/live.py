@@ -9,16 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from interp.errors import InterpError, first_line, warn
+from interp.errors import InterpError, first_line
+from interp.models.config import ModelConfig
 from interp.models.devices import sample_inputs
 from interp.models.loading.checkpoint import Checkpoint, refuse_adapter
 from interp.models.loading.families import dual_attention_forms, dual_attention_live
 from interp.models.model import HookedModel
 from interp.models.nn.layers import soft_cap
 
-# Shares of the logits' spread over the vocabulary.
-_TOLERANCE = 0.01
-_TOLERANCE_IF_ROUNDED = 0.25
+_TOLERANCE = 0.01  # of the logits' spread over the vocabulary
 
 
 def read_module(module: nn.Module) -> Checkpoint | None:
@@ -31,6 +30,23 @@ def read_module(module: nn.Module) -> Checkpoint | None:
     if config is None:
         return None
     return Checkpoint(config, dict(module.state_dict()), _as_dict(module, "generation_config"))
+
+
+def rounded_like(module: nn.Module, cfg: ModelConfig) -> ModelConfig:
+    """Casting a module rounds the constants in its buffers too, and rounded frequencies drift along a prompt."""
+    named = module.named_buffers()
+    buffers = [x.float().cpu() for name, x in named if name.endswith(("inv_freq", "embed_scale")) and not x.is_meta]
+
+    def kept(value: Any) -> Any:
+        exact = torch.tensor(value).float()
+        near = next((x for x in buffers if x.shape == exact.shape and x.allclose(exact, rtol=2**-8, atol=1e-7)), exact)
+        return value if near.equal(exact) else near.tolist()
+
+    values, scale = cfg.model_dump(), kept(cfg.embedding_scale)
+    values["scale_embedding"] = cfg.scale_embedding if scale == cfg.embedding_scale else scale
+    for rotary in filter(None, (values["rotary"], (values["window"] or {}).get("rotary"))):
+        rotary["frequencies"] = kept(rotary["frequencies"])
+    return ModelConfig(**values)
 
 
 @torch.no_grad()
@@ -46,27 +62,24 @@ def require_same_logits(module: nn.Module, model: HookedModel) -> None:
     with in_float32:
         found = model(*inputs)
     if not (expected.isfinite().all() and found.isfinite().all()):
-        warn(f"The copy of {name} could not be checked, since the logits of a test prompt are not finite.")
-        return
+        raise InterpError(f"The logits of {name} are not finite, so no copy can be checked. Use another checkpoint.")
     if found.ndim == expected.ndim == 3:  # some modules give only the last position
         found = found[:, -expected.shape[1] :]
-    # Some rounding is not shared: casting a module rounds its rotary frequencies too, and the copy has them exact.
-    types = model.dtype, *(buffer.dtype for buffer in module.buffers() if buffer.is_floating_point())
-    share = _TOLERANCE if all(dtype.itemsize >= 4 for dtype in types) else _TOLERANCE_IF_ROUNDED
     difference = float((found - expected).abs().max()) if found.shape == expected.shape else torch.inf
-    if difference > _allowance(expected, share):
+    if difference > _allowance(expected):
         raise InterpError(
             f"{name} does not compute what its weights and configuration describe: its logits differ from theirs by "
-            f"{difference:.3g}. Remove any hooks, changed buffers or overridden forward, and hook the loaded model."
+            f"{difference:.3g}. Remove any hooks, changed buffers or overridden forward, and hook the loaded model. "
+            "If casting it below float32 rounded its buffers, give its name or folder instead."
         )
 
 
-def _allowance(logits: Tensor, share: float) -> float:
+def _allowance(logits: Tensor) -> float:
     """Their spread is taken between quartiles, since the unused ids of a padded vocabulary lie far from the rest."""
     ordered, size = logits.sort(-1).values, logits.shape[-1]
     spread = (ordered[..., 3 * size // 4] - ordered[..., size // 4]).mean()
     # The second term is for logits with a large offset, such as Pythia's, which are rounded at that size.
-    return float(share * spread + 256 * torch.finfo(torch.float32).eps * logits.abs().max())
+    return float(_TOLERANCE * spread + 256 * torch.finfo(torch.float32).eps * logits.abs().max())
 
 
 def _merged(module: Any) -> nn.Module:
@@ -95,7 +108,7 @@ def _as_dict(module: nn.Module, attribute: str) -> dict[str, Any]:
 class _InFloat32(TorchFunctionMode):
     """Runs any module in float32, converting one operation's tensors at a time so that no whole copy is needed.
 
-    In bfloat16 a real model's logits are off by more than a hook would move them. Weights are first rounded to
+    In bfloat16 a real model's logits are off by more than a hook would move them. Matrices are first rounded to
     `stored`, the type that the copy keeps them in.
     """
 
@@ -109,7 +122,7 @@ class _InFloat32(TorchFunctionMode):
     def _convert(self, value: Any) -> Any:
         if not (isinstance(value, Tensor) and value.is_floating_point()):
             return value
-        return (value.to(self._stored) if isinstance(value, nn.Parameter) else value).float()
+        return (value.to(self._stored) if isinstance(value, nn.Parameter) and value.ndim > 1 else value).float()
 
 
 @contextmanager

@@ -1,15 +1,16 @@
 """`interp.load`: from a name, a path or a live module to a hooked model."""
 
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Never
 
 import torch
 from torch import nn
 
-from interp.errors import InterpError, first_line, warn
+from interp.errors import InterpError, first_line, suggest, warn
 from interp.models.devices import parse_device, place
 from interp.models.loading import live, sources
 from interp.models.loading.checkpoint import Checkpoint, end_tokens, require_modest
@@ -30,6 +31,7 @@ _SUPPORTED = (
     "Supported: GPT-2, Llama, Mistral, Qwen2, Qwen3, OLMo 2, Gemma 2, Gemma 3, GPT-NeoX, dual-attention's language, "
     "vision and sequence-to-sequence models, and folders that interp saved."
 )
+_OPTIONS = ("revision", "subfolder", "device", "dtype", "tokenizer")
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "float64", "bfloat16", "float16")}
 
 
@@ -43,6 +45,7 @@ def load(
     device: str | torch.device = "auto",
     dtype: torch.dtype | str = torch.float32,
     tokenizer: Tokenizer | str | None = None,
+    **others: Never,
 ) -> HookedModel:
     """Open a model with every hook readable and writable.
 
@@ -55,6 +58,7 @@ def load(
         device: `cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes the first of CUDA, MPS and CPU that passes a self-check.
         dtype: A torch type, or its name. Below float32 it warns, because rounding then swamps most heads' effects.
         tokenizer: A `transformers` tokenizer, or its hub id or folder, in place of the model's own.
+        others: Refused, each by name.
 
     Returns:
         The model. Its `origin` says where it came from: `revision` is the commit, and `step` the training step.
@@ -66,6 +70,9 @@ def load(
         >>> list(cache["relations", 0].shape)  # prompt, query, key, relation
         [1, 5, 5, 4]
     """
+    for name in others:
+        advice = "Give bos to an analysis, or prepend_bos to the model's methods" if "bos" in name else "Leave it out"
+        raise InterpError(f"load has no argument {name!r}. {advice}.{suggest(name, _OPTIONS)}")
     dtype = _parse_dtype(dtype)
     if isinstance(model, nn.Module) and (revision, subfolder) != (None, None):
         raise InterpError("A module is already one checkpoint. Give revision and subfolder with a name or a folder.")
@@ -82,8 +89,8 @@ def load(
         raise InterpError(f"Cannot open a {type(model).__name__}. {_SUPPORTED}")
 
     family, blueprint = _read(found.checkpoint, found.name)
-    if blueprint.unknown_keys:
-        warn(f"Ignored unknown keys in the configuration of {found.name}: {', '.join(blueprint.unknown_keys)}.")
+    if isinstance(model, nn.Module):
+        blueprint = replace(blueprint, cfg=live.rounded_like(model, blueprint.cfg))
     hooked = assemble(blueprint, found.name, dtype)
     hooked.origin = _origin(found, family.NAME, blueprint)
     if isinstance(model, nn.Module):
@@ -91,7 +98,7 @@ def load(
     hooked.find_tokenizer = partial(find_tokenizer, found.tokenizer_homes, blueprint.cfg.d_vocab, family.NAME)
     if tokenizer is not None:
         hooked.tokenizer = named_tokenizer(str(tokenizer)) if isinstance(tokenizer, str | Path) else tokenizer
-    return place(hooked, device)
+    return place(hooked.to(dtype), device)
 
 
 def warn_if_imprecise(dtype: torch.dtype) -> None:
@@ -147,7 +154,6 @@ def _origin(found: sources.Found, family: str, blueprint: Blueprint) -> Origin:
         revision=found.revision,
         loaded=tuple(name for name in blueprint.tensors if name not in blueprint.skipped),
         skipped=blueprint.skipped,
-        unknown_keys=blueprint.unknown_keys,
         training=blueprint.training,
         step=next((step for step in steps if type(step) is int), None),
         end_tokens=generation_ends or blueprint.end_tokens,

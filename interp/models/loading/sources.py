@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from interp.errors import InterpError, UnavailableError, suggest, warn
+from interp.errors import InterpError, UnavailableError, suggest
 from interp.io.files import read_json
 from interp.models.loading import hub, live
 from interp.models.loading.address import Address, step_in
@@ -53,10 +53,13 @@ def from_name(
     address = Address.parse(str(model), revision, subfolder)
     name, path = address.name, Path(address.name).expanduser()
     if isinstance(model, str) and name in bundled_names():
+        if (path / (address.subfolder or "") / "config.json").is_file():
+            raise InterpError(
+                f"{name} is both a bundled model and a folder here. Write ./{name} for the folder. "
+                f"For the bundled model, rename the folder, or write {BUNDLED / name}."
+            )
         if address != Address(name):
             raise InterpError(f"{name} is bundled, and has only one checkpoint. Leave out revision and subfolder.")
-        if (path / "config.json").is_file():
-            warn(f"Using the bundled {name}. For the folder of that name, write ./{name}.")
         return Found(read_folder(BUNDLED / name), name, name, (BUNDLED / name,))
     return _from_path(address, path.absolute()) if path.exists() else _from_hub(address, vet)
 
@@ -87,7 +90,8 @@ def _from_hub(address: Address, vet: Callable[[dict[str, Any], str], object]) ->
     except UnavailableError as error:
         raise UnavailableError(f"{error}{advice}") from None
     if snapshot is None:
-        raise UnavailableError(f"Unknown model {name!r}: it is not a path, and the hub does not offer it.{advice}")
+        problem = "it is not a path, and the hub does not offer it. If it is private, run `hf auth login`"
+        raise UnavailableError(f"Unknown model {name!r}: {problem}.{advice}")
     if snapshot.fetch(ADAPTER_CONFIG):
         raise refuse_adapter(name)
     vet(read_json(snapshot.folder / "config.json"), name)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
 from tokenizers import Tokenizer as Backend
-from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
 from interp.errors import InterpError, first_line
 from interp.io.files import read_json
@@ -23,10 +23,15 @@ _GPT2_VOCABULARY_SIZES = (50257, 50304)  # as released, and padded to a multiple
 
 def find_tokenizer(homes: Sequence[Home], d_vocab: int, family: str) -> Tokenizer | None:
     """The tokenizer in the first of `homes` that has one. Failing that, GPT-2's, if the model is known to use it."""
+    # `transformers` picks a tokenizer's class by the model's configuration, and cannot read these families'.
+    ignore_config = family in ("interp", "dual-attention")
     for home in homes:
-        if folder := _tokenizer_folder(home):
-            # `transformers` picks a tokenizer's class by the model's configuration, and cannot read these families'.
-            return _open(folder, ignore_config=family in ("interp", "dual-attention"))
+        folder = _tokenizer_folder(home)
+        tokenizer = _open(folder, ignore_config) if folder else None
+        if not ignore_config and (tokenizer is None or len(tokenizer) != d_vocab):
+            _require_not_resized(folder or home, d_vocab)
+        if tokenizer is not None:
+            return tokenizer
     # Size alone is not enough: Pythia's vocabulary is another one, padded to the same 50,304.
     uses_gpt2s = family in ("GPT-2", "dual-attention") and d_vocab in _GPT2_VOCABULARY_SIZES
     return named_tokenizer(GPT2) if uses_gpt2s else None
@@ -38,8 +43,7 @@ def named_tokenizer(name: str) -> Tokenizer:
     folder = _tokenizer_folder(Path(name) if Path(name).is_absolute() or Path(name).is_dir() else name)
     if folder is None:
         raise InterpError(f"{name} has no tokenizer: expected {' or '.join(hub.VOCABULARY_FILES)}.")
-    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
-    return _open(folder, ignore_config=config.get("model_type") in (None, "interp"))
+    return _open(folder, ignore_config=_model_type(folder) in (None, "interp"))
 
 
 def word_tokenizer(words: Sequence[str]) -> Tokenizer:
@@ -60,6 +64,21 @@ def trained_tokenizer(texts: Iterable[str], size: int) -> Tokenizer:
     )
     backend.train_from_iterator(texts, trainer)
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=END_OF_TEXT, eos_token=END_OF_TEXT)
+
+
+def _require_not_resized(home: Home, d_vocab: int) -> None:
+    """A tokenizer's length cannot tell new tokens from padding. The configuration that was saved with it can."""
+    if isinstance(home, Path) and _model_type(home) in CONFIG_MAPPING:
+        saved = AutoConfig.from_pretrained(home, trust_remote_code=False).get_text_config().vocab_size
+        if saved != d_vocab:
+            raise InterpError(
+                f"This model's vocabulary was resized from {saved:,} ids to {d_vocab:,}, so the tokenizer of {home} "
+                "is not its own. Pass the one that it was resized for: interp.load(model, tokenizer=...)."
+            )
+
+
+def _model_type(folder: Path) -> object:
+    return read_json(folder / "config.json").get("model_type") if (folder / "config.json").is_file() else None
 
 
 def _tokenizer_folder(home: Home) -> Path | None:

@@ -31,7 +31,6 @@ class Blueprint:
     tensors: dict[str, Tensor]
     locate: Callable[[str], Stored]
     skipped: tuple[str, ...] = ()
-    unknown_keys: tuple[str, ...] = ()
     training: dict[str, Any] = field(default_factory=dict)
     end_tokens: frozenset[int] = frozenset()
 
@@ -49,7 +48,9 @@ def assemble(blueprint: Blueprint, source: str, dtype: torch.dtype) -> HookedMod
     for parameter, names in tied.items():
         present = [place for place in places[parameter] if place.name in blueprint.tensors]
         value = _read_tied(present, blueprint.tensors, parameter.shape, source)
-        copy = value.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+        # `load` rounds vectors only after checking a live module, since Gemma stores its gains less 1.
+        kept = dtype if value.ndim > 1 else torch.promote_types(dtype, torch.float32)
+        copy = value.detach().to("cpu", kept, copy=True, memory_format=torch.contiguous_format)
         loaded = nn.Parameter(copy, requires_grad=parameter.requires_grad)
         for name in names:
             owner, _, attribute = name.rpartition(".")

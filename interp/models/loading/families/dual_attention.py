@@ -36,7 +36,7 @@ _SYMBOL_SIZES = {
 
 
 class Arguments:
-    """Constructor arguments that remember which were read, so that the rest can be reported."""
+    """Constructor arguments that remember which were read, so that the rest can be refused."""
 
     def __init__(self, values: object, source: str, prefix: str = "") -> None:
         if not isinstance(values, dict | None):
@@ -87,7 +87,12 @@ def read(checkpoint: Checkpoint, source: str) -> Blueprint:
         "tie_embeddings": arguments.take("tie_embeddings", True),
     }
     cfg = ModelConfig.parse(values, source)
-    return Blueprint(cfg, checkpoint.tensors, partial(_locate, cfg, is_dat), unknown_keys=arguments.unread())
+    if unknown := ", ".join(arguments.unread()):
+        raise InterpError(
+            f"The configuration of {source} has keys that dual-attention 0.0.7 lacks, which may make it another "
+            f"model: {unknown}. Correct them or, if they change no logit, remove them in a copy."
+        )
+    return Blueprint(cfg, checkpoint.tensors, partial(_locate, cfg, is_dat))
 
 
 def block_values(arguments: Arguments, source: str, bias: bool) -> dict[str, Any]:
