@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from interp.edits import Add, Apply, At, Mean, Patch, Project, Scale, Set, Zero
+import interp
+from interp.edits import Add, Apply, At, Mean, Noise, Patch, Project, Restore, Scale, Set, Zero
 from interp.models.loading.tokenizer import word_tokenizer
 
 # Each of these is one token of `TOKENIZER`, whose id is its index here.
@@ -17,6 +18,8 @@ def text_of(ids):
 
 
 def hook_name(model, at):
+    if at.site == "embed":
+        return "hook_embed"
     names = (f"{part}hook_{at.site}" for part in ("", "attn.", "mlp."))
     return next(full for name in (*names, at.site) if (full := model.hook_name(at.layer, name)) in model.hook_dict)
 
@@ -50,12 +53,14 @@ def read(model, inputs, at, length, named):
 
 
 @torch.no_grad()
-def edited_logits(model, inputs, variant, row, length, named, donated, averaged):
-    """`donated` and `averaged` give the donor's and the mean activation at a place."""
+def edited_logits(model, inputs, variant, row, length, named, donated, averaged, noise=None):
+    """`donated` and `averaged` give the donor's and the mean activation at a place, and `noise` an edit's draw."""
 
     sources = {
         edit: (donated if type(edit) is Patch else averaged)(edit.at) for edit in variant if type(edit) in (Patch, Mean)
     }
+
+    sources |= {edit: read(model, inputs, edit.at, length, named) for edit in variant if type(edit) is Restore}
 
     def span(basis):
         return (torch.linalg.pinv(basis) @ basis).float()
@@ -67,6 +72,8 @@ def edited_logits(model, inputs, variant, row, length, named, donated, averaged)
         return {
             Zero: lambda: 0 * x,
             Scale: lambda: x * edit.factor,
+            Noise: lambda: x + noise(edit)[row],
+            Restore: lambda: sources[edit],
             Mean: lambda: sources[edit],
             Patch: lambda: sources[edit] if edit.basis is None else x + (sources[edit] - x) @ span(edit.basis),
             Project: lambda: x - x @ span(edit.basis),
@@ -84,29 +91,43 @@ def edited_logits(model, inputs, variant, row, length, named, donated, averaged)
     return model.run_with_hooks(*inputs, fwd_hooks=list(map(hook_for, variant)))[0]
 
 
+def noise_of(model, edit, data, **options):
+    """For each row, the numbers that a `Noise` adds, caught where it is added to zeros."""
+    caught = {}
+
+    def catch(x, rows):
+        caught.update(zip(rows.tolist(), x.clone(), strict=True))
+        return x
+
+    interp.sweep(model, [[Zero(edit.at), edit, Apply(edit.at, catch)]], data=data, metric="kl", **options)
+    return caught
+
+
 def mix_by_row(x, rows):
     """Depends on the row, and mixes positions and units, so that any mistake in its arguments shows."""
     return x.flip(1, 2).tanh() + 0.1 * rows[:, None, None, None]
 
 
-def random_variant(rng, model, sites, positions, n_prompts, one_length):
+def random_variant(rng, model, sites, positions, n_prompts, one_length, with_base=False):
     """`sites` maps each site to the number of its units and its width, which is None where it has one for each key."""
     variant = []
     for _ in range(rng.integers(1, 5)):
         site, layer = str(rng.choice(list(sites))), int(rng.integers(model.cfg.n_layers))
         if variant and rng.random() < 0.3:  # so that the list's order matters
-            site, layer = variant[-1].at.site, variant[-1].at.layer
+            site, layer = variant[-1].at.site, variant[-1].at.layer or 0
         count, width = sites[site]
         first = model.cfg.sensory.n_heads if site in ("z_relation", "z_symbol") else 0
         units = [None, [int(rng.integers(count))], rng.permutation(count)[:2].tolist()][rng.integers(3)]
         where = positions[rng.integers(len(positions))]
-        at = At(site, layer, units and [first + unit for unit in units], where)
+        at = At(site, None if site == "embed" else layer, units and [first + unit for unit in units], where)
         kinds = [Zero(at), Scale(at, rng.uniform(0, 2)), Patch(at), Apply(at, mix_by_row)]
         if one_length or (width and where != "all"):
             kinds.append(Mean(at))
         if width:
             values, basis = rng.normal(size=(n_prompts, width)), rng.normal(size=(min(2, width), width))
             kinds += [Set(at, values[0]), Add(at, values), Project(at, basis), Patch(at, basis)]
+        if with_base:
+            kinds += [Restore(at)] * 3 + [Noise(at, 0.5)] * 2 * bool(width)
         if site.endswith("scale"):  # a divisor, which must stay away from zero
             kinds = [Patch(at), Scale(at, 2)]
         variant.append(kinds[rng.integers(len(kinds))])

@@ -1,6 +1,6 @@
 """A user's script against the releases, with the changelog's upgrade steps, and a description of the interface.
 
-`python tests/released.py FOLDER` records both. `fixtures/release-1` was recorded by that release, and is never redone.
+`python tests/released.py FOLDER` records both. Each `fixtures/release-N` was recorded by that release, for good.
 """
 
 import inspect
@@ -9,13 +9,17 @@ import shutil
 import sys
 import tempfile
 import warnings
+from contextlib import chdir, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import pandas as pd
 import typer
 
 import interp
 from interp.cli import app
+from interp.edits import At, Mean, Scale, Zero
+from interp.results.run import Run
 
 PROMPTS = pd.DataFrame(
     [
@@ -35,7 +39,7 @@ PAIRS = pd.DataFrame(
 )
 FEW = {"shots": 2, "prompts": 12}
 PAIRED = {"shots": 2, "pairs": 12}
-CALLS = {
+FIRST = {
     "evaluate": ("evaluate", ["dat-tiny", "transformer-tiny-early"], {"shots": [1, 2], "prompts": 8}),
     "evaluate-file": ("evaluate", "dat-tiny", {"data": PROMPTS}),
     "evaluate-vision": ("evaluate", "dat-vision-tiny", {"prompts": 4}),
@@ -62,6 +66,61 @@ CALLS = {
     "relations": ("relations", "dat-tiny", {"shots": 2, "prompts": 3}),
     "smoothing": ("smoothing", "transformer-tiny", {"shots": 2, "prompts": 3}),
 }
+
+
+STUDY = """
+format_version = 1
+models = ["dat-tiny"]
+shots = 1
+prompts = 6
+pairs = 12
+controls = 1
+analyses = [
+  { name = "patch", site = "z", pairs_file = "pairs.csv", positions = 4, shots = 2 },
+  { name = "smoothing", prompts_file = "prompts.csv" },
+  { name = "sweep", data = "prompts.csv", variants.a = { edit = "zero", at = "0.4" } },
+]
+"""
+RECIPE = """
+steps = 4
+model = {n_layers = 1, d_model = 8, d_mlp = 8, n_ctx = 16, sensory = {n_heads = 2}}
+data = {items = 8, batches = [{shots = 1, prompts = 2}]}
+validation = {shots = [1], prompts = 2, every = 1}
+"""
+VARIANTS = {"zero": Zero("0.4"), "mean": [Mean(At("z", 1, 1, "final")), Scale(At("relations", 0, 1), 2)]}
+SECOND = {
+    "sweep": ("sweep", "dat-tiny", FEW | {"variants": VARIANTS}),
+    "sweep-data": ("sweep", "dat-tiny", {"variants": VARIANTS, "data": PROMPTS, "metric": "kl"}),
+    "locate": ("locate", "dat-tiny", PAIRED),
+    "circuit": ("circuit", "dat-tiny", {"shots": 1, "pairs": 8, "method": "integrated"}),
+    "faithfulness": ("faithfulness", "dat-tiny", PAIRED | {"edges": "embed->2.0.v,2.0->logits"}),
+    "interactions": ("interactions", "dat-tiny", PAIRED | {"heads": "0.4,1.1,2.4"}),
+    "subspace": ("subspace", "dat-tiny", PAIRED | {"at": "resid_post:1@final", "steps": 2, "controls": 2}),
+}
+RELEASES = {"release-1": FIRST, "release-2": SECOND}
+CALLS = FIRST | SECOND
+
+
+def write_files(folder):
+    """A study file of version 1 with its tables, and a recipe."""
+    PROMPTS.to_csv(folder / "prompts.csv"), PAIRS.to_csv(folder / "pairs.csv")
+    (folder / "study.toml").write_text(STUDY), (folder / "recipe.toml").write_text(RECIPE)
+
+
+def stop_training(folder):
+    """Leaves `stopped`, as Ctrl-C would just after the first state was saved."""
+    save = Run.save
+
+    def save_and_stop(*arguments):
+        save(*arguments)
+        raise KeyboardInterrupt
+
+    with (
+        patch.object(Run, "save", save_and_stop),
+        patch("interp.training.loop.SAVE_SECONDS", 0),
+        suppress(KeyboardInterrupt),
+    ):
+        interp.train(folder / "recipe.toml", out=folder / "stopped", device="cpu")
 
 
 def run(name, **options):
@@ -113,10 +172,16 @@ def interface():
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[1])
+    folder = Path(sys.argv[1]).absolute()
     folder.mkdir()
     (folder / "interface.json").write_text(json.dumps(interface(), indent=1) + "\n")
-    with tempfile.TemporaryDirectory() as runs:
-        for call in CALLS:
-            run(call, out=Path(runs) / call)
+    with tempfile.TemporaryDirectory() as runs, chdir(runs):
+        for call in RELEASES[folder.name]:
+            run(call, out=call)
+        write_files(Path())
+        interp.figures("sweep", format="svg")
+        interp.study("study.toml", out="study", progress=False)
+        Path("study/report.html").write_text("<p>A report, left out for its size.")
+        interp.train("recipe.toml", out="trained", device="cpu", progress=False)
+        stop_training(Path())
         shutil.make_archive(str(folder / "runs"), "xztar", runs)

@@ -17,8 +17,10 @@ from torch.testing import assert_close
 
 import interp
 from interp import InterpError
+from interp.analyses import circuits
+from interp.analyses.edge_choice import Screening
 from interp.edits import Apply, At, Patch, Scale, Zero
-from interp.engine.edges import Graph
+from interp.engine.edges import Circuits, Graph
 from interp.models.config import ModelConfig
 from interp.models.heads import all_heads
 from interp.models.nn.block import Block
@@ -152,25 +154,26 @@ def test_the_hand_built_circuit_is_recovered_and_nothing_else(known):
 
 
 def test_a_curve_is_scored_on_pairs_that_did_not_choose_its_edges(monkeypatch):
-    from interp.analyses import circuits
+    ranked_on, scored_on, everything = [], [], []
+    means, run = Screening.means, circuits.sweep
 
-    ranked_on, scored_on = [], []
-    from_pairs, run = circuits.Scores.from_pairs, circuits.run_circuits
-    monkeypatch.setattr(
-        circuits.Scores,
-        "from_pairs",
-        lambda self, part: ranked_on.append(set(np.flatnonzero(part))) or from_pairs(self, part),
-    )
+    def ranking(self, swept, part):
+        ranked_on.append({swept.dataset[row].tokens for row in np.flatnonzero(part)})
+        everything[:] = [pair.tokens for pair in swept.dataset]
+        return means(self, swept, part)
 
-    def spy(engine, pairs, **options):
-        scored_on.append({pair.row for pair in pairs})
-        assert not any(scored_on[-1] & each for each in ranked_on)
-        ranked_on.clear()
-        return run(engine, pairs, **options)
+    def scoring(experiment, pairs, variants, *more, **options):
+        if isinstance(variants, Circuits):
+            scored_on.append({pair.tokens for pair in pairs})
+            assert ranked_on
+            assert not any(scored_on[-1] & each for each in ranked_on)
+            ranked_on.clear()
+        return run(experiment, pairs, variants, *more, **options)
 
-    monkeypatch.setattr(circuits, "run_circuits", spy)
+    monkeypatch.setattr(Screening, "means", ranking)
+    monkeypatch.setattr(circuits, "sweep", scoring)
     interp.circuit("dat-tiny", shots=1, pairs=12, method="gradient")
-    assert sorted(row for each in scored_on for row in each) == list(range(12))
+    assert sorted(tokens for each in scored_on for tokens in each) == sorted(everything)
 
 
 def test_a_screen_labels_its_rows_and_reports_what_its_sample_finds(dat, monkeypatch):
@@ -184,7 +187,9 @@ def test_a_screen_labels_its_rows_and_reports_what_its_sample_finds(dat, monkeyp
 
     # With estimates that are noise, most of the circuit is missed, and the sample must say so.
     noise = torch.rand(len(truth), generator=torch.Generator().manual_seed(0), dtype=torch.float64) * 1e-6
-    monkeypatch.setattr("interp.engine.circuits.edge_slopes", lambda engine, pairs, **_: noise.repeat(len(pairs), 1))
+    noise = torch.cat([noise[:1], noise])  # the baseline comes first
+    monkeypatch.setattr("interp.engine.sweep.attribute", lambda engine, pairs, **_: noise.repeat(len(pairs), 1))
+    monkeypatch.setattr("interp.engine.screen._TOLERATED_MISS", np.inf)  # or its check would make up for them
     blind = interp.circuit(dat, **options)
     summary, rows = blind.tables["circuit_summary"].iloc[0], blind.table.query("rule == 'all' and method != 'exact'")
     really = (truth.effect[list(zip(rows.sender, rows.receiver, strict=True))].abs() >= summary.weakest).sum()
@@ -247,7 +252,7 @@ def test_a_vision_model_has_a_circuit():
         ("plain", {"edges": [("1.0", "0.1.q")]}, "no edge from 1.0 to 0.1.q"),
         ("plain", {"edges": [("0.0", "1.3.v")]}, "no receiver '1.3.v'"),
         ("plain", {"edges": ["0.0"]}, "is not an edge"),
-        ("plain", {"data": PAIRS.drop(columns="donor")}, "has no donor"),
+        ("plain", {"data": PAIRS.drop(columns="donor")}, "lacks the column donor"),
         ("plain", {"data": PAIRS.assign(donor=text_of([1]))}, "as long as its prompt"),
     ],
 )
@@ -280,7 +285,7 @@ def test_screening_heads_finds_one_on_which_the_model_is_saturated():
     )
     assert gradient.effect.abs().rank(ascending=False)[handmade.ABSTRACTION] > 16, "the gradient must miss it"
     assert integrated.effect.idxmax() == screened.effect.idxmax() == handmade.ABSTRACTION
-    assert (screened.method[handmade.ABSTRACTION], set(screened.method)) == ("exact", {"exact", "integrated"})
+    assert (screened.method[handmade.ABSTRACTION], set(screened.method)) == ("exact", {"exact", "gradient"})
 
 
 def test_integrating_finds_the_bundled_dats_abstraction_head(dat):
@@ -349,3 +354,58 @@ def test_fitting_improves_on_where_it_starts(dat):
         for steps in (0, 30)
     )
     assert fitted > start + 1
+
+
+@pytest.mark.parametrize("hook", ["blocks.1.attn.hook_v", "blocks.0.hook_attn_out", "blocks.1.hook_mlp_out"])
+def test_a_circuit_of_every_edge_is_the_whole_model_with_its_hooks(hook):
+    model = hooked("gpt2")
+    plain = interp.faithfulness(model, edges=named_edges(model), data=PAIRS).table.iloc[0]
+    with model.hooks(fwd_hooks=[(hook, lambda x, hook: x * 0.3)]):
+        row = interp.faithfulness(model, edges=named_edges(model), data=PAIRS).table.iloc[0]
+        own, donors = ([float(model([ids])[0, -1, 20:22].diff()) for ids in each] for each in (PROMPTS, DONORS))
+    assert row.whole != pytest.approx(plain.whole, abs=1e-3)
+    assert [row.circuit, row.whole, row["empty"]] == pytest.approx(-np.mean([own, own, donors], 1), abs=1e-4)
+
+
+def test_direct_contributions_that_a_hook_has_made_untrue_are_refused(dat):
+    with dat.hooks(fwd_hooks=[("blocks.2.attn.hook_z", lambda x, hook: x * 0.5)]):
+        interp.route(dat, prompts=4)
+    with (
+        dat.hooks(fwd_hooks=[("blocks.2.hook_attn_out", lambda x, hook: x * 0.5)]),
+        pytest.raises(InterpError, match="do not add up to the margin"),
+    ):
+        interp.route(dat, prompts=4)
+
+
+def test_a_circuit_is_the_same_in_every_form_in_which_it_can_be_given(dat, tmp_path, command):
+    options = {"shots": 2, "pairs": 8}
+    found = interp.circuit(dat, method="integrated", size=12, curve=False, out=tmp_path / "run", **options)
+    listed = list(found.table.query("rule == 'all' and in_circuit")[["sender", "receiver"]].itertuples(index=False))
+    expected = interp.faithfulness(dat, edges=listed, **options).table
+    assert expected.edges[0] == 12
+    assert expected.faithfulness[0] < 0.9, "or every edge would give the same"
+    for edges in (found, found.table, tmp_path / "run" / "circuit.csv"):
+        pd.testing.assert_frame_equal(interp.faithfulness(dat, edges=edges, **options).table, expected)
+    flags = [part for edge in listed for part in ("--edges", "->".join(edge))]
+    assert not command("faithfulness", "--model", "dat-tiny", "--shots", 2, "--pairs", 8, *flags)[0]
+    assert interp.open_run("runs/faithfulness").table.circuit[0] == pytest.approx(expected.circuit[0], abs=1e-4)
+
+
+def test_a_circuit_in_mibs_json_is_read_as_it_is(tmp_path):
+    chosen = {"input->a0.h1<v>": True, "a0.h1->m1": True, "m1->logits": True, "input->logits": False}
+    circuit = {"cfg": {"n_layers": 3}, "nodes": {"input": {"in_graph": True}, "m1": {"in_graph": True}}}
+    circuit["edges"] = {name: {"score": 0.5, "in_graph": inside} for name, inside in chosen.items()}
+    (tmp_path / "circuit.json").write_text(json.dumps(circuit))
+    kept = {("embed", "0.1.v"), ("0.1", "mlp1"), ("mlp1", "logits")}
+    ours, theirs = (
+        interp.faithfulness(hooked("gpt2"), edges=edges, data=PAIRS).table
+        for edges in (kept, tmp_path / "circuit.json")
+    )
+    pd.testing.assert_frame_equal(theirs, ours)
+    assert theirs.edges[0] == 3
+
+
+def test_all_unequal_pairs_are_counted_and_listed():
+    data = pd.concat([PAIRS, PAIRS.assign(donor=PAIRS.donor.str[1:])])
+    with pytest.raises(InterpError, match=r"An edge needs .* 3 of 6 rows .*row 3 \(5 and 4 tokens\), row 4 .*row 5"):
+        interp.circuit(hooked("plain"), data=data)

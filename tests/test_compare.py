@@ -3,6 +3,7 @@
 import itertools
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import oracles
@@ -215,7 +216,7 @@ def test_predictions_are_scored_on_seeds_in_pairs(tmp_path):
     rng = np.random.default_rng(0)
     shared = rng.random(12)  # far larger than the gain, so only pairing can find that
     models = pd.DataFrame({"architecture": np.repeat(design.names, 12), "seed": [*range(12)] * 2})
-    models = models.assign(accuracy=[*shared, *shared + 0.01], steps_to_target=rng.random(24))
+    models = models.assign(accuracy=[*shared, *shared + 0.01], steps_to_target=rng.random(24), reached_target=True)
     tables = judge_models(design, models.sample(frac=1, random_state=0))
     outcomes = ["met", "contradicted", "too small", "inconclusive", "not measured"]
     assert tables["comparison_predictions"].outcome.tolist() == outcomes
@@ -279,3 +280,13 @@ def test_a_gpu_trains_as_the_cpu_does(tmp_path):
     on_gpu, on_cpu = (interp.compare(file, seeds=1, device=device) for device in (accelerators()[0], "cpu"))
     losses = [each.tables["comparison_training"].loss.to_numpy() for each in (on_gpu, on_cpu)]
     assert losses[0] == pytest.approx(losses[1], abs=1e-3)
+
+
+def test_steps_to_a_target_that_no_model_reaches_are_not_measured():
+    design = SimpleNamespace(
+        measures=["steps_to_target"], vary={}, conditions=[{}], names=["a", "b", "c"], predictions=()
+    )
+    models = pd.DataFrame({"architecture": list("aabbcc"), "seed": [0, 1] * 3, "steps_to_target": [50] * 5 + [30]})
+    tables = judge_models(design, models.assign(reached_target=models.steps_to_target < 50))
+    assert tables["comparison_differences"].difference.tolist() == pytest.approx([np.nan, -10], nan_ok=True)
+    assert tables["comparison_summary"]["mean"].tolist() == pytest.approx([np.nan, np.nan, 40], nan_ok=True)

@@ -7,9 +7,12 @@ from pathlib import Path
 
 import pytest
 import released
+import torch
 from pandas.testing import assert_frame_equal
+from torch.testing import assert_close
 
 import interp
+from interp import InterpError
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -38,7 +41,11 @@ def test_the_published_results_open(folder):
     assert {f"{name}.csv" for name in interp.open_run(folder).tables} == {path.name for path in folder.glob("*.csv")}
 
 
-RELEASED = json.loads((FIXTURES / "release-1" / "interface.json").read_text())
+RELEASED = json.loads((FIXTURES / "release-2" / "interface.json").read_text())
+CHANGELOG = (FIXTURES.parents[1] / "CHANGELOG.md").read_text(encoding="utf-8")
+# The arguments that have gone or have another default, and the flags that have gone. Each needs its upgrade step.
+REPLACED = ["prompts_file", "pairs_file", "bos", "prepend_bos", "skip_first", "format"]
+REPLACED_FLAGS = ["--prompts-file", "--pairs-file", "explore --seed"]
 SHARED_OPTIONS = "seed bos task separator items tokens stack device memory scheduler workers out overwrite progress"
 
 
@@ -49,8 +56,9 @@ def interface():
 
 @pytest.fixture(scope="module")
 def released_runs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release-1")
-    shutil.unpack_archive(FIXTURES / "release-1" / "runs.tar.xz", folder, filter="data")
+    folder = tmp_path_factory.mktemp("released")
+    for release in released.RELEASES:
+        shutil.unpack_archive(FIXTURES / release / "runs.tar.xz", folder, filter="data")
     return folder
 
 
@@ -61,10 +69,15 @@ def test_every_released_name_is_still_public(interface):
 @pytest.mark.parametrize("function", RELEASED["parameters"])
 def test_released_arguments_keep_their_names_places_and_defaults(function, interface):
     before, now = RELEASED["parameters"][function], interface["parameters"][function]
-    by_place = [each for each in before if each[1] != "KEYWORD_ONLY"]
-    assert now[: len(by_place)] == by_place
-    assert [each for each in before if each not in now] == []
+    by_place = [each[:2] for each in before if each[1] != "KEYWORD_ONLY"]
+    assert [each[:2] for each in now[: len(by_place)]] == by_place
+    assert [each for each in before if each not in now and each[0] not in REPLACED] == []
     assert all(default is not None for *_, default in (each for each in now if each not in before))
+
+
+@pytest.mark.parametrize("name", REPLACED + REPLACED_FLAGS)
+def test_what_was_replaced_has_its_upgrade_step(name):
+    assert f"`{name}" in CHANGELOG
 
 
 @pytest.mark.parametrize("function", sorted({"study", *(call[0] for call in released.CALLS.values())}))
@@ -74,7 +87,9 @@ def test_the_analyses_take_the_shared_options(function):
 
 @pytest.mark.parametrize("command", RELEASED["flags"])
 def test_released_flags_are_kept(command, interface):
-    assert RELEASED["flags"][command].items() <= interface["flags"][command].items()
+    for flag, kind in RELEASED["flags"][command].items():
+        if not {flag, f"{command} {flag}"} & set(REPLACED_FLAGS):
+            assert interface["flags"][command][flag] in (kind, "repeats")
 
 
 # Results that the release got wrong, as the columns whose values may differ. Their rows and columns are still pinned.
@@ -95,8 +110,32 @@ CORRECTED = {
 def test_a_released_script_gives_the_same_tables(call, released_runs):
     before = interp.open_run(released_runs / call)
     assert before.figures
+    with pytest.raises(InterpError, match="saved without checksums"):
+        released.run(call, out=released_runs / call)
     released.run(call, out=released_runs / call, overwrite=True)
-    now = interp.open_run(released_runs / call)
+    assert_same_tables(interp.open_run(released_runs / call), before)
+
+
+def test_a_study_file_of_version_1_gives_the_same_tables(released_runs):
+    before = interp.open_run(released_runs / "study")
+    assert before.manifest["format_version"] == 1
+    assert {"data"} == {"data", "pairs_file"} & set(before.manifest["arguments"]["analyses"][0])
+    assert_same_tables(interp.study(released_runs / "study.toml"), before)
+
+
+def test_training_that_a_release_left_unfinished_goes_on(released_runs, monkeypatch):
+    steps, step = [], torch.optim.AdamW.step
+    monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: steps.append(1) or step(self))
+    resumed = interp.train(released_runs / "recipe.toml", out=released_runs / "stopped", device="cpu")
+    assert 0 < len(steps) < 4
+    assert_close(
+        resumed.state_dict(), interp.load(released_runs / "trained", device="cpu").state_dict(), atol=1e-3, rtol=0
+    )
+    with pytest.raises(InterpError, match="saved without checksums"):
+        interp.train(released_runs / "recipe.toml", out=released_runs / "trained", device="cpu")
+
+
+def assert_same_tables(now, before):
     assert next(iter(now.tables)) == next(iter(before.tables))
     assert before.figures.keys() <= now.figures.keys()
     for name, table in before.tables.items():

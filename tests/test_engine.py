@@ -109,7 +109,7 @@ def test_remembered_runs_equal_each_prompt_run_alone(name, calls, memory):
 
 
 def top_tokens(engine, prompts):
-    return engine.measure(list(map(Prompt, prompts)), metrics.top_token(engine.model))[:, 0]
+    return engine.measure(list(map(Prompt, prompts)), metrics.top_token(engine))[:, 0]
 
 
 @pytest.mark.parametrize("name", ["gpt2", "plain", "softmax relations"])

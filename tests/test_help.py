@@ -21,7 +21,9 @@ EXPLAINED = FUNCTIONS | {name: getattr(edits, name) for name in edits.__all__ if
 def test_every_argument_and_table_is_explained(name):
     function = EXPLAINED[name]
     documented = docstring_parser.parse(inspect.getdoc(function), docstring_parser.Style.GOOGLE)
-    assert sorted(each.arg_name for each in documented.params) == sorted(inspect.signature(function).parameters)
+    assert sorted(each.arg_name.lstrip("*") for each in documented.params) == sorted(
+        inspect.signature(function).parameters
+    )
     assert documented.returns or name not in FUNCTIONS
     for table in getattr(function, "keys", ()):
         assert f"`{table}`" in function.__doc__

@@ -13,7 +13,7 @@ import interp
 from interp import InterpError, limits
 from interp.io.records import read_records
 from interp.io.rows import Columns
-from interp.models.loading.load import BUNDLED
+from interp.models.loading.sources import BUNDLED
 from interp.studies.plan import read_plan
 
 
@@ -67,7 +67,7 @@ def test_a_file_past_the_size_limit(tmp_path):
         ("presett = 'quick'", "Did you mean 'preset'"),
         ("[robustness]\nshots = 2", "belongs in another table"),
         ("shots = “2”", "not valid TOML.*line 1"),
-        ("format_version = 2", "Upgrade interp"),
+        ("format_version = 3", "Upgrade interp"),
     ],
     ids=lambda value: value[:20],
 )

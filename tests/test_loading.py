@@ -18,7 +18,7 @@ import interp
 from interp import InterpError, InterpWarning
 from interp.analyses.check import PASSAGE
 from interp.models import devices
-from interp.models.loading.load import BUNDLED, bundled_names
+from interp.models.loading.sources import BUNDLED, bundled_names
 
 TOKENS = oracles.random_tokens(2, 7)
 

@@ -89,7 +89,7 @@ def test_terms_are_numbered_as_their_heads(dat):
     )
     assert set(relation.index.get_level_values("head")) == {4, 5, 6, 7}
     assert relation.effect.idxmax() == z.effect.idxmax() == (0, 4)
-    with pytest.raises(InterpError, match="has no relations to patch"):
+    with pytest.raises(InterpError, match="has no site 'relations'"):
         interp.patch("transformer-tiny", site="relations")
 
 

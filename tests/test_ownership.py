@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 import sys
 import tempfile
@@ -17,11 +18,12 @@ from matplotlib.figure import Figure as Drawing
 from PIL import Image
 
 import interp
-from interp import InterpError, InterpWarning
+from interp import InterpError
 from interp.data.options import Shared
 from interp.data.patterns import Patterns
 from interp.edits import Zero
 from interp.engine.experiment import Experiment
+from interp.io.ownership import LEDGER
 from interp.results import resuming
 from interp.results.declaration import analysis, run_analysis
 from interp.training import loop
@@ -134,7 +136,8 @@ def test_a_manifest_cannot_reach_outside_its_folder(dat, tmp_path):
     (run / "run.json").write_text(
         json.dumps(manifest | {"files": [*manifest["files"], "../data.csv", str(outside), 3]})
     )
-    interp.evaluate(dat, **FEW, out=run)
+    (run / LEDGER).unlink()  # as in a run that was saved without checksums, whose manifest has to be believed
+    interp.evaluate(dat, **FEW, out=run, overwrite=True)
     assert outside.read_text() == "mine"
 
 
@@ -148,7 +151,11 @@ def test_a_run_that_dies_while_its_files_are_swapped_still_owns_them(dat, tmp_pa
     with pytest.raises(InterpError, match="unfinished"):
         interp.open_run(tmp_path)
     interp.sweep(dat, [Zero("0.4")], **FEW, out=tmp_path)
-    assert contents(tmp_path).keys() == {"run.json", *(f"{name}.csv" for name in interp.open_run(tmp_path).tables)}
+    assert contents(tmp_path).keys() == {
+        "run.json",
+        LEDGER,
+        *(f"{name}.csv" for name in interp.open_run(tmp_path).tables),
+    }
 
 
 def test_what_a_manifest_cannot_hold_makes_a_different_run(dat, tmp_path):
@@ -160,16 +167,7 @@ def test_what_a_manifest_cannot_hold_makes_a_different_run(dat, tmp_path):
     with refused(tmp_path, "a Task of its own"):
         interp.evaluate(dat, **FEW, task=Patterns(["ABA", "ABB"]), out=tmp_path / "task")
 
-    result = interp.intervene(dat, heads=iter(["1.1"]), controls=0, **FEW)
-    assert result.manifest["unrecorded"] == ["an argument that cannot be written down"]
-
-
-def test_a_run_under_hooks_that_the_first_release_saved_is_a_different_run(dat, tmp_path):
-    interp.evaluate(dat, **FEW, out=tmp_path)
-    text = (tmp_path / "run.json").read_text()
-    (tmp_path / "run.json").write_text(text.replace('"hooks_attached": false', '"hooks_attached": true'))
-    with refused(tmp_path, "attached hooks"):
-        interp.evaluate(dat, **FEW, out=tmp_path)
+    assert interp.intervene(dat, heads=iter(["1.1"]), controls=0, **FEW).manifest["arguments"]["heads"] == ["1.1"]
 
 
 def test_another_tokenizer_makes_a_different_run(dat, tmp_path):
@@ -205,6 +203,11 @@ def test_shards_start_again_after_an_edit_to_their_code(dat, tmp_path, monkeypat
 
         @analysis(tables={"values": "value"})
         def values(model, **options: Unpack[Shared]):
+            """Gives values.
+
+            Returns:
+                Them.
+            """
             return run_analysis(analyse)
 
         return values(dat, out=tmp_path).table.value.tolist()
@@ -227,9 +230,8 @@ def test_figures_go_with_their_run_unless_they_became_the_users(dat, tmp_path):
     (other,) = interp.evaluate(dat, **FEW, seed=5).save(tmp_path / "figures" / "other.pdf")
     interp.evaluate(dat, **FEW, out=tmp_path)
     assert drawn.exists()
-    with pytest.warns(InterpWarning, match="figures that no run recorded"):
-        interp.evaluate(dat, **FEW, seed=1, out=tmp_path, overwrite=True)
-    assert set((tmp_path / "figures").iterdir()) == {edited, other}
+    interp.evaluate(dat, **FEW, seed=1, out=tmp_path, overwrite=True)
+    assert set((tmp_path / "figures").glob("[!.]*")) == {edited, other}
 
 
 @pytest.mark.parametrize("kind", ["pdf", "svg", "png"])
@@ -343,13 +345,40 @@ def test_no_sequence_of_commands_changes_a_file_that_is_not_its_own(dat, early, 
 
         @rule(name=st.sampled_from(USERS_FILES))
         def add_a_file(self, name):
-            listed = (
-                json.loads((self.top / "run.json").read_text())["files"] if (self.top / "run.json").exists() else []
-            )
-            if not (self.top / name).exists() and name not in listed:
+            if not (self.top / name).exists():
                 (self.top / name).parent.mkdir(exist_ok=True)
                 self.kept[name] = json.dumps({"files": [*self.kept], "command": "evaluate"}).encode()
                 (self.top / name).write_bytes(self.kept[name])
+
+        @rule(choice=st.integers(0, 100))
+        def edit_one_of_ours(self, choice):
+            ours = sorted(
+                name for name in contents(self.top).keys() - self.kept.keys() if not re.search(r"(^|/)\.", name)
+            )
+            if ours:
+                name = ours[choice % len(ours)]
+                self.kept[name] = (self.top / name).read_bytes() + b" "  # which leaves most of them readable
+                (self.top / name).write_bytes(self.kept[name])
+                self.model.pop(name, None)
+                outcomes.add(("edit", Path(name).suffix))
+
+        @rule(moves=st.integers(0, 8), trains=st.booleans())
+        def interrupt(self, moves, trains):
+            """Ctrl-C, just as a finished file is to be moved into its place."""
+            left, move = iter(range(moves)), Path.replace
+
+            def move_or_stop(path, target):
+                if next(left, None) is None:
+                    raise KeyboardInterrupt
+                return move(path, target)
+
+            with pytest.MonkeyPatch.context() as patched:
+                patched.setattr(Path, "replace", move_or_stop)
+                try:
+                    self.train(0, True) if trains else self.evaluate(1, True, "task")
+                except KeyboardInterrupt:
+                    outcomes.add(("any", "interrupted"))
+                    self.model = {} if trains else self.model
 
         @rule(seed=st.integers(0, 1), overwrite=st.booleans(), source=st.sampled_from(["task", "file", "folder"]))
         def evaluate(self, seed, overwrite, source):
@@ -401,3 +430,55 @@ def test_no_sequence_of_commands_changes_a_file_that_is_not_its_own(dat, early, 
         patched.setattr(interp.Figure, "matplotlib", lambda *_, **__: drawing)  # laying a figure out is slow
         run_state_machine_as_test(seed(0)(Folder), settings=quick)
     assert outcomes >= {(name, outcome) for name in ("evaluate", "train", "save") for outcome in ("done", "refused")}
+    assert outcomes >= {("any", "interrupted"), ("edit", ".csv"), ("edit", ".safetensors"), ("edit", ".json")}
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_file_of_ours_that_has_been_edited_is_the_users(dat, recipe, tmp_path, overwrite):
+    def sweep(**options):
+        return interp.sweep(dat, [Zero("0.4")], out=tmp_path / "sweep", **FEW, **options)
+
+    (drawing,) = sweep().save(tmp_path / "sweep.svg")
+    table = pd.read_csv(tmp_path / "sweep" / "sweep.csv")
+    table.assign(mine=1).to_csv(tmp_path / "sweep" / "sweep.csv", index=False)
+    with refused(tmp_path, r"sweep\.csv is in the way, and it has changed"):
+        sweep(overwrite=overwrite)
+
+    result = interp.evaluate(dat, **FEW)
+    drawing.write_text(drawing.read_text().replace("</svg>", "<text>mine</text></svg>"))
+    Drawing().savefig(tmp_path / "mine.png", dpi=200)
+    for path in (drawing, tmp_path / "mine.png"):
+        with refused(tmp_path, "is in the way"):
+            result.save(path)
+
+    interp.train(recipe, out=tmp_path / "model")
+    shutil.copy(tmp_path / "model" / "step-1" / "model.safetensors", tmp_path / "model")
+    with refused(tmp_path, r"model\.safetensors is in the way, and it has changed"):
+        interp.train(recipe, out=tmp_path / "model", overwrite=overwrite)
+
+
+def test_a_destination_is_refused_before_any_work(dat, recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr("interp.models.nn.block.Block.project", lambda *_, **__: pytest.fail("The model was run."))
+    (tmp_path / "step-1").mkdir()
+    for name in ("step-1/config.json", "patching.csv"):
+        (tmp_path / name).write_text("mine")
+    (tmp_path / "study.toml").write_text('models = ["dat-tiny"]\nanalyses = ["patch"]')
+    with refused(tmp_path, r"page\.htlm"):
+        interp.explore(dat, "la^li", out=tmp_path / "page.htlm")
+    with refused(tmp_path, r"config\.json is in the way"):
+        interp.train(recipe, out=tmp_path)
+    with refused(tmp_path, r"patching\.csv is in the way"):
+        interp.study(tmp_path / "study.toml", out=tmp_path)
+
+
+def test_a_refused_call_is_not_in_the_way_of_its_correction(dat, tmp_path):
+    options = {"at": "resid_post:1", "shots": 1, "pairs": 12, "steps": 1, "out": tmp_path}
+    with pytest.raises(InterpError, match="65"):
+        interp.subspace(dat, rank=65, **options)
+    interp.subspace(dat, rank=1, **options)
+    assert interp.open_run(tmp_path).manifest["command"] == "subspace"
+
+
+def test_a_model_is_not_saved_without_its_hooks(dat, tmp_path):
+    with dat.hooks(fwd_hooks=[("blocks.0.attn.hook_z", lambda z, hook: 0 * z)]), refused(tmp_path, "attached hooks"):
+        dat.save(tmp_path / "model")

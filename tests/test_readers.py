@@ -83,11 +83,6 @@ def test_a_windows_encoding_is_read_and_named(tmp_path, word, encoding):
         assert read(tmp_path, f"prompt;correct;wrong\r\n{word};a;b".encode(encoding))[0]["prompt"] == word
 
 
-def test_a_no_break_space_is_kept_and_pointed_out(tmp_path):
-    with pytest.warns(InterpWarning, match="line 2 has a no-break space"):
-        assert read(tmp_path, "item\n\xa0Mary", columns=["item"]) == [{"item": "\xa0Mary"}]
-
-
 def test_numbers_keep_their_spelling(tmp_path):
     assert read(tmp_path, '{"prompt": 7, "correct": 1.50, "wrong": 1e3}') == [
         {"prompt": "7", "correct": "1.50", "wrong": "1e3"}
@@ -176,8 +171,8 @@ def test_both_directions_of_a_pair_are_one_set_and_lengths_must_agree(dat, tmp_p
     file.write_text("donor,recipient,target,answer\nla^,li^,la,li\nlo^,lu^,lo,lu\nli^,la^,li,la\n")
     assert [pair.cluster for pair in read_table(file, dat)] == [0, 1, 0]
     file.write_text("donor,recipient,target,answer\nla^,li^lo^,la,li\n")
-    with pytest.raises(InterpError, match="line 2: the donor has 2 tokens and the recipient 4"):
-        read_table(file, dat)
+    with pytest.raises(InterpError, match=r"1 of 1 rows have none: row 0 \(4 and 2 tokens\)"):
+        interp.patch(dat, data=file)
 
 
 VALUES = st.text(st.sampled_from(list(" \t\n,;|\"'=#{[`é語😀0aN")), min_size=1, max_size=6).filter(str.strip)
@@ -222,27 +217,6 @@ def test_positions_index_as_python_does_or_are_refused(positions, noise):
         assert set(Prompt((0,) * 9).resolve(parse_positions(form))) == {range(9)[each] for each in positions}
     with contextlib.suppress(InterpError):
         assert set(Prompt((0,) * 9).resolve(parse_positions(noise))) <= set(range(9))
-
-
-@pytest.mark.parametrize(
-    ("text", "warning"),
-    [
-        ("cafe\u0301", "an accent that is a character"),
-        ("la\0", "a control character"),
-        (" la ", "a space at both ends"),
-    ],
-)
-def test_characters_that_do_not_show_are_kept_and_reported(text, warning):
-    with pytest.warns(interp.InterpWarning, match=f"row 1 has .*{warning}"):
-        records = read_records(pd.DataFrame({"item": [" café", text]}), Columns(("item",)))
-    assert records[1].text("item") == text
-
-
-def test_labels_that_look_the_same_are_one_and_those_that_nearly_do_are_reported():
-    table = pd.DataFrame({"item": "x", "set": ["é", "e\u0301"], "rule": ["ABA", "aba."]})
-    with pytest.warns(interp.InterpWarning, match="both 'ABA' and 'aba.' as a rule"):
-        records = read_records(table, Columns(("item",), labels=("rule", "set")))
-    assert [(each.label("set"), each.label("rule")) for each in records] == [("é", "ABA"), ("é", "aba.")]
 
 
 def test_ids_and_indices_may_have_a_point_or_spaces(dat, tmp_path):

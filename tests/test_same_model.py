@@ -22,7 +22,6 @@ from interp import InterpError, InterpWarning
 from interp.errors import UnavailableError
 from interp.models.loading.address import step_in
 from interp.models.loading.families import gemma, gpt2, llama, neox
-from interp.models.loading.sources import BUNDLED
 from interp.models.loading.tokenizer import word_tokenizer
 
 TOKENS = oracles.random_tokens(2, 11)
@@ -110,15 +109,6 @@ def test_gemma_3_with_an_image_encoder_gives_its_language_model(tmp_path):
     module = oracles.randomised(transformers.Gemma3ForConditionalGeneration(config))
     for source in (module, saved(module, tmp_path)):
         assert_same(interp.load(source), module)
-
-
-def test_new_options_are_saved_only_where_they_are_used(tmp_path):
-    module = oracles.build("gemma3")
-    assert_same(interp.load(interp.load(module).save(tmp_path / "gemma")), module)
-    first = BUNDLED / "dat-vision-tiny"  # saved by the first release, which refuses a key that it does not know
-    folders = first, interp.load(first).save(tmp_path / "again")
-    released, now = (json.loads((folder / "config.json").read_text())["model"] for folder in folders)
-    assert now.keys() == released.keys()
 
 
 def with_lora():

@@ -15,7 +15,7 @@ import pytest
 
 import interp
 from interp import InterpError, InterpWarning
-from interp.models.loading.load import BUNDLED
+from interp.models.loading.sources import BUNDLED
 from interp.studies.plan import read_plan
 from interp.training.recipe import Recipe
 
@@ -47,7 +47,7 @@ def test_a_study_writes_its_tables_and_manifest(saved):
         assert set(columns.split()) <= set(pd.read_csv(saved / f"{name}.csv").columns)
         assert len(pd.read_csv(saved / f"{name}_prompts.csv"))
     run = json.loads((saved / "run.json").read_text())
-    assert (run["format_version"], run["seed"], run["arguments"]["bos"], run["arguments"]["pairs"]) == (1, 0, False, 12)
+    assert (run["format_version"], run["seed"], run["arguments"]["bos"], run["arguments"]["pairs"]) == (2, 0, None, 12)
     assert run["models"]["dat-tiny"]["fingerprint"] != run["models"]["dat-tiny-early"]["fingerprint"]
     assert sorted(file.name for file in saved.iterdir()) == sorted([*run["files"], "run.json"])
 
@@ -187,7 +187,7 @@ def test_a_study_file_declares_pairs_and_a_robustness_grid(tmp_path):
         ("[robustness]\nseperator = ['-']", "Did you mean 'separator'"),
         ("shots = 0", "shots: Input should be greater than 0"),
         ("shots = ", "not valid TOML"),
-        ("format_version = 2", "Upgrade"),
+        ("format_version = 3", "Upgrade"),
         ("preset = 'huge'", "preset must be one of"),
         ("models = ['dat-tiny']\ncomparable = [['dat-tiny', 'other']]", "'other', which is not among the models"),
     ],

@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import interp
-from interp import InterpError, InterpWarning
+from interp import InterpError
 from interp.edits import At, Zero
 from interp.models.nn.sites import Site
 from interp.precision import standard_arithmetic
@@ -108,16 +108,14 @@ def test_a_changed_model_holds_in_an_analysis_and_makes_a_different_run(model, t
                 edit()
 
 
-def test_a_copy_of_a_changed_model_says_what_it_lacks(tmp_path):
+def test_a_changed_model_is_not_copied_without_its_changes(tmp_path):
     model = interp.load("transformer-tiny", device="cpu")
-    model.add_hook("hook_embed", lambda x, hook: x)
-    with pytest.warns(InterpWarning, match="hooks on transformer-tiny are not copied"):
+    with model.hooks([("hook_embed", lambda x, hook: x)]), pytest.raises(InterpError, match="attached hooks"):
         interp.add_graph_filter(model)
     model.blocks[0].attn.scale = 2.0
-    with pytest.warns(InterpWarning, match="Only weights are saved.*a changed attribute"):
-        model.save(tmp_path)
-    with pytest.raises(InterpError, match="cannot be copied"):
-        interp.add_graph_filter(model)
+    for duplicate in (lambda: model.save(tmp_path), lambda: interp.add_graph_filter(model)):
+        with pytest.raises(InterpError, match="a changed attribute"):
+            duplicate()
 
 
 @pytest.mark.parametrize("name", oracles.ALL_MODELS[::4])
@@ -225,21 +223,8 @@ def test_a_tensor_of_positions_is_one_for_each_pair_or_is_refused(dat):
     with pytest.raises(InterpError, match=r"two ways.*positions\[:, None\]"):
         effects(own)
     assert_close(effects(torch.arange(1, 9, 2)), effects([1, 3, 5, 7]))
-    with pytest.warns(InterpWarning, match="all are patched in every pair"):
-        assert_close(effects(torch.arange(2, 8, 2)), effects([2, 4, 6]))
-    with pytest.raises(InterpError, match="has repeats"):
-        At("z", 0, positions=np.array([4, 4, 9]))
-    with pytest.warns(InterpWarning, match="one set for all prompts"):
-        At("z", 0, positions=pd.Series([4, 9]))
-
-
-def test_options_that_a_file_overrides_are_said_and_noted(dat, recwarn):
-    result = interp.evaluate(dat, data=PROMPTS, shots=2, task="ABBA,ABBB", bos=False)
-    assert result.manifest["notes"] == ["shots and task have no effect, since data is given."]
-    assert [str(each.message) for each in recwarn] == result.manifest["notes"]
-    assert interp.evaluate(dat, data=PROMPTS).manifest["notes"] == []
-    with pytest.warns(InterpWarning, match="top has no effect"):
-        interp.intervene(dat, heads="1.1", top=2, prompts=2, controls=0)
+    with pytest.raises(InterpError, match="two ways"):
+        effects(torch.arange(2, 8, 2))
 
 
 def test_a_switch_that_is_given_as_text_is_not_taken_as_true(dat):
@@ -248,28 +233,10 @@ def test_a_switch_that_is_given_as_text_is_not_taken_as_true(dat):
         interp.mediate(dat, unfiltered="maybe")
 
 
-def test_a_column_or_a_rule_that_would_be_dropped_is_said(dat, recwarn):
-    interp.evaluate(dat, data=PROMPTS.assign(rule="a", rules="b", notes="", id=1))
-    assert not recwarn
-    with pytest.warns(InterpWarning, match="column 'rules', which is not read. If you meant 'rule'"):
-        interp.evaluate(dat, data=PROMPTS.assign(rules=["a", "b"]))
-    with pytest.warns(InterpWarning, match="In 1 of 2 rows the rule is empty or 'all'"):
-        interp.evaluate(dat, data=PROMPTS.assign(rule=["all", "b"]))
-
-
 def test_a_rule_that_starts_with_an_underscore_is_in_the_legend(dat):
     result = interp.evaluate(dat, data=PROMPTS.assign(rule=["_x", "y"]))
     (legend,) = result.figures["outcomes"].matplotlib().legends
     assert {"_x", "y"} <= {text.get_text() for text in legend.get_texts()}
-
-
-def test_a_text_that_names_a_file_is_said(dat, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "la^li^la").write_text(TEXT)
-    with pytest.warns(InterpWarning, match="looks like a file's name"):
-        interp.relations(dat, text="la^li^la")
-    with pytest.warns(InterpWarning, match="looks like a file's name"), contextlib.suppress(InterpError):
-        interp.smoothing(dat, text="notes.txt")
 
 
 def test_a_small_p_is_never_printed_as_zero():

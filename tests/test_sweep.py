@@ -20,7 +20,7 @@ import interp
 from interp import InterpError, stats
 from interp.data.dataset import Dataset
 from interp.data.prompts import Prompt, single
-from interp.edits import Add, Apply, At, Mean, Patch, Project, Scale, Set, Zero
+from interp.edits import Add, Apply, At, Mean, Noise, Patch, Project, Restore, Scale, Set, Zero
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
 from interp.engine.shards import LocalExecutor
@@ -62,8 +62,12 @@ def values(result):
 @pytest.mark.parametrize("kind", slow_except(KINDS, "plain", "relative symbols", "gpt2", "llama"))
 def test_random_variants_equal_a_plain_hook_loop(kind):
     model, rng = hooked(kind), hook_loop.generator(kind)
-    sites = hook_loop.sites_of(model, [[1, 2, 3]])
-    for lengths, memory in (([7, 7, 7], "1MB"), ([5, 8, 5, 8], None)):
+    sites = hook_loop.sites_of(model, [[1, 2, 3]]) | {"embed": (1, model.cfg.d_model)}
+    for lengths, memory, with_base in (
+        ([7, 7, 7], "1MB", False),
+        ([5, 8, 5, 8], None, False),
+        ([6, 8, 6, 8], "1MB", True),
+    ):
         prompts, donors = ([rng.integers(3, size=length).tolist() for length in lengths] for _ in range(2))
         named = [{"S2": [int(rng.integers(1, length))]} for length in lengths]
         data = pd.DataFrame({"prompt": map(text_of, prompts), "donor": map(text_of, donors)})
@@ -71,12 +75,22 @@ def test_random_variants_equal_a_plain_hook_loop(kind):
             correct_idx=5, incorrect_idx=range(6, 6 + len(data)), at_S2=[each["S2"][0] for each in named]
         )
         places = ["all", "final", 0, [3, 1], -2, "S2", ["S2", 0]]
-        variants = [
-            hook_loop.random_variant(rng, model, sites, places, len(data), len(set(lengths)) == 1) for _ in range(8)
-        ]
+        base, *variants = (
+            hook_loop.random_variant(rng, model, sites, places, len(data), len(set(lengths)) == 1, with_base)
+            for _ in range(9)
+        )
+        base = [Noise(At("embed", positions=["S2", 0]), 0.2), *base] if with_base else []
         # And each site by itself, as the first edit of a variant.
-        variants += [[Patch(At(site, int(rng.integers(model.cfg.n_layers)), positions="S2"))] for site in sites]
-        found = values(interp.sweep(model, dict(enumerate(variants)), data=data, memory=memory))
+        variants += [
+            [
+                (Restore if with_base else Patch)(
+                    At(site, None if site == "embed" else int(rng.integers(model.cfg.n_layers)), positions="S2")
+                )
+            ]
+            for site in sites
+        ]
+        found = values(interp.sweep(model, dict(enumerate(variants)), base=base or None, data=data, memory=memory))
+        noise = functools.cache(functools.partial(hook_loop.noise_of, model, data=data))
 
         @functools.cache
         def donated(row, at, donors=donors, named=named):
@@ -87,8 +101,10 @@ def test_random_variants_equal_a_plain_hook_loop(kind):
 
         for number, variant in enumerate([[], *variants]):
             for row, prompt in enumerate(prompts):
-                sources = functools.partial(donated, row), averaged
-                logits = hook_loop.edited_logits(model, [prompt], variant, row, len(prompt), named[row], *sources)[-1]
+                sources = functools.partial(donated, row), averaged, noise
+                logits = hook_loop.edited_logits(
+                    model, [prompt], base + variant, row, len(prompt), named[row], *sources
+                )[-1]
                 assert_close(found[number, row], logits[5] - logits[6 + row], atol=2e-4, rtol=1e-4, msg=str(variant))
         assert (found[1:] - found[0]).abs().amax(1).gt(1e-3).float().mean() > 0.5, "most variants must do something"
 
@@ -222,7 +238,7 @@ def test_the_tables_summarise_the_prompts(dat):
     assert hurts.effect < 0
     assert hurts.p_fwer < 0.001
     assert (table.loc[["baseline", "nothing", "empty"]].p_fwer == 1).all(), "rounding must not pass for an effect"
-    assert result.manifest["keys"]["sweep"] == ["model", "variant", "rule"]
+    assert result.manifest["keys"]["sweep"] == ["model", "variant", "metric", "rule"]
     (panel,) = result.figures["sweep"].panels
     assert panel.names == ["hurts", "nothing", "empty"]
     assert [(each.name, list(each.x)) for each in panel.series] == [("significant", [0]), ("not significant", [1, 2])]
@@ -313,8 +329,8 @@ MISTAKES = [
     (Zero("0.4"), {"data": ["la^li^"]}, "a list of texts has none"),
     (Zero("0.4"), {"data": RULES.rename(columns={"wrong": "target"})}, "could be either answer"),
     (Zero("0.4"), {"data": RULES.assign(wrong=[["lo", "bo"]] * 4)}, "share an answer"),
-    (Zero("0.4"), {"data": RULES, "stage": "induction"}, "not both"),
-    (Zero("0.4"), {"metric": "loss"}, "metric must be one of margin"),
+    (Zero("0.4"), {"data": RULES, "stage": "induction"}, "stage has no effect when data is given"),
+    (Zero("0.4"), {"metric": "perplexity"}, "metric must be one of margin"),
     (Zero("0.4"), {"shot": 2}, "no argument 'shot'. Did you mean 'shots'"),
     ("0.4", {}, "A variant is an edit or a list"),
 ]
@@ -331,12 +347,12 @@ def test_a_mistake_is_one_error_before_any_work(dat, variant, options, message, 
     ("call", "message"),
     [
         (lambda dat: Zero(9.1), "is not a head"),
-        (lambda dat: At("z", "0"), "a site's name and a layer"),
+        (lambda dat: At("z", "0"), "layer must be a whole number"),
         (lambda dat: At("z", 0, []), "units must be"),
         (lambda dat: Scale("0.1", float("nan")), "must be finite"),
         (lambda dat: Set("0.1", torch.ones(2, 2, 8)), r"has the shape \[2, 2, 8\]"),
         (lambda dat: Project("0.1", torch.zeros(8)), "spans nothing"),
-        (lambda dat: interp.sweep(dat, {"baseline": Zero("0.1")}), "that of the unedited run"),
+        (lambda dat: interp.sweep(dat, {"baseline": Zero("0.1")}), "that of the baseline"),
         (lambda dat: interp.sweep(dat, [Apply("0.1", lambda x, rows: x[0])], data=RULES), "must return a tensor"),
         (lambda dat: interp.sweep(dat, [Apply("0.1", lambda x, rows: x / 0)], data=RULES), "non-finite"),
         (lambda dat: interp.sweep(dat, [Zero("0.1")], data=RULES, metric=lambda x, rows: x), "one number for each"),
@@ -442,7 +458,8 @@ def test_generation_holds_any_edits(variant):
             model, [prompt + new], held, 0, 4, later, lambda at: hook_loop.read(model, [donor + new], at, 4, {}), None
         )
         new.append(int(logits[-1].argmax()))
-    assert interp.generate(model, [prompt], max_new_tokens=5, edits=variant, donor=[donor]).tolist() == [new]
+    donors = [donor] if isinstance(variant[0], Patch) else None
+    assert interp.generate(model, [prompt], max_new_tokens=5, edits=variant, donor=donors).tolist() == [new]
     assert interp.generate(model, [prompt], max_new_tokens=5).tolist() != [new]
 
 
@@ -483,7 +500,7 @@ def test_a_sweep_can_be_written_down(dat, command, tmp_path):
         ('"0.4" =', "0.4 =", "put a name that has a dot in quotes"),
         ("factor", "fator", "Did you mean 'factor'"),
         ('"zero"', '"apply"', "edit must be one of zero"),
-        (", layer = 0", "", "needs the key 'layer'"),
+        (", layer = 0", ", at = '1.1'", "already says the units"),
         ("metric", "metrik", "Did you mean 'metric'"),
     ]:
         (folder / "sweep.toml").write_text(SWEEP_FILE.replace(old, new))

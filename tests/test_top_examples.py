@@ -21,11 +21,9 @@ def file(tmp_path, dat, monkeypatch):
 @pytest.mark.parametrize("smallest", [False, True])
 @pytest.mark.parametrize(("site", "unit"), [("post", 7), ("relations", 1), ("pattern", 5), ("z", 2)])
 def test_the_top_examples_are_the_largest_of_all_windows(dat, file, site, unit, smallest):
-    result = interp.top_examples(
-        dat, At(site, 1, unit), text=file, k=6, length=17, smallest=smallest, skip_first=True, memory="1MB"
-    )
+    result = interp.top_examples(dat, At(site, 1, unit), text=file, k=6, length=17, smallest=smallest, memory="1MB")
     ids, cells = dat.tokenizer(file.read_text("utf-16")).input_ids, {}
-    for start in range(0, len(ids), 17):
+    for start in range(0, len(ids) - 1, 16):
         x = dat.run_with_cache(ids[start : start + 17])[1][site, 1][0]
         x = x.select({"pattern": 0, "relations": 2}.get(site, 1), unit)
         x = x.norm(dim=-1) if site == "z" else x
@@ -60,3 +58,12 @@ def test_a_missing_or_empty_text_is_named(dat, tmp_path):
     (tmp_path / "a.txt").touch()
     with pytest.raises(InterpError, match="There is no text"):
         interp.top_examples(dat, "post:0:1", text=tmp_path / "a.txt")
+
+
+def test_the_huge_activations_of_a_windows_first_token_are_left_out(gpt2, tmp_path):
+    (tmp_path / "a.txt").write_text("The river runs south, past two old mills. " * 8)
+    usual, with_first = (
+        interp.top_examples(gpt2, "resid_post:5", text=tmp_path / "a.txt", length=16, **options).table.value.max()
+        for options in ({}, {"skip_first": False})
+    )
+    assert usual < 200 < 2000 < with_first

@@ -49,7 +49,7 @@ def evaluate(
     columns: Renaming | None = None,
     **options: Unpack[Shared],
 ) -> Result:
-    """Metric accuracy, the kinds of error and the margin, for each rule and number of shots.
+    """Measure accuracy, the kinds of error and the margin, for each rule and number of shots.
 
     Args:
         shots: How many solved examples come before the query. May be several.

@@ -33,7 +33,6 @@ class Check:
     parameters: int
     tensors_loaded: int
     tensors_skipped: int
-    unknown_keys: tuple[str, ...]
     measured_on: str  # or why there is no perplexity
     perplexity: float | None
     plausible: bool | None
@@ -44,13 +43,12 @@ class Check:
         lines = {
             "model": f"{self.model} ({self.family}; {self.shape})",
             "keys": f"{self.tensors_loaded} tensors loaded{skipped}; none missing, none left over",
-            "ignored": ", ".join(self.unknown_keys),
             "parameters": f"{self.parameters:,}",
             "perplexity": f"not measured. {self.measured_on}"
             if self.perplexity is None
             else f"{self.perplexity:.2f} on the built-in {self.measured_on}: {verdict}",
         }
-        return "\n".join(f"{label:<12}{text}" for label, text in lines.items() if text)
+        return "\n".join(f"{label:<12}{text}" for label, text in lines.items())
 
 
 @checked
@@ -96,7 +94,6 @@ def check(model: ModelSource, *, device: str | torch.device = "auto", bos: bool 
         parameters=hooked.n_parameters,
         tensors_loaded=len(origin.loaded),
         tensors_skipped=len(origin.skipped),
-        unknown_keys=origin.unknown_keys,
         measured_on=measured_on,
         perplexity=perplexity,
         plausible=plausible,

@@ -78,7 +78,7 @@ def circuit(
         greedy: Grow the circuit from the logits, so that every edge leads there. Otherwise take the largest effects.
         edges: Score only these, and skip the curve: pairs such as `("8.6", "9.9.q")`, or text such as
             `8.6->9.9.q,9.9->logits`.
-        curve: Metric faithfulness.
+        curve: Measure faithfulness.
         stage: Without data, which of the task's pairs. For `induction` (the default) and `abstraction`, the donor has
             the same query under the other rule. For `retrieval`, it has another query.
 
@@ -153,7 +153,7 @@ def faithfulness(
     unfiltered: bool = False,
     **options: Unpack[Shared],
 ) -> Result:
-    """Metric how much of a behaviour your own list of edges gives alone.
+    """Measure how much of a behaviour your own list of edges gives alone.
 
     Every other edge reads the donor's output. Faithfulness is (circuit − empty) / (whole − empty), in the metric. Use
     pairs that did not choose the edges.

@@ -64,7 +64,7 @@ def route(
     top: Count | None = None,
     **options: Unpack[Shared],
 ) -> Result:
-    """Metric where each head attends from the final position, and what it adds directly to the margin.
+    """Measure where each head attends from the final position, and what it adds directly to the margin.
 
     A head's routing is its attention to the correct answer's tokens in the prompt, less that to the wrong answer's.
 

@@ -46,7 +46,7 @@ def smoothing(
     columns: Renaming | None = None,
     **options: Unpack[Shared],
 ) -> Result:
-    """Metric oversmoothing in each layer: how alike the tokens are, and how attention filters them.
+    """Measure oversmoothing in each layer: how alike the tokens are, and how attention filters them.
 
     Args:
         text: Texts to measure on, in place of the task's prompts. Intervals need several.

@@ -25,9 +25,9 @@ from interp.engine.metrics import Metric, MetricLike
 from interp.engine.sweep import Method, Swept, require_method, require_room
 from interp.engine.variants import bind
 from interp.errors import InterpError
-from interp.io.files import PathLike, as_path, read_toml
+from interp.io.files import PathLike, read_toml
 from interp.io.schemas import require_format
-from interp.models.loading.load import bundled_names
+from interp.models.loading.sources import beside
 from interp.plots.estimates import estimates, metric_label
 from interp.plots.facets import by_model
 from interp.plots.figure import Figure
@@ -55,10 +55,7 @@ def read_sweep(file: Path) -> dict[str, Any]:
     if "models" in arguments and "model" not in arguments:  # as a study file calls them
         arguments["model"] = arguments.pop("models")
     if "model" in arguments:
-        beside = {name: as_path(name, file.parent) for name in map(str, as_list(arguments["model"]))}
-        arguments["model"] = [
-            str(path) if name not in bundled_names() and path.exists() else name for name, path in beside.items()
-        ]
+        arguments["model"] = [beside(file, str(name)) for name in as_list(arguments["model"])]
     return arguments
 
 

@@ -33,18 +33,8 @@ _UNSEEN = {
     "a no-break space, which is not the same token as a space": re.compile("\xa0(?!$)"),
     "a control character, such as a terminal's colour code": re.compile("[\0-\x08\x0e-\x1f]"),
 }
-_OF_A_RESULT = (
-    "model",
-    "stack",
-    "step",
-    "run",
-    "entry",
-    "trial",
-    "pair",
-    "stage",
-    "shots",
-    "place",
-)  # columns that a result's tables have of their own
+# Columns that a result's tables have of their own.
+_OF_A_RESULT = ("model", "stack", "step", "run", "entry", "trial", "pair", "stage", "shots", "place")
 
 
 def read_table(
@@ -265,6 +255,5 @@ def _require_own_ids(model: HookedModel, prompts: Sequence[Prompt], record: Reco
         raise InterpError(
             f"{record.place}: the ids {answers[0][:6]} are {list(map(model.answer_label, answers[0][:6]))} to "
             f"{model.origin.name}, which never expects such answers here. They seem to be another tokenizer's. "
-            "Give the "
-            "answers as text or, if they are meant, add the column verbatim, with the value yes."
+            "Give the answers as text or, if they are meant, add the column verbatim, with the value yes."
         )

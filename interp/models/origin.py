@@ -14,7 +14,6 @@ class Origin:
     revision: str | None = None  # the commit on the hub, which `load` takes as `revision`
     loaded: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()  # stored tensors that are not weights of this model, such as causal masks
-    unknown_keys: tuple[str, ...] = ()
     training: dict[str, Any] = field(default_factory=dict)  # the record that `interp train` leaves
     step: int | None = None  # the training step, where the record, the revision or the folder's name gives it
     end_tokens: frozenset[int] = frozenset()  # those that the checkpoint names

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from interp.errors import InterpError
 from interp.models.model import HookedModel
 from interp.models.nn.kernels import linear
 from interp.models.nn.layers import at_least_float32, soft_cap
@@ -85,6 +86,13 @@ def attribute(model: HookedModel, seen: Mapping[Site, Tensor], positive: Tensor,
     embedding = (direction * seen[model.blocks[0].hook_resid_pre]).sum(-1)
     heads, relation_terms, symbol_terms = torch.stack(by_layer[::-1], dim=2)
     mlp_layers = torch.stack(mlps[::-1], dim=1)
+    output = _normed(model, seen[model.blocks[-1].hook_resid_post]) * _direction(model, positive, negative)
+    parts = heads.sum((1, 2)) + embedding + mlp_layers.sum(1) + biases - _offset(model, positive, negative)
+    if ((output.sum(-1) - parts).abs() > 1e-3 * output.abs().sum(-1)).any() and any(model.alterations):
+        raise InterpError(
+            f"Direct contributions do not add up to the margin: {model.origin.name} has {model.alterations[0]}, which "
+            "change what reaches the residual stream. Remove them, or edit only hook_z, the MLPs and what they read."
+        )
     return Attribution(heads, relation_terms, symbol_terms, embedding, mlp_layers.sum(1), biases, mlp_layers)
 
 

@@ -15,7 +15,7 @@ from interp.engine.sweep import Method
 from interp.errors import InterpError, require_choice, suggest
 from interp.io.files import read_toml
 from interp.io.schemas import Schema, require_format
-from interp.models.loading.load import bundled_names
+from interp.models.loading.sources import beside
 from interp.results.migration import upgrade_study
 from interp.studies.further import parse_entry
 
@@ -57,7 +57,7 @@ class Plan(PromptOptions):
 @dataclass(frozen=True)
 class Reading:
     plan: Plan
-    sources: dict[str, str]  # for each model of the file that is a path beside it, that path
+    sources: dict[str, str]  # for each model of the file, what to load
     models_are_defaults: bool
 
 
@@ -76,10 +76,8 @@ def read_plan(file: Path | None, preset: str | None, given: Mapping[str, Any]) -
             raise InterpError(f"comparable names {name!r}, which is not among the models.{suggest(name, plan.models)}")
     pairs = tuple(pair for pair in plan.comparable if set(pair) <= set(plan.models))
 
-    beside = {}
-    if file and "models" in in_file and given.get("models") is None:
-        paths = {name: file.parent / name for name in plan.models if name not in bundled_names()}
-        beside = {name: str(path) for name, path in paths.items() if path.exists()}
+    from_file = file and "models" in in_file and given.get("models") is None
+    sources = {name: beside(file, name) for name in plan.models} if file and from_file else {}
     folder = file.parent if file else Path()
     resolved: dict[str, Any] = {
         "comparable": pairs,
@@ -87,7 +85,7 @@ def read_plan(file: Path | None, preset: str | None, given: Mapping[str, Any]) -
     }
     if isinstance(plan.items, Path) and given.get("items") is None:
         resolved["items"] = folder / plan.items
-    return Reading(plan.model_copy(update=resolved), beside, "models" not in chosen)
+    return Reading(plan.model_copy(update=resolved), sources, "models" not in chosen)
 
 
 def _read(file: Path) -> dict[str, Any]:

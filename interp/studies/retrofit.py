@@ -11,10 +11,9 @@ import torch
 from interp import stats
 from interp.arguments import Count, checked
 from interp.engine.progress import Progress
-from interp.errors import InterpError, warn
+from interp.errors import InterpError
 from interp.io.files import PathLike
 from interp.io.ownership import MODEL_FILES
-from interp.models.alterations import HOOKS
 from interp.models.config import GraphFilterConfig, ModelConfig
 from interp.models.loading.load import ModelSource, load
 from interp.models.loading.weights import build
@@ -55,10 +54,8 @@ def add_graph_filter(
     """
     source = load(model, device=device)
     source.require_text("A graph filter")
-    if changes := [each for each in source.alterations if each != HOOKS]:
+    if changes := list(source.alterations):
         raise InterpError(f"{source.origin.name} has {changes[0]}, which cannot be copied. Add the filter first.")
-    if source.is_hooked:
-        warn(f"The hooks on {source.origin.name} are not copied to the model with a graph filter.")
     if source.cfg.relational.n_heads or source.cfg.graph_filter or source.cfg.role_filler:
         raise InterpError(
             f"A graph filter needs ordinary attention, as in GPT-2, and {source.origin.name} has another."

@@ -15,8 +15,6 @@ from interp.models.devices import parse_device, place
 from interp.models.loading import live, sources
 from interp.models.loading.checkpoint import Checkpoint, end_tokens, require_modest
 from interp.models.loading.families import dual_attention, dual_attention_forms, gemma, gpt2, llama, native, neox
-from interp.models.loading.sources import BUNDLED as BUNDLED
-from interp.models.loading.sources import bundled_names as bundled_names
 from interp.models.loading.tokenizer import find_tokenizer, named_tokenizer
 from interp.models.loading.weights import Blueprint, assemble
 from interp.models.model import HookedModel

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from interp.errors import InterpError, UnavailableError, suggest
-from interp.io.files import read_json
+from interp.io.files import as_path, read_json
 from interp.models.loading import hub, live
 from interp.models.loading.address import Address, step_in
 from interp.models.loading.checkpoint import ADAPTER_CONFIG, Checkpoint, read_folder, read_training_file, refuse_adapter
@@ -109,3 +109,13 @@ def _from_hub(address: Address, vet: Callable[[dict[str, Any], str], object]) ->
         homes = (folder,) if folder else ()
     pinned = snapshot.address
     return Found(checkpoint, name, str(pinned), homes, pinned.revision, step_in(address.subfolder, address.revision))
+
+
+def beside(file: Path, name: str) -> str:
+    """The model that a TOML file means by this name: what lies beside the file, if anything does."""
+    path = as_path(name, file.parent).absolute()
+    if name not in bundled_names():
+        return str(path) if path.exists() else name
+    if (path / "config.json").is_file():
+        raise InterpError(f"{file}: {name} is both a bundled model and a folder here. Write ./{name}, or rename it.")
+    return name

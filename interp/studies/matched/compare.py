@@ -150,5 +150,5 @@ def _limits(design: Design, tables: Tables) -> list[str]:
         notes.append(f"With fewer than {_FEWEST_SEEDS} seeds, no permutation test can reach 0.05.")
     short = models.reached_target.eq(False).sum()
     if short and "steps_to_target" in design.measures:
-        notes.append(f"{short} of {len(models)} models never reach the target, and count as {design.steps} steps.")
+        notes.append(f"{short} of {len(models)} models never reach the target. Steps to it end at {design.steps}.")
     return notes

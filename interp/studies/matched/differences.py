@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from interp import stats
@@ -13,7 +14,10 @@ from interp.studies.matched.design import Condition, Design, Prediction
 
 def judge_models(design: Design, models: pd.DataFrame) -> Tables:
     measures = [measure for measure in design.measures if measure in models]
-    summary = means(models, [*design.vary, "architecture"], measures)
+    keys = [*design.vary, "architecture"]
+    summary = means(
+        _without_unreached(models, models.groupby(keys).reached_target.transform("any").astype(bool)), keys, measures
+    )
     differences = pd.DataFrame(
         condition
         | {"architecture": name, "baseline": design.names[0], "measure": measure}
@@ -40,8 +44,15 @@ def means(rows: pd.DataFrame, keys: Sequence[str], measures: Sequence[str]) -> p
 
 def paired(rows: pd.DataFrame, measure: str, first: str, second: str) -> pd.Series:
     """For each seed, one architecture's measure less another's."""
+    if measure == "steps_to_target":
+        rows = _without_unreached(rows, rows.reached_target[rows.architecture.isin([first, second])].any())
     by_seed = rows.reindex(columns=["seed", "architecture", measure]).pivot(index="seed", columns="architecture")
     return by_seed[measure, first] - by_seed[measure, second]
+
+
+def _without_unreached(models: pd.DataFrame, some_reach: Any) -> pd.DataFrame:
+    """Steps are capped at the budget. Where no model reaches the target, all that they would show is that budget."""
+    return models.assign(steps_to_target=models.steps_to_target * np.where(some_reach, 1, np.nan))
 
 
 def _by_condition(design: Design, models: pd.DataFrame) -> Iterator[tuple[Condition, pd.DataFrame]]:

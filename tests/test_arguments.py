@@ -1,0 +1,192 @@
+"""Nothing that a user gives is dropped: every argument and flag changes the result, or is refused."""
+
+import inspect
+import itertools
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import typer
+from test_ownership import RECIPE
+from test_sweep import RULES
+
+import interp
+from interp import InterpError
+from interp.cli import app
+from interp.edits import At, Zero
+
+pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest.mark.usefixtures("brief_final_test")]
+
+FUNCTIONS = [name for name in interp.__all__ if inspect.isfunction(getattr(interp, name))]
+PROGRAM = typer.main.get_command(app)
+TEXT = "la^li^la\nbo^bu^"
+DATA = pd.concat([RULES, RULES.rename(columns={"prompt": "donor", "donor": "prompt"})], ignore_index=True)
+# These say where the work is done and saved. By design they leave its result alone, and have tests of their own.
+PLACEMENT = {"device", "memory", "workers", "scheduler", "progress", "out", "overwrite"}
+# For each argument, a value other than the one in `calls`. A key that names the function comes first.
+OTHER = {
+    **{"seed": 1, "bos": True, "task": "ABBA,ABBB", "separator": "\n", "tokens": "rare", "stack": "decoder"},
+    **{"items": ["la", "li", "bo", "bu", "ka", "mi", "lo", "lu"], "shots": 2, "prompts": 14, "pairs": 14, "top": 1},
+    **{"data": DATA, "columns": {"prompt": "donor", "donor": "prompt"}, "stage": "retrieval", "unfiltered": True},
+    **{"metric": "logprob", "method": "integrated", "alternative": "two-sided", "positions": -2, "controls": 2},
+    **{"heads": "1.1,1.2", "stream": "sensory", "mode": "zero", "scale": 3.0, "site": "k", "receivers": "2.0"},
+    **{"text": "ka^mi^mi", "size": 5, "greedy": True, "curve": False, "edges": "0.4->logits", "donors": True},
+    **{"rank": 2, "steps": 2, "roles": False, "draws": 2, "k": 2, "length": 5, "smallest": True, "skip_first": False},
+    **{"axes": "mine", "base": Zero("0.0"), "edits": Zero(At("z")), "donor": "li^la^la\nbu^bo^", "temperature": 9.0},
+    **{"max_new_tokens": 2, "layers": [1], "order": 2, "correct": "li", "wrong": "li", "effects": "none"},
+    **{"head": 5, "scores": True, "prompt": 1, "relation": 1, "transform": "sigmoid", "masked": False, "token": 2},
+    **{
+        "sensory": 1,
+        "relational": 5,
+        "held_out": False,
+        "x": ["a", "b"],
+        "y": ["c"],
+        "limits": (0, 9),
+        "panels": ["p"],
+    },
+    **dict.fromkeys(("x_label", "y_label", "label", "title", "caption"), "mine"),
+    **{"revision": "other", "subfolder": "other", "dtype": torch.float64, "tokenizer": "nowhere/", "verbatim": True},
+    **{
+        "format": "png",
+        "width": "single",
+        "captions": False,
+        "seeds": 2,
+        "preset": "paper",
+        "comparable": [("a", "b")],
+    },
+    **{"learning_rate": 0.1, "sequences": 2, "windows": 3, "file": "other.toml", "run": "nowhere", "image": "a.png"},
+    **{"signatures.at": "third_items", "generate.positions": "final", "generate.heads": "0.4,1.1,2.4,0.5"},
+    **{"generate.seed": 2, "explore.correct": "bu", "sweep.variants": {"a": Zero("1.1")}},
+}
+# A table is never filtered, and a seed holds even where nothing turns out to be random.
+OF_ANY_TABLE = {"data", "unfiltered", "seed"}
+FEW = {"shots": 1, "prompts": 12}
+PAIRED = {"shots": 1, "pairs": 12}
+
+
+def calls(dat, folder):
+    """For each function, a small call."""
+    cache = dat.run_with_cache([TEXT, "ka^mi^mi\nlo^lu^"])[1]
+    (folder / "text.txt").write_text(f"{TEXT}bo\nka^mi^mi\n" * 200)
+    (folder / "recipe.toml").write_text(RECIPE)
+    (folder / "other.toml").write_text("seed = 5\nmetric = 'kl'")
+    design = "\n".join(line for line in RECIPE.splitlines() if not line.startswith(("model", "checkpoints")))
+    design += "\nseeds = 1\nmodel = {n_layers = 1, d_model = 8, n_heads = 2}\narchitectures = ['transformer', 'dat']"
+    (folder / "design.toml").write_text(design)
+    of_map, early = {"cache": cache, "layer": 0}, interp.load("dat-tiny-early")
+    analyses = {
+        **dict.fromkeys(("evaluate", "route", "relations", "smoothing"), FEW),
+        **dict.fromkeys(("mediate", "patch", "paths", "locate"), PAIRED),
+        "activations": FEW | {"at": At("z", 1, positions="final")},
+        "circuit": PAIRED | {"method": "gradient", "size": 9},
+        "faithfulness": PAIRED | {"edges": "embed->logits"},
+        "interactions": PAIRED | {"heads": "0.4,2.4"},
+        "intervene": FEW | {"controls": 1},
+        "probe": FEW | PAIRED,
+        "rescue": FEW | {"model": early, "shots": 4, "prompts": 40, "controls": 1},
+        "signatures": PAIRED | {"prompts": 4, "draws": 1},
+        "study": FEW | PAIRED | {"controls": 0},
+        "subspace": PAIRED | {"at": "resid_post:1@final", "steps": 1, "controls": 1},
+        "sweep": FEW | {"variants": {"a": Zero("0.4")}},
+        "top_examples": {"at": "resid_post:1", "text": "text.txt"},
+        "check": {},
+        "explore": {"text": TEXT, "correct": "bo", "wrong": "bu"},
+        "generate": {"prompt": TEXT, "max_new_tokens": 6, "temperature": 1.0},
+        "patch_heads": {"donor": [[5, 6, 7]], "recipient": [[7, 8, 9]], "target": [5], "answer": [7]},
+    }
+    return {name: {"model": dat} | arguments for name, arguments in analyses.items()} | {
+        "attention_map": of_map,
+        "stream_map": of_map,
+        "relation_map": of_map,
+        "relation_text": of_map | {"relation": 0},
+        "image_map": {"cache": interp.load("dat-vision-tiny").run_with_cache(images())[1], "layer": 0, "patch": 0},
+        "heatmap": {"array": [[[1, 2]]]},
+        "game_pairs": {"game": "same"},
+        "load": {"model": "dat-tiny"},
+        "add_graph_filter": {"model": "transformer-tiny"},
+        "retrofit": {"model": "transformer-tiny", "text": "text.txt", "steps": 1, "length": 8, "windows": 2},
+        "train": {"recipe": "recipe.toml", "steps": 1, "out": "trained", "overwrite": True},
+        "compare": {"file": "design.toml", "steps": 1},
+        "binding": {"seeds": 1, "steps": 1},
+        "figures": {"run": interp.evaluate(dat, **FEW, out="run") and "run", "format": "svg"},
+        "open_run": {"folder": "run"},
+        "combine": {"results": ["run"]},
+    }
+
+
+def images():
+    return torch.rand(2, 3, 36, 36, generator=torch.Generator().manual_seed(0))
+
+
+def contents(result):
+    """What a call gave, without the record of its arguments."""
+    if isinstance(result, interp.Result):
+        return [table.drop(columns=["seconds"], errors="ignore").to_csv() for table in result.tables.values()]
+    if isinstance(result, interp.HookedModel):
+        return result.fingerprint(), result.dtype
+    if isinstance(result, list) and hasattr(result[0], "read_bytes"):
+        return [path.read_bytes() for path in result]
+    with np.printoptions(threshold=10**9):
+        return getattr(result, "html", None) or repr(
+            vars(result) if isinstance(result, interp.Figure) else plain(result)
+        )
+
+
+def plain(value):
+    return (
+        value.tolist()
+        if isinstance(value, torch.Tensor)
+        else list(map(plain, value))
+        if isinstance(value, tuple)
+        else value
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_ruleless_control")
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_every_argument_changes_the_result_or_is_refused(name, dat, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    function, call = getattr(interp, name), calls(dat, tmp_path)[name]
+    parameters = inspect.signature(function).parameters
+    optional = [key for key, each in parameters.items() if each.default is not each.empty and key not in PLACEMENT]
+    cases, dropped = [call], []
+    if "data" in parameters:
+        cases.append({key: value for key, value in call.items() if key not in FEW | PAIRED} | {"data": DATA})
+    for case in cases:
+        usual = contents(function(**case))
+        assert contents(function(**case)) == usual, "or any argument would seem to matter"
+        for key in (key for key in optional if key != "model" and not ("data" in case and key in OF_ANY_TABLE)):
+            try:
+                if contents(function(**case | {key: OTHER.get(f"{name}.{key}", OTHER.get(key))})) == usual:
+                    dropped.append((key, "data" in case))
+            except InterpError:
+                pass
+    assert dropped == []
+    with pytest.raises((InterpError, TypeError), match="unheard_of"):
+        function(**call, unheard_of=1)
+
+
+@pytest.mark.parametrize("name", sorted(PROGRAM.commands))
+def test_a_repeated_flag_gives_both_values_or_is_refused(name, command, monkeypatch):
+    given = []
+
+    def record(*_, **arguments):
+        given.append(arguments)
+        raise InterpError("It has come far enough.")
+
+    monkeypatch.setattr(interp, name.replace("-", "_"), record)
+    monkeypatch.setattr(interp, "check", lambda model, **arguments: given.append({"model": model, **arguments}))
+    parameters = PROGRAM.commands[name].params
+    for flag in (each for each in parameters if each.opts[0].startswith("--") and not each.is_flag):
+        required = [
+            [*each.opts[:1] * each.opts[0].startswith("--"), "x"]
+            for each in parameters
+            if each.required and each is not flag
+        ]
+        given.clear()
+        status, _ = command(name, *itertools.chain(*required), flag.opts[0], "first,a", flag.opts[0], "second,b")
+        passed = json.dumps([each.get(flag.name) for each in given])
+        assert "is given 2 times" in str(status) or ("first" in passed and "second" in passed), flag.name

@@ -1,0 +1,167 @@
+"""The field's standard questions, as docs/sweeps.md asks them, against plain hooks on the original modules."""
+
+import contextlib
+import re
+from pathlib import Path
+
+import hook_loop
+import numpy as np
+import oracles
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from conftest import GPT2
+
+import interp
+from interp.edits import At
+
+MANUAL = (Path(__file__).parents[1] / "docs" / "sweeps.md").read_text(encoding="utf-8")
+
+
+def recipe(heading, model):
+    """The names that the example under a heading leaves behind."""
+    code = re.search(rf"^### {heading}\n.*?^```python\n(.*?)^```", MANUAL, re.DOTALL | re.MULTILINE)[1]
+    assert len(code.splitlines()) <= 6
+    names = {"interp": interp, "gpt2": model, "model": model} | vars(interp.edits)
+    exec(code, names)
+    oracles.assert_legible(names["result"].figure(), "double")
+    return names
+
+
+def by_prompt(result, **cell):
+    rows = result.tables["sweep_prompts"]
+    return rows[(rows[list(cell)] == list(cell.values())).all(axis=1)].value.tolist()
+
+
+@pytest.fixture(scope="module")
+def original(gpt2):
+    return transformers.GPT2LMHeadModel.from_pretrained(GPT2).eval().requires_grad_(False)
+
+
+def run(original, ids, outputs=(), inputs=()):
+    """Log-probabilities [position, vocabulary], with functions that may change modules' outputs or inputs in place."""
+    with contextlib.ExitStack() as hooks:
+        for module, change in outputs:
+            hooks.enter_context(module.register_forward_hook(lambda _, __, x, change=change: change(x[0]) and None))
+        for module, change in inputs:
+            hooks.enter_context(module.register_forward_pre_hook(lambda _, x, change=change: change(x[0][0]) and None))
+        return original(torch.tensor([ids])).logits[0].log_softmax(-1)
+
+
+def adding(value, where=slice(None)):
+    def add(x):
+        x[where] += value
+
+    return add
+
+
+def setting(value, where):
+    def write(x):
+        x[where] = value
+
+    return write
+
+
+def seen(original, ids, module, side="outputs"):
+    kept = []
+    run(original, ids, **{side: [(module, lambda x: kept.append(x.clone()))]})
+    return kept[0]
+
+
+def test_causal_tracing(gpt2, original):
+    names, blocks, encode = recipe("Causal tracing", gpt2), original.transformer.h, gpt2.tokenizer.encode
+    result, facts = names["result"], names["facts"]
+    noise = hook_loop.noise_of(gpt2, names["noise"], facts)
+    assert len({len(each) for each in noise.values()}) > 1, "the subjects must differ in length"
+    assert torch.cat(list(noise.values())).std() == pytest.approx(names["noise"].std, rel=0.05)
+    for row, fact in enumerate(facts):
+        ids, (answer,) = encode(fact["prompt"]), encode(fact["correct"])
+        subject = list(range(len(encode(fact["span_subject"]))))
+        corrupt = (original.transformer.wte, adding(noise[row][:, 0], subject))
+        expected = run(original, ids, [corrupt])[-1, answer]
+        assert by_prompt(result, variant="baseline")[row] == pytest.approx(expected, abs=1e-3)
+        for layer in (2, 9):
+            clean = seen(original, ids, blocks[layer])
+            for name, where in {"subject": subject, "subject_end": subject[-1], "final": -1}.items():
+                expected = run(original, ids, [corrupt, (blocks[layer], setting(clean[where], where))])[-1, answer]
+                assert by_prompt(result, layer=layer, position=name)[row] == pytest.approx(expected, abs=1e-3)
+    (panel,) = result.figure().panels
+    assert (panel.y_label, panel.x_label, panel.values.shape) == ("position", "layer", (3, 12))
+
+
+def test_a_function_vector(gpt2, original):
+    names, blocks, encode = recipe("A function vector", gpt2), original.transformer.h, gpt2.tokenizer.encode
+    vector = 0
+    for layer, head in names["heads"]:
+        output, own = blocks[layer].attn.c_proj, slice(64 * head, 64 * head + 64)
+        mixed = [seen(original, encode(text), output, "inputs")[-1, own] for text in names["shown"]]
+        vector = vector + hook_loop.mean_of(mixed) @ output.weight[own]
+    for layer in (3, 8):
+        expected = [
+            run(original, encode(row["prompt"]), [(blocks[layer], adding(vector, -1))])[-1, encode(row["correct"])[0]]
+            for row in names["bare"]
+        ]
+        assert by_prompt(names["result"], layer=layer) == pytest.approx(expected, abs=1e-3)
+    assert list(names["result"].figure().panels[0].series[0].x) == list(range(12))
+
+
+def test_steering_and_its_cost(gpt2, original):
+    names, blocks, encode = recipe("Steering, and its cost", gpt2), original.transformer.h, gpt2.tokenizer.encode
+    result, (good,), (bad,) = names["result"], encode(" great"), encode(" terrible")
+    for layer, size in ((2, 1), (8, 4)):
+        love, hate = (seen(original, encode(text), blocks[layer])[-1] for text in ("I love", "I hate"))
+        steer, cell = [(blocks[layer], adding(size * (love - hate)))], {"layer": layer, "size": size}
+        steered = [run(original, encode(row["prompt"]), steer)[-1] for row in names["reviews"]]
+        expected = [each[good] - each[bad] for each in steered]
+        assert by_prompt(result, **cell, metric="margin") == pytest.approx(expected, abs=1e-3)
+        for row, ids in enumerate(map(encode, names["texts"])):
+            before, after = run(original, ids), run(original, ids, steer)
+            loss, kl = F.nll_loss(after[:-1], torch.tensor(ids[1:])), (before.exp() * (before - after)).sum(-1).mean()
+            assert by_prompt(result, **cell, metric="loss")[row] == pytest.approx(loss, abs=1e-3)
+            assert by_prompt(result, **cell, metric="kl_text")[row] == pytest.approx(kl, abs=1e-3)
+    assert [panel.values.shape for panel in result.figure().panels] == [(12, 3)] * 3
+
+
+def test_a_screen_of_every_neuron(gpt2, original):
+    names, blocks, encode = recipe("A screen of neurons", gpt2), original.transformer.h, gpt2.tokenizer.encode
+    table = names["result"].table.query("variant != 'baseline'")
+    assert len(table) == 36_864
+    largest, estimated = table.loc[table.effect.abs().nlargest(10).index], table[table.method == "gradient"]
+    assert set(largest.method) == {"exact"}
+    assert len(estimated) > 36_000
+
+    def margin(layer, unit):
+        values = []
+        for pair in names["pairs"]:
+            output = blocks[layer].mlp.c_proj
+            donated = seen(original, encode(pair["donor"]), output, "inputs")[-1, unit]
+            final = run(original, encode(pair["prompt"]), inputs=[(output, setting(donated, (-1, unit)))])[-1]
+            values.append(final[encode(pair["correct"])[0]] - final[encode(pair["wrong"])[0]])
+        return np.mean(values)
+
+    for row in largest[:3].itertuples():
+        assert row.value == pytest.approx(margin(row.layer, row.unit), abs=1e-3)
+    row = estimated.loc[estimated.effect.abs().idxmax()]
+    assert row.value == pytest.approx(margin(row.layer, row.unit), abs=0.2 * abs(row.effect))
+
+
+def test_causal_tracing_through_the_relations_of_a_dat(dat):
+    names = recipe("Tracing through a DAT's relations", dat)
+    result, rows, corrupt = names["result"], names["rows"], names["noise"]
+    noise, checked = hook_loop.noise_of(dat, corrupt, rows), 0
+    for cell in result.table.query("variant != 'baseline'").itertuples():
+        restore = interp.edits.Restore(At("relations", cell.layer, positions=cell.position))
+        for number, row in enumerate(rows):
+            ids, (right, wrong) = (
+                dat.to_tokens(text)[0].tolist() for text in (row["prompt"], row["correct"] + row["wrong"])
+            )
+            named = {"example": list(range(5))}
+            logits = hook_loop.edited_logits(
+                dat, [ids], [corrupt, restore], number, len(ids), named, None, None, lambda _: noise
+            )[-1]
+            found = by_prompt(result, layer=cell.layer, position=cell.position)[number]
+            assert found == pytest.approx(logits[right] - logits[wrong], abs=1e-3)
+            checked += 1
+    assert checked == 3 * len(ids) * len(rows)
+    assert result.table.effect.abs().max() > 1
