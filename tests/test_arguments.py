@@ -1,5 +1,6 @@
 """Nothing that a user gives is dropped: every argument and flag changes the result, or is refused."""
 
+import dataclasses
 import inspect
 import itertools
 import json
@@ -10,7 +11,6 @@ import pytest
 import torch
 import typer
 from test_ownership import RECIPE
-from test_sweep import RULES
 
 import interp
 from interp import InterpError
@@ -22,7 +22,10 @@ pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest
 FUNCTIONS = [name for name in interp.__all__ if inspect.isfunction(getattr(interp, name))]
 PROGRAM = typer.main.get_command(app)
 TEXT = "la^li^la\nbo^bu^"
-DATA = pd.concat([RULES, RULES.rename(columns={"prompt": "donor", "donor": "prompt"})], ignore_index=True)
+DATA = pd.DataFrame(
+    {"prompt": f"{a}^{b}^{a}\n{c}^{d}^", "donor": f"{a}^{b}^{b}\n{c}^{d}^", "correct": c, "wrong": d}
+    for a, b, c, d in itertools.islice(itertools.permutations(["la", "li", "bo", "bu", "ka"], 4), 0, None, 3)
+)
 # These say where the work is done and saved. By design they leave its result alone, and have tests of their own.
 PLACEMENT = {"device", "memory", "workers", "scheduler", "progress", "out", "overwrite"}
 # For each argument, a value other than the one in `calls`. A key that names the function comes first.
@@ -53,7 +56,8 @@ OTHER = {
         "width": "single",
         "captions": False,
         "seeds": 2,
-        "preset": "paper",
+        "preset": "unknown",
+        "study.unfiltered": False,
         "comparable": [("a", "b")],
     },
     **{"learning_rate": 0.1, "sequences": 2, "windows": 3, "file": "other.toml", "run": "nowhere", "image": "a.png"},
@@ -62,6 +66,8 @@ OTHER = {
 }
 # A table is never filtered, and a seed holds even where nothing turns out to be random.
 OF_ANY_TABLE = {"data", "unfiltered", "seed"}
+# These matter only to other input: an answer that is not tidy, or a seed where something is drawn at random.
+CONDITIONAL = {"explore": ["verbatim"], "top_examples": ["seed"]}
 FEW = {"shots": 1, "prompts": 12}
 PAIRED = {"shots": 1, "pairs": 12}
 
@@ -73,27 +79,30 @@ def calls(dat, folder):
     (folder / "recipe.toml").write_text(RECIPE)
     (folder / "other.toml").write_text("seed = 5\nmetric = 'kl'")
     design = "\n".join(line for line in RECIPE.splitlines() if not line.startswith(("model", "checkpoints")))
-    design += "\nseeds = 1\nmodel = {n_layers = 1, d_model = 8, n_heads = 2}\narchitectures = ['transformer', 'dat']"
+    design += "\nmodel = {n_layers = 1, d_model = 8, d_mlp = 128, n_ctx = 32, n_heads = 2}"
+    design += "\nseeds = 1\narchitectures = ['transformer', 'dat']"
     (folder / "design.toml").write_text(design)
     of_map, early = {"cache": cache, "layer": 0}, interp.load("dat-tiny-early")
     analyses = {
         **dict.fromkeys(("evaluate", "route", "relations", "smoothing"), FEW),
-        **dict.fromkeys(("mediate", "patch", "paths", "locate"), PAIRED),
+        **dict.fromkeys(
+            ("mediate", "patch", "paths", "locate"), PAIRED | {"model": early}
+        ),  # so that pairs are filtered
         "activations": FEW | {"at": At("z", 1, positions="final")},
-        "circuit": PAIRED | {"method": "gradient", "size": 9},
+        "circuit": PAIRED | {"model": "transformer-tiny", "pairs": 2, "method": "gradient", "size": 9},
         "faithfulness": PAIRED | {"edges": "embed->logits"},
         "interactions": PAIRED | {"heads": "0.4,2.4"},
-        "intervene": FEW | {"controls": 1},
+        "intervene": FEW | {"prompts": 30, "controls": 1},
         "probe": FEW | PAIRED,
-        "rescue": FEW | {"model": early, "shots": 4, "prompts": 40, "controls": 1},
+        "rescue": FEW | {"model": early, "prompts": 60, "controls": 1},
         "signatures": PAIRED | {"prompts": 4, "draws": 1},
-        "study": FEW | PAIRED | {"controls": 0},
-        "subspace": PAIRED | {"at": "resid_post:1@final", "steps": 1, "controls": 1},
+        "study": FEW | PAIRED | {"controls": 0, "unfiltered": True},
+        "subspace": PAIRED | {"model": early, "at": "resid_post:1@final", "steps": 1, "controls": 1},
         "sweep": FEW | {"variants": {"a": Zero("0.4")}},
         "top_examples": {"at": "resid_post:1", "text": "text.txt"},
         "check": {},
         "explore": {"text": TEXT, "correct": "bo", "wrong": "bu"},
-        "generate": {"prompt": TEXT, "max_new_tokens": 6, "temperature": 1.0},
+        "generate": {"prompt": "la", "max_new_tokens": 24, "temperature": 3.0},
         "patch_heads": {"donor": [[5, 6, 7]], "recipient": [[7, 8, 9]], "target": [5], "answer": [7]},
     }
     return {name: {"model": dat} | arguments for name, arguments in analyses.items()} | {
@@ -101,7 +110,7 @@ def calls(dat, folder):
         "stream_map": of_map,
         "relation_map": of_map,
         "relation_text": of_map | {"relation": 0},
-        "image_map": {"cache": interp.load("dat-vision-tiny").run_with_cache(images())[1], "layer": 0, "patch": 0},
+        "image_map": {"cache": interp.load("dat-vision-tiny").run_with_cache(images())[1], "layer": 0, "patch": (0, 1)},
         "heatmap": {"array": [[[1, 2]]]},
         "game_pairs": {"game": "same"},
         "load": {"model": "dat-tiny"},
@@ -130,7 +139,7 @@ def contents(result):
         return [path.read_bytes() for path in result]
     with np.printoptions(threshold=10**9):
         return getattr(result, "html", None) or repr(
-            vars(result) if isinstance(result, interp.Figure) else plain(result)
+            vars(result) if dataclasses.is_dataclass(result) else plain(result)
         )
 
 
@@ -156,9 +165,10 @@ def test_every_argument_changes_the_result_or_is_refused(name, dat, tmp_path, mo
     if "data" in parameters:
         cases.append({key: value for key, value in call.items() if key not in FEW | PAIRED} | {"data": DATA})
     for case in cases:
+        skipped = {"model", *CONDITIONAL.get(name, ()), *(OF_ANY_TABLE if "data" in case else ())}
         usual = contents(function(**case))
         assert contents(function(**case)) == usual, "or any argument would seem to matter"
-        for key in (key for key in optional if key != "model" and not ("data" in case and key in OF_ANY_TABLE)):
+        for key in (key for key in optional if key not in skipped):
             try:
                 if contents(function(**case | {key: OTHER.get(f"{name}.{key}", OTHER.get(key))})) == usual:
                     dropped.append((key, "data" in case))

@@ -94,6 +94,7 @@ def test_released_flags_are_kept(command, interface):
 
 # Results that the release got wrong, as the columns whose values may differ. Their rows and columns are still pinned.
 CORRECTED = {
+    "verdicts": "supported_if",  # only reworded
     # Heads were ablated on prompts that had ranked them.
     "cumulative": "accuracy accuracy_low accuracy_high margin margin_low margin_high",
     "cumulative_prompts": "correct margin",
@@ -120,7 +121,8 @@ def test_a_study_file_of_version_1_gives_the_same_tables(released_runs):
     before = interp.open_run(released_runs / "study")
     assert before.manifest["format_version"] == 1
     assert {"data"} == {"data", "pairs_file"} & set(before.manifest["arguments"]["analyses"][0])
-    assert_same_tables(interp.study(released_runs / "study.toml"), before)
+    interp.study(released_runs / "study.toml", out=released_runs / "study", overwrite=True)
+    assert_same_tables(interp.open_run(released_runs / "study"), before)
 
 
 def test_training_that_a_release_left_unfinished_goes_on(released_runs, monkeypatch):

@@ -249,3 +249,11 @@ def test_each_command_writes_its_table(command, tmp_path, arguments, table, colu
     code, printed = command(*arguments.split(), "--model", "dat-tiny-early", "--out", "o")
     assert (code, "dat-tiny-early" in printed.out) == (0, True)
     assert {"model", "layer", *columns.split()} <= set(interp.open_run(tmp_path / "o").tables[table])
+
+
+def test_relations_that_stand_in_for_each_other_show_in_their_layer_as_a_whole():
+    result = interp.patch("dat-abstract", site="relations", stage="abstraction", pairs=12)
+    first = result.table.query("layer == 0")
+    assert first.effect_normalised.abs().max() < 0.1
+    assert first.layer_effect_normalised.iloc[0] > 0.8
+    assert result.figure().panels[0].x_ticks[-1] == "all"

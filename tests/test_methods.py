@@ -61,7 +61,7 @@ def test_integrated_estimates_of_a_sites_units_add_up_to_their_joint_effect():
         abs(effects(interp.sweep(model, apart, data=PAIRS, method=method)).sum() - effects(joint)[0])
         for method in ("integrated", "gradient")
     )
-    assert integrated < min(gradient / 5, 0.02 * abs(effects(joint)[0]))
+    assert integrated < gradient / 100
 
 
 def test_a_screen_makes_the_largest_exact(dat):

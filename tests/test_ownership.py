@@ -199,9 +199,9 @@ def test_shards_start_again_after_an_edit_to_their_code(dat, tmp_path, monkeypat
 
         def analyse(experiment):
             values = list(experiment.map(namespace["work"], [0, 1], "values"))
-            return sys.exit() if stop else {"values": pd.DataFrame({"value": values})}
+            return sys.exit() if stop else {"values": pd.DataFrame({"shard": [0, 1], "value": values})}
 
-        @analysis(tables={"values": "value"})
+        @analysis(tables={"values": "shard"})
         def values(model, **options: Unpack[Shared]):
             """Gives values.
 

@@ -172,7 +172,7 @@ def test_both_directions_of_a_pair_are_one_set_and_lengths_must_agree(dat, tmp_p
     assert [pair.cluster for pair in read_table(file, dat)] == [0, 1, 0]
     file.write_text("donor,recipient,target,answer\nla^,li^lo^,la,li\n")
     with pytest.raises(InterpError, match=r"1 of 1 rows have none: row 0 \(4 and 2 tokens\)"):
-        interp.patch(dat, data=file)
+        interp.mediate(dat, data=file, positions="all")
 
 
 VALUES = st.text(st.sampled_from(list(" \t\n,;|\"'=#{[`é語😀0aN")), min_size=1, max_size=6).filter(str.strip)

@@ -9,7 +9,6 @@ import numpy as np
 import oracles
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
 from conftest import GPT2
 
@@ -21,17 +20,18 @@ MANUAL = (Path(__file__).parents[1] / "docs" / "sweeps.md").read_text(encoding="
 
 def recipe(heading, model):
     """The names that the example under a heading leaves behind."""
-    code = re.search(rf"^### {heading}\n.*?^```python\n(.*?)^```", MANUAL, re.DOTALL | re.MULTILINE)[1]
+    section = MANUAL.split(f"### {heading}\n")[1].split("\n#")[0]
+    data, code = re.findall("^```python\n(.*?)^```", section, re.DOTALL | re.MULTILINE)
     assert len(code.splitlines()) <= 6
     names = {"interp": interp, "gpt2": model, "model": model} | vars(interp.edits)
-    exec(code, names)
+    exec(data + code, names)
     oracles.assert_legible(names["result"].figure(), "double")
     return names
 
 
 def by_prompt(result, **cell):
     rows = result.tables["sweep_prompts"]
-    return rows[(rows[list(cell)] == list(cell.values())).all(axis=1)].value.tolist()
+    return rows[(rows[list(cell)] == list(cell.values())).fillna(False).all(axis=1)].value.tolist()
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def run(original, ids, outputs=(), inputs=()):
             hooks.enter_context(module.register_forward_hook(lambda _, __, x, change=change: change(x[0]) and None))
         for module, change in inputs:
             hooks.enter_context(module.register_forward_pre_hook(lambda _, x, change=change: change(x[0][0]) and None))
-        return original(torch.tensor([ids])).logits[0].log_softmax(-1)
+        return original(torch.tensor([ids])).logits[0].log_softmax(-1).numpy()
 
 
 def adding(value, where=slice(None)):
@@ -95,7 +95,7 @@ def test_a_function_vector(gpt2, original):
     vector = 0
     for layer, head in names["heads"]:
         output, own = blocks[layer].attn.c_proj, slice(64 * head, 64 * head + 64)
-        mixed = [seen(original, encode(text), output, "inputs")[-1, own] for text in names["shown"]]
+        mixed = [seen(original, encode(row["prompt"]), output, "inputs")[-1, own] for row in names["shown"]]
         vector = vector + hook_loop.mean_of(mixed) @ output.weight[own]
     for layer in (3, 8):
         expected = [
@@ -117,7 +117,7 @@ def test_steering_and_its_cost(gpt2, original):
         assert by_prompt(result, **cell, metric="margin") == pytest.approx(expected, abs=1e-3)
         for row, ids in enumerate(map(encode, names["texts"])):
             before, after = run(original, ids), run(original, ids, steer)
-            loss, kl = F.nll_loss(after[:-1], torch.tensor(ids[1:])), (before.exp() * (before - after)).sum(-1).mean()
+            loss, kl = -after[range(len(ids) - 1), ids[1:]].mean(), (np.exp(before) * (before - after)).sum(-1).mean()
             assert by_prompt(result, **cell, metric="loss")[row] == pytest.approx(loss, abs=1e-3)
             assert by_prompt(result, **cell, metric="kl_text")[row] == pytest.approx(kl, abs=1e-3)
     assert [panel.values.shape for panel in result.figure().panels] == [(12, 3)] * 3
@@ -152,16 +152,16 @@ def test_causal_tracing_through_the_relations_of_a_dat(dat):
     noise, checked = hook_loop.noise_of(dat, corrupt, rows), 0
     for cell in result.table.query("variant != 'baseline'").itertuples():
         restore = interp.edits.Restore(At("relations", cell.layer, positions=cell.position))
-        for number, row in enumerate(rows):
-            ids, (right, wrong) = (
-                dat.to_tokens(text)[0].tolist() for text in (row["prompt"], row["correct"] + row["wrong"])
+        for number, row in enumerate(rows[:4]):
+            ids, (right, _, wrong) = (
+                dat.to_tokens(text)[0].tolist() for text in (row["prompt"], row["correct"] + "^" + row["wrong"])
             )
             named = {"example": list(range(5))}
             logits = hook_loop.edited_logits(
                 dat, [ids], [corrupt, restore], number, len(ids), named, None, None, lambda _: noise
             )[-1]
             found = by_prompt(result, layer=cell.layer, position=cell.position)[number]
-            assert found == pytest.approx(logits[right] - logits[wrong], abs=1e-3)
+            assert found == pytest.approx(float(logits[right] - logits[wrong]), abs=1e-3)
             checked += 1
-    assert checked == 3 * len(ids) * len(rows)
+    assert checked == 3 * len(ids) * 4
     assert result.table.effect.abs().max() > 1

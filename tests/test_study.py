@@ -49,7 +49,7 @@ def test_a_study_writes_its_tables_and_manifest(saved):
     run = json.loads((saved / "run.json").read_text())
     assert (run["format_version"], run["seed"], run["arguments"]["bos"], run["arguments"]["pairs"]) == (2, 0, None, 12)
     assert run["models"]["dat-tiny"]["fingerprint"] != run["models"]["dat-tiny-early"]["fingerprint"]
-    assert sorted(file.name for file in saved.iterdir()) == sorted([*run["files"], "run.json"])
+    assert sorted(file.name for file in saved.iterdir()) == sorted([*run["files"], "run.json", ".interp-checksums"])
 
 
 def test_every_claim_has_a_verdict_or_a_reason(saved):

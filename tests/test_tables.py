@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 import transformers
+from conftest import GPT2
 from test_sweep import RULES
 from tokenizers import processors
 
@@ -150,7 +151,7 @@ def test_messages_name_what_is_missing(dat, tmp_path):
     (tmp_path / "a.json").write_text(json.dumps([{"prompt": "la^", "correct": "li", "note": "x"}]))
     with pytest.raises(InterpError, match=r"wrong.*'prompt', 'correct', 'note'"):
         interp.evaluate(dat, data=tmp_path / "a.json")
-    with pytest.raises(InterpError, match=r"(?i)row 2.*at_mid.*(empty|blank)"):
+    with pytest.raises(InterpError, match="Row 2 has no position mid: its cell is empty"):
         interp.sweep(dat, [Zero(At("z", 0, 0, "mid"))], data=RULES.assign(at_mid=["[1]", "[1]", "", "[1]"]))
     with pytest.raises(InterpError, match=r"function of \(x, rows\)"):
         interp.edits.Apply("0.4", lambda x: x)
@@ -240,7 +241,7 @@ def test_published_files_are_used_as_they_are(gpt2, tmp_path, row, file, columns
 @pytest.fixture(scope="module")
 def chatty(gpt2):
     """A small Llama, and a tokenizer that adds BOS and has a chat template."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(gpt2.origin.source)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GPT2)
     start = (tokenizer.bos_token, tokenizer.bos_token_id)
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(f"{start[0]} $A", special_tokens=[start])
     tokenizer.chat_template = (

@@ -29,7 +29,7 @@ from interp.io.files import PathLike, read_toml
 from interp.io.schemas import require_format
 from interp.models.loading.sources import beside
 from interp.plots.estimates import estimates, metric_label
-from interp.plots.facets import by_model
+from interp.plots.facets import by_model, grid_columns
 from interp.plots.figure import Figure
 from interp.plots.heads import describe_cells, estimates_note
 from interp.plots.maps import visible
@@ -189,14 +189,15 @@ def _summarise(swept: Swept, index: int, names: pd.DataFrame, seed: int) -> Tabl
 def draw_axes(table: pd.DataFrame, column: str = "effect") -> Figure:
     """One axis is a curve or bars, and two are a map. Any before those two give a panel for each of their values."""
     table, panels = table[(table.rule == POOLED) & (table.variant != BASELINE)], list[Panel]()
-    for _, of_metric in table.groupby("metric", sort=False):
+    for metric, of_metric in table.groupby("metric", sort=False):
         values = of_metric[column].to_numpy(dtype=float)
-        signed = column == "effect" and not of_metric.metric.iloc[0].startswith("kl")
+        signed = column == "effect" and not metric.startswith("kl")
         scale = ColourScale.fitted(metric_label(of_metric, column), [values], signed or bool((values < 0).any()))
         for model, of_model in of_metric.groupby("model", sort=False):
             axes = axes_of(of_model)
             for key, rows in of_model.groupby(axes[:-2], sort=False) if axes[:-2] else [((), of_model)] * bool(axes):
-                title = "\n".join(filter(None, [model, ", ".join(map(_tick, axes[:-2], key))]))
+                which = [*[metric] * (table.metric.nunique() > 1), *map(_tick, axes[:-2], key)]
+                title = "\n".join(filter(None, [model, ", ".join(which)]))
                 rows = rows.dropna(subset=axes)
                 many = max(rows[axis].nunique() for axis in axes[-2:]) > _MOST_CELLS
                 draw = _points if many else _curve if len(axes) == 1 else _map
@@ -206,7 +207,7 @@ def draw_axes(table: pd.DataFrame, column: str = "effect") -> Figure:
         caption += " Bars are 95% intervals."
     if any(getattr(panel, "marks", ()) for panel in panels):
         caption += " Squares mark a two-sided sign-flip test, family-wise at 0.05."
-    return by_model("Sweep", caption + estimates_note(table), panels)
+    return by_model("Sweep", caption + estimates_note(table), panels, grid_columns(len(panels)))
 
 
 @chart("sweep-largest", "sweep", when=axes_of)

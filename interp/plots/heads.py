@@ -140,7 +140,7 @@ def significance_marks(rows: pd.DataFrame, unit: str = "head") -> list[Series]:
 
 def estimates_note(table: pd.DataFrame) -> str:
     estimated = int((table.method != "exact").sum())
-    return f" {estimated} of {len(table)} values are estimates from gradients." if estimated else ""
+    return f" {estimated:,} of {len(table):,} values are estimates from gradients." if estimated else ""
 
 
 def one_column(table: pd.DataFrame, column: str) -> Figure:
