@@ -23,7 +23,7 @@ from interp.errors import InterpError, NotApplicableError
 from interp.plots.facets import by_model, grid_columns
 from interp.plots.figure import Figure
 from interp.plots.panels import Bars, Plot, Series
-from interp.plots.series import UNIT_RANGE, counts, rule_styles
+from interp.plots.series import UNIT_RANGE, counts, curve, rule_styles
 from interp.plots.wording import words
 from interp.results.catalogue import chart
 from interp.results.declaration import Printed, analysis, run_analysis
@@ -153,11 +153,8 @@ def draw_accuracy(table: pd.DataFrame, column: str = "accuracy") -> Figure:
     styles, panels = rule_styles(table.rule), []
     span = UNIT_RANGE if table[column].between(0, 1).all() else None
     for model, rows in table.groupby("model", sort=False):
-        series = []
-        for rule, (colour, marker) in styles.items():
-            part = rows[rows.rule == rule].sort_values("shots")
-            low, high = part.get(f"{column}_low"), part.get(f"{column}_high")
-            series.append(Series(rule, part.shots, part[column], colour, low, high, marker, "solid"))
+        in_order = rows.sort_values("shots")
+        series = [curve(rule, in_order[in_order.rule == rule], "shots", column, *styles[rule]) for rule in styles]
         ticks = sorted(rows.shots.unique())
         panels.append(
             Plot(title=model, x_label="shots", y_label=words(column), series=series, x_ticks=ticks, y_range=span)
@@ -178,15 +175,8 @@ def draw_outcomes(table: pd.DataFrame) -> Figure:
         for row in (row for _, row in rows.iterrows() if row.rule in styles):
             share, low, high = ([row[f"{outcome}{end}"] for outcome in _BARS] for end in ("", "_low", "_high"))
             series.append(Series(row.rule, list(range(len(_BARS))), share, styles[row.rule][0], low, high, "none"))
-        panels.append(
-            Bars(
-                title=title,
-                y_label="share of prompts",
-                series=series,
-                categories=list(_BARS.values()),
-                y_range=(0, 1.03),
-            )
-        )
+        names = list(_BARS.values())
+        panels.append(Bars(title=title, y_label="share of prompts", series=series, categories=names, y_range=(0, 1.03)))
     caption = (
         "What the top token is. A wrong copy is the other candidate; a context copy is an earlier item of the prompt. "
         f"Bars are 95% intervals; n = {counts(table[table.rule.isin(styles)].n)} a rule."

@@ -23,8 +23,8 @@ from interp.engine.metrics import Metric, MetricLike
 from interp.engine.sweep import Method, Swept, require_method, sweep
 from interp.plots.facets import by_model
 from interp.plots.figure import Figure
-from interp.plots.panels import Plot, Series
-from interp.plots.series import counts, styles_of
+from interp.plots.panels import Plot
+from interp.plots.series import counts, curve, styles_of
 from interp.results.catalogue import chart
 from interp.results.declaration import Printed, analysis, run_analysis
 from interp.results.result import Result
@@ -297,20 +297,8 @@ def draw_faithfulness(tables: Mapping[str, pd.DataFrame]) -> Figure:
     ):
         if len(table := tables.get(name, pd.DataFrame())):
             pooled, styles = _pooled(table), styles_of(table.model)
-            series = [
-                Series(
-                    model,
-                    rows[x],
-                    rows.faithfulness,
-                    styles[model][0],
-                    rows.faithfulness_low,
-                    rows.faithfulness_high,
-                    styles[model][1],
-                    "solid",
-                    band=True,
-                )
-                for model, rows in pooled.groupby("model", sort=False)
-            ]
+            models = pooled.groupby("model", sort=False)
+            series = [curve(model, rows, x, "faithfulness", *styles[model], band=True) for model, rows in models]
             base = 10 if x == "edges" else 2
             ticks = [base**power for power in range(20) if pooled[x].min() <= base**power <= pooled[x].max()]
             title = "" if x == "edges" else f"at {counts(pooled.edges)} edges"

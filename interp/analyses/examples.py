@@ -108,10 +108,8 @@ def top_examples(
             ):
                 found[..., 3] += count
                 kept |= dict(enumerate(shard, count))
-                best, count = (
-                    _largest(found if best is None else torch.cat([best, found], dim=1), k),
-                    count + len(shard),
-                )
+                best = _largest(found if best is None else torch.cat([best, found], dim=1), k)
+                count = count + len(shard)
                 kept = {number: kept[number] for number in best[..., 3].long().unique().tolist()}
         if best is None:
             raise InterpError(f"There is no text to scan in {', '.join(map(str, files))}.")

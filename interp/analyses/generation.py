@@ -73,10 +73,8 @@ def generate(
     hooked.require_text("Generating")
     if donor is not None and not any(type(edit) is Patch for edit in variant):
         raise InterpError("donor has no effect without a Patch among the edits. Add one, or leave it out.")
-    (given, of_text), (donors, _) = (
-        _prompts(hooked, prompt, bos),
-        ([], False) if donor is None else _prompts(hooked, donor, bos),
-    )
+    (given, of_text) = _prompts(hooked, prompt, bos)
+    (donors, _) = ([], False) if donor is None else _prompts(hooked, donor, bos)
     if donors and len(donors) != len(given):
         raise InterpError(f"There are {len(given)} prompts and {len(donors)} donors. Give one donor a prompt.")
     hooked.require_fit(max(len(each.tokens) for each in given) + max_new_tokens - 1)

@@ -25,8 +25,8 @@ from interp.errors import InterpError, NotApplicableError
 from interp.models.heads import Head, HeadNames, all_heads, format_heads, parse_heads
 from interp.plots.facets import by_model
 from interp.plots.figure import Figure
-from interp.plots.panels import GREY, SKY, VERMILION, Bars, Plot, Series
-from interp.plots.series import UNIT_RANGE, counts, rule_styles
+from interp.plots.panels import SKY, VERMILION, Bars, Plot, Series
+from interp.plots.series import UNIT_RANGE, bars, counts, curve, rule_styles, spread
 from interp.results.catalogue import chart
 from interp.results.compact import narrowed
 from interp.results.declaration import Printed, analysis, run_analysis
@@ -246,43 +246,12 @@ def draw_dose_response(table: pd.DataFrame) -> Figure:
                 pd.concat([part[part.condition == condition], baseline]).sort_values("scale")
                 for condition in ("target", "control")
             )
-            series = [
-                Series(
-                    "target heads",
-                    target.scale,
-                    target.forced_choice,
-                    VERMILION,
-                    target.forced_choice_low,
-                    target.forced_choice_high,
-                    line="solid",
-                )
-            ]
-            if part.control.nunique():
-                over = controls.groupby("scale").forced_choice.agg(["mean", "min", "max"])
-                series.insert(
-                    0,
-                    Series(
-                        "controls: mean and range",
-                        over.index,
-                        over["mean"],
-                        GREY,
-                        over["min"],
-                        over["max"],
-                        "none",
-                        "dashed",
-                        band=True,
-                    ),
-                )
-            title = f"{model}\n{'all rules' if rule == 'all' else rule}"
-            panels.append(
-                Plot(
-                    title=title,
-                    x_label="scale of the heads' output",
-                    y_label="forced choice",
-                    series=series,
-                    y_range=UNIT_RANGE,
-                )
+            series = (
+                spread("controls: mean and range", controls, "scale", "forced_choice") if part.control.nunique() else []
             )
+            series.append(curve("target heads", target, "scale", "forced_choice", VERMILION))
+            title, axis = f"{model}\n{'all rules' if rule == 'all' else rule}", "scale of the heads' output"
+            panels.append(Plot(title=title, x_label=axis, y_label="forced choice", series=series, y_range=UNIT_RANGE))
     sets = scaled.groupby(["model", "selection"]).control.nunique()
     caption = (
         "The share of prompts in which the correct token beats the wrong one, as the heads' outputs are scaled; 1 "
@@ -301,10 +270,7 @@ def draw_ablation(table: pd.DataFrame) -> Figure:
         baseline = table[(table.model == model) & (table.selection == selection) & (table.condition == "baseline")]
         target, controls = rows[rows.condition == "target"], rows[rows.condition == "control"]
         x = np.arange(len(target))
-        series = [
-            Series(name, x, part.margin, colour, part.margin_low, part.margin_high, "none")
-            for name, part, colour in (("baseline", baseline, SKY), ("target ablated", target, VERMILION))
-        ]
+        series = [bars("baseline", baseline, "margin", SKY), bars("target ablated", target, "margin", VERMILION)]
         if len(controls):
             over = controls.groupby("rule", sort=False).margin.agg(["mean", "min", "max"])
             series.append(Series("controls ablated", x, over["mean"], "#BBBBBB", over["min"], over["max"], "none"))

@@ -212,7 +212,6 @@ def draw_probes(tables: Mapping[str, pd.DataFrame]) -> Figure:
     caption = (
         f"Represented: a linear probe's cross-validated choice between two, from {source} in one layer (n = "
         f"{counts(probes.n)}); the logit lens reads the residual stream. Used: the effect of patching those outputs "
-        "together"
-        f"{f' ({counts(causal.n)} pairs)' if causal is not None else ''}. Bars are 95% intervals."
+        f"together{f' ({counts(causal.n)} pairs)' if causal is not None else ''}. Bars are 95% intervals."
     )
     return Figure("Represented, or used?", caption, panels, 2)

@@ -166,11 +166,9 @@ def _measure(engine: Engine, prompts: Sequence[Prompt], words: frozenset[int]) -
 
 def _of_layer(relation: Tensor, scores: Tensor, tokens: Ids, words: frozenset[int]) -> Tensor:
     """`relation` is [query, relation, key], and `scores` [query, head, key]."""
-    relation, scores, ids = (
-        relation.transpose(0, 1).cpu().double(),
-        scores.transpose(0, 1).cpu().double(),
-        torch.tensor(tokens),
-    )
+    relation = relation.transpose(0, 1).cpu().double()
+    scores = scores.transpose(0, 1).cpu().double()
+    ids = torch.tensor(tokens)
     query, key = torch.tril_indices(len(ids), len(ids), -1)
     forward = relation[:, query, key]
     symmetry = (_standardise(forward) * _standardise(relation[:, key, query])).sum(-1)
@@ -208,8 +206,7 @@ def draw_relations(table: pd.DataFrame) -> Figure:
     caption = (
         "Symmetry is the correlation of r(i, j) with r(j, i). Same above different is 1 if every pair of equal "
         "words scores above every pair of unequal ones, and −1 if below. Similarity to attention is the "
-        "correlation with the "
-        "scores of the most similar relational head, on the prompts that did not choose it. "
+        "correlation with the scores of the most similar relational head, on the prompts that did not choose it. "
         f"n = {counts(table.n)} prompts in all."
     )
     return Figure("Relations", caption, panels, 3 if table.relation.max() < 16 else 1)

@@ -25,9 +25,9 @@ from interp.models.heads import STREAMS, Head, all_heads, format_heads
 from interp.models.nn.sites import Site
 from interp.plots.facets import by_model
 from interp.plots.figure import Figure
-from interp.plots.heads import by_stream, head_names, one_column
+from interp.plots.heads import by_stream, head_labels, head_names, one_column
 from interp.plots.panels import BLACK, Plot, Series
-from interp.plots.series import counts
+from interp.plots.series import counts, points
 from interp.results.catalogue import chart
 from interp.results.declaration import Printed, analysis, run_analysis
 from interp.results.result import Result
@@ -253,21 +253,12 @@ def draw_routing(table: pd.DataFrame) -> Figure:
     pooled, panels = table[table.rule == "all"], []
     for model, rows in pooled.groupby("model", sort=False):
         series = [
-            Series(
-                name,
-                part.routing,
-                part.contribution,
-                colour,
-                part.contribution_low,
-                part.contribution_high,
-                marker,
-                labels=[f"head {each}" for each in head_names(part)],
-            )
+            points(name, part, "routing", "contribution", colour, marker, labels=head_labels(part))
             for name, part, colour, marker in by_stream(rows, pooled)
         ]
         chosen = rows[rows.positive_routing].sort_values("routing", ascending=False)
         if len(chosen):
-            labels = [f"head {each}" for each in head_names(chosen)]
+            labels = head_labels(chosen)
             series.append(
                 Series("positive-routing", chosen.routing, chosen.contribution, BLACK, marker="ring", labels=labels)
             )

@@ -30,9 +30,9 @@ from interp.models.heads import all_heads
 from interp.models.nn.sites import Site
 from interp.models.text import bos_prefix
 from interp.plots.figure import Figure
-from interp.plots.heads import by_stream, head_names, layer_map, one_column
-from interp.plots.panels import ColourScale, Plot, Series
-from interp.plots.series import counts
+from interp.plots.heads import by_stream, head_labels, layer_map, one_column
+from interp.plots.panels import ColourScale, Plot
+from interp.plots.series import counts, points
 from interp.plots.wording import estimate, words
 from interp.results.catalogue import chart
 from interp.results.declaration import Printed, analysis, run_analysis
@@ -229,14 +229,7 @@ def draw_rivals(tables: Mapping[str, pd.DataFrame]) -> Figure:
     for _, row in tables["signatures_rivals"].iterrows():
         heads = tables["signatures"][tables["signatures"].model == row.model]
         series = [
-            Series(
-                name,
-                part[row.score],
-                part.induction_effect,
-                colour,
-                marker=marker,
-                labels=[f"head {each}" for each in head_names(part)],
-            )
+            points(name, part, row.score, "induction_effect", colour, marker, labels=head_labels(part))
             for name, part, colour, marker in by_stream(heads, tables["signatures"])
         ]
         title = f"{row.model}\nr = {estimate(row.r, row.r_low, row.r_high)}".replace(" [", "\n[")

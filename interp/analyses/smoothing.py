@@ -21,7 +21,7 @@ from interp.errors import NotApplicableError
 from interp.models.nn.sites import Site
 from interp.plots.figure import Figure
 from interp.plots.panels import Plot, Series
-from interp.plots.series import counts, styles_of
+from interp.plots.series import counts, curve, styles_of
 from interp.results.catalogue import chart
 from interp.results.declaration import Printed, analysis, run_analysis
 from interp.results.result import Result
@@ -121,9 +121,7 @@ def draw_smoothing(tables: Mapping[str, pd.DataFrame]) -> Figure:
 
     def lines(table: pd.DataFrame, x: str, y: str) -> list[Series]:
         return [
-            Series(name, rows[x], rows[y], styles[name][0], rows[f"{y}_low"], rows[f"{y}_high"], "none", "solid", True)
-            if len(rows) > 1
-            else Series(name, rows[x], rows[y], styles[name][0], rows[f"{y}_low"], rows[f"{y}_high"])
+            curve(name, rows, x, y, styles[name][0], "none" if len(rows) > 1 else "circle", band=len(rows) > 1)
             for name, rows in table.groupby("model", sort=False)
         ]
 

@@ -104,10 +104,8 @@ def stage_tables(
     experiment: Experiment, shots: int, pairs: int, unfiltered: bool, method: str, roles: bool = True
 ) -> Tables:
     experiment.model.require_text("Locating stages")
-    found, heads = (
-        cache(lambda kind: find_pairs(experiment, kind, shots, pairs, unfiltered)),
-        head_columns(experiment.model.cfg),
-    )
+    found = cache(lambda kind: find_pairs(experiment, kind, shots, pairs, unfiltered))
+    heads = head_columns(experiment.model.cfg)
 
     def of_stage(stage: str) -> Tables:
         if PAIR_KINDS[stage] == TWINNED:

@@ -29,8 +29,8 @@ from interp.models.loading.weights import initialised
 from interp.models.model import HookedModel
 from interp.plots.facets import by_model
 from interp.plots.figure import Figure
-from interp.plots.panels import BLUE, SKY, Bars, Series
-from interp.plots.series import UNIT_RANGE, counts
+from interp.plots.panels import BLUE, SKY, Bars
+from interp.plots.series import bars, counts
 from interp.results.catalogue import chart
 from interp.results.declaration import Printed, analysis, run_analysis
 from interp.results.result import Result
@@ -154,24 +154,11 @@ def _untrained(model: HookedModel, seed: int) -> HookedModel:
 def draw_subspace(table: pd.DataFrame) -> Figure:
     pooled, panels = table[table.rule == POOLED], []
     for model, rows in pooled.groupby("model", sort=False):
-        series = [
-            Series(name, range(len(rows)), rows[column], colour, rows[f"{column}_low"], rows[f"{column}_high"], "none")
-            for column, name, colour in (
-                ("flipped", "the target is the top token", BLUE),
-                ("forced_choice", "the target beats the answer", SKY),
-            )
-        ]
-        names = [each.replace(" ", "\n") for each in rows.condition]
+        top = bars("the target is the top token", rows, "flipped", BLUE)
+        series = [top, bars("the target beats the answer", rows, "forced_choice", SKY)]
+        names, label = [each.replace(" ", "\n") for each in rows.condition], "share of held-out pairs"
         title = f"{model}\nrank {rows['rank'].iloc[0]}"
-        panels.append(
-            Bars(
-                title=title,
-                y_label="share of held-out pairs",
-                series=series,
-                categories=names,
-                y_range=(0, UNIT_RANGE[1]),
-            )
-        )
+        panels.append(Bars(title=title, y_label=label, series=series, categories=names, y_range=(0, 1.03)))
     caption = (
         "How often patching within a subspace makes the model give the donor's target, with 95% intervals, on "
         f"{counts(pooled.n)} pairs that the fit did not see. Random is the mean of random "

@@ -34,7 +34,7 @@ from interp.plots.figure import Figure
 from interp.plots.heads import describe_cells, estimates_note
 from interp.plots.maps import visible
 from interp.plots.panels import BLACK, BLUE, GREY, Bars, ColourScale, Heatmap, Panel, Plot, Series
-from interp.plots.series import counts
+from interp.plots.series import bars, counts, points
 from interp.results.catalogue import chart
 from interp.results.declaration import Printed, analysis, run_analysis
 from interp.results.identity import with_paths_in
@@ -221,15 +221,17 @@ def _tick(axis: str, value: object) -> str:
 
 def _curve(rows: pd.DataFrame, axes: Sequence[str], column: str, scale: ColourScale) -> Panel:
     (axis,) = axes
-    if numeric := pd.api.types.is_numeric_dtype(rows[axis]):
-        rows = rows.sort_values(axis)
-    y, low, high = rows.reindex(columns=[column, f"{column}_low", f"{column}_high"]).to_numpy(dtype=float).T
-    if not numeric:
-        series = Series("", range(len(rows)), y, BLUE, low, high, "none")
-        return Bars(x_label=axis, y_label=scale.label, series=[series], categories=list(rows[axis]))
-    x = rows[axis].to_numpy(dtype=float)
-    line = Series("", x, y, BLUE, low, high, line="solid", labels=list(rows.variant))
-    return Plot(x_label=axis, y_label=scale.label, series=[line], x_ticks=list(x[:: -(-len(x) // 12)]), zero_lines=True)
+    if not pd.api.types.is_numeric_dtype(rows[axis]):
+        series = [bars("", rows, column, BLUE)]
+        return Bars(x_label=axis, y_label=scale.label, series=series, categories=list(rows[axis]))
+    rows = rows.sort_values(axis)
+    series = [points("", rows, axis, column, BLUE, line="solid", labels=list(rows.variant))]
+    return Plot(x_label=axis, y_label=scale.label, series=series, x_ticks=_ticks(rows[axis]), zero_lines=True)
+
+
+def _ticks(values: Any) -> list[float]:
+    distinct = np.unique(np.asarray(values, dtype=float))
+    return distinct[:: -(-len(distinct) // 12)].tolist()
 
 
 def _map(rows: pd.DataFrame, axes: Sequence[str], column: str, scale: ColourScale) -> Panel:
@@ -269,5 +271,5 @@ def _points(rows: pd.DataFrame, axes: Sequence[str], column: str, scale: ColourS
     series = [
         Series(name, own.x, own[column], colour, labels=list(own.variant)) for name, own, colour in kinds if len(own)
     ]
-    ticks = np.unique(x)[:: -(-len(np.unique(x)) // 12)].tolist() if outer else ()
+    ticks = _ticks(x) if outer else ()
     return Plot(x_label=str(along.name), y_label=scale.label, series=series, x_ticks=ticks, zero_lines=True)

@@ -90,10 +90,8 @@ def score(engine: Engine, prompts: Sequence[Prompt], metrics: Sequence[Metric], 
     for number, first in enumerate(scorers):
         if number not in values:
             sharing = {index: each for index, each in enumerate(scorers) if each.sequences == first.sequences}
-            whole_text, distinct = (
-                any(each.whole_text for each in sharing.values()),
-                {s.read: s for s in sharing.values()},
-            )
+            whole_text = any(each.whole_text for each in sharing.values())
+            distinct = {s.read: s for s in sharing.values()}
             reads = [read if each.whole_text == whole_text else _at_final(read) for read, each in distinct.items()]
             parts = (
                 run(first.sequences, _together(reads), whole_text)

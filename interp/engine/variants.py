@@ -193,10 +193,8 @@ class _Finder:
 
     def __init__(self, model: HookedModel) -> None:
         self._model, self._cfg = model, model.cfg
-        self.find, self._positions = (
-            functools.cache(self._find),
-            functools.cache(functools.partial(positions_in, model)),
-        )
+        self.find = functools.cache(self._find)
+        self._positions = functools.cache(functools.partial(positions_in, model))
 
     def targets(self, at: At) -> list[Target]:
         name, (hook, numbers) = self._model.origin.name, self.find(at.site)
@@ -209,10 +207,8 @@ class _Finder:
         if units and not all(unit in numbers for unit in units):
             known = f"units {numbers[0]} to {numbers[-1]}" if len(numbers) > 1 or numbers[0] else "no units"
             raise InterpError(f"A unit of {at} is out of range: in {name}, that site has {known}.")
-        units, positions = (
-            units and tuple(unit - numbers[0] for unit in units),
-            self._positions(cast(Positions, at.positions)),
-        )
+        units = units and tuple(unit - numbers[0] for unit in units)
+        positions = self._positions(cast(Positions, at.positions))
         return [Target(hook, layer, units, positions) for layer in dict.fromkeys(each % n_layers for each in layers)]
 
     def _find(self, site: str) -> tuple[str, range]:

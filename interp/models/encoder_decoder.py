@@ -89,10 +89,8 @@ class EncoderDecoder(HookedModel):
         parts = inputs[0] if len(inputs) == 1 and isinstance(inputs[0], tuple) else inputs
         if len(parts) != 2 or any(isinstance(part, str) for part in parts):
             raise self._refuse()
-        source, target = (
-            self._checked(parts[0], self._encoder_cfg, "source"),
-            self._checked(parts[1], self._cfg, "target"),
-        )
+        source = self._checked(parts[0], self._encoder_cfg, "source")
+        target = self._checked(parts[1], self._cfg, "target")
         if len(source) != len(target):
             raise InterpError(f"There are {len(source)} sources and {len(target)} targets. Give one of each a prompt.")
         return source, target

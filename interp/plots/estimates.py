@@ -8,8 +8,9 @@ import pandas as pd
 
 from interp.plots.facets import grid_columns
 from interp.plots.figure import Figure
-from interp.plots.panels import BLUE, GREY, Intervals, Marker, Plot, Series
-from interp.plots.series import counts, styles_of
+from interp.plots.heads import estimates_note
+from interp.plots.panels import BLUE, GREY, Intervals, Marker, Plot
+from interp.plots.series import counts, curve, points, styles_of
 from interp.plots.wording import words
 
 _MOST_ROWS, _NAME_WIDTH = 25, 26
@@ -28,10 +29,8 @@ def estimates(name: str, table: pd.DataFrame, keys: Sequence[str], column: str) 
     table = _without_baseline(table[table.rule == "all"] if "rule" in keys else table, column)
     if column != estimated_column(table):  # which is what was tested
         table = table.drop(columns="significant", errors="ignore")
-    by, naming = (
-        [key for key in keys if key in _PANELS],
-        [key for key in keys if key not in (*_PANELS, "rule")] or list(keys[-1:]),
-    )
+    by = [key for key in keys if key in _PANELS]
+    naming = [key for key in keys if key not in (*_PANELS, "rule")] or list(keys[-1:])
     groups = table.groupby(by, sort=False, dropna=False)
     panels = [_panel(rows, naming, column) for _, rows in groups]
 
@@ -39,8 +38,7 @@ def estimates(name: str, table: pd.DataFrame, keys: Sequence[str], column: str) 
     caption += f"n = {counts(table.n)} prompts." if "n" in table else ""
     if "significant" in table:
         caption += " Significance is by a two-sided sign-flip test, family-wise at 0.05 for each model."
-    if "method" in table and (estimated := int((table.method != "exact").sum())):
-        caption += f" {estimated:,} values are estimates from gradients."
+    caption += estimates_note(table) if "method" in table else ""
     if groups.size().max() > _MOST_ROWS:
         caption += f" Of {groups.size().max():,} rows, the {_MOST_ROWS} largest in size are shown."
     return Figure(words(name).capitalize(), caption.strip(), panels, min(2, len(panels)))
@@ -62,16 +60,12 @@ def over_training(table: pd.DataFrame, keys: Sequence[str], column: str) -> Figu
     """For checkpoints of one model: a line for each row of the table, and a panel for each stage or number of shots."""
     table = _without_baseline(table, column)
     varying = [key for key in keys if key not in _PANELS[:-1] and table[key].nunique(dropna=False) > 1]
-    by, naming = (
-        [key for key in varying if key in ("stage", "shots", "metric")],
-        [key for key in varying if key not in ("stage", "shots", "metric", "place")],
-    )
+    by = [key for key in varying if key in ("stage", "shots", "metric")]
+    naming = [key for key in varying if key not in ("stage", "shots", "metric", "place")]
     if "rule" in naming and len(naming) > 1:
         table, naming = table[table.rule == "all"], [key for key in naming if key != "rule"]
-    table, panels = (
-        table.assign(line=_names(table, naming) if naming else words(column)).sort_values("step", kind="stable"),
-        [],
-    )
+    table = table.assign(line=_names(table, naming) if naming else words(column)).sort_values("step", kind="stable")
+    panels = []
     groups = list(table.groupby(by, sort=False)) if by else [((), table)]
     # Panels that have different lines share the colours.
     most = _MOST_LINES if table.line.nunique() <= _MOST_LINES else max(2, _MOST_LINES // len(groups))
@@ -80,27 +74,10 @@ def over_training(table: pd.DataFrame, keys: Sequence[str], column: str) -> Figu
         title = ", ".join(f"{key} {rows[key].iloc[0]}".removeprefix("stage ") for key in by)
         panels.append((title, rows[rows.line.isin(largest)]))
     styles = styles_of(pd.concat([rows.line for _, rows in panels]))
-    plots = [
-        Plot(
-            title=title,
-            x_label="training step",
-            y_label=words(column),
-            series=[
-                Series(
-                    name,
-                    own.step,
-                    own[column],
-                    styles[name][0],
-                    own.get(f"{column}_low"),
-                    own.get(f"{column}_high"),
-                    styles[name][1],
-                    "solid",
-                )
-                for name, own in rows.groupby("line", sort=False)
-            ],
-        )
-        for title, rows in panels
-    ]
+    plots = []
+    for title, rows in panels:
+        series = [curve(name, own, "step", column, *styles[name]) for name, own in rows.groupby("line", sort=False)]
+        plots.append(Plot(title=title, x_label="training step", y_label=words(column), series=series))
     caption = f"Each point is a checkpoint{', with its 95% interval' * (f'{column}_low' in table)}."
     if table.line.nunique() > _MOST_LINES:
         caption += f" Each panel has the {most} lines that reach the largest size."
@@ -128,18 +105,8 @@ def _panel(rows: pd.DataFrame, naming: Sequence[str], column: str) -> Intervals:
     if "significant" in rows:
         significant = rows.significant.to_numpy(dtype=bool)
         kinds = [("significant", BLUE, "circle", significant), ("not significant", GREY, "ring", ~significant)]
-    values, low, high = rows.reindex(columns=[column, f"{column}_low", f"{column}_high"]).to_numpy(dtype=float).T
     series = [
-        Series(
-            label,
-            np.flatnonzero(chosen),
-            values[chosen],
-            colour,
-            low[chosen],
-            high[chosen],
-            marker,
-            labels=list(names[chosen]),
-        )
+        points(label, rows[chosen], np.flatnonzero(chosen), column, colour, marker, labels=list(names[chosen]))
         for label, colour, marker, chosen in kinds
         if chosen.any()
     ]

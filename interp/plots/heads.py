@@ -59,6 +59,10 @@ def head_names(rows: pd.DataFrame) -> list[str]:
     return [f"{layer:.0f}.{head:.0f}" for layer, head in zip(rows.layer, rows["head"], strict=True)]
 
 
+def head_labels(rows: pd.DataFrame) -> list[str]:
+    return [f"head {name}" for name in head_names(rows)]
+
+
 def describe_cells(rows: pd.DataFrame, names: Sequence[str], column: str, scale: ColourScale) -> list[str]:
     """For hover text: each row's name, the column that is shown, and the effect and its test where it has them."""
     # On an ordinary scale, a panel of tiny values is rounding error, and its digits would mislead.
@@ -88,7 +92,7 @@ def layer_map(
             for tick, token in zip(ticks, rows.groupby("position").token.first(), strict=True)
         ]
     elif unit == "head":
-        names = [f"head {name}" for name in head_names(rows)]
+        names = head_labels(rows)
         if has_streams(rows):
             divider = rows[rows.stream == "sensory"]["head"].nunique()
             names = [f"{stream} {name}" for stream, name in zip(rows.stream, names, strict=True)]

@@ -57,11 +57,9 @@ def draw(figure: Layout) -> go.Figure:
     rows, columns = len(grid.rows), len(grid.columns)
     width = _WIDTH if columns > 1 else 690
     beside = [max(map(_room_beside, column)) for column in grid.columns]
-    left, right, column_gap = (
-        15 + beside[0] + 22 * bool(grid.y_label),
-        20 + _BAR * len(scales),
-        16 + max(beside[1:] or [0]),
-    )
+    left = 15 + beside[0] + 22 * bool(grid.y_label)
+    right = 20 + _BAR * len(scales)
+    column_gap = 16 + max(beside[1:] or [0])
     across = width - left - right
     widths = np.multiply(grid.shares, across - column_gap * (columns - 1))
     titles = [

@@ -1,7 +1,9 @@
 """Lines, styles and labels that many figures share."""
 
 import itertools
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from interp.plots.panels import BLACK, BLUE, GREEN, GREY, ORANGE, PURPLE, SKY, VERMILION, Marker, Series
@@ -25,8 +27,22 @@ def counts(n: pd.Series) -> str:
     return f"{n.min()}" if n.min() == n.max() else f"{n.min()} to {n.max()}"
 
 
-def curve(name: str, rows: pd.DataFrame, x: str, y: str, colour: str, marker: Marker = "circle") -> Series:
-    return Series(name, rows[x].astype(float), rows[y], colour, rows[f"{y}_low"], rows[f"{y}_high"], marker, "solid")
+def points(
+    name: str, rows: pd.DataFrame, x: Any, y: str, colour: str, marker: Marker = "circle", **style: Any
+) -> Series:
+    """A column, with its interval if the table has one. `x` is another column, or the places themselves."""
+    places = rows[x].astype(float) if isinstance(x, str) else x
+    return Series(name, places, rows[y], colour, rows.get(f"{y}_low"), rows.get(f"{y}_high"), marker, **style)
+
+
+def curve(
+    name: str, rows: pd.DataFrame, x: str, y: str, colour: str, marker: Marker = "circle", band: bool = False
+) -> Series:
+    return points(name, rows, x, y, colour, marker, line="solid", band=band)
+
+
+def bars(name: str, rows: pd.DataFrame, y: str, colour: str) -> Series:
+    return points(name, rows, np.arange(len(rows)), y, colour, "none")
 
 
 def spread(name: str, rows: pd.DataFrame, x: str, y: str) -> list[Series]:

@@ -140,10 +140,8 @@ def run_analysis(analyse: Callable[[Experiment], Tables]) -> Result:
 def open_session() -> Session:
     """For the declared function that is being called, with its models loaded."""
     call = _call.get()
-    model, options = (
-        call.arguments["model"],
-        {key: value for key, value in call.given.items() if key not in call.arguments},
-    )
+    model = call.arguments["model"]
+    options = {key: value for key, value in call.given.items() if key not in call.arguments}
     sources = as_sources(model)
     names = [name_of(source) for _, source in sources]
     named = dict(zip(map(str, model), names, strict=True)) if isinstance(model, Mapping) else names

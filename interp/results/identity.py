@@ -72,7 +72,8 @@ def tokenizer_checksum(tokenizer: Any) -> str:
     """Of what decides how a text is split, which a model's fingerprint leaves out."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     parts = json.loads(backend.to_str()) if backend else {"model": tokenizer.get_vocab()}
-    deciding = [parts.get(key) for key in ("model", "normalizer", "pre_tokenizer", "added_tokens")]
+    deciding = [parts.get(key) for key in ("model", "normalizer", "pre_tokenizer", "added_tokens", "post_processor")]
+    deciding.append(getattr(tokenizer, "chat_template", None))
     return hashlib.sha256(json.dumps([deciding, tokenizer.bos_token_id], sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -30,10 +30,8 @@ class Layer:
 
     def attention(self, scores: bool = False) -> Array:
         """[head, query, key]. Through a graph filter, attention is the filter's matrix."""
-        values, window = (
-            self._read("attn.hook_attn_scores" if scores else self.model.mixing),
-            self.cfg.window_of(self._layer),
-        )
+        values = self._read("attn.hook_attn_scores" if scores else self.model.mixing)
+        window = self.cfg.window_of(self._layer)
         if window and (scores or not self.cfg.graph_filter):  # a filter's second step reaches past the window
             values = values.masked_fill(torch.ones(values.shape[-2:], dtype=torch.bool).tril(-window.size), torch.nan)
         return self._blank(values, True)
@@ -73,8 +71,6 @@ class Layer:
             values = getattr(values, transform)()
         if head is not None:
             weighting = self.head(head, "relational")
-            values, label = (
-                values * self._read("attn.hook_pattern")[weighting.index],
-                f"{label} × attention of {weighting}",
-            )
+            values = values * self._read("attn.hook_pattern")[weighting.index]
+            label = f"{label} × attention of {weighting}"
         return self._blank(values, masked), label, transform in ("raw", "sign")

@@ -11,7 +11,7 @@ from interp.models.heads import STREAMS
 from interp.plots.facets import grid_columns
 from interp.plots.figure import Figure
 from interp.plots.panels import BLACK, Plot, Series
-from interp.plots.series import UNIT_RANGE, counts, styles_of
+from interp.plots.series import UNIT_RANGE, counts, curve, points, styles_of
 from interp.plots.wording import words
 from interp.results.catalogue import chart
 
@@ -20,8 +20,7 @@ _UNITS = dict.fromkeys(STAGES, "share of the full effect") | {
 }
 _STRENGTH = (
     "A stage's strength is the share of the full effect that its top heads carry together, on prompts that did "
-    "not choose "
-    "them. Copying is the sum of the copying strengths of the heads that route."
+    "not choose them. Copying is the sum of the copying strengths of the heads that route."
 )
 
 
@@ -45,8 +44,7 @@ def by_seed(title: str, models: pd.DataFrame, summary: pd.DataFrame) -> Figure:
                 own = seeds[place][seeds[place].architecture == name]
                 spread = at + np.linspace(-0.3, 0.1, len(own))
                 series.append(Series(name, spread, own[measure], styles[name][0], labels=_seeds(own)))
-            low, high, names = means.mean_low, means.mean_high, list(means.architecture)
-            series.append(Series("mean", x + 0.3, means["mean"], BLACK, low, high, "square", labels=names))
+            series.append(points("mean", means, x + 0.3, "mean", BLACK, "square", labels=list(means.architecture)))
             blank: dict[str, Any] = {"x_ticks": list(x), "x_names": [""] * len(x)}
             panels.append(Plot(title=place, y_label=_name(measure), series=series, y_range=_range(measure), **blank))
     caption = f"A dot for each of {counts(summary.seeds[summary.seeds > 0])} seeds. Bars are 95% intervals of the mean."
@@ -70,14 +68,14 @@ def thesis(tables: Mapping[str, pd.DataFrame]) -> Figure:
     models, strengths = tables["comparison"], [*STAGES, "copying"]
     styles = styles_of(models.architecture)
 
-    def points(rows: pd.DataFrame, x: str, y: str) -> list[Series]:
+    def seeds(rows: pd.DataFrame, x: str, y: str) -> list[Series]:
         return [
             Series(name, own[x], own[y], styles[name][0], marker=styles[name][1], labels=_seeds(own))
             for name, own in rows.groupby("architecture", sort=False)
         ]
 
     panels = [
-        Plot(title=place, x_label=_name(x), y_label=_name(y), series=points(rows, x, y))
+        Plot(title=place, x_label=_name(x), y_label=_name(y), series=seeds(rows, x, y))
         for place, rows in _facets(models, _varied(models))
         for y in ("accuracy", "steps_to_target")
         for x in strengths
@@ -136,7 +134,7 @@ def _lines(rows: pd.DataFrame, x: str, dense: bool) -> list[Series]:
     for name, (colour, marker) in styles_of(rows.architecture).items():
         own = rows[rows.architecture == name].sort_values(x)
         marker = "none" if dense and len(own) > 12 else marker
-        lines.append(Series(name, own[x], own["mean"], colour, own.mean_low, own.mean_high, marker, "solid", True))
+        lines.append(curve(name, own, x, "mean", colour, marker, band=True))
     return lines
 
 
