@@ -77,3 +77,4 @@ nav:
           - api/errors.md
       - performance.md
       - development.md
+      - changelog.md

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import pandas as pd
-from interp.engine.circuits import best_edges
 
 import interp
 from analyses.pairs import greater_than, indirect_objects
+from interp.analyses.edge_choice import best_edges
 from interp.edits import At
 from interp.engine.edges import Graph
 

@@ -55,7 +55,7 @@ class Loop:
 
 
 def draw_batch(model: HookedModel, pairs: int) -> peers.Batch:
-    """One direction of each token set, so that no prompt is both a donor and a recipient."""
+    """One direction of each cluster, so that no prompt is both a donor and a recipient."""
     task = Sampler(Patterns(["ABA", "ABB"]), model.tokenizer, shots=10, seed=0)
     drawn = [task.pairs("induction", number, "test")[number % 2] for number in range(pairs)]
     fields = [(pair.donor.tokens, pair.tokens, pair.wrong_id, pair.correct_id) for pair in drawn]

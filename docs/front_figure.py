@@ -40,7 +40,7 @@ def save_front_figure(located, path):
         axes.set(position=place, title="", xlabel="")
     bar.set_box_aspect(None)
     bar.set_position(((lefts[-1] + PANEL + 0.1) / WIDTH, 1 - 2.7 / HEIGHT, 0.08 / WIDTH, 1.72 / HEIGHT))
-    bar.set_ylabel("share of the full swing")
+    bar.set_ylabel("share of the full effect")
 
     for row, (top, height), (model, table) in zip(maps, rows, located.table.groupby("model", sort=False), strict=True):
         write(0.1, top + height / 2, model, rotation=90, ha="center", weight="bold", size=7.5)

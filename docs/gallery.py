@@ -28,16 +28,17 @@ def only(result, *models):
     return interp.Result({name: table[table.model.isin(models)] for name, table in result.tables.items()}, {}).figures
 
 
-def save(figures):
+def save(figures, **options):
     for name, figure in figures.items():
-        figure.save(IMAGES / f"{name}.png")
+        (IMAGES / f"{name}.png").unlink(missing_ok=True)  # in a fresh clone, interp would not know it as its own
+        figure.save(IMAGES / f"{name}.png", **options)
 
 
 def front():
     models = {"GPT-2 small": "openai-community/gpt2", "A small DAT": "dat-tiny"}
     located = saved("front", interp.locate, models, method="screen", roles=False)
     save_front_figure(located, IMAGES / "mediation.png")
-    located.figure().save(IMAGES / "one-column.png", width="single", captions=False)
+    save({"one-column": located.figure()}, width="single", captions=False)
 
 
 def analyses():

@@ -10,7 +10,7 @@ from mkdocs.structure.pages import Page
 
 ROOT = Path(__file__).parents[1]
 # The pages that live outside docs/: for each one's path on the site, its path in the repository.
-OUTSIDE = {"index.md": "README.md"} | {
+OUTSIDE = {"index.md": "README.md", "changelog.md": "CHANGELOG.md"} | {
     f"models/{card.name}": f"models/{card.name}" for card in ROOT.glob("models/*.md")
 }
 # Code is matched too, so that `cache[name](x)` is not taken for a link.

@@ -48,7 +48,7 @@ def test_the_whole_path_runs_for_a_few_steps(command, tmp_path):
     text = text.replace("[0.1, 0.2, 0.3]", "[0.1]").replace("prompts = 100", "prompts = 6").replace("= 32\nc", "= 4\nc")
     assert command("compare", write(tmp_path, text), "--seeds", 1, "--steps", 3, "--out", "run")[0] == 0
     result = interp.open_run(tmp_path / "run")
-    assert "4 of 4 models never reach the target, and count as 3 steps." in result.manifest["notes"]
+    assert "4 of 4 models never reach the target. Steps to it end at 3." in result.manifest["notes"]
     table = result.table
     assert table.architecture.tolist() == ["transformer", "dat", "gfsa", "role-filler"]
     assert (table.parameters / table.parameters[0] - 1).abs().max() <= 0.02
@@ -139,7 +139,7 @@ def test_a_diverged_seed_is_reported_and_the_others_are_kept(tmp_path, monkeypat
         interp.compare(file, out=tmp_path / "run")
     kept = interp.open_run(tmp_path / "run")
     assert kept.table.diverged.tolist() == [False, False, False, True]
-    assert set(kept.tables["comparison_differences"].seeds) == {1}
+    assert set(kept.tables["comparison_differences"].query("measure == 'accuracy'").seeds) == {1}
     trained = set()
     monkeypatch.setattr(loop, "_step", lambda *given: trained.add(given[0]) or step(*given))
     assert not interp.compare(file, out=tmp_path / "run").table.diverged.any()

@@ -11,7 +11,7 @@ import interp
 from interp import edits
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("models/*.md")])
+PAGES = sorted([ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("models/*.md")])
 RUNS_TOML = {"methods.md": "study", "sweeps.md": "sweep", "training.md": "train", "comparisons.md": "compare"}
 SHORTENED = {
     "train": "--steps 2",
