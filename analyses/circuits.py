@@ -30,14 +30,14 @@ def main() -> None:
         result = interp.circuit(model, data=data, out=RUNS / name, **options)
         return show(name, result, "circuit_faithfulness", "circuit_growth", "circuit_summary")
 
-    circuit("objects-integrated", objects, method="integrated", greedy=True).save(IMAGES / "circuit-objects.png")
+    circuit("objects-integrated", objects, method="integrated", greedy=True).save(picture("circuit-objects"))
     circuit("objects-gradient", objects, method="gradient", greedy=True)
     circuit("years-integrated", years, method="integrated", greedy=True, metric="probability", size=200)
 
     rules = interp.circuit(
         [model, "dat-tiny", "transformer-tiny"], method="integrated", greedy=True, shots=2, out=RUNS / "rules"
     )
-    show("identity rules", rules, "circuit_faithfulness").save(IMAGES / "circuit-rules.png")
+    show("identity rules", rules, "circuit_faithfulness").save(picture("circuit-rules"))
     at = At("resid_post", 1, positions="query")
     show(
         "the rule as one direction",
@@ -48,10 +48,16 @@ def main() -> None:
     # These donors have three other names, so that a patch takes away what a head has moved.
     data = pd.read_csv("analyses/indirect-object.csv")[:24].rename(columns={"answer": "correct", "target": "wrong"})
     pairs = interp.interactions(model, data=data, out=RUNS / "interactions")
-    show("backups", pairs, "interactions", where="rank <= 40").save(IMAGES / "interactions.png", width=4.5)
+    show("backups", pairs, "interactions", where="rank <= 40").save(picture("interactions"), width=4.5)
 
     screen(model, objects)
     exact_growth(model, objects)
+
+
+def picture(name: str) -> Path:
+    """Its place, made free: in a fresh clone, interp would not know the old picture as its own."""
+    (path := IMAGES / f"{name}.png").unlink(missing_ok=True)
+    return path
 
 
 def screen(model: interp.HookedModel, objects: pd.DataFrame) -> None:

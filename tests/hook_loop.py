@@ -62,6 +62,8 @@ def edited_logits(model, inputs, variant, row, length, named, donated, averaged,
 
     sources |= {edit: read(model, inputs, edit.at, length, named) for edit in variant if type(edit) is Restore}
 
+    sources |= {edit: noise(edit)[row] for edit in variant if type(edit) is Noise}
+
     def span(basis):
         return (torch.linalg.pinv(basis) @ basis).float()
 
@@ -72,7 +74,7 @@ def edited_logits(model, inputs, variant, row, length, named, donated, averaged,
         return {
             Zero: lambda: 0 * x,
             Scale: lambda: x * edit.factor,
-            Noise: lambda: x + noise(edit)[row],
+            Noise: lambda: x + sources[edit],
             Restore: lambda: sources[edit],
             Mean: lambda: sources[edit],
             Patch: lambda: sources[edit] if edit.basis is None else x + (sources[edit] - x) @ span(edit.basis),

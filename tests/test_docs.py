@@ -47,6 +47,16 @@ def commands(code):
     return [each.split("\0") for each in printed.split("\0END\0")[:-1]]
 
 
+def shortened(arguments):
+    """With the flags of `SHORTENED` in place of its own. Only a language model has shots."""
+    arguments, of_text = list(arguments), not {"dat-vision-tiny", "sorter"} & set(arguments)
+    for flag, *value in map(str.split, re.findall(r"--\S+(?: \d+)?", SHORTENED.get(arguments[0], ""))):
+        if flag in arguments:
+            del arguments[arguments.index(flag) : arguments.index(flag) + 1 + len(value)]
+        arguments += [flag, *value] * (of_text or flag != "--shots")
+    return arguments
+
+
 def shrunk(text):
     for pattern, smaller in SHRINK.items():
         text = re.sub(pattern, smaller, text, flags=re.MULTILINE)
@@ -76,7 +86,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch, request, command):
             (tmp_path / "example.toml").write_text(shrunk(code))
             kind, code = "bash", f"interp {RUNS_TOML[page.name]} example.toml --out runs/example-{number}"
         for arguments in commands(shrunk(code)) if kind == "bash" else ():
-            assert command(*arguments, *SHORTENED.get(arguments[0], "").split())[0] == 0, arguments
+            assert command(*shortened(arguments))[0] == 0, arguments
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

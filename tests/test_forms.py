@@ -207,7 +207,7 @@ def test_the_wrong_kind_of_input_gets_a_plain_message(vision, dat, sorter, tmp_p
         (lambda: interp.mediate(vision, stage="induction"), "needs a language model"),
         (lambda: interp.evaluate(vision, task="letters"), "needs a language model"),
         (lambda: interp.evaluate(dat, task="same"), "needs a vision model"),
-        (lambda: interp.evaluate(hooked("vision")), "prompts or pairs file"),
+        (lambda: interp.evaluate(hooked("vision")), "Give it data"),
         (lambda: interp.evaluate(dat, stack="encoder"), "one stack"),
         (lambda: interp.intervene(vision), "Name the heads"),
     ):

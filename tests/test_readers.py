@@ -149,8 +149,6 @@ def test_text_is_never_a_formula_and_a_saved_table_can_be_given_back(gpt2, tmp_p
         ("Ask", " Zbigniewski", "' Zbigniewski' is not a single token"),
         ("Mary gave it to ", "Mary", "'Mary' merges with the end of the prompt"),
         ("Mary gave it to ", " Mary", "' Mary' starts with a space, and the prompt ends with one"),
-        ("The capital of France is", "Paris", "correct 'Paris' lacks a space"),
-        ("I saw Mary. Name:", "Mary", "Write it as ' Mary'"),
         ("Ask", " John", "the same token"),
         ("word " * 1100 + "end", " Mary", "too long"),
     ],

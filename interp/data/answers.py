@@ -46,7 +46,7 @@ def read_answers(
     if single and (len(answers) > 1 or len(answers[0]) > 1):
         pieces = [model.answer_label(token) for answer in answers for token in answer]
         raise InterpError(
-            f"{column} {given!r} is not a single token after the prompt: it becomes {pieces[:10]}. "
+            f"{column} {', '.join(map(repr, alternatives))} is not a single token after the prompt: it becomes {pieces[:10]}. "
             "Choose another, or use interp.sweep, which takes longer answers and lists of them."
         )
     return tuple(answers)

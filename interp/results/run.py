@@ -138,7 +138,8 @@ class Run:
         resumable = error and not isinstance(error, NotApplicableError) and saved
         # A call that was refused must not stand in the way of its correction. Its shards stay, and are safe to: each
         # is filed under a checksum of its work.
-        if self._holds and isinstance(error, InterpError) and saved <= {MANIFEST, "shards"}:
+        refused = isinstance(error, InterpError) and not isinstance(error.__context__, OSError)  # unlike a full disk
+        if self._holds and refused and saved <= {MANIFEST, "shards"}:
             (self.scratch / MANIFEST).unlink(missing_ok=True)
         if not resumable:
             shutil.rmtree(self.scratch, ignore_errors=True)
