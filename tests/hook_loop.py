@@ -93,6 +93,14 @@ def edited_logits(model, inputs, variant, row, length, named, donated, averaged,
     return model.run_with_hooks(*inputs, fwd_hooks=list(map(hook_for, variant)))[0]
 
 
+def one_noise_a_site(edits):
+    """A second `Noise` there would draw other numbers than it does alone, which is how `noise_of` catches them."""
+    first = {
+        (edit.at.site, edit.at.layer): index for index, edit in reversed([*enumerate(edits)]) if type(edit) is Noise
+    }
+    return [edit for index, edit in enumerate(edits) if type(edit) is not Noise or index in first.values()]
+
+
 def noise_of(model, edit, data, **options):
     """For each row, the numbers that a `Noise` adds, caught where it is added to zeros."""
     caught = {}

@@ -61,7 +61,9 @@ def test_the_whole_path_runs_for_a_few_steps(command, tmp_path):
     assert set(result.tables["comparison_verdicts"].claim) == set(range(1, 8))
     assert set(result.tables["comparison_mechanisms"].step) == {2, 3}
     predicted = [each.measure for each in Design.read(tmp_path / "compare.toml").predictions]
-    assert result.tables["comparison_predictions"].query("seeds == 1").measure.tolist() == predicted
+    assert result.tables["comparison_predictions"].measure.tolist() == predicted
+    seeds = [int(each != "steps_to_target") for each in predicted]  # in three steps, no model reaches the target
+    assert result.tables["comparison_predictions"].seeds.tolist() == seeds
     assert list(result.figures) == ["measures", "learning-curves", "thesis", "strengths", "onsets"]
     assert result.figures["thesis"].panels[0].series[0].labels == ["seed 0"]
     for figure in result.figures.values():

@@ -206,3 +206,10 @@ def test_every_metric_keeps_its_logits_within_the_budget(gpt2, metric, monkeypat
     data = pd.DataFrame({"prompt": [f"Room {number} is on the" for number in range(24)], "correct": " first"})
     interp.sweep(gpt2, each(Zero(At("z", 11)), "unit"), data=data, metric=metric, memory="32MB")
     assert 0 < max(sizes) * gpt2.cfg.d_vocab * 4 <= 32 * memory.MIB / 4
+
+
+def test_two_noises_at_one_place_are_independent(dat):
+    at, caught = At("embed"), []
+    edits = [Noise(at, 1), Apply(at, lambda x, rows: caught.append(x.flatten()) or x)]
+    interp.sweep(dat, [edits], base=[Zero(at), Noise(at, 1)], data=RULES)
+    assert float(torch.cat(caught).var()) == pytest.approx(2, abs=0.2)

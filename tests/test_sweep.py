@@ -80,6 +80,8 @@ def test_random_variants_equal_a_plain_hook_loop(kind):
             for _ in range(9)
         )
         base = [Noise(At("embed", positions=["S2", 0]), 0.2), *base] if with_base else []
+        base = hook_loop.one_noise_a_site(base)
+        variants = [hook_loop.one_noise_a_site(base + each)[len(base) :] or [Zero("0.0")] for each in variants]
         # And each site by itself, as the first edit of a variant.
         variants += [
             [

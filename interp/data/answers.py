@@ -46,8 +46,8 @@ def read_answers(
     if single and (len(answers) > 1 or len(answers[0]) > 1):
         pieces = [model.answer_label(token) for answer in answers for token in answer]
         raise InterpError(
-            f"{column} {', '.join(map(repr, alternatives))} is not a single token after the prompt: it becomes {pieces[:10]}. "
-            "Choose another, or use interp.sweep, which takes longer answers and lists of them."
+            f"{column} {', '.join(map(repr, alternatives))} is not a single token after the prompt: it becomes "
+            f"{pieces[:10]}. Choose another, or use interp.sweep, which takes longer answers and lists of them."
         )
     return tuple(answers)
 
