@@ -27,7 +27,7 @@ _READS = {"margin": ("correct", "wrong"), "probability": ("correct", "wrong"), "
 _READS |= {"accuracy": ("correct",)}
 _OF_TEXTS = ("loss", "kl_text")
 _LOGITS_AT_ONCE = 2**24
-_BYTES_A_LOGIT = 64  # KL holds several arrays of logits at once, and all of them get a part of the budget
+_BYTES_A_LOGIT = 128  # KL holds several arrays of logits at once, and all of them get a part of the budget
 
 
 @dataclass(frozen=True)
