@@ -130,6 +130,19 @@ def test_what_could_mean_two_things_is_refused(gpt2, changes, message):
         interp.sweep(gpt2, [Mean(At("z", 0, 0, "final"))], data=[ROW | changes] * 2)
 
 
+def test_a_heading_may_have_spaces_or_hyphens_for_underscores(dat):
+    table = pd.DataFrame([{"Prompt": "la^li^la\nbo^bu^", "At First": "bo", "span-last": "bu"}])
+    assert dict(read_table(table, dat)[0].named) == {"first": (6,), "last": (8,)}
+    edges = pd.DataFrame({"Sender": ["embed", "0.0"], "Receiver": "logits", "In Circuit": [True, False]})
+    assert set(interp.faithfulness(dat, edges=edges, pairs=12).table.edges) == {1}
+
+
+def test_relations_that_differ_only_in_case_are_refused(dat):
+    words = pd.DataFrame({"first": ["la", "li"], "second": ["bo", "bu"], "relation": ["Capital", "capital"]})
+    with pytest.raises(InterpError, match="the relation 'capital' is nearly 'Capital'"):
+        interp.evaluate(dat, task="words", items=words)
+
+
 def test_an_accent_is_one_with_its_letter(gpt2):
     apart, joined = (read_table(pd.DataFrame({"prompt": [text]}), gpt2)[0] for text in ("cafe\u0301", "café"))
     assert apart.tokens == joined.tokens

@@ -58,10 +58,12 @@ def _edges_in(given: Any) -> Sequence[Sequence[Any]]:
 
 def _of_table(table: pd.DataFrame | Path) -> list[tuple[str, str]]:
     """Of a circuit's own table, which lists every edge, only the rows that are `in_circuit`."""
-    table = table.filter(["model", "sender", "receiver", "in_circuit"]) if isinstance(table, pd.DataFrame) else table
-    if isinstance(table, pd.DataFrame) and table.empty and {"sender", "receiver"} <= set(table):
-        return []
-    records = read_records(table, Columns(("sender", "receiver"), labels=("in_circuit", "model")))
+    columns = Columns(("sender", "receiver"), labels=("in_circuit", "model"))
+    if isinstance(table, pd.DataFrame) and columns.is_header(table):
+        if table.empty:
+            return []
+        table = table[list(filter(columns.named, table))]  # the rest of a circuit's table would take long to read
+    records = read_records(table, columns)
     if len(models := {record.label("model") for record in records}) > 1:
         raise InterpError(f"edges holds the circuits of {' and '.join(sorted(models))}. Keep the rows of one model.")
     meanings = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}

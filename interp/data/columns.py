@@ -11,7 +11,7 @@ import pandas as pd
 
 from interp.data.positions import PREFIXES, SAVED_POSITIONS
 from interp.errors import InterpError, suggest
-from interp.io.records import Record, Table
+from interp.io.records import Record, Table, require_clear_groups
 from interp.io.rows import Columns, column_name, is_chat
 
 Data: TypeAlias = Table | Iterable[Any]  # a table, its rows, or a list of texts
@@ -102,14 +102,7 @@ def require_clear_columns(records: Sequence[Record], columns: Columns, uses: Col
             "of evidence. To summarise the splits apart, add columns={'rule': 'set'}, or --columns rule=set. To pass "
             "the column over, add columns={'set': None}, or --columns set=."
         )
-    spellings: dict[str, str] = {}
-    for record in records if any(record.label("rule") for record in records) else ():
-        if not (rule := record.label("rule")):
-            raise InterpError(f"{record.place}: the rule is empty, and other rows have one. Fill it in.")
-        if rule != (other := spellings.setdefault(unicodedata.normalize("NFKC", rule).casefold().rstrip("."), rule)):
-            raise InterpError(
-                f"{record.place}: the rule {rule!r} is nearly {other!r}. Make them the same, or differ more."
-            )
+    require_clear_groups(records, "rule")
 
 
 def _resembles(heading: str, column: str, columns: Columns) -> bool:

@@ -19,7 +19,7 @@ from interp.data.sampler import Sampler
 from interp.data.tables import AnyTable, first_row, read_table
 from interp.data.task import Task
 from interp.errors import InterpError, NotApplicableError
-from interp.io.records import Table, read_records
+from interp.io.records import Table, read_records, require_clear_groups
 from interp.io.rows import Columns
 from interp.models.model import HookedModel
 from interp.models.text import bos_prefix
@@ -121,7 +121,9 @@ def choose_task(task: str | Task, separator: str, items: Path | pd.DataFrame | t
 
 def _read_relations(table: Table) -> dict[str, dict[str, str]]:
     relations: dict[str, dict[str, str]] = {}
-    for record in read_records(table, Columns(("first", "second"), labels=("relation",))):
+    records = read_records(table, Columns(("first", "second"), labels=("relation",)))
+    require_clear_groups(records, "relation")
+    for record in records:
         first, second = record.label("first"), record.label("second")
         pairs = relations.setdefault(record.label("relation") or "related", {})
         if pairs.setdefault(first, second) != second:

@@ -6,7 +6,7 @@ import numbers
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias, cast
@@ -63,6 +63,18 @@ def read_records(table: Table, columns: Columns) -> list[Record]:
     if not records:
         raise InterpError(f"{source} has no rows. Each row needs {columns}.")
     return records
+
+
+def require_clear_groups(records: Sequence[Record], column: str) -> None:
+    """A label that is left out, or typed in two ways, would split its group unnoticed."""
+    spellings: dict[str, str] = {}
+    for record in records if any(record.label(column) for record in records) else ():
+        if not (label := record.label(column)):
+            raise InterpError(f"{record.place}: the {column} is empty, and other rows have one. Fill it in.")
+        if label != (other := spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)):
+            raise InterpError(
+                f"{record.place}: the {column} {label!r} is nearly {other!r}. Make them the same, or differ more."
+            )
 
 
 def _flattened(cells: Iterable[tuple[str, Cell]]) -> Iterator[tuple[str, Cell]]:

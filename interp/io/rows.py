@@ -1,6 +1,7 @@
 """What every format gives the reader."""
 
 import functools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -25,7 +26,8 @@ Row = tuple[str, list[tuple[str, Cell]]]  # where it is, such as "line 3", and i
 
 
 def column_name(heading: object) -> str:
-    return str(heading).replace("\ufeff", "").replace("\u200b", "").strip().casefold()
+    """People head a column `In Circuit` or `in-circuit`, and mean `in_circuit`."""
+    return re.sub(r"[\s-]+", "_", str(heading).replace("\ufeff", "").replace("\u200b", "").strip().casefold())
 
 
 @dataclass(frozen=True)
