@@ -98,9 +98,23 @@ class Edit:
     """What all edits share. Two edits are equal if they do the same thing at the same place."""
 
     at: AtLike
+    share = 1.0  # how far it goes; see `partly`
 
     def __post_init__(self) -> None:
         _keep(self, at=At.of(self.at))
+
+    def partly(self, share: float) -> Self:
+        """The same edit, with the change that it makes multiplied by a number.
+
+        Args:
+            share: 0.5 goes halfway, and 2 twice as far.
+
+        Returns:
+            The new edit.
+        """
+        edit = self.narrowed()
+        _keep(edit, share=self.share * float(_array(share, "A share", "one number", (0,))))
+        return edit
 
     @functools.cached_property
     def action(self) -> tuple[object, ...]:
@@ -115,14 +129,15 @@ class Edit:
         return edit
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Edit) and (self.at, self.action) == (other.at, other.action)
+        return isinstance(other, Edit) and (self.at, self.action, self.share) == (other.at, other.action, other.share)
 
     def __hash__(self) -> int:
         return hash((self.at, self.action))
 
     def __repr__(self) -> str:
         name, *settings = self.action
-        return f"{name}({', '.join([repr(self.at), *(str(one) for one in settings if one is not None)])})"
+        whole = f"{name}({', '.join([repr(self.at), *(str(one) for one in settings if one is not None)])})"
+        return whole + f".partly({self.share})" * (self.share != 1)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -24,6 +24,7 @@ def familywise_error(repeats, studentised):
 
 
 def coverage(repeats):
+    """For each kind of estimate: the share of its intervals that cover, and how often it has one."""
     covered = {"mean": [], "ratio": [], "proportion": [], "difference": [], "difference of proportions": []}
     for seed in range(repeats):
         rng = np.random.default_rng(seed)
@@ -41,5 +42,5 @@ def coverage(repeats):
         }
         for name, (estimate, truth) in estimates.items():
             low, high = estimate.interval()
-            covered[name].append(low <= truth <= high)
-    return {name: np.mean(hits) for name, hits in covered.items()}
+            covered[name].append(np.nan if np.isnan(low) else low <= truth <= high)
+    return {name: (np.nanmean(hits), np.mean(~np.isnan(hits))) for name, hits in covered.items()}

@@ -6,13 +6,16 @@ from scipy.stats import norm
 
 from interp import Head
 from interp.analyses.routing import copying_strength
-from interp.engine.controls import matched_controls
+from interp.engine.controls import equalising_shares, matched_controls
 from interp.models.config import ModelConfig
 from interp.models.heads import all_heads, format_heads
+from interp.results.summaries import heads_of
 from interp.studies import claims
+from interp.studies.evidence import peers_of
+from interp.studies.specialisation import StageMeasures
 from interp.studies.verdicts import judge
 
-N, PAIRS, CONTROLS = 400, 32, 39
+N, PAIRS, CONTROLS = 400, 200, 39
 TRIALS = pd.DataFrame({"trial": range(N), "set": np.arange(N) // 2, "rule": ["ABA", "ABB"] * (N // 2)})
 _GPT2 = ModelConfig(d_vocab=2, d_model=12, d_mlp=1, n_layers=12, n_ctx=1, sensory={"n_heads": 12})
 _TARGET = (Head(8, 1), Head(9, 2), Head(9, 6), Head(10, 0), Head(10, 3))
@@ -27,19 +30,27 @@ def noise(rng, rows=N):
     return (rng.normal(size=rows // 2).repeat(2) + rng.normal(size=rows)) / np.sqrt(2)
 
 
-def behaviours(rng, *models):
-    """For each model's (error rate, share of its errors that are wrong copies). Hard prompts are hard for all."""
+def behaviours(rng, *models, forced=(0, 0)):
+    """For each model's (error rate, share of its errors that are wrong copies). Hard prompts are hard for all.
+
+    `forced` is added to each model's margin alone, which moves its forced choice and not its accuracy.
+    """
     shared = noise(rng)
-    for errors, copies in models:
+    for (errors, copies), shift in zip(models, forced, strict=True):
         margin = (shared + noise(rng)) / np.sqrt(2) - norm.ppf(errors)
         outcome = np.where(margin > 0, "correct", np.where(rng.random(N) < copies, "wrong_copy", "other"))
-        yield TRIALS.assign(outcome=outcome, margin=margin)
+        yield TRIALS.assign(outcome=outcome, margin=margin + shift)
+
+
+def measured(effect, swing):
+    rows = TRIALS[: len(effect)].assign(effect=effect, of_layer=effect, swing=swing, heads="", layer=0)
+    return StageMeasures(rows, None)
 
 
 def joint(rng, *shares, spread=0.2):
     for share in shares:
         swing = 10 + 2 * noise(rng, PAIRS)
-        yield TRIALS[:PAIRS].assign(effect=swing * (share + spread * noise(rng, PAIRS)), swing=swing, heads="")
+        yield measured(swing * (share + spread * noise(rng, PAIRS)), swing)
 
 
 def routed(rng, lost=0.0, uneven=0.0, aim=0.03):
@@ -73,44 +84,67 @@ def intervened(mode, scale, **margins):
     return pd.concat(parts, ignore_index=True)
 
 
-def relational(rng, share, mean_margin=2.0, bias=0.0):
-    """The relational heads give `share` of the margin. A bias to the last item moves some from ABA to ABB."""
+def relational(rng, share, mean_margin=2.0, bias=0.0, opposed=0.0):
+    """The relational heads give `share` of the margin: `opposed` more under ABA, and as much less under ABB.
+
+    A bias to the last item moves some of the margin from ABA to ABB.
+    """
+    is_abb = (TRIALS.rule == "ABB").to_numpy()
+    share = share + np.where(is_abb, -opposed, opposed)
     parts = [mean_margin * each + 0.5 * noise(rng) for each in (share, 1 - share)]
-    margin = sum(parts) + np.where(TRIALS.rule == "ABB", bias, -bias)
-    trials = TRIALS.assign(margin=margin, from_relational=parts[0], from_sensory=margin - parts[0])
-    return trials, intervened("mean", np.nan, baseline=margin, target=margin - parts[0])
+    return judged_on_5(TRIALS.assign(margin=sum(parts) + np.where(is_abb, bias, -bias), from_relational=parts[0]))
 
 
-def head_sets(rng, mode, typical, lead, controls=CONTROLS, inert=False):
-    """The tables of an intervention on five of GPT-2's heads and on real matched sets, which share heads.
+def judged_on_5(trials):
+    ablated = intervened("mean", np.nan, baseline=trials.margin, target=trials.margin - trials.from_relational)
+    return trials, ablated
 
-    Every head changes the margin by `typical`, give or take 0.1. The target's heads each change it by `lead` more,
-    or not at all if they are `inert`.
+
+def head_sets(rng, mode, typical, lead, controls=CONTROLS, inert=False, skewed=False, by_norm=False):
+    """The tables of an intervention on five of GPT-2's heads, and on real matched sets, which share heads.
+
+    At one size of change, every head moves the margin by `typical`: give or take 0.1 or, if `skewed`, times a lognormal
+    number. The target's heads each move it by `lead` more, or not at all if they are `inert`. With `by_norm`, their
+    outputs are twice as long as the others', and damage goes by that length.
     """
     heads = all_heads(_GPT2)
-    norms = dict(zip(heads, rng.lognormal(size=len(heads)), strict=True))
-    effects = dict(zip(heads, rng.normal(typical, 0.1, len(heads)), strict=True))
-    effects |= dict.fromkeys(_TARGET if inert else (), 0)
-    sets = [_TARGET, *(each.heads for each in matched_controls(_TARGET, norms, _GPT2, controls))]
-    shifts = np.array([sum(effects[head] + lead * (head in _TARGET) for head in each) for each in sets])
-    baseline = 1 + 2 * noise(rng)
-    margins = baseline + shifts[:, None] + 0.2 * rng.normal(size=(len(sets), N))
-    scale = 2.0 if mode == "scale" else np.nan
+    chosen = np.array([head in _TARGET for head in heads])
+    effects = typical * rng.lognormal(0, 1.5, len(heads)) if skewed else rng.normal(typical, 0.1, len(heads))
+    effects = np.where(chosen, (effects + lead) * (not inert), effects) + 0.09 * rng.normal(size=(N, len(heads)))
+    norms = rng.lognormal(0, 0.1, len(heads)) * (1 + chosen * by_norm)
+    return intervention(_GPT2, _TARGET, 1 + 2 * noise(rng), effects, norms, mode, controls)
+
+
+def intervention(cfg, target, baseline, effects, norms, mode, controls=CONTROLS):
+    """`effects` [prompt, head] are for a change of unit length, and they add."""
+    heads, scale = all_heads(cfg), 2.0 if mode == "scale" else np.nan
+    norms, effects = dict(zip(heads, norms, strict=True)), dict(zip(heads, effects.T, strict=True))
+    sets = [target, *(each.heads for each in matched_controls(target, norms, cfg, controls))]
+
+    def margin(some):
+        shares = equalising_shares(some, target, norms)
+        return baseline + sum(share * norms[head] * effects[head] for head, share in zip(some, shares, strict=True))
+
+    margins = np.array(list(map(margin, sets)))
     rows = intervened(mode, scale, baseline=baseline, target=margins[0])
     of_controls = pd.concat([rows[rows.condition == "target"]] * (len(sets) - 1))
     summary = pd.DataFrame({"heads": map(format_heads, sets), "margin": margins.mean(1)})
+    peers = peers_of(cfg, target, norms)
+    alone = np.array([s * norms[h] * effects[h] for h, s in zip(heads_of(peers), peers.share, strict=True)])
+    gains = (baseline + alone > 0).mean(1) - (baseline > 0).mean()
     return (
         pd.concat([rows, of_controls.assign(condition="control", margin=margins[1:].ravel())], ignore_index=True),
         summary.assign(rule="all", mode=mode, scale=scale, forced_choice=(margins > 0).mean(1)),
+        peers.assign(mode=mode, scale=scale, margin_change=alone.mean(1), forced_choice_change=gains),
     )
 
 
-def _claim_1(*models):
-    return lambda rng: claims.accuracy_gap("", *behaviours(rng, *models))
+def _claim_1(*models, **options):
+    return lambda rng: claims.accuracy_gap("", *behaviours(rng, *models, **options))
 
 
 def _claim_2(*shares, **options):
-    return lambda rng: claims.stronger_heads("", "induction", *joint(rng, *shares, **options))
+    return lambda rng: claims.more_specialised("", "induction", *joint(rng, *shares, **options))
 
 
 def _claim_3(*models):
@@ -138,6 +172,7 @@ CASES = {
     (1, False, "both are 70% accurate"): _claim_1((0.3, 0.5), (0.3, 0.5)),
     (1, False, "both are 99% accurate"): _claim_1((0.01, 0.5), (0.01, 0.5)),
     (1, True, "80% against 65%"): _claim_1((0.2, 0.5), (0.35, 0.5)),
+    (1, True, "the same, and the DAT has the higher forced choice"): _claim_1((0.2, 0.5), (0.35, 0.5), forced=(0, 1)),
     (2, False, "both carry 0.5"): _claim_2(0.5, 0.5),
     (2, False, "neither has the stage: 0.02 against 0.00"): _claim_2(0.0, 0.02, spread=0.01),
     (2, True, "0.7 against 0.4"): _claim_2(0.4, 0.7),
@@ -150,16 +185,21 @@ CASES = {
     (5, False, "they give all of the margin, under a strong bias"): _claim_5(1.0, mean_margin=0.3, bias=8),
     (5, False, "the model is at chance, under a strong bias"): _claim_5(1.0, mean_margin=0, bias=8),
     (5, False, "they give just 10%"): _claim_5(0.1),
+    (5, False, "they give +100% under ABA and −100% under ABB"): _claim_5(0, opposed=1),
     (5, True, "they give 2%"): _claim_5(0.02),
     (6, False, "ablating any head hurts alike"): _claim_6(-0.1, 0),
     (6, False, "the same, with 6 control sets"): _claim_6(-0.1, 0, controls=6),
+    (6, False, "damage goes by norm, and the chosen heads' is double"): _claim_6(-0.2, 0, by_norm=True),
+    (6, False, "heads are exchangeable, with lognormal effects"): _claim_6(-0.1, 0, skewed=True),
     (6, True, "the chosen heads hurt by 3 standard deviations more"): _claim_6(-0.1, -0.3),
     (7, False, "amplifying any head helps alike"): _claim_7(0.05, 0),
     (7, False, "the chosen heads do nothing, and any other hurts"): _claim_7(-0.3, 0, inert=True),
+    (7, False, "help goes by norm, and the chosen heads' is double"): _claim_7(0.2, 0, by_norm=True),
+    (7, False, "heads are exchangeable, with lognormal effects"): _claim_7(0.05, 0, skewed=True),
     (7, True, "the chosen heads help by 3 standard deviations more"): _claim_7(0, 0.3),
 }
 
 
-def support_rate(case, repeats):
+def support_rate(world, repeats):
     """Each is judged alone, with no other test for Holm's correction to count."""
-    return np.mean([verdict(CASES[case](np.random.default_rng(seed))) == "supported" for seed in range(repeats)])
+    return np.mean([verdict(world(np.random.default_rng(seed))) == "supported" for seed in range(repeats)])

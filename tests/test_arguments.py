@@ -66,7 +66,8 @@ OTHER = {
 }
 # A table is never filtered, and a seed holds even where nothing turns out to be random.
 OF_ANY_TABLE = {"data", "unfiltered", "seed"}
-# These matter only to other input: an answer that is not tidy, or a seed where something is drawn at random.
+# These matter only to other input: an answer that is not tidy, or a seed where something is drawn at random. So does
+# max_growth, where an interval is missing.
 CONDITIONAL = {"explore": ["verbatim"], "top_examples": ["seed"]}
 FEW = {"shots": 1, "prompts": 12}
 PAIRED = {"shots": 1, "pairs": 12}
@@ -165,7 +166,7 @@ def test_every_argument_changes_the_result_or_is_refused(name, dat, tmp_path, mo
     if "data" in parameters:
         cases.append({key: value for key, value in call.items() if key not in FEW | PAIRED} | {"data": DATA})
     for case in cases:
-        skipped = {"model", *CONDITIONAL.get(name, ()), *(OF_ANY_TABLE if "data" in case else ())}
+        skipped = {"model", "max_growth", *CONDITIONAL.get(name, ()), *(OF_ANY_TABLE if "data" in case else ())}
         usual = contents(function(**case))
         assert contents(function(**case)) == usual, "or any argument would seem to matter"
         for key in (key for key in optional if key not in skipped):

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import simulated
+from real_worlds import real_worlds
 from scipy.stats import binom
-from simulated import TRIALS, N, head_sets, intervened, verdict
+from simulated import TRIALS, N, head_sets, intervened, measured, verdict
 
 from interp import stats
 from interp.studies import claims
@@ -17,8 +18,15 @@ def test_a_claim_is_seldom_supported_when_false_and_mostly_when_true(case):
     """The docs' rates come from 200 studies each. These fewer catch a rule that has stopped working."""
     claim, true, _ = case
     studies = 5 if true else 12 if claim >= 6 else 30
-    supported = round(studies * simulated.support_rate(case, studies))
+    supported = round(studies * simulated.support_rate(simulated.CASES[case], studies))
     assert supported >= 0.8 * studies if true else supported <= binom.isf(0.05, studies, 0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::interp.InterpWarning")
+def test_no_claim_is_supported_by_real_effects_that_were_arranged_to_make_it_false():
+    rates = {case: simulated.support_rate(world, 12) for case, world in real_worlds(100).items()}
+    assert max(rates.values()) <= 2 / 12, rates
 
 
 def noise(seed, spread=1.0):
@@ -37,11 +45,11 @@ def behaviour(correct, wrong_copy, seed, forced=None):
         (behaviour(0.8, 0.05, 0), behaviour(0.5, 0.45, 1), "supported", "supported"),
         (behaviour(0.5, 0.45, 0), behaviour(0.8, 0.05, 1), "contradicted", "contradicted"),
         (behaviour(0.6, 0.2, 0), behaviour(0.6, 0.2, 1), "inconclusive", "inconclusive"),
-        (behaviour(0.8, 0.16, 0), behaviour(0.25, 0.5, 1, forced=1), "inconclusive", "supported"),
+        (behaviour(0.8, 0.16, 0), behaviour(0.25, 0.5, 1, forced=1), "supported", "supported"),
         (behaviour(1, 0, 0), behaviour(1, 0, 1), "not testable", "not testable"),
     ],
 )
-def test_claim_1_needs_both_of_its_measures_and_claim_3_the_overall_rate(baseline, dat, first, third):
+def test_claim_1_judges_accuracy_and_claim_3_the_overall_rate(baseline, dat, first, third):
     assert verdict(claims.accuracy_gap("", baseline, dat)) == first
     assert verdict(claims.more_wrong_copies("", baseline, dat)) == third
 
@@ -50,9 +58,8 @@ def test_claim_1_needs_both_of_its_measures_and_claim_3_the_overall_rate(baselin
     ("effect", "swing", "expected"), [(3, 5, "supported"), (3, 30, "contradicted"), (3, 0, "not testable")]
 )
 def test_claim_2_compares_shares_and_not_logits(effect, swing, expected):
-    baseline = TRIALS.assign(effect=1 + noise(0), swing=5 + noise(1), heads="")
-    dat = TRIALS.assign(effect=effect + noise(2), swing=swing + noise(3), heads="")
-    assert verdict(claims.stronger_heads("", "induction", baseline, dat)) == expected
+    baseline, dat = measured(1 + noise(0), 5 + noise(1)), measured(effect + noise(2), swing + noise(3))
+    assert verdict(claims.more_specialised("", "induction", baseline, dat)) == expected
 
 
 @pytest.mark.parametrize(
@@ -98,8 +105,8 @@ def test_claim_6_says_what_decided_it(typical, lead, controls, expected, why):
 def amplified(baseline, aba, abb):
     margins = baseline + noise(0)
     target = margins + np.where(TRIALS.rule == "ABA", aba, abb)
-    _, standing_out = head_sets(np.random.default_rng(0), "scale", 0, 1)
-    return intervened("scale", 2.0, baseline=margins, control=margins, target=target), standing_out
+    _, *standing_out = head_sets(np.random.default_rng(0), "scale", 0, 1)
+    return intervened("scale", 2.0, baseline=margins, control=margins, target=target), *standing_out
 
 
 @pytest.mark.parametrize(
@@ -118,14 +125,14 @@ def test_claim_7_is_not_supported_by_helping_one_rule_at_the_others_cost(baselin
 
 def test_claim_6_says_when_ablation_helps_one_rule():
     rows = intervened("mean", np.nan, baseline=5, control=5, target=noise(0) + np.where(TRIALS.rule == "ABA", 0, 6))
-    summary = head_sets(np.random.default_rng(0), "mean", 0, -1)[1]
-    assert "Ablation helps ABB" in claims.ablation_hurts("", rows, summary).note
+    _, *tables = head_sets(np.random.default_rng(0), "mean", 0, -1)
+    assert "Ablation helps ABB" in claims.ablation_hurts("", rows, *tables).note
 
 
 def test_holms_correction_counts_only_the_tested_claims_and_is_named_when_it_decides():
     centred, needs = noise(0) - noise(0).mean(), {"x": Threshold(above=0)}
     marginal, null = (
-        Finding(1, "", statistics={"x": stats.mean(centred + shift, range(N))}, needs=needs) for shift in (0.105, 0)
+        Finding(1, "", statistics={"x": stats.mean(centred + shift, range(N))}, needs=needs) for shift in (0.11, 0)
     )
     assert judge([marginal, Finding(2, "c", "no data")])["verdicts"].verdict.tolist() == ["supported", "not testable"]
     both = judge([marginal, null])["verdicts"]

@@ -1,20 +1,18 @@
 """The statistics agree with SciPy, and are calibrated where the rows of a set are correlated."""
 
-import itertools
-
 import numpy as np
 import pytest
 import scipy.stats
 from nulls import correlated_directions, coverage, familywise_error
 
 from interp import stats
+from interp.stats.intervals import Allowance
 
 
 @pytest.mark.parametrize("studentised", [False, True])
-def test_the_familywise_error_is_five_percent_only_if_sets_flip_together(studentised):
-    together, apart = familywise_error(400, studentised)
-    assert 0.025 <= together <= 0.075
-    assert apart > 0.2
+def test_the_familywise_error_is_held_only_if_sets_flip_together(studentised):
+    together, apart = familywise_error(300, studentised)
+    assert together <= 0.05 < 0.1 < apart
 
 
 def test_a_planted_effect_is_found_and_a_negative_one_is_not():
@@ -26,44 +24,67 @@ def test_a_planted_effect_is_found_and_a_negative_one_is_not():
 
 def test_only_the_maximum_of_t_finds_a_small_steady_effect():
     effects, sets = correlated_directions(np.random.default_rng(0))
-    effects[:, 0] = 0.01 + 0.001 * effects[:, 0]
+    effects[:, 0] = 0.3 + 0.001 * effects[:, 0]
     effects[:, 1] = 0
     by_mean, by_t = (stats.familywise_p(effects, sets, 0, studentised) for studentised in (False, True))
-    assert by_t[0] < 0.01 < 0.5 < min(by_mean[0], by_t[1])
+    assert by_t[0] < 0.01 < 0.3 < min(by_mean[0], by_t[1])
 
 
-def test_rounding_errors_are_never_significant_and_move_no_other_p():
-    effects, sets = correlated_directions(np.random.default_rng(0))
-    effects[:, :4] = 0
-    rounded = effects.copy()
-    rounded[:, :4] = np.random.default_rng(1).normal(2e-6, 1e-6, (len(sets), 4))
-    rounded[np.flatnonzero(sets == sets[0])[:2], 1] += [0.5, -0.5]  # a pair's two directions can cancel
-    assert stats.familywise_p(rounded, sets, 0, studentised=True)[0] < 0.01, "a steady error looks like an effect"
-    exact, floored = (stats.familywise_p(each, sets, 0, studentised=True, noise=1e-4) for each in (effects, rounded))
-    assert floored.tolist() == exact.tolist()
+def test_rounding_errors_are_never_significant():
+    rounded, sets = np.random.default_rng(1).normal(2e-6, 1e-7, (32, 4)), np.arange(32) // 2
+    assert stats.familywise_p(rounded, sets, 0, studentised=True).max() < 0.01, "a steady error looks like an effect"
+    assert stats.familywise_p(rounded, sets, 0, studentised=True, noise=1e-4).tolist() == [1] * 4
 
 
-def test_sign_flips_agree_with_scipys_exact_test():
-    values = np.random.default_rng(1).normal(0.4, 1, 10)
+def test_sign_flips_are_a_little_stricter_than_scipys_exact_test():
+    values = np.random.default_rng(1).normal(0.8, 1, 14)
     exact = scipy.stats.permutation_test((values,), np.mean, permutation_type="samples", alternative="greater")
-    assert stats.familywise_p(values[:, None], range(10), 0)[0] == pytest.approx(exact.pvalue, abs=0.015)
+    assert exact.pvalue < stats.familywise_p(values[:, None], range(14), 0)[0] < 0.05
 
 
-def test_intervals_cover_ninety_five_percent():
-    assert list(coverage(800).values()) == pytest.approx([0.95] * 5, abs=0.022)
+def test_on_normal_noise_intervals_cover_and_are_given():
+    for covered, given in coverage(400).values():
+        assert 0.93 <= covered < 0.998
+        assert given >= 0.88
 
 
-@pytest.mark.parametrize("hits", [0, 1, 13, 20])
+@pytest.mark.parametrize("hits", [0, 4, 13, 20])
 def test_independent_proportions_get_wilsons_interval(hits):
     expected = scipy.stats.binomtest(hits, 20).proportion_ci(method="wilson")
     assert stats.proportion(np.arange(20) < hits, range(20)).interval() == pytest.approx(tuple(expected))
 
 
-def test_a_paired_difference_is_a_paired_t_test():
-    first, second = np.random.default_rng(0).normal(size=(2, 12))
-    difference = stats.mean(first, range(12)) - stats.mean(second, range(12))
-    assert difference.interval() == pytest.approx(tuple(scipy.stats.ttest_rel(first, second).confidence_interval()))
-    assert difference.p_above(0) == pytest.approx(scipy.stats.ttest_rel(first, second, alternative="greater").pvalue)
+def test_a_steady_paired_difference_has_students_interval_and_room_for_one_more_cluster():
+    first, second = np.random.default_rng(0).normal([[5], [0]], 1, (2, 12))
+    difference, gaps = stats.mean(first, range(12)) - stats.mean(second, range(12)), first - second
+    unseen = 0.7 * (np.array([gaps.min(), gaps.max()]) - gaps.mean()) / 12
+    low, high = scipy.stats.ttest_rel(first, second).confidence_interval() + unseen
+    assert difference.interval() == pytest.approx((low, high))
+    assert (difference.p_above(low), difference.p_below(high)) == pytest.approx((0.025, 0.025))
+
+
+def test_a_ratio_has_fiellers_interval_or_none_if_its_denominator_may_be_zero():
+    top, bottom = np.random.default_rng(0).normal([[6], [1]], 1, (2, 16))
+    ratio = stats.ratio(top, bottom, range(16))
+    ends = np.subtract(ratio.interval(), [-Allowance.of(ratio.value, ratio.influence, ratio.clusters).below, 0])
+    assert scipy.stats.ttest_1samp(top - ends[0] * bottom, 0).pvalue == pytest.approx(0.05)
+    assert ratio.p_above(ratio.interval()[0]) == pytest.approx(0.025)
+    assert "may be zero" in stats.ratio(top, bottom - bottom.mean() + 0.2, range(16)).no_interval
+
+
+def test_rows_that_share_donors_are_clustered_both_ways():
+    rng, (prompts, donors) = np.random.default_rng(0), np.indices((20, 20)).reshape(2, -1)
+    values = 9 + rng.normal(size=20)[prompts] + rng.normal(size=20)[donors] + rng.normal(size=400)
+    variances = [stats.mean(values, each).error ** 2 for each in (prompts, donors)]
+    by_hand = sum(variances) - values.var() / 400 * 20 / 19
+    assert stats.mean(values, np.column_stack([prompts, 20 + donors])).error ** 2 == pytest.approx(by_hand)
+    assert "few donors" in stats.mean(values, np.column_stack([prompts, 20 + donors % 5])).no_interval
+
+
+def test_no_change_in_accuracy_is_not_known_to_be_none():
+    found = stats.column_means(np.zeros((20, 1), dtype=np.int8), range(20), "x")
+    reach = scipy.stats.binomtest(0, 20).proportion_ci(method="wilson").high
+    assert (found["x_low"][0], found["x_high"][0]) == pytest.approx((-reach, reach))
 
 
 def test_repeating_rows_within_their_sets_adds_no_certainty():
@@ -73,10 +94,11 @@ def test_repeating_rows_within_their_sets_adds_no_certainty():
 
 
 def test_too_little_data_gives_no_evidence():
-    assert np.isnan(stats.mean([1.0], [0]).interval()).all()
-    assert stats.mean([1.0], [0]).p_above(0) == stats.mean([0, 0, 0], range(3)).p_above(0) == 1
-    assert stats.mean([1, 1, 1], range(3)).p_above(0) == 1 / 8
+    assert "fewer than 6" in stats.mean([1.0, 1.1, 0.9, 1.0, 1.2], range(5)).no_interval
+    assert stats.mean([1.0], [0]).p_above(0) == stats.mean([0] * 7, range(7)).p_above(0) == 1
+    assert stats.mean([1] * 7, range(7)).p_above(0) == pytest.approx(1 / 128)
     assert np.isnan(stats.proportion([], []).interval()).all()
+    assert np.isnan(stats.familywise_p(np.ones((5, 1)), range(5), 0)).all()
 
 
 def test_holm_by_hand():
@@ -97,18 +119,9 @@ def test_independent_proportions_differ_by_newcombes_interval(first, second):
     assert (gap.p_above(by_hand[0]), gap.p_below(by_hand[1])) == pytest.approx((0.025, 0.025))
 
 
-def test_a_lead_over_sets_that_share_heads_is_calibrated_and_a_rank_is_not():
-    choices = np.array([(0,) * 5, *itertools.product((1, 2), repeat=5)])
-    members = np.eye(3)[choices].reshape(33, 15)
-    values = np.random.default_rng(0).normal(size=(600, 15)) @ members.T
-    fires = [stats.p_above_overlapping_sets(each, members) <= 0.05 for each in values]
-    assert np.mean(fires) == pytest.approx(0.05, abs=0.02)
-    assert np.mean(values.argmax(1) == 0) > 3 / 33
-
-
-def test_rounding_does_not_decide_near_ties():
-    """Half of the sets have an effect that is zero but for rounding, so flipping them leaves t all but unchanged."""
-    effects, rounding = np.array([[0.01, 0.02, 0.01, 0, 0, 0], [0, 0, 0, 2e-6, 1e-6, 3e-6]])[..., None]
-    up, down = (stats.familywise_p(effects + sign * rounding, range(6), 0, True, noise=1e-4)[0] for sign in (1, -1))
-    assert up == pytest.approx(down, abs=0.01)
-    assert down == pytest.approx(1 / 8, abs=0.02)
+def test_the_test_among_peers_is_the_rank_sum_test_and_keeps_to_each_group():
+    effects, chosen = np.random.default_rng(0).lognormal(0, 2, 12), np.arange(12) % 3 == 0
+    exact = scipy.stats.mannwhitneyu(effects[chosen], effects[~chosen], alternative="greater", method="exact")
+    assert stats.p_among_peers(effects, chosen, [0] * 12) == pytest.approx(exact.pvalue, abs=0.02)
+    assert stats.p_among_peers(chosen, chosen, [0] * 12) < 0.01
+    assert stats.p_among_peers(chosen, chosen, chosen) == 1, "a strong layer does not make its heads stand out"

@@ -35,7 +35,7 @@ def test_a_trained_model_has_every_stage_and_an_untrained_one_has_none():
     for name, model in zip(plan.models, (trained, untrained), strict=True):
         session.add(model, name)
     with session.experiments() as experiments:
-        tables = run_plan(experiments, plan, [], locate_all=True)
+        tables = run_plan(experiments, plan, [])
         found, null = (pd.Series(strengths(experiment, plan, tables)) for experiment in experiments)
     stages = ["abstraction", "induction", "retrieval"]
     assert found[stages].between(0.4, 1.2).all()

@@ -123,7 +123,7 @@ def circuit(
             "in_circuit": np.isin(range(len(links)), chosen),
             "stability": kept.round(6) if n > 1 else np.nan * kept,
         }
-        table = summarise(given.trials, names, {"effect": effects}, lambda *_: of_edges)
+        table = summarise(swept.trials, names, {"effect": effects}, lambda *_: of_edges, swept.noise)
         tables = {"circuit": table.sort_values("rank", kind="stable", ignore_index=True)}
         if curve and named is None:
 
@@ -185,7 +185,10 @@ def faithfulness(
         values = sweep(experiment, given, Circuits(map(graph.circuit, ([], links))), [measured]).values[..., 0]
         units = pd.DataFrame({"edges": [len(links)]})
         by_prompt = per_prompt(given.trials, units, dict(zip(("whole", "empty", "circuit"), values.T, strict=True)))
-        return {"faithfulness": _summarise(experiment, given.trials, units, values), "faithfulness_prompts": by_prompt}
+        return {
+            "faithfulness": _summarise(experiment, given.paired_trials, units, values),
+            "faithfulness_prompts": by_prompt,
+        }
 
     return run_analysis(analyse)
 
@@ -222,9 +225,9 @@ def _curves(
     grown = pd.DataFrame({"pairs": np.mean(used, axis=0), "edges": size})
     return {
         "circuit_faithfulness": _summarise(
-            experiment, pairs.trials, pd.DataFrame({"edges": sizes}), values[:, by_size]
+            experiment, pairs.paired_trials, pd.DataFrame({"edges": sizes}), values[:, by_size]
         ),
-        "circuit_growth": _summarise(experiment, pairs.trials, grown, values[:, by_pairs]),
+        "circuit_growth": _summarise(experiment, pairs.paired_trials, grown, values[:, by_pairs]),
     }
 
 
@@ -261,11 +264,9 @@ def _summary(experiment: Experiment, swept: Swept, chosen: list[int], screening:
     }
     if screening.sample:
         # The share of the sample that is as strong as the circuit's weakest edge, applied to the unchecked edges.
-        share = stats.proportion(sizes[screening.sample] >= row["weakest"], screening.sample).columns("missed")
-        row |= {
-            "checked": len(screening.sample),
-            **{name: each * (row["edges"] - row["exact"]) for name, each in share.items()},
-        }
+        share = stats.proportion(sizes[screening.sample] >= row["weakest"], screening.sample)
+        missed = np.multiply([share.value, *share.interval()], row["edges"] - row["exact"])
+        row |= dict(zip(("missed", "missed_low", "missed_high"), missed, strict=True), checked=len(screening.sample))
     return pd.DataFrame([row])
 
 

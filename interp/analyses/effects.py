@@ -28,7 +28,7 @@ from interp.plots.heads import (
 )
 from interp.plots.panels import Heatmap
 from interp.plots.series import counts
-from interp.results.summaries import per_prompt, summarise
+from interp.results.summaries import clusters_of, per_prompt, summarise
 from interp.results.tables import Tables, labelled, with_labels
 
 Alternative = Literal["greater", "two-sided"]
@@ -52,11 +52,11 @@ def effect_tables(
     """From a sweep of patches at these positions, where `units` has a row that describes each variant."""
     effects, pairs = swept.effects, _describe_pairs(experiment, swept, positions)
     full = pairs.swing.to_numpy()
-    if not _can_normalise(full, swept.dataset.clusters):
+    if not _can_normalise(full, clusters_of(pairs)):
         experiment.note("the full effect is not clearly above zero, so effects are not normalised.")
 
     def shares_and_tests(mask: np.ndarray, clusters: np.ndarray) -> dict[str, Any]:
-        columns: dict[str, Any] = shares_of_full_effect(effects[mask], full[mask], clusters)
+        columns: dict[str, Any] = shares_of_full_effect(effects[mask], full[mask], clusters, noise=swept.noise)
         for suffix, studentised in (("", False), ("_t", True)):
             p = stats.familywise_p(
                 effects[mask], clusters, experiment.options.seed, studentised, swept.noise, alternative != "greater"
@@ -64,13 +64,15 @@ def effect_tables(
             columns |= {f"p_fwer{suffix}": p, f"significant{suffix}": p <= stats.ALPHA}
         return columns
 
-    rules = summarise(pairs, units, {"effect": effects}, shares_and_tests)
+    rules = summarise(pairs, units, {"effect": effects}, shares_and_tests, swept.noise)
     rules = rules.assign(metric=swept.metrics[0].name, alternative=alternative)
     tables = {
         name: rules[rules.rule == POOLED].drop(columns="rule").reset_index(drop=True),
         f"{name}_rules": rules,
         f"{name}_pairs": pairs,
-        f"{name}_prompts": per_prompt(pairs[["pair", "set", "rule"]], units, {"effect": effects}),
+        f"{name}_prompts": per_prompt(
+            pairs[["pair", "set", "rule"]], units, {"effect": effects.astype(float, copy=False)}
+        ),
     }
     if swept.dataset.search is not None:
         tables[f"{name}_search"] = swept.dataset.search
@@ -109,6 +111,7 @@ def _describe_pairs(experiment: Experiment, swept: Swept, positions: Positions) 
         }
         for pair in pairs
     )
+    table = table.join(swept.trials.filter(["donor_set"]))
     return pairs.with_carried(table.assign(swing=full_effects(experiment, swept)))
 
 
@@ -118,16 +121,15 @@ def share_of_full_effect(effects: stats.Array, full: stats.Array, clusters: stat
 
 
 def shares_of_full_effect(
-    effects: stats.Array, full: stats.Array, clusters: np.ndarray, name: str = "effect_normalised"
+    effects: stats.Array, full: stats.Array, clusters: np.ndarray, name: str = "effect_normalised", noise: float = 0
 ) -> dict[str, stats.Array]:
     """The same for each column of `effects`, as the columns of a table."""
-    return stats.column_ratios(effects, full * _can_normalise(full, clusters), clusters, name)
+    return stats.column_ratios(effects, full * _can_normalise(full, clusters), clusters, name, noise)
 
 
 def _can_normalise(full: stats.Array, clusters: np.ndarray) -> bool:
     """A ratio to a full effect that may be zero is noise, however precise it looks."""
-    mean = stats.mean(full, clusters)
-    return bool((mean.interval()[0] if mean.n_clusters > 1 else mean.value) > 0)
+    return stats.mean(full, clusters).is_above_zero
 
 
 def draw_patching(table: pd.DataFrame, column: str | None, heading: str, what: str, sites: pd.Series) -> Figure:

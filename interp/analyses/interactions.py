@@ -98,16 +98,18 @@ def interactions(
         swept = sweep(experiment, prompts, variants, [measured])
 
         alone, together = np.split(swept.effects, [len(chosen)], axis=1)
-        interaction, noise = together - alone[:, first] - alone[:, second], 3 * swept.noise
+        interaction, noise = together.astype(float) - alone[:, first] - alone[:, second], 3 * swept.noise
         test, ranks = two_sided_test(interaction, experiment.options.seed, noise), ranks_by_size(interaction)
 
-        names, trials = np.array(list(map(str, chosen))), prompts.trials
+        names, trials = np.array(list(map(str, chosen))), swept.trials
         units = pd.DataFrame({"first": names[first], "second": names[second]})
         measures = {"interaction": interaction, "effect": together}
-        table = summarise(trials, units, measures, lambda *rule: {**test(*rule), "rank": ranks})
+        table = summarise(trials, units, measures, lambda *rule: {**test(*rule), "rank": ranks}, noise)
         tables = {
             "interactions": table.sort_values("rank", kind="stable", ignore_index=True),
-            "interactions_heads": summarise(trials, pd.DataFrame({"head": names}), {"effect": alone}),
+            "interactions_heads": summarise(
+                trials, pd.DataFrame({"head": names}), {"effect": alone}, noise=swept.noise
+            ),
         }
         return {name: table.assign(mode=removal, metric=measured.name) for name, table in tables.items()}
 

@@ -1,6 +1,6 @@
 """Does ablating or amplifying some heads matter more than doing so to others like them?"""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, Unpack
 
@@ -15,7 +15,7 @@ from interp.data.dataset import Dataset
 from interp.data.options import Shared
 from interp.data.prompts import Positions, PositionsLike, format_positions, parse_positions
 from interp.edits import At, Edit, Mean, Patch, Scale
-from interp.engine.controls import Control, matched_controls, output_norms
+from interp.engine.controls import Control, equalising_shares, matched_controls, output_norms
 from interp.engine.experiment import Experiment
 from interp.engine.means import with_random_donors
 from interp.engine.metrics import ACCURACY, MARGIN, Metric, MetricLike
@@ -32,7 +32,7 @@ from interp.results.compact import narrowed
 from interp.results.declaration import Printed, analysis, run_analysis
 from interp.results.result import Result
 from interp.results.session import Models, as_list
-from interp.results.summaries import by_rule, per_prompt, summarise
+from interp.results.summaries import by_rule, clusters_of, per_prompt, summarise
 from interp.results.tables import Tables, labelled
 
 Mode = Literal["zero", "mean", "resample", "scale"]
@@ -47,11 +47,16 @@ class Condition:
     mode: str
     scale: float | None = None  # None where z is replaced
 
-    def variant(self, heads: Iterable[Head], positions: Positions) -> list[Edit]:
+    def variant(self, heads: Sequence[Head], positions: Positions, shares: Sequence[float] = ()) -> list[Edit]:
+        """`shares` say how far each head's edit goes."""
         where = [At("z", head.layer, head.index, positions) for head in heads]
-        if self.scale is not None:
-            return [Scale(at, self.scale) for at in where]
-        return list(map(Mean if self.mode == "mean" else Patch, where))
+        replaced = Mean if self.mode == "mean" else Patch
+        edits = [replaced(at) if self.scale is None else Scale(at, self.scale) for at in where]
+        return [edit.partly(share) for edit, share in zip(edits, shares or [1] * len(edits), strict=True)]
+
+    def norms(self, experiment: Experiment, prompts: Dataset, positions: Positions) -> dict[Head, float]:
+        """For each head, a multiple of how large a change this makes."""
+        return output_norms(experiment, prompts, positions, centred=self.scale is None)
 
 
 @analysis(
@@ -79,7 +84,7 @@ def intervene(
     top: Count | None = None,
     **options: Unpack[Shared],
 ) -> Result:
-    """Ablate or amplify a set of heads, beside control sets that are matched on layer, stream and output norm.
+    """Ablate or amplify a set of heads, beside control sets of the same layers and streams, changed by as much.
 
     Args:
         heads: Such as `9.6,9.9`. By default the positive-routing heads, chosen as by `interp.route`.
@@ -177,19 +182,26 @@ def intervention_tables(
         )
     if any(condition.mode == "resample" for condition in conditions):
         prompts = with_random_donors(experiment, prompts, discovery, where)
-    head_sets = [target, *(control.heads for control in controls)]
-    variants = [condition.variant(heads, where) for condition in conditions for heads in head_sets]
+    replacing = next((each for each in conditions if each.scale is None and controls), None)
+    centred, variants = replacing.norms(experiment, discovery, where) if replacing else {}, []
+    for condition in conditions:  # damage grows with the size of a change, so a control's is made the target's
+        shares = [
+            equalising_shares(each.heads, target, centred if condition.scale is None else norms) for each in controls
+        ]
+        variants.append(condition.variant(target, where))
+        variants += [condition.variant(each.heads, where, own) for each, own in zip(controls, shares, strict=True)]
     usual = [each for each in (ACCURACY, MARGIN) if all(getattr(p, name) for p in prompts for name in each.reads)]
     metrics = usual if metric in usual else [*usual, metric]
-    measured = sweep(experiment, prompts, variants, metrics, reference=discovery.reference).values
+    swept = sweep(experiment, prompts, variants, metrics, reference=discovery.reference)
+    measured, trials = swept.values, swept.trials
 
     # One column for each run: the baseline once, then every set under every condition.
     found = {each.name if each in usual else "value": measured[..., index] for index, each in enumerate(metrics)}
     values = {"accuracy": found["accuracy"] > 0} if "accuracy" in found else {}
     values |= {"forced_choice": found["margin"] > 0} if "margin" in found else {}
     values |= {name: narrowed(each) for name, each in found.items() if name != "accuracy"}
-    del measured, found  # they take several times the room of `values`
-    runs, trials = _describe_runs(target, controls, conditions), prompts.trials
+    del swept, measured, found  # they take several times the room of `values`
+    runs = _describe_runs(target, controls, conditions)
     saved = {
         "correct" if name == "accuracy" else name: each for name, each in values.items() if name != "forced_choice"
     }
@@ -220,14 +232,14 @@ def _against_controls(
     """The target against the baseline and the controls, paired by prompt, with its rank among the controls."""
     rows = []
     for rule, mask in by_rule(trials.rule):
-        sets = trials["set"].to_numpy()[mask]
+        sets = clusters_of(trials)[mask]
         for index, condition in enumerate(conditions):
             for measure, measured in values.items():
-                baseline = measured[mask, 0].astype(float)
-                runs = np.split(measured[:, 1:], len(conditions), axis=1)[index][mask].astype(float)
+                runs = np.split(measured[:, 1:], len(conditions), axis=1)[index][mask]
+                change = np.subtract(runs[:, :1], measured[mask, :1], dtype=np.int8 if runs.dtype == bool else float)
                 rows.append(
                     {"rule": rule, **asdict(condition), "measure": measure, "n": len(sets)}
-                    | stats.mean(runs[:, 0] - baseline, sets).columns("change")
+                    | {name: column[0] for name, column in stats.column_means(change, sets, "change").items()}
                     | stats.against_controls(runs[:, 0], runs[:, 1:], sets)
                 )
     return pd.DataFrame(rows).astype({"scale": float})

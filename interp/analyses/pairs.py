@@ -53,6 +53,7 @@ def find_pairs(
     if check:
         check(find_pairs(experiment, stage, shots, count, True, split=split))
     sampler, stage = experiment.source(shots), stage or ("induction" if experiment.model.reads_text else COUNTERFACTUAL)
+    count = experiment.draws.count(count)
     judges = [] if unfiltered else [experiment, *others]
     # A retrieval pair stays within one rule, so each rule is searched on its own to keep them balanced.
     rules = sampler.rules if stage == "retrieval" else sampler.rules[:1]

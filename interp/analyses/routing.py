@@ -227,7 +227,7 @@ def _by_component(rows: pd.DataFrame, components: list[str]) -> pd.DataFrame:
     )
 
 
-def attends_right(rows: pd.DataFrame, outcome: str, routing: str) -> stats.Estimate:
+def attends_right(rows: pd.DataFrame, outcome: str, routing: str) -> stats.Proportion:
     """Among trials with this outcome, the share in which the column `routing` is positive."""
     chosen = rows[(rows.outcome == outcome) & rows[routing].notna()]
     return stats.proportion(chosen[routing] > 0, chosen["set"])

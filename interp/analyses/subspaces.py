@@ -113,7 +113,7 @@ def subspace(
         control = Experiment.alone(_untrained(experiment.model, experiment.options.seed))
         untrained = _measure(control, test, [Patch(place, next(control.map(fit, [fitting.prompts], "fitting")))])
 
-        trials, random = test.trials, {name: values[:, 3:] for name, values in trained.items()}
+        trials, random = test.paired_trials, {name: values[:, 3:] for name, values in trained.items()}
         conditions = ["no patch", "whole", "learned", "random", "untrained, no patch", "untrained, learned"]
         columns = {
             name: np.column_stack([trained[name][:, :3], random[name].mean(1), untrained[name]]) for name in trained
@@ -121,10 +121,7 @@ def subspace(
 
         def shares(mask: np.ndarray, sets: np.ndarray) -> dict[str, stats.Array]:
             """With score intervals, which a column that holds a mean over draws would not get by itself."""
-            parts = (
-                stats.column_ratios(columns[name][mask], np.ones(len(sets)), sets, name, len(sets))
-                for name in ("flipped", "forced_choice")
-            )
+            parts = (stats.column_shares(columns[name][mask], sets, name) for name in ("flipped", "forced_choice"))
             return {name: column for part in parts for name, column in part.items()}
 
         table = summarise(trials, pd.DataFrame({"condition": conditions}), columns, shares)

@@ -110,9 +110,10 @@ def sweep(
 
     Returns:
         `sweep`: for each variant, metric and rule, the mean `value`, and its `effect`, which is the value less that of
-        the variant `baseline`. Both have 95% intervals. `p_fwer` is a two-sided test of the effect, corrected for the
-        number of variants, and `method` says how the row was found. `sweep_prompts`: each variant on each prompt,
-        whose place in the data is `trial`. `sweep_variants`: each variant's edits. `sweep_data`: the prompts.
+        the variant `baseline`. Both have 95% intervals, or else `no_interval` says why. `p_fwer` is a two-sided test of
+        the effect, corrected for the number of variants, and `method` says how the row was found. `sweep_prompts`: each
+        variant on each prompt, whose place in the data is `trial`. `sweep_variants`: each variant's edits.
+        `sweep_data`: the prompts.
 
     Example:
         >>> import interp
@@ -171,16 +172,16 @@ def _metrics(given: MetricLike | Sequence[MetricLike]) -> list[Metric]:
 
 
 def _summarise(swept: Swept, index: int, names: pd.DataFrame, seed: int) -> Tables:
-    metric, values, trials = swept.metrics[index], swept.values[..., index], swept.dataset.trials
-    effects, methods = values - values[:, :1], {"metric": metric.name, "method": ["exact", *swept.methods]}
-    test = two_sided_test(effects, seed, metric.noise(values[:, 0]))
+    metric, values, trials = swept.metrics[index], swept.values[..., index], swept.trials
+    effects, noise = metric.as_changes(values - values[:, :1]), metric.noise(values[:, 0])
+    test, methods = two_sided_test(effects, seed, noise), {"metric": metric.name, "method": ["exact", *swept.methods]}
     table = summarise(
-        trials, names, {"value": swept.of(metric), "effect": effects}, lambda *rule: {**test(*rule), **methods}
+        trials, names, {"value": swept.of(metric), "effect": effects}, lambda *rule: {**test(*rule), **methods}, noise
     )
     return {
         "sweep": table[[*names, *table.columns.drop(list(names))]],
         "sweep_prompts": with_labels(
-            per_prompt(names, trials, {"value": values.T, "effect": effects.T}), metric=metric.name
+            per_prompt(names, trials, {"value": values.T, "effect": (values - values[:, :1]).T}), metric=metric.name
         ),
     }
 

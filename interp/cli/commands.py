@@ -22,7 +22,7 @@ def analysis(name: str, **arguments: Any) -> None:
         rank = groups[printed.largest].rank(method="first", ascending=False)
         rows = rows.assign(group=groups.ngroup(), rank=rank)[rank <= 5].sort_values(["group", "rank"])
     _print_table(rows, printed.columns.split())
-    for line in result.reading:
+    for line in result.remarks:
         print(f"\n{line}")
     print(f"\nAll tables: {arguments['out']}")
 

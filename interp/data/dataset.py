@@ -58,6 +58,19 @@ class Dataset(Sequence[Prompt]):
         return pd.DataFrame({"trial": range(len(self)), "set": self.clusters, "rule": [each.rule for each in self]})
 
     @property
+    def paired_trials(self) -> pd.DataFrame:
+        """For effects that depend on the donor. If clusters share donors, `donor_set` numbers those as clusters too."""
+        served: dict[object, set[int]] = {}
+        for pair in self if not self.drawn else ():
+            served.setdefault(pair.donor.tokens if pair.donor else pair.row, set()).add(pair.cluster)
+        if all(len(clusters) == 1 for clusters in served.values()):
+            return self.trials
+        numbers: dict[object, int] = {each.tokens: each.cluster for each in self}
+        for number, (donor, clusters) in enumerate(served.items(), self.clusters.max() + 1):
+            numbers.setdefault(donor, number if len(clusters) > 1 else min(clusters))
+        return self.trials.assign(donor_set=[numbers[pair.donor.tokens if pair.donor else pair.row] for pair in self])
+
+    @property
     def reference(self) -> list[Prompt]:
         """What a mean or a resample draws on: the donors, or the prompts where there are none."""
         return [prompt.donor or prompt for prompt in self]

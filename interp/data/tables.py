@@ -34,7 +34,7 @@ _UNSEEN = {
     "a control character, such as a terminal's colour code": re.compile("[\0-\x08\x0e-\x1f]"),
 }
 # Columns that a result's tables have of their own.
-_OF_A_RESULT = ("model", "stack", "step", "run", "entry", "trial", "pair", "stage", "shots", "place")
+_OF_A_RESULT = ("model", "stack", "step", "run", "entry", "trial", "pair", "stage", "shots", "place", "donor_set")
 
 
 def read_table(
@@ -66,18 +66,28 @@ def read_table(
     if model.reads_text and "_idx" in str(records[0].headings) and not reader.is_verbatim(records[0]):
         _require_own_ids(model, prompts[:8], records[0])
 
-    # A repeated prompt is no new evidence, and neither is a pair in its other direction.
-    groups = DisjointSet()
-    keys: list[Hashable] = [record.label("set") or each.tokens for record, each in zip(records, prompts, strict=True)]
-    for key, each in zip(keys, prompts, strict=True):
-        pair = frozenset((each.tokens, each.donor.tokens)) if each.donor and key is each.tokens else key
-        groups.add(key), groups.add(pair), groups.merge(key, pair)
-    numbers: dict[Hashable, int] = {}
-    clusters = [numbers.setdefault(groups[key], len(numbers)) for key in keys]
+    clusters = _clusters([record.label("set") for record in records], prompts)
     cells = pd.DataFrame(record.cells for record in records).fillna("")
     core = ("prompt", "donor", *ANSWERS, "rule", "set")
     carried = cells[[name for name in cells if name and name not in _OF_A_RESULT and wanted.named(name) not in core]]
     return Dataset([replace(each, cluster=own) for each, own in zip(prompts, clusters, strict=True)], carried=carried)
+
+
+def _clusters(labels: Sequence[str], prompts: Sequence[Prompt]) -> list[int]:
+    """A repeated prompt is no new evidence, and neither is a pair in its other direction.
+
+    Prompts that have several donors stay apart, or all would end up as one. `Dataset.paired_trials` relates those.
+    """
+    donors: dict[Hashable, set[Hashable]] = {}
+    for each in prompts:
+        donors.setdefault(each.tokens, set()).add(each.donor and each.donor.tokens)
+    keys: list[Hashable] = [label or each.tokens for label, each in zip(labels, prompts, strict=True)]
+    groups, numbers = DisjointSet(keys), dict[Hashable, int]()
+    for label, each in zip(labels, prompts, strict=True):
+        other = each.donor and each.donor.tokens
+        if not label and other in groups and donors[each.tokens] == {other} and donors[other] == {each.tokens}:
+            groups.merge(each.tokens, other)
+    return [numbers.setdefault(groups[key], len(numbers)) for key in keys]
 
 
 def count_rows(table: AnyTable, columns: Renaming | None) -> int:

@@ -128,6 +128,8 @@ class Changes:
         for group, part in zip(ordered, parts, strict=True):
             (numbers, steps), indices = zip(*group, strict=True), part.view(len(group), -1)
             act = _act(model, steps, prompts, sources, indices[:, 1:])
+            if any(step.edit.share != 1 for step in steps):
+                act = partial(_partly, act, torch.tensor([step.edit.share for step in steps], device=model.device))
             changes.append(Change(steps[0].target, where(steps[0].target.positions), list(numbers), indices, act))
         return cls(model, list(map(entry, forks.variants)), changes, forks.parents)
 
@@ -227,6 +229,10 @@ def _act(model: HookedModel, steps: Sequence[Step], prompts: Sequence[Prompt], s
             )
     assert isinstance(edit, Apply)
     return lambda x, own: apply_function(edit, x, prompts, target)
+
+
+def _partly(act: Act, shares: Tensor, x: Tensor, own: slice) -> Tensor:
+    return x + shares[own, None, None, None] * (act(x, own) - x)
 
 
 def _along_edges(model: HookedModel, target: Target, senders: list[int], sources: Sources) -> Tensor:

@@ -10,16 +10,21 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
+from interp.data.dataset import Dataset
 from interp.data.prompts import Positions, Prompt
+from interp.edits import At, Mean
+from interp.engine.changes import alignment
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
-from interp.engine.variants import Z
+from interp.engine.means import with_means
+from interp.engine.variants import Steps, Z, bind
 from interp.models.config import ModelConfig
 from interp.models.heads import Head, all_heads
 from interp.models.nn.sites import Site
 
 # Costs so far apart that a match is by stream first, then by layer, then by norm.
 _OTHER_STREAM, _PER_LAYER = 1e8, 1e3
+_FURTHEST = 1e3
 
 
 @dataclass(frozen=True)
@@ -27,22 +32,48 @@ class Control:
     heads: tuple[Head, ...]
     same_layer: float  # the share of its heads that are in their counterpart's layer
     same_stream: float
-    norm_ratio: float  # the geometric mean of larger output norm over smaller; 1 is a perfect match
+    norm_ratio: float  # the geometric mean of larger output norm over smaller, before edits are scaled
 
 
-def output_norms(experiment: Experiment, prompts: Sequence[Prompt], positions: Positions) -> dict[Head, float]:
-    """The mean length of what each head writes to the residual stream at these positions."""
-    norms = experiment.rows(partial(_norms, positions=positions), prompts, "output norms")
+def output_norms(
+    experiment: Experiment, prompts: Dataset, positions: Positions, centred: bool = False
+) -> dict[Head, float]:
+    """The mean length of what each head writes at these positions or, if `centred`, of what mean ablation changes."""
+    means: Steps = ()
+    if centred:
+        (means,) = with_means(
+            experiment, bind(experiment.model, [Mean(At("z", positions=positions))], prompts), prompts
+        )
+    norms = experiment.rows(partial(_norms, positions=positions, means=means), prompts.prompts, "output norms")
     return dict(zip(all_heads(experiment.model.cfg), norms.mean(0).tolist(), strict=True))
 
 
-def _norms(engine: Engine, prompts: Sequence[Prompt], positions: Positions) -> Tensor:
-    layers = list(zip(engine.model.sites(Z), engine.model.attentions, strict=True))
+def _norms(engine: Engine, prompts: Sequence[Prompt], positions: Positions, means: Steps) -> Tensor:
+    model, sites = engine.model, engine.model.sites(Z)
 
-    def reader(seen: Mapping[Site, Tensor], _: Tensor) -> Tensor:
-        return torch.cat([attention.output_norms(seen[site]).mean(1) for site, attention in layers], dim=1)
+    def reader(seen: Mapping[Site, Tensor], rows: Tensor) -> Tensor:
+        outputs, first = [seen[site] for site in sites], prompts[int(rows[0])]
+        for layer, step in enumerate(means):
+            assert step.means is not None
+            outputs[layer] = outputs[layer] - step.means[alignment(model, step.target, first)][:, :-1].to(model.device)
+        return torch.cat([model.output_norms(layer, z).mean(1) for layer, z in enumerate(outputs)], dim=1)
 
-    return engine.read(prompts, [site for site, _ in layers], positions, reader)
+    return engine.read(prompts, sites, positions, reader)
+
+
+def equalising_shares(heads: Sequence[Head], target: Sequence[Head], norms: Mapping[Head, float]) -> list[float]:
+    """How far to edit each head, so that it changes by as much as the target's head that it stands for."""
+
+    def cost(head: Head, other: Head) -> float:
+        return _PER_LAYER * abs(head.layer - other.layer) + np.log(equalising_share(norms[other], norms[head])) ** 2
+
+    _, matched = linear_sum_assignment([[cost(head, other) for other in target] for head in heads])
+    return [equalising_share(norms[target[index]], norms[head]) for head, index in zip(heads, matched, strict=True)]
+
+
+def equalising_share(wanted: float, own: float) -> float:
+    """Within limits, since a head that does nothing has only rounding to enlarge."""
+    return float(np.clip(wanted / max(own, 1e-12), 1 / _FURTHEST, _FURTHEST))
 
 
 def matched_controls(

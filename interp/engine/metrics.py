@@ -1,9 +1,10 @@
 """Metrics: from the last residual to one number for each prompt and variant. Only what a metric needs is unembedded."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, cast, get_args
 
 import numpy as np
 import torch
@@ -61,6 +62,10 @@ class Metric:
         """At the baseline. KL is smallest there, so its gradient is zero, and accuracy is flat everywhere."""
         return self.name not in ("accuracy", "kl", "kl_text")
 
+    def as_changes(self, differences: np.ndarray) -> np.ndarray:
+        """Differences of its values, in the type by which `stats` knows changes in hits."""
+        return differences.astype(np.int8) if self.name == "accuracy" else differences
+
     def noise(self, baseline: ArrayLike) -> float:
         """About how far float32 rounding can move it, given its values at the baseline."""
         if self.name in ("margin", "logprob"):
@@ -112,7 +117,7 @@ def scorers_of(engine: Engine, prompts: Sequence[Prompt], metrics: Sequence[Metr
         if metric.whole_text:
             return Scorer(prompts, of_text, 2, lambda raw: raw[..., _OF_TEXTS.index(metric.name)], whole_text=True)
         if metric.name == "kl":
-            return Scorer(prompts, lambda residual, baseline, _: _against(engine, residual, baseline)[..., 1:])
+            return Scorer(prompts, _OfLogits(engine, lambda logits, _, before: _kl(logits, before), True))
         answers = [[getattr(prompt, column) for column in metric.reads] for prompt in prompts]
         if metric == MARGIN and all(len(side) == len(side[0]) == 1 for sides in answers for side in sides):
             return Scorer(prompts, _margin(engine.model, prompts))
@@ -158,7 +163,7 @@ class Objective:
 
 def top_token(engine: Engine) -> Readout:
     """As a float, which holds every id below 2**24 exactly."""
-    return _from_logits(engine, lambda logits, _: _top(logits))
+    return _OfLogits(engine, lambda logits, *_: _top(logits))
 
 
 def predictions(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
@@ -205,7 +210,7 @@ def _of_answers(engine: Engine, prompts: Sequence[Prompt], answers: list[list[tu
         ]
     )
 
-    def read(logits: Tensor, at: Tensor) -> Tensor:
+    def read(logits: Tensor, at: Tensor, _: None) -> Tensor:
         if name == "accuracy":
             return (top := _top(logits)) * 0 + (top == ids[at])
         return logits.gather(1, ids[at]) - logits.logsumexp(-1, keepdim=True)
@@ -218,26 +223,12 @@ def _of_answers(engine: Engine, prompts: Sequence[Prompt], answers: list[list[tu
         return sides[0] - sides[1] if len(sides) == 2 else sides[0]
 
     sequences = [prompts[owner].continued(start) for owner, start in wanted]
-    return Scorer(sequences, _from_logits(engine, read), width, combine, [owner for owner, _ in wanted])
+    return Scorer(sequences, _OfLogits(engine, read), width, combine, [owner for owner, _ in wanted])
 
 
-def _against(engine: Engine, residual: Tensor, baseline: Tensor | None, following: Tensor | None = None) -> Tensor:
-    """For a residual [line, variant, d_model]: the loss on the `following` tokens, and KL(baseline ‖ variant).
-
-    Returns [line, variant, 2], with zeros for the one whose argument is None.
-    """
-    values = []
-    for some in torch.arange(len(residual), device=residual.device).split(_rows_at_once(engine)):
-        before = None if baseline is None else readout.logits(engine.model, baseline[some]).log_softmax(-1)
-
-        def read(logits: Tensor, at: Tensor, some: Tensor = some, before: Tensor | None = before) -> Tensor:
-            after, zeros = logits.log_softmax(-1), logits.new_zeros(len(logits))
-            loss = zeros if following is None else -after.gather(1, following[some[at], None])[:, 0]
-            kl = zeros if before is None else ((own := before[at]).exp() * (own - after)).sum(-1)
-            return torch.stack([loss, kl.clamp(min=0)], dim=1)  # rounding can take it just below
-
-        values.append(_from_logits(engine, read)(residual[some], residual, some - some[:1]))
-    return torch.cat(values)
+def _kl(logits: Tensor, before: Tensor) -> Tensor:
+    """KL(baseline ‖ variant), from the baseline's log-probabilities. Rounding can take it just below zero."""
+    return (before.exp() * (before - logits.log_softmax(-1))).sum(-1, keepdim=True).clamp(min=0)
 
 
 def _of_text(engine: Engine, prompts: Sequence[Prompt], with_kl: bool) -> Readout:
@@ -245,8 +236,14 @@ def _of_text(engine: Engine, prompts: Sequence[Prompt], with_kl: bool) -> Readou
 
     def read(residual: Tensor, baseline: Tensor, at: Tensor) -> Tensor:
         following = torch.tensor([prompts[each].ids for each in at.tolist()], device=residual.device).roll(-1, 1)
-        lines = residual.transpose(1, 2).flatten(0, 1), baseline.flatten(0, 1) if with_kl else None, following.flatten()
-        loss, kl = _against(engine, *lines).unflatten(0, following.shape).unbind(-1)
+
+        def of_position(logits: Tensor, lines: Tensor, before: Tensor) -> Tensor:
+            loss = logits.logsumexp(-1, keepdim=True) - logits.gather(1, following.flatten()[lines, None])
+            return torch.cat([loss, _kl(logits, before) if with_kl else 0 * loss], dim=1)
+
+        lines = residual.transpose(1, 2).flatten(0, 1), baseline.flatten(0, 1)
+        both = _OfLogits(engine, of_position, with_kl)(*lines, torch.arange(following.numel(), device=at.device))
+        loss, kl = both.unflatten(0, following.shape).unbind(-1)
         return torch.stack([loss[:, :-1].sum(1) / max(1, loss.shape[1] - 1), kl.mean(1)], dim=-1)
 
     return read
@@ -259,8 +256,8 @@ def _at_final(read: Readout) -> Readout:
 def _of_function(engine: Engine, prompts: Sequence[Prompt], function: Callable[[Tensor, Tensor], Tensor]) -> Readout:
     rows = torch.tensor([prompt.row for prompt in prompts])
 
-    def read(logits: Tensor, at: Tensor) -> Tensor:
-        values = function(logits, rows[at.cpu()])
+    def read(logits: Tensor, at: Tensor, _: None) -> Tensor:
+        values = function(logits.clone(), rows[at.cpu()])
         if getattr(values, "shape", None) != (len(logits),):
             found = f"the shape {list(values.shape)}" if hasattr(values, "shape") else type(values).__name__
             raise InterpError(
@@ -271,23 +268,48 @@ def _of_function(engine: Engine, prompts: Sequence[Prompt], function: Callable[[
             raise InterpError("The metric has no gradient, so it needs the method exact.")
         return torch.as_tensor(values).to(logits.dtype).to(logits.device)[:, None]
 
-    return _from_logits(engine, read)
+    return _OfLogits(engine, read)
 
 
-def _from_logits(engine: Engine, read: Callable[[Tensor, Tensor], Tensor]) -> Readout:
-    """`read` takes logits [n, vocab] and each line's prompt [n], and gives [n, width]. Few logits exist at a time."""
+@dataclass(frozen=True, eq=False)
+class _OfLogits:
+    """A readout that needs every logit. Few lines' logits exist at a time.
 
-    def parts(residual: Tensor, at: Tensor) -> Iterator[Tensor]:
-        lines, owners = residual.flatten(0, 1), at.repeat_interleave(residual.shape[1])
-        count = -(-len(lines) // _rows_at_once(engine))
-        for some, of_some in zip(lines.tensor_split(count), owners.tensor_split(count), strict=True):
-            yield read(readout.logits(engine.model, some), of_some)
+    `read` takes logits [n, vocab], each line's prompt [n] and, if it is `against_baseline`, the log-probabilities of
+    each line's baseline. It gives [n, width].
+    """
 
-    return lambda residual, _, at: torch.cat(list(parts(residual, at))).unflatten(0, residual.shape[:2])
+    engine: Engine
+    read: Callable[[Tensor, Tensor, Any], Tensor]
+    against_baseline: bool = False
+
+    def __call__(self, residual: Tensor, baseline: Tensor, at: Tensor) -> Tensor:
+        model, lines, parts = self.engine.model, residual.flatten(0, 1), []
+        owners = torch.arange(len(residual), device=at.device).repeat_interleave(residual.shape[1])
+        count = -(-len(lines) // _rows_at_once(self.engine))
+        for some, own in zip(lines.tensor_split(count), owners.tensor_split(count), strict=True):
+            before = None
+            if self.against_baseline:
+                distinct, index = own.unique_consecutive(return_inverse=True)
+                before = readout.logits(model, baseline[distinct]).log_softmax(-1)[index]
+            parts.append(self.read(readout.logits(model, some), at[own], before))
+        return torch.cat(parts).unflatten(0, residual.shape[:2])
 
 
 def _together(readouts: Sequence[Readout]) -> Readout:
-    return lambda *given: torch.cat([each(*given) for each in readouts], dim=-1)
+    """Neighbours that need the logits share them, since making those can cost as much as the layers do."""
+    joined: list[Readout] = []
+    for shares, group in itertools.groupby(readouts, lambda each: isinstance(each, _OfLogits)):
+        own = cast(list[_OfLogits], list(group))
+        if shares and len(own) > 1:
+            against = any(each.against_baseline for each in own)
+            own = [_OfLogits(own[0].engine, _side_by_side([each.read for each in own]), against)]
+        joined += own
+    return _side_by_side(joined)
+
+
+def _side_by_side(functions: Sequence[Callable[..., Tensor]]) -> Callable[..., Tensor]:
+    return lambda *given: torch.cat([each(*given) for each in functions], dim=-1)
 
 
 def _top(logits: Tensor) -> Tensor:

@@ -6,13 +6,14 @@ from functools import partial
 from typing import Literal
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from interp import limits
 from interp.data.dataset import Dataset
 from interp.data.prompts import Prompt
-from interp.edits import Apply, Edit, Noise, Restore, Variant
+from interp.edits import Add, Apply, Edit, Noise, Patch, Restore, Set, Variant
 from interp.engine import metrics as scoring
 from interp.engine.attribution import attribute, compatible
 from interp.engine.core import Engine
@@ -41,6 +42,12 @@ class Swept:
     values: Array  # of the baseline and then of each variant, [prompt, 1 + variant, metric]
     methods: np.ndarray  # which gave each variant's
     estimates: Array | None = None  # of a screen: the effects [prompt, variant, metric] that it went by
+    reads_donors: bool = False
+
+    @property
+    def trials(self) -> pd.DataFrame:
+        """A row for each prompt, which says which are independent."""
+        return self.dataset.paired_trials if self.reads_donors else self.dataset.trials
 
     def of(self, metric: Metric) -> np.ndarray:
         """[prompt, 1 + variant]. Accuracy is true or false."""
@@ -55,7 +62,7 @@ class Swept:
     @property
     def effects(self) -> Array:
         """Each variant less the baseline, [prompt, variant]."""
-        return self.values[:, 1:, 0] - self.values[:, :1, 0]
+        return self.metrics[0].as_changes(self.values[:, 1:, 0] - self.values[:, :1, 0])
 
     @property
     def noise(self) -> float:
@@ -88,12 +95,17 @@ def sweep(
     prompts, first, bound = prepare(experiment, dataset, variants, metrics, base, reference)
     edges = bound if isinstance(bound, Edges) else None
     contrast = partial(_contrast, len(dataset))
+    edits = [] if isinstance(bound, Edges | Circuits) else [step.edit for steps in (first, *bound) for step in steps]
+    reads_donors = isinstance(bound, Edges | Circuits) or any(type(edit) is Patch for edit in edits)
+    swept = partial(Swept, dataset, metrics, reads_donors=reads_donors)
+    if any(each.function for each in metrics) or any(map(_goes_by_row, edits)):
+        experiment.draws.are_fixed = True
 
     def exact(some: Sequence[Steps]) -> Array:
         return contrast(_exact(experiment, prompts, some, first, metrics, receivers))
 
     if method == "exact" or (method == "screen" and leading(len(bound)) >= len(bound)):
-        return Swept(dataset, metrics, exact(bound), np.full(len(bound), "exact"))
+        return swept(exact(bound), np.full(len(bound), "exact"))
 
     if method == "screen":  # the plain gradient ranks edges poorly
         kind = "gradient" if all(each.has_slope for each in metrics) and not edges else "integrated"
@@ -109,7 +121,7 @@ def sweep(
     values[:, 1:] += values[:, :1]
     values = contrast(values)
     if method != "screen":
-        return Swept(dataset, metrics, values, np.full(len(bound), kind))
+        return swept(values, np.full(len(bound), kind))
 
     def together(groups: list[list[int]]) -> Array:
         def merged(group: list[int]) -> Steps:
@@ -131,7 +143,7 @@ def sweep(
     noise = np.array([each.noise(values[:, 0, index]) for index, each in enumerate(metrics)])
     is_exact = screen(effects, chosen, [range(len(bound))] if edges else compatible(bound), together, noise)
     values[:, 1:] = values[:, :1] + effects
-    return Swept(dataset, metrics, values, np.where(is_exact, "exact", kind), estimates)
+    return swept(values, np.where(is_exact, "exact", kind), estimates)
 
 
 def full_effects(experiment: Experiment, swept: Swept) -> Array:
@@ -186,6 +198,12 @@ def prepare(
         dataset = dataset.seeded(experiment.options.seed)
     controls = [replace(each, donor=donor) for each, donor in zip(dataset, dataset.control_donors, strict=False)]
     return [*dataset, *controls], first, bound
+
+
+def _goes_by_row(edit: Edit) -> bool:
+    """Whether it may hold something for each of these prompts, and so for no others."""
+    value = edit.value if isinstance(edit, Set | Add) else None
+    return isinstance(edit, Apply) or (isinstance(value, Tensor) and value.ndim > 1 and len(value) > 1)
 
 
 def _contrast(n_prompts: int, values: Array) -> Array:

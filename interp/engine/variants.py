@@ -78,7 +78,7 @@ def entry(steps: Steps) -> tuple[int, bool]:
 def prefix(steps: Steps) -> tuple[object, ...]:
     """Identifies the edits that come before a variant's last point of entry. Variants that agree in it can share it."""
     last = max(step.entry for step in steps)
-    return tuple((step.target, step.edit.action) for step in steps if step.entry < last)
+    return tuple((step.target, step.edit.action, step.edit.share) for step in steps if step.entry < last)
 
 
 def in_running_order(variants: Sequence[Steps]) -> list[int]:

@@ -328,6 +328,10 @@ class HookedModel(StrictRootModule, Stack, Matrices):
     def attentions(self) -> list[Attention]:
         return [block.attn for block in self.blocks]
 
+    def output_norms(self, layer: int, z: Tensor) -> Tensor:
+        """The length of what each of a layer's heads writes, [..., head], for z [..., head, d_head]."""
+        return self.attentions[layer].output_norms(z)
+
     @property
     def mixing(self) -> str:
         """The site of the weights that multiply the values."""

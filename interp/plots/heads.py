@@ -73,6 +73,8 @@ def describe_cells(rows: pd.DataFrame, names: Sequence[str], column: str, scale:
         lines.append(
             [f"{words(name)}: {value}" * known for value, known in zip(values, rows[name].notna(), strict=True)]
         )
+    if "effect_low" in rows:
+        lines.append(["no interval" * unknown for unknown in rows.effect_low.isna()])
     if "method" in rows:
         lines.append(["estimated from gradients" * (method != "exact") for method in rows.method])
     return ["\n".join(filter(None, each)) for each in zip(*lines, strict=True)]

@@ -9,6 +9,11 @@ from numpy.typing import ArrayLike
 
 # The columns whose names, with spaces for underscores, would still be code.
 _WORDS = {
+    "abstraction_d_prime": "d′ of abstraction",
+    "abstraction_layer": "abstraction, whole layer",
+    "induction_d_prime": "d′ of induction",
+    "induction_layer": "induction, whole layer",
+    "retrieval_layer": "retrieval, whole layer",
     "accepted": "share accepted",
     "accuracy_held_out": "accuracy, held-out combinations",
     "accuracy_new_items": "accuracy, new items",
@@ -36,6 +41,7 @@ _WORDS = {
     "init_std": "standard deviation of initial weights",
     "mlps": "MLPs",
     "n": "sample size",
+    "no_interval": "why an interval is missing",
     "norm_ratio": "ratio of output sizes",
     "p": "p-value",
     "p_fwer": "family-wise p-value",

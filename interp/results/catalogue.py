@@ -4,7 +4,7 @@ import importlib
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ import pandas as pd
 from interp.errors import InterpError, require_choice
 from interp.plots import estimates
 from interp.plots.figure import Figure
+from interp.results.reasons import missing_intervals
 from interp.results.tables import DECLARED_KEYS
 
 Draw = TypeVar("Draw", bound=Callable[..., Figure])
@@ -62,8 +63,14 @@ class Entry:
     """A figure that has yet to be made, and the rows that it shows."""
 
     rows: pd.DataFrame
-    usual: Callable[[], Figure]
+    draw: Callable[[], Figure]
     of_column: Callable[[str], Figure] | None
+
+    def usual(self) -> Figure:
+        return self._with_reasons(self.draw(), "effect" if "effect_low" in self.rows else None)
+
+    def _with_reasons(self, figure: Figure, column: str | None) -> Figure:
+        return replace(figure, caption=f"{figure.caption} {missing_intervals(self.rows, column)}".strip())
 
     def with_column(self, column: str) -> Figure:
         if self.of_column is None:
@@ -72,7 +79,7 @@ class Entry:
         require_choice(
             "column", column, [name for name in numbers if name not in ("layer", "head", "relation", "position")]
         )
-        return self.of_column(column)
+        return self._with_reasons(self.of_column(column), column)
 
 
 def catalogue(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> dict[str, Entry]:

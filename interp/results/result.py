@@ -14,11 +14,13 @@ from interp.arguments import checked
 from interp.errors import InterpError, first_line, require_choice
 from interp.io.files import PathLike, as_path
 from interp.io.ownership import FIGURES, OutputFolder, require_replaceable, save_drawing
+from interp.plots.estimates import estimated_column
 from interp.plots.figure import FORMATS, Figure
 from interp.plots.latex import to_latex
 from interp.results import graphs
 from interp.results.catalogue import Entry, catalogue
 from interp.results.migration import upgrade_folder, upgrade_manifest
+from interp.results.reasons import missing_intervals
 from interp.results.tables import Tables
 
 if TYPE_CHECKING:
@@ -51,6 +53,11 @@ class Result:
             for name, each in self.manifest.get("models", {}).items()
             for line in each.get("reading", ())
         ]
+
+    @property
+    def remarks(self) -> list[str]:
+        """The lines that are printed under the main table: `reading`, and why any interval is missing."""
+        return [*self.reading, *filter(None, [missing_intervals(self.table, estimated_column(self.table))])]
 
     @cached_property
     def figures(self) -> dict[str, Figure]:
@@ -193,7 +200,7 @@ class Result:
             display(self.figure())
 
     def _lines(self) -> list[str]:
-        return [*self.reading, f"Tables: {', '.join(self.tables)}. Figures: {', '.join(self._catalogue)}."]
+        return [*self.remarks, f"Tables: {', '.join(self.tables)}. Figures: {', '.join(self._catalogue)}."]
 
 
 def _select(rows: pd.DataFrame, where: str) -> pd.DataFrame:

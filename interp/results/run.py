@@ -23,6 +23,7 @@ from interp.io.ownership import WEIGHTS, OutputFolder, require_replaceable, save
 from interp.results import storage
 from interp.results.identity import difference, is_same
 from interp.results.migration import unfinished_run, upgrade_folder, upgrade_manifest
+from interp.results.reasons import with_reasons_joined
 from interp.results.result import Result
 
 _LIBRARIES = ("interp", "torch", "transformers", "transformer-lens", "numpy", "pandas", "scipy")
@@ -166,6 +167,7 @@ class Run:
         report: Callable[[Result], str] | None = None,
     ) -> Result:
         """The result, saved if there is a folder. `facts` join the manifest, and `files` go beside the tables."""
+        tables = {name: with_reasons_joined(table) for name, table in tables.items()}
         result = Result(tables, self.manifest | dict(facts or {}))
         if self.folder is None:
             return result

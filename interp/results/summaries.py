@@ -32,11 +32,17 @@ def by_rule(rules: Sequence[str] | pd.Series) -> Iterator[tuple[str, NDArray[np.
     yield POOLED, np.ones(len(labels), dtype=bool)
 
 
+def clusters_of(trials: pd.DataFrame) -> np.ndarray:
+    """As `stats` takes them: each row's cluster, and its donor's too where clusters share donors."""
+    return trials[["set", "donor_set"]].to_numpy() if "donor_set" in trials else trials["set"].to_numpy()
+
+
 def summarise(
     trials: pd.DataFrame,
     units: pd.DataFrame,
     measures: Mapping[str, np.ndarray],
     more: More | None = None,
+    noise: float = 0,
 ) -> pd.DataFrame:
     """A row for each rule and unit, with each measure's mean and its 95% interval.
 
@@ -45,13 +51,14 @@ def summarise(
         units: A row that describes each thing that was measured, such as a head or a variant.
         measures: Values [trial, unit] by name. Booleans give a proportion, with a score interval.
         more: Gives further columns, from the mask of one rule's trials and their clusters.
+        noise: The size of rounding in the measures.
     """
     tables = []
     for rule, mask in by_rule(trials.rule):
-        clusters = trials["set"].to_numpy()[mask]
+        clusters = clusters_of(trials)[mask]
         columns: dict[str, ArrayLike] = {}
         for name, values in measures.items():
-            columns |= _column_means(values, mask, clusters, name)
+            columns |= _column_means(values, mask, clusters, name, noise)
         columns |= more(mask, clusters) if more else {}
         described = units.reset_index(drop=True).assign(rule=rule, n=len(clusters))[["rule", *units, "n"]]
         tables.append(pd.concat([described, pd.DataFrame(columns)], axis=1))
@@ -74,10 +81,12 @@ def ranks_by_size(effects: np.ndarray) -> pd.Series:
     return pd.Series(np.abs(effects.mean(0))).rank(method="first", ascending=False).astype(int)
 
 
-def _column_means(values: np.ndarray, mask: NDArray[np.bool_], clusters: np.ndarray, name: str) -> dict[str, ArrayLike]:
+def _column_means(
+    values: np.ndarray, mask: NDArray[np.bool_], clusters: np.ndarray, name: str, noise: float
+) -> dict[str, ArrayLike]:
     """A few columns at a time, since the statistics make several copies of what they are given."""
     blocks = np.array_split(values, min(values.shape[1], values.size // ROWS_AT_ONCE) or 1, axis=1)
-    parts = [stats.column_means(block[mask], clusters, name) for block in blocks]
+    parts = [stats.column_means(block[mask], clusters, name, noise) for block in blocks]
     return {column: np.concatenate([part[column] for part in parts]) for column in parts[0]}
 
 

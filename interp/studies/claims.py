@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 
 from interp import stats
-from interp.analyses.effects import share_of_full_effect
 from interp.analyses.routing import attends_right
 from interp.data.prompts import POOLED
 from interp.plots.wording import number
+from interp.studies.specialisation import StageMeasures
 from interp.studies.verdicts import (
     FEWEST_CONTROLS,
     FEWEST_ERRORS,
@@ -16,7 +16,6 @@ from interp.studies.verdicts import (
     SMALLEST_STAGE,
     Finding,
     Threshold,
-    all_of,
     any_of,
 )
 
@@ -32,17 +31,15 @@ def accuracy_gap(name: str, baseline: pd.DataFrame, dat: pd.DataFrame) -> Findin
         stats.proportion(hit(baseline), baseline["set"]) - stats.proportion(hit(dat), dat["set"])
         for hit in (lambda rows: rows.outcome == "correct", lambda rows: rows.margin > 0)
     )
-    gaps = {"accuracy, baseline − DAT": top, "forced choice, baseline − DAT": forced}
-    return Finding(1, name, "", "", gaps, dict.fromkeys(gaps, _POSITIVE), all_of(top.p_below(0), forced.p_below(0)))
+    judged = "accuracy, baseline − DAT"
+    gaps = {judged: top, "forced choice, baseline − DAT": forced}
+    return Finding(1, name, "", "", gaps, {judged: _POSITIVE}, top.p_below(0))
 
 
-def stronger_heads(name: str, stage: str, baseline: pd.DataFrame, dat: pd.DataFrame) -> Finding:
-    """Claim 2, from each model's rows of `joint_patching`."""
-    of_baseline, of_dat = (
-        share_of_full_effect(*(rows[column].to_numpy() for column in ("effect", "swing", "set")))
-        for rows in (baseline, dat)
-    )
-    gap, judged = of_dat - of_baseline, "share of the full effect, DAT − baseline"
+def more_specialised(name: str, stage: str, baseline: StageMeasures, dat: StageMeasures) -> Finding:
+    """Claim 2. Specialisation is judged, and strength stands beside it."""
+    of_baseline, of_dat = baseline.share("effect"), dat.share("effect")
+    gap, judged = of_dat - of_baseline, "specialisation, DAT − baseline"
     if pd.isna(gap.value):
         return Finding(
             2, name, "A model's full effect is not clearly above zero, so effects cannot be compared.", stage
@@ -51,16 +48,18 @@ def stronger_heads(name: str, stage: str, baseline: pd.DataFrame, dat: pd.DataFr
         shares = f"{of_dat.value:z.2f} of the full effect in the DAT and {of_baseline.value:z.2f} in the baseline"
         note = f"Neither model shows this stage: the top heads carry {shares}, where {SMALLEST_STAGE} is needed."
         return Finding(2, name, note, stage)
-    return Finding(
-        2,
-        name,
-        f"Heads {_spaced(dat.heads.iloc[0])} of the DAT and {_spaced(baseline.heads.iloc[0])} of the baseline, "
-        f"on {len(dat)} held-out prompts. A model that spreads the stage over more heads scores lower.",
-        stage,
-        {judged: gap, "DAT": of_dat, "baseline": of_baseline},
-        {judged: _POSITIVE},
-        gap.p_below(0),
+    statistics = {judged: gap}
+    for model, own in (("DAT", dat), ("baseline", baseline)):
+        statistics[f"specialisation, {model}"] = own.share("effect")
+        statistics[f"share of the whole layer, {model}"] = own.share("of_layer")
+        if d_prime := own.d_prime:
+            statistics |= {f"d′, {model}": d_prime, f"share of one direction, {model}": own.share("of_direction")}
+    first, second = (each.patched.iloc[0] for each in (dat, baseline))
+    note = (
+        f"The strongest tenth of the heads: {_spaced(first.heads)} of the DAT, and {_spaced(second.heads)} of the "
+        f"baseline. The stage's layer: {first.layer} and {second.layer}. On {len(dat.patched)} held-out prompts."
     )
+    return Finding(2, name, note, stage, statistics, {judged: _POSITIVE}, gap.p_below(0))
 
 
 def more_wrong_copies(name: str, baseline: pd.DataFrame, dat: pd.DataFrame) -> Finding:
@@ -84,7 +83,7 @@ def attends_right_predicts_wrong(name: str, trials: pd.DataFrame) -> Finding:
     wrong = attends_right(trials, "wrong_copy", "weighted_routing")
     if wrong.trials < FEWEST_ERRORS:
         return Finding(4, name, f"Too few wrong-copy errors: {wrong.trials}, where {FEWEST_ERRORS} are needed.")
-    if not stats.mean(trials.weighted_routing, trials["set"]).interval()[0] > 0:
+    if not stats.mean(trials.weighted_routing, trials["set"]).is_above_zero:
         # Attention that is blind to the answer favours the correct item in half of the errors, by chance.
         return Finding(4, name, "Its weighted routing is not clearly above zero, so it does not seek the correct item.")
     judged = "wrong copies with positive weighted routing"
@@ -103,7 +102,7 @@ def little_direct_contribution(name: str, trials: pd.DataFrame, ablated: pd.Data
     if ablated.empty:
         return Finding(5, name, "It has no relational heads.")
     margin = stats.mean(trials.margin, trials["set"])
-    if not margin.interval()[0] > 0:
+    if not margin.is_above_zero:
         return Finding(
             5, name, f"The mean margin, {margin.value:z.2f}, is not clearly above zero, so it has no shares."
         )
@@ -112,26 +111,34 @@ def little_direct_contribution(name: str, trials: pd.DataFrame, ablated: pd.Data
         for stream in ("relational", "sensory")
         if f"from_{stream}" in trials and trials[f"from_{stream}"].notna().all()
     }
-    judged, share = next(iter(shares.items()))
+    # Opposite contributions under the two rules would cancel in the pooled share.
+    by_rule = {
+        f"relational heads' share under {rule}": stats.ratio(own.from_relational, own.margin, own["set"])
+        for rule, own in trials.groupby("rule", observed=True)
+    }
+    judged = dict([next(iter(shares.items()))]) | by_rule
     margins = _paired(ablated, ablated.margin, "mean")
     total = stats.ratio(margins.target - margins.baseline, margins.baseline, margins["set"])
     return Finding(
         5,
         name,
         f"The mean margin is {number(margin.value)}.",
-        statistics=shares | {"change in it, as a share, when relational heads are ablated at every token": total},
-        needs={judged: Threshold(-LITTLE, LITTLE)},
-        p_against=min(share.p_below(-LITTLE), share.p_above(LITTLE)),  # the two cannot both hold
+        statistics=judged
+        | shares
+        | {"change in it, as a share, when relational heads are ablated at every token": total},
+        needs=dict.fromkeys(judged, Threshold(-LITTLE, LITTLE)),
+        p_against=any_of(*(min(each.p_below(-LITTLE), each.p_above(LITTLE)) for each in judged.values())),
     )
 
 
-def ablation_hurts(name: str, rows: pd.DataFrame, summary: pd.DataFrame) -> Finding:
-    """Claim 6, from the `interventions_prompts` and `interventions` of the positive-routing heads."""
+def ablation_hurts(name: str, rows: pd.DataFrame, summary: pd.DataFrame, peers: pd.DataFrame) -> Finding:
+    """Claim 6, from the `interventions_prompts`, `interventions` and `peers` of the positive-routing heads."""
     if obstacle := _lacks_controls(rows):
         return Finding(6, name, obstacle)
     margins, sets = _paired(rows, rows.margin, "mean"), _sets_of_heads(summary, "mean")
     change, beyond = (stats.mean(margins.target - margins[other], margins["set"]) for other in ("baseline", "control"))
-    note, unmet = _among_controls(sets.heads, -sets.margin)
+    peers = peers[_under(peers, "mean", None)]
+    note, unmet = _among_controls(sets.heads, -sets.margin, peers, -peers.margin_change)
     changes = {rule: stats.mean(own.target - own.baseline, own["set"]) for rule, own in margins.groupby("rule")}
     if helped := [rule for rule, each in changes.items() if each.interval()[0] > 0]:
         note += f" Ablation helps {' and '.join(helped)}, so these heads also carry a bias between the rules."
@@ -148,7 +155,9 @@ def ablation_hurts(name: str, rows: pd.DataFrame, summary: pd.DataFrame) -> Find
     )
 
 
-def amplification_helps(name: str, rows: pd.DataFrame, summary: pd.DataFrame, scale: float | None) -> Finding:
+def amplification_helps(
+    name: str, rows: pd.DataFrame, summary: pd.DataFrame, peers: pd.DataFrame, scale: float | None
+) -> Finding:
     """Claim 7, from the same tables as claim 6, at the scale chosen on the discovery prompts."""
     if obstacle := _lacks_controls(rows):
         return Finding(7, name, obstacle)
@@ -158,14 +167,15 @@ def amplification_helps(name: str, rows: pd.DataFrame, summary: pd.DataFrame, sc
     if (wrong := int((right.baseline == 0).sum())) < FEWEST_ERRORS:
         return Finding(7, name, f"Too few forced-choice errors to repair: {wrong}, where {FEWEST_ERRORS} are needed.")
 
-    def gain(own: pd.DataFrame) -> stats.Estimate:
-        return stats.proportion(own.target, own["set"]) - stats.proportion(own.baseline, own["set"])
+    def gain(own: pd.DataFrame, over: str = "baseline") -> stats.Estimate:
+        return stats.proportion(own.target, own["set"]) - stats.proportion(own[over], own["set"])
 
-    beyond = stats.mean(right.target - right.control, right["set"])
+    beyond = gain(right, "control")
     # A lead over the controls is no help if it only shows that amplifying them does harm.
     judged = {"forced choice, amplified − controls": beyond, "forced choice, amplified − intact": gain(right)}
     changes = {rule: gain(own) for rule, own in right.groupby("rule")}
-    note, unmet = _among_controls(sets.heads, sets.forced_choice)
+    peers = peers[_under(peers, "scale", scale)]
+    note, unmet = _among_controls(sets.heads, sets.forced_choice, peers, peers.forced_choice_change)
     if harmed := [rule for rule, change in changes.items() if change.interval()[1] < 0]:
         unmet = f"It harms {' and '.join(harmed)}."
         note += f" {unmet}"
@@ -216,19 +226,16 @@ def _sets_of_heads(summary: pd.DataFrame, mode: str, scale: float | None = None)
     return summary[(summary.rule == POOLED) & _under(summary, mode, scale)]
 
 
-def _among_controls(heads: pd.Series, values: pd.Series) -> tuple[str, str]:
+def _among_controls(heads: pd.Series, values: pd.Series, peers: pd.DataFrame, alone: pd.Series) -> tuple[str, str]:
     """How the first set of heads compares, where a higher value is better; and why it does not stand out, if so.
 
-    Beating the controls' mean is not enough, as half of all sets do.
+    Beating the controls' mean is not enough, as half of all sets do. Neither is a rank among them, as they share heads.
     """
     rank = int((values >= values.iloc[0]).sum())
-    p = min(1.0, 2 * stats.p_above_overlapping_sets(values, heads.astype(str).str.get_dummies(",")))
+    p = min(1.0, 2 * stats.p_among_peers(alone, peers.chosen, peers.groupby(["layer", "stream"]).ngroup()))
     note = f"Heads {_spaced(heads.iloc[0])} rank {rank} of {len(heads)} sets."
     if rank > stats.ALPHA * len(heads):
         return note, f"The heads rank {rank} of {len(heads)}, which is not in the top {stats.ALPHA:.0%}."
     if p > stats.ALPHA:
-        return (
-            note,
-            f"The control sets share heads, and allowing for that, the heads' lead may be chance (p = {number(p)}).",
-        )
+        return note, f"One by one, their lead over the other heads of their layers may be chance (p = {number(p)})."
     return note, ""

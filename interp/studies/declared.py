@@ -2,17 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
-import pandas as pd
-
-from interp.analyses.pairs import find_pairs
-from interp.analyses.routing import default_top
-from interp.analyses.stages import PAIR_KINDS
 from interp.engine.experiment import Experiment
 from interp.errors import NotApplicableError
-from interp.studies.joint import patched_together, strongest_heads
 from interp.studies.plan import Plan
+from interp.studies.specialisation import StageMeasures, held_out_pairs, measure_stage
 
 
 @dataclass(frozen=True)
@@ -64,21 +58,15 @@ def why_unpaired(experiment: Experiment, experiments: Sequence[Experiment]) -> s
     )
 
 
-def joint_patching(pair: Comparison, stage: str, plan: Plan, stages: pd.DataFrame | None) -> pd.DataFrame:
-    """Each model's top heads, patched together on fresh pairs that both get right. Raises NotApplicableError."""
+def measure_both(pair: Comparison, stage: str, plan: Plan) -> list[StageMeasures]:
+    """The baseline's and the DAT's, on fresh pairs that both get right. Raises NotApplicableError."""
     experiments = (pair.baseline, pair.dat)
-    if not plan.unfiltered and pair.baseline.model.tokenizer.get_vocab() != pair.dat.model.tokenizer.get_vocab():
+    if plan.unfiltered:
+        return [measure_stage(each, stage, plan, held_out_pairs(each, stage, plan)) for each in experiments]
+    if pair.baseline.model.tokenizer.get_vocab() != pair.dat.model.tokenizer.get_vocab():
         raise NotApplicableError("The tokenizers differ, so the models share no pairs. Set unfiltered = true.")
-    top = plan.top or min(default_top(experiment.model.cfg) for experiment in experiments)
-    strongest = [strongest_heads(experiment, stage, stages, top) for experiment in experiments]
-    find = partial(find_pairs, pair.baseline, PAIR_KINDS[stage], plan.shots, plan.pairs, split="held_out")
-    shared = None if plan.unfiltered else find(others=[pair.dat])
-    tables = [
-        patched_together(each, stage, plan, heads, shared) for each, heads in zip(experiments, strongest, strict=True)
-    ]
-    joint = pd.concat(tables, ignore_index=True)
-    joint.insert(0, "comparison", pair.name)
-    return joint
+    shared = held_out_pairs(pair.baseline, stage, plan, [pair.dat])
+    return [measure_stage(each, stage, plan, shared) for each in experiments]
 
 
 def _is_dat(experiment: Experiment) -> bool:

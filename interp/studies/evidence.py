@@ -1,5 +1,9 @@
 """Running the analyses on a model, and the extra measurements that the claims need."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+
 import numpy as np
 import pandas as pd
 
@@ -11,28 +15,30 @@ from interp.analyses.routing import routing_tables
 from interp.analyses.stages import stage_tables
 from interp.data.dataset import Dataset
 from interp.data.sampler import STAGES
+from interp.engine.controls import equalising_share
 from interp.engine.experiment import Experiment
 from interp.engine.metrics import MARGIN
 from interp.engine.sweep import sweep
 from interp.errors import NotApplicableError
+from interp.models.config import ModelConfig
 from interp.models.heads import Head, all_heads
+from interp.results.growth import with_enough_prompts
 from interp.results.session import of_experiment
-from interp.results.summaries import by_rule
+from interp.results.summaries import by_rule, head_columns, heads_of
 from interp.results.tables import Tables, join_tables
 from interp.studies.plan import Plan
 
-_ALWAYS_LOCATED = 10**7  # parameters; in a larger model, locating the stages takes longer than the rest of its study
+_LOCATED_EXACTLY = 10**7  # parameters; in a larger model, that would take longer than the rest of its study
 
 
-def run_model(experiment: Experiment, plan: Plan, needs_stages: bool) -> Tables:
+def run_model(experiment: Experiment, plan: Plan) -> Tables:
     prompts = experiment.dataset(plan.shots, plan.prompts)
     # Routing goes first, so that the clean runs that the engine keeps are those that every later step needs.
     routing, heads = routing_tables(experiment, prompts, plan.top)
     tables = [behaviour_by_shots(experiment, plan.curve, plan.prompts)]
     for stage in STAGES:
         try:
-            pairs, positions = pairs_to_patch(experiment, stage, plan.shots, plan.pairs, plan.unfiltered)
-            tables.append(mediation_tables(experiment, pairs, positions, plan.method))
+            tables.append(with_enough_prompts(experiment, partial(_mediate, stage=stage, plan=plan)))
         except NotApplicableError as error:
             experiment.note(f"{stage} is left out. {error}")
     tables += [
@@ -40,12 +46,22 @@ def run_model(experiment: Experiment, plan: Plan, needs_stages: bool) -> Tables:
         *_interventions(experiment, plan, *experiment.split(prompts)[:2], heads),
         ruleless_control(experiment, plan.shots, plan.prompts),
     ]
-    if needs_stages or experiment.model.n_parameters <= _ALWAYS_LOCATED:
-        try:
-            tables.append(stage_tables(experiment, plan.shots, plan.pairs, plan.unfiltered, plan.method))
-        except NotApplicableError as error:
-            experiment.note(f"locating the stages is left out. {error}")
+    try:
+        tables.append(with_enough_prompts(experiment, partial(_locate, plan=plan)))
+    except NotApplicableError as error:
+        experiment.note(f"locating the stages is left out. {error}")
     return of_experiment(experiment, join_tables(tables))
+
+
+def _mediate(experiment: Experiment, stage: str, plan: Plan) -> Tables:
+    pairs, positions = pairs_to_patch(experiment, stage, plan.shots, plan.pairs, plan.unfiltered)
+    return mediation_tables(experiment, pairs, positions, plan.method)
+
+
+def _locate(experiment: Experiment, plan: Plan) -> Tables:
+    is_small = experiment.model.n_parameters <= _LOCATED_EXACTLY
+    method = "screen" if plan.method == "exact" and not is_small else plan.method
+    return stage_tables(experiment, plan.shots, plan.pairs, plan.unfiltered, method, roles=is_small)
 
 
 def _interventions(
@@ -53,7 +69,12 @@ def _interventions(
 ) -> list[Tables]:
     tables, cfg = [], experiment.model.cfg
     if heads:
-        tables.append({"amplification": _choose_scale(experiment, plan, discovery, heads)})
+        scales = _choose_scale(experiment, plan, discovery, heads)
+        judged = [Condition("mean"), *(Condition("scale", each) for each in scales.scale[scales.chosen])]
+        tables.append({"amplification": scales})
+        tables += [
+            {"peers": _peer_effects(experiment, discovery, test, heads, each)} for each in judged if plan.controls
+        ]
         conditions = parse_conditions(["mean", "scale"], plan.scales)
         tables.append(
             intervention_tables(experiment, discovery, test, heads, "positive_routing", conditions, plan.controls)
@@ -82,3 +103,25 @@ def _choose_scale(experiment: Experiment, plan: Plan, discovery: Dataset, heads:
         best = max(table.index, key=lambda row: (min(table.worst_rule_gain[row], 0), table.gain[row]))
         table.loc[best, "chosen"] = True
     return table
+
+
+def peers_of(cfg: ModelConfig, chosen: Sequence[Head], norms: Mapping[Head, float]) -> pd.DataFrame:
+    """The heads of the chosen ones' layers and streams, each with how far to edit it.
+
+    All the heads of one such group then change by the same norm: the mean of that for its chosen ones.
+    """
+    table = head_columns(cfg).assign(chosen=[head in chosen for head in norms], norm=list(norms.values()))
+    wanted = table.norm.where(table.chosen).groupby([table.layer, table.stream]).transform("mean")
+    return table.assign(share=list(map(equalising_share, wanted, table.norm)))[wanted.notna()].reset_index(drop=True)
+
+
+def _peer_effects(
+    experiment: Experiment, discovery: Dataset, test: Dataset, chosen: Sequence[Head], condition: Condition
+) -> pd.DataFrame:
+    """What each of those does alone."""
+    table = peers_of(experiment.model.cfg, chosen, condition.norms(experiment, discovery, ("final",)))
+    variants = [condition.variant([h], ("final",), [s]) for h, s in zip(heads_of(table), table.share, strict=True)]
+    margins = sweep(experiment, test, variants, reference=discovery.reference).of(MARGIN)
+    means = {"margin": margins.mean(0), "forced_choice": (margins > 0).mean(0)}
+    changes = {f"{name}_change": each[1:] - each[0] for name, each in means.items()}
+    return table.assign(**asdict(condition), **changes).astype({"scale": float})

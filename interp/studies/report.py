@@ -17,7 +17,6 @@ def render_report(result: Result) -> str:
         del figures["mediation"]  # a shared colour scale would wash out the larger models
     names, shots = _the_pair(result.manifest), result.manifest["arguments"]["shots"]
     prompts = tables["behaviour_prompts"]
-    located = set(tables["stages"].model) if "stages" in tables else set()
     dats = [name for name, model in result.manifest["models"].items() if model["relational_heads"]]
     return render_page(
         "report.jinja",
@@ -27,8 +26,7 @@ def render_report(result: Result) -> str:
         examples=prompts[prompts.shots == min(shots, 2)].groupby("rule", sort=False).head(1).to_dict("records"),
         behaviour=_behaviour(tables, shots),
         has_ruleless="behaviour_ruleless" in tables,
-        stages=_stages(tables["stages"]) if located else None,
-        not_located=[name for name in result.manifest["models"] if name not in located],
+        stages=_stages(tables["stages"]) if "stages" in tables else None,
         claims=[(index, claim.statement(*names), claim, _findings(tables, index)) for index, claim in CLAIMS.items()],
         summaries=_summaries(tables, dats),
     )

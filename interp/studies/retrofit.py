@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -144,11 +145,12 @@ def retrofit(
         return run.finish(tables, files=filtered.files(filtered.origin.training) if out else None)
 
 
-def _change(before: stats.Array, after: stats.Array) -> dict[str, float]:
+def _change(before: stats.Array, after: stats.Array) -> dict[str, Any]:
     """From each window's mean loss. The ratio's interval is paired by window."""
     ratio = stats.mean(after - before, np.arange(len(before))).columns("ratio")
     logarithms = {"perplexity_before": before.mean(), "perplexity_after": after.mean(), **ratio}
-    return {"windows": len(before)} | {name: float(np.exp(value)) for name, value in logarithms.items()}
+    exponentials = {name: each if isinstance(each, str) else float(np.exp(each)) for name, each in logarithms.items()}
+    return {"windows": len(before)} | exponentials
 
 
 def _coefficients(model: HookedModel) -> pd.DataFrame:

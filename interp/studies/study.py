@@ -19,7 +19,7 @@ from interp.results.run import REPORT
 from interp.results.session import Models, Session, as_sources, name_of
 from interp.results.tables import Tables, join_tables, labelled
 from interp.studies import claims
-from interp.studies.declared import Comparison, joint_patching, why_unpaired
+from interp.studies.declared import Comparison, measure_both, why_unpaired
 from interp.studies.evidence import run_model
 from interp.studies.further import run_further, tables_of
 from interp.studies.plan import Plan, read_plan
@@ -28,7 +28,7 @@ from interp.studies.verdicts import RULES_VERSION, Finding, judge
 
 REUSE = 4 * GIB  # of clean runs, which each analysis of a model takes over from the one before
 _OF_A_CELL = ("verdicts", "behaviour", "mediation")  # the tables that the robustness grid keeps
-_OWN_TABLES = ["verdicts", "verdicts_evidence", "joint_patching", "amplification"]
+_OWN_TABLES = ["verdicts", "verdicts_evidence", "joint_patching", "separation", "peers", "amplification"]
 _OWN_TABLES += [f"robustness_{name}" for name in _OF_A_CELL]
 # What these tables hold when no model could fill them.
 _EMPTY = {
@@ -68,9 +68,9 @@ def study(
 
     Returns:
         `verdicts`: each claim's verdict for each model or pair. `verdicts_evidence`: the statistics behind them.
-        `joint_patching` and `amplification`: the measurements for claims 2 and 7. Also the tables of `interp.evaluate`,
-        `interp.mediate`, `interp.route` and `interp.intervene`, and those of `interp.locate` for the models that are
-        in a pair or have at most ten million parameters. With `out`, `report.html` is written too.
+        `joint_patching` and `separation`: the measurements for claim 2. `peers` and `amplification`: those for claims
+        6 and 7. Also the tables of `interp.evaluate`, `interp.mediate`, `interp.locate`, `interp.route` and
+        `interp.intervene`. With `out`, `report.html` is written too.
 
     Example:
         >>> import interp
@@ -128,18 +128,12 @@ def study_session(plan: Plan, options: Options) -> Session:
     return session
 
 
-def run_plan(
-    experiments: Sequence[Experiment], plan: Plan, pairs: Sequence[tuple[str, str]], locate_all: bool = False
-) -> Tables:
+def run_plan(experiments: Sequence[Experiment], plan: Plan, pairs: Sequence[tuple[str, str]]) -> Tables:
     by_name = {experiment.name: experiment for experiment in experiments}
     comparisons = [
         Comparison.of(by_name[first], by_name[second]) for first, second in pairs if {first, second} <= by_name.keys()
     ]
-    compared = {each.name for pair in comparisons if not pair.obstacle for each in (pair.baseline, pair.dat)}
-    tables = join_tables(
-        run_model(experiment, plan, locate_all or experiment.name in compared) for experiment in experiments
-    )
-
+    tables = join_tables(run_model(experiment, plan) for experiment in experiments)
     findings = [finding for experiment in experiments for finding in _judge_model(experiment.name, tables)]
     joint: list[Tables] = []
     for comparison in comparisons:
@@ -168,13 +162,14 @@ def _judge_model(name: str, tables: Tables) -> list[Finding]:
         for table in ("interventions_prompts", "interventions")
     )
     scale = _rows(tables, "amplification", model=name, chosen=True)
+    peers = _rows(tables, "peers", model=name)
     return [
         claims.attends_right_predicts_wrong(name, trials),
         claims.little_direct_contribution(
             name, trials, _rows(tables, "interventions_prompts", model=name, selection="relational")
         ),
-        claims.ablation_hurts(name, rows, summary),
-        claims.amplification_helps(name, rows, summary, None if scale.empty else float(scale.scale.iloc[0])),
+        claims.ablation_hurts(name, rows, summary, peers),
+        claims.amplification_helps(name, rows, summary, peers, None if scale.empty else float(scale.scale.iloc[0])),
     ]
 
 
@@ -187,16 +182,16 @@ def _judge_pair(pair: Comparison, plan: Plan, tables: Tables, joint: list[Tables
     findings = [claims.accuracy_gap(pair.name, baseline, dat), claims.more_wrong_copies(pair.name, baseline, dat)]
     for stage in STAGES:
         try:
-            rows = joint_patching(pair, stage, plan, tables.get("stages"))
+            both = measure_both(pair, stage, plan)
         except NotApplicableError as error:
             findings.append(Finding(2, pair.name, str(error), stage))
             continue
-        joint.append({"joint_patching": rows})
-        findings.append(
-            claims.stronger_heads(
-                pair.name, stage, *(rows[rows.model == each.name] for each in (pair.baseline, pair.dat))
+        for each in both:
+            kept = {"joint_patching": each.patched, "separation": each.separated}
+            joint.append(
+                labelled({name: rows for name, rows in kept.items() if rows is not None}, comparison=pair.name)
             )
-        )
+        findings.append(claims.more_specialised(pair.name, stage, *both))
     return findings
 
 

@@ -10,7 +10,7 @@ from interp import stats
 from interp.plots.wording import number
 
 # Saved in a manifest as `verdict_rules`, and raised whenever a rule changes. A run without it was judged by version 1.
-RULES_VERSION = 3
+RULES_VERSION = 4
 SMALLEST_STAGE = 0.10  # claim 2: the share of the full effect that one model's heads must carry
 FLOOR = 0.10  # claim 4: the least share of errors that counts
 LITTLE = 0.10  # claim 5: the largest share of the margin that is little
@@ -36,12 +36,12 @@ _STAND_OUT = f"the heads stand out among at least {FEWEST_CONTROLS} control sets
 CLAIMS = {
     1: Claim(
         "{baseline} beats {dat}.",
-        "the baseline's accuracy and its forced choice are both higher than the DAT's",
-        "both are lower",
+        "the baseline's accuracy is higher than the DAT's",
+        "it is lower",
     ),
     2: Claim(
-        "{dat} has stronger abstraction, induction and retrieval heads than {baseline}.",
-        "the DAT's top heads for the stage, patched together on new prompts, carry a larger share of the full effect",
+        "{dat} has more specialised abstraction, induction and retrieval heads than {baseline}.",
+        "the strongest tenth of the DAT's heads carry a larger share of the full effect, on new prompts",
         "they carry a smaller share",
     ),
     3: Claim(
@@ -56,8 +56,8 @@ CLAIMS = {
     ),
     5: Claim(
         "Relational attention adds little, directly, to the margin.",
-        f"what the relational heads add directly is within ±{LITTLE:.0%} of the mean margin",
-        f"it is outside ±{LITTLE:.0%}",
+        f"what the relational heads add directly is within ±{LITTLE:.0%} of the mean margin, under each rule too",
+        f"it is outside ±{LITTLE:.0%}, in all or under one rule",
     ),
     6: Claim(
         "Ablating positive-routing heads hurts.",
@@ -143,6 +143,7 @@ def judge(findings: Sequence[Finding]) -> dict[str, pd.DataFrame]:
         decision = {"verdict": verdict, "decided_by": why, "p": raw, "p_holm": corrected}
         verdicts.append(key | words | decision | (rows[0] if rows else {}))
     keys, estimates = ["claim", "model", "part"], ["statistic", "estimate", "estimate_low", "estimate_high"]
+    estimates.append(f"estimate_{stats.NO_INTERVAL}")
     explained = ["p", "p_holm", "reason", "threshold", "supported_if", "decided_by"]
     return {
         "verdicts": pd.DataFrame(verdicts, columns=[*keys, "statement", "verdict", *estimates, *explained]),
@@ -159,6 +160,8 @@ def _decide(finding: Finding, p: float, p_holm: float, tests: int) -> tuple[str,
     against, correction = finding.p_against < finding.p_for, f"Holm's correction for {tests} test{'s' * (tests > 1)}"
     if p > stats.ALPHA:
         weakest = max(finding.p_values, key=finding.p_values.__getitem__)
+        if reason := finding.statistics[weakest].no_interval:
+            return "inconclusive", f"“{weakest}” has no interval: {reason}. More prompts may decide it."
         return "inconclusive", f"“{weakest}” is not clearly {finding.needs[weakest]}, and the opposite is not shown."
     if finding.unmet and not against:
         return "inconclusive", finding.unmet

@@ -19,8 +19,8 @@ _UNITS = dict.fromkeys(STAGES, "share of the full effect") | {
     f"copying{each}": "logits" for each in ("", "_sensory", "_relational")
 }
 _STRENGTH = (
-    "A stage's strength is the share of the full effect that its top heads carry together, on prompts that did "
-    "not choose them. Copying is the sum of the copying strengths of the heads that route."
+    "For a stage, this is the share of the full effect that a model's strongest heads carry together, on prompts that "
+    "did not choose them. Copying is the sum of the copying strengths of the heads that route."
 )
 
 

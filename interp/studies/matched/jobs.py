@@ -100,7 +100,7 @@ class Studying:
                 warnings.catch_warnings(action="ignore", category=InterpWarning),
                 session.experiments(REUSE) as experiments,
             ):
-                tables = run_plan(experiments, plan, plan.comparable, locate_all=True)
+                tables = run_plan(experiments, plan, plan.comparable)
                 tables["strengths"] = pd.DataFrame(strengths(experiment, plan, tables) for experiment in experiments)
                 session.finish({name: rows for name, rows in tables.items() if final or not name.endswith("_prompts")})
         return self._saved()[1]
@@ -121,6 +121,7 @@ class Studying:
             models=tuple(folders),
             comparable=tuple((baseline, name) for name in folders if baseline and dual[name]),
             seed=self.trained[0].recipe.seed,
+            max_growth=1,
             bos=False,  # as in training
             items=record.get("rule_items"),
             unfiltered=True,  # so that every architecture and checkpoint gets the same pairs

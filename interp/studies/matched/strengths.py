@@ -5,20 +5,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from interp.analyses.effects import share_of_full_effect
-from interp.analyses.routing import default_top
 from interp.data.prompts import POOLED
 from interp.data.sampler import STAGES
 from interp.engine.experiment import Experiment
 from interp.errors import NotApplicableError
 from interp.models.heads import STREAMS
 from interp.results.tables import Tables
-from interp.studies.joint import patched_together, strongest_heads
 from interp.studies.plan import Plan
+from interp.studies.specialisation import held_out_pairs, measure_stage
 
 STRENGTHS = (
     *STAGES,
-    *(f"{stage}_logits" for stage in STAGES),
+    *(f"{stage}_{measure}" for measure in ("logits", "layer") for stage in STAGES),
+    "abstraction_d_prime",
+    "induction_d_prime",
     "copying",
     *(f"{measure}_{stream}" for measure in ("copying", "contribution") for stream in STREAMS),
     "margin",
@@ -36,12 +36,12 @@ def strengths(experiment: Experiment, plan: Plan, tables: Tables) -> dict[str, A
     row = {"model": experiment.name, "accuracy": behaviour["accuracy"]} | dict.fromkeys(STRENGTHS, float("nan"))
     for stage in STAGES:
         try:
-            ranked = strongest_heads(experiment, stage, tables.get("stages"), default_top(experiment.model.cfg))
+            measured = measure_stage(experiment, stage, plan, held_out_pairs(experiment, stage, plan))
         except NotApplicableError:
             continue
-        joint = patched_together(experiment, stage, plan, ranked)
-        row[stage] = share_of_full_effect(*(joint[column].to_numpy() for column in ("effect", "swing", "set"))).value
-        row[f"{stage}_logits"] = float(joint.effect.mean())
+        row[stage], row[f"{stage}_layer"] = (measured.share(column).value for column in ("effect", "of_layer"))
+        row[f"{stage}_logits"] = float(measured.patched.effect.mean())
+        row |= {f"{stage}_d_prime": d_prime.value} if (d_prime := measured.d_prime) else {}
     streams = own["routing_streams"].query("rule == @POOLED and component in @STREAMS")
     row |= {f"contribution_{each.component}": each.contribution for each in streams.itertuples()}
     return row | copying(own["routing"]) | {"margin": behaviour["margin"]}

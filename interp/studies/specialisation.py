@@ -1,0 +1,116 @@
+"""How concentrated a stage is in a few heads, and how strong it is. Each choice is made on other prompts.
+
+No measure here moves when heads are put in another order, or split into copies that share their output.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from torch import Tensor
+
+from interp import stats
+from interp.analyses.effects import share_of_full_effect
+from interp.analyses.pairs import find_pairs, patch_of
+from interp.analyses.stages import PAIR_KINDS, STAGE_POSITIONS, stage_pairs
+from interp.data.dataset import Dataset
+from interp.data.prompts import Prompt
+from interp.data.sampler import TWINNED, roles_of
+from interp.edits import At, Edit, Patch
+from interp.engine.core import Engine
+from interp.engine.experiment import Experiment
+from interp.engine.sweep import full_effects, sweep
+from interp.models.heads import all_heads, format_heads
+from interp.studies.plan import Plan
+
+STRONGEST = 0.1  # the share of a model's heads that specialisation counts
+_ONE_ROLE = 2 / 3  # of what a layer carries at all tokens: so much at one role places the stage there
+
+
+@dataclass(frozen=True)
+class StageMeasures:
+    """`patched` has a row for each held-out pair. `separated` has one for each held-out prompt, if rules differ."""
+
+    patched: pd.DataFrame
+    separated: pd.DataFrame | None
+
+    def share(self, column: str) -> stats.Estimate:
+        """Of the full effect: that of the strongest heads (`effect`), `of_layer` or `of_direction`."""
+        return share_of_full_effect(*(self.patched[name].to_numpy() for name in (column, "swing", "set")))
+
+    @property
+    def d_prime(self) -> stats.Estimate | None:
+        rows = self.separated
+        return None if rows is None else stats.separation(rows.score, rows.rule == rows.rule.iloc[0], rows["set"])
+
+
+def held_out_pairs(experiment: Experiment, stage: str, plan: Plan, others: Sequence[Experiment] = ()) -> Dataset:
+    """Few variants are run on them, so they can be as many as the study's prompts."""
+    count = max(plan.pairs, plan.prompts)
+    return find_pairs(
+        experiment, PAIR_KINDS[stage], plan.shots, count, plan.unfiltered, split="held_out", others=others
+    )
+
+
+def measure_stage(experiment: Experiment, stage: str, plan: Plan, held_out: Dataset) -> StageMeasures:
+    """Raises NotApplicableError."""
+    found = find_pairs(experiment, PAIR_KINDS[stage], plan.shots, plan.pairs, plan.unfiltered)
+    choosing, where = stage_pairs(experiment, stage, found), STAGE_POSITIONS[stage]
+    layers = [Patch(At("z", layer, positions=where)) for layer in range(experiment.model.cfg.n_layers)]
+    layer = int(sweep(experiment, choosing, layers).effects.mean(0).argmax())
+    heads, strongest = _strongest(experiment, choosing, where)
+    variants: dict[str, Sequence[Edit]] = {"effect": strongest, "of_layer": [layers[layer]]}
+    separated = None
+    if PAIR_KINDS[stage] == TWINNED:
+        role = _role(experiment, choosing, layer, where)
+        direction, separated = _separate(experiment, plan, layer, role)
+        variants["of_direction"] = [Patch(At("resid_post", layer, positions=role), direction)] * bool(direction.any())
+        separated = separated.assign(model=experiment.name, stage=stage, layer=layer, place=role)
+    swept = sweep(experiment, stage_pairs(experiment, stage, held_out, "held_out"), list(variants.values()))
+    labels = {"model": experiment.name, "stage": stage, "heads": heads, "layer": layer, "place": where}
+    effects = dict(zip(variants, swept.effects.T, strict=True), swing=full_effects(experiment, swept))
+    return StageMeasures(held_out.trials[["set", "rule"]].assign(**labels, **effects), separated)
+
+
+def _strongest(experiment: Experiment, pairs: Dataset, where: str) -> tuple[str, Sequence[Edit]]:
+    """The patch of the strongest tenth of the heads, the last of them in part.
+
+    They are ranked by integrated gradients, which give a third of a head a third of its score. Exact effects do not.
+    """
+    heads = all_heads(experiment.model.cfg)
+    patches = patch_of(heads, (where,))
+    scores = sweep(experiment, pairs, patches, method="integrated").effects.mean(0)
+    shares = np.clip(STRONGEST * len(heads) - np.arange(len(heads)), 0, 1)
+    ranked = zip(np.argsort(-scores, kind="stable"), shares, strict=True)
+    chosen = {index: share for index, share in ranked if share > 0 and scores[index] > 0}
+    return format_heads(heads[index] for index in chosen), [patches[index].partly(s) for index, s in chosen.items()]
+
+
+def _role(experiment: Experiment, pairs: Dataset, layer: int, where: str) -> str:
+    """The name of the positions at which the layer carries the rule."""
+    roles = list(roles_of(pairs[0], where).values())
+    patches = [Patch(At("z", layer, positions=name)) for name in (*roles, where)]
+    *by_role, whole = sweep(experiment, pairs, patches).effects.mean(0)
+    return roles[int(np.argmax(by_role))] if max(by_role) >= _ONE_ROLE * whole else where
+
+
+def _separate(experiment: Experiment, plan: Plan, layer: int, role: str) -> tuple[np.ndarray, pd.DataFrame]:
+    """The difference of the rules' mean residuals, and held-out prompts' places along a linear discriminant."""
+    fitting, scoring = (
+        find_pairs(experiment, TWINNED, plan.shots, 2 * plan.prompts, True, split=split)
+        for split in ("discovery", "held_out")
+    )
+    read = partial(_mean_residuals, layer=layer, role=role)
+    known, new = (experiment.rows(read, each.prompts, "residuals").double().numpy() for each in (fitting, scoring))
+    follows = (fitting.trials.rule == fitting[0].rule).to_numpy()
+    discriminant = LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto").fit(known, follows)
+    scores = scoring.trials[["set", "rule"]].assign(score=discriminant.decision_function(new))
+    return known[follows].mean(0) - known[~follows].mean(0), scores
+
+
+def _mean_residuals(engine: Engine, prompts: Sequence[Prompt], layer: int, role: str) -> Tensor:
+    site = engine.model.sites("hook_resid_post")[layer]
+    return engine.read(prompts, [site], (role,), lambda seen, _: seen[site].mean((1, 2)))

@@ -1,0 +1,98 @@
+"""Studies in which a claim is false, put together from the real effects of the two early bundled models.
+
+Each claim lies exactly on its boundary, where a rule is easiest to fool, and keeps the skew of what was measured.
+"""
+
+import numpy as np
+import pandas as pd
+from simulated import PAIRS, TRIALS, N, intervention, judged_on_5, measured
+
+import interp
+from interp.edits import At, Mean, Scale
+from interp.engine.controls import output_norms
+from interp.engine.experiment import Experiment
+from interp.engine.sweep import sweep
+from interp.models.heads import all_heads
+from interp.studies import claims
+from interp.studies.plan import Plan
+from interp.studies.specialisation import held_out_pairs, measure_stage
+
+_MODELS = "transformer-abstract-early", "dat-abstract-early"
+
+
+def real_worlds(clusters):
+    """Like `simulated.CASES`. `clusters` is the size of the pools."""
+    experiments = [Experiment.alone(interp.load(name, device="cpu")) for name in _MODELS]
+    trials = [
+        interp.route(each.model, prompts=clusters, progress=False).tables["routing_trials"] for each in experiments
+    ]
+    plan = Plan(models=_MODELS, shots=4, prompts=clusters, pairs=16, controls=0, unfiltered=True)
+    stages = [
+        measure_stage(each, "abstraction", plan, held_out_pairs(each, "abstraction", plan)) for each in experiments
+    ]
+    swapped = "each prompt's two outcomes are dealt to the models at random"
+    dealt = "the heads are drawn at random, with their real effects"
+    return {
+        (1, False, swapped): lambda rng: claims.accuracy_gap("", *_dealt(rng, trials)),
+        (2, False, "the two models' real effects, scaled to one share"): _equally_specialised(stages),
+        (3, False, swapped): lambda rng: claims.more_wrong_copies("", *_dealt(rng, trials)),
+        (4, False, "real routing, moved so that it is positive in just 10% of the errors"): _seldom_right(trials[0]),
+        (5, False, "real contributions, scaled to just 10% under ABA"): _just_little(trials[1]),
+        (6, False, dealt): _any_heads(experiments[0], clusters, "mean"),
+        (7, False, dealt): _any_heads(experiments[0], clusters, "scale"),
+    }
+
+
+def _rows(rng, n_rows, count=N):
+    """Of whole clusters, drawn with replacement."""
+    return (2 * rng.integers(n_rows // 2, size=count // 2)[:, None] + [0, 1]).ravel()
+
+
+def _drawn(rng, trials):
+    return trials.iloc[_rows(rng, len(trials))].reset_index(drop=True).assign(**TRIALS)
+
+
+def _dealt(rng, trials):
+    rows, swap = _rows(rng, len(trials[0])), np.repeat(rng.random(N // 2) < 0.5, 2)
+    both = pd.concat(trials)
+    return [both.iloc[rows + len(trials[0]) * side].reset_index(drop=True).assign(**TRIALS) for side in (swap, ~swap)]
+
+
+def _equally_specialised(stages):
+    pools = [(each.patched.effect / each.share("effect").value / 2, each.patched.swing) for each in stages]
+
+    def world(rng):
+        rows = _rows(rng, len(pools[0][0]), PAIRS)
+        both = (measured(*(column.to_numpy()[rows] for column in pool)) for pool in pools)
+        return claims.more_specialised("", "abstraction", *both)
+
+    return world
+
+
+def _seldom_right(trials):
+    erred = trials.outcome != "correct"
+    moved = trials.weighted_routing - erred * trials.weighted_routing[erred].quantile(0.9)
+    trials = trials.assign(weighted_routing=moved, outcome=np.where(erred, "wrong_copy", "correct"))
+    return lambda rng: claims.attends_right_predicts_wrong("", _drawn(rng, trials))
+
+
+def _just_little(trials):
+    totals = trials.groupby("rule")[["from_relational", "margin"]].transform("sum")
+    shares = np.where(trials.rule == "ABA", 0.1, 0.02) * totals.margin / totals.from_relational
+    trials = trials.assign(from_relational=trials.from_relational * shares)
+    return lambda rng: claims.little_direct_contribution("", *judged_on_5(_drawn(rng, trials)))
+
+
+def _any_heads(experiment, clusters, mode):
+    cfg, prompts = experiment.model.cfg, experiment.dataset(4, clusters)
+    places = [At("z", *head, "final") for head in all_heads(cfg)]
+    swept = sweep(experiment, prompts, [Mean(at) if mode == "mean" else Scale(at, 2) for at in places])
+    norms = np.array(list(output_norms(experiment, prompts, ("final",), centred=mode == "mean").values()))
+    last = [head for head in all_heads(cfg) if head.layer == cfg.n_layers - 1]
+
+    def world(rng):
+        rows, target = _rows(rng, len(prompts)), tuple(last[each] for each in rng.choice(len(last), 5, replace=False))
+        tables = intervention(cfg, target, swept.baseline[rows], swept.effects[rows] / norms, norms, mode)
+        return claims.ablation_hurts("", *tables) if mode == "mean" else claims.amplification_helps("", *tables, 2.0)
+
+    return world

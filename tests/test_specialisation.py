@@ -1,0 +1,97 @@
+"""Claim 2 and the controls of claims 6 and 7 do not depend on how a model's work is divided among its heads."""
+
+import numpy as np
+import pytest
+import torch
+
+import interp
+from interp import stats
+from interp.edits import At, Patch, Scale, Zero
+from interp.engine.controls import equalising_shares, output_norms
+from interp.engine.experiment import Experiment
+from interp.models.heads import Head
+from interp.models.loading.weights import build
+from interp.studies import claims
+from interp.studies.plan import Plan
+from interp.studies.specialisation import held_out_pairs, measure_stage
+from interp.studies.verdicts import judge
+
+pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
+PLAN = Plan(models=("any",), shots=2, prompts=60, pairs=16, controls=0, unfiltered=True)
+
+
+def with_heads(model, order, copies):
+    """The same function, from the heads in this order, each split into copies that share its output."""
+    cfg, source = model.cfg, torch.tensor(order).repeat_interleave(copies)
+    sensory = cfg.sensory.model_copy(update={"n_heads": len(source)})
+    changed, weights = build(cfg.model_copy(update={"sensory": sensory, "head_width": cfg.d_head})), model.state_dict()
+    for name, weight in weights.items():
+        if name.endswith("sensory.out.weight"):
+            weights[name] = weight.unflatten(1, (cfg.n_heads, -1))[:, source].flatten(1) / copies
+        elif "sensory" in name and ".out." not in name:
+            weights[name] = weight.unflatten(0, (cfg.n_heads, -1))[source].flatten(0, 1)
+    changed.load_state_dict(weights)
+    changed.tokenizer = model.tokenizer
+    return changed.eval()
+
+
+def measures(model, stage):
+    experiment = Experiment.alone(model)
+    return measure_stage(experiment, stage, PLAN, held_out_pairs(experiment, stage, PLAN))
+
+
+@pytest.mark.parametrize(
+    "stage", ["induction", *(pytest.param(s, marks=pytest.mark.slow) for s in ("abstraction", "retrieval"))]
+)
+def test_claim_2_stays_when_heads_are_split_or_put_in_another_order(stage):
+    model, dat = interp.load("transformer-abstract"), measures(interp.load("dat-abstract"), stage)
+    order, usual = np.random.default_rng(0).permutation(model.cfg.n_heads).tolist(), measures(model, stage)
+    low, high = usual.share("effect").interval()
+    for changed in (with_heads(model, order, 1), with_heads(model, order, 3)):
+        assert torch.allclose(changed("la^li^"), model("la^li^"), atol=1e-4)
+        found = measures(changed, stage)
+        assert found.share("effect").value == pytest.approx(usual.share("effect").value, abs=(high - low) / 20)
+        assert found.share("of_layer").value == pytest.approx(usual.share("of_layer").value, abs=1e-4)
+        assert stage == "retrieval" or found.d_prime.value == pytest.approx(usual.d_prime.value, rel=1e-3)
+        verdicts = [judge([claims.more_specialised("", stage, each, dat)])["verdicts"] for each in (usual, found)]
+        assert verdicts[0].verdict.item() == verdicts[1].verdict.item() != "not testable"
+
+
+def test_d_prime_is_the_distance_in_standard_deviations_and_its_interval_covers():
+    first, covered = np.tile([True, False], 100), 0
+    for seed in range(200):
+        scores = 3 * np.random.default_rng(seed).normal(size=200) + 6 * first
+        low, high = stats.separation(scores, first, np.arange(200) // 2).interval()
+        covered += low <= 2 <= high
+        assert high - low < 1.2
+    assert covered >= 186
+
+
+def test_an_edit_in_part_goes_that_share_of_the_way(dat):
+    at = At("z", 2, 4, "final")
+    variants = [Scale(at, 0.75), Zero(at).partly(0.25), Scale(at, 2).partly(-0.25), Patch(at).partly(0), Zero(at)]
+    table = interp.sweep(dat, variants, stage="retrieval", pairs=12, max_growth=1).table.query("rule == 'all'")
+    _, scaled, *same, untouched, whole = table.effect
+    assert same == pytest.approx([scaled] * 2, abs=1e-4)
+    assert untouched == pytest.approx(0, abs=1e-4)
+    assert abs(whole) > 2 * abs(scaled) > 0.01
+
+
+@torch.no_grad()
+def test_a_control_changes_the_residual_stream_by_as_much_as_its_target(dat):
+    experiment, target, control = Experiment.alone(dat), Head(2, 0), Head(2, 3)
+    prompts = experiment.dataset(2, 30)
+    written = dat.run_with_cache([each.ids for each in prompts])[1]["result", 2][:, -1].double()
+    for centred, change in ((False, written), (True, written - written.mean(0))):
+        lengths = change.norm(dim=-1).mean(0)
+        (share,) = equalising_shares([control], [target], output_norms(experiment, prompts, ("final",), centred))
+        assert share * lengths[3].item() == pytest.approx(lengths[0].item(), rel=1e-3)
+        assert abs(share - 1) > 0.05
+
+    found = interp.intervene(dat, heads="2.0", mode="zero", controls=3, shots=2, prompts=30, max_growth=1).table
+    discovery = experiment.split(prompts).discovery
+    (share,) = equalising_shares([control], [target], output_norms(experiment, discovery, ("final",)))
+    expected = interp.sweep(
+        dat, [Scale(At("z", *control, "final"), 1 - share)], shots=2, prompts=30, max_growth=1
+    ).table
+    assert found.query("heads == '2.3'").margin.tolist() == pytest.approx(expected.value[1::2].tolist(), abs=1e-3)
