@@ -31,7 +31,7 @@ SHARED = {
     "`relation`). By default, the tokenizer's words.",
     "tokens": "Draw items from `all` of the tokenizer's words, or from the `common` or `rare` third.",
     "max_growth": "Where a task's prompts give a leading estimate no interval, up to this many times as many are "
-    "drawn. 1 keeps to the number asked for.",
+    "drawn. 1 keeps to the number asked for. By default 4, or 1 for over 5,000 variants.",
     "stack": "In an encoder-decoder, the stack that is analysed: `encoder` (the default), `decoder` or `cross`.",
     "device": "`auto`, `cpu`, `cuda`, `cuda:N` or `mps`.",
     "memory": "A budget for activations, such as `2GB`. By default, half of what is free.",

@@ -20,6 +20,10 @@ class NotApplicableError(InterpError):
     """This model or task cannot give this analysis. A study notes that, and goes on."""
 
 
+class NotNativeError(InterpError):
+    """Our own block cannot run this model. The bridge may."""
+
+
 class DivergedError(InterpError):
     """Training reached a non-finite loss. A comparison goes on with its other models."""
 

@@ -70,8 +70,8 @@ def of_circuits(name, clusters, sizes, shots=2):
 
 
 def _experiment(name):
-    """The rules for intervals were chosen on the bundled models' pools of seed 0."""
-    return Experiment.alone(interp.load(name, device="cpu"), seed=int(name in bundled_names()))
+    """The rules for intervals were chosen on pools of seeds 0 and 1. GPT-2's is costly, and was among them."""
+    return Experiment.alone(interp.load(name, device="cpu"), seed=2 * (name in bundled_names()))
 
 
 def _by_metric(name, swept, shape, full=None, crossed=False):

@@ -17,7 +17,7 @@ from interp import Head, InterpError, InterpWarning
 from interp.engine.controls import matched_controls
 from interp.models.heads import all_heads, format_heads, parse_heads
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*matched control sets exist")
+pytestmark = [pytest.mark.filterwarnings("ignore:.*matched control sets exist"), pytest.mark.usefixtures("no_growth")]
 
 
 def ids(model, texts):
@@ -231,7 +231,7 @@ def test_interventions_match_hooks(early, positions):
     )
     pooled = result.table.query("rule == 'all'")
     assert pooled.condition.value_counts().to_dict() == {"control": 6, "target": 3, "baseline": 1}
-    for row in pooled.itertuples():
+    for row in pooled.query("condition != 'control'").itertuples():  # test_specialisation has the controls
         heads = parse_heads(row.heads, early.cfg) if row.heads else ()
         logits = oracles.edited_logits(early, [prompt.tokens for prompt in prompts], heads, where, edits[row.mode])
         margins = oracles.margins(logits, correct, wrong)

@@ -17,7 +17,11 @@ from interp import InterpError
 from interp.cli import app
 from interp.edits import At, Zero
 
-pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest.mark.usefixtures("brief_final_test")]
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::interp.InterpWarning"),
+    pytest.mark.usefixtures("brief_final_test"),
+    pytest.mark.usefixtures("no_growth"),
+]
 
 FUNCTIONS = [name for name in interp.__all__ if inspect.isfunction(getattr(interp, name))]
 PROGRAM = typer.main.get_command(app)
@@ -50,6 +54,7 @@ OTHER = {
         "panels": ["p"],
     },
     **dict.fromkeys(("x_label", "y_label", "label", "title", "caption"), "mine"),
+    **{"device_map": "cpu", "trust_remote_code": True, "native": False},
     **{"revision": "other", "subfolder": "other", "dtype": torch.float64, "tokenizer": "nowhere/", "verbatim": True},
     **{
         "format": "png",

@@ -10,7 +10,6 @@ import interp
 from interp import InterpError
 from interp.data.prompts import Prompt
 from interp.engine.core import Engine
-from interp.models import readout
 from interp.models.config import ModelConfig
 from interp.models.devices import accelerators
 from interp.studies.binding import retrieval_check
@@ -129,7 +128,7 @@ def test_a_retrofit_trains_the_coefficients_alone_and_reports_the_saved_models_p
     for model, reported in ((source, row.perplexity_before), (tuned, row.perplexity_after)):
         loss = torch.nn.functional.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
         assert reported == pytest.approx(loss.exp().item(), rel=1e-4)
-    assert row.ratio_high < 1
+    assert row.ratio < 1
     assert all(torch.equal(tuned.state_dict()[name], each) for name, each in source.state_dict().items())
     with pytest.raises(InterpError, match="needs ordinary attention"):
         interp.add_graph_filter("dat-tiny")
@@ -198,5 +197,5 @@ def test_a_filter_gives_the_same_after_a_remembered_prefix():
     model, prompts = build("gfsa"), [(1, 2, 3, 6, 7), (9, 8, 3, 4, 5)]
     engine = Engine(model, reuse=2**24)
     for batch in ([(1, 2, 3, 4, 5)], prompts):
-        found = engine.measure(list(map(Prompt, batch)), lambda residual, *_: readout.logits(model, residual))
+        found = engine.measure(list(map(Prompt, batch)), lambda residual, *_: model.read_logits(residual))
     assert_close(found, model(prompts)[:, -1], atol=1e-4, rtol=0)

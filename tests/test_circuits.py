@@ -25,7 +25,7 @@ from interp.models.config import ModelConfig
 from interp.models.heads import all_heads
 from interp.models.nn.block import Block
 
-pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest.mark.usefixtures("no_growth")]
 
 PROMPTS = [[1, 2, 3, 4, 5], [6, 7, 8, 9, 10], [2, 2, 7, 1, 3, 9]]
 DONORS = [[1, 2, 9, 4, 5], [11, 7, 8, 12, 10], [2, 2, 7, 1, 3, 4]]
@@ -42,6 +42,8 @@ KINDS = [
     "gpt2",
     "qwen3",
     "neox",
+    "gemma2",
+    "olmo2",
 ]
 
 
@@ -248,7 +250,6 @@ def test_a_vision_model_has_a_circuit():
     ("kind", "options", "message"),
     [
         ("post-norm", {}, "is post-norm"),
-        ("gemma2", {}, "norm on its heads' joint output"),
         ("plain", {"edges": [("1.0", "0.1.q")]}, "no edge from 1.0 to 0.1.q"),
         ("plain", {"edges": [("0.0", "1.3.v")]}, "no receiver '1.3.v'"),
         ("plain", {"edges": ["0.0"]}, "is not an edge"),

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from torch.testing import assert_close
 
 import interp
 from interp import InterpError
+
+pytestmark = pytest.mark.usefixtures("no_growth")
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -44,7 +47,7 @@ def test_the_published_results_open(folder):
 RELEASED = json.loads((FIXTURES / "release-2" / "interface.json").read_text())
 CHANGELOG = (FIXTURES.parents[1] / "CHANGELOG.md").read_text(encoding="utf-8")
 # The arguments that have gone or have another default, and the flags that have gone. Each needs its upgrade step.
-REPLACED = ["prompts_file", "pairs_file", "bos", "prepend_bos", "skip_first", "format"]
+REPLACED = ["prompts_file", "pairs_file", "bos", "prepend_bos", "skip_first", "format", "dtype"]
 REPLACED_FLAGS = ["--prompts-file", "--pairs-file", "explore --seed"]
 SHARED_OPTIONS = "seed bos task separator items tokens stack device memory scheduler workers out overwrite progress"
 
@@ -94,17 +97,17 @@ def test_released_flags_are_kept(command, interface):
 
 # Results that the release got wrong, as the columns whose values may differ. Their rows and columns are still pinned.
 CORRECTED = {
-    "verdicts": "supported_if",  # only reworded
     # Heads were ablated on prompts that had ranked them.
-    "cumulative": "accuracy accuracy_low accuracy_high margin margin_low margin_high",
+    "cumulative": "accuracy margin",
     "cumulative_prompts": "correct margin",
     # The nearest head was chosen and measured on the same prompts.
-    "relations": "nearest_head attention_correlation attention_correlation_low attention_correlation_high",
-    # Heads whose routing is mere rounding took part in the test.
-    "routing": "p_fwer_discovery",
-    # Rounding decided near ties, which are common among one rule's few pairs.
-    "mediation_rules": "p_fwer_t",
+    "relations": "nearest_head attention_correlation",
+    # Controls made changes of another size than their targets.
+    "interventions_tests": "beyond_controls",
 }
+# Intervals and tests did not hold on skewed effects, and the verdicts have other rules.
+RECALIBRATED = r".*_(low|high)|p_.*|significant.*"
+REJUDGED = ("verdicts", "verdicts_evidence", "joint_patching")
 
 
 @pytest.mark.parametrize("call", released.CALLS)
@@ -120,6 +123,10 @@ def test_a_released_script_gives_the_same_tables(call, released_runs):
 def test_a_study_file_of_version_1_gives_the_same_tables(released_runs):
     before = interp.open_run(released_runs / "study")
     assert before.manifest["format_version"] == 1
+    assert (before.manifest["verdict_rules"], before.table.supported_if[0][:30]) == (
+        3,
+        "the baseline's accuracy and it",
+    )
     assert {"data"} == {"data", "pairs_file"} & set(before.manifest["arguments"]["analyses"][0])
     interp.study(released_runs / "study.toml", out=released_runs / "study", overwrite=True)
     assert_same_tables(interp.open_run(released_runs / "study"), before)
@@ -142,8 +149,13 @@ def assert_same_tables(now, before):
     assert before.figures.keys() <= now.figures.keys()
     for name, table in before.tables.items():
         assert set(table) <= set(now.tables[name])
-        kept = table.columns.drop(CORRECTED.get(name, "").split())
-        # Rounding differs among processors, and can move a permutation p where two heads nearly tie.
-        permuted = [column for column in kept if column.startswith("p_")]
-        for columns, tolerance in ((kept.drop(permuted), 2e-3), (permuted, 0.05)):
-            assert_frame_equal(now.tables[name][columns], table[columns], atol=tolerance, rtol=1e-3, obj=name)
+        kept = [
+            each for each in table.columns.drop(CORRECTED.get(name, "").split()) if not re.fullmatch(RECALIBRATED, each)
+        ]
+        rows = (
+            table.condition != "control" if name.startswith("interventions") and "condition" in table else table.index
+        )
+        if name not in REJUDGED:
+            assert_frame_equal(
+                now.tables[name].loc[rows, kept], table.loc[rows, kept], atol=2e-3, check_dtype=False, obj=name
+            )

@@ -17,7 +17,6 @@ from interp.data.prompts import Prompt
 from interp.engine import metrics
 from interp.engine.core import Engine
 from interp.engine.memory import MIB
-from interp.models import readout
 from interp.models.devices import accelerators
 from interp.models.nn.block import Block
 
@@ -104,7 +103,7 @@ def test_remembered_runs_equal_each_prompt_run_alone(name, calls, memory):
     model = MODELS[name]
     engine = Engine(model, memory, reuse=memory)
     for prompts in calls:
-        found = engine.measure(list(map(Prompt, prompts)), lambda residual, *_: readout.logits(model, residual))
+        found = engine.measure(list(map(Prompt, prompts)), lambda residual, *_: model.read_logits(residual))
         assert_close(found, torch.cat([model([prompt])[:, -1] for prompt in prompts]), atol=1e-4, rtol=0)
 
 

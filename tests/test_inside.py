@@ -15,7 +15,6 @@ from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 import interp
 from interp import InterpError
-from interp.models import readout
 
 TOKENS = oracles.random_tokens(2, 7)
 ADDITIVE = ["gpt2", "biases", "grouped", "relative symbols", "rmsnorm", "neox", "llama", "gemma2", "olmo2"]
@@ -218,13 +217,13 @@ def test_decompositions_sum_to_the_residual_and_attributions_to_the_margin(name)
     close(parts.sum(0) + from_bias, margin)
 
     positive, negative = torch.tensor([[1, 1], [2, 2]])
-    seen = {site: cache[site.name][:, -1] for site in readout.direct_sites(model)}
-    ours = readout.attribute(model, seen, positive, negative)
+    seen = {site: cache[site.name][:, -1] for site in model.direct_sites()}
+    ours = model.attribute(seen, positive, negative)
     close(ours.heads.sum((1, 2)) + ours.embedding + ours.mlps + ours.biases, margin)
     close(ours.heads.flatten(1).T, cache.logit_attrs(cache.stack_head_results(pos_slice=-1), 1, 2, pos_slice=-1))
     close(ours.mlp_layers.T, parts[-2 * model.cfg.n_layers :][1::2])
-    close(readout.logits(model, last), logits)
-    close(readout.margin(model, last, positive, negative), logits[..., 1] - logits[..., 2])
+    close(model.read_logits(last), logits)
+    close(model.read_margin(last, positive, negative), logits[..., 1] - logits[..., 2])
     lengths = cache.stack_head_results()[: model.cfg.n_heads].norm(dim=-1)
     close(model.attentions[0].output_norms(cache["z", 0]), lengths.movedim(0, -1))
 

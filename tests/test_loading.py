@@ -267,15 +267,6 @@ def test_check_gives_transformers_perplexity(gpt2):
     assert (report.plausible, report.parameters, report.tensors_loaded) == (True, 124_439_808, 148)
 
 
-def test_low_precision_warns_and_metrics_stay_in_float32():
-    with pytest.warns(InterpWarning, match="float32"):
-        model = interp.load("dat-tiny", dtype=torch.bfloat16, device="cpu")
-    with pytest.warns(InterpWarning, match="float32"):
-        margins = torch.tensor(interp.evaluate(model, shots=2, prompts=8).tables["behaviour_prompts"].margin.to_numpy())
-    assert (margins != margins.bfloat16().double()).all()
-    assert interp.load(oracles.build("plain").bfloat16()).dtype == torch.float32
-
-
 def test_a_device_that_disagrees_with_the_cpu_is_not_used(monkeypatch):
     monkeypatch.setattr(devices, "accelerators", lambda: ["cuda", "mps"])
     tried = []

@@ -15,7 +15,7 @@ from interp.engine import memory
 from interp.engine.screen import screen
 from interp.models import readout
 
-pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest.mark.usefixtures("no_growth")]
 
 
 def effects(result):
@@ -96,7 +96,9 @@ def test_analyses_agree_on_one_table(dat):
     margins = ablated.tables["interventions_prompts"].groupby("condition", sort=False, observed=True).margin.mean()
     assert margins.iloc[1] - margins.iloc[0] == pytest.approx(effects(swept)[0], abs=1e-4)
     head = mediated.table.query("layer == 2 and head == 4").iloc[0]
-    assert [-head.effect, -head.effect_high] == pytest.approx(swept.table.iloc[2][["effect", "effect_low"]], abs=1e-3)
+    assert [-head.effect, -head.effect_high] == pytest.approx(
+        swept.table.iloc[2][["effect", "effect_low"]].tolist(), abs=1e-3, nan_ok=True
+    )
     for result, name in ((swept, "sweep"), (ablated, "interventions"), (mediated, "mediation")):
         assert result.tables[f"{name}_prompts"]["set"].nunique() == 2
 

@@ -138,7 +138,7 @@ def test_fused_relational_heads_equal_blocked_ones(name, monkeypatch):
     results, blocked_calls, block = [], [], Attention._attend_block
     monkeypatch.setattr(Attention, "_attend_block", lambda *args: blocked_calls.append(1) or block(*args))
     for path in ("blocked", "fused"):
-        monkeypatch.setenv("INTERP_RELATIONAL", path)
+        monkeypatch.setattr("interp.models.nn.attention.fuses_relational_heads", lambda _, path=path: path == "fused")
         blocked_calls.clear()
         logits, cache = model.run_with_cache(tokens, names_filter=terms, attention_mask=mask)
         gradient = torch.autograd.grad(model(tokens, "loss"), model.embed.weight)

@@ -18,7 +18,7 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import interp
-from interp import InterpError, InterpWarning
+from interp import InterpError
 from interp.errors import UnavailableError
 from interp.models.loading.address import step_in
 from interp.models.loading.families import gemma, gpt2, llama, neox
@@ -165,8 +165,7 @@ def test_a_live_module_that_computes_something_else_is_refused(change):
 
 def test_a_live_module_in_bfloat16_is_checked_as_closely_as_any(tmp_path):
     module = AutoModelForCausalLM.from_pretrained(saved(oracles.build("llama"), tmp_path), dtype=torch.bfloat16)
-    assert interp.load(module).dtype == torch.float32
-    assert module.dtype == torch.bfloat16
+    assert interp.load(module).dtype == module.dtype == torch.bfloat16
     module.model.layers[1].mlp.register_forward_hook(lambda _, inputs, output: 0.9 * output)
     with pytest.raises(InterpError, match="its logits differ"):
         interp.load(module)
@@ -174,7 +173,6 @@ def test_a_live_module_in_bfloat16_is_checked_as_closely_as_any(tmp_path):
 
 @pytest.mark.parametrize("name", ["gpt2", "plain", "gemma3", "neox"])
 @pytest.mark.parametrize(("theirs", "ours"), [("bfloat16", "float32"), ("float64", "float16"), ("float16", "float64")])
-@pytest.mark.filterwarnings("ignore:In torch.float16")
 def test_a_live_module_of_any_precision_passes_the_check(name, theirs, ours):
     module = oracles.build(name).to(getattr(torch, theirs))
     assert interp.load(module, dtype=ours, device="cpu").dtype == getattr(torch, ours)
@@ -266,8 +264,7 @@ def test_a_dtype_can_be_named():
 def test_scores_beyond_the_range_of_float16_stay_finite_in_a_cache():
     module = oracles.build("neox")
     module.gpt_neox.layers[1].attention.query_key_value.weight.view(4, 3, 8, 32)[:, :2] *= 400
-    with pytest.warns(InterpWarning, match="float32"):
-        model = interp.load(module, dtype=torch.float16, device="cpu")
+    model = interp.load(module, dtype=torch.float16, device="cpu")
     logits, cache = model.run_with_cache(TOKENS)
     assert cache["attn_scores", 1].abs().max() > torch.finfo(torch.float16).max
     assert_close(logits, model(TOKENS), atol=0.05, rtol=0)

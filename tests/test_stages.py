@@ -15,7 +15,7 @@ from interp.analyses import cumulative
 from interp.training.recipe import Text, Validation
 from interp.training.text import TextData
 
-pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest.mark.usefixtures("no_growth")]
 
 
 @pytest.fixture(scope="module")

@@ -57,7 +57,7 @@ def test_independent_proportions_get_wilsons_interval(hits):
 def test_a_steady_paired_difference_has_students_interval_and_room_for_one_more_cluster():
     first, second = np.random.default_rng(0).normal([[5], [0]], 1, (2, 12))
     difference, gaps = stats.mean(first, range(12)) - stats.mean(second, range(12)), first - second
-    unseen = 0.7 * (np.array([gaps.min(), gaps.max()]) - gaps.mean()) / 12
+    unseen = 0.75 * (np.array([gaps.min(), gaps.max()]) - gaps.mean()) / 12
     low, high = scipy.stats.ttest_rel(first, second).confidence_interval() + unseen
     assert difference.interval() == pytest.approx((low, high))
     assert (difference.p_above(low), difference.p_below(high)) == pytest.approx((0.025, 0.025))
@@ -97,6 +97,7 @@ def test_too_little_data_gives_no_evidence():
     assert "fewer than 6" in stats.mean([1.0, 1.1, 0.9, 1.0, 1.2], range(5)).no_interval
     assert stats.mean([1.0], [0]).p_above(0) == stats.mean([0] * 7, range(7)).p_above(0) == 1
     assert stats.mean([1] * 7, range(7)).p_above(0) == pytest.approx(1 / 128)
+    assert "zero, to rounding" in stats.column_means(np.full((9, 1), 1e-6), range(9), "x", 1e-4)["x_no_interval"][0]
     assert np.isnan(stats.proportion([], []).interval()).all()
     assert np.isnan(stats.familywise_p(np.ones((5, 1)), range(5), 0)).all()
 

@@ -57,7 +57,8 @@ def test_every_claim_has_a_verdict_or_a_reason(saved):
     assert set(verdicts.claim) == set(range(1, 8))
     untested = verdicts.verdict == "not testable"
     assert verdicts[untested].reason.notna().all()
-    assert verdicts[~untested][["estimate", "estimate_low", "threshold"]].notna().all().all()
+    assert verdicts[~untested][["estimate", "threshold"]].notna().all().all()
+    assert (verdicts.estimate_low.notna() != verdicts.no_interval.notna())[~untested].all()
     assert verdicts[verdicts.verdict.isin(["supported", "contradicted"])].p_holm.le(0.05).all()
     assert set(verdicts.query("claim == 2 and verdict != 'not testable'").part) == {
         "abstraction",
@@ -83,7 +84,7 @@ def test_the_report_explains_itself(saved):
     example = run.tables["behaviour_prompts"].query("shots == 2").prompt.iloc[0]
     assert text.index(example) < text.index("Margin") < text.index("1. transformer-tiny beats dat-tiny.")
     assert "GPT-2" not in text
-    assert (text.count("Supported if"), run.manifest["verdict_rules"]) == (7, 3)
+    assert (text.count("Supported if"), run.manifest["verdict_rules"]) == (7, 4)
     assert all(sentence and sentence in text for sentence in run.table.decided_by)
     assert "must be above −0.1 and below 0.1" in text
     assert "dat-tiny-early is a checkpoint that was picked for its accuracy" in text
@@ -93,7 +94,7 @@ def test_the_report_explains_itself(saved):
 
 def test_claim_2_finds_the_induction_stage_at_the_query(saved):
     evidence = pd.read_csv(saved / "verdicts_evidence.csv").query("part == 'induction'").set_index("statistic")
-    assert evidence.estimate["DAT"] > 0.6
+    assert evidence.estimate["specialisation, DAT"] > 0.6
 
 
 @pytest.mark.slow

@@ -26,7 +26,7 @@ from interp.engine.experiment import Experiment
 from interp.engine.shards import LocalExecutor
 from interp.engine.sweep import sweep
 
-pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest.mark.usefixtures("no_growth")]
 
 # One model for each way of attending or of arranging a block.
 KINDS = [
@@ -233,9 +233,8 @@ def test_the_tables_summarise_the_prompts(dat):
     ]
     by_set = rows[rows.variant == "hurts"].groupby("set").effect.mean()
     hurts = table.loc["hurts", "all"]
-    assert (hurts.effect_low, hurts.effect_high) == pytest.approx(
-        scipy.stats.ttest_1samp(by_set, 0).confidence_interval()
-    )
+    low, high = scipy.stats.ttest_1samp(by_set, 0).confidence_interval()
+    assert low - (high - low) / 4 < hurts.effect_low < low < high < hurts.effect_high < high + (high - low) / 4
     assert hurts.effect == pytest.approx(hurts.value - table.loc["baseline", "all"].value)
     assert hurts.effect < 0
     assert hurts.p_fwer < 0.001

@@ -10,8 +10,10 @@ from interp.arguments import Seed, checked
 from interp.data.patterns import Patterns
 from interp.data.sampler import Sampler
 from interp.errors import InterpError, warn
+from interp.models.bridged.model import BridgedModel
 from interp.models.loading.load import ModelSource, load
 from interp.models.model import HookedModel
+from interp.models.nn.sites import short_name
 from interp.models.text import encode
 
 PASSAGE = (
@@ -36,6 +38,9 @@ class Check:
     measured_on: str  # or why there is no perplexity
     perplexity: float | None
     plausible: bool | None
+    runs: str  # on our own block, or through the bridge with these shortcuts
+    sites: tuple[str, ...]  # that an edit can name
+    read_only: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         skipped = f", {self.tensors_skipped} stored masks or frequencies skipped" if self.tensors_skipped else ""
@@ -43,6 +48,8 @@ class Check:
         lines = {
             "model": f"{self.model} ({self.family}; {self.shape})",
             "keys": f"{self.tensors_loaded} tensors loaded{skipped}; none missing, none left over",
+            "runs": self.runs,
+            "sites": ", ".join(self.sites) + f"; only to be read: {', '.join(self.read_only)}" * bool(self.read_only),
             "parameters": f"{self.parameters:,}",
             "perplexity": f"not measured. {self.measured_on}"
             if self.perplexity is None
@@ -87,6 +94,7 @@ def check(model: ModelSource, *, device: str | torch.device = "auto", bos: bool 
                 f"{_HIGHEST_PLAUSIBLE[measured_on]:.0f}. Check that the configuration and tokenizer belong to these "
                 "weights."
             )
+    acts = {hook: hooked.sites(hook)[0].acts for hook in hooked.block_hooks}
     return Check(
         model=origin.name,
         family=origin.family,
@@ -97,7 +105,19 @@ def check(model: ModelSource, *, device: str | torch.device = "auto", bos: bool 
         measured_on=measured_on,
         perplexity=perplexity,
         plausible=plausible,
+        runs=_how_it_runs(hooked),
+        sites=tuple(short_name(hook) for hook, works in acts.items() if works),
+        read_only=tuple(short_name(hook) for hook, works in acts.items() if not works),
     )
+
+
+def _how_it_runs(model: HookedModel) -> str:
+    if not isinstance(model, BridgedModel):
+        return "on interp's own block"
+    shortcuts = model.shortcuts
+    start = "from the first edited layer" if shortcuts.restarts else "through every layer"
+    span = "after the prefix's keys and values" if shortcuts.reuses_prefix else "on whole sequences"
+    return f"through TransformerLens's bridge; variants run {start}, {span}"
 
 
 @torch.no_grad()

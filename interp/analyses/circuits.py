@@ -234,12 +234,13 @@ def _curves(
 def _summarise(experiment: Experiment, trials: pd.DataFrame, units: pd.DataFrame, values: np.ndarray) -> pd.DataFrame:
     """`values` [pair, 2 + unit] are the metric of the whole model, the empty circuit, and each unit's circuit."""
     whole, empty, circuits = values[:, 0], values[:, 1], values[:, 2:]
+    noise = 1e-5 * np.abs(whole - empty).max()
     sign = np.sign((whole - empty).mean())  # KL falls as a circuit grows
 
     def shares(mask: np.ndarray, clusters: np.ndarray) -> dict[str, Any]:
         gains = sign * (circuits - empty[:, None])[mask]
         ends = {"whole": whole[mask].mean(), "empty": empty[mask].mean()}
-        return shares_of_full_effect(gains, sign * (whole - empty)[mask], clusters, "faithfulness") | ends
+        return shares_of_full_effect(gains, sign * (whole - empty)[mask], clusters, "faithfulness", noise) | ends
 
     table = summarise(trials, units, {"circuit": circuits}, shares)
     if table.faithfulness.isna().any():

@@ -23,7 +23,7 @@ from interp.engine.shards import split
 from interp.engine.variants import Target
 from interp.errors import InterpError
 from interp.io.files import PathLike, as_path, read_pieces
-from interp.models.nn.keys import Keys
+from interp.models.nn.keys import Keys, Mask
 from interp.models.nn.sites import Site
 from interp.models.text import Ids, bos_prefix, encode
 from interp.plots.figure import Figure
@@ -157,7 +157,8 @@ def _best(engine: Engine, prompts: Sequence[Prompt], target: Target, k: int, sig
             return values.flatten(1).sum(1)  # the engine reports it
         hidden = torch.zeros(values.shape[2:], dtype=torch.bool, device=values.device)
         if "key" in site.axes:
-            hidden = engine.model.attentions[target.layer].mask.hidden(0, len(hidden), Keys(seen[site]))
+            mask = engine.model.attentions[target.layer].mask if engine.model.native else Mask(causal=True)
+            hidden = mask.hidden(0, len(hidden), Keys(seen[site]))
             hidden[:, 0] |= skip_first
         hidden[0] |= skip_first
         flat = values.masked_fill(hidden, -torch.inf).transpose(0, 1).flatten(1)

@@ -18,7 +18,6 @@ from interp.engine.experiment import Experiment
 from interp.engine.sweep import prepare
 from interp.errors import InterpError
 from interp.io.rows import is_chat
-from interp.models import readout
 from interp.models.heads import HeadNames, parse_heads
 from interp.models.loading.load import ModelSource, load
 from interp.models.model import HookedModel, Tokens
@@ -89,9 +88,7 @@ def generate(
     new, ends = [list[int]() for _ in prompts], hooked.end_tokens if of_text else ()
     for _ in range(max_new_tokens):
         sequences = [each.continued(tuple(new[each.row])) for each in prompts]
-        logits = engine.sweep(sequences, lambda residual, *_: readout.logits(hooked, residual), variants=variants)[
-            :, -1
-        ]
+        logits = engine.sweep(sequences, lambda residual, *_: hooked.read_logits(residual), variants=variants)[:, -1]
         chosen = (
             torch.multinomial((logits / temperature).softmax(-1), 1, generator=generator)
             if temperature

@@ -51,7 +51,7 @@ def patch_heads(
         stack: Of an encoder-decoder: `encoder` (the default), `decoder` or `cross`.
 
     Returns:
-        The effects, [pair, layer, head], on the CPU.
+        The effects, [pair, layer, head], on the CPU. A layer without attention has NaN.
 
     Example:
         >>> import interp
@@ -77,7 +77,10 @@ def patch_heads(
     swept = sweep(
         experiment, Dataset(pairs), [patch_of([head], where) for head in all_heads(hooked.cfg)], method=method
     )
-    return torch.from_numpy(swept.effects).float().view(len(pairs), -1, hooked.cfg.n_heads)
+    cfg, found = hooked.cfg, torch.from_numpy(swept.effects).float()
+    effects = found.new_full((len(pairs), cfg.n_layers, cfg.n_heads), torch.nan)
+    effects[:, cfg.attention_layers] = found.view(len(pairs), -1, cfg.n_heads)
+    return effects
 
 
 def _with_positions(pairs: list[Prompt], positions: Any) -> tuple[list[Prompt], Positions]:
@@ -100,7 +103,7 @@ def _one_each(model: HookedModel, name: str, ids: Tokens | int, n_pairs: int) ->
         raise InterpError(f"{name} must be token ids, one for each pair.") from None
     if len(column) != n_pairs:
         raise InterpError(f"{name} has {len(column)} ids for {n_pairs} pairs. Give one for each pair.")
-    ids, count = as_ids(column, model.origin.name).flatten().tolist(), model.unembed.out_features
+    ids, count = as_ids(column, model.origin.name).flatten().tolist(), model.n_outputs
     for index in (min(ids), max(ids)):
         if not 0 <= index < count:
             raise InterpError(f"{name} {index} is out of range: {model.origin.name} has ids 0 to {count - 1}.")

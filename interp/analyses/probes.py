@@ -27,7 +27,6 @@ from interp.engine.experiment import Experiment
 from interp.engine.sweep import sweep
 from interp.engine.variants import Z
 from interp.errors import InterpError, NotApplicableError
-from interp.models import readout
 from interp.models.heads import STREAMS, Head, all_heads
 from interp.models.nn.sites import Site
 from interp.plots.figure import Figure
@@ -107,7 +106,7 @@ def _groups(experiment: Experiment) -> dict[tuple[int, str], tuple[Head, ...]]:
     cfg = experiment.model.cfg
     groups = {
         (layer, stream): tuple(head for head in all_heads(cfg) if (head.layer, head.stream(cfg)) == (layer, stream))
-        for layer in range(cfg.n_layers)
+        for layer in cfg.attention_layers
         for stream in STREAMS
     }
     return {key: heads for key, heads in groups.items() if heads}
@@ -117,7 +116,7 @@ def _probes(experiment: Experiment, prompts: Dataset, positions: Positions) -> T
     outputs = experiment.rows(partial(_mean_outputs, positions=positions), prompts, "head outputs").double().numpy()
     lens = experiment.rows(_logit_lens, prompts, "logit lens").numpy() > 0
     trials, rng = prompts.trials, np.random.default_rng(experiment.options.seed)
-    sets, unembedding = trials["set"].to_numpy(), experiment.model.unembed.weight.detach()
+    sets, unembedding = trials["set"].to_numpy(), experiment.model.W_U.T
 
     # Each variable is a choice between two codes. The rule's are ±1. The answer's are the two candidates' output
     # embeddings, so that the probe is one linear map for all tokens.
@@ -164,7 +163,7 @@ def _logit_lens(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
     answers = torch.tensor([(prompt.correct_id, prompt.wrong_id) for prompt in prompts], device=model.device)
 
     def reader(seen: Mapping[Site, Tensor], rows: Tensor) -> Tensor:
-        return readout.margin(model, torch.cat([seen[site][:, 0] for site in sites], dim=1), *answers[rows].T)
+        return model.read_margin(torch.cat([seen[site][:, 0] for site in sites], dim=1), *answers[rows].T)
 
     return engine.read(prompts, sites, (-1,), reader)
 

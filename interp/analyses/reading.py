@@ -12,7 +12,7 @@ from interp.data.columns import Data, Renaming
 from interp.data.options import Unsaved
 from interp.data.prompts import Prompt
 from interp.data.sampler import Stage
-from interp.edits import At, AtLike, Patch, Zero
+from interp.edits import At, AtLike, Patch, Scale
 from interp.engine.changes import alignment
 from interp.engine.core import Engine
 from interp.engine.sweep import prepare
@@ -63,7 +63,7 @@ def activations(
     with open_session().experiments() as (experiment,):
         target = Target.of(place, experiment.model)
         check = partial(
-            prepare, experiment, variants=[(Patch if donors else Zero)(place)]
+            prepare, experiment, variants=[Patch(place) if donors else Scale(place, 1)]
         )  # a sweep's checks serve here
         dataset = pairs_or_prompts(
             experiment, stage, shots, prompts, pairs, unfiltered, ["donor"] * donors, check, donors

@@ -16,10 +16,11 @@ from interp.data.columns import ANSWERS, Data, Renaming
 from interp.data.dataset import Dataset
 from interp.data.options import Shared
 from interp.data.prompts import POOLED, Prompt
+from interp.edits import At
 from interp.engine import metrics
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
-from interp.models import readout
+from interp.engine.variants import Target
 from interp.models.config import ModelConfig
 from interp.models.heads import STREAMS, Head, all_heads, format_heads
 from interp.models.nn.sites import Site
@@ -97,7 +98,7 @@ def route(
 
 def default_top(cfg: ModelConfig) -> int:
     """Few enough that other heads remain as controls."""
-    return max(1, min(5, cfg.n_layers * cfg.n_heads // 8))
+    return max(1, min(5, len(all_heads(cfg)) // 8))
 
 
 @dataclass(frozen=True)
@@ -178,8 +179,9 @@ def measure_routing(
 ) -> tuple[dict[str, stats.Array], dict[str, stats.Array], Tensor]:
     """By name, the measures of heads [prompt, head] and of the rest of the model; and the predictions."""
     cfg = experiment.model.cfg
+    Target.of(At("pattern", all_heads(cfg)[0].layer), experiment.model)
     measured = experiment.rows(_read_heads, prompts, "routing")
-    sizes = [len(_PER_HEAD) * cfg.n_layers * cfg.n_heads, len(_REST), cfg.n_layers, 2]
+    sizes = [len(_PER_HEAD) * len(all_heads(cfg)), len(_REST), cfg.n_layers, 2]
     of_heads, rest, mlps, predicted = measured.double().split(sizes, dim=1)
     per_head = dict(zip(_PER_HEAD, of_heads.unflatten(1, (len(_PER_HEAD), -1)).transpose(0, 1).numpy(), strict=True))
     per_head["routing"] = per_head["attention_correct"] - per_head["attention_wrong"]
@@ -192,7 +194,7 @@ def _read_heads(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
     """For each prompt, in one row: `_PER_HEAD` for every head, `_REST`, each MLP, the margin and the top token."""
     model = engine.model
     mixing = model.sites(model.mixing)
-    sites = [*readout.direct_sites(model), *mixing]
+    sites = [*model.direct_sites(), *mixing]
     longest = max(len(prompt.tokens) for prompt in prompts)
     tokens = torch.tensor(
         [prompt.ids + (-1,) * (longest - len(prompt.tokens)) for prompt in prompts], device=model.device
@@ -204,7 +206,7 @@ def _read_heads(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
         patterns = torch.stack([seen[site] for site in mixing], dim=1)
         sources = tokens[rows, None, : patterns.shape[-1]] == answers[rows, :, None]
         columns = list(torch.einsum("blhk,bsk->sblh", patterns, sources.to(patterns.dtype)))
-        attribution = readout.attribute(model, seen, *answers[rows].T)
+        attribution = model.attribute(seen, *answers[rows].T)
         columns += [attribution.heads, attribution.relation_terms, attribution.symbol_terms]
         rest = torch.stack([attribution.embedding, attribution.mlps, attribution.biases], dim=1)
         return torch.cat([torch.stack(columns, dim=1).flatten(1), rest, attribution.mlp_layers], dim=1)

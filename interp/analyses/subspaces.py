@@ -88,6 +88,7 @@ def subspace(
     place = At.of(at)
 
     def analyse(experiment: Experiment) -> Tables:
+        experiment.model.require_native("The control with untrained weights")
         target = Target.of(place, experiment.model)
 
         def width_of(dataset: Dataset) -> int:

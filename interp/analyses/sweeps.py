@@ -42,6 +42,7 @@ from interp.results.result import Result
 from interp.results.session import Models, as_list
 from interp.results.summaries import per_prompt, summarise, two_sided_test
 from interp.results.tables import Tables, join_tables, with_labels
+from interp.stats import NO_INTERVAL
 
 FORMAT_VERSION = 1
 _MOST_CELLS = 200  # along one axis of a map; beyond that, a cell would be too thin to see
@@ -178,6 +179,7 @@ def _summarise(swept: Swept, index: int, names: pd.DataFrame, seed: int) -> Tabl
     table = summarise(
         trials, names, {"value": swept.of(metric), "effect": effects}, lambda *rule: {**test(*rule), **methods}, noise
     )
+    table.loc[table.variant == BASELINE, ["effect_low", "effect_high", f"effect_{NO_INTERVAL}"]] = 0.0, 0.0, ""
     return {
         "sweep": table[[*names, *table.columns.drop(list(names))]],
         "sweep_prompts": with_labels(

@@ -25,7 +25,7 @@ _MOST_TOKENS = 20  # in the figure
 
 def symbol_tables(experiment: Experiment, prompts: Sequence[Prompt]) -> Tables:
     """For each layer and head of the retriever: how often each token's top symbol is each entry of the library."""
-    if not isinstance(experiment.model.blocks[0].symbols, SymbolicAttention):
+    if not isinstance(getattr(experiment.model.blocks[0], "symbols", None), SymbolicAttention):
         experiment.note("its symbols depend on position alone, so no tokens share one.")
         return {}
     chosen = torch.cat(list(experiment.map(_top_symbols, split(prompts), "symbols"))).numpy()
@@ -52,7 +52,7 @@ def _top_symbols(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
         layers = []
         for block, site in zip(engine.model.blocks, inputs, strict=True):
             assert isinstance(block.symbols, SymbolicAttention)
-            weight, symbol = block.symbols.weights(seen[site][:, :, 0].to(engine.model.dtype)).float().max(-1)
+            weight, symbol = block.symbols.weights(seen[site][:, :, 0]).float().max(-1)
             layers.append(torch.stack([symbol, weight], dim=-1))
         stacked = torch.stack(layers, dim=2)
         return torch.cat([stacked, stacked.new_zeros(len(rows), longest - stacked.shape[1], *stacked.shape[2:])], dim=1)

@@ -15,12 +15,14 @@ from interp.engine.variants import axis_values, expand
 from interp.errors import InterpError
 from interp.models.model import HookedModel
 from interp.results.session import as_list
+from interp.stats import NO_INTERVAL
 
 BASELINE = "baseline"
 Variants: TypeAlias = Each | Mapping[Any, Variant | Each] | Sequence[Variant | Each | str]
 Entry: TypeAlias = tuple[str, dict[str, Any], list[Edit] | Each]  # a name, a value on each axis, and the edits
 # The columns of a sweep's tables that are not axes.
 _TAKEN = "model stack step run entry variant edits token rule n metric method set trial p_fwer significant".split()
+_TAKEN += [NO_INTERVAL, "donor_set"]
 _TAKEN += [f"{name}{end}" for name in ("value", "effect") for end in ("", "_low", "_high")]
 
 

@@ -76,7 +76,7 @@ def as_listed(given: str | Listed) -> Listed:
 
 
 def _output(model: HookedModel, column: str, answer: str, by_name: bool) -> int:
-    count = model.unembed.out_features
+    count = model.n_outputs
     names = list(model.origin.training.get("classes") or ()) if by_name else []
     if answer.strip() in names:
         return names.index(answer.strip())

@@ -31,6 +31,7 @@ class Draws:
 
     growth: int = 1  # how many times as many as were asked for
     were_made: bool = False  # whether a task gave any
+    are_costly: bool = False  # whether they run so many variants that more are drawn only on request
     are_fixed: bool = False  # whether something of the user's goes by row, and so fits no other prompts
 
     def count(self, asked: int) -> int:

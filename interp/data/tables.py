@@ -255,7 +255,7 @@ def _messages(text: str) -> list[dict[str, str]]:
 @torch.no_grad()
 def _require_own_ids(model: HookedModel, prompts: Sequence[Prompt], record: Record) -> None:
     """Ids from another tokenizer stand for unrelated tokens, which a model finds less likely than a blind guess."""
-    guess = 1 / model.unembed.out_features
+    guess = 1 / model.n_outputs
     answers = [[each[0] for each in (*prompt.correct, *prompt.wrong)] for prompt in prompts]
     unseen = [(each, ids) for each, ids in zip(prompts, answers, strict=True) if ids and not set(ids) & set(each.ids)]
     if guess > 1e-3 or len(unseen) <= len(prompts) / 2:  # with few tokens, a guess is no bad score

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from interp.data.prompts import Prompt
 from interp.edits import Patch
-from interp.engine.changes import Change, Changes, Sources
+from interp.engine.changes import Change, Changes, Sources, in_batch
 from interp.engine.core import Engine, Reads
 from interp.engine.edges import Edges
 from interp.engine.metrics import Metric, Objective
@@ -104,24 +104,28 @@ def _run(
     steps = [*base, *(() if edges else (step for each in variants for step in each))]
     reads = Reads([], {Edges}) if edges else Reads.of(model, steps)
     positions = [engine.graph.positions] if edges else list(dict.fromkeys(step.target.positions for step in steps))
+    # A restart needs a clean run first, which pays only if it then leaves most of the prompt out.
+    is_late = (
+        at > len(each.sequence) // 2 for each in scorer.sequences for own in positions for at in each.resolve(own)
+    )
+    restarts = engine.restarts and bool(edges or (not to_donor and all(is_late)))
 
     def run(indices: list[int]) -> Tensor:
         chosen, index = [scorer.sequences[each] for each in indices], torch.tensor(indices, device=model.device)
-        length, edited = len(chosen[0].sequence), [[i for at in positions for i in each.resolve(at)] for each in chosen]
-        start = min(min(each, default=length - 1) for each in edited) if engine.restarts else 0
-        # A restart needs a clean run first, which pays only if it then leaves most of the prompt out.
-        if restarts := bool(edges or (start > length // 2 and not to_donor)):
+        length, resolved = max(len(each.sequence) for each in chosen), [in_batch(chosen, at) for at in positions]
+        edited = [[at for each in resolved for at in each[row]] for row in range(len(chosen))]
+        start = min(min(each, default=length - 1) for each in edited) * restarts
+        if restarts:
             engine.run_with_donors(chosen)
-        sources, start = engine.sources(chosen, reads), start * restarts
-        whole = Whole(model, [each.sequence for each in chosen], scorer.whole_text)
-        batch: Restart | Whole = engine.batch(chosen, scorer.whole_text) if restarts else whole
+        sources, whole = engine.sources(chosen, reads), partial(Whole, model, [each.sequence for each in chosen])
+        batch: Restart | Whole = engine.batch(chosen, scorer.whole_text) if restarts else whole(scorer.whole_text)
         at = torch.arange(start, length, device=model.device)
 
         first = Changes.of(model, Forks.of([base] * bool(base)), chosen, sources)
         before = first.tap(first.select(range(1)), range(1), at)
-        shifts = _toward_counterfactual(model, whole, chosen, edited, start) if to_donor else {}
+        shifts = _toward_counterfactual(model, whole(), chosen, edited, start) if to_donor else {}
         probe, shape = _of_edges(model, sources) if edges else _of_edits(model, variants, chosen, sources, at, to_donor)
-        sizes = torch.zeros(len(chosen), *shape, dtype=model.dtype, device=model.device, requires_grad=True)
+        sizes = torch.zeros(len(chosen), *shape, dtype=model.activation_dtype, device=model.device, requires_grad=True)
 
         def output(point: float) -> Tensor:
             moved = Tap({site: partial(torch.add, other=shift, alpha=point) for site, shift in shifts.items()})
@@ -141,7 +145,9 @@ def _run(
         )
 
     runs_each = _PASSES_OF_MEMORY if edges else 1 + 3 * scorer.whole_text
-    return engine.in_batches(scorer.sequences, positions, run, every_layer=True, runs_each=runs_each)
+    sites = {step.target.site(model) for step in steps}
+    pads = restarts and not (to_donor or scorer.whole_text) and engine.can_pad(sites, positions)
+    return engine.in_batches(scorer.sequences, positions, run, every_layer=True, runs_each=runs_each, pads=pads)
 
 
 def _of_edges(model: HookedModel, sources: Sources) -> tuple[Probe, tuple[int, ...]]:

@@ -42,14 +42,17 @@ class Sources:
 
 @dataclass(frozen=True)
 class Where:
-    """Positions in the prompts of a batch. Each prompt has equally many, though not always the same ones."""
+    """Positions in the prompts of a batch. Each prompt has equally many, though not always the same ones.
+
+    The prompts of a batch end together, so a shorter one's positions are counted from where the longest starts.
+    """
 
     indices: Tensor  # [prompt, position]
     anywhere: frozenset[int]  # those that any prompt has
 
     @classmethod
     def of(cls, prompts: Sequence[Prompt], positions: Positions, device: torch.device) -> "Where":
-        indices = [prompt.resolve(positions) for prompt in prompts]
+        indices = in_batch(prompts, positions)
         return cls(torch.tensor(indices, dtype=torch.long, device=device), frozenset().union(*indices))
 
     def pick(self, x: Tensor, first: int = 0) -> Tensor:
@@ -153,19 +156,30 @@ class Changes:
             if (own := change.among(variants)).start < own.stop
         ]
 
-    def tap(self, changes: Sequence[Change], variants: range, positions: Tensor) -> Tap:
-        """For a pass whose batch holds each prompt's `variants` side by side, at these positions in rising order."""
+    def tap(self, changes: Sequence[Change], variants: range, positions: Tensor, unedited: int = 0) -> Tap:
+        """For a pass whose batch holds each prompt's `variants` side by side, at these positions in rising order.
+
+        Before them come so many `unedited` rows.
+        """
         by_site: dict[Site, list[Change]] = defaultdict(list)
         for change in changes:
             by_site[change.target.site(self._model)].append(change)
 
         def edit(site: Site, x: Tensor) -> Tensor:
             x = x.clone(memory_format=torch.contiguous_format)  # the original may be a clean run's, or another site's
+            edited = site.to_units(x).unflatten(0, (-1, unedited + len(variants)))[:, unedited:]
             for change in by_site[site]:
-                change.apply(site.to_units(x).unflatten(0, (-1, len(variants))), variants, positions)
+                change.apply(edited, variants, positions)
             return x
 
         return Tap({site: partial(edit, site) for site in by_site})
+
+
+def in_batch(prompts: Sequence[Prompt], positions: Positions) -> list[list[int]]:
+    """Each prompt's positions, as `Where` counts them."""
+    lengths = [len(prompt.sequence) for prompt in prompts]
+    longest = max(lengths)
+    return [[at + longest - own for at in each.resolve(positions)] for each, own in zip(prompts, lengths, strict=True)]
 
 
 def edited_positions(changes: Sequence[Change]) -> frozenset[int]:
@@ -192,7 +206,7 @@ def _act(model: HookedModel, steps: Sequence[Step], prompts: Sequence[Prompt], s
         if values.shape[1] > 1 and prompts[0].continuation:
             inside = torch.tensor(prompts[0].resolve(target.positions)) < len(prompts[0].tokens)
             values = values[:, torch.where(inside, inside.cumsum(0) - 1, -1)]
-        return values.to(model.dtype).to(model.device)
+        return values.to(model.activation_dtype).to(model.device)
 
     match edit:
         case Zero():
@@ -254,5 +268,5 @@ def _projection(basis: Tensor, model: HookedModel) -> Callable[[Tensor], Tensor]
     """The orthogonal projection onto the span of the rows of `basis`."""
     _, sizes, directions = torch.linalg.svd(F.normalize(basis, dim=-1), full_matrices=False)
     # A direction that only float32 rounding sets apart from the others adds nothing to their span.
-    orthonormal = directions[sizes > 1e-6 * sizes[0]].to(model.dtype).to(model.device)
+    orthonormal = directions[sizes > 1e-6 * sizes[0]].to(model.activation_dtype).to(model.device)
     return lambda x: x @ _as_wide_as(orthonormal, x).T @ _as_wide_as(orthonormal, x)

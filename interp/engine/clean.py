@@ -10,7 +10,7 @@ from interp.models.model import HookedModel
 from interp.models.nn.attention import PerPosition
 from interp.models.text import Ids
 
-_ROOT = -1
+_ROOT = _PADDING = -1
 
 
 class CleanRuns:
@@ -31,20 +31,20 @@ class CleanRuns:
         self._state_names: dict[int, list[str]] = {}
 
     def run(self, prompts: Sequence[Ids]) -> Tensor:
-        """The nodes [prompt, pos] of prompts of one length. They are valid until the next call."""
+        """The nodes [prompt, pos], valid until the next call. Shorter prompts have any node before their start."""
         known = len(self._nodes)
         try:
-            nodes = np.array([self._insert(prompt) for prompt in prompts])
+            nodes = left_padded([self._insert(prompt) for prompt in prompts])
             if len(self._nodes) > self._keep + self.spare:
                 known = min(known, self._keep)
                 self._truncate(known)
-                nodes = np.array([self._insert(prompt) for prompt in prompts])
+                nodes = left_padded([self._insert(prompt) for prompt in prompts])
             if len(self._nodes) > known:
-                self._compute(np.array(prompts), nodes, known)
+                self._compute(left_padded(prompts), nodes, known)
         except BaseException:
             self._truncate(known)  # a node without its activations must never be found
             raise
-        return self._on_device(nodes)
+        return self._on_device(nodes.clip(0))
 
     def residual(self, layer: int, nodes: Tensor) -> Tensor:
         """The input of `layer`."""
@@ -81,11 +81,13 @@ class CleanRuns:
         # output affects no other, and theirs are dropped.
         asking = self._on_device(np.maximum(nodes[:, start:] - known, 0))
         new_outputs = self._on_device(prompt_of * (nodes.shape[1] - start) + position_of - start)
-        positions, all_nodes = self._on_device(position_of), self._on_device(nodes)
+        padding = (nodes == _PADDING).sum(1)
+        positions, all_nodes = self._on_device(position_of - padding[prompt_of]), self._on_device(nodes.clip(0))
         distinct = len(position_of) == nodes.size  # then the new nodes already lie prompt by prompt
 
         x = self._model.embed(self._on_device(tokens[prompt_of, position_of])[None])
         x = self._model.add_positions(x, positions)
+        segments = segments_of(self._model, tokens)
         for layer, block in enumerate(self._model.blocks):
             queries, state = block.project(x, positions)
             self._state_names[layer] = list(state)
@@ -95,13 +97,13 @@ class CleanRuns:
                     {name: part[0].unflatten(0, nodes.shape) for name, part in each.items()}
                     for each in (queries, state)
                 )
-                z = block.attend(queries, state).flatten(0, 1)[None]
+                z = block.attend(queries, state, segments=segments).flatten(0, 1)[None]
             else:
                 of_all = self.state(layer, all_nodes) or {}
                 queries = {name: _rows(part[0], asking) for name, part in queries.items()}
                 # A graph filter attends twice, so there one query's output does reach others. It keeps the true ones.
                 queries |= {"q": of_all["q"][:, start:]} if "q" in of_all else {}
-                z = _rows(block.attend(queries, of_all).flatten(0, 1), new_outputs)[None]
+                z = _rows(block.attend(queries, of_all, segments=segments).flatten(0, 1), new_outputs)[None]
             self._store(layer, known, {"z": z})
             if block is not self._model.blocks[-1]:  # the last block is finished on demand, at final positions only
                 x = block.finish(x, z)
@@ -114,6 +116,20 @@ class CleanRuns:
 
     def _on_device(self, indices: np.ndarray) -> Tensor:
         return torch.from_numpy(indices).to(self._model.device, torch.long)
+
+
+def left_padded(rows: Sequence[Sequence[int]]) -> np.ndarray:
+    """[row, pos], with all rows ending together, and −1 before the shorter ones."""
+    length = max(map(len, rows))
+    return np.array([(*[_PADDING] * (length - len(row)), *row) for row in rows])
+
+
+def segments_of(model: HookedModel, tokens: np.ndarray) -> Tensor | None:
+    """What keeps attention within a document, and off the padding of `left_padded` tokens."""
+    if model.document_start is None and tokens.min() > _PADDING:
+        return None
+    ids = torch.from_numpy(tokens).to(model.device)
+    return model.segments(ids, ids == _PADDING)
 
 
 def _rows(table: Tensor, indices: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ def _norms(engine: Engine, prompts: Sequence[Prompt], positions: Positions, mean
         for layer, step in enumerate(means):
             assert step.means is not None
             outputs[layer] = outputs[layer] - step.means[alignment(model, step.target, first)][:, :-1].to(model.device)
-        return torch.cat([model.output_norms(layer, z).mean(1) for layer, z in enumerate(outputs)], dim=1)
+        return torch.cat([model.output_norms(s.layer(), z).mean(1) for s, z in zip(sites, outputs, strict=True)], dim=1)
 
     return engine.read(prompts, sites, positions, reader)
 

@@ -1,33 +1,35 @@
 """The engine: the only way that analyses run a model."""
 
 import functools
-from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from interp.data.prompts import Positions, Prompt
 from interp.edits import Patch, Restore
-from interp.engine.changes import Changes, Sources, Where
+from interp.engine.batches import alike, even_parts, grouped, in_order
+from interp.engine.changes import Changes, Sources, Where, in_batch
 from interp.engine.clean import CleanRuns
 from interp.engine.edges import Circuit, Edge, Edges, Graph, input_sites, sender_sites
 from interp.engine.memory import Footprint, default_budget, is_out_of_memory
 from interp.engine.paths import Receivers
 from interp.engine.restart import Restart, can_restart
+from interp.engine.resumed import Resumed
 from interp.engine.rewiring import circuit_tap
 from interp.engine.variants import Forks, Step, Steps, Target, Z, in_running_order
 from interp.engine.whole import Whole
 from interp.errors import InterpError
+from interp.models.bridged.model import BridgedModel
 from interp.models.inputs import shape_of
-from interp.models.loading.load import warn_if_imprecise
 from interp.models.model import HookedModel
-from interp.models.nn.layers import at_least_float32
 from interp.models.nn.sites import Site
+from interp.models.nn.sixteen_bits import SIXTEEN_BITS, at_least_float32, multiplies_bfloat16, sparing_memory
 from interp.models.text import Ids
 
-T = TypeVar("T")
 # Takes the last residual [prompt, variant, d_model], the baseline's [prompt, d_model], and the prompts' indices in the
 # list that the engine was given. Returns [prompt, variant, ...]. For a whole text, d_model has positions before it.
 Readout = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -59,14 +61,18 @@ class Reads(NamedTuple):
 
 
 class Engine:
-    """Runs prompts of any lengths, in batches of one length that fit a memory budget.
+    """Runs prompts of any lengths, in batches that fit a memory budget.
 
     An engine remembers clean runs, in up to `reuse` bytes, so it must not outlive a change to the model's weights.
     Every method returns one row for each prompt, in order, on the CPU.
     """
 
     def __init__(self, model: HookedModel, memory: int | None = None, reuse: int = 0) -> None:
-        warn_if_imprecise(model.dtype)
+        if model.rounds_effects:
+            raise InterpError(
+                f"The quantised layers of {model.origin.name} compute in {model.dtype}, whose rounding is larger than "
+                'most heads\' effects. Load it with dtype="float32": its weights then stay quantised.'
+            )
         model.require_analysable()
         self.model = model
         self.budget = memory or default_budget(model.device)
@@ -75,6 +81,8 @@ class Engine:
         self._halvings = 0  # of the batch size, one for each time that memory ran out
         self._clean: CleanRuns | None = None
         self.restarts = can_restart(model)
+        self._differences = model.dtype == torch.bfloat16 and multiplies_bfloat16(model.device)
+        self._resumes = isinstance(model, BridgedModel) and model.shortcuts.restarts and not model.is_hooked
 
     @functools.cached_property
     def graph(self) -> Graph:
@@ -109,7 +117,8 @@ class Engine:
             chosen, index = [prompts[each] for each in indices], self._as_tensor(indices)
             if reads.of_donors:
                 self.run_with_donors(chosen)
-            sources, batch = self.sources(chosen, reads), self.batch(chosen, whole_text)
+            # Under a base, a variant's difference from the unedited run is mostly the base's, and so is its rounding.
+            sources, batch = self.sources(chosen, reads), self.batch(chosen, whole_text, self._differences and not base)
             baseline = (
                 batch.vary(Changes.of(self.model, Forks.of([base]), chosen, sources))[:, 0] if base else batch.final()
             )
@@ -129,7 +138,10 @@ class Engine:
 
         large = bool(reads.edges) or any(_is_large(site, at, prompts[0]) for _, site, at in reads.taken)
         positions = list(dict.fromkeys(step.target.positions for step in steps))
-        return self.in_batches(prompts, positions, run, every_layer=large, runs_each=1 + reads.of_donors)
+        pads = not (whole_text or receivers) and self.can_pad(
+            {step.target.site(self.model) for step in steps}, positions
+        )
+        return self.in_batches(prompts, positions, run, every_layer=large, runs_each=1 + reads.of_donors, pads=pads)
 
     def with_counterfactuals(self, prompts: Sequence[Prompt], readout: Readout, whole_text: bool = False) -> Tensor:
         """The readout of each prompt, and of a whole prompt that its target answers, [prompt, 2, ...]."""
@@ -137,10 +149,10 @@ class Engine:
         def run(indices: list[int]) -> Tensor:
             chosen = [prompts[each] for each in indices]
             others = [cast(Prompt, each.counterfactual or each.donor) for each in chosen]
-            groups = _grouped(range(len(others)), lambda index: shape_of(others[index].sequence))
+            groups = grouped(range(len(others)), lambda index: shape_of(others[index].sequence))
             outputs = [self.batch([others[index] for index in group], whole_text).final() for group in groups]
             own = self.batch(chosen, whole_text).final()
-            return readout(torch.stack([own, _in_order(outputs, groups)], dim=1), own, self._as_tensor(indices))
+            return readout(torch.stack([own, in_order(outputs, groups)], dim=1), own, self._as_tensor(indices))
 
         return self.in_batches(prompts, [], run, runs_each=2)
 
@@ -151,9 +163,13 @@ class Engine:
             seen = self._read([prompts[each] for each in indices], sites, positions)
             return reader({site: at_least_float32(x) for site, x in seen.items()}, self._as_tensor(indices))
 
-        return self.in_batches(
-            prompts, [positions], run, every_layer=any(_is_large(site, positions, prompts[0]) for site in sites)
-        )
+        large = any(_is_large(site, positions, prompts[0]) for site in sites)
+        return self.in_batches(prompts, [positions], run, every_layer=large, pads=self.can_pad(sites, [positions]))
+
+    def can_pad(self, sites: Iterable[Site], positions: Iterable[Positions]) -> bool:
+        """Whether prompts of several lengths may share a batch, when these sites and positions are read or edited."""
+        by_length = any("key" in site.axes for site in sites) or any("all" in each for each in positions)
+        return self.restarts and not by_length and not self.model.whole_cfg.graph_filter
 
     def outputs(self, prompts: Sequence[Prompt], positions: Positions, hook: str = Z) -> Tensor:
         """One site's activations in every layer, [prompt, layer, position, unit, width]."""
@@ -164,24 +180,25 @@ class Engine:
         self, prompts: Sequence[Prompt], variants: Mapping[int, Steps], whole_text: bool
     ) -> Iterator[list[int]]:
         """The variants that share a batch: those that start at one position, in order of entry, as many as fit."""
-        length, keys = len(prompts[0].sequence), list(variants)
-        first = functools.cache(lambda at: min(min(each.resolve(at), default=length - 1) for each in prompts))
+        length, keys = max(len(prompt.sequence) for prompt in prompts), list(variants)
+        runs_prefix = isinstance(self.model, BridgedModel) and not self.model.shortcuts.reuses_prefix
+        first = functools.cache(lambda at: min(min(each, default=length - 1) for each in in_batch(prompts, at)))
         starts = {key: min(first(step.target.positions) for step in steps) for key, steps in variants.items()}
-        for numbers in _grouped((keys[each] for each in in_running_order(list(variants.values()))), starts.__getitem__):
-            tokens_each = len(prompts) * (length if whole_text else length - starts[numbers[0]])
-            yield from _even_parts(numbers, max(1, self._tokens_at_once(length) // tokens_each))
+        for numbers in grouped((keys[each] for each in in_running_order(list(variants.values()))), starts.__getitem__):
+            tokens_each = len(prompts) * (length if whole_text or runs_prefix else length - starts[numbers[0]])
+            yield from even_parts(numbers, max(1, self._tokens_at_once(length) // tokens_each))
 
     def run_with_donors(self, prompts: Sequence[Prompt]) -> None:
         """In one pass, so that what prompts and donors have in common is computed once."""
-        length = len(prompts[0].sequence)
+        lengths = {len(prompt.sequence) for prompt in prompts}
         if self.restarts:
-            self.batch([each for one in prompts for each in (one, one.donor) if each and len(each.sequence) == length])
+            self.batch([each for one in prompts for each in (one, one.donor) if each and len(each.sequence) in lengths])
 
     # The methods below serve passes that need gradients, which are written as a `run` for `in_batches`.
 
     def sources(self, prompts: Sequence[Prompt], reads: Reads) -> Sources:
         taken: dict[Any, Tensor] = {}
-        for group in _grouped(reads.taken, lambda each: (each[0], each[2])):
+        for group in grouped(reads.taken, lambda each: (each[0], each[2])):
             (kind, _, at), sites = group[0], [site for _, site, _ in group]
             seen = (self.from_donors if kind is Patch else self._read)(prompts, sites, at)
             taken |= {(kind, site, at): x for site, x in seen.items()}
@@ -199,7 +216,13 @@ class Engine:
             prompts, every if Circuit in reads.edges or not self.restarts else senders, graph.positions
         )
         graph.require_sums(own, donated)
-        return Sources(taken, graph, own, donated, {site: donated[site] - own[site] for site in senders if site in own})
+        return Sources(
+            taken,
+            graph,
+            own,
+            donated,
+            {site: graph.difference(site, donated[site], own[site]) for site in senders if site in own},
+        )
 
     def both_sides(
         self, prompts: Sequence[Prompt], sites: Sequence[Site], positions: Positions
@@ -210,24 +233,26 @@ class Engine:
 
     def from_donors(self, prompts: Sequence[Prompt], sites: Sequence[Site], positions: Positions) -> dict[Site, Tensor]:
         donors = [cast(Prompt, prompt.donor) for prompt in prompts]
-        groups = _grouped(range(len(donors)), lambda index: shape_of(donors[index].sequence))
+        groups = alike(donors, [positions], self.can_pad(sites, [positions]))
         seen = [self._read([donors[index] for index in group], sites, positions) for group in groups]
-        return {site: _in_order([part[site] for part in seen], groups) for site in sites}
+        return {site: in_order([part[site] for part in seen], groups) for site in sites}
 
     def _read(self, prompts: Sequence[Prompt], sites: Sequence[Site], positions: Positions) -> dict[Site, Tensor]:
         return self.batch(prompts).read(sites, Where.of(prompts, positions, self.model.device))
 
-    def batch(self, prompts: Sequence[Prompt], whole_text: bool = False) -> Restart | Whole:
+    def batch(self, prompts: Sequence[Prompt], whole_text: bool = False, differences: bool = False) -> Restart | Whole:
         """It is valid until the engine runs other prompts."""
         sequences = [prompt.sequence for prompt in prompts]
+        if isinstance(self.model, BridgedModel) and self._resumes:
+            return Resumed(self.model, sequences, whole_text)
         if not self.restarts:
             return Whole(self.model, sequences, whole_text)
-        ids, n_tokens = cast(list[Ids], sequences), len(sequences) * len(sequences[0])
-        self.model.require_fit(len(ids[0]), min(map(min, ids)), max(map(max, ids)))
+        ids, n_tokens = cast(list[Ids], sequences), sum(map(len, sequences))
+        self.model.require_fit(max(map(len, ids)), min(map(min, ids)), max(map(max, ids)))
         if self._clean is None or self._clean.spare < n_tokens:
             keep = self._footprint.kept_tokens(self._reuse) >> self._halvings
             self._clean = CleanRuns(self.model, keep, spare=max(n_tokens, self._tokens_at_once(1)))
-        return Restart(self.model, self._clean, ids, whole_text)
+        return Restart(self.model, self._clean, ids, whole_text, differences)
 
     def _tokens_at_once(self, length: int, every_layer: bool = False) -> int:
         return max(1, self._footprint.rows(self.budget - self._reuse, length, every_layer) >> self._halvings)
@@ -244,33 +269,29 @@ class Engine:
         run: Callable[[list[int]], Tensor],
         every_layer: bool = False,
         runs_each: int = 1,
+        pads: bool = False,
     ) -> Tensor:
-        """Call `run` on the indices of each batch. Its prompts have one shape, and equally many `positions`."""
-        named = [each for each in positions if any(isinstance(place, str) for place in each)]
-
-        def kind(index: int) -> Hashable:
-            prompt = prompts[index]
-            return shape_of(prompt.tokens), len(prompt.continuation), *(len(prompt.resolve(each)) for each in named)
-
+        """Call `run` on the indices of each batch, whose prompts are `alike`."""
         batches, results = [], []
-        for group in _grouped(range(len(prompts)), kind):
-            length = len(prompts[group[0]].sequence)
+        for group in alike(prompts, positions, pads):
+            length = len(prompts[group[-1]].sequence)
             waiting = deque(
-                _even_parts(group, max(1, self._tokens_at_once(length, every_layer) // (length * runs_each)))
+                even_parts(group, max(1, self._tokens_at_once(length, every_layer) // (length * runs_each)))
             )
             while waiting:
                 try:
-                    results.append(run(waiting[0]))
+                    with sparing_memory() if self.model.dtype in SIXTEEN_BITS else nullcontext():
+                        results.append(run(waiting[0]))
                     batches.append(waiting.popleft())
                 except (RuntimeError, MemoryError) as error:
                     self._shrink(error, length)
                     left = [index for batch in waiting for index in batch]
-                    waiting = deque(_even_parts(left, max(1, len(waiting[0]) // 2)))
-        result = _in_order(results, batches).cpu()  # the only wait for the device
+                    waiting = deque(even_parts(left, max(1, len(waiting[0]) // 2)))
+        result = in_order(results, batches).cpu()  # the only wait for the device
         if not result.isfinite().all():
             raise InterpError(
                 f"{self.model.origin.name} gave a non-finite result. Check its weights, any attached hooks, "
-                "the edits' values and your own functions, and use float32."
+                "the edits' values and your own functions."
             )
         return result
 
@@ -288,22 +309,3 @@ class Engine:
 def _is_large(site: Site, positions: Positions, prompt: Prompt) -> bool:
     """Whether keeping this site of every layer may take more than a batch's ordinary working memory."""
     return len(prompt.resolve(positions)) > 1 and not str(site.name).endswith(Z)
-
-
-def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return list(groups.values())
-
-
-def _in_order(parts: list[Tensor], groups: list[list[int]]) -> Tensor:
-    if len(parts) == 1:
-        return parts[0]
-    return torch.cat(parts)[torch.tensor([index for group in groups for index in group]).argsort()]
-
-
-def _even_parts(items: list[int], most: int) -> Iterator[list[int]]:
-    """Parts of nearly one size, since a small last part would multiply slowly."""
-    count = -(-len(items) // most)
-    return (items[len(items) * part // count : len(items) * (part + 1) // count] for part in range(count))

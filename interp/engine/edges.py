@@ -56,6 +56,7 @@ class Graph:
     """Senders are numbered in the order in which they write: the embedding, then each layer's heads and its MLP."""
 
     def __init__(self, model: HookedModel) -> None:
+        model.require_native("A circuit of edges")
         _require_a_sum(model)
         cfg, self._name, self._model, self._is_hooked = model.cfg, model.origin.name, model, model.is_hooked
         # Before a pair's prompts differ, their activations agree, so a causal model need not be run there again.
@@ -122,6 +123,18 @@ class Graph:
         kept[receivers, senders] = inside
         return (Step(Target("hook_resid_pre", 0, None, self.positions), Circuit("embed", torch.from_numpy(kept))),)
 
+    def difference(self, site: Site, first: Tensor, second: Tensor) -> Tensor:
+        """Of two runs' activations at one of the `sender_sites`.
+
+        Where a norm follows the heads' joint output, each head's output is divided by that norm's scale in its own
+        run. Then the residual stream is their sum again.
+        """
+        block = self._model.blocks[site.layer()]
+        if site is not block.attn.hook_z or (norm := block.ln1_post) is None:
+            return first - second
+        first, second = (z / norm.scale(block.attn.write(z, NO_HOOKS))[..., None] for z in (first, second))
+        return first - second
+
     def written(self, seen: Mapping[Site, Tensor], senders: Iterable[int]) -> Tensor:
         """What some senders write, [prompt, position, sender, d_model], from the activations at `sender_sites`.
 
@@ -132,6 +145,7 @@ class Graph:
             senders, lambda each: ((each - 1) // per_layer, each % per_layer == 0)
         ):
             heads, block = [(each - 1) % per_layer for each in group], self._model.blocks[max(layer, 0)]
+            gain = 1 if block.ln1_post is None or block.ln1_post.weight is None else block.ln1_post.weight.detach()
             if is_mlp:  # the embedding counts as the MLP of layer -1
                 parts.append(
                     seen[block.hook_mlp_out if layer >= 0 else block.hook_resid_pre].expand(-1, -1, len(heads), -1)
@@ -141,13 +155,13 @@ class Graph:
                 nothing, *each = (
                     NO_EDITS(
                         block.hook_attn_out,
-                        block.attn.write(z * (torch.arange(z.shape[2]) == head).to(z)[:, None], NO_EDITS),
+                        block.attn.write(z * (torch.arange(z.shape[2]) == head).to(z)[:, None], NO_EDITS) * gain,
                     )
                     for head in (-1, *heads)
                 )
                 parts.append(torch.stack(each, dim=2) - nothing[:, :, None])
             else:
-                weights = block.attn.output_weights()[0][heads]
+                weights = block.attn.output_weights()[0][heads] * gain
                 parts.append(torch.einsum("pthw,hwd->pthd", seen[block.attn.hook_z][:, :, heads], weights))
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)
 
@@ -172,10 +186,10 @@ class Graph:
         """Under hooks, the senders must still account for all that differs between a prompt and its donor."""
         if not self._is_hooked:
             return
-        differences = {site: donated[site] - own[site] for site in own}
+        differences = {site: self.difference(site, donated[site], own[site]) for site in own}
         sums = self.written(differences, range(len(self.senders))).cumsum(2)
         for site, count in {input_site(self._model, r.hook, r.layer): r.n_senders for r in self.receivers}.items():
-            rounding = max(1e-4, 8 * torch.finfo(self._model.dtype).eps) * own[site].norm(dim=-1)
+            rounding = 1e-4 * own[site].norm(dim=-1)
             if ((sums[:, :, count - 1, None] - differences[site]).norm(dim=-1) > rounding).any():
                 raise NotApplicableError(
                     f"With its hooks or replaced modules, {self._name} has at {site.name} something other than the sum "
@@ -231,7 +245,7 @@ def _project_heads(block: Block, part: str, heads: Sequence[int], normed: Tensor
             # Grouped heads share their keys' and values' weights.
             rows = [head * (linear.out_features // width) // stream.n_heads for _, head in own]
             weight, bias = (each.unflatten(0, (-1, width))[rows] for each in (linear.weight, linear.bias_or_zeros()))
-            values = torch.einsum("pthd,hwd->pthw", normed[:, :, own[0][0] : own[-1][0] + 1], weight) + bias
+            values = torch.einsum("pthd,hwd->pthw", normed[:, :, own[0][0] : own[-1][0] + 1], weight.to(normed)) + bias
             widest = width if part == "v" else max(each.key_dim for each in block.attn.streams)
             projected.append(F.pad(values, (0, widest - width)))
     return projected[0] if len(projected) == 1 else torch.cat(projected, dim=2)
@@ -242,9 +256,8 @@ def _require_a_sum(model: HookedModel) -> None:
     obstacles = {
         "is an encoder-decoder, with two residual streams": model.stack,
         "is post-norm, so its residual stream is not a sum of outputs": not cfg.norm_first,
-        "has a norm on its heads' joint output, so its residual stream is not a sum of theirs": cfg.norm_outputs,
-        "has a norm across all heads' queries, so no head has an input of its own": cfg.query_key_norm
-        not in (None, "each_head"),
+        "normalises a bias with its heads' output, so that no part is constant": cfg.norm_outputs
+        and cfg.sensory.out_bias,
         "has role-filler heads, which have no separate query, key and value": cfg.role_filler,
     }
     for obstacle in (text for text, holds in obstacles.items() if holds):

@@ -74,7 +74,7 @@ class Footprint:
 
     @classmethod
     def of(cls, model: HookedModel) -> "Footprint":
-        cfg, size = model.cfg, max(4, model.dtype.itemsize)
+        cfg, size = model.cfg, max(4, model.activation_dtype.itemsize)
         relation_width = cfg.relational.n_heads * cfg.d_head
         block = 16 * cfg.d_model + 3 * cfg.d_mlp + 2 * cfg.relational.n_heads * relation_width
         return cls(
@@ -83,7 +83,8 @@ class Footprint:
             * (cfg.d_model + (4 if cfg.graph_filter else 3) * cfg.n_heads * cfg.d_head + relation_width),
             working=size * (block + cfg.n_layers * cfg.d_model),
             backward=size * cfg.n_layers * block,
-            per_key=size * (4 * cfg.n_heads + 2 * cfg.n_relations),
+            # A bridged model copies the keys and values for each variant.
+            per_key=size * (4 * cfg.n_heads + 2 * cfg.n_relations + 4 * cfg.n_heads * cfg.d_head * (not model.native)),
             n_layers=cfg.n_layers,
             # A narrow model needs more rows to keep the same amount of data in flight.
             useful_rows=_USEFUL_ROWS.get(model.device.type, _USEFUL_ROWS_ON_ACCELERATORS) * max(1, 256 // cfg.d_model),

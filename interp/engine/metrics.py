@@ -15,7 +15,6 @@ from interp.arguments import require_two_arguments
 from interp.data.prompts import Prompt
 from interp.engine.core import Engine, Readout
 from interp.errors import InterpError
-from interp.models import readout
 from interp.models.model import HookedModel
 from interp.models.text import Ids
 
@@ -143,7 +142,7 @@ class Objective:
         raw = engine.sweep(scorer.sequences, scorer.read).double().requires_grad_()
         with torch.enable_grad():
             weights = torch.autograd.grad(scorer.combine(raw).sum(), raw)[0]
-        return cls(scorer, weights.to(engine.model.dtype).to(engine.model.device))
+        return cls(scorer, weights.to(engine.model.activation_dtype).to(engine.model.device))
 
     def __call__(self, raw: Tensor, indices: list[int]) -> Tensor:
         """A number whose gradient is that of these sequences' metrics, from what the scorer read of them."""
@@ -174,7 +173,7 @@ def predictions(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
 def _margin(model: HookedModel, prompts: Sequence[Prompt]) -> Readout:
     """Between two single tokens it is a difference of logits, which needs none of the others."""
     ids = torch.tensor([(prompt.correct_id, prompt.wrong_id) for prompt in prompts], device=model.device)
-    return lambda residual, _, at: readout.margin(model, residual, *ids[at].T)[..., None]
+    return lambda residual, _, at: model.read_margin(residual, *ids[at].T)[..., None]
 
 
 def _of_answers(engine: Engine, prompts: Sequence[Prompt], answers: list[list[tuple[Ids, ...]]], name: str) -> Scorer:
@@ -291,8 +290,8 @@ class _OfLogits:
             before = None
             if self.against_baseline:
                 distinct, index = own.unique_consecutive(return_inverse=True)
-                before = readout.logits(model, baseline[distinct]).log_softmax(-1)[index]
-            parts.append(self.read(readout.logits(model, some), at[own], before))
+                before = model.read_logits(baseline[distinct]).log_softmax(-1)[index]
+            parts.append(self.read(model.read_logits(some), at[own], before))
         return torch.cat(parts).unflatten(0, residual.shape[:2])
 
 
@@ -318,4 +317,4 @@ def _top(logits: Tensor) -> Tensor:
 
 
 def _rows_at_once(engine: Engine) -> int:
-    return max(1, min(_LOGITS_AT_ONCE, engine.budget // _BYTES_A_LOGIT) // engine.model.unembed.out_features)
+    return max(1, min(_LOGITS_AT_ONCE, engine.budget // _BYTES_A_LOGIT) // engine.model.n_outputs)

@@ -8,30 +8,38 @@ import torch
 from torch import Tensor
 
 from interp.engine.changes import Changes, Where, edited_positions
-from interp.engine.clean import CleanRuns
+from interp.engine.clean import CleanRuns, left_padded, segments_of
 from interp.engine.variants import Target, Z
 from interp.models.model import HookedModel
 from interp.models.nn.sites import EMBED, Recorder, Site, Tap
+from interp.models.nn.sixteen_bits import by_differences
 from interp.models.text import Ids
+
+_FEWEST_FOR_DIFFERENCES = 4  # variants, to repay the unedited row that runs beside them
 
 
 def can_restart(model: HookedModel) -> bool:
-    return model.reads_text and model.cfg.causal and not model.is_hooked
+    return model.native and model.reads_text and model.cfg.causal and not model.is_hooked
 
 
 class Restart:
-    """One batch of prompts of one length. Tensors of variants are [prompt, variant, position, ...].
+    """One batch of prompts, which end together. Tensors of variants are [prompt, variant, position, ...].
 
     In a causal model an edit cannot affect earlier layers or earlier positions, so those come from the clean run.
     A run's output is its last residual at the final position, [d_model], or with `whole_text`, [position, d_model].
+    With `differences`, variants are multiplied as `by_differences` says.
     """
 
-    def __init__(self, model: HookedModel, clean: CleanRuns, prompts: Sequence[Ids], whole_text: bool = False) -> None:
-        self._model, self._clean, self._prompts, self._whole_text = model, clean, prompts, whole_text
+    def __init__(
+        self, model: HookedModel, clean: CleanRuns, prompts: Sequence[Ids], whole_text: bool, differences: bool
+    ) -> None:
+        self._model, self._clean, self._whole_text, self._differences = model, clean, whole_text, differences
         self._embed = Target(EMBED, 0, None, ()).site(model)
-        self._nodes = clean.run(prompts)
-        self.length = len(prompts[0])
+        self._nodes, self._tokens = clean.run(prompts), left_padded(prompts)
+        self.length, padding = self._tokens.shape[1], (self._tokens < 0).sum(1, keepdims=True)
         self._positions = torch.arange(self.length, device=model.device)
+        self._padding = torch.from_numpy(padding).to(model.device) if padding.any() else None
+        self._segments = segments_of(model, self._tokens)
         self._last = len(model.blocks) - 1
         self._as_tensor = functools.cache(functools.partial(torch.tensor, device=model.device))
 
@@ -61,7 +69,10 @@ class Restart:
             x, past = self._clean.residual(layer, self._nodes[:, start:]), self._past(layer, start)
             block, own = self._model.blocks[layer], [site for site in others if site.layer() == layer]
             z = block.attend(
-                *block.project(recorder(block.hook_resid_pre, x), self._positions[start:], recorder), past, recorder
+                *block.project(recorder(block.hook_resid_pre, x), self._in_prompts(start), recorder),
+                past,
+                recorder,
+                self._segments,
             )
             if any(site not in recorder.seen for site in own):  # most of a block's arithmetic comes after attention
                 block.finish(x, z, recorder)
@@ -76,7 +87,9 @@ class Restart:
         x = self._clean.residual(first_layer, self._nodes[:, start:])
         x = self._embedded(start, 1, tap) if tap.wants(self._embed) else x
         for layer in range(first_layer, self._last + 1):
-            x = self._model.blocks[layer](x, self._positions[start:], self._past(layer, start), tap)
+            x = self._model.blocks[layer](
+                x, self._in_prompts(start), self._past(layer, start), tap, segments=self._segments
+            )
         return self._output(x[:, None])[:, 0]
 
     def vary(self, changes: Changes) -> Tensor:
@@ -166,25 +179,42 @@ class Restart:
         """The residual and z at the `needed` positions. Every position from `start` on gives its key and value."""
         block, variants, positions = self._model.blocks[layer], range(x.shape[1]), self._positions[start:]
         before = [change for change in changes.select(variants, layer) if not change.target.after_attention]
-        tap = changes.tap(before, variants, positions)
         first_query = start if before else min(needed)
-        inputs = self._embedded(start, len(variants), tap) if tap.wants(self._embed) else x.flatten(0, 1)
-        residual = tap(block.hook_resid_pre, inputs)
-        queries, state = block.project(residual, positions, tap, asking=slice(first_query - start, None))
-        z = block.attend(queries, state, self._past(layer, start), tap)
+        if unedited := self._runs_unedited(variants):
+            x = torch.cat([self._clean_input(layer, self._nodes[:, start:], 1), x], dim=1)
+        tap = changes.tap(before, variants, positions, unedited)
+        inputs = self._embedded(start, x.shape[1], tap) if tap.wants(self._embed) else x.flatten(0, 1)
+        residual, asking = tap(block.hook_resid_pre, inputs), slice(first_query - start, None)
+        with by_differences(unedited * x.shape[1]):
+            queries, state = block.project(residual, self._in_prompts(start, x.shape[1]), tap, asking)
+        z = block.attend(queries, state, self._past(layer, start), tap, self._segments)
         if len(needed) < len(positions):
             residual, z = residual[:, self._index(needed) - start], z[:, self._index(needed) - first_query]
-        return residual.unflatten(0, x.shape[:2]), z.unflatten(0, x.shape[:2])
+        return residual.unflatten(0, x.shape[:2])[:, unedited:], z.unflatten(0, x.shape[:2])[:, unedited:]
 
     def _finish(self, layer: int, x: Tensor, z: Tensor, changes: Changes, variants: range, positions: Tensor) -> Tensor:
         block = self._model.blocks[layer]
-        tap = changes.tap(changes.select(variants, layer), variants, positions)
-        return block.finish(x.flatten(0, 1), tap(block.attn.hook_z, z.flatten(0, 1)), tap).unflatten(0, x.shape[:2])
+        if unedited := self._runs_unedited(variants):
+            x = torch.cat([self._clean_input(layer, self._nodes[:, positions], 1), x], dim=1)
+            z = torch.cat([self._clean_z(layer, self._nodes[:, positions], 1), z], dim=1)
+        tap = changes.tap(changes.select(variants, layer), variants, positions, unedited)
+        with by_differences(unedited * x.shape[1]):
+            output = block.finish(x.flatten(0, 1), tap(block.attn.hook_z, z.flatten(0, 1)), tap)
+        return output.unflatten(0, x.shape[:2])[:, unedited:]
+
+    def _runs_unedited(self, variants: range) -> int:
+        return int(self._differences and len(variants) >= _FEWEST_FOR_DIFFERENCES)
+
+    def _in_prompts(self, start: int, n_variants: int = 1) -> Tensor:
+        """The batch's positions from `start` on, as each prompt itself counts them."""
+        if self._padding is None:
+            return self._positions[start:]
+        return (self._positions[start:] - self._padding).clamp(min=0).repeat_interleave(n_variants, 0)
 
     def _embedded(self, start: int, n_variants: int, tap: Tap) -> Tensor:
         """The first residual stream, made again from the tokens, since the clean runs keep only that sum."""
-        tokens = torch.tensor(self._prompts, device=self._model.device)[:, start:].repeat_interleave(n_variants, 0)
-        return self._model.add_positions(self._model.embed(tokens), self._positions[start:], tap)
+        tokens = torch.from_numpy(self._tokens[:, start:].clip(0).repeat(n_variants, 0)).to(self._model.device)
+        return self._model.add_positions(self._model.embed(tokens), self._in_prompts(start, n_variants), tap)
 
     def _output(self, x: Tensor) -> Tensor:
         """From the last residual [prompt, variant, position, d_model] at the last positions."""

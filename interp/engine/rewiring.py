@@ -49,7 +49,9 @@ def circuit_tap(model: HookedModel, graph: Graph, kept: Tensor, donated: Mapping
     def note(site: Site, x: Tensor) -> Tensor:
         """Sites are reached in the order of their senders, each of which is one unit."""
         senders = range(n_written[0], n_written[0] + x.shape[2])
-        differences[:, :, senders.start : senders.stop] = graph.written({site: x - donated[site]}, senders)
+        differences[:, :, senders.start : senders.stop] = graph.written(
+            {site: graph.difference(site, x, donated[site])}, senders
+        )
         n_written[0] = senders.stop
         return x
 

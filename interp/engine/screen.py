@@ -9,12 +9,15 @@ from interp.stats import Array
 # A screen distrusts its estimates if they misjudge a group by more than this share of the largest exact effect.
 _TOLERATED_MISS = 0.25
 _GROUP, _PARTS = 256, 4  # the most variants that are checked together, and into how many a failing group is split
-_ALWAYS_EXACT = 10
+ALWAYS_EXACT, _MOST_NEAR = 10, 24
+_UNDERESTIMATE = 1.5  # how many times its estimate an effect is allowed to be, short of the check in groups
 
 
-def leading(n_variants: int) -> int:
-    """How many of the largest estimates a screen makes exact from the start."""
-    return min(max(16, n_variants // 6), 200)
+def leading(sizes: Array) -> np.ndarray:
+    """The estimates that a screen makes exact: the ten largest, and those near enough to be among them in truth."""
+    order = largest(sizes, _MOST_NEAR)
+    cut = abs(sizes[order[:ALWAYS_EXACT][-1]]) / _UNDERESTIMATE
+    return order[np.abs(sizes[order]) >= cut] if cut else order[:ALWAYS_EXACT]
 
 
 def largest(sizes: Array, count: int) -> np.ndarray:
@@ -57,7 +60,7 @@ def screen(
         misses = (np.abs(together - means[group].sum(0)) for together, group in zip(found.mean(0), groups, strict=True))
         failed = [group for group, miss in zip(groups, misses, strict=True) if (miss > tolerated).any()]
         # Estimates that were too large leave others in the lead.
-        late = {int(n) for sizes in means.T for n in largest(sizes, _ALWAYS_EXACT) if sizes[n] and not is_exact[n]}
+        late = {int(n) for sizes in means.T for n in largest(sizes, ALWAYS_EXACT) if sizes[n] and not is_exact[n]}
         rests = [[number for number in group if number not in late and not is_exact[number]] for group in failed]
         groups = [[number] for number in sorted(late)] + [part for rest in rests for part in _split(rest, _PARTS)]
     return is_exact

@@ -22,7 +22,7 @@ from interp.engine.experiment import Experiment
 from interp.engine.means import with_means
 from interp.engine.metrics import ACCURACY, LOGPROB, MARGIN, Metric
 from interp.engine.paths import Receivers
-from interp.engine.screen import largest, leading, screen
+from interp.engine.screen import leading, screen
 from interp.engine.shards import split
 from interp.engine.variants import Steps, Target, Z, bind, in_running_order, require_donors
 from interp.errors import InterpError
@@ -31,6 +31,7 @@ from interp.stats import Array
 Method = Literal["exact", "gradient", "integrated", "screen"]
 # A shard is the unit of progress and of resuming, so a sweep of thousands of variants is split along them too.
 _VARIANTS_PER_SHARD = 512
+_MANY_VARIANTS, _TOO_FEW_TO_SCREEN = 5000, 16
 
 
 @dataclass(frozen=True)
@@ -98,13 +99,13 @@ def sweep(
     edits = [] if isinstance(bound, Edges | Circuits) else [step.edit for steps in (first, *bound) for step in steps]
     reads_donors = isinstance(bound, Edges | Circuits) or any(type(edit) is Patch for edit in edits)
     swept = partial(Swept, dataset, metrics, reads_donors=reads_donors)
-    if any(each.function for each in metrics) or any(map(_goes_by_row, edits)):
-        experiment.draws.are_fixed = True
+    experiment.draws.are_fixed |= any(each.function for each in metrics) or any(map(_goes_by_row, edits))
+    experiment.draws.are_costly |= len(bound) > _MANY_VARIANTS
 
     def exact(some: Sequence[Steps]) -> Array:
         return contrast(_exact(experiment, prompts, some, first, metrics, receivers))
 
-    if method == "exact" or (method == "screen" and leading(len(bound)) >= len(bound)):
+    if method == "exact" or (method == "screen" and len(bound) <= _TOO_FEW_TO_SCREEN):
         return swept(exact(bound), np.full(len(bound), "exact"))
 
     if method == "screen":  # the plain gradient ranks edges poorly
@@ -135,11 +136,7 @@ def sweep(
 
     estimates = values[:, 1:] - values[:, :1]
     effects = estimates * [each != ACCURACY for each in metrics]  # whose own slope is zero
-    chosen = (
-        leaders(estimates)
-        if leaders
-        else np.ravel([largest(each, leading(len(bound))) for each in estimates.mean(0).T])
-    )
+    chosen = leaders(estimates) if leaders else np.concatenate([leading(each) for each in estimates.mean(0).T])
     noise = np.array([each.noise(values[:, 0, index]) for index, each in enumerate(metrics)])
     is_exact = screen(effects, chosen, [range(len(bound))] if edges else compatible(bound), together, noise)
     values[:, 1:] = values[:, :1] + effects

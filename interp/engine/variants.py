@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,18 +10,18 @@ from typing import Any, TypeAlias, cast
 from torch import Tensor
 
 from interp.data.prompts import Positions, Prompt, format_positions
-from interp.edits import Add, At, Each, Edit, Noise, Patch, Project, Set, Variant
+from interp.edits import Add, At, Each, Edit, Noise, Patch, Project, Scale, Set, Variant
 from interp.errors import InterpError, NotApplicableError, suggest
 from interp.models.inputs import shape_of
 from interp.models.model import HookedModel
-from interp.models.nn.sites import AXES, EMBED, Site
+from interp.models.nn.sites import AXES, EMBED, Site, short_name
 from interp.models.text import Ids
 
 Z = "attn.hook_z"
 
 # A variant whose first edit is at z, or at one of these later sites, can take the heads' outputs from the unedited run.
 _AFTER_ATTENTION = ("attn.hook_result", "hook_attn_out", "hook_resid_mid", "hook_mlp", "ln2", "mlp.", "hook_resid_post")
-_NOT_WIDTHS = ("batch", "pos", "query", "head", "relation", "neuron")
+_NOT_WIDTHS = ("batch", "pos", "query", "head", "relation", "neuron", "expert")
 
 
 @dataclass(frozen=True)
@@ -148,6 +147,8 @@ def bind(model: HookedModel, variants: Sequence[Variant], prompts: Sequence[Prom
     }
     counts = functools.cache(lambda positions: {len(prompt.resolve(positions)) for prompt in prompts})
     for step in kinds.values():
+        if not step.target.site(model).acts and not (isinstance(step.edit, Scale) and step.edit.factor == 1):
+            raise step.target.site(model).refuse_edit(model.origin.name)
         _require_fit(model, step, prompts, counts(step.target.positions))
         if isinstance(step.edit, Patch):
             require_donors(model, step.target, prompts, str(step.edit))
@@ -194,15 +195,19 @@ class _Finder:
     def __init__(self, model: HookedModel) -> None:
         self._model, self._cfg = model, model.cfg
         self.find = functools.cache(self._find)
+        self._layers = functools.cache(lambda hook: [0] if hook == EMBED else [s.layer() for s in model.sites(hook)])
         self._positions = functools.cache(functools.partial(positions_in, model))
 
     def targets(self, at: At) -> list[Target]:
         name, (hook, numbers) = self._model.origin.name, self.find(at.site)
         n_layers = 1 if hook == EMBED else self._cfg.n_layers
-        layers = range(n_layers) if at.layer is None else [at.layer] if isinstance(at.layer, int) else at.layer
+        having = self._layers(hook)
+        layers = having if at.layer is None else [at.layer] if isinstance(at.layer, int) else at.layer
         if not all(-n_layers <= layer < n_layers for layer in layers):
             known = "embed comes before the layers" if hook == EMBED else f"{name} has layers 0 to {n_layers - 1}"
             raise InterpError(f"The layer of {at} is out of range: {known}.")
+        if not all(layer % n_layers in having for layer in layers):
+            raise InterpError(f"{name} has the site of {at} only in the layers {having}.")
         units = cast(Ids | None, at.units)
         if units and not all(unit in numbers for unit in units):
             known = f"units {numbers[0]} to {numbers[-1]}" if len(numbers) > 1 or numbers[0] else "no units"
@@ -215,11 +220,10 @@ class _Finder:
         """The hook's name within a block, and the numbers of its units."""
         model, cfg, name = self._model, self._cfg, self._model.origin.name
         spellings = f"hook_{site}", f"attn.hook_{site}", f"mlp.hook_{site}", f"attn.{site}", f"mlp.{site}", site
-        hook = next((each for each in spellings if model.hook_name(0, each) in model.hook_dict), None)
+        hooks = model.block_hooks
+        hook = next((each for each in spellings if each in hooks), None)
         if hook is None:
-            block = model.hook_name(0, "")
-            own = (each.removeprefix(block) for each in model.hook_dict if each.startswith(block))
-            known = dict.fromkeys(re.sub(r"^(attn.|cross.|mlp.)?hook_", "", each) for each in (EMBED, *own))
+            known = dict.fromkeys(map(short_name, hooks))
             # Another model may have a site that this one lacks.
             refusal = NotApplicableError if f"hook_{site}" in AXES else InterpError
             raise refusal(f"{name} has no site {site!r}.{suggest(site, known)} Its sites are {', '.join(known)}.")
@@ -232,7 +236,7 @@ class _Finder:
             )
         count = model.n_units(hook)
         # Only the relational heads, which come last in a layer, have a relation term and a symbol term.
-        first = cfg.n_heads - count if "head" in model.sites(hook)[0].axes else 0
+        first = cfg.n_heads - count if hook.endswith(("z_relation", "z_symbol")) else 0
         return hook, range(first, first + count)
 
 
@@ -293,6 +297,8 @@ def widths(model: HookedModel, target: Target, prompts: Sequence[Prompt]) -> set
         return {
             len(of_keys.split(model.join([prompt.tokens]))[0] if model.stack else prompt.tokens) for prompt in prompts
         }
+    if sizes := target.site(model).sizes:
+        return {sizes[1]}
     if target.hook in ("attn.hook_q", "attn.hook_k", "attn.hook_rot_q", "attn.hook_rot_k"):
         return {max(stream.key_dim or cfg.d_head for stream in (cfg.sensory, cfg.relational) if stream.n_heads)}
     if axis == "d_relation":

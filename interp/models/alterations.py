@@ -72,7 +72,7 @@ def require_analysable(model: nn.Module, reads_images: bool) -> None:
         raise InterpError("A hook is attached to all of torch's modules, and an analysis calls only some. Remove it.")
     if has_hooks(model) or is_foreign(model):
         raise refuse_at_output("the model itself")
-    for name in ("ln_final", "unembed"):
+    for name in filter(model._modules.__contains__, ("ln_final", "unembed")):
         module = model.get_submodule(name)
         backward = module._backward_hooks or module._backward_pre_hooks
         # Where prompts are sequences, `read_at` lets a forward hook be, as long as it only reads.

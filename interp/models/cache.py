@@ -31,6 +31,7 @@ def _on_lens_model(method: Callable[..., Any], needs_sum: bool = True) -> Any:
     @functools.wraps(method)
     def run(cache: "Cache", *args: Any, **kwargs: Any) -> Any:
         model = cache.owner
+        model.require_native(method.__name__)
         if model.stack:
             raise NotApplicableError(
                 f"{method.__name__} follows one residual stream, and {model.origin.name} has two. "
@@ -192,9 +193,10 @@ class _LensModel(nn.Module):
 
 def _lens_block(block: Block) -> SimpleNamespace:
     weights, bias = (each.detach() for each in block.attn.output_weights())
+    down = block.mlp.down
     parts = {
         "attn": SimpleNamespace(W_O=weights, b_O=bias),
-        "mlp": SimpleNamespace(W_out=block.mlp.down.weight.detach().T, b_out=block.mlp.down.bias_or_zeros().detach()),
+        "mlp": SimpleNamespace(W_out=down.weight.detach().to(bias).T, b_out=down.bias_or_zeros().detach()),
         "ln1_post": _lens_output_norm(block.ln1_post),
         "ln2_post": _lens_output_norm(block.ln2_post),
     }

@@ -137,11 +137,17 @@ class ModelConfig(Schema):
     norm_outputs: bool = False  # whether they write through one
     tie_query_key: bool = False  # one matrix makes a head's queries and its keys
     identity_terms: bool = False  # each head adds a learned multiple of the identity to its QK, and another to its OV
+    document_start: int | None = None  # the id that begins a document. Attention stays within one
+    headless: tuple[int, ...] = ()  # the layers of a bridged model that have no attention, such as recurrent ones
     device: str = Field("cpu", exclude=True)  # TransformerLens's helpers look for it here
 
     @property
     def n_heads(self) -> int:
         return self.sensory.n_heads + self.relational.n_heads
+
+    @property
+    def attention_layers(self) -> list[int]:
+        return [layer for layer in range(self.n_layers) if layer not in self.headless]
 
     @property
     def d_head(self) -> int:

@@ -50,7 +50,7 @@ def _disagreement(model: HookedModel, device: torch.device) -> str | None:
     except (RuntimeError, TypeError) as error:  # MPS raises a TypeError for a type that it lacks
         return first_line(error)
     error_size = float((found - expected).abs().max())
-    allowed = float(expected.std()) * max(_TOLERANCE, 64 * torch.finfo(model.dtype).eps)
+    allowed = float(expected.std()) * _TOLERANCE
     return None if error_size <= allowed else f"its logits differ from the CPU's by {error_size:.3g}"
 
 

@@ -131,7 +131,7 @@ class EncoderDecoder(HookedModel):
         if vectors.ndim != 3 or vectors.shape[2] != cfg.d_input or not vectors.numel():
             raise InterpError(f"Expected vectors [batch, pos, {cfg.d_input}] as {name}, not {list(vectors.shape)}.")
         require_ids(cfg, name, vectors.shape[1])
-        return vectors.to(self.device, self.dtype)
+        return vectors.to(self.device, self.activation_dtype)
 
     def _refuse(self) -> InterpError:
         return InterpError(f"{self.origin.name} is an encoder-decoder. Give it two rows of ids: (source, target).")

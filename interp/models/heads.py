@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from interp.errors import InterpError
+from interp.errors import InterpError, NotApplicableError
 from interp.models.config import ModelConfig
 
 STREAMS = ("sensory", "relational")
@@ -28,7 +28,9 @@ HeadNames = str | Head | Iterable[str | tuple[int, int]]
 
 
 def all_heads(cfg: ModelConfig) -> list[Head]:
-    return [Head(layer, index) for layer in range(cfg.n_layers) for index in range(cfg.n_heads)]
+    if not cfg.attention_layers:
+        raise NotApplicableError("This model has no attention heads. Use interp.sweep on the sites that it has.")
+    return [Head(layer, index) for layer in cfg.attention_layers for index in range(cfg.n_heads)]
 
 
 def format_heads(heads: Iterable[Head]) -> str:
@@ -61,6 +63,8 @@ def _in_model(head: Head, cfg: ModelConfig) -> Head:
         raise InterpError(
             f"Head {head} is out of range. Choose from layers 0 to {cfg.n_layers - 1} and heads 0 to {cfg.n_heads - 1}."
         )
+    if head.layer in cfg.headless:
+        raise InterpError(f"Layer {head.layer} has no heads. Those that have are {cfg.attention_layers}.")
     return head
 
 

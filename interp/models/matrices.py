@@ -13,8 +13,9 @@ from interp.models.config import ModelConfig
 from interp.models.heads import in_range
 from interp.models.nn.attention import Attention
 from interp.models.nn.block import Block
-from interp.models.nn.layers import Linear, Norm, at_least_float32
+from interp.models.nn.layers import Linear, Norm
 from interp.models.nn.sites import NO_HOOKS
+from interp.models.nn.sixteen_bits import at_least_float32
 from interp.models.nn.streams import Relations, Stream
 from interp.models.origin import Origin
 
@@ -46,7 +47,8 @@ class Matrices:
         table, scale = self.embeddings[0], self.cfg.embedding_scale
         if not isinstance(table, nn.Embedding):
             raise self._lacks("token embedding, since it does not read ids")
-        return table.weight.detach() if scale == 1 else table.weight.detach() * scale
+        rows = at_least_float32(table.weight.detach())
+        return rows if scale == 1 else rows * scale
 
     @property
     def W_pos(self) -> Tensor:
@@ -54,12 +56,12 @@ class Matrices:
         table = self.embeddings[1]
         if table is None:
             raise self._lacks(f"table of positions, since they are {self.cfg.positions}")
-        return table.weight.detach()
+        return at_least_float32(table.weight.detach())
 
     @property
     def W_U(self) -> Tensor:
         """[d_model, vocab]. It reads the output of `ln_final`, gain and bias included."""
-        return self.unembed.weight.detach().T
+        return at_least_float32(self.unembed.weight.detach()).T
 
     @property
     def b_U(self) -> Tensor:
@@ -226,9 +228,9 @@ class Matrices:
         if self.stack == "encoder":
             raise self._lacks("direct path from its encoder to the logits. Use model.within('decoder')")
         maps = self.attentions[layer].output_weights()[0][self.cfg.sensory.n_heads :]
-        written = self.ln_final.centre(torch.einsum("hd,hdm->hm", at_least_float32(z), at_least_float32(maps)))
+        written = self.ln_final.centre(torch.einsum("hd,hdm->hm", z, maps))
         gain = 1 if self.ln_final.weight is None else self.ln_final.weight
-        return (written * gain) @ at_least_float32(self.W_U)
+        return (written * gain) @ self.W_U
 
     def _by_head(self, name: str, read: Callable[[Linear], Tensor], copies: bool = False) -> Tensor:
         """What `read` takes from each layer's `q`, `k` or `v` projections, as [layer, ..., group, width].
@@ -265,7 +267,7 @@ class Matrices:
 
 
 def _matrix(linear: Linear) -> Tensor:
-    return linear.weight.T
+    return at_least_float32(linear.weight).T
 
 
 @torch.no_grad()

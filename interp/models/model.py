@@ -3,9 +3,10 @@
 import functools
 import hashlib
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal, Self, cast
 
 import numpy as np
 import torch
@@ -25,20 +26,23 @@ from interp.models.images import names_image
 from interp.models.inputs import AnyPrompt, Input
 from interp.models.matrices import Matrices
 from interp.models.nn.attention import Attention
-from interp.models.nn.layers import Linear, Norm, at_least_float32, soft_cap
+from interp.models.nn.layers import Linear, Norm, soft_cap
 from interp.models.nn.sites import EMBED, NO_EDITS, NO_HOOKS, Site, Tap, has_hooks
+from interp.models.nn.sixteen_bits import at_least_float32
 from interp.models.nn.stack import Stack
 from interp.models.origin import Origin
+from interp.models.readout import Readout
 from interp.models.text import Ids, Tokenizer, decode, encode, label, single_token
 from interp.models.tokens import as_ids, as_padding, refuse_image, require_ids
 
 Tokens = Tensor | np.ndarray | str | Sequence[Any]
 
 
-class HookedModel(StrictRootModule, Stack, Matrices):
+class HookedModel(StrictRootModule, Stack, Matrices, Readout):
     """A model whose activations can all be read and written. Get one from `interp.load`."""
 
     form = "a language model"
+    native = True  # whether it runs on our own block, and not through TransformerLens's bridge
     reads_text = True
     stack = ""
 
@@ -48,13 +52,16 @@ class HookedModel(StrictRootModule, Stack, Matrices):
         self.origin = Origin("model")
         self.find_tokenizer: Callable[[], Tokenizer | None] | None = None
         self._fingerprints: dict[str, str] = {}  # by quick fingerprint
+        self._build(cfg)
+        self.setup()
+        self._built_with = alterations.settings_of(self)
+
+    def _build(self, cfg: ModelConfig) -> None:
         self.build(cfg)
         self.ln_final = Norm(cfg, present=cfg.final_norm, hooked=not cfg.image)  # an image's has no positions left
         self.unembed = Linear(cfg.d_model, cfg.d_out or cfg.d_vocab, cfg.unembed_bias)
         if cfg.tie_embeddings:
             self.unembed.weight = cast(Any, self.embed.weight)
-        self.setup()
-        self._built_with = alterations.settings_of(self)
 
     @property
     def cfg(self) -> ModelConfig:
@@ -73,8 +80,34 @@ class HookedModel(StrictRootModule, Stack, Matrices):
 
     @property
     def dtype(self) -> torch.dtype:
-        """The weights' type."""
+        """The type that its matrices are stored in."""
         return self.unembed.weight.dtype
+
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        """The type that it computes in."""
+        return torch.promote_types(self.dtype, torch.float32)
+
+    def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        return super()._apply(function, recurse).with_precise_vectors()
+
+    def with_precise_vectors(self) -> Self:
+        """Only the projections and the embeddings are worth storing in 16 bits. All else goes back to float32."""
+        for module in self.modules():
+            for name, parameter in module.named_parameters(recurse=False):
+                if name != "weight" or not isinstance(module, nn.Linear | nn.Embedding):
+                    parameter.data = parameter.data.to(torch.promote_types(parameter.dtype, torch.float32))
+        return self
+
+    @property
+    def rounds_effects(self) -> bool:
+        """Whether it computes in so few bits that rounding is larger than most heads' effects."""
+        return self.activation_dtype.itemsize < 4
+
+    @property
+    def n_outputs(self) -> int:
+        """How many logits it gives: the ids of its vocabulary, or its classes."""
+        return self.unembed.out_features
 
     @property
     def n_parameters(self) -> int:
@@ -154,7 +187,7 @@ class HookedModel(StrictRootModule, Stack, Matrices):
         if stop_at_layer is not None:
             return residual
         if return_type is None:
-            self.ln_final(residual)  # for its hooks
+            self.run_final_hooks(residual)
             return None
         logits = self.to_logits(residual)
         if return_type == "logits":
@@ -204,7 +237,7 @@ class HookedModel(StrictRootModule, Stack, Matrices):
                 f"start_at_layer takes a residual stream, [batch, pos, {width}], such as hook_resid_pre's."
             )
         self.require_fit(residual.shape[1])
-        return residual.to(self.device, self.dtype), torch.full(residual.shape[:2], -1, device=self.device)
+        return residual.to(self.device, self.activation_dtype), torch.full(residual.shape[:2], -1, device=self.device)
 
     def to_tokens(self, text: Tokens, prepend_bos: bool | None = None) -> Tensor:
         """Turn text into ids, or check ids.
@@ -307,9 +340,12 @@ class HookedModel(StrictRootModule, Stack, Matrices):
 
     def _digest(self, digest: Any) -> str:
         digest.update(self._cfg.model_dump_json(exclude_defaults=True).encode())
-        for parameter in self.parameters():
-            digest.update(parameter.detach().cpu().contiguous().view(torch.uint8).numpy().data)
+        for tensor in self.stored_tensors():
+            digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         return str(digest.hexdigest()[:16])
+
+    def stored_tensors(self) -> Iterator[Tensor]:
+        return self.parameters()
 
     # Sites. The rest of this class serves the engine and the analyses, and is not public.
 
@@ -326,6 +362,7 @@ class HookedModel(StrictRootModule, Stack, Matrices):
 
     @property
     def attentions(self) -> list[Attention]:
+        self.require_native("This")
         return [block.attn for block in self.blocks]
 
     def output_norms(self, layer: int, z: Tensor) -> Tensor:
@@ -345,18 +382,32 @@ class HookedModel(StrictRootModule, Stack, Matrices):
     def hook_name(self, layer: int, name: str) -> str:
         return name if name == EMBED else f"blocks.{layer}.{name}"
 
+    @property
+    def block_hooks(self) -> list[str]:
+        """The names, within a block, of the sites that an edit can name."""
+        blocks = tuple(self.hook_name(layer, "") for layer in range(len(self.blocks)))
+        inside = [
+            hook
+            for name in self.hook_dict
+            if name.startswith(blocks) and (hook := re.sub(r"^.*?blocks\.\d+\.", "", name))
+        ]
+        return list(dict.fromkeys([*[EMBED] * (self.hook_name(0, EMBED) in self.hook_dict), *inside]))
+
     def sites(self, name: str) -> list[Site]:
-        """Each layer's site of one name, such as `attn.hook_z`."""
-        names = self.match([self.hook_name(layer, name) for layer in range(len(self.blocks))])
+        """Each layer's site of one name, such as `attn.hook_z`. A bridged model may have it in only some layers."""
+        every = [self.hook_name(layer, name) for layer in range(len(self.blocks))]
+        names = self.match([each for each in every if each in self.hook_dict] or every)
         return [cast(Site, self.hook_dict[each]) for each in names]
 
     def n_units(self, name: str) -> int:
         """How many heads, relations or neurons that site has, or 1."""
-        axes, cfg = self.sites(name)[0].axes, self.cfg
+        site, cfg = self.sites(name)[0], self.cfg
+        if site.sizes:
+            return site.sizes[0]
         if name.endswith(("z_relation", "z_symbol")):
             return cfg.relational.n_heads
         counts = {"head": cfg.n_heads, "relation": cfg.n_relations, "neuron": cfg.d_mlp}
-        return next((counts[axis] for axis in axes if axis in counts), 1)
+        return next((counts[axis] for axis in site.axes if axis in counts), 1)
 
     # Prompts.
 
@@ -390,6 +441,9 @@ class HookedModel(StrictRootModule, Stack, Matrices):
             if not torch.equal(self.unembed(norm(residual.clone()))[:, positions], plain[:, positions]):
                 raise alterations.refuse_at_output(" or ".join(names))
         return residual[:, positions].clone()
+
+    def run_final_hooks(self, residual: Tensor) -> None:
+        self.ln_final(residual)
 
     def to_logits(self, residual: Tensor) -> Tensor:
         return soft_cap(self.unembed(self.ln_final(residual)), self._cfg.logit_cap)
@@ -431,6 +485,13 @@ class HookedModel(StrictRootModule, Stack, Matrices):
 
     def require_analysable(self) -> None:
         alterations.require_analysable(self, reads_images=bool(self.whole_cfg.image))
+
+    def require_native(self, what: str) -> None:
+        if not self.native:
+            raise NotApplicableError(
+                f"{what} needs interp's own block, and {self.origin.name} runs through TransformerLens's bridge. "
+                "interp.sweep and the analyses of heads work on it."
+            )
 
     def require_text(self, what: str) -> None:
         if not self.reads_text:

@@ -1,35 +1,20 @@
 """From the residual stream to the logits, in float32 whatever the weights are."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from interp.errors import InterpError
-from interp.models.model import HookedModel
+from interp.models.config import ModelConfig
+from interp.models.nn.block import Block
 from interp.models.nn.kernels import linear
-from interp.models.nn.layers import at_least_float32, soft_cap
+from interp.models.nn.layers import Linear, Norm, soft_cap
 from interp.models.nn.sites import NO_HOOKS, Site
-
-
-def logits(model: HookedModel, residual: Tensor) -> Tensor:
-    """Every logit, for a residual [..., d_model]."""
-    bias = None if model.unembed.bias is None else at_least_float32(model.unembed.bias)
-    uncapped = linear(_normed(model, residual), at_least_float32(model.unembed.weight), bias)
-    return soft_cap(uncapped, model.whole_cfg.logit_cap)
-
-
-def margin(model: HookedModel, residual: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
-    """logit(positive) − logit(negative), for a residual [prompt, variant, d_model], without the other logits."""
-    normed, cap = _normed(model, residual), model.whole_cfg.logit_cap
-    if cap is None:  # subtracting the directions first loses less to rounding where the logits are large
-        along = (normed * _direction(model, positive, negative)[:, None]).sum(-1)
-        return along + _offset(model, positive, negative)[:, None]
-    ids = torch.stack([positive, negative], dim=1)
-    both = normed @ at_least_float32(model.unembed.weight[ids]).mT + model.unembed.bias_or_zeros()[ids][:, None]
-    capped = soft_cap(both, cap)
-    return capped[..., 0] - capped[..., 1]
+from interp.models.nn.sixteen_bits import at_least_float32
+from interp.models.origin import Origin
 
 
 @dataclass(frozen=True)
@@ -48,64 +33,96 @@ class Attribution:
     mlp_layers: Tensor  # [prompt, layer]: divides `mlps`
 
 
-def direct_sites(model: HookedModel) -> list[Site]:
-    """What `attribute` reads."""
-    kinds = ("resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post", "z", "z_relation", "z_symbol")
-    return [site for site in model.modules() if isinstance(site, Site) and str(site.name).split(".hook_")[-1] in kinds]
+class Readout:
+    """The part of `HookedModel` that the analyses read its output through."""
 
+    if TYPE_CHECKING:  # what the model supplies
+        origin: Origin
+        blocks: Sequence[Block]
+        ln_final: Norm
+        unembed: Linear
 
-def attribute(model: HookedModel, seen: Mapping[Site, Tensor], positive: Tensor, negative: Tensor) -> Attribution:
-    """Carry the margin's direction back through every norm on the residual path, each with its scale held fixed.
+        @property
+        def whole_cfg(self) -> ModelConfig: ...
+        @property
+        def activation_dtype(self) -> torch.dtype: ...
+        @property
+        def alterations(self) -> list[str]: ...
+        def modules(self) -> Iterator[nn.Module]: ...
 
-    `seen` holds the `direct_sites` at one position, without the position axis.
-    """
-    direction, biases = model.ln_final.pull_back(
-        _direction(model, positive, negative), seen[model.blocks[-1].hook_resid_post]
-    )
-    by_layer, mlps, biases = [], [], biases + _offset(model, positive, negative)
-    for block in reversed(model.blocks):
-        if block.hook_resid_mid and not block.norm_first:
-            direction, bias = block.ln2.pull_back(direction, seen[block.hook_resid_mid] + seen[block.hook_mlp_out])
-            biases = biases + bias
-        mlps.append((direction * seen[block.hook_mlp_out]).sum(-1))
-        if not block.norm_first:
-            direction, bias = block.ln1.pull_back(direction, seen[block.hook_resid_pre] + seen[block.hook_attn_out])
-            biases = biases + bias
-        onto_output = direction
-        if block.ln1_post:  # an RMSNorm, so it adds no bias
-            written = block.attn.write(seen[block.attn.hook_z].to(model.dtype), NO_HOOKS)
-            onto_output, _ = block.ln1_post.pull_back(direction, written)
-        onto_z, bias = block.attn.pull_back(onto_output)
-        terms = onto_z.new_zeros(3, *onto_z.shape[:2])
-        for row, site in enumerate((block.attn.hook_z, block.attn.hook_z_relation, block.attn.hook_z_symbol)):
-            if site is not None:
-                last = slice(-seen[site].shape[1], None)  # relational heads come last
-                terms[row, :, last] = (seen[site] * onto_z[:, last]).sum(-1)
-        by_layer.append(terms)
-        biases = biases + bias
-    embedding = (direction * seen[model.blocks[0].hook_resid_pre]).sum(-1)
-    heads, relation_terms, symbol_terms = torch.stack(by_layer[::-1], dim=2)
-    mlp_layers = torch.stack(mlps[::-1], dim=1)
-    output = _normed(model, seen[model.blocks[-1].hook_resid_post]) * _direction(model, positive, negative)
-    parts = heads.sum((1, 2)) + embedding + mlp_layers.sum(1) + biases - _offset(model, positive, negative)
-    if ((output.sum(-1) - parts).abs() > 1e-3 * output.abs().sum(-1)).any() and any(model.alterations):
-        raise InterpError(
-            f"Direct contributions do not add up to the margin: {model.origin.name} has {model.alterations[0]}, which "
-            "change what reaches the residual stream. Remove them, or edit only hook_z, the MLPs and what they read."
+    def read_logits(self, residual: Tensor) -> Tensor:
+        """Every logit, for a residual [..., d_model]."""
+        uncapped = linear(self._normed(residual), self.unembed.weight, self.unembed.bias)
+        return soft_cap(uncapped, self.whole_cfg.logit_cap)
+
+    def read_margin(self, residual: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
+        """logit(positive) − logit(negative), for a residual [prompt, variant, d_model], without the other logits."""
+        normed, cap = self._normed(residual), self.whole_cfg.logit_cap
+        if cap is None:  # subtracting the directions first loses less to rounding where the logits are large
+            along = (normed * self._direction(positive, negative)[:, None]).sum(-1)
+            return along + self._offset(positive, negative)[:, None]
+        ids = torch.stack([positive, negative], dim=1)
+        both = normed @ at_least_float32(self.unembed.weight[ids]).mT + self.unembed.bias_or_zeros()[ids][:, None]
+        capped = soft_cap(both, cap)
+        return capped[..., 0] - capped[..., 1]
+
+    def direct_sites(self) -> list[Site]:
+        """What `attribute` reads."""
+        kinds = ("resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post", "z", "z_relation", "z_symbol")
+        return [
+            site for site in self.modules() if isinstance(site, Site) and str(site.name).split(".hook_")[-1] in kinds
+        ]
+
+    def attribute(self, seen: Mapping[Site, Tensor], positive: Tensor, negative: Tensor) -> Attribution:
+        """Carry the margin's direction back through every norm on the residual path, each with its scale held fixed.
+
+        `seen` holds the `direct_sites` at one position, without the position axis.
+        """
+        direction, biases = self.ln_final.pull_back(
+            self._direction(positive, negative), seen[self.blocks[-1].hook_resid_post]
         )
-    return Attribution(heads, relation_terms, symbol_terms, embedding, mlp_layers.sum(1), biases, mlp_layers)
+        by_layer, mlps, biases = [], [], biases + self._offset(positive, negative)
+        for block in reversed(self.blocks):
+            if block.hook_resid_mid and not block.norm_first:
+                direction, bias = block.ln2.pull_back(direction, seen[block.hook_resid_mid] + seen[block.hook_mlp_out])
+                biases = biases + bias
+            mlps.append((direction * seen[block.hook_mlp_out]).sum(-1))
+            if not block.norm_first:
+                direction, bias = block.ln1.pull_back(direction, seen[block.hook_resid_pre] + seen[block.hook_attn_out])
+                biases = biases + bias
+            onto_output = direction
+            if block.ln1_post:  # an RMSNorm, so it adds no bias
+                written = block.attn.write(seen[block.attn.hook_z].to(self.activation_dtype), NO_HOOKS)
+                onto_output, _ = block.ln1_post.pull_back(direction, written)
+            onto_z, bias = block.attn.pull_back(onto_output)
+            terms = onto_z.new_zeros(3, *onto_z.shape[:2])
+            for row, site in enumerate((block.attn.hook_z, block.attn.hook_z_relation, block.attn.hook_z_symbol)):
+                if site is not None:
+                    last = slice(-seen[site].shape[1], None)  # relational heads come last
+                    terms[row, :, last] = (seen[site] * onto_z[:, last]).sum(-1)
+            by_layer.append(terms)
+            biases = biases + bias
+        embedding = (direction * seen[self.blocks[0].hook_resid_pre]).sum(-1)
+        heads, relation_terms, symbol_terms = torch.stack(by_layer[::-1], dim=2)
+        mlp_layers = torch.stack(mlps[::-1], dim=1)
+        output = self._normed(seen[self.blocks[-1].hook_resid_post]) * self._direction(positive, negative)
+        parts = heads.sum((1, 2)) + embedding + mlp_layers.sum(1) + biases - self._offset(positive, negative)
+        if ((output.sum(-1) - parts).abs() > 1e-3 * output.abs().sum(-1)).any() and any(self.alterations):
+            raise InterpError(
+                f"Direct contributions do not add up to the margin: {self.origin.name} has {self.alterations[0]}, "
+                "which change what reaches the residual stream. Remove them, or edit only hook_z, the MLPs and what "
+                "they read."
+            )
+        return Attribution(heads, relation_terms, symbol_terms, embedding, mlp_layers.sum(1), biases, mlp_layers)
 
+    def _normed(self, residual: Tensor) -> Tensor:
+        """Hooks on the final norm expect whole sequences, so `final` runs them, and they are left out here."""
+        return self.ln_final.forward(at_least_float32(residual), NO_HOOKS)
 
-def _normed(model: HookedModel, residual: Tensor) -> Tensor:
-    """Hooks on the final norm expect whole sequences, so `model.final` runs them, and they are left out here."""
-    return model.ln_final.forward(at_least_float32(residual), NO_HOOKS)
+    def _offset(self, positive: Tensor, negative: Tensor) -> Tensor:
+        if self.unembed.bias is None:
+            return torch.zeros_like(positive)
+        return self.unembed.bias[positive] - self.unembed.bias[negative]
 
-
-def _offset(model: HookedModel, positive: Tensor, negative: Tensor) -> Tensor:
-    if model.unembed.bias is None:
-        return torch.zeros_like(positive)
-    return at_least_float32(model.unembed.bias[positive]) - at_least_float32(model.unembed.bias[negative])
-
-
-def _direction(model: HookedModel, positive: Tensor, negative: Tensor) -> Tensor:
-    return at_least_float32(model.unembed.weight[positive]) - at_least_float32(model.unembed.weight[negative])
+    def _direction(self, positive: Tensor, negative: Tensor) -> Tensor:
+        return at_least_float32(self.unembed.weight[positive]) - at_least_float32(self.unembed.weight[negative])

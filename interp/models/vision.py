@@ -52,7 +52,7 @@ class VisionModel(HookedModel):
         except (TypeError, ValueError, RuntimeError):
             raise self._refuse_text() from None
         self._require_shape(pixels)
-        return pixels.to(self.device, self.dtype)
+        return pixels.to(self.device, self.activation_dtype)
 
     def to_tokens(self, text: Any, prepend_bos: bool | None = None) -> Tensor:
         raise self._refuse_text()

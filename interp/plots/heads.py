@@ -134,11 +134,12 @@ def what_is_shown(column: str) -> str:
 def significance_marks(rows: pd.DataFrame, unit: str = "head") -> list[Series]:
     """The legend names the test's side too, since a paper's caption will not be ours."""
     columns, exact = rows[unit].rank(method="dense") - 1, rows.get("method", "exact") == "exact"
+    lines = rows.layer.rank(method="dense") - 1
     marker: Marker = "circle" if (rows.alternative != "two-sided").all() else "square"
     name = "significantly above zero" if marker == "circle" else "significant (two-sided)"
     kinds = ((name, BLACK, rows.significant & exact), (f"{name}, by estimate", GREY, rows.significant > exact))
     return [
-        Series(label, columns[chosen].astype(int), rows.layer[chosen], colour, marker=marker)
+        Series(label, columns[chosen].astype(int), lines[chosen].astype(int), colour, marker=marker)
         for label, colour, chosen in kinds
         if chosen.any()
     ]

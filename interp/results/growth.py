@@ -11,7 +11,7 @@ from interp.engine.experiment import Experiment
 from interp.errors import InterpError
 from interp.plots.estimates import estimated_column
 from interp.results.tables import Tables
-from interp.stats import NO_INTERVAL
+from interp.stats.intervals import ABSENT, NO_INTERVAL
 
 _STEP = 4  # twice as many seldom changes which prompts carry an effect
 _LEADING = 0.25  # of the largest estimate. Some small one always lacks an interval, and is not worth the time
@@ -21,8 +21,9 @@ def with_enough_prompts(experiment: Experiment, analyse: Callable[[Experiment], 
     """The tables are just those that asking for the larger number would give."""
     earlier, draws = list(experiment.notes), Draws()
     tables = analyse(replace(experiment, draws=draws))
-    while draws.were_made and not draws.are_fixed and draws.growth < experiment.options.max_growth and _lacks(tables):
-        draws, noted = Draws(min(_STEP * draws.growth, experiment.options.max_growth)), list(experiment.notes)
+    most = experiment.options.max_growth or (1 if draws.are_costly else _STEP)
+    while draws.were_made and not draws.are_fixed and draws.growth < most and _lacks(tables):
+        draws, noted = Draws(min(_STEP * draws.growth, most)), list(experiment.notes)
         experiment.notes[:] = earlier
         try:
             tables = analyse(replace(experiment, draws=draws))
@@ -45,4 +46,4 @@ def _lacks(tables: Tables) -> bool:
     rows = table[table.rule == POOLED] if "rule" in table else table
     sizes = rows[column].abs()
     largest = sizes.groupby([pd.Series(0, rows.index), *(rows[key] for key in rows.filter(["metric", "stage"]))])
-    return bool(((rows[reasons] != "") & (sizes >= _LEADING * largest.transform("max")) & (sizes > 0)).any())
+    return bool((~rows[reasons].isin(["", ABSENT]) & (sizes >= _LEADING * largest.transform("max"))).any())

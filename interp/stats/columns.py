@@ -49,10 +49,11 @@ def column_ratios(
     scale = len(values) / abs(bottom.sum() or np.nan)
     low, high, reasons = intervals.of_ratio(value, influence, of_denominator, cells, noise * scale)
     if values.dtype == np.int8 and np.isfinite(scale):  # where no hit changes, the score interval still has a width
-        changes, still = column_means(values, clusters, name), ~values.any(0) & (reasons == "")
+        changes, still = column_means(values, clusters, name), reasons == intervals.ABSENT
         low, high = (
             np.where(still, changes[f"{name}_{end}"] * scale, own) for end, own in (("low", low), ("high", high))
         )
+        reasons = np.where(still, "", reasons)
     return named(name, value, low, high, reasons)
 
 

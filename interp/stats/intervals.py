@@ -19,18 +19,19 @@ NO_INTERVAL = "no_interval"  # the column that says why
 _TOO_FEW = f"there are fewer than {FEWEST_CLUSTERS} independent prompts"
 _TOO_FEW_DONORS = f"there are fewer than {FEWEST_CLUSTERS} independent prompts, or as few donors"
 _CARRIED_BY_FEW = "a few prompts carry it"
+ABSENT = "it is zero, to rounding, on every prompt"
 _UNBOUNDED = "what it is a share of may be zero"
 
-# These were chosen on pools of the bundled models' effects, and are checked on others.
+# These were chosen on pools of real effects. The benchmark draws other pools from the bundled models.
 _CARRYING = 0.48  # the share of clusters that must carry an effect. In a normal sample around zero, 0.64 do
 _FEWEST_CARRYING = 5
 _ENOUGH_CARRYING = 3  # times the root of their number, in a large sample
 _ABOUT_THE_MEDIAN = 0.78  # of all that, since a sample lies nearer to its own median
-_PLAINLY_EVEN = 1.23  # times all that
+_PLAINLY_EVEN = 1.22  # times all that
 # How far an unseen cluster may lie from the mean:
-_IF_EVEN, _IF_UNEVEN = 0.7, 10  # times as far as the furthest one that was seen
+_IF_EVEN, _IF_UNEVEN = 0.75, 10  # times as far as the furthest one that was seen
 _UNITS_IF_UNEVEN = 1.5  # and at least this many logits, nats or full effects
-_ROUNDINGS = 300  # and always this many sizes of rounding
+_ROUNDINGS = 600  # and always this many sizes of rounding
 
 
 @dataclass(frozen=True)
@@ -47,18 +48,22 @@ class Allowance:
 
     @classmethod
     def of(cls, value: Any, influence: Array, clusters: Clusters, noise: float = 0) -> "Allowance":
-        evenness, below, above = np.full((), np.inf), np.zeros(()), np.zeros(())
+        evenness, largest, below, above = np.zeros((4, *influence.shape[1:]))
         for own, shares in zip(clusters.by_way(influence), clusters.by_way(clusters.shares), strict=True):
             shares, needed = shares.reshape(-1, *[1] * (own.ndim - 1)), _needed(len(own))
             of_usual = _carrying(own - shares * np.median(own / shares, axis=0))
             of_zero = _carrying(own + shares * value) / max(needed, _FEWEST_CARRYING)
-            evenness = np.minimum(evenness, of_zero * (of_usual >= _ABOUT_THE_MEDIAN * needed))
+            own_evenness = of_zero * (of_usual >= _ABOUT_THE_MEDIAN * needed)
+            evenness = np.where(np.square(own).sum(0) >= largest, own_evenness, evenness)
+            largest = np.maximum(largest, np.square(own).sum(0))  # of two ways, the one that varies more decides
             below, above = np.maximum(below, -own.min(0)), np.maximum(above, own.max(0))
         extreme = np.maximum(below, above)
-        varies = extreme > 1e-12 * np.abs(value)  # an edit that cannot reach the output does exactly nothing
+        varies = extreme > np.maximum(noise / clusters.count, 1e-12 * np.abs(value))
         uneven, doubt = varies & (evenness < 1), np.clip((_PLAINLY_EVEN - evenness) / (_PLAINLY_EVEN - 1), 0, 1)
-        floor = np.maximum(_ROUNDINGS * noise, uneven * _UNITS_IF_UNEVEN) / clusters.count
-        least = varies * np.maximum(doubt * _IF_UNEVEN * extreme, np.maximum(floor, noise))
+        least = np.maximum(varies * doubt * _IF_UNEVEN * extreme, uneven * _UNITS_IF_UNEVEN / clusters.count)
+        # What the standard error already spans of the floor is not added again.
+        spanned = critical_t(clusters) * np.sqrt(clusters.variance(influence))
+        least = np.maximum(least, max(noise, _ROUNDINGS * noise / clusters.count) - spanned)
         return cls(np.maximum(_IF_EVEN * below, least), np.maximum(_IF_EVEN * above, least), uneven, extreme)
 
 
@@ -99,9 +104,10 @@ def of_ratio(
     low = value - (lean + half) / steadiness - allowance.below
     high = value + (half - lean) / steadiness + allowance.above
     # An uneven effect keeps its interval only if it stands clear of all that the unseen could do.
-    withheld = allowance.uneven & (low <= 0) & (high >= 0)
-    reasons = np.array(["", _CARRIED_BY_FEW], dtype=object)[withheld * 1]
-    return np.where(withheld, np.nan, low), np.where(withheld, np.nan, high), reasons
+    unclear = allowance.uneven & (low <= 0) & (high >= 0)
+    absent = (np.abs(value) <= noise) & (allowance.extreme <= noise / clusters.count)  # which a rare effect also is
+    reasons = np.array(["", _CARRIED_BY_FEW, ABSENT], dtype=object)[np.where(absent, 2, unclear)]
+    return np.where(unclear | absent, np.nan, low), np.where(unclear | absent, np.nan, high), reasons
 
 
 def effective_trials(share: Any, influence: Array, clusters: Clusters, trials: int) -> Array:

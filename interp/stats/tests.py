@@ -55,10 +55,9 @@ def familywise_p(
 def _borrowed(allowance: Allowance, cells: Clusters, studentised: bool) -> Array:
     """What the other columns say of unseen clusters. One miss in any column is an error, so a test needs more room."""
     uneven, extreme = allowance.uneven, allowance.extreme
+    prevalence = uneven.sum() / max(1, np.count_nonzero(extreme))
     of_uneven = max(_EXTREMES_IF_UNEVEN * extreme.max(), _UNITS_IF_UNEVEN / cells.count)
-    of_even = (
-        _UNITS_IF_UNEVEN / cells.count * uneven.mean() ** 4
-    )  # where nearly all are uneven, the rest only seem even
+    of_even = _UNITS_IF_UNEVEN / cells.count * prevalence**4  # where nearly all are uneven, the rest only seem even
     # The largest of the means already sets a threshold of the family's scale. That of the t values does not.
     return np.where(uneven, of_uneven, max(of_even, studentised * extreme[uneven].max(initial=0)))
 

@@ -63,6 +63,7 @@ def add_graph_filter(
         )
     chosen = GraphFilterConfig.parse({"layers": layers, "order": order, "learned": "wK"}, "The graph filter")
     with torch.random.fork_rng(devices=[]):
+        source.require_native("A graph filter")
         filtered = build(ModelConfig(**source.whole_cfg.model_dump() | {"graph_filter": chosen}))
     filtered.to(source.device, source.dtype).load_state_dict(source.state_dict(), strict=False)
     for name, parameter in filtered.named_parameters():

@@ -59,8 +59,8 @@ def measure_stage(experiment: Experiment, stage: str, plan: Plan, held_out: Data
     """Raises NotApplicableError."""
     found = find_pairs(experiment, PAIR_KINDS[stage], plan.shots, plan.pairs, plan.unfiltered)
     choosing, where = stage_pairs(experiment, stage, found), STAGE_POSITIONS[stage]
-    layers = [Patch(At("z", layer, positions=where)) for layer in range(experiment.model.cfg.n_layers)]
-    layer = int(sweep(experiment, choosing, layers).effects.mean(0).argmax())
+    layers = {layer: Patch(At("z", layer, positions=where)) for layer in experiment.model.cfg.attention_layers}
+    layer = list(layers)[sweep(experiment, choosing, list(layers.values())).effects.mean(0).argmax()]
     heads, strongest = _strongest(experiment, choosing, where)
     variants: dict[str, Sequence[Edit]] = {"effect": strongest, "of_layer": [layers[layer]]}
     separated = None

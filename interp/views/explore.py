@@ -14,9 +14,10 @@ from interp.data.answers import read_answers
 from interp.data.columns import require_no_file_name
 from interp.data.prompts import Prompt, single
 from interp.data.spacing import usual_spacing
+from interp.edits import At
+from interp.engine.variants import Target
 from interp.errors import InterpError
 from interp.io.files import PathLike
-from interp.models import readout
 from interp.models.heads import all_heads
 from interp.models.loading.load import ModelSource, load
 from interp.models.model import Cache, HookedModel
@@ -91,6 +92,9 @@ def explore(
         destination(out, overwrite)
     hooked = load(model, device=device)
     cfg, given = hooked.cfg, _input(hooked, text, image, bos)
+    if cfg.headless:
+        raise InterpError(f"The explorer shows heads in every layer, and {hooked.origin.name} has layers without any.")
+    Target.of(At("pattern", all_heads(cfg)[0].layer), hooked)
     (tokens,) = hooked.split([given])
     labels = hooked.position_labels(tokens)
     chosen = _parse_layers(layers, cfg.n_layers)
@@ -101,7 +105,7 @@ def explore(
     hooked.require_analysable()
     if hooked.is_hooked:
         hooked.final([given])  # refuses a hook on the output, which the direct contributions would leave out
-    direct = {site.name for site in readout.direct_sites(hooked)}
+    direct = {site.name for site in hooked.direct_sites()}
 
     def wanted(name: str) -> bool:
         if name.endswith(("hook_pattern", "hook_filter", "hook_relations", "hook_symbols")):
@@ -225,13 +229,13 @@ def _require_budget(model: HookedModel, length: int, layers: list[int], effects:
 
 def _contributions(model: HookedModel, cache: Cache, rivals: Tensor) -> dict[str, Tensor]:
     """Each head's direct contribution at each position, [layer, head, position], whole and by term."""
-    seen = {site: cache[site.name][0].float() for site in readout.direct_sites(model)}
+    seen = {site: cache[site.name][0].float() for site in model.direct_sites()}
     share = torch.ones(len(rivals), device=rivals.device)
     if model.cfg.image:  # there is one output, from the class token or from the mean of all positions
         share = share / len(share) if model.read_positions is None else F.pad(share[:1], (0, len(share) - 1))
         last = model.blocks[-1].hook_resid_post
         seen[last] = (share @ seen[last]).expand_as(seen[last])
-    attribution = readout.attribute(model, seen, *rivals.T)
+    attribution = model.attribute(seen, *rivals.T)
     terms = {"total": attribution.heads}
     if model.cfg.splits_relations:
         terms |= {"relation_term": attribution.relation_terms, "symbol_term": attribution.symbol_terms}

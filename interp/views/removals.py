@@ -15,7 +15,6 @@ from interp.engine.experiment import Experiment
 from interp.engine.progress import Progress
 from interp.engine.shards import LocalExecutor, split
 from interp.engine.variants import Steps, bind
-from interp.models import readout
 from interp.models.heads import all_heads
 from interp.models.model import HookedModel
 from interp.plots.maps import visible
@@ -66,10 +65,10 @@ def _sweep(engine: Engine, variants: Sequence[Steps], prompt: Prompt) -> Tensor:
     answers = torch.tensor([prompt.correct_id, prompt.wrong_id], device=model.device)
 
     def read(residual: Tensor, *_: Tensor) -> Tensor:
-        logits = readout.logits(model, residual)
+        logits = model.read_logits(residual)
         top = logits.topk(min(_TOP, logits.shape[-1])).indices
         ids = torch.cat([answers.expand(*top.shape[:2], 2), top], dim=-1)
-        margin = readout.margin(model, residual, answers[:1], answers[1:])
+        margin = model.read_margin(residual, answers[:1], answers[1:])
         return torch.cat([margin[..., None], ids, logits.softmax(-1).gather(-1, ids)], dim=-1)
 
     return engine.sweep([prompt], read, variants=variants)[0].double()

@@ -29,7 +29,7 @@ _SIZES = {
     "(n|num)_.*heads?(_..)?": limits.HEADS,
     "d_model|d_mlp|dff|n_embd|n_inner|(hidden|intermediate)_size|.*_dim|n_relations|num_labels": limits.WIDTH,
     "vocab_size|d_vocab": limits.VOCABULARY,
-    "n_ctx|n_positions|n_symbols|max_(block_size|length|rel_pos|position_embeddings)": limits.CONTEXT,
+    "n_ctx|n_positions|n_symbols|max_(block_size|length|seq_len|rel_pos|position_embeddings)": limits.CONTEXT,
 }
 
 
@@ -41,12 +41,17 @@ class Checkpoint:
     step: int | None = None  # of training, where the file records it
 
 
-def read_folder(folder: Path) -> Checkpoint:
-    if (folder / ADAPTER_CONFIG).is_file():
-        raise refuse_adapter(str(folder))
-    if not (folder / "config.json").is_file():
+def read_config(folder: Path) -> dict[str, Any]:
+    """An adapter alone has none."""
+    if (folder / "config.json").is_file():
+        return read_json(folder / "config.json")
+    if not (folder / ADAPTER_CONFIG).is_file():
         raise InterpError(f"{folder} has no config.json. A model folder holds config.json and model.safetensors.")
-    config = read_json(folder / "config.json")
+    return {}
+
+
+def read_folder(folder: Path) -> Checkpoint:
+    config = read_config(folder)
     weights = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
     if weights is None:
         raise InterpError(f"{folder} has no weights. Expected one of {', '.join(WEIGHT_FILES)}.")
@@ -71,14 +76,6 @@ def read_training_file(path: Path) -> Checkpoint:
         )
     step = saved["step"] if type(saved.get("step")) is int else None
     return Checkpoint(require_shallow(dict(saved["config"]), path), _tensors(saved["model"], path), step=step)
-
-
-def refuse_adapter(source: str) -> InterpError:
-    """`transformers` applies an adapter that it finds beside a model, so the weights alone are another model."""
-    return InterpError(
-        f"{source} has a PEFT adapter, such as LoRA. Open it with peft.AutoPeftModelForCausalLM.from_pretrained, "
-        "and give interp.load that module, which it merges."
-    )
 
 
 def end_tokens(eos_token_id: object, source: str) -> frozenset[int]:

@@ -65,6 +65,12 @@ class Snapshot:
                 raise self._lacks(f"lacks {name}, which its index lists. Tell its owner, or use another model.")
         self.fetch(GENERATION_CONFIG)
 
+    def fetch_adapter(self) -> None:
+        if not any(map(self.fetch, ("adapter_model.safetensors", "adapter_model.bin"))):
+            raise self._lacks("has an adapter's configuration, and not its weights.")
+        if self.fetch("config.json") and any(map(self.fetch, WEIGHT_FILES)):  # the adapted model lies beside it
+            self.fetch_weights()
+
     def fetch_tokenizer(self) -> Path | None:
         """The folder, if the commit has a tokenizer there."""
         vocabularies = [self.fetch(name) for name in VOCABULARY_FILES]

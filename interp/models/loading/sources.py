@@ -3,16 +3,17 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from interp.errors import InterpError, UnavailableError, suggest
-from interp.io.files import as_path, read_json
+from interp.io.files import as_path
 from interp.models.loading import hub, live
 from interp.models.loading.address import Address, step_in
-from interp.models.loading.checkpoint import ADAPTER_CONFIG, Checkpoint, read_folder, read_training_file, refuse_adapter
+from interp.models.loading.checkpoint import ADAPTER_CONFIG, Checkpoint, read_config, read_folder, read_training_file
 from interp.models.loading.tokenizer import Home
 
 BUNDLED = Path(__file__).parents[1] / "bundled"
@@ -20,14 +21,28 @@ BUNDLED = Path(__file__).parents[1] / "bundled"
 
 @dataclass(frozen=True)
 class Found:
-    """A checkpoint, with the fields of an `Origin` that its place decides."""
+    """A model whose weights are yet to be read, with the fields of an `Origin` that its place decides."""
 
-    checkpoint: Checkpoint
+    config: dict[str, Any]
+    read: Callable[[], Checkpoint]
     name: str
     source: str | None = None
     tokenizer_homes: tuple[Home, ...] = ()
     revision: str | None = None
     step: int | None = None
+    folder: Path | None = None  # which `transformers` could open
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.folder is not None and (self.folder / ADAPTER_CONFIG).is_file()
+
+
+def _in_memory(checkpoint: Checkpoint, *fields: Any, **named: Any) -> Found:
+    return Found(checkpoint.config, lambda: checkpoint, *fields, **named)
+
+
+def _in_folder(folder: Path, *fields: Any, **named: Any) -> Found:
+    return Found(read_config(folder), partial(read_folder, folder), *fields, **named | {"folder": folder})
 
 
 def bundled_names() -> list[str]:
@@ -35,13 +50,13 @@ def bundled_names() -> list[str]:
 
 
 def from_module(module: nn.Module) -> Found | None:
-    checkpoint = live.read_module(module)
-    if checkpoint is None:
+    config = live.config_of(module)
+    if config is None:
         return None
-    name = getattr(module, "name_or_path", None)
+    read, name = partial(live.read_module, module), getattr(module, "name_or_path", None)
     if not name:
-        return Found(checkpoint, type(getattr(module, "_orig_mod", module)).__name__)
-    return Found(checkpoint, name, tokenizer_homes=(Path(name).resolve() if Path(name).is_dir() else name,))
+        return Found(config, read, type(module).__name__)
+    return Found(config, read, name, tokenizer_homes=(Path(name).resolve() if Path(name).is_dir() else name,))
 
 
 def from_name(
@@ -60,7 +75,7 @@ def from_name(
             )
         if address != Address(name):
             raise InterpError(f"{name} is bundled, and has only one checkpoint. Leave out revision and subfolder.")
-        return Found(read_folder(BUNDLED / name), name, name, (BUNDLED / name,))
+        return _in_folder(BUNDLED / name, name, name, (BUNDLED / name,))
     return _from_path(address, path.absolute()) if path.exists() else _from_hub(address, vet)
 
 
@@ -75,9 +90,9 @@ def _from_path(address: Address, top: Path) -> Found:
     if not path.exists():
         raise InterpError(f"{address.name} has no subfolder {address.subfolder!r}.")
     if not path.is_dir():
-        return Found(read_training_file(path), name, str(path), step=step_in(path.name))
+        return _in_memory(read_training_file(path), name, str(path), step=step_in(path.name))
     homes = tuple(dict.fromkeys([path, top]))  # a run's checkpoints often share one tokenizer, at its top
-    return Found(read_folder(path), name, str(path), homes, step=step_in(address.subfolder, path.name))
+    return _in_folder(path, name, str(path), homes, step=step_in(address.subfolder, path.name))
 
 
 def _from_hub(address: Address, vet: Callable[[dict[str, Any], str], object]) -> Found:
@@ -93,22 +108,26 @@ def _from_hub(address: Address, vet: Callable[[dict[str, Any], str], object]) ->
         problem = "it is not a path, and the hub does not offer it. If it is private, run `hf auth login`"
         raise UnavailableError(f"Unknown model {name!r}: {problem}.{advice}")
     if snapshot.fetch(ADAPTER_CONFIG):
-        raise refuse_adapter(name)
-    vet(read_json(snapshot.folder / "config.json"), name)
-    snapshot.fetch_weights()
-    try:
-        checkpoint = read_folder(snapshot.folder)
-    except InterpError as error:
-        option = f" --revision {address.revision}" if address.revision else ""
-        again = f"hf download {address.name}{option} --force-download"
-        raise InterpError(f"{error} To download it afresh, run `{again}`.") from None
+        snapshot.fetch_adapter()
+    else:
+        vet(read_config(snapshot.folder), name)
+        snapshot.fetch_weights()
+
+    def read() -> Checkpoint:
+        try:
+            return read_folder(snapshot.folder)
+        except InterpError as error:
+            option = f" --revision {address.revision}" if address.revision else ""
+            again = f"hf download {address.name}{option} --force-download"
+            raise InterpError(f"{error} To download it afresh, run `{again}`.") from None
 
     homes: tuple[Home, ...] = tuple(dict.fromkeys([snapshot, snapshot.root]))
     if not snapshot.outage:  # now, so that the tokenizer is there offline, and whatever becomes of the repository
         folder = snapshot.fetch_tokenizer() or (snapshot.root.fetch_tokenizer() if address.subfolder else None)
         homes = (folder,) if folder else ()
     pinned = snapshot.address
-    return Found(checkpoint, name, str(pinned), homes, pinned.revision, step_in(address.subfolder, address.revision))
+    step = step_in(address.subfolder, address.revision)
+    return Found(read_config(snapshot.folder), read, name, str(pinned), homes, pinned.revision, step, snapshot.folder)
 
 
 def beside(file: Path, name: str) -> str:

@@ -24,7 +24,7 @@ _GPT2_VOCABULARY_SIZES = (50257, 50304)  # as released, and padded to a multiple
 def find_tokenizer(homes: Sequence[Home], d_vocab: int, family: str) -> Tokenizer | None:
     """The tokenizer in the first of `homes` that has one. Failing that, GPT-2's, if the model is known to use it."""
     # `transformers` picks a tokenizer's class by the model's configuration, and cannot read these families'.
-    ignore_config = family in ("interp", "dual-attention")
+    ignore_config = family in ("interp", "dual-attention", "Relational BabyLM")
     for home in homes:
         folder = _tokenizer_folder(home)
         tokenizer = _open(folder, ignore_config) if folder else None
@@ -33,7 +33,7 @@ def find_tokenizer(homes: Sequence[Home], d_vocab: int, family: str) -> Tokenize
         if tokenizer is not None:
             return tokenizer
     # Size alone is not enough: Pythia's vocabulary is another one, padded to the same 50,304.
-    uses_gpt2s = family in ("GPT-2", "dual-attention") and d_vocab in _GPT2_VOCABULARY_SIZES
+    uses_gpt2s = family in ("GPT-2", "GPT2LMHeadModel", "dual-attention") and d_vocab in _GPT2_VOCABULARY_SIZES
     return named_tokenizer(GPT2) if uses_gpt2s else None
 
 

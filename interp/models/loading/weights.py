@@ -48,14 +48,13 @@ def assemble(blueprint: Blueprint, source: str, dtype: torch.dtype) -> HookedMod
     for parameter, names in tied.items():
         present = [place for place in places[parameter] if place.name in blueprint.tensors]
         value = _read_tied(present, blueprint.tensors, parameter.shape, source)
-        # `load` rounds vectors only after checking a live module, since Gemma stores its gains less 1.
         kept = dtype if value.ndim > 1 else torch.promote_types(dtype, torch.float32)
         copy = value.detach().to("cpu", kept, copy=True, memory_format=torch.contiguous_format)
         loaded = nn.Parameter(copy, requires_grad=parameter.requires_grad)
         for name in names:
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, loaded)
-    return model.eval()
+    return model.with_precise_vectors().eval()
 
 
 def _require_same_names(places: Iterable[list[Stored]], blueprint: Blueprint, source: str) -> None:

@@ -13,9 +13,10 @@ from interp.models.nn.graph_filter import GraphFilter
 from interp.models.nn.identity import IdentityStream
 from interp.models.nn.kernels import ACTIVATIONS, fuses_relational_heads
 from interp.models.nn.keys import Keys, Mask, fused_attention
-from interp.models.nn.layers import Norm, Rotary, at_least_float32, soft_cap
+from interp.models.nn.layers import Norm, Rotary, soft_cap
 from interp.models.nn.roles import RoleFillerStream, bind, unbind
 from interp.models.nn.sites import AXES, NO_EDITS, Site, Tap, is_altered
+from interp.models.nn.sixteen_bits import at_least_float32
 from interp.models.nn.streams import Relations, Stream
 
 # Tensors of shape [batch, pos, ...]. The engine slices and stores them without looking inside.
@@ -118,7 +119,7 @@ class Attention(nn.Module):
         if n_fused < self.cfg.n_heads:
             queries = {**queries, "q": queries["q"][:, :, n_fused:]}
             state = {**state, "k": state["k"].heads_from(n_fused), "v": state["v"].heads_from(n_fused)}
-            if not (fusable and pair_values is None and self._fuses_relational_heads()):
+            if not (fusable and pair_values is None and self._fuses_relational_heads(queries["q"].device)):
                 mixed, *relations = self._by_query_blocks(queries, state, pair_values, exposed, tap)
             elif self.relations:
                 mixed, *relations = self.relations.fused(queries, state, self.scale, self.mask)
@@ -133,11 +134,11 @@ class Attention(nn.Module):
                 outputs.append(mixed)
         return _join_heads(outputs)
 
-    def _fuses_relational_heads(self) -> bool:
+    def _fuses_relational_heads(self, device: torch.device) -> bool:
         """The fused kernel is a softmax and a sum of values, so relations fit it only while they are linear."""
         stream = self.cfg.relational
         linear = self.relations is None or (self.cfg.splits_relations and stream.relation_activation == "identity")
-        return linear and stream.score_activation == "softmax" and fuses_relational_heads()
+        return linear and stream.score_activation == "softmax" and fuses_relational_heads(device)
 
     def _filtered(self, queries: PerPosition, state: dict[str, Keys], tap: Tap) -> Tensor:
         """`H·V`, as `A·(A·V)` unless `H` is wanted. The second step needs `A·V` at the earlier positions too."""
@@ -169,7 +170,8 @@ class Attention(nn.Module):
         """
         outs = [stream.out for stream in self.streams]
         weight = outs[0].weight if len(outs) == 1 else torch.block_diag(*(out.weight for out in outs))
-        return weight.T.unflatten(0, (self.cfg.n_heads, -1)), torch.cat([out.bias_or_zeros() for out in outs])
+        bias = torch.cat([out.bias_or_zeros() for out in outs])
+        return at_least_float32(weight).T.unflatten(0, (self.cfg.n_heads, -1)), bias
 
     def write(self, z: Tensor, tap: Tap = NO_EDITS) -> Tensor:
         """The heads' joint output, before any norm of it."""
@@ -263,7 +265,7 @@ class Attention(nn.Module):
         return mixed, *attended
 
     def _pattern(self, q: Tensor, keys: Keys, first: int, tap: Tap) -> Tensor:
-        # In float32 at least, as the fused kernel does: Pythia's scores overflow float16.
+        # Under autocast too, scores are float32, as in the fused kernel.
         scores = keys.map(at_least_float32).dot(at_least_float32(q) * self.scale)
         scores = tap(self.hook_attn_scores, soft_cap(scores, self.cfg.score_cap))
         if self.cfg.relational.score_activation == "softmax" and not tap.wants(self.hook_attn_scores):

@@ -49,7 +49,7 @@ class Block(nn.Module):
         past: PerPosition | None = None,
         tap: Tap = NO_EDITS,
         context: Tensor | None = None,
-        padding: Tensor | None = None,
+        segments: Tensor | None = None,
     ) -> Tensor:
         """The residual stream after this block.
 
@@ -59,11 +59,11 @@ class Block(nn.Module):
             past: The state of earlier positions, as `project` gave it.
             tap: The edits of this pass.
             context: What cross-attention reads.
-            padding: [batch, pos], true where a prompt has no token.
+            segments: [prompt, key]. Attention stays within each: see `Keys`.
         """
         x = tap(self.hook_resid_pre, x)
         queries, state = self.project(x, positions, tap)
-        return self.finish(x, self.attend(queries, state, past, tap, padding), tap, context)
+        return self.finish(x, self.attend(queries, state, past, tap, segments), tap, context)
 
     def project(
         self, x: Tensor, positions: Tensor, tap: Tap = NO_EDITS, asking: slice = slice(None)
@@ -85,10 +85,10 @@ class Block(nn.Module):
         state: PerPosition,
         past: PerPosition | None = None,
         tap: Tap = NO_EDITS,
-        padding: Tensor | None = None,
+        segments: Tensor | None = None,
     ) -> Tensor:
         """Each head's output. `past` is the state of earlier positions, once a prompt however many variants it has."""
-        keys = {name: Keys.of(own, past[name] if past else None, padding) for name, own in state.items()}
+        keys = {name: Keys.of(own, past[name] if past else None, segments) for name, own in state.items()}
         return self.attn.attend(queries, keys, self._pair_values(len(keys["k"]), tap), tap)
 
     def finish(self, x: Tensor, z: Tensor, tap: Tap = NO_EDITS, context: Tensor | None = None) -> Tensor:

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from interp.errors import require_choice
+from interp.models.nn.sixteen_bits import at_least_float32, product_of_differences
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
@@ -34,9 +35,11 @@ _CACHED_VALUES = 2**16  # float32 values that one core can pass over several tim
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "identity") -> Tensor:
     """`activation(x @ weight.T + bias)`, by the faster kernel."""
-    if _suits_onednn(x, weight.numel()):
-        return _onednn_linear(x, weight, bias, activation)
-    product = F.linear(x, weight, bias)
+    product = product_of_differences(x, weight, bias) if weight.dtype == torch.bfloat16 else None
+    if product is None:
+        if _suits_onednn(x, weight.numel()):
+            return _onednn_linear(x, at_least_float32(weight), bias, activation)
+        product = F.linear(x, at_least_float32(weight), bias)
     is_large = product.is_cpu and product.dtype == torch.float32 and product.numel() > _CACHED_VALUES
     if activation == "gelu" and is_large and not product.requires_grad:
         return _gelu_in_place(product.contiguous())
@@ -70,11 +73,9 @@ def cpu_kernel() -> str:
     return _race() if choice == "auto" else choice
 
 
-def fuses_relational_heads() -> bool:
-    """Whether INTERP_RELATIONAL asks for fused attention, which is meant for GPUs but is not yet measured on one."""
-    choice = os.environ.get("INTERP_RELATIONAL", "blocked")
-    require_choice("INTERP_RELATIONAL", choice, ("blocked", "fused"))
-    return choice == "fused"
+def fuses_relational_heads(device: torch.device) -> bool:
+    """Fused attention launches far fewer operators, which suits a GPU. On a CPU it is slower than blocks of queries."""
+    return device.type == "cuda"
 
 
 def _gelu_in_place(x: Tensor) -> Tensor:

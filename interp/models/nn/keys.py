@@ -16,19 +16,19 @@ class Keys:
 
     `own` is [prompt × variant, later positions, head, width], each prompt's variants adjacent.
     `past` is [prompt, earlier positions, head, width].
-    `padding` is [prompt, key], and true where a prompt has no token. Only whole runs, with no past, have any.
+    `segments` is [prompt, key]. A query sees only the keys of its own: one document, or with −1, the padding.
     """
 
     own: Tensor
     past: Tensor | None = None
-    padding: Tensor | None = None
+    segments: Tensor | None = None
 
     @classmethod
-    def of(cls, own: Tensor, past: Tensor | None, padding: Tensor | None = None) -> "Keys":
+    def of(cls, own: Tensor, past: Tensor | None, segments: Tensor | None = None) -> "Keys":
         if past is not None and past.shape[1] <= own.shape[1]:
             # A short past is cheaper to copy than to keep apart, and then the fused kernel applies.
-            return cls(cls(own, past).joined(), None, padding)
-        return cls(own, past, padding)
+            return cls(cls(own, past).joined(), None, segments)
+        return cls(own, past, segments)
 
     @property
     def n_past(self) -> int:
@@ -38,11 +38,11 @@ class Keys:
         return self.n_past + self.own.shape[1]
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Keys":
-        return Keys(function(self.own), None if self.past is None else function(self.past), self.padding)
+        return Keys(function(self.own), None if self.past is None else function(self.past), self.segments)
 
     def first(self, length: int) -> "Keys":
-        padding = None if self.padding is None else self.padding[:, :length]
-        return Keys(self.own[:, : length - self.n_past], self.past, padding)
+        segments = None if self.segments is None else self.segments[:, :length]
+        return Keys(self.own[:, : length - self.n_past], self.past, segments)
 
     def joined(self) -> Tensor:
         """One tensor, with the past copied for each variant."""
@@ -90,21 +90,20 @@ class Mask:
     window: int | None = None
 
     def hidden(self, first: int, n_queries: int, keys: Keys) -> Tensor:
-        """[query, key] for the queries from position `first` on, or [prompt, 1, query, key] if there is padding."""
+        """[query, key] for the queries from position `first` on, or [prompt, 1, query, key] if there are segments."""
         every = torch.ones(n_queries, len(keys), dtype=torch.bool, device=keys.own.device)
         hidden = every.triu(first + 1) if self.causal else ~every
         if self.window:
             hidden = hidden | every.tril(first - self.window)
-        if keys.padding is None:
+        if keys.segments is None:
             return hidden
-        # Padding still sees itself, because a softmax over no keys is NaN, which would spread through the values.
-        itself = every.triu(first).tril(first)
-        return hidden | (keys.padding[:, None, None] & ~itself)
+        segments = keys.segments.repeat_interleave(len(keys.own) // len(keys.segments), 0)[:, None]
+        return hidden | (segments[..., first : first + n_queries, None] != segments[..., None, :])
 
     def hide_in_place(self, scores: Tensor, first: int, keys: Keys) -> Tensor:
         """Set the hidden ones among scores [batch, head, query, key] to −∞."""
-        # Unless there is a window or padding, every query sees the keys before `first`, which are most of them.
-        start = 0 if self.window or keys.padding is not None or scores.requires_grad else first
+        # Unless there is a window or segments, every query sees the keys before `first`, which are most of them.
+        start = 0 if self.window or keys.segments is not None or scores.requires_grad else first
         part = scores[..., start:] if start else scores
         part.masked_fill_(self.hidden(first, scores.shape[-2], keys)[..., start:], -torch.inf)
         return scores
@@ -114,7 +113,7 @@ def fused_attention(queries: Tensor, keys: Keys, values: Tensor, scale: float, m
     """Attention of the last positions over all of them, with no pattern kept. All are [batch, pos, head, _]."""
     n_queries, n_keys = queries.shape[1], len(keys)
     # The kernel is faster when it is given no mask, or makes the causal one itself.
-    plain = keys.padding is None and n_keys <= (mask.window or n_keys)
+    plain = keys.segments is None and n_keys <= (mask.window or n_keys)
     square = plain and mask.causal and n_queries == n_keys
     sees_all = plain and (n_queries == 1 or not mask.causal)
     visible = None if square or sees_all else ~mask.hidden(n_keys - n_queries, n_queries, keys)

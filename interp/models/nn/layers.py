@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from interp.models.config import ModelConfig, RotaryConfig
 from interp.models.nn.kernels import ACTIVATIONS, linear
 from interp.models.nn.sites import AXES, NO_EDITS, Site, Tap, is_altered
+from interp.models.nn.sixteen_bits import at_least_float32
 
 
 class Linear(nn.Linear):
@@ -16,7 +17,7 @@ class Linear(nn.Linear):
         return linear(input, self.weight, self.bias, activation)
 
     def bias_or_zeros(self) -> Tensor:
-        return self.weight.new_zeros(self.out_features) if self.bias is None else self.bias
+        return at_least_float32(self.weight.new_zeros(self.out_features)) if self.bias is None else self.bias
 
 
 class Norm(nn.Module):
@@ -57,7 +58,7 @@ class Norm(nn.Module):
         return x - x.mean(-1, keepdim=True) if self.kind == "layernorm" else x
 
     def scale(self, x: Tensor) -> Tensor:
-        """What the norm divides `x` by, [..., 1]. It is float32 at least, since the squares overflow float16."""
+        """What the norm divides `x` by, [..., 1]."""
         return (self.centre(at_least_float32(x)).square().mean(-1, keepdim=True) + self.eps).sqrt()
 
     def pull_back(self, direction: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -126,7 +127,3 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
 def soft_cap(x: Tensor, cap: float | None) -> Tensor:
     """Squeeze `x` smoothly into the range from −cap to cap."""
     return x if cap is None else cap * torch.tanh(x / cap)
-
-
-def at_least_float32(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from interp.models.config import ModelConfig
-from interp.models.nn.layers import Linear, at_least_float32
+from interp.models.nn.layers import Linear
+from interp.models.nn.sixteen_bits import at_least_float32
 from interp.models.nn.streams import Stream
 
 

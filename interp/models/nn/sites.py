@@ -1,6 +1,7 @@
 """The places where activations can be read and written."""
 
 import inspect
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformer_lens.hook_points import HookPoint, LensHandle
 
-from interp.errors import InterpError
+from interp.errors import InterpError, NotApplicableError
 
 _RESIDUAL = ("batch", "pos", "d_model")
 _PER_HEAD = ("batch", "pos", "head", "d_head")
@@ -34,6 +35,8 @@ AXES = {
     "hook_q": _PER_HEAD,
     "hook_k": _PER_HEAD,
     "hook_v": _PER_HEAD,
+    "hook_k_group": _PER_HEAD,  # a bridged model's, where a group of heads shares its keys and values
+    "hook_v_group": _PER_HEAD,
     "hook_rot_q": _PER_HEAD,
     "hook_rot_k": _PER_HEAD,
     "hook_relation_q": _PER_RELATION,
@@ -48,6 +51,7 @@ AXES = {
     "hook_z": _PER_HEAD,
     "hook_result": ("batch", "pos", "head", "d_model"),
     "hook_attn_out": _RESIDUAL,
+    "hook_mixer_out": _RESIDUAL,  # of a recurrent layer
     "hook_resid_mid": _RESIDUAL,
     "hook_cross_out": _RESIDUAL,
     "hook_resid_cross": _RESIDUAL,
@@ -55,11 +59,17 @@ AXES = {
     "hook_pre": _PER_NEURON,
     "hook_pre_linear": _PER_NEURON,
     "hook_post": _PER_NEURON,
+    "hook_router": ("batch", "pos", "expert"),
     "hook_mlp_out": _RESIDUAL,
     "hook_resid_post": _RESIDUAL,
 }
 RELATIVE_SYMBOL_AXES = ("query", "key", "d_model")
 _OF_TORCH = (nn.Embedding, nn.LayerNorm, nn.ModuleList)
+
+
+def short_name(hook: str) -> str:
+    """As an `At` takes it."""
+    return re.sub(r"^(attn.|cross.|mlp.)?hook_", "", hook)
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -81,11 +91,16 @@ def is_altered(module: nn.Module) -> bool:
 
 
 class Site(HookPoint):
-    """A hook point that knows its axes, and refuses a replacement of another shape."""
+    """A hook point that knows its axes, and refuses a replacement of another shape.
 
-    def __init__(self, axes: tuple[str, ...]) -> None:
+    Args:
+        sizes: How many units it has, and how wide they are, where the model's configuration does not say.
+        acts: False if it can be read, but the model would go on with the unedited values.
+    """
+
+    def __init__(self, axes: tuple[str, ...], sizes: tuple[int, int] | None = None, acts: bool = True) -> None:
         super().__init__()
-        self.axes = axes
+        self.axes, self.sizes, self.acts = axes, sizes, acts
         self.pos_dim = axes.index("pos" if "pos" in axes else "query")
         self.gradient_hooks: OrderedDict[int, Callable[..., Any]] = OrderedDict()
 
@@ -95,10 +110,15 @@ class Site(HookPoint):
             raise InterpError(f"{self.name} lies outside the blocks, so it has no layer.")
         return int(parts[parts.index("blocks") + 1])
 
+    def refuse_edit(self, model: str) -> InterpError:
+        return NotApplicableError(
+            f"In {model}, {self.name} can be read, but editing it would do nothing. Edit z, or q."
+        )
+
     def to_units(self, x: Tensor) -> Tensor:
         """Any site's tensor as [batch, position, unit, width].
 
-        A unit is a head, a relation or a neuron (whose width is 1). A site that has none of these is one unit.
+        A unit is a head or a relation, or a neuron or an expert, whose width is 1. Any other site is one unit.
         """
         if len(self.axes) == 3:
             return x.unsqueeze(self._absent_dim)
@@ -111,7 +131,7 @@ class Site(HookPoint):
 
     @property
     def _absent_dim(self) -> int:
-        return 3 if "neuron" in self.axes else 2
+        return 3 if self.axes[-1] in ("neuron", "expert") else 2
 
     @property
     def _unit_dim(self) -> int:

@@ -9,6 +9,7 @@ from interp.models.config import ImageConfig, ModelConfig
 from interp.models.nn.block import Block
 from interp.models.nn.layers import Linear, sinusoids
 from interp.models.nn.sites import AXES, NO_EDITS, Site, Tap
+from interp.models.nn.sixteen_bits import at_least_float32
 from interp.models.nn.symbols import Retriever, build_retrievers
 
 
@@ -31,7 +32,7 @@ class Patches(nn.Module):
 class Stack(nn.Module):
     def build(self, cfg: ModelConfig, retriever: Retriever | None = None) -> "Stack":
         """Not `__init__`, so that a model can be a stack or hold two. `retriever` is another stack's, to share."""
-        self.embedding_scale = cfg.embedding_scale
+        self.embedding_scale, self.document_start = cfg.embedding_scale, cfg.document_start
         self.embed: nn.Module
         if cfg.image:
             self.embed = Patches(cfg.image, cfg.d_model)
@@ -49,11 +50,19 @@ class Stack(nn.Module):
 
     def add_positions(self, x: Tensor, positions: Tensor, tap: Tap = NO_EDITS) -> Tensor:
         """The first residual stream, from the output of `embed`: scaled where the model does that, plus positions."""
+        x = at_least_float32(x)
         x = tap(self.hook_embed, x if self.embedding_scale == 1 else x * self.embedding_scale)
         if self.hook_pos_embed is None:
             return x
-        encoded = self.pos_embed(positions) if self.pos_embed else sinusoids(positions, x.shape[-1]).to(x.dtype)
-        return x + tap(self.hook_pos_embed, encoded.expand_as(x))
+        encoded = self.pos_embed(positions) if self.pos_embed else sinusoids(positions, x.shape[-1])
+        return x + tap(self.hook_pos_embed, encoded.to(x.dtype).expand_as(x))
+
+    def segments(self, tokens: Tensor | None, padding: Tensor | None) -> Tensor | None:
+        """[batch, pos]: −1 at the padding, and each token's document in a model whose attention stays within one."""
+        documents = (
+            None if self.document_start is None or tokens is None else (tokens == self.document_start).cumsum(-1)
+        )
+        return documents if padding is None else torch.where(padding, -1, 0 if documents is None else documents)
 
     def residual(
         self,
@@ -69,11 +78,12 @@ class Stack(nn.Module):
         With `start_at_layer`, `inputs` is the residual stream before that block.
         """
         x = self.embed(inputs) if start_at_layer is None else inputs
+        segments = self.segments(inputs if start_at_layer is None else None, padding)
         if padding is None:
             positions = torch.arange(x.shape[1], device=x.device)
         else:  # each prompt counts from its own first token
             positions = ((~padding).cumsum(-1) - 1).clamp(min=0)
         x = self.add_positions(x, positions, tap) if start_at_layer is None else x
         for block in list(self.blocks)[start_at_layer:stop_at_layer]:
-            x = block(x, positions, tap=tap, context=context, padding=padding)
+            x = block(x, positions, tap=tap, context=context, segments=segments)
         return x

@@ -74,8 +74,8 @@ class Relations(nn.Module):
     def tensor(self, queries: Tensor, keys: Keys) -> Tensor:
         """[batch, query, key, relation]."""
         products = keys.dot(queries)
-        if self.activation == "softmax" and keys.padding is not None:  # it sums over keys, so padding must not count
-            products = products.masked_fill(keys.padding[:, None, None], -torch.inf)
+        if self.activation == "softmax" and keys.segments is not None:  # it sums over keys, and padding must not count
+            products = products.masked_fill(keys.segments[:, None, None] < 0, -torch.inf)
         return ACTIVATIONS[self.activation](products).permute(0, 2, 3, 1)
 
     def attended(self, pattern: Tensor, queries: Tensor, keys: Keys) -> Tensor:

@@ -9,7 +9,7 @@ from interp.models.loading.checkpoint import Checkpoint, end_tokens
 from interp.models.loading.families import llama
 from interp.models.loading.families.transformers_common import KnownKeys, activation, complete, rotation, unsupported
 from interp.models.loading.weights import Blueprint, Stored
-from interp.models.nn.layers import at_least_float32
+from interp.models.nn.sixteen_bits import at_least_float32
 
 NAME = "Gemma"
 KEYS = KnownKeys(

@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass
 from typing import Any
 
-from interp.errors import InterpError, first_line
+from interp.errors import InterpError, NotNativeError, first_line
 
 _ACTIVATIONS = {
     "gelu_new": "gelu",
@@ -69,7 +69,10 @@ def complete(config: dict[str, Any], known: KnownKeys, source: str) -> Any:
 
 
 def unsupported(source: str, meaning: str, key: str) -> InterpError:
-    return InterpError(f"{source} {meaning} ({key} in its configuration), which is not supported.")
+    """The bridge is tried next, unless the model is no decoder, or its weights might come from another file."""
+    is_final = key in ("add_cross_attention", "is_encoder_decoder", "transformers_weights", "is_causal")
+    refusal = InterpError if is_final or key == "use_bidirectional_attention" else NotNativeError
+    return refusal(f"{source} {meaning} ({key} in its configuration), which interp's own block does not support.")
 
 
 def activation(name: str) -> str:
@@ -100,7 +103,7 @@ def rotation(embedding_class: Any, config: Any, source: str, layer_type: str | N
         raise InterpError(f"The rope_parameters of {source} are invalid ({first_line(error)}).") from None
     # Dynamic scaling starts only beyond the context length, where a prompt is refused anyway.
     if (embedding.rope_type[layer_type] if layer_type else embedding.rope_type) == "longrope":
-        raise InterpError(f"{source} uses longrope, which is not supported: its frequencies change with the prompt.")
+        raise NotNativeError(f"{source} uses longrope, whose frequencies change with the prompt, as ours cannot.")
     prefix = f"{layer_type}_" if layer_type else ""
     frequencies, gain = (getattr(embedding, f"{prefix}{name}") for name in ("inv_freq", "attention_scaling"))
     return {"frequencies": frequencies.tolist(), "gain": gain}

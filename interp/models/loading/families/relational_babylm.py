@@ -1,0 +1,117 @@
+"""The DATs of Brasoveanu, Takmaz and Dotlačil's Relational BabyLM (arXiv 2609.20530), as they export them."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from interp.errors import InterpError
+from interp.models.config import ModelConfig
+from interp.models.loading.checkpoint import Checkpoint, end_tokens
+from interp.models.loading.families.dual_attention import Arguments
+from interp.models.loading.weights import Blueprint, Stored
+
+NAME = "Relational BabyLM"
+
+_ROPE_BASE = 10000.0
+_LIBRARY = "model.symbol_retriever.position_encoder.rel_pos_embeddings_table.weight"
+# These act only on training, on other kinds of symbol, or on how `transformers` handles the model.
+_INERT = """_name_or_path architectures auto_map model_type transformers_version dtype torch_dtype use_cache dropout
+    init_range init_scheme max_position_embeddings tie_word_embeddings pad_token_id bos_token_id n_symbols
+    symbolic_attn_n_heads symbolic_use_bias positional_symbols_sinusoidal"""
+_KINDS = {"ra": "relational_attention", "rca": "rca", "disrca": "disrca"}
+_PARTS = {
+    "embed": "token_embeddings",
+    "ln_final": "final_norm",
+    "unembed": "lm_head",
+    "ln1": "norm1",
+    "ln2": "norm2",
+    "attn.relations.q": "relational_attention.wq_rel",
+    "attn.relations.k": "relational_attention.wk_rel",
+    **{
+        f"attn.{stream}.{matrix}": f"{stream}_attention.{matrix[0]}_proj"
+        for stream in ("sensory", "relational")
+        for matrix in ("q", "k", "v", "out")
+    },
+}
+_MLPS = {
+    False: {"mlp.up": "feed_forward.linear1", "mlp.down": "feed_forward.linear2"},
+    True: {"mlp.up": "feed_forward.w_gate", "mlp.gated": "feed_forward.w_up", "mlp.down": "feed_forward.w_down"},
+}
+
+
+def recognises(config: dict[str, Any]) -> bool:
+    return config.get("model_type") == "dat" and "hidden_dim" in config
+
+
+def read(checkpoint: Checkpoint, source: str) -> Blueprint:
+    arguments = Arguments(checkpoint.config, source)
+    arguments.ignore(*_INERT.split(), *(key for key in checkpoint.config if key.startswith("relsymbolic_")))
+
+    def one_of(key: str, default: object, *others: object) -> Any:
+        if (value := arguments.take(key, default)) not in (default, *others):
+            supported = " or ".join(map(repr, (default, *others)))
+            raise InterpError(f"{source} has {key} = {value!r}. In a Relational BabyLM, interp supports {supported}.")
+        return value
+
+    width, length, end = arguments.need("hidden_dim"), arguments.need("max_seq_len"), arguments.need("eos_token_id")
+    if arguments.need("symbol_retrieval") != "relative":
+        raise InterpError(
+            f"Of the Relational BabyLMs, interp supports those with relative symbols, and {source} has others."
+        )
+    one_of("pe_type", "rope"), one_of("rope_theta", _ROPE_BASE), one_of("symbol_dim", width)
+    one_of("ffn_hidden_dim_mode", "dff_factor"), one_of("sequence_boundary_policy", "eos_document", "document_boundary")
+    kind, gated = _KINDS[one_of("ra_type", *_KINDS)], one_of("ffn_activation", "gelu", "swiglu") == "swiglu"
+    # Without relations, this activation stands in for the softmax of the attention scores.
+    activation = one_of("ra_rel_activation", "identity", "tanh", "sigmoid", *["softmax"] * (kind == "rca"))
+    biased = arguments.take("use_bias_qkv", False)
+    biases = {"query_bias": biased, "kv_bias": biased, "out_bias": arguments.take("use_bias_out", True)}
+    relational = biases | {
+        "n_heads": arguments.need("n_heads_ra"),
+        "kind": kind,
+        "n_relations": arguments.take("ra_n_relations"),
+        "symmetric": arguments.take("ra_symmetric_rels", False),
+        "score_activation" if kind == "rca" else "relation_activation": activation,
+    }
+    furthest, fixed = arguments.take("max_rel_pos", max(1, length // 2)), arguments.take("relative_symbols_rope", False)
+    values = {
+        "d_vocab": arguments.need("vocab_size"),
+        "d_model": width,
+        "d_mlp": width * arguments.take("dff_factor", 4),
+        "n_layers": arguments.need("n_layers"),
+        "n_ctx": length,
+        "sensory": biases | {"n_heads": arguments.need("n_heads_sa")},
+        "relational": relational,
+        "symbols": {"kind": "position_relative", "size": furthest, "trainable": not fixed},
+        "positions": "rotary",
+        "activation": "silu" if gated else "gelu_exact",
+        "gated_mlp": gated,
+        "mlp_bias": arguments.take("use_bias_ffn", True),
+        "norm": arguments.take("norm_type", "rmsnorm"),
+        "norm_first": arguments.take("norm_first", True),
+        "tie_embeddings": arguments.take("tie_lm_head", True),
+        "document_start": end,
+    }
+    cfg = ModelConfig.parse(values, source)
+    if unknown := ", ".join(arguments.unread()):
+        raise InterpError(f"The configuration of {source} has keys that may make it another model: {unknown}.")
+    computed = {_LIBRARY: _rotary_symbols(furthest, width)} if fixed and checkpoint.tensors else {}
+    return Blueprint(cfg, computed | checkpoint.tensors, partial(_locate, gated), end_tokens=end_tokens(end, source))
+
+
+def _rotary_symbols(furthest: int, width: int) -> Tensor:
+    """For each offset from query to key: the cosine and the sine, in turn, of the angles that RoPE would turn by."""
+    angles = torch.outer(torch.arange(-furthest, furthest + 1.0), _ROPE_BASE ** -(torch.arange(0, width, 2) / width))
+    return torch.stack([angles.cos(), angles.sin()], dim=-1).flatten(1)
+
+
+def _locate(gated: bool, name: str) -> Stored:
+    module, _, kind = name.rpartition(".")
+    if not module.startswith("blocks."):
+        return Stored(f"model.{_PARTS[module]}.{kind}")
+    _, layer, part = module.split(".", 2)
+    if part == "symbols":
+        return Stored(_LIBRARY)
+    own = "relational_attention.wr_proj" if part == "attn.relations" else f"{(_PARTS | _MLPS[gated])[part]}.{kind}"
+    return Stored(f"model.layers.{layer}.{own}")

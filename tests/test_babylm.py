@@ -1,0 +1,139 @@
+"""Relational BabyLM folders, against a plain reference that is written from that model's equations."""
+
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+from torch.testing import assert_close
+
+import interp
+from interp import InterpError
+
+WIDTH, HEAD, END = 32, 8, 2
+# The keys and, but for the sizes, the values of the authors' two submitted models.
+CONFIG = {
+    **{"model_type": "dat", "architectures": ["DatModel", "DatForCausalLM"], "dtype": "float32"},
+    "auto_map": {"AutoConfig": "configuration_dat.DatConfig", "AutoModelForCausalLM": "modeling_dat.DatForCausalLM"},
+    **{"vocab_size": 40, "hidden_dim": WIDTH, "n_heads_sa": 2, "n_heads_ra": 2, "n_layers": 2, "dff_factor": 4},
+    **{"max_seq_len": 20, "max_position_embeddings": 20, "max_rel_pos": 6, "pe_type": "rope", "rope_theta": 10000.0},
+    **{"bos_token_id": 1, "eos_token_id": END, "pad_token_id": 3, "sequence_boundary_policy": "document_boundary"},
+    **{"ffn_activation": "swiglu", "ffn_hidden_dim_mode": "dff_factor", "norm_first": True, "norm_type": "layernorm"},
+    **{"ra_type": "ra", "ra_n_relations": 4, "ra_rel_activation": "identity", "ra_symmetric_rels": False},
+    **{"symbol_retrieval": "relative", "relative_symbols_rope": True, "symbol_dim": None, "n_symbols": None},
+    **{"use_bias_ffn": True, "use_bias_out": False, "use_bias_qkv": False, "tie_lm_head": False},
+    **{
+        "dropout": 0.1,
+        "init_range": 0.15,
+        "init_scheme": "normal_0_02_scaled_projection",
+        "tie_word_embeddings": False,
+    },
+    **{"relsymbolic_dropout": 0.0, "symbolic_use_bias": False, "positional_symbols_sinusoidal": False},
+}
+KINDS = {"ra": {}, "rca": {"ra_type": "rca", "ra_n_relations": None}}
+
+
+def saved(folder, **changes):
+    config, generator = CONFIG | changes, torch.Generator().manual_seed(0)
+    shapes = {"token_embeddings.weight": (40, WIDTH), "lm_head.weight": (40, WIDTH)}
+    shapes |= {f"final_norm.{kind}": (WIDTH,) for kind in ("weight", "bias")}
+    for layer in range(2):
+        own = {f"norm{n}.{kind}": (WIDTH,) for n in "12" for kind in ("weight", "bias")}
+        for stream in ("sensory", "relational"):
+            own |= {f"{stream}_attention.{m}_proj.weight": (16, 16 if m == "o" else WIDTH) for m in "qkvo"}
+        for name, shape in (("gate", (128, WIDTH)), ("up", (128, WIDTH)), ("down", (WIDTH, 128))):
+            own |= {f"feed_forward.w_{name}.weight": shape, f"feed_forward.w_{name}.bias": shape[:1]}
+        if config["ra_type"] == "ra":
+            own |= {f"relational_attention.w{m}_rel.weight": (16, WIDTH) for m in "qk"}
+            own["relational_attention.wr_proj"] = (2, HEAD, 4)
+        shapes |= {f"layers.{layer}.{name}": shape for name, shape in own.items()}
+    weights = {name: 0.3 * torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+    save_file({f"model.{name}": each for name, each in weights.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "modeling_dat.py").write_text("raise SystemExit('The code in the folder was run.')")
+    return weights
+
+
+def reference(weights, kind, tokens, edit=lambda layer, z: z):
+    """The logits of one prompt, a query at a time. `edit` takes the relational heads' outputs."""
+
+    def angles(steps, width):
+        return steps * 10000 ** (-torch.arange(0, width, 2) / width)
+
+    def turned(x):
+        turns = torch.polar(torch.ones(()), angles(torch.arange(len(x))[:, None, None], HEAD))
+        return torch.view_as_real(torch.view_as_complex(x.view(len(x), 2, -1, 2)) * turns).flatten(2)
+
+    def norm(name, x):
+        return F.layer_norm(x, (WIDTH,), weights[f"{name}.weight"], weights[f"{name}.bias"])
+
+    def linear(name, x):
+        return F.linear(x, weights[f"{name}.weight"], weights.get(f"{name}.bias"))
+
+    x = weights["token_embeddings.weight"][tokens]
+    for layer in range(2):
+        block, outputs = f"layers.{layer}", []
+        normed = norm(f"{block}.norm1", x)
+        for stream in ("sensory", "relational"):
+            name, z = f"{block}.{stream}_attention", []
+            q, k = (turned(linear(f"{name}.{m}_proj", normed)) for m in "qk")
+            for i in range(len(x)):
+                keys = torch.arange(max([0, *(j for j in range(i + 1) if tokens[j] == END)]), i + 1)
+                scores = (q[i] * k[keys]).sum(-1, keepdim=True) / HEAD**0.5
+                phases = angles((keys - i).clamp(min=-6)[:, None], WIDTH)
+                source = (
+                    normed[keys] if stream == "sensory" else torch.stack([phases.cos(), phases.sin()], -1).flatten(1)
+                )
+                sent = linear(f"{name}.v_proj", source).view(-1, 2, HEAD)
+                if (stream, kind) == ("relational", "ra"):
+                    relations = (linear(f"{name}.wq_rel", normed[i]) * linear(f"{name}.wk_rel", normed[keys])).view(
+                        -1, 4, 4
+                    )
+                    sent = sent + torch.einsum("kr,hdr->khd", relations.sum(-1) / 2, weights[f"{name}.wr_proj"])
+                z.append(((scores if (stream, kind) == ("relational", "rca") else scores.softmax(0)) * sent).sum(0))
+            z = torch.stack(z) if stream == "sensory" else edit(layer, torch.stack(z))
+            outputs.append(linear(f"{name}.o_proj", z.flatten(1)))
+        x = x + torch.cat(outputs, dim=1)
+        normed, mlp = norm(f"{block}.norm2", x), f"{block}.feed_forward"
+        x = x + linear(f"{mlp}.w_down", F.silu(linear(f"{mlp}.w_gate", normed)) * linear(f"{mlp}.w_up", normed))
+    return linear("lm_head", norm("final_norm", x))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_logits_and_patches_follow_the_equations_within_and_across_documents(kind, tmp_path):
+    weights, model = saved(tmp_path, **KINDS[kind]), interp.load(tmp_path)
+    tokens = torch.randint(4, 40, (3, 14), generator=torch.Generator().manual_seed(1))
+    tokens[1, 5] = tokens[2, 0] = tokens[2, 11] = END
+    tokens[1, :4] = tokens[0, :4]
+    assert model.native
+    assert_close(model(tokens), torch.stack([reference(weights, kind, row) for row in tokens]), atol=1e-4, rtol=0)
+    assert_close(interp.load(model.save(tmp_path / "again"))(tokens), model(tokens))
+
+    donors = tokens.roll(1, 0)
+    effects = interp.patch_heads(model, donors, tokens, [8, 12], target=[5] * 3, answer=[6] * 3)[:, 0, 3]
+    for effect, donor, row in zip(effects, donors, tokens, strict=True):
+        kept = []
+        reference(weights, kind, donor, lambda layer, z, kept=kept: (kept.append(z), z)[1])
+        mask = torch.zeros(14, 2, 1, dtype=torch.bool).index_put(
+            (torch.tensor([8, 12]), torch.tensor(1)), torch.tensor(True)
+        )
+        patched = reference(
+            weights, kind, row, lambda layer, z, kept=kept, mask=mask: z.where(~mask | (layer > 0), kept[0])
+        )
+        change = (patched - reference(weights, kind, row))[-1]
+        assert_close(effect, change[5] - change[6], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"symbol_retrieval": "relsymbolic"}, "relative symbols"),
+        ({"rope_theta": 500}, "rope_theta"),
+        ({"loops": 2}, "loops"),
+    ],
+)
+def test_a_setting_that_we_do_not_follow_is_refused(changes, message, tmp_path):
+    saved(tmp_path, **changes)
+    with pytest.raises(InterpError, match=message):
+        interp.load(tmp_path)
