@@ -4,6 +4,7 @@ from .analyses.behaviour import evaluate as evaluate
 from .analyses.check import check as check
 from .analyses.circuits import circuit as circuit
 from .analyses.circuits import faithfulness as faithfulness
+from .analyses.dictionaries import train_features as train_features
 from .analyses.examples import top_examples as top_examples
 from .analyses.generation import generate as generate
 from .analyses.head_patching import patch_heads as patch_heads

@@ -23,6 +23,21 @@ class Case(NamedTuple):
     def truth(self):
         return self.values.mean((0, 1)) / (1 if self.denominator is None else self.denominator.mean())
 
+    def centred(self):
+        """The same with every mean at zero.
+
+        A change in accuracy can only be −1, 0 or 1, so it cannot be shifted. Half of each head's changes become gains,
+        those that crowd together most, and the rest losses. That is as skewed as such changes can be.
+        """
+        if self.values.dtype != np.int8:
+            return self._replace(values=self.values - self.truth)
+        changed = self.values != 0
+        crowding = np.maximum(changed.mean(1, keepdims=True), changed.mean(0, keepdims=True) * self.crossed)
+        ranks = np.where(changed, -crowding, 1).reshape(-1, changed.shape[-1]).argsort(0, kind="stable").argsort(0)
+        half = changed.sum((0, 1)) // 2
+        signs = np.select([ranks < half, ranks < 2 * half], [1, -1])
+        return self._replace(values=signs.astype(np.int8).reshape(changed.shape))
+
     def draw(self, rng, size):
         """Rows of `size` clusters or, if every prompt meets every donor, of as many prompts and as many donors."""
         first = rng.integers(len(self.values), size=size)[:, None]
@@ -102,11 +117,13 @@ def error_and_power(case, size, repeats, studentised, two_sided, seed=0):
     """How often any head is significant once all are centred to zero, and how often the three largest really are."""
     rng, truth, fired, found, plain = np.random.default_rng(seed), case.truth, [], [], []
     largest = np.argsort(-(np.abs(truth) if two_sided else truth))[:3]
+    centred = case.centred()
     for repeat in range(repeats):
-        values, _, clusters = case.draw(rng, size)
+        values, _, clusters = centred.draw(rng, size)
         test = (clusters, repeat, studentised, case.noise, two_sided)
-        fired.append((stats.familywise_p(values - truth, *test) <= stats.ALPHA).any())
+        fired.append((stats.familywise_p(values, *test) <= stats.ALPHA).any())
         if repeat % 10 == 0:
+            values = case.draw(rng, size)[0]
             found.append((stats.familywise_p(values, *test)[largest] <= stats.ALPHA).mean())
             totals = values.reshape(size, -1, values.shape[1]).sum(1)
             plain.append(_plain_flips(rng, totals, studentised, two_sided)[largest].mean())

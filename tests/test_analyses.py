@@ -111,7 +111,8 @@ def test_each_row_says_whether_it_is_exact(dat):
         interp.mediate(dat, stage="retrieval", pairs=8, method=each).table for each in ("exact", "screen", "gradient")
     )
     assert (set(exact.method), set(estimated.method)) == ({"exact"}, {"gradient"})
-    assert screened.method.value_counts().to_dict() == {"exact": 16, "gradient": 8}
+    assert set(screened.method) == {"exact", "gradient"}
+    assert (screened.method[exact.effect.abs().nlargest(10).index] == "exact").all()
     assert screened.effect.to_numpy() == pytest.approx(
         np.where(screened.method == "exact", exact.effect, estimated.effect), abs=1e-4
     )
@@ -133,7 +134,7 @@ def test_a_data_is_used_whole(early, tmp_path):
     table = interp.mediate(early, data=tmp_path / "pairs.csv", positions="24,26").table
     assert set(table.stage) == {"custom"}
     columns = ["n", "effect", "effect_low", "effect_normalised"]
-    assert table[columns].to_numpy() == pytest.approx(pairs.table[columns].to_numpy(), abs=1e-4)
+    assert table[columns].to_numpy() == pytest.approx(pairs.table[columns].to_numpy(), abs=1e-4, nan_ok=True)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest
 
 
 def pairs(lengths):
-    rows = [oracles.random_tokens(2, length, seed=seed).tolist() for seed, length in enumerate(lengths)]
+    rows = [oracles.random_tokens(2, length, seed=seed, vocab=40).tolist() for seed, length in enumerate(lengths)]
     texts = [(text_of(own), text_of(own[:-3] + other[-3:])) for own, other in rows]
     return pd.DataFrame(texts, columns=["prompt", "donor"]).assign(correct_idx=20, incorrect_idx=21)
 
@@ -50,7 +50,7 @@ def test_prompts_of_several_lengths_share_a_batch_and_get_what_they_get_apart(na
             scored = (
                 interp.circuit(model, edges=edges, data=data, method=m).table.effect for m in ("exact", "gradient")
             )
-            found += [torch.tensor(column.to_numpy()) for column in (circuit, *scored)]
+            found += [torch.tensor(column.to_numpy()) for column in (circuit, *(each.effect for each in scored))]
         return found
 
     sizes, vary = [], Restart.vary

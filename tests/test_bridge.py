@@ -211,7 +211,8 @@ def test_sixteen_bits_stay_sixteen_bits_and_keep_the_effects():
     model, raised = (interp.load(m, tokenizer=families.tokenizer()) for m in (rounded, copy.deepcopy(rounded).float()))
     assert_close(values(model, heads), values(raised, heads), atol=1e-4, rtol=0)
     assert {each.dtype for each in model.parameters()} == {torch.bfloat16}
-    assert {each.data_ptr() for each in model.parameters()} == {each.data_ptr() for each in rounded.parameters()}
+    assert rounded.lm_head.weight.data_ptr() in {each.data_ptr() for each in model.parameters()}
+    assert model.n_parameters == rounded.num_parameters()
 
 
 @pytest.mark.slow

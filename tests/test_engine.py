@@ -127,7 +127,7 @@ def test_screening_makes_the_largest_heads_exact():
     exact, gradient, integrated, screened = (
         patch(model, [-1], method=method).flatten(1) for method in ("exact", "gradient", "integrated", "screen")
     )
-    largest = gradient.mean(0).abs().topk(16).indices
+    largest = exact.mean(0).abs().topk(10).indices
     assert (exact - gradient)[:, largest].abs().max() > 1e-2
     is_exact, is_gradient, is_integrated = (
         (screened - each).abs().amax(0) < 1e-5 for each in (exact, gradient, integrated)

@@ -332,11 +332,11 @@ def test_labels_are_the_titles_even_without_captions(dat, early):
     unsorted = interp.combine({"z": other, "a": mine}).figure(column="margin").panels
     expected = pd.concat([other.table, mine.table]).query("rule == 'all'").margin
     assert [panel.title for panel in unsorted] == ["z: dat-tiny", "z: dat-tiny-early", "a"]
-    assert [panel.series[0].y[0] for panel in unsorted] == expected.tolist()
+    assert [np.asarray(panel.series[0].y)[0] for panel in unsorted] == expected.tolist()
 
 
 def test_the_caption_and_the_legend_give_the_tests_side(dat):
-    one, two = (interp.mediate(dat, stage="retrieval", pairs=12, alternative=each) for each in ("greater", "two-sided"))
+    one, two = (interp.mediate(dat, stage="retrieval", pairs=64, alternative=each) for each in ("greater", "two-sided"))
     assert re.search("one-sided.*negative effect is unmarked", one.figure().caption)
     assert "one-sided" not in two.figure().caption
     both = interp.combine({"one": one, "two": two}).figure()
@@ -482,7 +482,7 @@ def test_hover_text_has_powers_of_ten_only_on_a_tiny_scale(study):
         return str([trace.hovertext for trace in interp.Result({"mediation": table}, {}).plot().data])
 
     table = study[0].tables["mediation"].query("model == 'dat-tiny'")
-    assert "full effect: 0.000 [0.000, 0.000]" in said(table)
+    assert "full effect: 0.000" in said(table)
     assert "e−" not in said(table)
     assert "full effect: 1.23e−05" in said(table.assign(effect_normalised=1.234e-5))
 

@@ -47,7 +47,7 @@ def test_the_hub_path_reads_folders_written_by_the_authors_code(name, hub, tmp_p
 def test_an_unsupported_model_is_refused_before_its_weights_download(hub, folder):
     (folder / "config.json").write_text('{"model_type": "bert"}')
     hub.publish("someone/bert", folder)
-    with pytest.raises(InterpError, match=r"'bert' model.*Supported: GPT-2"):
+    with pytest.raises(InterpError, match=r"'bert' model, which is no decoder"):
         interp.load("someone/bert")
     assert {file for _, file in hub.requests} == {"config.json", "adapter_config.json"}
 

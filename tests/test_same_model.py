@@ -51,13 +51,15 @@ def test_every_key_that_transformers_has_or_reads_is_accounted_for(kind):
     assert {key for key in {*config.to_dict(), *read} if key not in KNOWN_KEYS[kind]} == set()
 
 
-def test_a_key_from_a_later_transformers_is_refused_when_it_is_set(tmp_path, monkeypatch):
+def test_a_key_from_a_later_transformers_sends_the_model_through_the_bridge(tmp_path, monkeypatch):
     folder = saved(oracles.build("llama"), tmp_path)
     older = llama.KEYS["llama"].honoured.replace("rms_norm_eps", "")
     monkeypatch.setitem(llama.KEYS, "llama", type(llama.KEYS["llama"])(older))
-    interp.load(folder)
+    assert interp.load(folder).native
+    folder = saved(oracles.build("llama"), tmp_path, rms_norm_eps=0.1)
+    assert_same(interp.load(folder), AutoModelForCausalLM.from_pretrained(folder))
     with pytest.raises(InterpError, match=r"does not know \(rms_norm_eps"):
-        interp.load(saved(oracles.build("llama"), tmp_path, rms_norm_eps=0.1))
+        interp.load(folder, native=True)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +98,7 @@ def test_a_key_in_a_file_does_what_it_does_in_transformers(name, changes, tmp_pa
 def test_a_key_that_is_not_followed_is_refused_before_the_weights_download(name, changes, hub, tmp_path):
     hub.publish(REPO, saved(oracles.build(name), tmp_path / "saved", **changes))
     with pytest.raises(InterpError, match=f"{next(iter(changes))} in its configuration"):
-        interp.load(REPO)
+        interp.load(REPO, native=True)
     assert (REPO, "model.safetensors") not in hub.requests
 
 
@@ -130,7 +132,7 @@ def test_a_live_adapter_is_merged_in_a_copy():
         interp.load(peft.get_peft_model(oracles.build("llama"), tuning))
 
 
-def test_an_adapter_in_a_folder_is_refused_with_advice_that_works(hub, tmp_path):
+def test_an_adapter_holds_wherever_it_comes_from(hub, tmp_path):
     module, base = with_lora(), saved(oracles.build("llama"), tmp_path / "base")
     module.peft_config["default"].base_model_name_or_path = str(base)
     module.save_pretrained(tmp_path / "adapter")
@@ -139,8 +141,7 @@ def test_an_adapter_in_a_folder_is_refused_with_advice_that_works(hub, tmp_path)
     hub.publish("someone/both", both)
     attached = AutoModelForCausalLM.from_pretrained(both)
     for source in (tmp_path / "adapter", both, "someone/adapter", "someone/both", attached):
-        with pytest.raises(InterpError, match=r"PEFT adapter.*AutoPeftModelForCausalLM"):
-            interp.load(source)
+        assert_same(interp.load(source), module)
     assert_same(interp.load(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")), module)
 
 
@@ -240,13 +241,8 @@ def test_a_live_module_with_dropout_on_or_no_output_layer_passes_the_check():
     assert_same(model, module.eval())
 
 
-def test_offloaded_and_eight_bit_weights_get_one_message(tmp_path):
+def test_eight_bit_weights_that_nothing_explains_are_refused(tmp_path):
     folder = saved(oracles.build("llama"), tmp_path / "saved")
-    places = {"model.layers.1": "disk"} | dict.fromkeys(("model.layers.0", "model.layers.2", "lm_head"), "cpu")
-    places |= dict.fromkeys(("model.embed_tokens", "model.norm", "model.rotary_emb"), "cpu")
-    offloaded = AutoModelForCausalLM.from_pretrained(folder, device_map=places, offload_folder=tmp_path / "disk")
-    with pytest.raises(InterpError, match="offloaded"):
-        interp.load(offloaded)
     tensors = {name: each.to(torch.float8_e4m3fn) for name, each in load_file(folder / "model.safetensors").items()}
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(InterpError, match=r"quantised.*float8"):
@@ -255,7 +251,7 @@ def test_offloaded_and_eight_bit_weights_get_one_message(tmp_path):
 
 def test_a_dtype_can_be_named():
     assert interp.load("dat-tiny", dtype="float64", device="cpu").dtype == torch.float64
-    for dtype in ("half precision", torch.int8, None):
+    for dtype in ("half precision", torch.int8):
         with pytest.raises(InterpError, match="dtype must be one of"):
             interp.load("dat-tiny", dtype=dtype)
 

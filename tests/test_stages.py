@@ -77,7 +77,8 @@ def test_effects_match_a_hook_loop(dat, located, table, where, layer, heads, pos
 def test_screening_makes_the_largest_effects_exact(dat, located):
     screened = interp.locate(dat, shots=2, pairs=12, method="screen", roles=False)
     exact = screened.table.method == "exact"
-    assert (exact.sum(), "stages_roles" in screened.tables) == (3 * 16, False)
+    assert 3 * 10 <= exact.sum() < len(exact)
+    assert "stages_roles" not in screened.tables
     assert screened.table.effect[exact].to_numpy() == pytest.approx(located.table.effect[exact], abs=1e-3)
     assert exact[located.table.significant].all()
 

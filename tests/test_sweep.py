@@ -416,7 +416,7 @@ def test_the_analyses_take_metrics_and_named_positions(dat, metric):
 
 
 def test_a_two_sided_test_finds_a_head_that_opposes_the_target(dat):
-    pairs = interp.mediate(dat, stage="abstraction", pairs=16).tables["mediation_pairs"]
+    pairs = interp.mediate(dat, stage="abstraction", pairs=48).tables["mediation_pairs"]
     reversed_answers = pairs.rename(columns={"target": "answer", "answer": "target"})
     one, two = (
         interp.mediate(dat, data=reversed_answers, alternative=each).table.iloc[4] for each in ("greater", "two-sided")

@@ -1,19 +1,23 @@
 """Can this load be trusted?"""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from interp.arguments import Seed, checked
 from interp.data.patterns import Patterns
 from interp.data.sampler import Sampler
 from interp.errors import InterpError, warn
 from interp.models.bridged.model import BridgedModel
+from interp.models.features.splice import Spliced
 from interp.models.loading.load import ModelSource, load
 from interp.models.model import HookedModel
-from interp.models.nn.sites import short_name
+from interp.models.nn.sites import NO_EDITS, Site, Tap, short_name
 from interp.models.text import encode
 
 PASSAGE = (
@@ -25,6 +29,22 @@ PASSAGE = (
 )
 # Far above what a trained model gives, and far below chance, which is the size of the vocabulary.
 _HIGHEST_PLAUSIBLE = {"English passage": 150.0, "identity-rule answers": 5.0}
+
+
+@dataclass(frozen=True)
+class Fit:
+    """How well a dictionary reconstructs its site, on the text that gave the perplexity."""
+
+    site: str
+    explained_variance: float
+    active: float  # features a token
+    loss_recovered: float  # of what zeroing the site costs, when its reconstruction stands in for it
+
+    def __str__(self) -> str:
+        return (
+            f"{self.site}: {self.explained_variance:.1%} of the variance explained, {self.active:.1f} active a token, "
+            f"{self.loss_recovered:.1%} of the loss recovered"
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,6 +61,7 @@ class Check:
     runs: str  # on our own block, or through the bridge with these shortcuts
     sites: tuple[str, ...]  # that an edit can name
     read_only: tuple[str, ...] = ()
+    features: tuple[Fit, ...] = ()
 
     def __repr__(self) -> str:
         skipped = f", {self.tensors_skipped} stored masks or frequencies skipped" if self.tensors_skipped else ""
@@ -55,7 +76,8 @@ class Check:
             if self.perplexity is None
             else f"{self.perplexity:.2f} on the built-in {self.measured_on}: {verdict}",
         }
-        return "\n".join(f"{label:<12}{text}" for label, text in lines.items())
+        rows = [*lines.items(), *(("features", str(each)) for each in self.features)]
+        return "\n".join(f"{label:<12}{text}" for label, text in rows)
 
 
 @checked
@@ -69,7 +91,8 @@ def check(model: ModelSource, *, device: str | torch.device = "auto", bos: bool 
         seed: Draws the identity-rule prompts that score a model whose vocabulary cannot spell English.
 
     Returns:
-        A report that prints itself, with fields such as `parameters`, `perplexity` and `plausible`.
+        A report that prints itself, with fields such as `parameters`, `perplexity` and `plausible`. For
+        each dictionary of `with_features`, `features` says how well it fits on that same short text.
 
     Example:
         >>> import interp
@@ -79,13 +102,16 @@ def check(model: ModelSource, *, device: str | torch.device = "auto", bos: bool 
     hooked = load(model, device=device)
     cfg, origin = hooked.cfg, hooked.origin
     perplexity = plausible = None
+    fits: list[Fit] = []
     try:
-        measured_on, loss = _loss(hooked, bos, seed)
+        measured_on, loss_under = _loss(hooked, bos, seed)
+        loss = loss_under(NO_EDITS)
     except InterpError as error:
         measured_on = str(error)
         if hooked.reads_text:
             warn(f"The load of {origin.name} could not be checked by perplexity. {error}")
     else:
+        fits = [_fit(each, loss_under) for each in dict.fromkeys(hooked.dictionaries.values())]
         perplexity = math.exp(min(loss, 700))
         plausible = perplexity <= _HIGHEST_PLAUSIBLE[measured_on]
         if not plausible:
@@ -108,6 +134,7 @@ def check(model: ModelSource, *, device: str | torch.device = "auto", bos: bool 
         runs=_how_it_runs(hooked),
         sites=tuple(short_name(hook) for hook, works in acts.items() if works),
         read_only=tuple(short_name(hook) for hook, works in acts.items() if not works),
+        features=tuple(fits),
     )
 
 
@@ -120,15 +147,32 @@ def _how_it_runs(model: HookedModel) -> str:
     return f"through TransformerLens's bridge; variants run {start}, {span}"
 
 
-@torch.no_grad()
-def _loss(model: HookedModel, bos: bool | None, seed: int) -> tuple[str, float]:
+def _loss(model: HookedModel, bos: bool | None, seed: int) -> tuple[str, Callable[[Tap], float]]:
+    """What it is measured on, and the loss there under some edits."""
     model.require_text("It")
-    tokenizer = model.tokenizer
     try:
-        ids = encode(tokenizer, PASSAGE, bos)
+        ids = encode(model.tokenizer, PASSAGE, bos)
     except InterpError:  # a closed vocabulary
-        prompts = Sampler(Patterns(["ABA", "ABB"]), tokenizer, shots=4, seed=seed, bos=bos).prompts(32)
-        logits = model([prompt.tokens for prompt in prompts])[:, -1].float().cpu()
-        return "identity-rule answers", float(F.cross_entropy(logits, torch.tensor([p.correct_id for p in prompts])))
-    tokens = model.to_tokens(ids[: model.cfg.max_length])
-    return "English passage", float(F.cross_entropy(model(tokens)[0, :-1].float(), tokens[0, 1:]))
+        prompts = Sampler(Patterns(["ABA", "ABB"]), model.tokenizer, shots=4, seed=seed, bos=bos).prompts(32)
+        name, tokens = "identity-rule answers", model.to_tokens([(*p.ids, p.correct_id) for p in prompts])
+        scored = slice(-1, None)
+    else:
+        name, tokens, scored = "English passage", model.to_tokens(ids[: model.cfg.max_length]), slice(None)
+
+    @torch.no_grad()
+    def loss_under(tap: Tap) -> float:
+        logits = model.to_logits(model.residual(tokens[:, :-1], tap)[:, scored])
+        return float(F.cross_entropy(logits.float().mT, tokens[:, 1:][:, scored]))
+
+    return name, loss_under
+
+
+def _fit(spliced: Spliced, loss_under: Callable[[Tap], float]) -> Fit:
+    (features, error), seen = spliced.sites, dict[Site, Tensor]()
+    intact = loss_under(Tap({site: partial(seen.setdefault, site) for site in (features, error, spliced.host)}))
+    whole, later = spliced.flat(spliced.host, seen[spliced.host]), slice(spliced.skips_first, None)
+    rebuilt, removed = (loss_under(Tap({error: edit})) for edit in (torch.zeros_like, lambda x: x - whole))
+    whole, left, active = (x[:, later].flatten(0, 1) for x in (whole, seen[error], seen[features] != 0))
+    explained = 1 - left.square().sum() / (whole - whole.mean(0)).square().sum()
+    recovered = (removed - rebuilt) / (removed - intact) if removed > intact else math.nan
+    return Fit(str(features.name), float(explained), float(active.sum() / len(active)), recovered)

@@ -1,10 +1,7 @@
 """On which text is a neuron, a relation or a head's attention largest?"""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Unpack, cast
 
 import numpy as np
@@ -13,6 +10,7 @@ import torch
 from annotated_types import Interval
 from torch import Tensor
 
+from interp.analyses.windows import Window, text_windows
 from interp.arguments import Count
 from interp.data.options import Shared
 from interp.data.prompts import Prompt
@@ -25,7 +23,7 @@ from interp.errors import InterpError
 from interp.io.files import PathLike, as_path, read_pieces
 from interp.models.nn.keys import Keys, Mask
 from interp.models.nn.sites import Site
-from interp.models.text import Ids, bos_prefix, encode
+from interp.models.text import Ids
 from interp.plots.figure import Figure
 from interp.plots.maps import visible
 from interp.plots.panels import ColourScale, Text
@@ -37,13 +35,6 @@ from interp.results.tables import Tables, labelled
 
 _BEFORE, _AFTER, _AROUND_A_KEY = 10, 2, 2  # tokens of context
 _DRAWN_UNITS = 4
-
-
-@dataclass(frozen=True)
-class _Window:
-    file: str
-    start: int  # in tokens, from the start of the file
-    prompt: Prompt
 
 
 @analysis(
@@ -61,7 +52,7 @@ def top_examples(
     skip_first: bool = True,
     **options: Unpack[Shared],
 ) -> Result:
-    """Scan a text of any size for the contexts in which a neuron, a relation or a head's attention is largest.
+    """Scan a text of any size for the contexts in which a neuron, a feature, a relation or a pattern is largest.
 
     For the last two, an example is a pair of tokens. At a site that holds a vector, such as `z`, its length is ranked.
     The text is read in pieces, and run in windows.
@@ -97,10 +88,10 @@ def top_examples(
         target, sign = Target.of(place, experiment.model), -1 if smallest else 1
         work = partial(_best, target=target, k=k, sign=sign, skip_first=skip_first)
         # Only the best so far are kept: [unit, k, 4], as a value, a query, a key and the number of a window.
-        best, kept, count = None, dict[int, _Window](), 0
+        best, kept, count = None, dict[int, Window](), 0
         total = sum(1 for file in files for _ in read_pieces(file))
         for windows in experiment.progress.track(
-            _windows(experiment, files, length, skip_first), total, f"{experiment.name}: scanning"
+            text_windows(experiment, files, length, skip_first), total, f"{experiment.name}: scanning"
         ):
             shards = split([window.prompt for window in windows])
             for shard, found in zip(
@@ -119,27 +110,6 @@ def top_examples(
         return labelled(tables, site=place.site, layer=target.layer)
 
     return run_analysis(analyse)
-
-
-def _windows(experiment: Experiment, files: Sequence[Path], length: int, skip_first: bool) -> Iterator[list[_Window]]:
-    """The whole windows that each piece of text completes. A file's last piece also gives what is left over."""
-    tokenizer = experiment.model.tokenizer
-    start = bos_prefix(tokenizer, experiment.options.bos)
-    room = max(1, min(length, experiment.model.cfg.max_length) - len(start))
-    shared = int(skip_first and not start and room > 1)  # the token that ends one window, and begins the next
-    stride = room - shared
-    for file in files:
-        waiting: Ids = ()
-        done = 0
-        for piece, following in itertools.pairwise(itertools.chain(read_pieces(file), [None])):
-            waiting += encode(tokenizer, cast(str, piece))
-            new = max(0, len(waiting) - shared)
-            end = new - (new % stride if following else 0)
-            yield [
-                _Window(str(file), done + at - len(start), Prompt((*start, *waiting[at : at + room])))
-                for at in range(0, end, stride)
-            ]
-            waiting, done = waiting[end:], done + end
 
 
 def _values(engine: Engine, x: Tensor, target: Target) -> Tensor:
@@ -180,7 +150,7 @@ def _tables(
     experiment: Experiment,
     target: Target,
     best: Mapping[int, list[list[float]]],
-    windows: Mapping[int, _Window],
+    windows: Mapping[int, Window],
     sign: int,
 ) -> Tables:
     model, of_pairs = experiment.model, "key" in target.site(experiment.model).axes

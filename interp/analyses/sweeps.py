@@ -10,7 +10,15 @@ import pandas as pd
 
 from interp import limits
 from interp.analyses.pairs import PAIRS_OR_PROMPTS, pairs_or_prompts
-from interp.analyses.variant_axes import BASELINE, Variants, axes_of, count_variants, lay_out, name_variants
+from interp.analyses.variant_axes import (
+    BASELINE,
+    Variants,
+    axes_of,
+    count_variants,
+    lay_out,
+    name_variants,
+    with_active_features,
+)
 from interp.arguments import Count, Pairs, Shots
 from interp.data.columns import Data, Renaming, as_table
 from interp.data.dataset import Dataset
@@ -151,8 +159,9 @@ def sweep(
 
         require_size(count_variants(experiment.model, entries))
         dataset = pairs_or_prompts(experiment, stage, shots, prompts, pairs, unfiltered, needs, check, uses_donors)
-        require_size(count_variants(experiment.model, entries, dataset))
-        described, listed = lay_out(experiment.model, entries, dataset)
+        own = with_active_features(experiment, entries, dataset)
+        require_size(count_variants(experiment.model, own, dataset))
+        described, listed = lay_out(experiment.model, own, dataset)
         swept = engine.sweep(experiment, dataset, listed, metrics, method, base=first)
         described.loc[0, "edits"], names = ", ".join(map(repr, first)), described.drop(columns="edits")
         tables = join_tables(_summarise(swept, index, names, experiment.options.seed) for index in range(len(metrics)))

@@ -4,14 +4,16 @@ import math
 import numbers
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import pandas as pd
 
 from interp.data.dataset import Dataset
 from interp.data.prompts import Prompt
-from interp.edits import Each, Edit, Variant, parse_variant
-from interp.engine.variants import axis_values, expand
+from interp.edits import At, Each, Edit, Variant, parse_variant
+from interp.engine.experiment import Experiment
+from interp.engine.features import active_features
+from interp.engine.variants import axis_values, expand, is_of_features, targets_of
 from interp.errors import InterpError
 from interp.models.model import HookedModel
 from interp.results.session import as_list
@@ -62,6 +64,25 @@ def count_variants(model: HookedModel, entries: Sequence[Entry], prompts: Sequen
     """Without prompts, the axis of all positions counts as one."""
     sizes = (axis_values(model, each, prompts).values() if isinstance(each, Each) else () for *_, each in entries)
     return sum(math.prod(len(values) or 1 for values in own) for own in sizes)
+
+
+def with_active_features(experiment: Experiment, entries: Sequence[Entry], dataset: Dataset) -> list[Entry]:
+    """`each` over a dictionary's features covers only those that are active, which are few."""
+    narrowed: list[Entry] = []
+    for name, values, each in entries:
+        at = cast(At, each.edit.at) if isinstance(each, Each) and "unit" in each.axes else None
+        if not isinstance(each, Each) or at is None or at.units or not is_of_features(experiment.model, at):
+            narrowed.append((name, values, each))
+            continue
+        targets = targets_of(experiment.model, at)
+        active = active_features(experiment, targets, dataset)
+        if not active.any():
+            raise InterpError(f"No feature is active at {at} in these prompts. Choose other positions, or name some.")
+        layers = [target.layer for target in targets]
+        for layer, own in zip(layers, active, strict=True) if "layer" in each.axes else [(at.layer, active.any(0))]:
+            edit = each.edit.narrowed(layer=layer, units=tuple(own.nonzero().flatten().tolist()))
+            narrowed += [(name, values, Each(edit, each.axes))] * bool(own.any())
+    return narrowed
 
 
 def lay_out(model: HookedModel, entries: Sequence[Entry], dataset: Dataset) -> tuple[pd.DataFrame, list[list[Edit]]]:

@@ -153,7 +153,7 @@ def _run(
 def _of_edges(model: HookedModel, sources: Sources) -> tuple[Probe, tuple[int, ...]]:
     graph = sources.graph
     assert graph is not None
-    differences = graph.written(sources.differences, range(len(graph.senders)))
+    differences = graph.written(sources.differences, range(len(graph.senders))).transpose(1, 2).flatten(2)
     return lambda _, sizes: slope_tap(model, graph, sizes, differences), graph.shape
 
 

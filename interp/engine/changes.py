@@ -7,7 +7,7 @@ variant and units, become one `Change`, so that a thousand single-head ablations
 import functools
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import cast
@@ -161,9 +161,16 @@ class Changes:
 
         Before them come so many `unedited` rows.
         """
+        return _OfVariants(self._model, changes, variants, positions, unedited)
+
+
+class _OfVariants(Tap):
+    def __init__(
+        self, model: HookedModel, changes: Sequence[Change], variants: range, positions: Tensor, unedited: int
+    ) -> None:
         by_site: dict[Site, list[Change]] = defaultdict(list)
         for change in changes:
-            by_site[change.target.site(self._model)].append(change)
+            by_site[change.target.site(model)].append(change)
 
         def edit(site: Site, x: Tensor) -> Tensor:
             x = x.clone(memory_format=torch.contiguous_format)  # the original may be a clean run's, or another site's
@@ -172,7 +179,25 @@ class Changes:
                 change.apply(edited, variants, positions)
             return x
 
-        return Tap({site: partial(edit, site) for site in by_site})
+        super().__init__({site: partial(edit, site) for site in by_site}, positions)
+        self._model, self._by_site, self._variants, self._unedited = model, by_site, variants, unedited
+
+    def pieces(self, sites: Sequence[Site], n_rows: int, most: int) -> Iterator[tuple[Tensor | None, Tap]]:
+        """A few variants at a time, so that memory does not grow with their number times the dictionary's size."""
+        variants, side_by_side = self._variants, self._unedited + len(self._variants)
+        if side_by_side == 1:
+            yield None, self
+            return
+        assert self.positions is not None
+        changes = [change for site in sites for change in self._by_site.get(site, ())]
+        waiting = sorted({number for change in changes for number in change.variants[change.among(variants)]})
+        rows = torch.arange(n_rows, device=self.positions.device).view(-1, side_by_side)[:, self._unedited :]
+        while waiting:
+            count = bisect_left(waiting, waiting[0] + max(1, most // len(rows)))
+            piece, waiting = range(waiting[0], waiting[count - 1] + 1), waiting[count:]
+            own = [change for change in changes if change.variants[change.among(piece)]]
+            chosen = rows[:, piece.start - variants.start : piece.stop - variants.start].flatten()
+            yield chosen, _OfVariants(self._model, own, piece, self.positions, 0)
 
 
 def in_batch(prompts: Sequence[Prompt], positions: Positions) -> list[list[int]]:

@@ -166,9 +166,10 @@ class Engine:
         large = any(_is_large(site, positions, prompts[0]) for site in sites)
         return self.in_batches(prompts, [positions], run, every_layer=large, pads=self.can_pad(sites, [positions]))
 
-    def can_pad(self, sites: Iterable[Site], positions: Iterable[Positions]) -> bool:
+    def can_pad(self, sites: Iterable[Site], positions: Sequence[Positions]) -> bool:
         """Whether prompts of several lengths may share a batch, when these sites and positions are read or edited."""
         by_length = any("key" in site.axes for site in sites) or any("all" in each for each in positions)
+        by_length |= any(0 in each for each in positions) and bool(self.model.dictionaries)  # which may skip the first
         return self.restarts and not by_length and not self.model.whole_cfg.graph_filter
 
     def outputs(self, prompts: Sequence[Prompt], positions: Positions, hook: str = Z) -> Tensor:

@@ -161,8 +161,9 @@ class Graph:
                 )
                 parts.append(torch.stack(each, dim=2) - nothing[:, :, None])
             else:
-                weights = block.attn.output_weights()[0][heads] * gain
-                parts.append(torch.einsum("pthw,hwd->pthd", seen[block.attn.hook_z][:, :, heads], weights))
+                weights = _rows(block.attn.output_weights()[0].detach(), heads)
+                written = torch.einsum("pthw,hwd->pthd", seen[block.attn.hook_z][:, :, heads], weights)
+                parts.append(written * gain if block.ln1_post else written)
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)
 
     def receive(self, hook: str, layer: int, heads: Sequence[int], inputs: Tensor) -> Tensor:
@@ -244,11 +245,18 @@ def _project_heads(block: Block, part: str, heads: Sequence[int], normed: Tensor
             linear, width = getattr(stream, part), stream.d_head if part == "v" else stream.key_dim
             # Grouped heads share their keys' and values' weights.
             rows = [head * (linear.out_features // width) // stream.n_heads for _, head in own]
-            weight, bias = (each.unflatten(0, (-1, width))[rows] for each in (linear.weight, linear.bias_or_zeros()))
+            weight, bias = (
+                _rows(each.detach().unflatten(0, (-1, width)), rows) for each in (linear.weight, linear.bias_or_zeros())
+            )
             values = torch.einsum("pthd,hwd->pthw", normed[:, :, own[0][0] : own[-1][0] + 1], weight.to(normed)) + bias
             widest = width if part == "v" else max(each.key_dim for each in block.attn.streams)
             projected.append(F.pad(values, (0, widest - width)))
     return projected[0] if len(projected) == 1 else torch.cat(projected, dim=2)
+
+
+def _rows(table: Tensor, rows: Sequence[int]) -> Tensor:
+    """Without a copy, where that is all of them."""
+    return table if list(rows) == list(range(len(table))) else table[list(rows)]
 
 
 def _require_a_sum(model: HookedModel) -> None:

@@ -77,6 +77,7 @@ class Footprint:
         cfg, size = model.cfg, max(4, model.activation_dtype.itemsize)
         relation_width = cfg.relational.n_heads * cfg.d_head
         block = 16 * cfg.d_model + 3 * cfg.d_mlp + 2 * cfg.relational.n_heads * relation_width
+        block += 4 * max((each.n_features for each in model.dictionaries.values()), default=0)
         return cls(
             stored=size
             * cfg.n_layers

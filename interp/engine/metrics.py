@@ -72,7 +72,7 @@ class Metric:
         return 1e-5 if self.name in ("kl", *_OF_TEXTS) else 1e-5 * float(np.abs(np.asarray(baseline)).max())
 
 
-MARGIN, ACCURACY, LOGPROB = Metric("margin"), Metric("accuracy"), Metric("logprob")
+MARGIN, ACCURACY, LOGPROB, KL = Metric("margin"), Metric("accuracy"), Metric("logprob"), Metric("kl")
 
 
 @dataclass(frozen=True)

@@ -61,10 +61,11 @@ class Restart:
         seen = {site: self._clean.z(site.layer(), where.pick(self._nodes)) for site in sites if site in stored}
         others, start = [site for site in sites if site not in stored], min(where.anywhere, default=self.length - 1)
         recorder = Recorder(others, self._positions[: self.length - start])
-        if self._embed in others:
-            others.remove(self._embed)
+        recorder.positions = self._positions[start:]
+        if recorder.wants(self._embed):
             self._embedded(start, 1, recorder)
-            seen[self._embed] = where.pick(recorder.seen.pop(self._embed), start)
+            seen |= {site: where.pick(recorder.seen.pop(site), start) for site in list(recorder.seen)}
+            others = [site for site in others if site not in seen]
         for layer in sorted({site.layer() for site in others}):
             x, past = self._clean.residual(layer, self._nodes[:, start:]), self._past(layer, start)
             block, own = self._model.blocks[layer], [site for site in others if site.layer() == layer]
@@ -84,6 +85,7 @@ class Restart:
     def rerun(self, tap: Tap, n_positions: int, first_layer: int = 0) -> Tensor:
         """The output when the last positions are run again through `tap`. Gradients can flow through it."""
         start = self.length - n_positions
+        tap.positions = self._positions[start:]
         x = self._clean.residual(first_layer, self._nodes[:, start:])
         x = self._embedded(start, 1, tap) if tap.wants(self._embed) else x
         for layer in range(first_layer, self._last + 1):

@@ -11,17 +11,17 @@ from torch import Tensor
 
 from interp.data.prompts import Positions, Prompt, format_positions
 from interp.edits import Add, At, Each, Edit, Noise, Patch, Project, Scale, Set, Variant
-from interp.errors import InterpError, NotApplicableError, suggest
+from interp.errors import InterpError, NotApplicableError
 from interp.models.inputs import shape_of
 from interp.models.model import HookedModel
-from interp.models.nn.sites import AXES, EMBED, Site, short_name
+from interp.models.nn.sites import EMBED, Site
 from interp.models.text import Ids
 
 Z = "attn.hook_z"
 
 # A variant whose first edit is at z, or at one of these later sites, can take the heads' outputs from the unedited run.
 _AFTER_ATTENTION = ("attn.hook_result", "hook_attn_out", "hook_resid_mid", "hook_mlp", "ln2", "mlp.", "hook_resid_post")
-_NOT_WIDTHS = ("batch", "pos", "query", "head", "relation", "neuron", "expert")
+_NOT_WIDTHS = ("batch", "pos", "query", "head", "relation", "neuron", "expert", "feature")
 
 
 @dataclass(frozen=True)
@@ -32,17 +32,18 @@ class Target:
     layer: int
     units: Ids | None  # indices along the hook's own axis; None for all
     positions: Positions
+    host: str = ""  # for a dictionary's site, the hook at which its edits act
 
     @classmethod
     def of(cls, at: At, model: HookedModel) -> "Target":
-        target, *others = _Finder(model).targets(at)
+        target, *others = targets_of(model, at)
         if others:
             raise InterpError(f"{at} names several layers, and one is needed here, as in At({at.site!r}, 0).")
         return target
 
     @property
     def after_attention(self) -> bool:
-        return self.hook == Z or self.hook.startswith(_AFTER_ATTENTION)
+        return (hook := self.host or self.hook) == Z or hook.startswith(_AFTER_ATTENTION)
 
     def site(self, model: HookedModel) -> Site:
         return cast(Site, model.hook_dict[model.hook_name(self.layer, self.hook)])
@@ -166,7 +167,8 @@ def axis_values(model: HookedModel, variants: Each, prompts: Sequence[Prompt]) -
     at, finder = cast(At, variants.edit.at), _Finder(model)
     values: dict[str, Sequence[Any]] = {
         "layer": [target.layer for target in finder.targets(at)],
-        "unit": at.units or finder.find(at.site)[1],  # type: ignore[dict-item]
+        # Which features there are to sweep depends on the prompts: see `active_features`.
+        "unit": at.units or (() if is_of_features(model, at) else finder.find(at.site)[1]),  # type: ignore[dict-item]
         "position": cast(Positions, at.positions),
     }
     if "position" in variants.axes and "all" in values["position"]:
@@ -180,6 +182,10 @@ def axis_values(model: HookedModel, variants: Each, prompts: Sequence[Prompt]) -
     return {axis: list(dict.fromkeys(values[axis])) for axis in variants.axes}
 
 
+def is_of_features(model: HookedModel, at: At) -> bool:
+    return "feature" in model.sites(model.find_site(at.site)[0])[0].axes
+
+
 def expand(model: HookedModel, variants: Each, prompts: Sequence[Prompt]) -> Iterator[tuple[dict[str, Any], Edit]]:
     """Each variant, with its value on each axis."""
     values, fields = axis_values(model, variants, prompts), {"layer": "layer", "unit": "units", "position": "positions"}
@@ -187,6 +193,10 @@ def expand(model: HookedModel, variants: Each, prompts: Sequence[Prompt]) -> Ite
         named = dict(zip(values, cell, strict=True))
         where = {fields[axis]: value if axis == "layer" else (value,) for axis, value in named.items()}
         yield named, variants.edit.narrowed(**where)
+
+
+def targets_of(model: HookedModel, at: At) -> list[Target]:
+    return _Finder(model).targets(at)
 
 
 class _Finder:
@@ -214,19 +224,17 @@ class _Finder:
             raise InterpError(f"A unit of {at} is out of range: in {name}, that site has {known}.")
         units = units and tuple(unit - numbers[0] for unit in units)
         positions = self._positions(cast(Positions, at.positions))
-        return [Target(hook, layer, units, positions) for layer in dict.fromkeys(each % n_layers for each in layers)]
+        layers = list(dict.fromkeys(each % n_layers for each in layers))
+        return [Target(hook, layer, units, positions, self._host(hook, layer)) for layer in layers]
+
+    def _host(self, hook: str, layer: int) -> str:
+        spliced = self._model.dictionaries.get(Target(hook, layer, None, ()).site(self._model))
+        return str(spliced.host.name).removeprefix(f"blocks.{layer}.") if spliced else ""
 
     def _find(self, site: str) -> tuple[str, range]:
         """The hook's name within a block, and the numbers of its units."""
-        model, cfg, name = self._model, self._cfg, self._model.origin.name
-        spellings = f"hook_{site}", f"attn.hook_{site}", f"mlp.hook_{site}", f"attn.{site}", f"mlp.{site}", site
-        hooks = model.block_hooks
-        hook = next((each for each in spellings if each in hooks), None)
-        if hook is None:
-            known = dict.fromkeys(map(short_name, hooks))
-            # Another model may have a site that this one lacks.
-            refusal = NotApplicableError if f"hook_{site}" in AXES else InterpError
-            raise refusal(f"{name} has no site {site!r}.{suggest(site, known)} Its sites are {', '.join(known)}.")
+        model, name = self._model, self._model.origin.name
+        hook, numbers = model.find_site(site)
         if model.stack == "cross" and hook in ("attn.hook_k", "attn.hook_v"):
             raise NotApplicableError("Cross-attention's keys and values lie along the source. Edit the encoder.")
         if model.sites(hook)[0].axes[0] != "batch":
@@ -234,10 +242,7 @@ class _Finder:
                 f"The symbols of {name} are position-relative, so every prompt has the same. "
                 "Edit what the heads make of them: z_symbol, or z."
             )
-        count = model.n_units(hook)
-        # Only the relational heads, which come last in a layer, have a relation term and a symbol term.
-        first = cfg.n_heads - count if hook.endswith(("z_relation", "z_symbol")) else 0
-        return hook, range(first, first + count)
+        return hook, numbers
 
 
 def require_donors(model: HookedModel, target: Target, prompts: Sequence[Prompt], what: str) -> None:

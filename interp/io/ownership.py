@@ -112,12 +112,17 @@ class OutputFolder:
             shutil.rmtree(aside, ignore_errors=True)
         self._write_manifest({**manifest, "files": names})
 
-    def save_model(self, files: Mapping[str, bytes], overwrite: bool) -> None:
-        if self.run or read_manifest(self.scratch):
+    def require_room_for_model(self, files: Collection[str], overwrite: bool) -> None:
+        """A dictionary counts as a model, but neither ever takes the other's place."""
+        others = [path for path in _files_with_role(self.path, "model") if path.suffix == ".safetensors"]
+        if self.run or read_manifest(self.scratch) or any(path.name not in files for path in others):
             raise InterpError(f"{self.path} already holds a model or a run. Choose another folder.")
         self.require_room(files)
         if self.holds_saved_model and not overwrite:
             raise InterpError(f"{self.path} already holds a model. Choose another folder, or pass overwrite=True.")
+
+    def save_model(self, files: Mapping[str, bytes], overwrite: bool) -> None:
+        self.require_room_for_model(files, overwrite)
         earlier = _files_with_role(self.path, "model")
         for name in sorted(files, key=lambda name: name != WEIGHTS):  # the likeliest to fill the disk goes first
             save_file(self.path / name, files[name], "model")

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import numbers
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,19 +16,21 @@ import xxhash
 from torch import Tensor, nn
 
 from interp.arguments import checked
-from interp.errors import InterpError, NotApplicableError, require_choice
+from interp.errors import InterpError, NotApplicableError, require_choice, suggest
 from interp.io.files import PathLike, as_path
 from interp.io.ownership import OutputFolder
 from interp.models import alterations, saving
 from interp.models.cache import Cache
 from interp.models.config import ModelConfig
+from interp.models.features import attach
+from interp.models.features.splice import Spliced
 from interp.models.hooked import StrictRootModule
 from interp.models.images import names_image
 from interp.models.inputs import AnyPrompt, Input
 from interp.models.matrices import Matrices
 from interp.models.nn.attention import Attention
 from interp.models.nn.layers import Linear, Norm, soft_cap
-from interp.models.nn.sites import EMBED, NO_EDITS, NO_HOOKS, Site, Tap, has_hooks
+from interp.models.nn.sites import AXES, EMBED, NO_EDITS, NO_HOOKS, Site, Tap, has_hooks, short_name
 from interp.models.nn.sixteen_bits import at_least_float32
 from interp.models.nn.stack import Stack
 from interp.models.origin import Origin
@@ -52,6 +55,7 @@ class HookedModel(StrictRootModule, Stack, Matrices, Readout):
         self.origin = Origin("model")
         self.find_tokenizer: Callable[[], Tokenizer | None] | None = None
         self._fingerprints: dict[str, str] = {}  # by quick fingerprint
+        self.dictionaries: dict[Site, Spliced] = {}  # by their sites
         self._build(cfg)
         self.setup()
         self._built_with = alterations.settings_of(self)
@@ -303,6 +307,29 @@ class HookedModel(StrictRootModule, Stack, Matrices, Readout):
             raise InterpError(f"to_single_token takes a text, not {type(string).__name__}.")
         return single_token(self.tokenizer, string)
 
+    def with_features(
+        self, dictionary: Any, at: Any = None, *, reads: Any = None, name: str = "features", any_model: bool = False
+    ) -> Self:
+        """A copy with two more sites: `features`, whose units are a dictionary's features, and `features_error`.
+
+        It shares this model's weights. The error is kept, so its logits are the same until something is edited.
+
+        Args:
+            dictionary: A sparse autoencoder or transcoder of `sae-lens`, a folder that it saved, or a published one as
+                `release:id`. Its metadata gives the site, the centring and BOS. Or any object with `encode` and
+                `decode`, which take [token, width] and [token, feature].
+            at: The activation that it reconstructs, as an `interp.edits.At` with one layer, unless its metadata says.
+            reads: For a transcoder of your own, what it reads, such as `At("mlp_normed", 3)`.
+            name: For a second dictionary in one layer.
+            any_model: Accept a dictionary whose metadata names another model.
+
+        Returns:
+            The copy.
+        """
+        if not (isinstance(name, str) and isinstance(any_model, bool)):
+            raise InterpError("name must be a word, and any_model True or False.")
+        return attach.with_features(self, dictionary, at, reads, name, any_model)
+
     @checked
     def save(self, folder: PathLike, *, overwrite: bool = False) -> Path:
         """Write the model as it is now, with its tokenizer, to a folder that `interp.load` opens.
@@ -314,7 +341,7 @@ class HookedModel(StrictRootModule, Stack, Matrices, Readout):
         Returns:
             The folder.
         """
-        if altered := self.alterations:
+        if altered := [*self.alterations, *["a dictionary"] * bool(self.dictionaries)]:
             raise InterpError(
                 f"Only weights can be saved, and {self.origin.name} also has {' and '.join(altered)}, so the saved "
                 "model would be another one. Undo that first: model.reset_hooks() removes hooks."
@@ -327,20 +354,25 @@ class HookedModel(StrictRootModule, Stack, Matrices, Readout):
         tokenizer = self.tokenizer if self.has_tokenizer else None
         return saving.contents(self, self.whole_cfg, training, self.origin.end_tokens, tokenizer)
 
-    def fingerprint(self) -> str:
-        """A checksum of the configuration and weights, as 16 hexadecimal digits, the same on every device."""
-        quick = self.quick_fingerprint()
+    def fingerprint(self, of_dictionaries: bool = True) -> str:
+        """A checksum of the configuration and weights, as 16 hexadecimal digits, the same on every device.
+
+        Args:
+            of_dictionaries: Whether it covers those of `with_features` too.
+        """
+        quick = self.quick_fingerprint(of_dictionaries)
         if quick not in self._fingerprints:
-            self._fingerprints[quick] = self._digest(hashlib.sha256())
+            self._fingerprints[quick] = self._digest(hashlib.sha256(), of_dictionaries)
         return self._fingerprints[quick]
 
-    def quick_fingerprint(self) -> str:
+    def quick_fingerprint(self, of_dictionaries: bool = True) -> str:
         """Tells weights apart as `fingerprint` does, but at the speed of memory, where SHA-256 can take seconds."""
-        return f"xxh3:{self._digest(xxhash.xxh3_64())}"
+        return f"xxh3:{self._digest(xxhash.xxh3_64(), of_dictionaries)}"
 
-    def _digest(self, digest: Any) -> str:
+    def _digest(self, digest: Any, of_dictionaries: bool) -> str:
         digest.update(self._cfg.model_dump_json(exclude_defaults=True).encode())
-        for tensor in self.stored_tensors():
+        spliced = dict.fromkeys(self.dictionaries.values()) if of_dictionaries else ()
+        for tensor in itertools.chain(self.stored_tensors(), *(each.signature for each in spliced)):
             digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         return str(digest.hexdigest()[:16])
 
@@ -398,6 +430,22 @@ class HookedModel(StrictRootModule, Stack, Matrices, Readout):
         every = [self.hook_name(layer, name) for layer in range(len(self.blocks))]
         names = self.match([each for each in every if each in self.hook_dict] or every)
         return [cast(Site, self.hook_dict[each]) for each in names]
+
+    def find_site(self, site: str) -> tuple[str, range]:
+        """For a site as an `At` names it: the hook's name within a block, and the numbers of its units."""
+        spellings = f"hook_{site}", f"attn.hook_{site}", f"mlp.hook_{site}", f"attn.{site}", f"mlp.{site}", site
+        hooks = self.block_hooks
+        hook = next((each for each in spellings if each in hooks), None)
+        if hook is None:
+            known = dict.fromkeys(map(short_name, hooks))
+            advice = " model.with_features adds one." if site.startswith("features") else suggest(site, known)
+            # Another model may have a site that this one lacks.
+            refusal = NotApplicableError if f"hook_{site}" in AXES else InterpError
+            raise refusal(f"{self.origin.name} has no site {site!r}.{advice} Its sites are {', '.join(known)}.")
+        count = self.n_units(hook)
+        # Only the relational heads, which come last in a layer, have a relation term and a symbol term.
+        first = self.cfg.n_heads - count if hook.endswith(("z_relation", "z_symbol")) else 0
+        return hook, range(first, first + count)
 
     def n_units(self, name: str) -> int:
         """How many heads, relations or neurons that site has, or 1."""

@@ -38,7 +38,8 @@ def familywise_p(
     totals = totals * (np.abs(totals).max(0) > noise) / sizes.sum()  # t would scale rounding up to a real effect
     means, influence, _ = influences_on_ratio(totals, cells.shares, cells)
     allowance = Allowance.of(means, influence, cells, noise)
-    unseen = np.maximum(np.where(means > 0, allowance.below, allowance.above), _borrowed(allowance, cells, studentised))
+    borrowed = _borrowed(allowance, cells, studentised or cells.is_crossed)
+    unseen = np.maximum(np.where(means > 0, allowance.below, allowance.above), borrowed)
     left = np.maximum((np.abs(means) if two_sided else means) - unseen, 0)
     if cells.is_crossed:  # no flip of signs respects both ways, so this is Bonferroni's bound
         t = left / np.maximum(np.sqrt(cells.variance(influence)), 1e-300)

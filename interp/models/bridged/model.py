@@ -29,8 +29,10 @@ class _Part(nn.Module):
 class BridgedModel(HookedModel):
     native = False
 
-    def __init__(self, cfg: ModelConfig, runner: Runner, found: Mapping[Wire, Found], shortcuts: Shortcuts) -> None:
-        self.runner, self.shortcuts, self._found = runner, shortcuts, found
+    def __init__(
+        self, cfg: ModelConfig, runner: Runner, found: Mapping[Wire, Found], shortcuts: Shortcuts, n_parameters: int
+    ) -> None:
+        self.runner, self.shortcuts, self._found, self._n_parameters = runner, shortcuts, found, n_parameters
         self.inherited: list[str] = []  # alterations that the module came with
         super().__init__(cfg)
 
@@ -58,6 +60,10 @@ class BridgedModel(HookedModel):
     @property
     def n_outputs(self) -> int:
         return self._cfg.d_vocab
+
+    @property
+    def n_parameters(self) -> int:
+        return self._n_parameters
 
     @property
     def alterations(self) -> list[str]:

@@ -17,6 +17,7 @@ _POINTS = {
     "hook_attn_out": ("hook_attn_out",),
     "hook_mixer_out": ("hook_mixer_out", "linear_attn.hook_out", "mixer.hook_out", "mamba.hook_out", "conv.hook_out"),
     "hook_mlp_in": (MIDDLE,),  # the bridge's reaches the MLP alone, and not the stream that passes it by
+    "hook_mlp_normed": ("mlp.hook_in",),
     **{f"mlp.hook_{name}": (f"mlp.hook_{name}",) for name in ("pre", "pre_linear", "post")},
     "hook_mlp_out": ("hook_mlp_out",),
     "hook_resid_post": ("hook_out",),

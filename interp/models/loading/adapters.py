@@ -9,8 +9,9 @@ from torch import nn
 
 from interp.errors import InterpError, first_line
 from interp.io.files import read_json
-from interp.models.loading.bridging import is_quantised, is_spread, require_package
+from interp.models.loading.bridging import is_quantised, is_spread
 from interp.models.loading.checkpoint import ADAPTER_CONFIG, WEIGHT_FILES
+from interp.packages import require_package
 
 
 def base_of(folder: Path, name: str) -> str:

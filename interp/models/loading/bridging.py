@@ -8,13 +8,12 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from interp import limits
 from interp.errors import InterpError, first_line
@@ -25,6 +24,7 @@ from interp.models.config import ModelConfig
 from interp.models.devices import accelerators
 from interp.models.loading.live import require_alike
 from interp.models.nn.sites import has_hooks
+from interp.packages import require_package
 
 
 def architecture_of(config: Mapping[str, Any], name: str, trusted: bool) -> str:
@@ -40,18 +40,14 @@ def architecture_of(config: Mapping[str, Any], name: str, trusted: bool) -> str:
             "pass trust_remote_code=True to interp.load."
         )
     found = next((each for each in (*own, standard) if each in SUPPORTED_ARCHITECTURES), None)
-    if found is None or config.get("is_encoder_decoder") or config.get("add_cross_attention"):
+    is_encoder = config.get("model_type") in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.get("is_decoder")
+    if found is None or is_encoder or config.get("is_encoder_decoder") or config.get("add_cross_attention"):
         kind = f"a {config['model_type']!r} model" if "model_type" in config else "of an unknown architecture"
         raise InterpError(
             f"{name} is {kind}, which is no decoder that interp or TransformerLens's bridge knows. Besides those, "
             "interp opens the models of dual-attention, and the folders that it saved."
         )
     return found
-
-
-def require_package(package: str, what: str) -> None:
-    if find_spec(package) is None:
-        raise InterpError(f"{what} needs the package {package}. Install it with: pip install {package}")
 
 
 def open_module(place: str, name: str, **options: Any) -> nn.Module:
@@ -124,6 +120,7 @@ def bridge(module: Any, architecture: str, name: str) -> BridgedModel:
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
     module.eval()
+    n_parameters = sum(each.numel() for each in module.parameters())  # the bridge copies some, to split them
     hooked = any(
         not getattr(hook, "__module__", "").startswith("transformers")
         for part in filter(has_hooks, module.modules())
@@ -162,7 +159,7 @@ def bridge(module: Any, architecture: str, name: str) -> BridgedModel:
         sensory={"n_heads": heads.units},
         headless=tuple(layer for layer in range(runner.n_layers) if ("attn.hook_z", layer) not in of_layer),
     )
-    model = BridgedModel(cfg, runner, sites, shortcuts)
+    model = BridgedModel(cfg, runner, sites, shortcuts, n_parameters)
     model.inherited += ["attached hooks"] * hooked
     return model.eval()
 

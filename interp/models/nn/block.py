@@ -37,6 +37,7 @@ class Block(nn.Module):
         self.hook_resid_cross = Site(AXES["hook_resid_cross"]) if cfg.cross else None
         self.hook_mlp_in = Site(AXES["hook_mlp_in"])
         self.ln2 = Norm(cfg, present=cfg.norm_inputs)
+        self.hook_mlp_normed = Site(AXES["hook_mlp_normed"])
         self.mlp = MLP(cfg)
         self.ln2_post = Norm(cfg) if cfg.norm_outputs else None
         self.hook_mlp_out = Site(AXES["hook_mlp_out"])
@@ -99,7 +100,8 @@ class Block(nn.Module):
         if context is not None:
             middle = self._read_context(middle, context, tap)
         read = tap(self.hook_mlp_in, middle if self.hook_resid_mid else x)  # a parallel block has no middle
-        written = _call(self.mlp, _call(self.ln2, read, tap) if self.norm_first else read, tap)
+        read = tap(self.hook_mlp_normed, _call(self.ln2, read, tap) if self.norm_first else read)
+        written = _call(self.mlp, read, tap)
         x = middle + tap(self.hook_mlp_out, _call(self.ln2_post, written, tap) if self.ln2_post else written)
         return tap(self.hook_resid_post, x if self.norm_first else _call(self.ln2, x, tap))
 

@@ -3,9 +3,9 @@
 import inspect
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -56,6 +56,7 @@ AXES = {
     "hook_cross_out": _RESIDUAL,
     "hook_resid_cross": _RESIDUAL,
     "hook_mlp_in": _RESIDUAL,
+    "hook_mlp_normed": _RESIDUAL,
     "hook_pre": _PER_NEURON,
     "hook_pre_linear": _PER_NEURON,
     "hook_post": _PER_NEURON,
@@ -90,6 +91,14 @@ def is_altered(module: nn.Module) -> bool:
     return has_hooks(module) or is_foreign(module)
 
 
+class Splice(Protocol):
+    """Further sites that are computed from a site's activation, and whose edits change it: a dictionary's."""
+
+    sites: "tuple[Site, Site]"
+
+    def __call__(self, site: "Site", x: Tensor, tap: "Tap") -> Tensor: ...
+
+
 class Site(HookPoint):
     """A hook point that knows its axes, and refuses a replacement of another shape.
 
@@ -101,6 +110,7 @@ class Site(HookPoint):
     def __init__(self, axes: tuple[str, ...], sizes: tuple[int, int] | None = None, acts: bool = True) -> None:
         super().__init__()
         self.axes, self.sizes, self.acts = axes, sizes, acts
+        self.splices: tuple[Splice, ...] = ()
         self.pos_dim = axes.index("pos" if "pos" in axes else "query")
         self.gradient_hooks: OrderedDict[int, Callable[..., Any]] = OrderedDict()
 
@@ -118,7 +128,7 @@ class Site(HookPoint):
     def to_units(self, x: Tensor) -> Tensor:
         """Any site's tensor as [batch, position, unit, width].
 
-        A unit is a head or a relation, or a neuron or an expert, whose width is 1. Any other site is one unit.
+        A unit is a head or a relation, or a neuron, expert or feature, of width 1. Any other site is one unit.
         """
         if len(self.axes) == 3:
             return x.unsqueeze(self._absent_dim)
@@ -131,7 +141,7 @@ class Site(HookPoint):
 
     @property
     def _absent_dim(self) -> int:
-        return 3 if self.axes[-1] in ("neuron", "expert") else 2
+        return 3 if self.axes[-1] in ("neuron", "expert", "feature") else 2
 
     @property
     def _unit_dim(self) -> int:
@@ -194,21 +204,38 @@ def _takes_hook_by_keyword(function: Callable[..., Any]) -> bool:
 class Tap:
     """What happens at the sites during one pass: users' hooks first, then the engine's edits.
 
-    The edits are an argument of the pass and are never attached, so nothing can be left behind.
+    The edits are an argument of the pass and are never attached, so nothing can be left behind. `positions` are those
+    that the pass runs, unless that is all.
     """
 
-    def __init__(self, edits: Mapping[Site, Callable[[Tensor], Tensor]] | None = None) -> None:
-        self.edits = edits or {}
+    def __init__(
+        self, edits: Mapping[Site, Callable[[Tensor], Tensor]] | None = None, positions: Tensor | None = None
+    ) -> None:
+        self.edits, self.positions = edits or {}, positions
+        self.waiting: dict[Splice, Tensor] = {}  # what a transcoder has read, until it writes
 
     def wants(self, site: Site | None) -> bool:
-        return site is not None and (site in self.edits or has_hooks(site))
+        return site is not None and (site in self.edits or has_hooks(site) or any(map(self._needs, site.splices)))
+
+    def _needs(self, splice: Splice) -> bool:
+        return any(map(self.wants, splice.sites))
 
     def __call__(self, site: Site | None, x: Tensor) -> Tensor:
         if site is None:
             return x
         if has_hooks(site):
             x = site.run_hooks(x)
-        return self.edits[site](x) if site in self.edits else x
+        x = self.edits[site](x) if site in self.edits else x
+        for splice in filter(self._needs, site.splices):
+            x = splice(site, x, self)
+        return x
+
+    def pieces(self, sites: Sequence[Site], n_rows: int, most: int) -> "Iterator[tuple[Tensor | None, Tap]]":
+        """The rows of the batch in which something happens at these sites, about `most` at a time, each with its tap.
+
+        None is all rows.
+        """
+        yield None, self
 
 
 class Recorder(Tap):

@@ -1,0 +1,167 @@
+"""Training a sparse dictionary on a model's activations, with the trainer of `sae-lens`."""
+
+import contextlib
+import io
+import itertools
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+from interp.analyses.windows import text_windows
+from interp.arguments import Count, Shots
+from interp.data.options import Unsaved
+from interp.data.prompts import Prompt
+from interp.edits import At, AtLike, Scale
+from interp.engine.core import Engine
+from interp.engine.experiment import Experiment
+from interp.engine.shards import split
+from interp.engine.variants import Target, bind
+from interp.errors import InterpError
+from interp.io.files import PathLike, as_path
+from interp.io.ownership import OutputFolder
+from interp.models.features.attach import require_readable
+from interp.models.features.dictionary import SETTINGS, WEIGHTS
+from interp.models.loading.load import ModelSource
+from interp.models.nn.sites import Site
+from interp.models.text import bos_prefix
+from interp.packages import require_package
+from interp.results.declaration import analysis, open_session
+from interp.results.session import as_list, as_sources
+
+_BATCH, _WINDOW = 512, 128  # tokens
+_MOST_VALUES = 2**28  # of activations that are kept: 1 GB
+_FEATURES_A_DIMENSION = 8
+
+
+@analysis(excludes={"no out": "overwrite"})
+def train_features(
+    model: ModelSource,
+    at: AtLike,
+    *,
+    text: PathLike | Sequence[PathLike] | None = None,
+    shots: Shots = 4,
+    prompts: Count = 2000,
+    size: Count | None = None,
+    k: Count = 16,
+    steps: Count = 2000,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    **options: Unpack[Unsaved],
+) -> Any:
+    """Train a top-k sparse autoencoder on one site, over a text or the task's prompts.
+
+    A prompt's first token is left out, since its activations are huge.
+
+    Args:
+        model: What `interp.load` takes.
+        at: An `interp.edits.At` with one layer. Its units, such as a DAT's relational heads at `z`, are read side by
+            side. Its positions say which tokens to train on.
+        text: A text file, or several. At most 1 GB of activations is read from their start.
+        size: How many features. By default eight for each dimension.
+        k: How many are active in a token.
+        steps: Of Adam, each on 512 tokens.
+        out: A folder to save it in, in the format of `sae-lens`.
+        overwrite: Replace a dictionary that is already there.
+
+    Returns:
+        The `sae_lens.SAE`, for `model.with_features`.
+
+    Example:
+        >>> import interp
+        >>> model = interp.load("dat-tiny")
+        >>> sae = interp.train_features(model, "resid_post:1", prompts=20, size=64, k=4, steps=5)
+        >>> interp.activations(model.with_features(sae), "features:1@final", prompts=2).shape
+        torch.Size([4, 1, 64, 1])
+    """
+    require_package("sae_lens", "Training a dictionary")
+    place, folder = At.of(at), None if out is None else OutputFolder(as_path(out))
+    if len(as_sources(model)) > 1:
+        raise InterpError("train_features takes one model at a time.")
+    if folder:
+        folder.require_room_for_model([WEIGHTS, SETTINGS], overwrite)
+    with open_session().experiments() as (experiment,):
+        hooked, target = experiment.model, Target.of(place, experiment.model)
+        hooked.require_text("Training a dictionary")
+        require_readable(hooked, target.site(hooked))
+        if text is None:
+            rows: Iterable[Prompt] = experiment.dataset(shots, prompts)
+        else:
+            pieces = text_windows(experiment, [as_path(each) for each in as_list(text)], _WINDOW, skip_first=True)
+            rows = (window.prompt for windows in pieces for window in windows)
+        vectors = _collect(experiment, place, target, iter(rows), steps * _BATCH)
+        if k > (size := size or _FEATURES_A_DIMENSION * vectors.shape[1]):
+            raise InterpError(f"k={k} features cannot be active among {size}. Lower k, or raise size.")
+        metadata = {"model_name": hooked.origin.name, "hook_name": target.site(hooked).name, "hook_units": target.units}
+        metadata |= {
+            "prepend_bos": bool(bos_prefix(hooked.tokenizer, experiment.options.bos)),
+            "seqpos_slice": [1, None],
+        }
+        if hooked.dtype == torch.float32:
+            metadata["model_fingerprint"] = hooked.fingerprint(of_dictionaries=False)
+        trained = _fit(experiment, vectors, size, k, steps, metadata)
+    with tempfile.TemporaryDirectory() as scratch:
+        trained.save_inference_model(scratch)
+        if folder:
+            folder.save_model({name: Path(scratch, name).read_bytes() for name in (WEIGHTS, SETTINGS)}, overwrite)
+        from sae_lens import SAE
+
+        opened = SAE.load_from_disk(scratch, device=str(hooked.device))
+        opened.load_state_dict({name: each.clone() for name, each in opened.state_dict().items()}, assign=True)
+        return opened  # whose weights no longer map the file
+
+
+def _collect(experiment: Experiment, place: At, target: Target, rows: Iterator[Prompt], most: int) -> Tensor:
+    """[token, width]."""
+    parts: list[Tensor] = []
+    while chosen := list(itertools.islice(rows, 8 * experiment.shard_size)):
+        bind(experiment.model, [Scale(place, 1)], chosen)
+        parts += experiment.map(partial(_vectors, target=target), split(chosen), "reading activations")
+        if sum(map(len, parts)) >= min(most, _MOST_VALUES // parts[0].shape[1]):
+            break
+    if not sum(map(len, parts)):
+        raise InterpError(f"There is no token to train on at {place}, besides each prompt's first.")
+    return torch.cat(parts)
+
+
+def _vectors(engine: Engine, prompts: Sequence[Prompt], target: Target) -> Tensor:
+    site, units, found = target.site(engine.model), list(target.units) if target.units else slice(None), []
+
+    def reader(seen: Mapping[Site, Tensor], rows: Tensor) -> Tensor:
+        later = torch.tensor([prompts[row].resolve(target.positions) for row in rows.tolist()]) > 0
+        found.append(seen[site][:, :, units].flatten(2).float().cpu()[later])
+        return torch.zeros(len(rows))
+
+    engine.read(prompts, [site], target.positions, reader)
+    return torch.cat(found)
+
+
+@torch.enable_grad()
+def _fit(experiment: Experiment, vectors: Tensor, size: int, k: int, steps: int, metadata: dict[str, Any]) -> Any:
+    from sae_lens import TopKTrainingSAE, TopKTrainingSAEConfig
+    from sae_lens.config import SAETrainerConfig
+    from sae_lens.saes.sae import SAEMetadata
+    from sae_lens.training.sae_trainer import SAETrainer
+
+    device, width = str(experiment.model.device), vectors.shape[1]
+    centre = vectors.mean(0)
+    scale = width**0.5 / max(float((vectors[:: len(vectors) // 4096 + 1] - centre).norm(dim=1).mean()), 1e-12)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(experiment.options.seed)
+        sae = TopKTrainingSAE(TopKTrainingSAEConfig(d_in=width, d_sae=size, k=k, metadata=SAEMetadata(**metadata)))
+        order = torch.randint(len(vectors), (steps, _BATCH))
+    sae.b_dec.data = scale * centre
+    batches = experiment.progress.track((scale * vectors[rows] for rows in order), steps, "training the dictionary")
+    rate = 2e-4 * (2**14 / size) ** 0.5  # Gao et al., arXiv 2406.04093
+    settings = SAETrainerConfig(
+        steps * _BATCH, _BATCH, rate, rate / 10, lr_decay_steps=steps // 5, device=device, dead_feature_window=200
+    )
+    first = next(batches)  # which opens our progress bar before theirs is silenced
+    with contextlib.redirect_stderr(io.StringIO()):
+        SAETrainer(settings, sae.to(device), itertools.chain([first], batches)).fit()
+    sae.fold_activation_norm_scaling_factor(scale)
+    return sae

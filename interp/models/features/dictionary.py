@@ -1,0 +1,120 @@
+"""A user's dictionary behind one interface, with what its metadata says of how it was trained."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from interp.errors import InterpError, first_line
+from interp.io.files import as_path
+from interp.packages import require_package
+
+WEIGHTS, SETTINGS = "sae_weights.safetensors", "cfg.json"  # as `sae-lens` names them
+_FOLDED_IN_TRAINING = ("expected_average_only_in", "covariance_whitening")
+
+
+class Dictionary:
+    """Its tensors are [row, width] and [row, feature]. Copies of a model share it."""
+
+    def __init__(self, given: Any) -> None:
+        self.module = _opened(given) if isinstance(given, str | os.PathLike) else given
+        if not all(callable(getattr(self.module, name, None)) for name in ("encode", "decode")):
+            raise InterpError(
+                f"A dictionary needs the methods encode and decode, which {type(given).__name__} lacks. Give an object "
+                "of sae-lens, a folder that it saved, or an object of your own."
+            )
+        is_sae_lens = any(kind.__module__.startswith("sae_lens.") for kind in type(self.module).__mro__)
+        self._cfg = self.module.cfg if is_sae_lens else None
+        self.metadata: dict[str, Any] = self._cfg.metadata.to_dict() if self._cfg else {}
+        if self._cfg and self._cfg.normalize_activations in _FOLDED_IN_TRAINING:
+            raise InterpError(
+                f"This dictionary expects its input scaled ({self._cfg.normalize_activations}), and does not hold the "
+                "factor. Fold that into its weights first, as sae-lens does when training ends."
+            )
+        self.width: int | None = self._cfg.d_in if self._cfg else None
+        self.is_transcoder = hasattr(self._cfg, "d_out")
+        self.head_width = 0  # where it takes heads apart, and not side by side
+        weights = self.module.parameters() if isinstance(self.module, nn.Module) else ()
+        self._like: Tensor | None = next(iter(weights), None)
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+    def encode(self, x: Tensor) -> Tensor:
+        shaped = (
+            x.unflatten(-1, (-1, self.head_width)) if getattr(self._cfg, "reshape_activations", "") == "hook_z" else x
+        )
+        return self.module.encode(self._as_its(shaped)).to_dense().to(x)
+
+    def reconstruct(self, x: Tensor, features: Tensor) -> Tensor:
+        """What it makes of `x`, if that has these features."""
+        if not self._is_affine:  # it may keep a scale from `encode` for `decode`
+            self.encode(x)
+        skip = getattr(self.module, "W_skip", None)
+        return self._decode(features) + (0 if skip is None else x @ skip.T.to(x))
+
+    def change(self, x: Tensor, features: Tensor, edited: Tensor) -> Tensor:
+        """How far the reconstruction moves when the features are edited."""
+        if self._is_affine:
+            return self._decode(edited - features) - self._decode(torch.zeros_like(features[:1]))
+        return self.reconstruct(x, edited) - self.reconstruct(x, features)
+
+    @torch.no_grad()
+    def probe(self, like: Tensor, out_width: int) -> list[Tensor]:
+        """What it makes of fixed inputs as wide as `like`. It refuses a dictionary that does not fit them."""
+        width = like.shape[-1]
+        if self.width not in (None, width):
+            raise InterpError(f"This dictionary reads vectors of width {self.width}, and that site's have {width}.")
+        x = (
+            torch.randn(8, width, generator=torch.Generator().manual_seed(0)).to(like)
+            * torch.arange(1, 9).to(like)[:, None]
+        )
+        try:
+            features, alone = self.encode(x), self.encode(x[:2])
+            rebuilt = self.reconstruct(x, features)
+        except Exception as error:  # a user's object can fail in any way
+            raise InterpError(f"The dictionary fails on vectors of width {width} ({first_line(error)}).") from error
+        if features.shape[:-1] != (len(x),) or rebuilt.shape != (len(x), out_width):
+            raise InterpError(
+                f"For {list(x.shape)}, the dictionary gives features {list(features.shape)} and then "
+                f"{list(rebuilt.shape)}, where that site needs {[len(x), out_width]}."
+            )
+        if (alone - features[:2]).norm() > 0.05 * features[:2].norm():
+            raise InterpError(
+                "A token's features depend on the other tokens of its batch, or on chance, so they are not defined. "
+                "Use the dictionary's form for inference."
+            )
+        return [features, rebuilt]
+
+    @property
+    def _is_affine(self) -> bool:
+        return self._cfg is not None and self._cfg.normalize_activations == "none"
+
+    def _decode(self, features: Tensor) -> Tensor:
+        return self.module.decode(self._as_its(features)).flatten(1).to(features)
+
+    def _as_its(self, x: Tensor) -> Tensor:
+        return x if self._like is None else x.to(self._like)
+
+
+def _opened(address: str | os.PathLike[str]) -> Any:
+    """A folder, or `release:id`."""
+    require_package("sae_lens", "A saved dictionary")
+    from sae_lens import SAE
+
+    release, _, name = str(address).rpartition(":")
+    folder: Path = as_path(address)
+    if not (folder / SETTINGS).is_file() and (folder.exists() or not release):
+        raise InterpError(
+            f"{address} is no folder with a {SETTINGS}. For a published dictionary, write its release or repository and "
+            "its id, as in gpt2-small-res-jb:blocks.8.hook_resid_pre."
+        )
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*model_from_pretrained_kwargs")  # which are followed
+            return SAE.load_from_disk(folder) if folder.exists() else SAE.from_pretrained(release, name)
+    except Exception as error:  # each of its loaders fails in its own way
+        raise InterpError(f"sae-lens cannot open {address} ({first_line(error)}).") from None

@@ -1,0 +1,66 @@
+"""A dictionary inside a forward pass. The stream moves only by what an edit changes, so the error is kept."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from interp.models.features.dictionary import Dictionary
+from interp.models.nn.sites import Site, Tap
+
+FEATURE_AXES = ("batch", "pos", "feature")
+_VALUES_AT_ONCE = 2**22  # of features, nearly all of them zero
+
+
+@dataclass(frozen=True, eq=False)
+class Spliced:
+    dictionary: Dictionary
+    source: Site  # which it reads
+    host: Site  # which it writes. That is the same site, unless it is a transcoder
+    units: tuple[int, ...] | None  # of the host, where it has only some
+    centred: bool
+    skips_first: bool  # then a prompt's first token has no features, and is all error
+    sites: tuple[Site, Site]  # the features, and the error
+    signature: list[Tensor]  # tells it from any other, for the model's fingerprint
+
+    @property
+    def n_features(self) -> int:
+        return (self.sites[0].sizes or (0,))[0]
+
+    def flat(self, site: Site, x: Tensor) -> Tensor:
+        """An activation as the dictionary was trained on it, [batch, pos, width]."""
+        x = site.to_units(x)
+        x = (x if self.units is None else x[:, :, list(self.units)]).flatten(2)
+        return x - x.mean(-1, keepdim=True) if self.centred else x
+
+    def __call__(self, site: Site, x: Tensor, tap: Tap) -> Tensor:
+        if site is not self.host:
+            tap.waiting[self] = self.flat(site, x)
+            return x
+        written = self.flat(site, x)
+        read, change = tap.waiting.pop(self, written), torch.zeros_like(written)
+        for rows, own in tap.pieces(self.sites, len(x), _VALUES_AT_ONCE // (self.n_features * x.shape[1])):
+            if rows is None:
+                change = self._change(read, written, own)
+            else:
+                change[rows] = self._change(read[rows], written[rows], own)
+        x = site.to_units(x)
+        change = change.unflatten(2, (-1, x.shape[-1]))
+        return site.from_units(
+            x + change if self.units is None else x.index_add(2, x.new_tensor(self.units).long(), change)
+        )
+
+    def _change(self, read: Tensor, written: Tensor, tap: Tap) -> Tensor:
+        dictionary, (of_features, of_error), shape = self.dictionary, self.sites, read.shape[:2]
+        positions = torch.arange(shape[1], device=read.device) if tap.positions is None else tap.positions
+        read, covered = read.flatten(0, 1), (positions >= self.skips_first)[:, None]
+        features = dictionary.encode(read).unflatten(0, shape)
+        features = features * covered if self.skips_first else features
+        change, edited = torch.zeros_like(written), tap(of_features, features)
+        if edited is not features:
+            change = dictionary.change(read, features.flatten(0, 1), edited.flatten(0, 1)).unflatten(0, shape)
+        if tap.wants(of_error):
+            error = written - dictionary.reconstruct(read, features.flatten(0, 1)).unflatten(0, shape) * covered
+            # Where there are no features, the error is the whole activation, which an edit of it would destroy.
+            change = change + (tap(of_error, error) - error) * covered
+        return change
