@@ -18,19 +18,28 @@ SENTENCES = (
     "Then, {first} and {second} had a long day at the {place}. {subject} offered a {thing} to",
     "Friends {first} and {second} found a {thing} at the {place}. {subject} gave it to",
     "The {place} that {first} and {second} visited sold a {thing}. {subject} gave it to",
+    "Then, {first} and {second} went to the {place}. {subject} gave a {thing} to",
+    "After the lunch, {first} and {second} walked to the {place}. {subject} lent a {thing} to",
+    "When {first} and {second} got a {thing} at the {place}, {subject} decided to give it to",
+    "As {first} and {second} left the {place}, {subject} threw a {thing} to",
+    "Yesterday {first} and {second} met at the {place}, and {subject} showed a {thing} to",
+    "Then, {first} and {second} had an argument, and afterwards {subject} said to",
+    "Because {first} and {second} were late for the {place}, {subject} sent a {thing} to",
+    "While {first} and {second} were driving to the {place}, {subject} gave a {thing} to",
+    "Once {first} and {second} had reached the {place}, {subject} wanted to sell a {thing} to",
 )
 EVENTS = "war drought reign voyage trial famine siege marriage journey expedition rebellion dynasty".split()
 
 
 def indirect_objects(count: int, seed: int = 0) -> pd.DataFrame:
-    """After Wang et al. (arXiv 2211.00593). The donor has a third name where the subject is repeated."""
+    """After Wang et al. (arXiv 2211.00593). As in MIB, the donor repeats the other name, and so swaps the answer."""
     rng, rows = np.random.default_rng(seed), []
     for number in range(count):
-        receiver, subject, third = rng.choice(NAMES, 3, replace=False)
+        receiver, subject = rng.choice(NAMES, 2, replace=False)
         first, second = (receiver, subject) if number % 2 else (subject, receiver)
         words = {"first": first, "second": second, "place": rng.choice(PLACES), "thing": rng.choice(THINGS)}
         sentence = str(rng.choice(SENTENCES))
-        prompt, donor = (sentence.format(subject=each, **words) for each in (subject, third))
+        prompt, donor = (sentence.format(subject=each, **words) for each in (subject, receiver))
         rows.append({"prompt": prompt, "donor": donor, "correct": f" {receiver}", "wrong": f" {subject}"})
     return pd.DataFrame(rows)
 

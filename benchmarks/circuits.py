@@ -19,8 +19,8 @@ from tests import split_model
 
 
 def circuit_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
-    data = indirect_objects(20 * pairs)
-    data = data[data.prompt.str.startswith("When")][:pairs]  # of one length, so that a peer can batch them
+    data = indirect_objects(50 * pairs)
+    data = data[data.prompt.str.contains("^When .* went")][:pairs]  # of one length, so that a peer can batch them
     yield _exact_edges(model, data)
     yield _gradient_edges(model, data)
     yield _pairs_of_heads(model, data)

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import interp
 from interp import InterpError
-from interp.analyses import circuits
+from interp.analyses import circuit_curves
 from interp.analyses.edge_choice import Screening
 from interp.edits import Apply, At, Patch, Scale, Zero
 from interp.engine.edges import Circuits, Graph
@@ -157,7 +157,7 @@ def test_the_hand_built_circuit_is_recovered_and_nothing_else(known):
 
 def test_a_curve_is_scored_on_pairs_that_did_not_choose_its_edges(monkeypatch):
     ranked_on, scored_on, everything = [], [], []
-    means, run = Screening.means, circuits.sweep
+    means, run = Screening.means, circuit_curves.sweep
 
     def ranking(self, swept, part):
         ranked_on.append({swept.dataset[row].tokens for row in np.flatnonzero(part)})
@@ -167,13 +167,13 @@ def test_a_curve_is_scored_on_pairs_that_did_not_choose_its_edges(monkeypatch):
     def scoring(experiment, pairs, variants, *more, **options):
         if isinstance(variants, Circuits):
             scored_on.append({pair.tokens for pair in pairs})
-            assert ranked_on
-            assert not any(scored_on[-1] & each for each in ranked_on)
-            ranked_on.clear()
+            own = ranked_on[(len(scored_on) - 1) * len(ranked_on) // 4 :][: len(ranked_on) // 4]
+            assert own
+            assert not any(scored_on[-1] & each for each in own)
         return run(experiment, pairs, variants, *more, **options)
 
     monkeypatch.setattr(Screening, "means", ranking)
-    monkeypatch.setattr(circuits, "sweep", scoring)
+    monkeypatch.setattr(circuit_curves, "sweep", scoring)
     interp.circuit("dat-tiny", shots=1, pairs=12, method="gradient")
     assert sorted(tokens for each in scored_on for tokens in each) == sorted(everything)
 

@@ -1,38 +1,36 @@
 """Which edges carry a behaviour, and how much of it do they give alone?"""
 
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, Unpack
+from collections.abc import Mapping
+from typing import Any, Literal, Unpack
 
 import numpy as np
 import pandas as pd
 
 from interp import stats
+from interp.analyses.circuit_curves import curves, random_order, score_circuits
 from interp.analyses.circuit_diagram import diagram
-from interp.analyses.edge_choice import FOLDS, EdgesLike, Screening, best_edges, parse_edges
-from interp.analyses.effects import shares_of_full_effect
+from interp.analyses.edge_choice import STEPS, Choice, by_effects, by_learning
+from interp.analyses.edge_lists import EdgesLike, parse_edges
 from interp.analyses.pairs import find_pairs
 from interp.arguments import Count, Pairs, Shots
 from interp.data.columns import Data, Renaming
-from interp.data.dataset import Dataset, Mask
 from interp.data.options import Shared
 from interp.data.sampler import Stage
-from interp.engine.edges import Circuits, Edges, Graph, Link
+from interp.engine.edges import Graph
 from interp.engine.experiment import Experiment
 from interp.engine.metrics import Metric, MetricLike
-from interp.engine.sweep import Method, Swept, require_method, sweep
+from interp.engine.sweep import Method, require_method
+from interp.errors import InterpError
 from interp.plots.facets import by_model
 from interp.plots.figure import Figure
-from interp.plots.panels import Plot
-from interp.plots.series import counts, curve, styles_of
 from interp.results.catalogue import chart
 from interp.results.declaration import Printed, analysis, run_analysis
 from interp.results.result import Result
 from interp.results.session import Models
-from interp.results.summaries import per_prompt, ranks_by_size, summarise
+from interp.results.summaries import per_prompt, summarise
 from interp.results.tables import Tables
 
-_RESAMPLES, _DRAWN_EDGES = 200, 30
+_DRAWN_EDGES = 30
 
 
 @analysis(
@@ -40,19 +38,21 @@ _RESAMPLES, _DRAWN_EDGES = 200, 30
         "circuit": "rule sender receiver",
         "circuit_faithfulness": "rule edges",
         "circuit_growth": "rule pairs",
+        "circuit_mib": "rule share",
         "circuit_summary": "",
     },
     printed=Printed(
         "model sender receiver effect effect_low effect_high method stability", "rule == 'all' and rank <= 20"
     ),
-    excludes={"edges": "curve"},
+    excludes={"edges": "curve steps"},
 )
 def circuit(
     model: Models,
     *,
-    method: Method = "screen",
+    method: Method | Literal["learned"] = "screen",
     metric: MetricLike = "margin",
     size: Count | None = None,
+    steps: Count | None = None,
     greedy: bool = False,
     edges: EdgesLike | None = None,
     curve: bool = True,
@@ -71,10 +71,12 @@ def circuit(
     `9.6.k`, `9.6.v`, `mlp3` and `logits`; in a DAT also `relations1.q`, `relations1.k` and `symbols1`.
 
     Args:
-        method: `exact`; `gradient`; `integrated`, which averages the gradient over five points; or `screen`, which
+        method: `exact`; `gradient`; `integrated`, which averages the gradient over five points; `screen`, which
             makes the largest of those estimates exact (three times the circuit's size), and checks a sample of the
-            rest.
+            rest; or `learned`, which trains a ranking until its first edges give the whole model's predictions. That
+            keeps a third of the pairs apart, and all of its tables are from those.
         size: How many edges the circuit has. By default a thirtieth of all, from 30 to 1,000.
+        steps: Of learning, each on eight pairs. By default 200.
         greedy: Grow the circuit from the logits, so that every edge leads there. Otherwise take the largest effects.
         edges: Score only these, and skip the curve: pairs such as `("8.6", "9.9.q")`, or text such as
             `8.6->9.9.q,9.9->logits`.
@@ -84,8 +86,10 @@ def circuit(
 
     Returns:
         `circuit`: each edge's `effect`, its `method`, its `rank`, whether it is `in_circuit`, and its `stability`, the
-        share of resamples of the pairs in which it is. `circuit_faithfulness`: `faithfulness` by the number of `edges`.
-        `circuit_growth`: the same by the number of `pairs` that ranked them. `circuit_summary`: the model's shape and,
+        share of resamples of the pairs in which it is. A learned circuit has each edge's `score` in place of that.
+        `circuit_faithfulness`: by the number of `edges`, the `faithfulness`, the `kl` from the whole model, and the
+        faithfulness of as many `random` edges. `circuit_growth`: faithfulness by the number of `pairs` that ranked
+        them. `circuit_mib`: the same at MIB's sizes. `circuit_summary`: MIB's `cmd` and `cpr`, the model's shape and,
         for a screen, how many of the circuit's edges it may have `missed`. The result has `to_networkx` and `to_mib`.
 
     Example:
@@ -95,50 +99,48 @@ def circuit(
         20
     """
     measured, named = Metric.of(metric), None if edges is None else parse_edges(edges)
-    require_method([measured], method)
+    learns = method == "learned"
+    require_method([measured], "integrated" if learns else method)
+    for name in ("edges", "greedy") if learns else ("steps",):
+        if {"edges": named, "greedy": greedy, "steps": steps}[name]:
+            raise InterpError(f"{name} has no effect with the method {method}. Leave it out.")
 
     def analyse(experiment: Experiment) -> Tables:
-        graph, seed = Graph(experiment.model), experiment.options.seed
+        graph = Graph(experiment.model)
         links = graph.links if named is None else graph.find(named)
         given = find_pairs(
             experiment, stage, shots, pairs, unfiltered, ("donor", *measured.reads)
         ).with_counterfactual_donors()
         count = min(len(links), size or (len(links) if named else min(1000, max(30, len(links) // 30))))
-        clusters, choose = given.shuffled_clusters(seed), partial(best_edges, graph, links, greedy=greedy)
-        screening = Screening(max(100, 3 * count), clusters % FOLDS, seed)
-        how = "exact" if method == "screen" and screening.covers(len(links)) else method
-        swept = sweep(experiment, given, Edges(graph, links), [measured], how, leaders=screening.leaders)
-
-        effects, rng, n = swept.effects, np.random.default_rng(seed), clusters.max() + 1
-        chosen, kept = choose(effects.mean(0), count), np.zeros(len(links))
-        for _ in range(_RESAMPLES):
-            kept[choose(np.bincount(rng.integers(n, size=n), minlength=n)[clusters] @ effects, count)] += 1 / _RESAMPLES
-        names = pd.DataFrame(
-            [(graph.senders[sender], graph.receivers[receiver].name) for sender, receiver in links],
-            columns=["sender", "receiver"],
+        choice = (
+            by_learning(experiment, graph, given, measured, count, steps or STEPS)
+            if learns
+            else by_effects(experiment, graph, links, given, measured, count, method, greedy)
         )
-        of_edges = {
-            "method": swept.methods,
-            "rank": ranks_by_size(effects),
-            "in_circuit": np.isin(range(len(links)), chosen),
-            "stability": kept.round(6) if n > 1 else np.nan * kept,
-        }
-        table = summarise(swept.trials, names, {"effect": effects}, lambda *_: of_edges, swept.noise)
-        tables = {"circuit": table.sort_values("rank", kind="stable", ignore_index=True)}
+        swept, senders, receivers = choice.swept, *np.transpose(links)
+        names = pd.DataFrame({"sender": np.array(graph.senders, dtype=object)[senders]})
+        names["receiver"] = np.array([each.name for each in graph.receivers], dtype=object)[receivers]
+        of_edges = {"method": swept.methods, "rank": choice.ranks}
+        of_edges |= {"in_circuit": np.isin(np.arange(len(links)), choice.chosen), **choice.columns}
+        table = summarise(swept.trials, names, {"effect": swept.effects}, lambda *_: of_edges, swept.noise)
+        tables, areas = dict[str, pd.DataFrame](), dict[str, Any]()
         if curve and named is None:
-
-            def circuit_from(part: Mask, n_edges: int) -> list[Link]:
-                return [links[each] for each in choose(screening.means(swept, part), n_edges)]
-
-            tables |= _curves(experiment, graph, given, clusters, measured, circuit_from, count)
-        return tables | {"circuit_summary": _summary(experiment, swept, chosen, screening)}
+            if folds := choice.folds():
+                tables, areas = curves(experiment, graph, given, measured, folds, count)
+            else:
+                experiment.note("faithfulness needs at least two independent pairs, so that one can be held out.")
+        return {
+            "circuit": table.sort_values("rank", kind="stable", ignore_index=True),
+            **tables,
+            "circuit_summary": _summary(experiment, choice).assign(**areas),
+        }
 
     return run_analysis(analyse)
 
 
 @analysis(
     tables={"faithfulness": "rule", "faithfulness_prompts": "trial"},
-    printed=Printed("model rule edges n faithfulness faithfulness_low faithfulness_high circuit whole empty"),
+    printed=Printed("model rule edges n faithfulness faithfulness_low faithfulness_high kl random circuit whole empty"),
 )
 def faithfulness(
     model: Models,
@@ -166,8 +168,9 @@ def faithfulness(
             the same query under the other rule. For `retrieval`, it has another query.
 
     Returns:
-        `faithfulness`: for each rule, the metric of the `circuit`, the `whole` model and the `empty` circuit, and the
-        `faithfulness`. `faithfulness_prompts`: those three for each pair.
+        `faithfulness`: for each rule, the metric of the `circuit`, the `whole` model and the `empty` circuit; the
+        `faithfulness`, and that of as many `random` edges; and the circuit's `kl` from the whole model.
+        `faithfulness_prompts`: the metrics and KL for each pair.
 
     Example:
         >>> import interp
@@ -182,73 +185,21 @@ def faithfulness(
         given = find_pairs(
             experiment, stage, shots, pairs, unfiltered, ("donor", *measured.reads)
         ).with_counterfactual_donors()
-        values = sweep(experiment, given, Circuits(map(graph.circuit, ([], links))), [measured]).values[..., 0]
-        units = pd.DataFrame({"edges": [len(links)]})
-        by_prompt = per_prompt(given.trials, units, dict(zip(("whole", "empty", "circuit"), values.T, strict=True)))
+        circuits = {"given": [np.reshape(links, (-1, 2)).astype(int)]}
+        circuits["random"] = [random_order(graph, experiment.options.seed)[: len(links)]]
+        scored = score_circuits(experiment, graph, given, measured, [(np.ones(len(given), dtype=bool), circuits)])
+        units, (own, kl) = pd.DataFrame({"edges": [len(links)]}), scored.circuits["given"][:, 0].T
+        values = {"whole": scored.whole, "empty": scored.empty, "circuit": own, "kl": kl}
         return {
-            "faithfulness": _summarise(experiment, given.paired_trials, units, values),
-            "faithfulness_prompts": by_prompt,
+            "faithfulness": scored.table("given", units, random="random"),
+            "faithfulness_prompts": per_prompt(given.trials, units, values),
         }
 
     return run_analysis(analyse)
 
 
-def _curves(
-    experiment: Experiment,
-    graph: Graph,
-    pairs: Dataset,
-    clusters: np.ndarray,
-    metric: Metric,
-    choose: Callable[[np.ndarray, int], list[Link]],
-    size: int,
-) -> Tables:
-    """Each fold of the pairs is scored by circuits that `choose` makes from the other folds."""
-    if not clusters.max():
-        experiment.note("faithfulness needs at least two independent pairs, so that one can be held out.")
-        return {}
-    n_edges = len(graph.links)
-    steps = (step * 10**power for power in range(7) for step in (1, 2, 4))
-    sizes = sorted({size, n_edges, *(each for each in steps if n_edges / 4000 <= each < n_edges)})
-    folds = [clusters % FOLDS == fold for fold in range(min(FOLDS, clusters.max() + 1))]
-    others = [np.unique(clusters[~held]) for held in folds]
-    fewer = [2**power for power in range(20) if 2**power < min(map(len, others))]
-
-    values, used = np.empty((len(pairs), 2 + len(sizes) + len(fewer))), []
-    for held, own in zip(folds, others, strict=True):
-        ranked, parts = choose(~held, n_edges), [np.isin(clusters, own[:count]) for count in fewer]
-        circuits = [[], *(ranked[:count] for count in sizes), *(choose(part, size) for part in parts)]
-        variants = Circuits(map(graph.circuit, circuits))
-        values[held] = sweep(experiment, pairs.take(np.flatnonzero(held)), variants, [metric]).values[..., 0]
-        used.append([part.sum() for part in (*parts, ~held)])
-    by_size = [0, 1, *range(2, 2 + len(sizes))]
-    by_pairs = [0, 1, *range(2 + len(sizes), values.shape[1]), 2 + sizes.index(size)]
-    grown = pd.DataFrame({"pairs": np.mean(used, axis=0), "edges": size})
-    return {
-        "circuit_faithfulness": _summarise(
-            experiment, pairs.paired_trials, pd.DataFrame({"edges": sizes}), values[:, by_size]
-        ),
-        "circuit_growth": _summarise(experiment, pairs.paired_trials, grown, values[:, by_pairs]),
-    }
-
-
-def _summarise(experiment: Experiment, trials: pd.DataFrame, units: pd.DataFrame, values: np.ndarray) -> pd.DataFrame:
-    """`values` [pair, 2 + unit] are the metric of the whole model, the empty circuit, and each unit's circuit."""
-    whole, empty, circuits = values[:, 0], values[:, 1], values[:, 2:]
-    noise = 1e-5 * np.abs(whole - empty).max()
-    sign = np.sign((whole - empty).mean())  # KL falls as a circuit grows
-
-    def shares(mask: np.ndarray, clusters: np.ndarray) -> dict[str, Any]:
-        gains = sign * (circuits - empty[:, None])[mask]
-        ends = {"whole": whole[mask].mean(), "empty": empty[mask].mean()}
-        return shares_of_full_effect(gains, sign * (whole - empty)[mask], clusters, "faithfulness", noise) | ends
-
-    table = summarise(trials, units, {"circuit": circuits}, shares)
-    if table.faithfulness.isna().any():
-        experiment.note("the prompts and their donors barely differ in the metric, so faithfulness is left empty.")
-    return table
-
-
-def _summary(experiment: Experiment, swept: Swept, chosen: list[int], screening: Screening) -> pd.DataFrame:
+def _summary(experiment: Experiment, choice: Choice) -> pd.DataFrame:
+    swept, chosen, sample = choice.swept, choice.chosen, choice.sample
     cfg, sizes = experiment.model.cfg, np.abs(swept.effects.mean(0))
     row: dict[str, Any] = {"layers": cfg.n_layers, "heads": cfg.n_heads, "sensory_heads": cfg.sensory.n_heads}
     row |= {
@@ -263,17 +214,17 @@ def _summary(experiment: Experiment, swept: Swept, chosen: list[int], screening:
         "weakest": sizes[chosen].min(initial=np.inf),
         "exact": int((swept.methods == "exact").sum()),
     }
-    if screening.sample:
+    if sample:
         # The share of the sample that is as strong as the circuit's weakest edge, applied to the unchecked edges.
-        share = stats.proportion(sizes[screening.sample] >= row["weakest"], screening.sample)
+        share = stats.proportion(sizes[sample] >= row["weakest"], sample)
         missed = np.multiply([share.value, *share.interval()], row["edges"] - row["exact"])
-        row |= dict(zip(("missed", "missed_low", "missed_high"), missed, strict=True), checked=len(screening.sample))
+        row |= dict(zip(("missed", "missed_low", "missed_high"), missed, strict=True), checked=len(sample))
     return pd.DataFrame([row])
 
 
 @chart("circuit", "circuit")
 def draw_circuit(tables: Mapping[str, pd.DataFrame]) -> Figure:
-    edges, panels = _pooled(tables["circuit"]), []
+    edges, panels = tables["circuit"].query("rule == 'all'"), []
     streams = bool(tables["circuit_summary"].eval("sensory_heads < heads").any())
     for summary in tables["circuit_summary"].itertuples():
         rows = edges[(edges.model == summary.model) & edges.in_circuit]
@@ -288,32 +239,3 @@ def draw_circuit(tables: Mapping[str, pd.DataFrame]) -> Figure:
     if any(link.kind == "shared by a layer's heads" for panel in panels for link in panel.links):
         caption += " A layer's relations (rel) and symbols (sym) serve all of its relational heads."
     return by_model("Circuit", caption, panels)
-
-
-@chart("faithfulness", "circuit_faithfulness")
-def draw_faithfulness(tables: Mapping[str, pd.DataFrame]) -> Figure:
-    panels = []
-    for name, x, label in (
-        ("circuit_faithfulness", "edges", "edges in the circuit"),
-        ("circuit_growth", "pairs", "pairs that ranked the edges"),
-    ):
-        if len(table := tables.get(name, pd.DataFrame())):
-            pooled, styles = _pooled(table), styles_of(table.model)
-            models = pooled.groupby("model", sort=False)
-            series = [curve(model, rows, x, "faithfulness", *styles[model], band=True) for model, rows in models]
-            base = 10 if x == "edges" else 2
-            ticks = [base**power for power in range(20) if pooled[x].min() <= base**power <= pooled[x].max()]
-            title = "" if x == "edges" else f"at {counts(pooled.edges)} edges"
-            panels.append(
-                Plot(title=title, x_label=label, y_label="faithfulness", series=series, log_x=True, x_ticks=ticks)
-            )
-    caption = (
-        "How much of the difference between the prompt and its donor a circuit gives alone: 1 is the whole model, "
-        f"and 0 no edges. Each of {counts(_pooled(tables['circuit_faithfulness']).n)} pairs is scored by a circuit "
-        "that other pairs chose. Bands are 95% intervals."
-    )
-    return Figure("Faithfulness", caption, panels, len(panels))
-
-
-def _pooled(table: pd.DataFrame) -> pd.DataFrame:
-    return table[table.rule == "all"]

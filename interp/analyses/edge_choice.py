@@ -1,80 +1,97 @@
-"""Choosing a circuit's edges: from a user's list, or from their effects."""
+"""Choosing a circuit's edges: by their effects, or by learning."""
 
 import heapq
-import os
-import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
-import pandas as pd
 
-from interp import limits, stats
-from interp.data.dataset import Mask
-from interp.engine.edges import Graph, Link
+from interp import stats
+from interp.analyses.circuit_curves import Fold
+from interp.data.dataset import Dataset, Mask
+from interp.engine.edges import Edges, Graph, Link
+from interp.engine.experiment import Experiment
+from interp.engine.learning import learn_scores
+from interp.engine.metrics import Metric
 from interp.engine.screen import largest
-from interp.engine.sweep import Swept
-from interp.errors import InterpError
-from interp.io.files import PathLike, as_path, read_json
-from interp.io.records import read_records
-from interp.io.rows import Columns
-from interp.models.heads import Head
-from interp.results.graphs import from_mib
-from interp.results.result import Result
-from interp.results.session import as_list
+from interp.engine.sweep import Swept, sweep
+from interp.errors import NotApplicableError
+from interp.results.summaries import ranks_by_size
 
-EdgesLike: TypeAlias = Result | pd.DataFrame | PathLike | Iterable[str | tuple[str, str]]
-FOLDS = 4
+FOLDS, STEPS = 4, 200
+_RESAMPLES = 200
 
 
-def parse_edges(edges: EdgesLike, may_be_empty: bool = False) -> list[tuple[str, str]]:
-    """Each edge's sender and receiver."""
-    given = [edges] if isinstance(edges, Result | pd.DataFrame) else as_list(edges)
-    parsed = [edge for each in given for edge in _edges_in(each)]
-    if not parsed and not may_be_empty:
-        raise InterpError("edges is empty. Name some, or leave it out to score them all.")
-    return [(str(sender).strip(), str(receiver).strip()) for sender, receiver in parsed]
+@dataclass(frozen=True)
+class Choice:
+    swept: Swept  # every edge's effect
+    chosen: Sequence[int]
+    ranks: Sequence[int]
+    columns: Mapping[str, np.ndarray]  # that describe each edge further
+    folds: Callable[[], list[Fold]]  # choices of the same kind, each with pairs that can score it
+    sample: Sequence[int] = ()  # the edges that a screen checked at random
 
 
-def _edges_in(given: Any) -> Sequence[Sequence[Any]]:
-    if isinstance(given, Result):
-        return _of_table(given.tables.get("circuit", given.table))
-    if isinstance(given, pd.DataFrame):
-        return _of_table(given)
-    if isinstance(given, os.PathLike) or (
-        isinstance(given, str) and "->" not in given and re.search(r"\.[a-z]{3,7}$", given, re.I)
-    ):
-        path = as_path(given)
-        return from_mib(read_json(path, limits.TABLE_BYTES)) if path.suffix.lower() == ".json" else _of_table(path)
-    listed = [each.split("->") for each in given.split(",")] if isinstance(given, str) else [as_list(given)]
-    if not all(len(names) == 2 and all(isinstance(name, str | Head) for name in names) for names in listed):
-        raise InterpError(
-            f"{given!r} is not an edge. Write a sender and a receiver, as ('8.6', '9.9.q') or 8.6->9.9.q."
+def by_effects(
+    experiment: Experiment,
+    graph: Graph,
+    links: Sequence[Link],
+    pairs: Dataset,
+    metric: Metric,
+    size: int,
+    method: str,
+    greedy: bool,
+) -> Choice:
+    seed, edges = experiment.options.seed, Edges(graph, links)
+    clusters, choose = pairs.shuffled_clusters(seed), partial(best_edges, graph, links, greedy=greedy)
+    screening = Screening(max(100, 3 * size), clusters % FOLDS, seed)
+    method = "exact" if method == "screen" and screening.covers(len(links)) else method
+    swept = sweep(experiment, pairs, edges, [metric], method, leaders=screening.leaders)
+
+    effects, rng, n = swept.effects, np.random.default_rng(seed), clusters.max() + 1
+    counts = np.array([np.bincount(rng.integers(n, size=n), minlength=n)[clusters] for _ in range(_RESAMPLES)])
+    kept = np.bincount(np.concatenate([choose(each, size) for each in counts @ effects]).astype(int), None, len(links))
+    stability = kept / _RESAMPLES if n > 1 else np.nan * kept
+
+    def folds() -> list[Fold]:
+        held_out = [clusters % FOLDS == fold for fold in range(min(FOLDS, n))] * bool(n > 1)
+        fewest = min((len(np.unique(clusters[~held])) for held in held_out), default=0)
+        return [fold(held, [2**power for power in range(20) if 2**power < fewest]) for held in held_out]
+
+    def fold(held: Mask, fewer: Sequence[int]) -> Fold:
+        means = screening.means(swept, ~held)
+        parts = [np.isin(clusters, np.unique(clusters[~held])[:count]) for count in fewer]
+        return Fold(
+            held,
+            edges.links[choose(means, len(links))],
+            edges.links[np.argsort(-metric.as_harm(means), kind="stable")],
+            [edges.links[choose(screening.means(swept, part), size)] for part in parts],
+            [part.sum() for part in (*parts, ~held)],
         )
-    return listed
+
+    chosen = choose(effects.mean(0), size)
+    return Choice(swept, chosen, ranks_by_size(effects), {"stability": stability}, folds, screening.sample)
 
 
-def _of_table(table: pd.DataFrame | Path) -> list[tuple[str, str]]:
-    """Of a circuit's own table, which lists every edge, only the rows that are `in_circuit`."""
-    columns = Columns(("sender", "receiver"), labels=("in_circuit", "model"))
-    if isinstance(table, pd.DataFrame) and columns.is_header(table):
-        if table.empty:
-            return []
-        table = table[list(filter(columns.named, table))]  # the rest of a circuit's table would take long to read
-    records = read_records(table, columns)
-    if len(models := {record.label("model") for record in records}) > 1:
-        raise InterpError(f"edges holds the circuits of {' and '.join(sorted(models))}. Keep the rows of one model.")
-    meanings = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
-    flags = [record.label("in_circuit").casefold() if "in_circuit" in record.cells else "true" for record in records]
-    for record in (record for record, flag in zip(records, flags, strict=True) if flag not in meanings):
-        raise InterpError(f"{record.place}: in_circuit must be true or false, not {record.label('in_circuit')!r}.")
-    return [
-        (each.text("sender"), each.text("receiver"))
-        for each, flag in zip(records, flags, strict=True)
-        if meanings[flag]
-    ]
+def by_learning(experiment: Experiment, graph: Graph, pairs: Dataset, metric: Metric, size: int, steps: int) -> Choice:
+    """A third of the pairs are held out, a ninth choose among the rankings on the way, and the rest teach it."""
+    clusters, edges = pairs.shuffled_clusters(experiment.options.seed), Edges(graph, graph.links)
+    if clusters.max() < 2:
+        raise NotApplicableError("Learning a circuit takes at least three independent pairs, and better a hundred.")
+    held, checks = clusters % 3 == 0, clusters % 9 == 1
+    held_out, checking, fitting = (pairs.take(np.flatnonzero(part)) for part in (held, checks, ~held & ~checks))
+    start = sweep(experiment, fitting, edges, [metric], "integrated").effects.mean(0)
+    scores = learn_scores(experiment, graph, fitting, checking, start, size, steps)
+    scores = np.where(metric.as_harm(start) < 0, -scores, scores)
+    order = largest(scores, len(scores))
+
+    swept = sweep(experiment, held_out, edges, [metric], "integrated")
+    exact = sweep(experiment, held_out, Edges(graph, edges.links[order[:size]]), [metric])
+    swept.values[:, 1 + order[:size]] = swept.values[:, :1] + exact.values[:, 1:] - exact.values[:, :1]
+    swept = replace(swept, methods=np.where(np.isin(np.arange(len(scores)), order[:size]), "exact", swept.methods))
+    fold = Fold(held, edges.links[order], edges.links[np.argsort(-scores, kind="stable")], (), [(~held).sum()])
+    return Choice(swept, order[:size].tolist(), ranks_by_size(scores[None]), {"score": scores}, lambda: [fold])
 
 
 @dataclass

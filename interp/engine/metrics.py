@@ -61,6 +61,10 @@ class Metric:
         """At the baseline. KL is smallest there, so its gradient is zero, and accuracy is flat everywhere."""
         return self.name not in ("accuracy", "kl", "kl_text")
 
+    def as_harm(self, effects: Any) -> Any:
+        """With the sign turned, where need be, so that more means a worse answer."""
+        return effects if self.name in ("kl", *_OF_TEXTS) else -effects
+
     def as_changes(self, differences: np.ndarray) -> np.ndarray:
         """Differences of its values, in the type by which `stats` knows changes in hits."""
         return differences.astype(np.int8) if self.name == "accuracy" else differences

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from interp.engine.metrics import Metric
 from interp.errors import InterpError, require_choice
 from interp.results.tables import Tables
 
@@ -20,22 +21,21 @@ def to_networkx(tables: Tables, model: str | None) -> "networkx.MultiDiGraph":
     graph, edges = networkx.MultiDiGraph(), _of_model(tables, "circuit", model).query("in_circuit")
     for edge in edges.to_dict("records"):
         node, part = split_receiver(edge["receiver"])
-        graph.add_edge(
-            edge["sender"], node, key=part, **{name: edge[name] for name in ("effect", "method", "stability")}
-        )
+        described = {name: edge[name] for name in ("effect", "method", "stability", "score") if name in edge}
+        graph.add_edge(edge["sender"], node, key=part, **described)
     return graph
 
 
 def to_mib(tables: Tables, model: str | None) -> str:
     edges, summary = _of_model(tables, "circuit", model), _of_model(tables, "circuit_summary", model).iloc[0]
     # MIB ranks from the highest score down, so an edge that the behaviour needs must score above zero.
-    sign = 1 if summary.metric == "kl" else -1
+    edges = edges if "score" in edges else edges.assign(score=Metric(summary.metric).as_harm(edges.effect))
     nodes, listed = {"logits": True}, {}
-    for sender, receiver, effect, inside in edges[["sender", "receiver", "effect", "in_circuit"]].to_numpy().tolist():
+    for sender, receiver, score, inside in edges[["sender", "receiver", "score", "in_circuit"]].to_numpy().tolist():
         node, part = split_receiver(receiver)
         ends = _mib_name(sender), _mib_name(node)
         nodes |= {name: nodes.get(name, False) or inside for name in ends}
-        listed[f"{ends[0]}->{ends[1]}{f'<{part}>' if part else ''}"] = {"score": sign * effect, "in_graph": inside}
+        listed[f"{ends[0]}->{ends[1]}{f'<{part}>' if part else ''}"] = {"score": score, "in_graph": inside}
     cfg = {"n_layers": int(summary.layers), "n_heads": int(summary.heads), "d_model": int(summary.d_model)}
     return json.dumps(
         {

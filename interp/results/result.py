@@ -178,6 +178,7 @@ class Result:
         """Write a circuit, with every edge's score, as the JSON that the MIB benchmark reads.
 
         A score is the fall in the metric when the edge is patched (for KL, the rise), so needed edges score highest.
+        A learned circuit gives its own scores.
 
         Args:
             path: The file.

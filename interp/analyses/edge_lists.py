@@ -1,0 +1,69 @@
+"""A user's list of edges, in any of the forms in which it can be given."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import pandas as pd
+
+from interp import limits
+from interp.errors import InterpError
+from interp.io.files import PathLike, as_path, read_json
+from interp.io.records import read_records
+from interp.io.rows import Columns
+from interp.models.heads import Head
+from interp.results.graphs import from_mib
+from interp.results.result import Result
+from interp.results.session import as_list
+
+EdgesLike: TypeAlias = Result | pd.DataFrame | PathLike | Iterable[str | tuple[str, str]]
+
+
+def parse_edges(edges: EdgesLike, may_be_empty: bool = False) -> list[tuple[str, str]]:
+    """Each edge's sender and receiver."""
+    given = [edges] if isinstance(edges, Result | pd.DataFrame) else as_list(edges)
+    parsed = [edge for each in given for edge in _edges_in(each)]
+    if not parsed and not may_be_empty:
+        raise InterpError("edges is empty. Name some, or leave it out to score them all.")
+    return [(str(sender).strip(), str(receiver).strip()) for sender, receiver in parsed]
+
+
+def _edges_in(given: Any) -> Sequence[Sequence[Any]]:
+    if isinstance(given, Result):
+        return _of_table(given.tables.get("circuit", given.table))
+    if isinstance(given, pd.DataFrame):
+        return _of_table(given)
+    if isinstance(given, os.PathLike) or (
+        isinstance(given, str) and "->" not in given and re.search(r"\.[a-z]{3,7}$", given, re.I)
+    ):
+        path = as_path(given)
+        return from_mib(read_json(path, limits.TABLE_BYTES)) if path.suffix.lower() == ".json" else _of_table(path)
+    listed = [each.split("->") for each in given.split(",")] if isinstance(given, str) else [as_list(given)]
+    if not all(len(names) == 2 and all(isinstance(name, str | Head) for name in names) for names in listed):
+        raise InterpError(
+            f"{given!r} is not an edge. Write a sender and a receiver, as ('8.6', '9.9.q') or 8.6->9.9.q."
+        )
+    return listed
+
+
+def _of_table(table: pd.DataFrame | Path) -> list[tuple[str, str]]:
+    """Of a circuit's own table, which lists every edge, only the rows that are `in_circuit`."""
+    columns = Columns(("sender", "receiver"), labels=("in_circuit", "model"))
+    if isinstance(table, pd.DataFrame) and columns.is_header(table):
+        if table.empty:
+            return []
+        table = table[list(filter(columns.named, table))]  # the rest of a circuit's table would take long to read
+    records = read_records(table, columns)
+    if len(models := {record.label("model") for record in records}) > 1:
+        raise InterpError(f"edges holds the circuits of {' and '.join(sorted(models))}. Keep the rows of one model.")
+    meanings = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+    flags = [record.label("in_circuit").casefold() if "in_circuit" in record.cells else "true" for record in records]
+    for record in (record for record, flag in zip(records, flags, strict=True) if flag not in meanings):
+        raise InterpError(f"{record.place}: in_circuit must be true or false, not {record.label('in_circuit')!r}.")
+    return [
+        (each.text("sender"), each.text("receiver"))
+        for each, flag in zip(records, flags, strict=True)
+        if meanings[flag]
+    ]
