@@ -68,6 +68,7 @@ OTHER = {
     **{"learning_rate": 0.1, "sequences": 2, "windows": 3, "file": "other.toml", "run": "nowhere", "image": "a.png"},
     **{"signatures.at": "third_items", "generate.positions": "final", "generate.heads": "0.4,1.1,2.4,0.5"},
     **{"generate.seed": 2, "explore.correct": "bu", "sweep.variants": {"a": Zero("1.1")}},
+    "train_features.text": "text.txt",
 }
 # A table is never filtered, and a seed holds even where nothing turns out to be random.
 OF_ANY_TABLE = {"data", "unfiltered", "seed"}
@@ -105,6 +106,7 @@ def calls(dat, folder):
         "study": FEW | PAIRED | {"controls": 0, "unfiltered": True},
         "subspace": PAIRED | {"model": early, "at": "resid_post:1@final", "steps": 1, "controls": 1},
         "sweep": FEW | {"variants": {"a": Zero("0.4")}},
+        "train_features": FEW | {"at": "resid_post:1", "steps": 1, "size": 32},
         "top_examples": {"at": "resid_post:1", "text": "text.txt"},
         "check": {},
         "explore": {"text": TEXT, "correct": "bo", "wrong": "bu"},
@@ -141,6 +143,8 @@ def contents(result):
         return [table.drop(columns=["seconds"], errors="ignore").to_csv() for table in result.tables.values()]
     if isinstance(result, interp.HookedModel):
         return result.fingerprint(), result.dtype
+    if isinstance(result, torch.nn.Module):
+        return [each.tolist() for each in result.parameters()], vars(result.cfg)
     if isinstance(result, list) and hasattr(result[0], "read_bytes"):
         return [path.read_bytes() for path in result]
     with np.printoptions(threshold=10**9):

@@ -19,8 +19,12 @@ import interp
 from interp import InterpError
 from interp.analyses import circuit_curves
 from interp.analyses.edge_choice import Screening
+from interp.data.prompts import Prompt
 from interp.edits import Apply, At, Patch, Scale, Zero
-from interp.engine.edges import Circuits, Graph
+from interp.engine import learning
+from interp.engine.edges import Circuits, Graph, input_sites, sender_sites, with_differing
+from interp.engine.experiment import Experiment
+from interp.engine.rewiring import circuit_tap
 from interp.models.config import ModelConfig
 from interp.models.heads import all_heads
 from interp.models.nn.block import Block
@@ -410,3 +414,88 @@ def test_all_unequal_pairs_are_counted_and_listed():
     data = pd.concat([PAIRS, PAIRS.assign(donor=PAIRS.donor.str[1:])])
     with pytest.raises(InterpError, match=r"An edge needs .* 3 of 6 rows .*row 3 \(5 and 4 tokens\), row 4 .*row 5"):
         interp.circuit(hooked("plain"), data=data)
+
+
+def test_learning_finds_the_hand_built_circuit_from_a_ranking_that_hides_it(known, monkeypatch):
+    real = known[1].table.query("rule == 'all' and rank <= 4")
+    learn = edge_choice.learn_scores
+
+    def from_a_poor_start(experiment, graph, fitting, checking, start, size, steps):
+        start = np.where(np.abs(start) > 1e-3, 1.0, np.random.default_rng(0).uniform(0, 0.5, len(start)))
+        start[np.flatnonzero(start == 1)[0]] = 0.4  # one needed edge starts far outside
+        return learn(experiment, graph, fitting, checking, start, size, steps)
+
+    monkeypatch.setattr(edge_choice, "learn_scores", from_a_poor_start)
+    options = {"shots": handmade.SHOTS, "pairs": 18, "size": 4, "unfiltered": True, "method": "learned", "curve": False}
+    found = [interp.circuit(known[0], steps=n, **options).table.query("rule == 'all' and in_circuit") for n in (1, 60)]
+    before, after, truth = (set(zip(rows.sender, rows.receiver, strict=True)) for rows in (*found, real))
+    assert before != truth == after
+
+
+def test_a_learned_circuit_is_scored_on_pairs_that_it_never_saw(dat, monkeypatch, tmp_path):
+    seen, scored, learn, run = set(), set(), edge_choice.learn_scores, circuit_curves.sweep
+
+    def learning(experiment, graph, fitting, checking, *more):
+        seen.update(pair.cluster for pair in (*fitting, *checking))
+        return learn(experiment, graph, fitting, checking, *more)
+
+    def scoring(experiment, pairs, *more):
+        scored.update(pair.cluster for pair in pairs)
+        return run(experiment, pairs, *more)
+
+    monkeypatch.setattr(edge_choice, "learn_scores", learning)
+    monkeypatch.setattr(circuit_curves, "sweep", scoring)
+    result = interp.circuit(dat, method="learned", shots=2, pairs=36, size=20, steps=60)
+    assert (len(seen), len(scored), seen & scored) == (12, 6, set())
+    table = result.table.query("rule == 'all'")
+    assert table.in_circuit.tolist() == (table.method == "exact").tolist() == (table["rank"] <= 20).tolist()
+    assert table.score.abs().is_monotonic_decreasing
+    assert table.receiver[table.in_circuit].str.startswith("relations").any()
+    mib = json.loads(result.to_mib(tmp_path / "circuit.json").read_text())
+    assert max(edge["score"] for edge in mib["edges"].values()) == table.score.max()
+
+
+def test_the_slopes_that_teach_a_circuit_are_those_of_its_kl():
+    model, rng = hooked("plain", torch.float64), np.random.default_rng(0)
+    graph, edges = Graph(model), named_edges(model)
+    inside = rng.random(len(edges)) < 0.6
+    pair = with_differing(Prompt(tuple(PROMPTS[0]), donor=Prompt(tuple(DONORS[0]))))
+    shard = [pair], np.flatnonzero(inside).tolist()
+    (slopes,) = Experiment.alone(model).map(
+        functools.partial(learning._slopes, links=np.array(graph.links)), [shard], ""
+    )
+
+    def loss(kept):
+        donated = model.run_with_cache([DONORS[0]])[1]
+        donated = {site: site.to_units(donated[site.name]) for site in (*sender_sites(model), *input_sites(model))}
+        shares = torch.zeros(graph.shape, dtype=torch.float64)
+        shares[*np.array(graph.links).T[::-1]] = torch.from_numpy(kept)
+        output = model.residual(torch.tensor([PROMPTS[0]]), circuit_tap(model, graph, shares, donated))
+        own, whole = (each[0, -1].log_softmax(-1) for each in (model.to_logits(output), model([PROMPTS[0]])))
+        return float(((whole.exp() * (whole - own)).sum() + 0.05).log().detach())
+
+    for number in (*slopes.abs().topk(4).indices.tolist(), *rng.choice(len(edges), 8)):
+        nudged = inside + 1e-5 * (np.arange(len(edges)) == number)
+        assert float(slopes[number]) == pytest.approx((loss(nudged) - loss(inside * 1.0)) / 1e-5, abs=1e-4)
+
+
+def test_mibs_areas_kl_and_random_edges_are_their_definitions(known):
+    summary, mib, curve = (known[1].tables[f"circuit_{name}"] for name in ("summary", "mib", "faithfulness"))
+    mib, curve = mib.query("rule == 'all'"), curve.query("rule == 'all'").set_index("edges")
+    # The four edges are all needed, so faithfulness steps from 0 to 1 between two of MIB's sizes.
+    assert mib.faithfulness.tolist() == pytest.approx((mib.edges >= 4).astype(float).tolist(), abs=1e-3)
+    step = (mib.share[mib.edges < 4].max() + mib.share[mib.edges >= 4].min()) / 2
+    assert (summary.cmd.item(), summary.cpr.item()) == pytest.approx((step - 0.001, 1 - step), abs=1e-3)
+    assert (curve.kl[2] > 0.1, curve.kl[4] < 1e-4) == (True, True)
+    assert curve.random[[4, curve.index[-1]]].tolist() == pytest.approx([0, 1], abs=1e-3)
+
+    model = hooked("plain")
+    whole, empty = (model([each[0]])[0, -1].log_softmax(-1).detach() for each in (PROMPTS, DONORS))
+    found = interp.faithfulness(model, edges=[], data=PAIRS[:1]).table.kl.item()
+    assert found == pytest.approx(float((whole.exp() * (whole - empty)).sum()), abs=1e-5)
+
+
+@pytest.mark.parametrize("options", [{"steps": 5}, {"method": "learned", "greedy": True}])
+def test_an_option_of_another_method_is_refused(dat, options):
+    with pytest.raises(InterpError, match="has no effect with the method"):
+        interp.circuit(dat, **options)

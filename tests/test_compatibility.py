@@ -149,6 +149,12 @@ def assert_same_tables(now, before):
     assert before.figures.keys() <= now.figures.keys()
     for name, table in before.tables.items():
         assert set(table) <= set(now.tables[name])
+        if name == "circuit":  # edges with equal effects may come in either order
+            table, now.tables[name] = (
+                each.sort_values(["rule", "sender", "receiver"], ignore_index=True)
+                for each in (table, now.tables[name])
+            )
+            table = table.drop(columns="rank")
         kept = [
             each for each in table.columns.drop(CORRECTED.get(name, "").split()) if not re.fullmatch(RECALIBRATED, each)
         ]

@@ -109,8 +109,8 @@ def _opened(address: str | os.PathLike[str]) -> Any:
     folder: Path = as_path(address)
     if not (folder / SETTINGS).is_file() and (folder.exists() or not release):
         raise InterpError(
-            f"{address} is no folder with a {SETTINGS}. For a published dictionary, write its release or repository and "
-            "its id, as in gpt2-small-res-jb:blocks.8.hook_resid_pre."
+            f"{address} is no folder with a {SETTINGS}. For a published dictionary, write its release or repository "
+            "and its id, as in gpt2-small-res-jb:blocks.8.hook_resid_pre."
         )
     try:
         with warnings.catch_warnings():
