@@ -27,6 +27,7 @@ Shots = Annotated[int, Interval(ge=1, le=limits.SHOTS)]
 Pairs = Annotated[int, Interval(ge=2, le=limits.ROWS)]
 Controls = Annotated[int, Interval(ge=0, le=limits.CONTROLS)]
 Seed = Annotated[int, Interval(ge=0, le=2**63 - 1)]
+Similarity = Annotated[float, Interval(ge=0, lt=1)]  # of items: the cosine between their embeddings
 
 _PLAIN = {int: "a whole number", float: "a finite number", bool: "True or False", str: "text"}
 

@@ -50,7 +50,7 @@ def test_prompts_of_several_lengths_share_a_batch_and_get_what_they_get_apart(na
             scored = (
                 interp.circuit(model, edges=edges, data=data, method=m).table.effect for m in ("exact", "gradient")
             )
-            found += [torch.tensor(column.to_numpy()) for column in (circuit, *(each.effect for each in scored))]
+            found += [torch.tensor(column.to_numpy()) for column in (circuit, *scored)]
         return found
 
     sizes, vary = [], Restart.vary

@@ -17,13 +17,14 @@ from torch.testing import assert_close
 
 import interp
 from interp import InterpError
-from interp.analyses import circuit_curves
+from interp.analyses import circuit_curves, edge_choice
 from interp.analyses.edge_choice import Screening
 from interp.data.prompts import Prompt
 from interp.edits import Apply, At, Patch, Scale, Zero
 from interp.engine import learning
 from interp.engine.edges import Circuits, Graph, input_sites, sender_sites, with_differing
 from interp.engine.experiment import Experiment
+from interp.engine.metrics import KL
 from interp.engine.rewiring import circuit_tap
 from interp.models.config import ModelConfig
 from interp.models.heads import all_heads
@@ -420,10 +421,10 @@ def test_learning_finds_the_hand_built_circuit_from_a_ranking_that_hides_it(know
     real = known[1].table.query("rule == 'all' and rank <= 4")
     learn = edge_choice.learn_scores
 
-    def from_a_poor_start(experiment, graph, fitting, checking, start, size, steps):
+    def from_a_poor_start(experiment, graph, fitting, checking, metric, start, size, steps):
         start = np.where(np.abs(start) > 1e-3, 1.0, np.random.default_rng(0).uniform(0, 0.5, len(start)))
         start[np.flatnonzero(start == 1)[0]] = 0.4  # one needed edge starts far outside
-        return learn(experiment, graph, fitting, checking, start, size, steps)
+        return learn(experiment, graph, fitting, checking, metric, start, size, steps)
 
     monkeypatch.setattr(edge_choice, "learn_scores", from_a_poor_start)
     options = {"shots": handmade.SHOTS, "pairs": 18, "size": 4, "unfiltered": True, "method": "learned", "curve": False}
@@ -462,7 +463,7 @@ def test_the_slopes_that_teach_a_circuit_are_those_of_its_kl():
     pair = with_differing(Prompt(tuple(PROMPTS[0]), donor=Prompt(tuple(DONORS[0]))))
     shard = [pair], np.flatnonzero(inside).tolist()
     (slopes,) = Experiment.alone(model).map(
-        functools.partial(learning._slopes, links=np.array(graph.links)), [shard], ""
+        functools.partial(learning._slopes, links=np.array(graph.links), metrics=[KL], gap=1), [shard], ""
     )
 
     def loss(kept):
@@ -493,6 +494,12 @@ def test_mibs_areas_kl_and_random_edges_are_their_definitions(known):
     whole, empty = (model([each[0]])[0, -1].log_softmax(-1).detach() for each in (PROMPTS, DONORS))
     found = interp.faithfulness(model, edges=[], data=PAIRS[:1]).table.kl.item()
     assert found == pytest.approx(float((whole.exp() * (whole - empty)).sum()), abs=1e-5)
+
+
+@pytest.mark.parametrize("metric", ["probability", "kl", "loss", lambda logits, rows: logits[:, 3]])
+def test_learning_takes_any_metric_that_has_a_gradient(metric):
+    found = interp.circuit(hooked("plain"), data=PAIRS, method="learned", metric=metric, steps=2, curve=False).table
+    assert (found.score.abs() > 0).all()
 
 
 @pytest.mark.parametrize("options", [{"steps": 5}, {"method": "learned", "greedy": True}])

@@ -33,7 +33,9 @@ def loaded(native=True):
 
 def dictionary(kind="Standard", width=None, settings=(), **metadata):
     width = width or loaded()[1].cfg.d_model
-    sizes = {"d_in": width, "d_sae": SIZE} | ({"d_out": width} if "Transcoder" in kind else {})
+    sizes = {"d_in": width, "d_sae": SIZE} | (
+        {"d_out": width, "apply_b_dec_to_input": False} if "Transcoder" in kind else {}
+    )
     name = kind if "Transcoder" in kind else f"{kind}SAE"
     cfg = getattr(sae_lens, f"{name}Config")(**sizes, **dict(settings), metadata=SAEMetadata(**metadata))
     made, generator = getattr(sae_lens, name)(cfg), torch.Generator().manual_seed(1)
@@ -127,7 +129,7 @@ def test_features_and_error_together_are_their_site():
 
 @pytest.mark.parametrize("native", [True, False])
 def test_each_covers_the_active_features_and_every_method_estimates_them(native):
-    sae = dictionary("TopK", settings={"k": 4}, hook_name=STREAM)
+    sae = dictionary("TopK", settings={"k": 14}, hook_name=STREAM)
     sae.W_dec.data *= 0.02  # so that effects are nearly linear
     model, at = loaded(native)[1].with_features(sae), At("features", 1, positions="final")
     streams = [model.run_with_cache(ids)[1][STREAM][:, -1] for ids in (IDS, DONOR_IDS)]
@@ -170,7 +172,7 @@ class Mine:
 def test_any_object_serves_on_a_bridged_family_and_beside_another_dictionary():
     plain = interp.load(families.build("gptj"), tokenizer=families.tokenizer())
     model = plain.with_features(Mine(), At("mlp_out", 1)).with_features(Mine(), At("attn_out", 1), name="of_heads")
-    data = pd.DataFrame({"prompt": ["ba^be^bi", "do^du^"], "correct": "ba", "wrong": "be", "verbatim": "yes"})
+    data = pd.DataFrame({"prompt": ["ba^be^bi^", "do^du^"], "correct": "ba", "wrong": "be", "verbatim": "yes"})
     ours = interp.sweep(model, [Zero(At("features", 1)), Zero(At("of_heads_error", 1))], data=data).table
     halved = interp.sweep(plain, [Scale(At(site, 1), 0.5) for site in ("mlp_out", "attn_out")], data=data).table
     assert ours.effect.to_numpy() == pytest.approx(halved.effect.to_numpy(), abs=1e-4)

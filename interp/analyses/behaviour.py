@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from interp.arguments import Count, Shots
+from interp.arguments import Count, Shots, Similarity
 from interp.data.columns import ANSWERS, Data, Renaming
 from interp.data.dataset import Dataset
 from interp.data.options import Shared
@@ -23,7 +23,7 @@ from interp.errors import InterpError, NotApplicableError
 from interp.plots.facets import by_model, grid_columns
 from interp.plots.figure import Figure
 from interp.plots.panels import Bars, Plot, Series
-from interp.plots.series import UNIT_RANGE, counts, curve, rule_styles
+from interp.plots.series import UNIT_RANGE, counts, curve, rule_styles, styles_of
 from interp.plots.wording import words
 from interp.results.catalogue import chart
 from interp.results.declaration import Printed, analysis, run_analysis
@@ -33,18 +33,25 @@ from interp.results.summaries import summarise
 from interp.results.tables import Tables, join_tables, labelled
 
 OUTCOMES = ("correct", "wrong_copy", "context_copy", "other")
+_DIRECTIONS = 10
 _BARS = {"accuracy": "correct", "wrong_copy": "wrong\ncopy", "context_copy": "context\ncopy", "other": "other"}
 
 
 @analysis(
-    tables={"behaviour": "rule shots", "behaviour_prompts": "shots trial", "behaviour_ruleless": "shots rule"},
-    printed=Printed("model rule shots n accuracy generation_accuracy forced_choice wrong_copy margin"),
+    tables={
+        "behaviour": "rule shots",
+        "behaviour_prompts": "shots trial",
+        "behaviour_ruleless": "shots rule",
+        "similarity": "rule shots similarity",
+    },
+    printed=Printed("model rule shots similarity n accuracy generation_accuracy forced_choice wrong_copy margin"),
 )
 def evaluate(
     model: Models,
     *,
     shots: Shots | Sequence[Shots] = (1, 2, 4, 10),
     prompts: Count = 200,
+    similarity: Similarity | Sequence[Similarity] | None = None,
     data: Data | None = None,
     columns: Renaming | None = None,
     **options: Unpack[Shared],
@@ -53,13 +60,16 @@ def evaluate(
 
     Args:
         shots: How many solved examples come before the query. May be several.
+        similarity: Make the task harder, by giving its items' embeddings this cosine with each other, from 0 to
+            below 1. May be several. The prompts are divided among ten draws of the direction that items share.
 
     Returns:
         `behaviour`: for each rule and number of shots, `accuracy` (the top token is correct), `generation_accuracy`
         (the line then ends, too), `forced_choice` (the correct token beats the wrong one), the share of each kind of
         error, and `margin`, which is logit(correct) − logit(wrong). `behaviour_prompts`: each prompt's outcome.
         `behaviour_ruleless`: for patterns, how often the model gives each rule's answer after examples that follow no
-        rule (`a^b^c`). A high share means that it gives that answer by default, and has not inferred it.
+        rule (`a^b^c`). A high share means that it gives that answer by default, and has not inferred it. With
+        `similarity`, there is one table of that name, with the same measures for each of its values.
 
     Example:
         >>> import interp
@@ -67,10 +77,13 @@ def evaluate(
         [1.0, 1.0, 1.0]
     """
     numbers = list(dict.fromkeys(as_list(shots)))
-    if not numbers:
-        raise InterpError("shots is empty. Give at least one number.")
+    levels = None if similarity is None else list(dict.fromkeys(as_list(similarity)))
+    for name in (name for name, values in (("shots", numbers), ("similarity", levels)) if values == []):
+        raise InterpError(f"{name} is empty. Give at least one number.")
 
     def analyse(experiment: Experiment) -> Tables:
+        if levels:
+            return join_tables(behaviour_by_similarity(experiment, count, prompts, levels) for count in numbers)
         if data is not None or not experiment.model.reads_text:
             return _behaviour(experiment, experiment.dataset(numbers[0], prompts, ANSWERS, single_tokens=True))
         tables = behaviour_by_shots(experiment, numbers, prompts)
@@ -82,6 +95,24 @@ def evaluate(
 def behaviour_by_shots(experiment: Experiment, shots: Sequence[int], prompts: int) -> Tables:
     datasets = [experiment.dataset(count, prompts) for count in shots]  # all first, so that one too long fails at once
     return join_tables(_behaviour(experiment, dataset) for dataset in datasets)
+
+
+def behaviour_by_similarity(experiment: Experiment, shots: int, prompts: int, levels: Sequence[float]) -> Tables:
+    """The unit of evidence is the direction that items share, since accuracy depends on it."""
+    dataset, tables = experiment.dataset(shots, prompts), []
+    directions = dataset.trials["set"].to_numpy() % _DIRECTIONS
+
+    def outcomes(level: float, direction: int) -> pd.DataFrame:
+        own, part = (
+            experiment.with_similar_items(level, direction),
+            dataset.take(np.flatnonzero(directions == direction)),
+        )
+        return describe_trials(own, part, own.rows(metrics.predictions, part, "similar items")).assign(set=direction)
+
+    for level in levels:
+        rows = pd.concat([outcomes(level, int(each)) for each in np.unique(directions)], ignore_index=True)
+        tables.append({"similarity": _summary(rows, shots=shots, similarity=float(level))})
+    return join_tables(tables)
 
 
 def ruleless_control(experiment: Experiment, shots: int, prompts: int) -> Tables:
@@ -128,11 +159,16 @@ def _behaviour(experiment: Experiment, prompts: Dataset) -> Tables:
             or (following >= 0 and model.answer_label(following).startswith(prompt.following))
             for prompt, following in zip(prompts, measured[:, 2].long().tolist(), strict=True)
         ]
-    measures = {"accuracy": rows.outcome == "correct", "generation_accuracy": rows.generated}
+    by_prompt = labelled({"behaviour_prompts": prompts.with_carried(rows)}, shots=shots)
+    return {"behaviour": _summary(rows, shots=shots), **by_prompt}
+
+
+def _summary(rows: pd.DataFrame, **labels: object) -> pd.DataFrame:
+    measures = {"accuracy": rows.outcome == "correct"}
+    measures |= {"generation_accuracy": rows.generated} if "generated" in rows else {}
     measures |= {"forced_choice": rows.margin > 0, **{each: rows.outcome == each for each in OUTCOMES[1:]}}
     columns = {name: values.to_numpy()[:, None] for name, values in (measures | {"margin": rows.margin}).items()}
-    summary = summarise(rows, pd.DataFrame({"shots": [shots]}), columns)
-    return {"behaviour": summary, **labelled({"behaviour_prompts": prompts.with_carried(rows)}, shots=shots)}
+    return summarise(rows, pd.DataFrame([labels]), columns)
 
 
 def _predict_two_tokens(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
@@ -182,3 +218,18 @@ def draw_outcomes(table: pd.DataFrame) -> Figure:
         f"Bars are 95% intervals; n = {counts(table[table.rule.isin(styles)].n)} a rule."
     )
     return by_model("Outcomes", caption, panels)
+
+
+@chart("similarity", "similarity")
+def draw_similarity(table: pd.DataFrame) -> Figure:
+    table, panels = table[table.rule == POOLED].sort_values("similarity", kind="stable"), []
+    styles = styles_of(pd.Series(list(_BARS)))
+    for (model, shots), rows in table.groupby(["model", "shots"], sort=False):
+        series = [curve(" ".join(_BARS[each].split()), rows, "similarity", each, *styles[each]) for each in _BARS]
+        labels = {"title": f"{model}\n{shots}-shot", "x_label": "similarity of items", "y_label": "share of prompts"}
+        panels.append(Plot(**labels, series=series, y_range=UNIT_RANGE))  # type: ignore[arg-type]
+    caption = (
+        "What the top token is, as the items' embeddings are made alike. A wrong copy is the other candidate; a "
+        f"context copy is an earlier item of the prompt. Bars are 95% intervals; n = {counts(table.n)} a point."
+    )
+    return by_model("Answers by similarity", caption, panels)

@@ -82,7 +82,7 @@ def by_learning(experiment: Experiment, graph: Graph, pairs: Dataset, metric: Me
     held, checks = clusters % 3 == 0, clusters % 9 == 1
     held_out, checking, fitting = (pairs.take(np.flatnonzero(part)) for part in (held, checks, ~held & ~checks))
     start = sweep(experiment, fitting, edges, [metric], "integrated").effects.mean(0)
-    scores = learn_scores(experiment, graph, fitting, checking, start, size, steps)
+    scores = learn_scores(experiment, graph, fitting, checking, metric, start, size, steps)
     scores = np.where(metric.as_harm(start) < 0, -scores, scores)
     order = largest(scores, len(scores))
 

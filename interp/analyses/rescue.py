@@ -10,6 +10,7 @@ import torch
 
 from interp import stats
 from interp.analyses.behaviour import describe_trials
+from interp.analyses.error_kinds import KINDS, kinds_of, kinds_table, rule_is_decoded
 from interp.analyses.routing import discover, measure_routing
 from interp.arguments import Controls, Count, Shots
 from interp.data.columns import ANSWERS, Data, Renaming
@@ -27,7 +28,7 @@ from interp.models.heads import Head, HeadNames, all_heads, format_heads, parse_
 from interp.models.text import Ids
 from interp.plots.figure import Figure
 from interp.plots.panels import BLUE, VERMILION, Bars, Panel, Plot, Series
-from interp.plots.series import UNIT_RANGE, counts, curve, layer_ticks, spread
+from interp.plots.series import UNIT_RANGE, counts, curve, layer_ticks, spread, styles_of
 from interp.results.catalogue import chart
 from interp.results.declaration import Printed, analysis, run_analysis
 from interp.results.result import Result
@@ -43,6 +44,7 @@ Attempt = tuple[dict[str, Any], np.ndarray]  # what was done, and which errors i
     tables={
         "rescue": "rule method condition heads layer control",
         "rescue_tests": "rule method layer",
+        "rescue_kinds": "rule",
         "rescue_errors": "trial",
         "rescue_prompts": "trial method condition heads layer control",
     },
@@ -62,9 +64,9 @@ def rescue(
 ) -> Result:
     """Count the errors that an intervention at the final position repairs, against controls.
 
-    One intervention forces heads to attend to the correct source. If that repairs an error, they had looked in the
-    wrong place; if not, they send nothing usable. The other adds the mean direction of the prompt's rule, after each
-    layer in turn.
+    One intervention forces heads to attend to the correct source. The other adds the mean direction of the prompt's
+    rule, after each layer in turn. The errors are also divided by kind: of `representation` if the rule cannot be
+    decoded at the final position; or else of `routing` if forcing repairs them, and of `read_out` if it does not.
 
     Args:
         heads: Whose attention to force, together and one by one. By default the positive-routing heads.
@@ -74,7 +76,9 @@ def rescue(
 
     Returns:
         `rescue`: the share `repaired` by each attempt. `rescue_tests`: the target against its controls.
-        `rescue_errors`: each error, with a `diagnosis`. `rescue_prompts`: each error under each attempt.
+        `rescue_kinds`: each kind's share of the errors, and the share that would count as routing if control heads
+        were forced. `rescue_errors`: each error, with its `kind` and a `diagnosis` of the forced heads.
+        `rescue_prompts`: each error under each attempt.
 
     Example:
         >>> import interp
@@ -86,32 +90,57 @@ def rescue(
         experiment.model.require_text("Rescue")
         named = None if heads is None else parse_heads(heads, experiment.model.cfg)
         dataset = experiment.dataset(shots, prompts, ANSWERS, single_tokens=True)
-        split = experiment.split(dataset)
-        tested = dataset if named else split.test  # with no heads to choose, no row of a table is held out
-        predicted = experiment.rows(metrics.predictions, tested, "predictions")
-        rows = describe_trials(experiment, tested, predicted).query("outcome != 'correct'")
-        errors = tested.take(rows.trial)
-        if not errors:
-            raise NotApplicableError(f"{experiment.name} makes no errors to repair. Use more prompts, or fewer shots.")
-        target = named or discover(experiment, split.discovery, top).heads
-        attempts: list[Attempt] = []
-        if target and all(error.correct_id in error.ids and error.wrong_id in error.ids for error in errors):
-            attempts += _forced(experiment, errors, split.discovery, target, controls)
-            rows = _diagnose(experiment, rows, errors, target, repaired=attempts[0][1])
-        else:
-            experiment.note(
-                "attention is not forced: that needs routing heads, and both answers to stand in each prompt."
-            )
-        attempts += _steered(
-            experiment, errors, split, [not named or split.is_test[trial] for trial in rows.trial], controls
-        )
-        if not attempts:
-            raise NotApplicableError(
-                f"Nothing can be tried on {experiment.name}. Name heads, or give prompts of two rules."
-            )
-        return _tables(rows, attempts)
+        return rescue_tables(experiment, dataset, named, top, controls)
 
     return run_analysis(analyse)
+
+
+def rescue_tables(
+    experiment: Experiment,
+    dataset: Dataset,
+    named: tuple[Head, ...] | None,
+    top: int | None,
+    controls: int,
+    steers: bool = True,
+) -> Tables:
+    split = experiment.split(dataset)
+    tested = dataset if named else split.test  # with no heads to choose, no row of a table is held out
+    trials = describe_trials(experiment, tested, experiment.rows(metrics.predictions, tested, "predictions"))
+    errs, in_test = (trials.outcome != "correct").to_numpy(), split.is_test if named else np.ones(len(tested), bool)
+    rows, errors = trials[errs], tested.take(np.flatnonzero(errs))
+    if not errors:
+        raise NotApplicableError(f"{experiment.name} makes no errors to repair. Use more prompts, or fewer shots.")
+    target = named or discover(experiment, split.discovery, top).heads
+    attempts, kinds = list[Attempt](), {}
+    if target and all(error.correct_id in error.ids and error.wrong_id in error.ids for error in errors):
+        attempts += _forced(experiment, errors, split.discovery, target, controls)
+        rows = _diagnose(experiment, rows, errors, target, repaired=attempts[0][1])
+        if (decoded := _decoded(experiment, tested, split, in_test, target)) is not None:
+            rows = rows.assign(kind=kinds_of(decoded[errs], attempts[0][1]))
+            by_controls = np.array([own for each, own in attempts if each["condition"] == "control"], dtype=bool)
+            when_right = decoded[~errs].mean() if (~errs).any() else np.nan
+            kinds["rescue_kinds"] = kinds_table(rows, by_controls.reshape(-1, len(rows)).T, when_right)
+    else:
+        experiment.note("attention is not forced: that needs routing heads, and both answers to stand in each prompt.")
+    attempts += _steered(experiment, errors, split, in_test[errs].tolist(), controls) if steers else []
+    if not attempts:
+        raise NotApplicableError(
+            f"Nothing can be tried on {experiment.name}. Name heads, or give prompts of two rules."
+        )
+    return _tables(rows, attempts) | kinds
+
+
+def _decoded(
+    experiment: Experiment, prompts: Dataset, split: Split, in_test: np.ndarray, heads: Sequence[Head]
+) -> np.ndarray | None:
+    """Each prompt's rule is decoded by a fit on the part of the prompts that it is not in."""
+    decoded = np.zeros(len(prompts), dtype=bool)
+    for own, fitting in ((in_test, split.discovery), (~in_test, split.test)):
+        if own.any():
+            if (found := rule_is_decoded(experiment, fitting, prompts.take(np.flatnonzero(own)), heads)) is None:
+                return None
+            decoded[own] = found
+    return decoded
 
 
 def _repairs(experiment: Experiment, errors: Dataset, variants: Sequence[Variant]) -> np.ndarray:
@@ -264,3 +293,19 @@ def _diagnoses(model: str, errors: pd.DataFrame) -> Bars:
     series = Series("errors", list(range(3)), [int((errors.diagnosis == each).sum()) for each in _DIAGNOSES], "#555555")
     categories = ["looked in\nthe wrong\nplace", "looked\ntoo\nweakly", "sent\nnothing\nusable"]
     return Bars(title=f"{model}\nwhy those heads failed", y_label="errors", series=[series], categories=categories)
+
+
+@chart("error-kinds", "rescue_kinds")
+def draw_kinds(table: pd.DataFrame) -> Figure:
+    table, columns = table[table.rule == "all"], [*KINDS, "routing_by_controls"]
+    styles, series = styles_of(table.model), []
+    for _, row in table.iterrows():
+        share, low, high = ([row[f"{name}{end}"] for name in columns] for end in ("", "_low", "_high"))
+        series.append(Series(row.model, list(range(len(columns))), share, styles[row.model][0], low, high, "none"))
+    names = ["represen-\ntation", "routing", "read-out", "routing, by\ncontrols"]
+    caption = (
+        "An error is of representation if the rule cannot be decoded at the final position. Otherwise it is of routing "
+        "if pointing the retrieval heads at the right token mends it, and of read-out if not. The last bar points "
+        f"matched control heads instead. Whiskers are 95% intervals; n = {counts(table.n)} errors."
+    )
+    return Figure("Errors by kind", caption, [Bars(y_label="share of errors", series=series, categories=names)], 1)

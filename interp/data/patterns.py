@@ -39,11 +39,13 @@ class Patterns(Task):
         for item in self._items or ():
             if not vocabulary.is_token(item):
                 raise InterpError(f"The item {item!r} is not one token of this model. Remove or change it.")
-        pool = list(self._items) if self._items else vocabulary.words
-        if self._separator.isalpha():
-            pool = [item for item in pool if item != self._separator]
-        items = iter(distinct(rng, pool, count * len(self._variables), "items"))
+        items = iter(distinct(rng, self.pool(vocabulary), count * len(self._variables), "items"))
         return [{variable: next(items) for variable in self._variables} for _ in range(count)]
+
+    def pool(self, vocabulary: Vocabulary) -> list[str]:
+        """The tokens that can be items."""
+        pool = list(self._items) if self._items else vocabulary.words
+        return [item for item in pool if item != self._separator] if self._separator.isalpha() else pool
 
     def question(self, problem: Items, rule: str) -> list[str]:
         return [piece for letter in rule[: self.asked[rule]] for piece in (problem[letter], self._separator)]

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
@@ -13,7 +14,7 @@ from interp.data.prompts import POOLED, Prompt, single
 from interp.data.task import Task
 from interp.data.vocabulary import Vocabulary
 from interp.errors import InterpError, NotApplicableError, require_count
-from interp.models.text import Ids, Tokenizer, bos_prefix, encode_with_ends, is_word
+from interp.models.text import Ids, Tokenizer, bos_prefix, encode, encode_with_ends, is_word
 
 Stage = Literal["abstraction", "induction", "retrieval"]
 STAGES = {"abstraction": "third_items", "induction": "final", "retrieval": "final"}  # and where each is patched
@@ -90,6 +91,15 @@ class Sampler:
     def third_items(self) -> Ids:
         """Where the examples' answers stand, in the first prompt."""
         return self._first[self.rules[0], False].third_items
+
+    @cached_property
+    def item_ids(self) -> Ids:
+        """Of every token that can be an item."""
+        if not isinstance(self.task, Patterns):
+            raise NotApplicableError("similarity needs a task of patterns, such as ABA,ABB. Only those have items.")
+        known = self._tokenizer.get_vocab()
+        items = self.task.pool(self._vocabulary)
+        return tuple(known[each] if each in known else encode(self._tokenizer, f"\n{each}")[-1] for each in items)
 
     def require_aligned(self, prompts: Sequence[Prompt]) -> None:
         if any(prompt.third_items != self.third_items for prompt in prompts):

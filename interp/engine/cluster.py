@@ -19,6 +19,7 @@ from interp.engine.shards import LocalExecutor, Output, Shard
 from interp.errors import InterpError, first_line
 from interp.models.loading.load import load
 from interp.models.model import HookedModel
+from interp.models.similar import SimilarItems
 
 CONNECT_SECONDS = 10
 WORKER_SECONDS = 600  # long enough for a batch queue to start one
@@ -30,6 +31,7 @@ class _Job:
     """What a worker needs to build the same engine as the client would."""
 
     source: str
+    similar_items: SimilarItems | None
     fingerprint: str
     stack: str
     dtype: torch.dtype
@@ -132,9 +134,8 @@ class ClusterExecutor(Cluster):
                 "Save it to a folder that they can read, or run without a cluster."
             )
         if model not in self._jobs:
-            self._jobs[model] = _Job(
-                model.origin.source, model.fingerprint(), model.stack, model.dtype, *self._settings, version("interp")
-            )
+            weights = model.origin.source, model.origin.similar_items, model.fingerprint()
+            self._jobs[model] = _Job(*weights, model.stack, model.dtype, *self._settings, version("interp"))
         return self._jobs[model]
 
 
@@ -173,6 +174,7 @@ def _load_same(job: _Job) -> HookedModel:
             f"A worker has interp {version('interp')}, and this process {job.version}. Install one version."
         )
     model = load(job.source, device=job.device, dtype=job.dtype)
+    model = job.similar_items.applied_to(model) if job.similar_items else model
     if model.fingerprint() != job.fingerprint:
         raise InterpError(
             f"A worker's copy of {job.source} has other weights than the one loaded here. "

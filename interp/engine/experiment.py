@@ -15,6 +15,7 @@ from interp.engine.progress import Progress
 from interp.engine.shards import SHARD_SIZE, Executor, LocalExecutor, Output, Shard, split
 from interp.errors import warn
 from interp.models.model import HookedModel
+from interp.models.similar import SimilarItems
 
 Item = TypeVar("Item")
 
@@ -57,6 +58,13 @@ class Experiment(PromptSource):
         if note not in self.notes:
             self.notes.append(note)
             warn(note)
+
+    def with_similar_items(self, similarity: float, direction: int = 0) -> "Experiment":
+        """On a copy of the model whose items are alike. The seed and `direction` decide what they share."""
+        if not similarity:
+            return self
+        items = SimilarItems(self.sampler(1).item_ids, similarity, (self.options.seed, direction))
+        return replace(self, model=items.applied_to(self.model))
 
     def varied(self, **options: Any) -> "Experiment":
         changes = ", ".join(f"{name}={value!r}" for name, value in options.items())

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from interp.models.similar import SimilarItems
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -17,3 +19,4 @@ class Origin:
     training: dict[str, Any] = field(default_factory=dict)  # the record that `interp train` leaves
     step: int | None = None  # the training step, where the record, the revision or the folder's name gives it
     end_tokens: frozenset[int] = frozenset()  # those that the checkpoint names
+    similar_items: SimilarItems | None = None  # what was done to its embeddings after loading `source`

@@ -27,7 +27,7 @@ Returned = TypeVar("Returned")
 # For an argument, the others that have no effect when it is given. After `no`, when it is not.
 Excludes = Mapping[str, str]
 
-_OF_THE_TASK = "stage shots prompts pairs unfiltered task separator items tokens max_growth"
+_OF_THE_TASK = "stage shots prompts pairs unfiltered task separator items tokens max_growth similarity"
 _EXCLUDES = {
     "data": _OF_THE_TASK,
     "no data": "columns",

@@ -83,7 +83,7 @@ def _unrecorded(*manifests: Manifest) -> list[str]:
 
 def _changed(earlier: Manifest, now: Manifest) -> list[str]:
     """The arguments that differ, and the inputs that both have a checksum of and that differ in it."""
-    before, after = (_comparable(each.get("arguments", {})) for each in (earlier, now))
+    before, after = (_comparable(_given(each.get("arguments", {}))) for each in (earlier, now))
     arguments = [name for name in after | before if name not in after.keys() & before or before[name] != after[name]]
     weights = {name: model.get("fingerprint") for name, model in earlier.get("models", {}).items()}
     checksums = {os.path.abspath(name): digest for name, digest in (weights | earlier.get("inputs", {})).items()}
@@ -98,3 +98,8 @@ def _comparable(value: Any, key: str = "") -> Any:
     if isinstance(value, list):
         return [_comparable(each) for each in value]
     return os.path.abspath(as_path(value)) if isinstance(value, str) and key in NAME_FILES else value
+
+
+def _given(value: Any) -> Any:
+    """Without the keys that are None, so that a run is still the same after an optional argument is added."""
+    return {key: _given(each) for key, each in value.items() if each is not None} if isinstance(value, dict) else value

@@ -42,7 +42,7 @@ class ResumingExecutor:
     ) -> Iterator[Output]:
         try:
             code = self._run.manifest["versions"], _SOURCE, work
-            job = _checksum((code, self._fingerprints[model], model.stack, model))
+            job = _checksum((code, self._fingerprints.get(model) or model.quick_fingerprint(), model.stack, model))
             names = [f"shards/{_checksum((job, shard))}.pt" for shard in shards]
         except _NoChecksumError:
             yield from self._executor.map(model, work, shards)

@@ -28,6 +28,8 @@ class Comparison:
         if _is_dat(baseline) == _is_dat(dat):
             kind = "both have" if _is_dat(dat) else "both lack"
             obstacle = f"{baseline.name} and {dat.name} {kind} relational heads. A pair is one DAT and one baseline."
+        elif len({getattr(each.model.origin.similar_items, "similarity", 0) for each in (baseline, dat)}) > 1:
+            obstacle = f"{baseline.name} and {dat.name} have items of different similarity, so not the same task."
         elif picked:
             obstacle = f"{picked[0]} is a checkpoint that was picked for its accuracy, so it cannot be compared."
         elif len(trained) == 1:

@@ -10,6 +10,7 @@ from pydantic import Field, PositiveInt
 
 from interp import limits
 from interp.analyses.interventions import SCALES
+from interp.arguments import Similarity
 from interp.data.options import PromptOptions
 from interp.engine.sweep import Method
 from interp.errors import InterpError, require_choice, suggest
@@ -45,8 +46,12 @@ class Plan(PromptOptions):
     scales: tuple[float, ...] = Field(SCALES, min_length=1)
     method: Method = "exact"
     unfiltered: bool = False
+    similarity: Similarity | dict[str, Similarity] | None = None  # of the items: in every model, or by its name
     robustness: Robustness = Robustness()
     analyses: tuple[str | dict[str, Any], ...] = ()
+
+    def similarity_of(self, model: str) -> float:
+        return self.similarity.get(model, 0) if isinstance(self.similarity, dict) else self.similarity or 0
 
     @property
     def curve(self) -> list[int]:
@@ -67,7 +72,11 @@ def read_plan(file: Path | None, preset: str | None, given: Mapping[str, Any]) -
     preset = preset or named
     require_choice("preset", preset, PRESETS)
     chosen = in_file | {key: value for key, value in given.items() if value is not None}
-    plan = Plan.parse(_read(PRESETS[preset]) | chosen, file or "study", also=["preset"])
+    # A preset makes items alike for the sake of its own models. One that the user names is studied as it is.
+    usual = _read(PRESETS[preset]) | ({"similarity": None} if "models" in chosen else {})
+    plan = Plan.parse(usual | chosen, file or "study", also=["preset"])
+    for name in plan.similarity.keys() - plan.models if isinstance(plan.similarity, dict) else ():
+        raise InterpError(f"similarity names {name!r}, which is not among the models.{suggest(name, plan.models)}")
 
     # A pair that the user declares must be there. One that is inherited lapses when its models are replaced.
     declared = given.get("comparable") is not None or ("comparable" in in_file and given.get("models") is None)

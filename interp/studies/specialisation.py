@@ -9,11 +9,11 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
-from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from torch import Tensor
 
 from interp import stats
 from interp.analyses.effects import share_of_full_effect
+from interp.analyses.error_kinds import rule_discriminant
 from interp.analyses.pairs import find_pairs, patch_of
 from interp.analyses.stages import PAIR_KINDS, STAGE_POSITIONS, stage_pairs
 from interp.data.dataset import Dataset
@@ -106,7 +106,7 @@ def _separate(experiment: Experiment, plan: Plan, layer: int, role: str) -> tupl
     read = partial(_mean_residuals, layer=layer, role=role)
     known, new = (experiment.rows(read, each.prompts, "residuals").double().numpy() for each in (fitting, scoring))
     follows = (fitting.trials.rule == fitting[0].rule).to_numpy()
-    discriminant = LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto").fit(known, follows)
+    discriminant = rule_discriminant(known, follows)
     scores = scoring.trials[["set", "rule"]].assign(score=discriminant.decision_function(new))
     return known[follows].mean(0) - known[~follows].mean(0), scores
 

@@ -5,6 +5,8 @@ from typing import Any, Unpack
 
 import pandas as pd
 
+from interp.analyses.behaviour import behaviour_by_similarity
+from interp.arguments import Similarity
 from interp.data.options import Options, PromptOptions, Shared
 from interp.data.sampler import STAGES
 from interp.engine.experiment import Experiment
@@ -16,7 +18,7 @@ from interp.models.text import bos_prefix
 from interp.results.declaration import Printed, analysis
 from interp.results.result import Result
 from interp.results.run import REPORT
-from interp.results.session import Models, Session, as_sources, name_of
+from interp.results.session import Models, Session, as_sources, name_of, of_experiment
 from interp.results.tables import Tables, join_tables, labelled
 from interp.studies import claims
 from interp.studies.declared import Comparison, measure_both, why_unpaired
@@ -27,8 +29,9 @@ from interp.studies.report import render_report
 from interp.studies.verdicts import RULES_VERSION, Finding, judge
 
 REUSE = 4 * GIB  # of clean runs, which each analysis of a model takes over from the one before
+SIMILARITIES = (0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9)  # at which behaviour is measured, if a study makes items alike
 _OF_A_CELL = ("verdicts", "behaviour", "mediation")  # the tables that the robustness grid keeps
-_OWN_TABLES = ["verdicts", "verdicts_evidence", "joint_patching", "separation", "peers", "amplification"]
+_OWN_TABLES = ["verdicts", "verdicts_evidence", "joint_patching", "separation", "peers", "amplification", "similarity"]
 _OWN_TABLES += [f"robustness_{name}" for name in _OF_A_CELL]
 # What these tables hold when no model could fill them.
 _EMPTY = {
@@ -50,6 +53,7 @@ def study(
     controls: int | None = None,
     method: Method | None = None,
     unfiltered: bool | None = None,
+    similarity: Similarity | None = None,
     comparable: Sequence[Sequence[str]] | None = None,
     **options: Unpack[Shared],
 ) -> Result:
@@ -63,6 +67,8 @@ def study(
         pairs: How many pairs of prompts to patch for each stage, both directions together.
         controls: How many matched control sets to ablate and amplify.
         method: For the mediation and the stages. See `interp.mediate`.
+        similarity: Judge the claims with the items' embeddings made this alike, from 0 to below 1, so that a model
+            that never errs does. The model's name in the tables then ends in it, as `(ρ = 0.7)`.
         comparable: Pairs of model names, each a DAT and a baseline, on which claims 1 to 3 are judged. On the
             command line, two names with a comma between them.
 
@@ -87,6 +93,7 @@ def study(
         "models": [label or name_of(source) for label, source in labelled_sources] or None,
         "comparable": comparable,
         "unfiltered": unfiltered,
+        "similarity": similarity,
     }
     reading = read_plan(as_path(file) if file else None, preset, given | chosen)
     plan = reading.plan
@@ -98,7 +105,8 @@ def study(
         plan.models, sources or [reading.sources.get(name, name) for name in plan.models], strict=True
     ):
         try:
-            names[name] = session.add(source, name)
+            level = plan.similarity_of(name)
+            names[name] = session.add(source, f"{name} (ρ = {level:g})" if level else name)
         except UnavailableError:
             if not reading.models_are_defaults or (not names and name == plan.models[-1]):
                 raise
@@ -113,10 +121,20 @@ def study(
         for experiment in experiments:
             experiment.model.require_text("The study")
             experiment.sampler(plan.shots)  # fail now, and not after the first model's hour
+        levels = [plan.similarity_of(name) for name in names]
+        curves = join_tables(
+            similarity_curve(each, plan, at) for each, at in zip(experiments, levels, strict=True) if at
+        )
+        experiments = [each.with_similar_items(level) for each, level in zip(experiments, levels, strict=True)]
         further = run_further(experiments, entries, dict(plan))  # first, so that a mistake in one shows early
         tables = run_plan(experiments, plan, pairs_by_name)
         grid = [_run_cell(experiments, plan, pairs_by_name, cell, tables) for cell in cells]
-        return session.finish(tables | further | join_tables(grid), render_report)
+        return session.finish(tables | curves | further | join_tables(grid), render_report)
+
+
+def similarity_curve(experiment: Experiment, plan: Plan, judged_at: float) -> Tables:
+    levels = sorted({*SIMILARITIES, judged_at})
+    return of_experiment(experiment, behaviour_by_similarity(experiment, plan.shots, plan.prompts, levels))
 
 
 def study_session(plan: Plan, options: Options) -> Session:

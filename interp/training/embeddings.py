@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from interp.models.model import HookedModel
+from interp.models.similar import alike
 
 # From the rows that the items have now, [item, width], to as many new ones.
 Draw = Callable[[Tensor, torch.Generator], Tensor]
@@ -25,6 +26,16 @@ def like(rows: Tensor, generator: torch.Generator) -> Tensor:
     """From the normal distribution that has the rows' mean and covariance."""
     mixture = torch.randn(len(rows), len(rows), generator=generator) / (len(rows) - 1) ** 0.5
     return rows.mean(0) + mixture @ (rows - rows.mean(0))
+
+
+def similar(similarity: float, own: Draw | None) -> Draw:
+    """The rows as they are, or new ones, turned toward one direction."""
+
+    def draw(rows: Tensor, generator: torch.Generator) -> Tensor:
+        shared = torch.randn(rows.shape[-1], generator=generator)
+        return alike(own(rows, generator) if own else rows, similarity, shared)
+
+    return draw
 
 
 @torch.no_grad()

@@ -70,14 +70,15 @@ def score_all(model: HookedModel, drawn: Drawn) -> Tensor:
 
 
 def score(model: HookedModel, question: Question) -> Tensor:
-    """For each prompt: whether the top token is right, whether the margin is above zero, and P(a query's item)."""
+    """For each prompt: whether it is right, whether the margin is above zero, P(a query's item), and a wrong copy."""
     scores = []
     for rows in torch.arange(len(question.tokens)).split(_PROMPTS_AT_ONCE):
         logits = model.unembed(model.ln_final(model.residual(question.tokens[rows].to(model.device))[:, -1])).cpu()
         correct = question.correct[rows]
         margin = logits.gather(1, correct[:, None]) - logits.gather(1, question.wrong[rows, None])
         on_query = logits.float().softmax(-1).gather(1, question.candidates[rows]).sum(1)
-        scores.append(torch.stack([logits.argmax(-1) == correct, margin[:, 0] > 0, on_query]))
+        top = logits.argmax(-1)
+        scores.append(torch.stack([top == correct, margin[:, 0] > 0, on_query, top == question.wrong[rows]]))
     return torch.cat(scores, dim=1).double()
 
 

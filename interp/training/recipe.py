@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from interp import limits
-from interp.arguments import Seed
+from interp.arguments import Seed, Similarity
 from interp.data.patterns import is_ruleless
 from interp.errors import InterpError, suggest
 from interp.io.files import UserPath, as_path, read_toml
@@ -150,6 +150,7 @@ class Validation(Schema):
     prompts: Count = 256  # a rule; or images, sequences, or windows of text
     early: tuple[Share, Share] | None = None  # also keep the checkpoint whose accuracies lie deepest in this range
     stop_at: Share | None = None  # end once every accuracy reaches this
+    similarity: tuple[Similarity, ...] | None = None  # the final test also makes the items this alike
 
 
 class Schedule(Schema):
@@ -167,6 +168,12 @@ class Recipe(Schedule):
     format_version: int = FORMAT_VERSION
     model: dict[str, Any]  # a ModelConfig, less what the data decides
     data: Source
+
+    @model_validator(mode="after")
+    def _has_items(self) -> Self:
+        if self.validation.similarity and not isinstance(self.data, Rules):
+            raise ValueError("validation.similarity needs the identity rules, whose items it makes alike")
+        return self
 
     @property
     def files(self) -> tuple[Path, ...]:

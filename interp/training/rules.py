@@ -29,6 +29,7 @@ FURTHER_MEASURES = (
     ),
     "query_probability",
     "query_probability_ruleless",
+    "wrong_copy_new_length",
 )
 _TEST_PROMPTS = 1000
 _TEST_TABLES = 10  # draws of new embeddings, among which a test's prompts are divided
@@ -131,11 +132,13 @@ class RuleData(Data):
         generator, shots, longer = self.apart("test"), self._plan.validation.shots, 2 * self._longest
         redrawn = embeddings.directions(self._source.item_norm) if self._source.redraw else None
 
-        def usual(patterns: tuple[str, ...], shots: Sequence[int], items: Tensor) -> Tensor:
+        def usual(
+            patterns: tuple[str, ...], shots: Sequence[int], items: Tensor, draw: embeddings.Draw | None = redrawn
+        ) -> Tensor:
             """A model of redrawn items meets new embeddings for all of them."""
-            scores, tables = [], _TEST_TABLES if redrawn else 1
+            scores, tables = [], _TEST_TABLES if draw else 1
             for each, _ in itertools.product(shots, range(tables)):
-                with embeddings.renewed(model, items, items, redrawn, generator) if redrawn else nullcontext():
+                with embeddings.renewed(model, items, items, draw, generator) if draw else nullcontext():
                     scores.append(lines.score_all(model, self.draw(patterns, each, _prompts(tables), generator, items)))
             return torch.cat(scores, dim=1)
 
@@ -160,6 +163,11 @@ class RuleData(Data):
         ruleless = (ascii_uppercase[: len(self._rules[0])],)
         if self._has_room(model, ruleless, max(shots)):
             measures["query_probability_ruleless"] = float(usual(ruleless, shots, self.items)[2].mean())
+        if "_new_length" in cases:
+            measures["wrong_copy_new_length"] = float(cases["_new_length"][3].mean())
+        for level in self._plan.validation.similarity or ():
+            scores = usual(self._rules, shots, self.items, embeddings.similar(level, redrawn)).mean(1).tolist()
+            measures |= {f"accuracy_at_{level:g}": scores[0], f"wrong_copy_at_{level:g}": scores[3]}
         return measures
 
     def _on_new_items(

@@ -1,7 +1,6 @@
 """`model.with_features`: where a dictionary goes, whether it belongs there, and the copy of the model that has it."""
 
 import copy
-import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,6 +10,7 @@ import torch
 from torch import nn
 
 from interp.errors import InterpError
+from interp.models.copies import sharing_weights
 from interp.models.features.dictionary import Dictionary
 from interp.models.features.splice import FEATURE_AXES, Spliced
 from interp.models.nn.sites import AXES, EMBED, Site, Tap
@@ -32,7 +32,7 @@ def with_features(model: Any, given: Any, at: Any, reads: Any, name: str, any_mo
     if loading.get("fold_value_biases") and host[0] in ("attn.hook_v", "attn.hook_z"):
         raise InterpError("This dictionary was trained with the values' biases folded away, which changes that site.")
 
-    model = _sharing_weights(model)
+    model = sharing_weights(model)
     source_site, host_site = (model.hook_dict[model.hook_name(layer, hook)] for hook, layer, _ in (source, host))
     inputs, outputs = (_sample(model, site, host[2]) for site in (source_site, host_site))
     dictionary.head_width = inputs.shape[-1]
@@ -139,12 +139,6 @@ def require_readable(model: Any, site: Site) -> None:
 
 def _described(place: Place) -> str:
     return f"blocks.{place[1]}.{place[0]}" + (f", units {list(place[2])}" if place[2] else "")
-
-
-def _sharing_weights(model: Any) -> Any:
-    owned = [vars(model).get(name) for name in ("runner", "tokenizer", "find_tokenizer")]
-    owned += [each.signature for each in model.dictionaries.values()]
-    return copy.deepcopy(model, {id(each): each for each in itertools.chain(owned, model.parameters())})
 
 
 @torch.no_grad()

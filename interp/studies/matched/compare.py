@@ -22,11 +22,11 @@ from interp.studies.matched.kept import Kept
 from interp.studies.matched.report import render_comparison
 from interp.studies.matched.search import search_jobs, search_table
 from interp.studies.matched.seeds import Runner, run_seeds
-from interp.studies.matched.strengths import STRENGTHS
+from interp.studies.matched.strengths import STRENGTHS, WITH_SIMILAR_ITEMS
 from interp.studies.verdicts import RULES_VERSION
 
 _TABLES = ["", "_summary", "_differences", "_predictions", "_curves", "_training", "_search", "_strengths"]
-_TABLES += ["_strengths_summary", "_mechanisms", "_onsets", "_verdicts", "_verdicts_seeds"]
+_TABLES += ["_strengths_summary", "_mechanisms", "_onsets", "_verdicts", "_verdicts_seeds", "_similarity"]
 _FEWEST_SEEDS = 6  # with five, the smallest two-sided p is 1/16
 
 
@@ -63,7 +63,8 @@ def compare(
         The tables `comparison` (each model), `comparison_summary` (means over seeds), `comparison_differences`,
         `comparison_predictions`, `comparison_curves`, `comparison_training` and `comparison_search`. On the identity
         rules also `comparison_strengths` (each model at each studied step), `comparison_strengths_summary`,
-        `comparison_mechanisms`, `comparison_onsets`, `comparison_verdicts` and `comparison_verdicts_seeds`.
+        `comparison_mechanisms`, `comparison_onsets`, `comparison_verdicts` and `comparison_verdicts_seeds`. With
+        similar items also `comparison_similarity`.
 
     Example:
         >>> import interp, pathlib
@@ -138,7 +139,7 @@ def _run(design: Design, entries: list[Entry], place: Place, run: Runner) -> tup
     if "strengths" in seeds:
         studied, keys = judge_studies(design, seeds), [*design.vary, "architecture", "seed"]
         final = seeds["strengths"][seeds["strengths"].step == design.steps]
-        models = models.merge(final[[*keys, *STRENGTHS]], how="left", on=keys)
+        models = models.merge(final.filter([*keys, *STRENGTHS, *WITH_SIMILAR_ITEMS]), how="left", on=keys)
     curves = means(log, [*design.vary, "architecture", "step"], [*log.filter(["perplexity", "accuracy"])])
     tables = {"comparison": models, **judge_models(design, models), "comparison_curves": curves}
     return tables | studied | searched | {"comparison_training": log}, failures

@@ -8,11 +8,12 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from interp import limits
+from interp.arguments import Similarity
 from interp.errors import suggest
 from interp.io.schemas import Schema
 from interp.models.config import ModelConfig
 from interp.models.model import HookedModel
-from interp.studies.matched.strengths import STRENGTHS
+from interp.studies.matched.strengths import STRENGTHS, WITH_SIMILAR_ITEMS
 from interp.training.architectures import Architecture, flops_per_token, match_mlp_width
 from interp.training.recipe import Recipe, Rules, Share, Text
 from interp.training.rules import FURTHER_MEASURES
@@ -41,6 +42,8 @@ class Study(Schema):
     prompts: int = Field(100, ge=2, le=limits.ROWS)
     pairs: int = Field(32, ge=2, le=limits.ROWS)
     controls: int = Field(19, ge=0, le=limits.CONTROLS)
+    top: PositiveInt | None = None
+    similarity: Similarity | None = None  # of the items, at which the claims are judged and the mechanisms measured
 
 
 class Prediction(Schema):
@@ -80,6 +83,7 @@ class Design(Recipe):
         ):
             raise ValueError("study.shots must be no more than the most shots of data.batches or validation.shots")
         measurable = [*self._usual_measures, *(_ON_REQUEST if isinstance(self.data, Rules) else ())]
+        measurable += WITH_SIMILAR_ITEMS if self.study.similarity else ()
         for each in self.predictions:
             for name, known in ((each.architecture, names), (each.than, names), (each.measure, measurable)):
                 if name not in known:

@@ -3,13 +3,15 @@
 import pandas as pd
 
 from interp import stats
+from interp.analyses.behaviour import OUTCOMES
 from interp.data.prompts import POOLED
 from interp.results.tables import Tables
 from interp.studies.matched.design import Design
 from interp.studies.matched.differences import means
-from interp.studies.matched.strengths import STRENGTHS
+from interp.studies.matched.strengths import STRENGTHS, WITH_SIMILAR_ITEMS
 
 PRESENT = 1.0  # logits: a significant effect can still be too small to decide an answer
+_MEASURES, _ANSWERS = ("accuracy", *STRENGTHS, *WITH_SIMILAR_ITEMS), ("accuracy", *OUTCOMES[1:])
 VERDICTS = ("supported", "contradicted", "inconclusive", "not testable")
 
 
@@ -17,8 +19,12 @@ def summarise_studies(design: Design, studies: Tables) -> Tables:
     """What a comparison keeps of one seed's studies."""
     keys = [*design.vary, "architecture", "seed", "step"]
     strengths = studies["strengths"].rename(columns={"model": "architecture"})
-    return {
-        "strengths": strengths[[*keys, "accuracy", *STRENGTHS]],
+    curves = {}
+    if "similarity" in studies:
+        pooled = studies["similarity"].query("rule == @POOLED").rename(columns={"model": "architecture"})
+        curves["similarity"] = pooled[[*keys, "similarity", *_ANSWERS]]
+    return curves | {
+        "strengths": strengths.filter([*keys, *_MEASURES]),
         "mechanisms": _mechanisms(design, studies, keys),
         "verdicts": studies["verdicts"].drop(columns=["statement", "supported_if"]),
     }
@@ -28,9 +34,14 @@ def judge_studies(design: Design, seeds: Tables) -> Tables:
     """From the tables of `summarise_studies`, joined over the seeds."""
     entry, mechanisms = [*design.vary, "architecture"], seeds["mechanisms"]
     onsets = mechanisms.assign(onset=mechanisms.step.where(mechanisms.present))
-    return {
+    curves = {}
+    if "similarity" in seeds:
+        curves["comparison_similarity"] = means(seeds["similarity"], [*entry, "step", "similarity"], _ANSWERS)
+    return curves | {
         "comparison_strengths": seeds["strengths"],
-        "comparison_strengths_summary": means(seeds["strengths"], [*entry, "step"], ["accuracy", *STRENGTHS]),
+        "comparison_strengths_summary": means(
+            seeds["strengths"], [*entry, "step"], [*seeds["strengths"].filter(_MEASURES)]
+        ),
         "comparison_mechanisms": mechanisms,
         "comparison_onsets": onsets.groupby([*entry, "seed", "mechanism"], sort=False).onset.min().reset_index(),
         "comparison_verdicts": _verdicts(seeds["verdicts"], [*design.vary, "claim", "part", "model", "step"]),

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from interp.analyses.error_kinds import KINDS
 from interp.data.sampler import STAGES
 from interp.models.heads import STREAMS
 from interp.plots.facets import grid_columns
 from interp.plots.figure import Figure
-from interp.plots.panels import BLACK, Plot, Series
-from interp.plots.series import UNIT_RANGE, counts, curve, points, styles_of
+from interp.plots.panels import BLACK, Bars, Panel, Plot, Series
+from interp.plots.series import UNIT_RANGE, bars, counts, curve, points, styles_of
 from interp.plots.wording import words
 from interp.results.catalogue import chart
 
@@ -19,8 +20,8 @@ _UNITS = dict.fromkeys(STAGES, "share of the full effect") | {
     f"copying{each}": "logits" for each in ("", "_sensory", "_relational")
 }
 _STRENGTH = (
-    "For a stage, this is the share of the full effect that a model's strongest heads carry together, on prompts that "
-    "did not choose them. Copying is the sum of the copying strengths of the heads that route."
+    "For a stage, this is the share of the full effect that the strongest tenth of a model's heads carry together, on "
+    "prompts that did not choose them. Copying is the sum of the copying strengths of the heads that route."
 )
 
 
@@ -62,20 +63,52 @@ def learning_curves(curves: pd.DataFrame) -> Figure:
     return Figure("Learning curves", caption, panels, grid_columns(len(panels)))
 
 
+@chart("similar-items", "comparison_similarity")
+def similar_items(tables: Mapping[str, pd.DataFrame]) -> Figure:
+    """The thesis in one row: whether accuracy falls, whether a stronger mechanism goes with that, and what fails."""
+    curves, summary = (
+        table[table.step == table.step.max()]
+        for table in (tables["comparison_similarity"], tables["comparison_strengths_summary"])
+    )
+    models, panels, kinds = tables["comparison"], list[Panel](), [f"errors_{kind}" for kind in KINDS]
+    styles, varied = styles_of(models.architecture), _varied(curves)
+    for (place, own), (_, seeds), (_, means) in zip(
+        *(_facets(t, varied) for t in (curves, models, summary)), strict=True
+    ):
+        lines = _lines(own[own.measure == "accuracy"], "similarity", False)
+        by_kind = [
+            bars(name, rows.set_index("measure").loc[kinds], "mean", styles[name][0])
+            for name, rows in means.groupby("architecture", sort=False)
+        ]
+        panels += [
+            Plot(title=place, x_label="similarity of items", y_label="accuracy", series=lines, y_range=UNIT_RANGE),
+            Plot(
+                x_label="d′ of abstraction",
+                y_label="accuracy",
+                series=_scatter(seeds, "abstraction_d_prime", "accuracy_similar"),
+            ),
+            Bars(
+                x_label="errors of",
+                y_label="share of prompts",
+                series=by_kind,
+                categories=["represen-\ntation", "routing", "read-out"],
+            ),
+        ]
+    caption = (
+        f"Left: means over {models.seed.nunique()} seeds, with 95% intervals. Middle: a point for each model, at the "
+        "similarity that was judged; d′ is how far apart the rules lie in the residual stream. Right: errors there. "
+        "One is of representation if the rule cannot be decoded at the final position; or else of routing if pointing "
+        "the retrieval heads at the right token mends it, and of read-out if not."
+    )
+    return Figure("Mechanism and performance with similar items", caption, panels, 3)
+
+
 @chart("thesis", "comparison_strengths")
 def thesis(tables: Mapping[str, pd.DataFrame]) -> Figure:
     """How strong each trained model's mechanism is, against how well the model does."""
     models, strengths = tables["comparison"], [*STAGES, "copying"]
-    styles = styles_of(models.architecture)
-
-    def seeds(rows: pd.DataFrame, x: str, y: str) -> list[Series]:
-        return [
-            Series(name, own[x], own[y], styles[name][0], marker=styles[name][1], labels=_seeds(own))
-            for name, own in rows.groupby("architecture", sort=False)
-        ]
-
     panels = [
-        Plot(title=place, x_label=_name(x), y_label=_name(y), series=seeds(rows, x, y))
+        Plot(title=place, x_label=_name(x), y_label=_name(y), series=_scatter(rows, x, y))
         for place, rows in _facets(models, _varied(models))
         for y in ("accuracy", "steps_to_target")
         for x in strengths
@@ -136,6 +169,14 @@ def _lines(rows: pd.DataFrame, x: str, dense: bool) -> list[Series]:
         marker = "none" if dense and len(own) > 12 else marker
         lines.append(curve(name, own, x, "mean", colour, marker, band=True))
     return lines
+
+
+def _scatter(models: pd.DataFrame, x: str, y: str) -> list[Series]:
+    styles = styles_of(models.architecture)
+    return [
+        Series(name, own[x], own[y], styles[name][0], marker=styles[name][1], labels=_seeds(own))
+        for name, own in models.groupby("architecture", sort=False)
+    ]
 
 
 def _seeds(models: pd.DataFrame) -> list[str]:

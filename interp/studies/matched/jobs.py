@@ -13,16 +13,16 @@ from interp.errors import DivergedError, InterpWarning
 from interp.io.files import read_json
 from interp.io.ownership import OutputFolder
 from interp.results import storage
-from interp.results.tables import Tables
+from interp.results.tables import Tables, join_tables
 from interp.studies.matched.design import Condition, Design, Entry
 from interp.studies.matched.strengths import strengths
 from interp.studies.plan import Plan
-from interp.studies.study import REUSE, run_plan, study_session
+from interp.studies.study import REUSE, run_plan, similarity_curve, study_session
 from interp.studies.verdicts import RULES_VERSION
 from interp.training.recipe import Recipe
 from interp.training.train import train_recipe, training_run
 
-_SUMMARIES = ("verdicts", "behaviour", "stages", "strengths")
+_SUMMARIES = ("verdicts", "behaviour", "stages", "strengths", "similarity")
 Setting = tuple[float, float]  # a learning rate and an initial scale
 
 
@@ -100,7 +100,10 @@ class Studying:
                 warnings.catch_warnings(action="ignore", category=InterpWarning),
                 session.experiments(REUSE) as experiments,
             ):
-                tables = run_plan(experiments, plan, plan.comparable)
+                level = self.design.study.similarity or 0
+                curves = join_tables(similarity_curve(each, plan, level) for each in experiments if level)
+                experiments = [each.with_similar_items(level) for each in experiments]
+                tables = run_plan(experiments, plan, plan.comparable) | curves
                 tables["strengths"] = pd.DataFrame(strengths(experiment, plan, tables) for experiment in experiments)
                 session.finish({name: rows for name, rows in tables.items() if final or not name.endswith("_prompts")})
         return self._saved()[1]

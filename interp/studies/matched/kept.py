@@ -10,7 +10,7 @@ from interp.studies.matched.design import Design
 from interp.studies.matched.jobs import Place
 from interp.studies.verdicts import RULES_VERSION
 
-_TABLES = ("search", "models", "log", "verdicts", "mechanisms", "strengths")
+_TABLES = ("search", "models", "log", "verdicts", "mechanisms", "strengths", "similarity")
 
 
 class Kept:

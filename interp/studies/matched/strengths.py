@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from interp.analyses.error_kinds import KINDS
+from interp.analyses.rescue import rescue_tables
 from interp.data.prompts import POOLED
 from interp.data.sampler import STAGES
 from interp.engine.experiment import Experiment
@@ -23,6 +25,8 @@ STRENGTHS = (
     *(f"{measure}_{stream}" for measure in ("copying", "contribution") for stream in STREAMS),
     "margin",
 )
+_ERRORS = (*KINDS, "routing_by_controls")
+WITH_SIMILAR_ITEMS = ("accuracy_similar", "wrong_copy_similar", *(f"errors_{k}" for k in _ERRORS), "routing_surplus")
 ROUTES = 0.1  # the least mean routing of a head that counts; the slopes of the others would only add noise
 
 
@@ -44,7 +48,29 @@ def strengths(experiment: Experiment, plan: Plan, tables: Tables) -> dict[str, A
         row |= {f"{stage}_d_prime": d_prime.value} if (d_prime := measured.d_prime) else {}
     streams = own["routing_streams"].query("rule == @POOLED and component in @STREAMS")
     row |= {f"contribution_{each.component}": each.contribution for each in streams.itertuples()}
-    return row | copying(own["routing"]) | {"margin": behaviour["margin"]}
+    row |= copying(own["routing"]) | {"margin": behaviour["margin"]}
+    return row | (_with_similar_items(experiment, plan, tables["similarity"]) if plan.similarity else {})
+
+
+def _with_similar_items(experiment: Experiment, plan: Plan, curves: pd.DataFrame) -> dict[str, float]:
+    """The errors of each kind are shares of all prompts.
+
+    `routing_surplus` is what pointing the retrieval heads mends beyond the controls, less half of all errors. So it is
+    higher in the less accurate of two models just if that repair closes over half of the gap between them.
+    """
+    (judged,) = curves[
+        (curves.model == experiment.name) & (curves.rule == POOLED) & (curves.similarity == plan.similarity)
+    ].itertuples()
+    row = dict.fromkeys(WITH_SIMILAR_ITEMS, np.nan)
+    row |= {"accuracy_similar": judged.accuracy, "wrong_copy_similar": judged.wrong_copy}
+    prompts = experiment.dataset(plan.shots, plan.prompts)
+    try:
+        kinds = rescue_tables(experiment, prompts, None, plan.top, plan.controls, steers=False)["rescue_kinds"].iloc[-1]
+    except (NotApplicableError, KeyError):  # it makes no errors, or has no heads that route
+        return row
+    row |= {f"errors_{kind}": kinds[kind] * kinds.n / len(prompts) for kind in _ERRORS}
+    mended = row["errors_routing"] - row["errors_routing_by_controls"]
+    return row | {"routing_surplus": mended - kinds.n / len(prompts) / 2}
 
 
 def copying(routing: pd.DataFrame) -> dict[str, float]:
