@@ -65,7 +65,7 @@ Path("llama/tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "L
 assert "".join(interp.load("llama").to_str_tokens("a cat sat", prepend_bos=False)) == "a cat sat"
 
 Path("prompts.csv").write_text("prompt,correct,wrong\nla^li^,la,li\n", encoding="utf-16")
-table = interp.evaluate("dat-tiny", prompts_file="prompts.csv", workers=1).table
+table = interp.evaluate("dat-tiny", data="prompts.csv", workers=1).table
 table.to_parquet("table.parquet")
 assert pd.read_parquet("table.parquet").margin.tolist() == table.margin.tolist()
 END

@@ -15,9 +15,11 @@ from playwright.sync_api import expect
 import interp
 from interp import InterpError
 from interp.edits import At, Zero
-from interp.views.removals import BYTES_PER_REMOVAL
+from interp.views.outcomes import BYTES_PER_OUTCOME
 
-TEXT = "la^li^la\nbo^bu^"
+TEXT, DONOR = "la^li^la\nbo^bu^", "la^li^li\nbo^bu^"
+SCROLLS_SIDEWAYS = """[...document.querySelectorAll("html, details, figure")]
+    .filter(each => each.scrollWidth > each.clientWidth + 1).map(each => each.innerText.slice(0, 40))"""
 
 
 @pytest.fixture(scope="module")
@@ -120,9 +122,9 @@ def test_removals_keep_the_users_hooks_and_equal_a_sweeps(dat):
     assert [0, found["heads"]["0.4"]["effect"], found["relations"]["0.2"]["effect"]] == pytest.approx(swept, abs=2e-4)
 
 
-def test_the_page_shows_each_removal_and_opens_on_the_head_that_does_most(page, dat, tmp_path):
-    # With the answers swapped, the largest effect is that of a head which opposes the answer.
+def test_the_page_shows_the_effect_of_zeroing_each_head_and_relation(page, dat, tmp_path):
     page.goto(interp.explore(dat, TEXT, correct="bu", wrong="bo").save(tmp_path / "page.html").as_uri())
+    page.select_option("#colour", "zeroing")
     intact, heads, relations = removed_by_loop(dat, TEXT)
     bu, bo = dat.to_single_token("bu"), dat.to_single_token("bo")
 
@@ -140,9 +142,6 @@ def test_the_page_shows_each_removal_and_opens_on_the_head_that_does_most(page, 
     assert values_in_titles(page, "#grid button") == [
         pytest.approx(effect(each), 1e-2, 1e-4) for each in heads.values()
     ]
-    strongest = min(heads, key=lambda name: effect(heads[name]))
-    assert strongest != max(heads, key=lambda name: abs(effect(heads[name])))
-    expect(page.locator("#grid [aria-pressed=true]")).to_have_attribute("data-head", strongest)
     listed = page.locator("#relation-effects span").all_inner_texts()
     assert list(map(number, listed)) == pytest.approx(sorted(map(effect, relations.values())), abs=1e-3)
 
@@ -164,10 +163,10 @@ def test_effects_and_layers_limit_what_is_removed(page, dat, tmp_path):
     assert removed(effects="heads") == (24, [])
     page.goto(interp.explore(dat, TEXT, effects="none").save(tmp_path / "page.html").as_uri())
     expect(page.locator("#colour option")).to_have_text(["Colour by contribution"])
-    expect(page.locator("#outcomes caption")).to_have_text(["With nothing removed"])
+    expect(page.locator("#outcomes caption")).to_have_text(["With nothing changed"])
     assert values_in_titles(page, "#grid [aria-pressed=true]") == [max(values_in_titles(page, "#grid button"))]
     with_all, with_none = (len(interp.explore(dat, TEXT, effects=each).html) for each in ("all", "none"))
-    assert 0 < with_all - with_none < (24 + 12) * BYTES_PER_REMOVAL
+    assert 0 < with_all - with_none < (24 + 12) * BYTES_PER_OUTCOME
 
 
 def test_equal_answers_are_refused(dat, command):
@@ -232,7 +231,7 @@ def test_keyboard_focus_survives_each_change(page, dat, tmp_path):
         ("[id='remove-0.3']", "Space", "[id='remove-0.3']", "relation=3"),
         ("#transform", "ArrowDown", "#transform", "transform=sign"),
         ("#weighted", "Space", "#weighted", "weighted=true"),
-        ("#colour", "ArrowDown", "#colour", "colour=contribution"),
+        ("#colour", "ArrowDown", "#colour", "colour=zeroing"),
     ]
     for start, key, end, change in steps:
         page.press(start, key)
@@ -328,7 +327,7 @@ def test_the_343m_shape_fits_at_64_tokens_and_a_longer_text_says_how_to_choose_l
     )
     model = interp.load(module, tokenizer=dat.tokenizer)
     file = interp.explore(model, "la^" * 32, effects="none").save(tmp_path / "page.html")
-    assert file.stat().st_size + 24 * (16 + 64) * BYTES_PER_REMOVAL < 30e6
+    assert file.stat().st_size + 24 * (16 + 64) * BYTES_PER_OUTCOME < 30e6
     page.goto(file.as_uri() + "#head=23.15&relation=63")
     expect(page.locator("#relations h2")).to_have_text("Relation 63 of layer 23")
     with pytest.raises(InterpError, match=r"128 tokens.*30 MB.*--layers 0-7"):
@@ -337,10 +336,21 @@ def test_the_343m_shape_fits_at_64_tokens_and_a_longer_text_says_how_to_choose_l
 
 
 @pytest.mark.filterwarnings("ignore::interp.InterpWarning")
-def test_the_report_draws_every_figure_offline(page, tmp_path):
+def test_the_report_gives_its_answer_first_and_fits_a_phone(page, tmp_path):
     interp.study(model="dat-tiny-early", shots=2, prompts=20, pairs=12, controls=2, out=tmp_path)
     page.goto((tmp_path / "report.html").as_uri())
-    expect(page.locator("figure .plot-container")).to_have_count(8)
+    expect(page.locator("#findings")).to_be_in_viewport(ratio=1)
+    tops = [page.locator(part).bounding_box()["y"] for part in ("#grid", "#stage-list", "#stage-heads")]
+    assert max(tops) < 2 * chromium.LAPTOP["height"]
+    expect(page.locator("#claim-6 #ablation .plot-container")).to_have_count(1)
+    page.locator("#grid a").last.click()
+    expect(page.locator("#claim-7 details[open]")).to_be_in_viewport()
+    expect(page.locator("nav")).to_be_in_viewport(ratio=1)
+
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.eval_on_selector_all("details", "all => all.forEach(each => each.open = true)")
+    expect(page.locator("figure[data-form=narrow] .plot-container")).to_have_count(8)
+    assert page.evaluate(SCROLLS_SIDEWAYS) == []
 
 
 def test_a_click_chooses_the_source_patch(page, tmp_path):
@@ -371,3 +381,72 @@ def test_a_last_heads_contribution_to_an_image_is_what_removing_it_takes_away(op
     with model.hooks(fwd_hooks=[("blocks.1.hook_mlp_out", lambda x, hook: mlp)]):
         change = model(pixels[:1]) - oracles.edited_logits(model, pixels[:1], [(1, 3)], slice(None), lambda z, *_: 0)
     assert shown == pytest.approx((change[0, 1] - change[0, 3]).item(), abs=1e-4)
+
+
+def opens_on(page, explorer, tmp_path):
+    page.goto("about:blank")
+    page.goto(explorer.save(tmp_path / "page.html").as_uri())
+    return page.locator("#grid [aria-pressed=true]").get_attribute("data-head")
+
+
+def test_a_donor_gives_patches_and_both_prompts_maps(page, dat, tmp_path):
+    opened = opens_on(page, interp.explore(dat, TEXT, donor=DONOR), tmp_path)
+    expect(page.locator("#answer")).to_contain_text("“bo”, compared with “bu”")
+    (_, own), (_, donated) = map(dat.run_with_cache, (TEXT, DONOR))
+
+    def patched(layer, head):
+        def write(z, hook):
+            z[:, :, head] = donated[hook.name][:, :, head]
+
+        logits = dat.run_with_hooks(TEXT, fwd_hooks=[(f"blocks.{layer}.attn.hook_z", write)]) - dat(TEXT)
+        return float((logits[0, -1, dat.to_single_token("bo")] - logits[0, -1, dat.to_single_token("bu")]).detach())
+
+    effects = {f"{layer}.{head}": patched(layer, head) for layer in range(3) for head in range(8)}
+    assert values_in_titles(page, "#grid button") == [pytest.approx(each, 1e-2, 1e-4) for each in effects.values()]
+    assert opened == min(effects, key=effects.get)
+    page.click("[data-head='0.4']")
+    page.click("[data-relation='2']")
+    for section, first, second in (
+        ("pattern", *(cache["pattern", 0][0, 4, 4, 2] for cache in (own, donated))),
+        ("relations", *(cache["relations", 0][0, 4, 2, 2] for cache in (own, donated))),
+    ):
+        shown = [value_at(page, f"{section} .{kind}", 4, 2) for kind in ("own", "donated", "difference")]
+        assert shown == pytest.approx([float(first), float(second), float(first - second)], rel=1e-2, abs=2e-3)
+    for donor, message in ((TEXT, "the same as the text"), ("la^", "has 2 tokens and the text 10")):
+        with pytest.raises(InterpError, match=message):
+            interp.explore(dat, TEXT, donor=donor)
+
+
+def test_one_colour_supports_the_answer_everywhere(page, dat, tmp_path):
+    opens_on(page, interp.explore(dat, TEXT, donor=DONOR), tmp_path)
+
+    def is_green(part):
+        red, green, _ = map(int, re.findall(r"\d+", part.evaluate("each => getComputedStyle(each).backgroundColor")))
+        return green > red
+
+    assert is_green(page.locator("#relation-effects span").first)
+    for colour, supporting in (("patching", min), ("zeroing", min), ("contribution", max)):
+        page.select_option("#colour", colour)
+        values = values_in_titles(page, "#grid button")
+        button = page.locator("#grid button").nth(values.index(supporting(values)))
+        assert is_green(button)
+    button.click()
+    assert is_green(page.locator("#contribution tr").last.locator("td").nth(3))
+
+
+def test_it_opens_on_a_stages_head_in_the_bundled_dat(page, tmp_path):
+    stages = interp.locate("dat-abstract", pairs=16, roles=False, max_growth=1).table.query("significant")
+    opened = opens_on(page, interp.explore("dat-abstract", "la^li^la\nbo^bu^bo\nka^mi^", effects="none"), tmp_path)
+    assert opened in set(stages.layer.astype(str) + "." + stages["head"].astype(str))
+
+
+def test_it_opens_on_heads_that_the_literature_names_in_gpt2(page, gpt2, tmp_path):
+    text, donor = (f"When Mary and John went to the store, {name} gave a drink to" for name in ("John", "Mary"))
+    patched = overview(interp.explore(gpt2, text, donor=donor))["donor"]["outcomes"]["heads"]
+    assert set(sorted(patched, key=lambda head: patched[head]["effect"])[:4]) == {"8.10", "7.9", "7.3", "9.9"}
+    assert opens_on(page, interp.explore(gpt2, text, effects="none"), tmp_path) == "9.9"  # a name mover
+    words = " fig lamp river cold judge seven paint horse glass north"
+    repeated = interp.explore(gpt2, words + words.rpartition(" ")[0], effects="none")
+    layer, head = map(int, opens_on(page, repeated, tmp_path).split("."))
+    # An induction head, by its definition: it attends to what followed the current token before.
+    assert gpt2.run_with_cache(words * 2)[1]["pattern", layer][0, head].diagonal(-9)[1:].mean() > 0.3

@@ -454,7 +454,7 @@ def test_latex_takes_a_caption_and_a_label():
 
 
 def test_a_reports_tables_have_words_and_one_format(study):
-    page = (study[1] / "report.html").read_text("utf-8").rpartition("<h2>Tables</h2>")[2]
+    page = (study[1] / "report.html").read_text("utf-8").rpartition(">Tables</h2>")[2]
     headers = {html.unescape(each) for each in re.findall("<th>([^<]*)", page)}
     assert {"share of the full effect", "significant by the studentised test", "sample size"} <= headers
     assert not [each for each in headers if "_" in each or len(each) < 3]
@@ -465,7 +465,7 @@ def test_a_reports_tables_have_words_and_one_format(study):
 
 def test_a_reports_tables_name_streams_only_for_a_model_that_has_two(study):
     def tables(result):
-        return render_report(result).rpartition("<h2>Tables</h2>")[2].partition("<footer>")[0]
+        return render_report(result).rpartition(">Tables</h2>")[2].partition("<footer>")[0]
 
     result, plain = study[0], "transformer-tiny-early"
     assert set(re.findall("<tr><td>([^<]*).*<td>sensory", tables(result))) == {"dat-tiny"}
@@ -499,6 +499,7 @@ def test_in_a_browser_no_toolbar_uploads_and_hover_text_names_the_head(study, tm
         page = browser.new_page(offline=True)
         for file in (folder / "report.html", tmp_path / "mine.html"):
             page.goto(file.as_uri())
+            page.eval_on_selector_all("details", "all => all.forEach(each => each.open = true)")
             cell = page.locator("#mediation-dat-tiny .nsewdrag").first
             box = cell.bounding_box()
             cell.hover(position={"x": box["width"] * 4.5 / 8, "y": box["height"] / 6})

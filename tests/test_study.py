@@ -17,6 +17,7 @@ import interp
 from interp import InterpError, InterpWarning
 from interp.models.loading.sources import BUNDLED
 from interp.studies.plan import read_plan
+from interp.studies.verdicts import CLAIMS
 from interp.training.recipe import Recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
@@ -68,11 +69,23 @@ def test_every_claim_has_a_verdict_or_a_reason(saved):
     assert untested[(verdicts.claim <= 3) & (verdicts.model == "dat-tiny-early")].tolist() == [True] * 3
 
 
-def test_the_report_is_one_file_with_the_claims_before_the_figures(saved):
+def test_the_report_is_one_file_with_each_figure_beside_its_claim(saved):
     page = (saved / "report.html").read_text()
     body = page[page.rindex("<body>") :]
     assert not re.search(r"<(script|link|img)[^>]+(src|href)=.(?!data:)", re.sub(r"(?s)<script>.*?</script>", "", page))
-    assert body.index("7. Amplifying") < body.index('id="accuracy"')
+    order = [
+        "findings",
+        "grid",
+        "stage-heads",
+        "claim-1",
+        "accuracy",
+        "claim-3",
+        "outcomes",
+        "claim-7",
+        "dose-response",
+    ]
+    assert sorted(order, key=lambda name: body.index(f'id="{name}"')) == order
+    assert all(f'id="{target}"' in body for target in re.findall('href="#([^"]+)', body))
     assert all(
         f'id="{name}"' in body for name in ("outcomes", "mediation-dat-tiny", "routing", "dose-response", "ablation")
     )
@@ -80,16 +93,34 @@ def test_the_report_is_one_file_with_the_claims_before_the_figures(saved):
 
 def test_the_report_explains_itself(saved):
     page, run = (saved / "report.html").read_text(), interp.open_run(saved)
-    text = html.unescape(re.sub(r"<[^>]+>", "", page[page.rindex("<body>") : page.rindex("<h2>Figures")]))
-    example = run.tables["behaviour_prompts"].query("shots == 2").prompt.iloc[0]
-    assert text.index(example) < text.index("Margin") < text.index("1. transformer-tiny beats dat-tiny.")
+    body = re.sub(r"(?s)<script.*?</script>", "", page[page.rindex("<body>") : page.rindex('<h2 id="figures"')])
+    text = html.unescape(re.sub(r"<[^>]+>", "", body))
+    assert run.tables["behaviour_prompts"].query("shots == 2").prompt.iloc[0] in text
+    assert "It has no relational heads" not in text
     assert "GPT-2" not in text
     assert (text.count("Supported if"), run.manifest["verdict_rules"]) == (7, 4)
-    assert all(sentence and sentence in text for sentence in run.table.decided_by)
+    assert all(sentence and sentence in text for sentence in run.table.decided_by[run.table.applies])
     assert "must be above −0.1 and below 0.1" in text
     assert "dat-tiny-early is a checkpoint that was picked for its accuracy" in text
     total = page[page.index("add up to its mean margin") :].split("</details>")[0]
     assert ("relational" in total, "symbol" in total) == (True, False)
+
+
+def test_the_findings_say_in_words_what_the_tables_hold(saved):
+    run = interp.open_run(saved)
+    text = " ".join(repr(run).split())
+    row = run.tables["behaviour"].query("model == 'dat-tiny-early' and shots == 2 and rule == 'all'").iloc[0]
+    assert f"dat-tiny-early {row.accuracy:.2f} [{row.accuracy_low:.2f}, {row.accuracy_high:.2f}]" in text
+    assert all(f"{number}. {claim.statement}" in text for number, claim in CLAIMS.items())
+
+    def said(verdict, estimate):
+        first = (run.table.claim == 1) & run.table.applies
+        verdicts = run.table.copy()
+        verdicts.loc[first, ["verdict", "estimate", "estimate_low", "estimate_high"]] = verdict, *estimate
+        return " ".join(repr(interp.Result(run.tables | {"verdicts": verdicts}, run.manifest)).split())
+
+    assert "dat-tiny is less accurate (−0.20 [−0.30, −0.10])" in said("supported", (0.2, 0.1, 0.3))
+    assert "dat-tiny is more accurate (+0.20 [0.10, 0.30])" in said("contradicted", (-0.2, -0.3, -0.1))
 
 
 def test_claim_2_finds_the_induction_stage_at_the_query(saved):
@@ -139,7 +170,7 @@ def test_without_a_network_the_default_study_says_what_it_left_out(hub, tmp_path
     hub.online = False
     with pytest.warns(InterpWarning, match="openai-community/gpt2 is left out"):
         result = interp.study(shots=1, prompts=4, pairs=2, controls=1, out=tmp_path)
-    assert len(result.manifest["models"]) == 4
+    assert list(result.manifest["models"]) == ["dat-abstract (ρ = 0.7)", "transformer-abstract (ρ = 0.7)"]
     assert "openai-community/gpt2 is left out" in (tmp_path / "report.html").read_text()
     for asked in ({"model": ["dat-tiny", "openai-community/gpt2"]}, {"preset": "paper"}):
         with pytest.raises(InterpError, match="Cannot download"):

@@ -26,7 +26,8 @@ from interp.plots.panels import Bars, Plot, Series
 from interp.plots.series import UNIT_RANGE, counts, curve, rule_styles, styles_of
 from interp.plots.wording import words
 from interp.results.catalogue import chart
-from interp.results.declaration import Printed, analysis, run_analysis
+from interp.results.declaration import analysis, run_analysis
+from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models, as_list
 from interp.results.summaries import summarise
@@ -220,7 +221,7 @@ def draw_outcomes(table: pd.DataFrame) -> Figure:
     return by_model("Outcomes", caption, panels)
 
 
-@chart("similarity", "similarity")
+@chart("by-similarity", "similarity")
 def draw_similarity(table: pd.DataFrame) -> Figure:
     table, panels = table[table.rule == POOLED].sort_values("similarity", kind="stable"), []
     styles = styles_of(pd.Series(list(_BARS)))

@@ -24,7 +24,8 @@ from interp.errors import InterpError
 from interp.plots.facets import by_model
 from interp.plots.figure import Figure
 from interp.results.catalogue import chart
-from interp.results.declaration import Printed, analysis, run_analysis
+from interp.results.declaration import analysis, run_analysis
+from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models
 from interp.results.summaries import per_prompt, summarise
@@ -41,9 +42,7 @@ _DRAWN_EDGES = 30
         "circuit_mib": "rule share",
         "circuit_summary": "",
     },
-    printed=Printed(
-        "model sender receiver effect effect_low effect_high method stability", "rule == 'all' and rank <= 20"
-    ),
+    printed=Printed("model sender receiver effect method stability score", "rule == 'all' and rank <= 20"),
     excludes={"edges": "curve steps"},
 )
 def circuit(
@@ -140,7 +139,7 @@ def circuit(
 
 @analysis(
     tables={"faithfulness": "rule", "faithfulness_prompts": "trial"},
-    printed=Printed("model rule edges n faithfulness faithfulness_low faithfulness_high kl random circuit whole empty"),
+    printed=Printed("model rule edges n faithfulness kl random circuit whole empty"),
 )
 def faithfulness(
     model: Models,

@@ -28,7 +28,8 @@ from interp.plots.figure import Figure
 from interp.plots.maps import visible
 from interp.plots.panels import ColourScale, Text
 from interp.results.catalogue import chart
-from interp.results.declaration import Printed, analysis, run_analysis
+from interp.results.declaration import analysis, run_analysis
+from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models, as_list
 from interp.results.tables import Tables, labelled

@@ -24,7 +24,8 @@ from interp.plots.heads import describe_cells
 from interp.plots.panels import BLACK, ColourScale, Heatmap, Series
 from interp.plots.series import counts
 from interp.results.catalogue import chart
-from interp.results.declaration import Printed, analysis, run_analysis
+from interp.results.declaration import analysis, run_analysis
+from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models
 from interp.results.summaries import ranks_by_size, summarise, two_sided_test
@@ -35,9 +36,7 @@ _DRAWN_HEADS = 24
 
 @analysis(
     tables={"interactions": "rule first second", "interactions_heads": "rule head"},
-    printed=Printed(
-        "model first second n interaction interaction_low interaction_high p_fwer", "rule == 'all' and rank <= 20"
-    ),
+    printed=Printed("model first second n interaction p_fwer", "rule == 'all' and rank <= 20"),
 )
 def interactions(
     model: Models,

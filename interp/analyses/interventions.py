@@ -29,7 +29,8 @@ from interp.plots.panels import SKY, VERMILION, Bars, Plot, Series
 from interp.plots.series import UNIT_RANGE, bars, counts, curve, rule_styles, spread
 from interp.results.catalogue import chart
 from interp.results.compact import narrowed
-from interp.results.declaration import Printed, analysis, run_analysis
+from interp.results.declaration import analysis, run_analysis
+from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models, as_list
 from interp.results.summaries import by_rule, clusters_of, per_prompt, summarise

@@ -20,7 +20,8 @@ from interp.engine.variants import Target, expand, positions_in
 from interp.errors import InterpError
 from interp.plots.figure import Figure
 from interp.results.catalogue import chart
-from interp.results.declaration import Printed, analysis, run_analysis
+from interp.results.declaration import analysis, run_analysis
+from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models
 from interp.results.summaries import head_columns

@@ -19,7 +19,8 @@ from interp.errors import InterpError, NotApplicableError
 from interp.models.heads import HeadNames, format_heads, parse_heads
 from interp.plots.figure import Figure
 from interp.results.catalogue import chart
-from interp.results.declaration import Printed, analysis, run_analysis
+from interp.results.declaration import analysis, run_analysis
+from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models
 from interp.results.summaries import head_columns, heads_of

@@ -34,7 +34,8 @@ from interp.plots.heads import by_stream, has_streams
 from interp.plots.panels import GREEN, Plot
 from interp.plots.series import counts, curve, layer_ticks, spread
 from interp.results.catalogue import chart
-from interp.results.declaration import Printed, analysis, run_analysis
+from interp.results.declaration import analysis, run_analysis
+from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models
 from interp.results.summaries import per_prompt, summarise

@@ -28,7 +28,8 @@ from interp.plots.panels import ColourScale
 from interp.plots.series import counts
 from interp.plots.wording import words
 from interp.results.catalogue import chart
-from interp.results.declaration import Printed, analysis, run_analysis
+from interp.results.declaration import analysis, run_analysis
+from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models
 from interp.results.tables import Tables

@@ -30,7 +30,8 @@ from interp.plots.figure import Figure
 from interp.plots.panels import BLUE, VERMILION, Bars, Panel, Plot, Series
 from interp.plots.series import UNIT_RANGE, counts, curve, layer_ticks, spread, styles_of
 from interp.results.catalogue import chart
-from interp.results.declaration import Printed, analysis, run_analysis
+from interp.results.declaration import analysis, run_analysis
+from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models
 from interp.results.summaries import by_rule, per_prompt, summarise

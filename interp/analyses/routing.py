@@ -30,7 +30,8 @@ from interp.plots.heads import by_stream, head_labels, head_names, one_column
 from interp.plots.panels import BLACK, Plot, Series
 from interp.plots.series import counts, points
 from interp.results.catalogue import chart
-from interp.results.declaration import Printed, analysis, run_analysis
+from interp.results.declaration import analysis, run_analysis
+from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models
 from interp.results.summaries import by_rule, head_columns, per_prompt, summarise

@@ -35,7 +35,8 @@ from interp.plots.panels import ColourScale, Plot
 from interp.plots.series import counts, points
 from interp.plots.wording import estimate, words
 from interp.results.catalogue import chart
-from interp.results.declaration import Printed, analysis, run_analysis
+from interp.results.declaration import analysis, run_analysis
+from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models
 from interp.results.summaries import head_columns, per_prompt

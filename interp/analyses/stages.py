@@ -29,7 +29,8 @@ from interp.plots.heads import (
 from interp.plots.panels import Heatmap
 from interp.plots.series import counts
 from interp.results.catalogue import chart
-from interp.results.declaration import Printed, analysis, run_analysis
+from interp.results.declaration import analysis, run_analysis
+from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models, those_that_apply
 from interp.results.summaries import head_columns, heads_of

@@ -32,7 +32,8 @@ from interp.plots.figure import Figure
 from interp.plots.panels import BLUE, SKY, Bars
 from interp.plots.series import bars, counts
 from interp.results.catalogue import chart
-from interp.results.declaration import Printed, analysis, run_analysis
+from interp.results.declaration import analysis, run_analysis
+from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models
 from interp.results.summaries import summarise

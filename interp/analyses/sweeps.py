@@ -44,8 +44,9 @@ from interp.plots.maps import visible
 from interp.plots.panels import BLACK, BLUE, GREY, Bars, ColourScale, Heatmap, Panel, Plot, Series
 from interp.plots.series import bars, counts, points
 from interp.results.catalogue import chart
-from interp.results.declaration import Printed, analysis, run_analysis
+from interp.results.declaration import analysis, run_analysis
 from interp.results.identity import with_paths_in
+from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models, as_list
 from interp.results.summaries import per_prompt, summarise, two_sided_test
@@ -75,7 +76,7 @@ def read_sweep(file: Path) -> dict[str, Any]:
         "sweep_variants": "variant",
         "sweep_data": "trial",
     },
-    printed=Printed("model variant metric n value effect effect_low effect_high p_fwer method", "rule == 'all'"),
+    printed=Printed("model variant metric n value effect p_fwer method", "rule == 'all'"),
     excludes=PAIRS_OR_PROMPTS,
     read_file=read_sweep,
 )

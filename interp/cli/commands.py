@@ -11,17 +11,10 @@ _MOST_ROWS = 60
 
 
 def analysis(name: str, **arguments: Any) -> None:
-    function = getattr(interp, name)
-    result, printed = function(**arguments), function.printed
-    rows = result.table.query(printed.where) if printed.where else result.table
-    if len(rows) > _MOST_ROWS and "effect" in rows and not printed.largest:
-        print(f"The {_MOST_ROWS} largest effects of {len(rows):,}:")
-        rows = rows.loc[rows.effect.abs().nlargest(_MOST_ROWS).index]
-    if printed.largest:
-        groups = rows.groupby(printed.within.split(), sort=False)
-        rank = groups[printed.largest].rank(method="first", ascending=False)
-        rows = rows.assign(group=groups.ngroup(), rank=rank)[rank <= 5].sort_values(["group", "rank"])
-    _print_table(rows, printed.columns.split())
+    from interp.results.overview import Overview
+
+    result = getattr(interp, name)(**arguments)
+    print(Overview.of(result, _MOST_ROWS))
     for line in result.remarks:
         print(f"\n{line}")
     print(f"\nAll tables: {arguments['out']}")

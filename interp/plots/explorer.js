@@ -34,7 +34,6 @@ function draw() {
 
 let view = readAddress();
 buildText();
-buildRelationList();
 byId("grid").addEventListener("keydown", arrowKeys(model.heads));
 byId("colour").append(...colourings.map((each) => element("option", { value: each.key }, `Colour by ${each.key}`)));
 byId("colour").addEventListener("change", (event) => go({ colour: event.target.value }));

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from markupsafe import Markup
+from matplotlib import colormaps, colors
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -21,7 +22,7 @@ from interp.plots.pages import templates
 from interp.plots.panels import ColourScale
 
 BYTES_PER_VALUE = 2 * 4 / 3  # half precision, in base 64
-_SCRIPTS = ("explorer_data.js", "explorer_parts.js", "explorer_removals.js", "explorer_looks.js", "explorer.js")
+_SCRIPTS = ("explorer_data.js", "explorer_parts.js", "explorer_effects.js", "explorer_looks.js", "explorer.js")
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,6 +52,8 @@ def destination(path: PathLike, overwrite: bool) -> Path:
 
 def render_explorer(overview: Mapping[str, Any], layers: Mapping[int, Mapping[str, NDArray[np.floating]]]) -> Explorer:
     palettes = {"signed": ColourScale("", -1, 1).colours(), "unsigned": ColourScale("", 0, 1).colours()}
+    # Colours of its own, since red and blue also show the signs of relations, which say nothing of the answer.
+    palettes["support"] = [colors.to_hex(each) for each in colormaps["BrBG"](np.linspace(0.05, 0.95, 17))]
     folder = Path(__file__).parent
     page = templates(folder).get_template("explorer.jinja")
     return Explorer(

@@ -37,11 +37,11 @@ function arrays(layer) {
 
 const square = (values, index) => values.slice(index * length * length, (index + 1) * length * length);
 const blankFuture = (values) => values.map((value, cell) => (model.masked && cell % length > cell / length ? NaN : value));
-const attention = () => blankFuture(square(arrays(view.layer).patterns, view.head));
+const attention = (prefix = "") => blankFuture(square(arrays(view.layer)[`${prefix}patterns`], view.head));
 const fromQuery = (map) => map.subarray(view.query * length, (view.query + 1) * length);
 
-function relation(index) {
-  let values = square(arrays(view.layer).relations, index);
+function relation(index, prefix = "") {
+  let values = square(arrays(view.layer)[`${prefix}relations`], index);
   if (view.masked) values = blankFuture(values);
   if (view.transform === "sign") values = values.map(Math.sign);
   if (view.transform === "sigmoid") values = values.map((value) => 1 / (1 + Math.exp(-value)));
@@ -52,7 +52,7 @@ function relation(index) {
     row.set(row.map((value) => Math.exp(value - top) / total));
   }
   if (isWeighted()) {
-    const pattern = square(arrays(view.layer).patterns, view.head);
+    const pattern = square(arrays(view.layer)[`${prefix}patterns`], view.head);
     values = values.map((value, cell) => value * pattern[cell]);
   }
   return values;

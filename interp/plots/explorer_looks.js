@@ -7,18 +7,23 @@ function buildText() {
     return element("button", { id: `token-${position}`, class: "token", ...hover, onclick: () => go({ query: position }) }, text);
   });
   byId("text").append(...tokens);
+  const donated = (model.donor?.tokens ?? []).map((text, position) => element("span", { id: `donor-token-${position}`, class: "token" }, text));
+  if (model.donor) byId("text").append(element("div", { id: "donor" }, ...donated, element("span", { class: "note" }, "(the donor)")));
   byId("text").addEventListener("keydown", arrowKeys());
 }
 
 function drawText() {
   const row = fromQuery(attention());
-  const scale = colourScale(largest(row), hasNegative(row));
-  row.forEach((value, position) => {
-    const masked = Number.isNaN(value);
-    const token = byId(`token-${position}`);
-    token.style.cssText = masked ? "" : scale.style(value);
-    token.title = `position ${position}: ${masked ? "masked" : number(value)}`;
-  });
+  const rows = { token: row, ...(model.donor && { "donor-token": fromQuery(attention("donor_")) }) };
+  const scale = colourScale(Math.max(...Object.values(rows).map(largest)), hasNegative(row));
+  for (const [prefix, values] of Object.entries(rows)) {
+    values.forEach((value, position) => {
+      const masked = Number.isNaN(value);
+      const token = byId(`${prefix}-${position}`);
+      token.style.cssText = masked ? "" : scale.style(value);
+      token.title = `position ${position}: ${masked ? "masked" : number(value)}`;
+    });
+  }
   markChosen(byId("text"), `token-${view.query}`);
   const caption = `Where ${headName(view.layer, view.head)} looks from “${model.tokens[view.query]}” (position ${view.query})`;
   byId("tint").replaceChildren(element("b", {}, caption), scale.legend());
@@ -61,12 +66,10 @@ function drawImage() {
 }
 
 function drawPattern() {
-  const values = attention();
-  const scale = colourScale(Math.max(1, largest(values)), hasNegative(values));
   byId("pattern").replaceChildren(
     element("h2", {}, `Attention of ${headName(view.layer, view.head)}`),
     note("Rows are queries, and columns are keys."),
-    ...tokenMap(values, scale),
+    ...compared(attention, (values) => colourScale(Math.max(1, largest(values)), hasNegative(values))),
   );
 }
 
@@ -74,7 +77,7 @@ function drawContribution() {
   const data = arrays(view.layer);
   const terms = stream(view.head) === "relational" && data.relation_term ? ["total", "relation_term", "symbol_term"] : ["total"];
   const columns = terms.map((name) => data[name].slice(view.head * length, (view.head + 1) * length));
-  const scale = colourScale(Math.max(...columns.map(largest)), true);
+  const scale = supportScale(Math.max(...columns.map(largest)));
   const rows = range(length).map((position) => {
     const words = [model.tokens[position], ...model.rivals[position]].map((text) => element("td", { class: "token" }, text));
     const values = columns.map((column) => element("td", { style: scale.style(column[position]) }, logits(column[position])));
@@ -92,7 +95,7 @@ function drawContribution() {
 
 function drawRelations() {
   if (!model.relations) return;
-  const maps = range(model.relations).map(relation);
+  const maps = range(model.relations).map((index) => relation(index));
   const scaleOf = (values) => colourScale(largest(values), ["raw", "sign"].includes(view.transform));
   const thumbnails = maps.map((values, index) => {
     const attributes = { id: `thumbnail-${index}`, "data-relation": index, ...choice(index === view.relation), onclick: () => go({ relation: index }) };
@@ -110,7 +113,7 @@ function drawRelations() {
     stream(view.head) === "relational" ? toggle("weighted", "weighted by this head's attention") : "",
     element("div", { id: "thumbnails", onkeydown: arrowKeys() }, ...thumbnails),
     note("Relational heads share these. Each has its own colour scale."),
-    ...tokenMap(maps[view.relation], scaleOf(maps[view.relation])),
+    ...compared((prefix) => relation(view.relation, prefix), scaleOf),
   );
 }
 

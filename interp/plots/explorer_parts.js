@@ -24,8 +24,10 @@ function isDark(rgb) {
   return 0.2126 * red + 0.7152 * green + 0.0722 * blue < 0.18; // where white and black contrast with it equally
 }
 
-function colourScale(reach, signed) {
-  const names = model.palettes[signed ? "signed" : "unsigned"];
+// Green supports the answer everywhere. `sign` is that of a value which does.
+const supportScale = (reach, sign = 1) => colourScale(reach, true, sign > 0 ? model.palettes.support : [...model.palettes.support].reverse());
+
+function colourScale(reach, signed, names = model.palettes[signed ? "signed" : "unsigned"]) {
   const stops = names.map((name) => [1, 3, 5].map((at) => parseInt(name.slice(at, at + 2), 16)));
   const low = signed ? -reach : 0;
   function rgb(value) {
@@ -52,9 +54,9 @@ function paint(values, scale) {
 
 // Hovering a token lights it up everywhere as a query. Hovering a cell lights up its key too.
 
-const cell = Math.round(Math.min(24, Math.max(10, 400 / length)));
+const cell = Math.round(Math.min(24, Math.max(10, (model.donor ? 220 : 400) / length)));
 
-function light(query = null, key = null, value = null) {
+function light(query = null, key = null, value = null, tokens = model.tokens) {
   for (const node of document.querySelectorAll("[data-position]")) node.classList.toggle("lit", Number(node.dataset.position) === query);
   for (const node of document.querySelectorAll("[data-key]")) node.classList.toggle("lit-key", Number(node.dataset.key) === key);
   for (const [selector, side, position] of [[".light", "top", query], [".light-key", "left", key]]) {
@@ -63,7 +65,7 @@ function light(query = null, key = null, value = null) {
       node.style[side] = `${position * cell}px`;
     }
   }
-  const named = (role, position, kind) => element("span", { class: kind }, `${role} ${position} “${model.tokens[position]}”`);
+  const named = (role, position, kind) => element("span", { class: kind }, `${role} ${position} “${tokens[position]}”`);
   const readout = byId("readout");
   if (query === null) readout.replaceChildren("Click a token to look from it. Hover a cell of a map to light up its query and its key.");
   else if (key === null) readout.replaceChildren(named("position", query, "lit"));
@@ -72,7 +74,7 @@ function light(query = null, key = null, value = null) {
 
 const hoverable = (position) => ({ "data-position": position, onmouseenter: () => light(position), onmouseleave: () => light() });
 
-function tokenMap(values, scale) {
+function tokenMap(values, scale, tokens = model.tokens) {
   const canvas = paint(values, scale);
   const under = (event) => [event.offsetY, event.offsetX].map((at) => Math.min(length - 1, Math.max(0, Math.floor(at / cell))));
   canvas.style.width = canvas.style.height = `${cell * length}px`;
@@ -80,10 +82,10 @@ function tokenMap(values, scale) {
   canvas.addEventListener("click", (event) => go({ query: under(event)[0] }));
   canvas.addEventListener("mousemove", (event) => {
     const [query, key] = under(event);
-    light(query, key, values[query * length + key]);
+    light(query, key, values[query * length + key], tokens);
   });
   const style = `font-size:${Math.min(12, cell - 1)}px;line-height:${cell}px;block-size:${cell}px`;
-  const labels = (more) => model.tokens.map((text, position) => element("div", { class: "token", style, title: text, ...more(position) }, text));
+  const labels = (more) => tokens.map((text, position) => element("div", { class: "token", style, title: text, ...more(position) }, text));
   const lights = [["light", "height"], ["light-key", "width"]].map(([kind, size]) => element("div", { class: kind, hidden: "", style: `${size}:${cell}px` }));
   const map = element(
     "div",
@@ -93,6 +95,23 @@ function tokenMap(values, scale) {
     element("div", { class: "columns" }, ...labels((position) => ({ "data-key": position }))),
   );
   return [scale.legend(), map];
+}
+
+// A map of the text or, with a donor, the maps of both and their difference. `of` takes the prefix of an array's name.
+function compared(of, scaleOf) {
+  const own = of("");
+  if (!model.donor) return tokenMap(own, scaleOf(own));
+  const donated = of("donor_");
+  const difference = own.map((value, cell) => value - donated[cell]);
+  const both = model.tokens.map((text, position) => (text === model.donor.tokens[position] ? text : `${text}/${model.donor.tokens[position]}`));
+  const scale = scaleOf([...own, ...donated]);
+  const maps = [
+    ["own", "The text", own, scale, model.tokens],
+    ["donated", "The donor", donated, scale, model.donor.tokens],
+    ["difference", "The text less the donor", difference, colourScale(largest(difference), true), both],
+  ];
+  const panels = maps.map(([kind, title, ...map]) => element("div", { class: kind }, element("b", {}, title), ...tokenMap(...map)));
+  return [element("div", { class: "line" }, ...panels)];
 }
 
 // Buttons of which one is chosen. Tab stops at that one alone, and the arrow keys move the choice.

@@ -52,10 +52,10 @@ _AXIS = {
 _TEMPLATE = {"layout": {"xaxis": _AXIS, "yaxis": _AXIS, "font": {"size": 12, "color": BLACK}, "plot_bgcolor": "white"}}
 
 
-def draw(figure: Layout) -> go.Figure:
+def draw(figure: Layout, width: int | None = None) -> go.Figure:
     grid, scales = arrange(figure.panels, figure.columns), figure.scales
     rows, columns = len(grid.rows), len(grid.columns)
-    width = _WIDTH if columns > 1 else 690
+    width = width or (_WIDTH if columns > 1 else 690)
     beside = [max(map(_room_beside, column)) for column in grid.columns]
     left = 15 + beside[0] + 22 * bool(grid.y_label)
     right = 20 + _BAR * len(scales)

@@ -18,6 +18,7 @@ from interp.errors import InterpError
 from interp.io.files import as_path
 from interp.precision import standard_arithmetic
 from interp.results.growth import with_enough_prompts
+from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Session, as_list, as_sources, name_of, of_experiment, those_that_apply
 from interp.results.tables import DECLARED_KEYS, Tables, join_tables
@@ -35,16 +36,6 @@ _EXCLUDES = {
     "heads": "stream top",
     "stream": "top",
 }
-
-
-@dataclass(frozen=True)
-class Printed:
-    """What the command prints of the main table."""
-
-    columns: str
-    where: str = ""  # which rows, as for `DataFrame.query`
-    largest: str = ""  # only the five rows with the largest value of this column, ...
-    within: str = "model"  # ... for each value of these
 
 
 @dataclass(frozen=True)

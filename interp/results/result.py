@@ -20,12 +20,15 @@ from interp.plots.latex import to_latex
 from interp.results import graphs
 from interp.results.catalogue import Entry, catalogue
 from interp.results.migration import upgrade_folder, upgrade_manifest
+from interp.results.overview import Overview
 from interp.results.reasons import missing_intervals
 from interp.results.tables import Tables
 
 if TYPE_CHECKING:
     import networkx
     import plotly.graph_objects
+
+_MOST_ROWS = 15
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -187,11 +190,13 @@ class Result:
         return save_drawing(as_path(path), graphs.to_mib(self.tables, model))
 
     def __repr__(self) -> str:
-        return "\n".join([repr(self.table), *self._lines()])
+        return "\n".join([str(Overview.of(self, _MOST_ROWS)), *self._lines()])
 
     def _repr_html_(self) -> str:
-        table = self.table.to_html(max_rows=8, max_cols=14, index=False, float_format="{:.3g}".format, na_rep="")
-        return table + "".join(f"<p>{html.escape(line)}</p>" for line in self._lines())
+        shown = Overview.of(self, _MOST_ROWS)
+        above, below = ("".join(f"<p>{html.escape(x)}</p>" for x in each if x) for each in (shown.lines, self._lines()))
+        table = "" if shown.rows is None else shown.rows.to_html(index=False)
+        return f"<p><code>{html.escape(shown.question)}</code></p>" * bool(shown.question) + above + table + below
 
     def _ipython_display_(self) -> None:
         from IPython.display import display

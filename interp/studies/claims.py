@@ -100,7 +100,7 @@ def attends_right_predicts_wrong(name: str, trials: pd.DataFrame) -> Finding:
 def little_direct_contribution(name: str, trials: pd.DataFrame, ablated: pd.DataFrame) -> Finding:
     """Claim 5, from `routing_trials` and the `interventions_prompts` of the relational stream."""
     if ablated.empty:
-        return Finding(5, name, "It has no relational heads.")
+        return Finding(5, name, "It has no relational heads.", applies=False)
     margin = stats.mean(trials.margin, trials["set"])
     if not margin.is_above_zero:
         return Finding(

@@ -3,6 +3,7 @@
 import json
 import numbers
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,27 +13,30 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from interp.plots.figure import Figure
+from interp.plots.interactive import draw
 from interp.plots.pages import templates
 from interp.plots.wording import number, words
 
+_PHONE = 358  # pixels, within a page's margins
 _NAME_COLUMNS = ("measure", "component", "place")  # whose values are names from the code, and not a user's text
 
 
 def render_page(template: str, manifest: Mapping[str, Any], figures: Mapping[str, Figure], **values: Any) -> str:
-    options = {
-        "include_plotlyjs": False,
-        "full_html": False,
-        "config": {"displaylogo": False, "showSendToCloud": False},
-    }
     environment = templates(Path(__file__).parent)
     environment.filters |= {"words": words, "cell": _cell}
     return environment.get_template(template).render(
-        figures=[Markup(figure.plotly().to_html(div_id=name, **options)) for name, figure in figures.items()],
+        figures={name: _drawings(figure) for name, figure in figures.items()},
         run=manifest,
         arguments=json.dumps(manifest["arguments"], ensure_ascii=False),
         plotly=Markup(get_plotlyjs()),
         **values,
     )
+
+
+def _drawings(figure: Figure) -> dict[str, Any]:
+    """For a desk and for a phone, where the panels stand one above another."""
+    forms = {"wide": draw(figure), "narrow": draw(replace(figure, columns=1), _PHONE)}
+    return {name: json.loads(each.to_json()) for name, each in forms.items()}
 
 
 def _cell(value: Any, column: str) -> str:

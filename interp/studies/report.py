@@ -1,21 +1,32 @@
 """A study's report."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 
 from interp.plots.wording import number, p_value, with_interval
 from interp.results.result import Result
+from interp.studies.findings import applicable, findings
 from interp.studies.page import render_page
 from interp.studies.verdicts import CLAIMS
+
+# The figures that bear on each claim. The first that a study has is unfolded.
+_FIGURES = {
+    1: ("by-similarity", "accuracy"),
+    2: ("stages",),
+    3: ("outcomes",),
+    4: ("routing",),
+    6: ("ablation",),
+    7: ("dose-response",),
+}
 
 
 def render_report(result: Result) -> str:
     tables, figures = result.tables, dict(result.figures)
     if any(name.startswith("mediation-") for name in figures):
         del figures["mediation"]  # a shared colour scale would wash out the larger models
-    names, shots = _the_pair(result.manifest), result.manifest["arguments"]["shots"]
+    shots, claims = result.manifest["arguments"]["shots"], [_claim(result, number) for number in CLAIMS]
+    unpaired = tables["verdicts"].query("claim == 1 and not applies")
     prompts = tables["behaviour_prompts"]
     dats = [name for name, model in result.manifest["models"].items() if model["relational_heads"]]
     return render_page(
@@ -27,16 +38,25 @@ def render_report(result: Result) -> str:
         behaviour=_behaviour(tables, shots),
         has_ruleless="behaviour_ruleless" in tables,
         stages=_stages(tables["stages"]) if "stages" in tables else None,
-        claims=[(index, claim.statement(*names), claim, _findings(tables, index)) for index, claim in CLAIMS.items()],
+        findings=findings(result),
+        claims=claims,
+        columns=list(result.manifest["models"]),
+        placed=["stage-heads", *(name for claim in claims for name in claim["figures"])],
+        left_out=[f"Claims 1 to 3 are not judged for {row.model}. {row.reason}" for row in unpaired.itertuples()],
         summaries=_summaries(tables, dats),
     )
 
 
-def _the_pair(manifest: Mapping[str, Any]) -> list[str]:
-    """The baseline's name and the DAT's, if the study compares just these two."""
-    models = manifest["models"]
-    pairs = [pair for pair in manifest["arguments"]["comparable"] if set(pair) <= models.keys()]
-    return sorted(pairs[0], key=lambda name: models[name]["relational_heads"]) if len(pairs) == 1 else []
+def _claim(result: Result, number: int) -> dict[str, Any]:
+    verdicts, own = result.tables["verdicts"], _findings(result.tables, number)
+    return {
+        "number": number,
+        "statement": CLAIMS[number].statement,
+        "rule": CLAIMS[number],
+        "findings": own,
+        "why_not": " ".join(verdicts.reason[verdicts.claim == number].unique()),
+        "figures": [name for name in _FIGURES.get(number, ()) if name in result.figures],
+    }
 
 
 def _behaviour(tables: dict[str, pd.DataFrame], shots: int) -> pd.DataFrame:
@@ -69,12 +89,13 @@ def _stages(stages: pd.DataFrame) -> pd.DataFrame:
 
 def _findings(tables: dict[str, pd.DataFrame], claim: int) -> list[dict[str, Any]]:
     verdicts, evidence = (tables[name][tables[name].claim == claim] for name in ("verdicts", "verdicts_evidence"))
-    findings = []
-    for _, row in verdicts.iterrows():
+    found = []
+    for index, row in applicable(verdicts).iterrows():
         own = evidence[(evidence.model == row.model) & (evidence.part == row.part)]
         statistics = list(zip(own.statistic, with_interval(own, "estimate"), own.threshold, strict=True))
-        findings.append({**row, "p_holm": p_value(row.p_holm), "statistics": statistics})
-    return findings
+        place = {"anchor": f"evidence-{index}", "column": row.model.partition(" against ")[0]}  # a pair's is its DAT's
+        found.append({**row, **place, "p_holm": p_value(row.p_holm), "statistics": statistics})
+    return found
 
 
 def _summaries(tables: dict[str, pd.DataFrame], dats: list[str]) -> dict[str, pd.DataFrame]:

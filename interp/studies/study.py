@@ -15,7 +15,8 @@ from interp.engine.sweep import Method
 from interp.errors import InterpError, NotApplicableError, UnavailableError, warn
 from interp.io.files import PathLike, as_path
 from interp.models.text import bos_prefix
-from interp.results.declaration import Printed, analysis
+from interp.results.declaration import analysis
+from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.run import REPORT
 from interp.results.session import Models, Session, as_sources, name_of, of_experiment
@@ -23,6 +24,7 @@ from interp.results.tables import Tables, join_tables, labelled
 from interp.studies import claims
 from interp.studies.declared import Comparison, measure_both, why_unpaired
 from interp.studies.evidence import run_model
+from interp.studies.findings import conclusions
 from interp.studies.further import run_further, tables_of
 from interp.studies.plan import Plan, read_plan
 from interp.studies.report import render_report
@@ -41,7 +43,7 @@ _EMPTY = {
 }
 
 
-@analysis(printed=Printed("claim model part verdict"))
+@analysis(printed=Printed("claim model part verdict", in_words=conclusions))
 def study(
     file: PathLike | None = None,
     *,
@@ -161,7 +163,7 @@ def run_plan(experiments: Sequence[Experiment], plan: Plan, pairs: Sequence[tupl
     ]
     if unpaired:
         reason = " ".join(dict.fromkeys(why_unpaired(by_name[name], experiments) for name in unpaired))
-        findings += [Finding(claim, ", ".join(unpaired), reason) for claim in (1, 2, 3)]
+        findings += [Finding(claim, ", ".join(unpaired), reason, applies=False) for claim in (1, 2, 3)]
     empty = {name: pd.DataFrame(columns=columns.split()) for name, columns in _EMPTY.items() if name not in tables}
     return judge(findings) | tables | join_tables(joint) | empty
 

@@ -20,32 +20,25 @@ FEWEST_CONTROLS = 19  # first place among 20 sets has a chance of 0.05
 
 @dataclass(frozen=True)
 class Claim:
-    template: str
+    statement: str
     supported_if: str
     contradicted_if: str
-
-    def statement(self, baseline: str = "", dat: str = "") -> str:
-        """About these models, or about any."""
-        if baseline:
-            return self.template.format(baseline=baseline, dat=dat)
-        general = self.template.format(baseline="the baseline", dat="the DAT")
-        return general[0].upper() + general[1:]
 
 
 _STAND_OUT = f"the heads stand out among at least {FEWEST_CONTROLS} control sets"
 CLAIMS = {
     1: Claim(
-        "{baseline} beats {dat}.",
+        "The baseline beats the DAT.",
         "the baseline's accuracy is higher than the DAT's",
         "it is lower",
     ),
     2: Claim(
-        "{dat} has more specialised abstraction, induction and retrieval heads than {baseline}.",
+        "The DAT has more specialised abstraction, induction and retrieval heads than the baseline.",
         "the strongest tenth of the DAT's heads carry a larger share of the full effect, on new prompts",
         "they carry a smaller share",
     ),
     3: Claim(
-        "{dat} makes more wrong-copy errors than {baseline}.",
+        "The DAT makes more wrong-copy errors than the baseline.",
         "a larger share of all the DAT's answers are wrong copies",
         "a smaller share are",
     ),
@@ -102,6 +95,7 @@ class Finding:
     p_against: float = 1.0  # one-sided
     unmet: str = ""  # a further requirement for support that is not met, as a sentence
     undecidable: str = ""  # why no result could have decided it, as a sentence
+    applies: bool = True  # or else the claim is not about such a model, whatever it does
 
     @property
     def p_values(self) -> dict[str, float]:
@@ -139,12 +133,12 @@ def judge(findings: Sequence[Finding]) -> dict[str, pd.DataFrame]:
         ]
         evidence += [key | row for row in rows]
         verdict, why = _decide(finding, raw, corrected, int(tested.sum()))
-        words = {"statement": claim.statement(), "supported_if": claim.supported_if, "reason": finding.note}
-        decision = {"verdict": verdict, "decided_by": why, "p": raw, "p_holm": corrected}
+        words = {"statement": claim.statement, "supported_if": claim.supported_if, "reason": finding.note}
+        decision = {"verdict": verdict, "decided_by": why, "p": raw, "p_holm": corrected, "applies": finding.applies}
         verdicts.append(key | words | decision | (rows[0] if rows else {}))
     keys, estimates = ["claim", "model", "part"], ["statistic", "estimate", "estimate_low", "estimate_high"]
     estimates.append(f"estimate_{stats.NO_INTERVAL}")
-    explained = ["p", "p_holm", "reason", "threshold", "supported_if", "decided_by"]
+    explained = ["p", "p_holm", "reason", "threshold", "supported_if", "decided_by", "applies"]
     return {
         "verdicts": pd.DataFrame(verdicts, columns=[*keys, "statement", "verdict", *estimates, *explained]),
         "verdicts_evidence": pd.DataFrame(evidence, columns=[*keys, *estimates, "threshold"]),

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from interp.data.answers import read_answers
 from interp.data.columns import require_no_file_name
 from interp.data.prompts import Prompt, single
 from interp.data.spacing import usual_spacing
-from interp.edits import At
+from interp.edits import At, Patch, Zero
 from interp.engine.variants import Target
 from interp.errors import InterpError
 from interp.io.files import PathLike
@@ -26,7 +27,7 @@ from interp.plots.explorer import BYTES_PER_VALUE, Explorer, destination, image_
 from interp.plots.maps import picture, visible
 from interp.results.result import Result
 from interp.results.saved import open_run
-from interp.views.removals import BYTES_PER_REMOVAL, Effects, measure_removals, removable
+from interp.views.outcomes import BYTES_PER_OUTCOME, Effects, editable, measure_outcomes
 
 BUDGET = 29_000_000  # bytes of data, which with the rest of the page stays under the 30 MB that can be mailed
 
@@ -37,6 +38,7 @@ def explore(
     model: ModelSource,
     text: str | None = None,
     *,
+    donor: str | None = None,
     image: Any = None,
     out: PathLike | None = None,
     run: Result | PathLike | None = None,
@@ -52,21 +54,24 @@ def explore(
 ) -> Explorer:
     """Make an offline page for exploring every head on one text or image. It shows inline in Jupyter.
 
-    It shows what removing each head or relation does to the answer, where each head looks, and what it contributes
-    directly. To remove one is to set it to zero at every position, as `interp.edits.Zero` does in a sweep.
+    It shows what each head does for the answer, and where it looks. With a donor, heads are coloured by patching
+    them from it, and the two prompts stand side by side. Without one, they are coloured by their direct contribution.
+    The menu also has the effect of setting each to zero.
 
     Args:
         model: A bundled model's name, a hub id, a folder or a .pt file. In Python, also a loaded model.
         text: For a language model. It is taken as it is: for a newline, bash has $'one\\ntwo'.
+        donor: Another text of as many tokens, from which each head and relation is patched at every position.
         image: For a vision model: a PNG or JPEG file, or pixels.
         out: Also write the page to this HTML file.
         run: A result or a saved run of this model, whose mediation effects and routing can then colour the heads too.
         layers: Such as `0,5,10-12`, to keep a long text's page within its budget. By default all.
         correct: The answer: a next token, or a class. Effects and contributions are measured on its margin over
-            `wrong`. By default the answer is the model's first choice, compared with its second.
+            `wrong`. By default the answer is the model's first choice, compared with the donor's, or else
+            with its own second.
         wrong: What `correct` is compared with.
         verbatim: Take both answers as they stand. Otherwise one that starts a new word gains its space.
-        effects: What to remove, one at a time: `all` heads and relations, only the `heads`, or `none`. Each removal
+        effects: What to patch and to zero, one at a time: `all` heads and relations, the `heads`, or `none`. Each
             costs up to one forward pass, so ask for fewer if a large model is slow.
         bos: Whether the text starts with the beginning-of-sequence token. By default, if the tokenizer adds one.
         device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
@@ -87,7 +92,10 @@ def explore(
         raise InterpError("Give both correct and wrong, or neither.")
     if (verbatim and correct is None) or (overwrite and out is None):
         raise InterpError("verbatim needs correct and wrong, and overwrite needs out. Give those, or leave it out.")
-    require_no_file_name(text)
+    if donor is not None and image is not None:
+        raise InterpError("A donor is another text, so it cannot go with an image. For images, use interp.patch_heads.")
+    for each in (text, donor):
+        require_no_file_name(each)
     if out is not None:
         destination(out, overwrite)
     hooked = load(model, device=device)
@@ -98,7 +106,8 @@ def explore(
     (tokens,) = hooked.split([given])
     labels = hooked.position_labels(tokens)
     chosen = _parse_layers(layers, cfg.n_layers)
-    _require_budget(hooked, len(labels), chosen, effects)
+    other = None if donor is None else _donor(hooked, donor, given, bos)
+    _require_budget(hooked, len(labels), chosen, effects, prompts=1 + (other is not None))
     answers = None if correct is None or wrong is None else _answers(hooked, text or "", correct, wrong, verbatim)
     colourings = [] if run is None else _run_colourings(run if isinstance(run, Result) else open_run(run), hooked)
 
@@ -117,18 +126,20 @@ def explore(
         raise InterpError(f"{hooked.origin.name} gave non-finite logits. Check its weights and any attached hooks.")
     rivals = logits[0].topk(2).indices.expand(len(labels), 2).clone()
     output = slice(-1, None) if hooked.reads_text else slice(None)
+    of_donor = None if other is None else hooked.run_with_cache(other, names_filter=wanted)
     if answers:
         rivals[output] = rivals.new_tensor(answers)
+    elif of_donor and (its_own := of_donor[0][0, -1].argmax()) != rivals[-1, 0]:
+        rivals[-1, 1] = its_own
     answer, rival = rivals[-1].tolist()
     prompt = Prompt(tokens, correct=single(answer), wrong=single(rival))
+    prompt = prompt if other is None else replace(prompt, donor=Prompt(hooked.split([other])[0]))
+    places = editable(hooked, effects, chosen)
     contributions = _contributions(hooked, cache, rivals)
     names = [[visible(hooked.answer_label(index)) for index in pair] for pair in rivals.tolist()]
     caption = f"direct contribution to “{names[-1][0]}” over “{names[-1][1]}” in the output (logits)"
     totals = contributions["total"][:, :, output].sum(-1)
-    reading = "Red heads write for the answer, and blue ones against it."
-    colourings.append(
-        {"key": "contribution", "label": caption, "values": totals.flatten().tolist(), "reading": reading}
-    )
+    colourings.insert(0, {"key": "contribution", "label": caption, "values": totals.flatten().tolist()})
 
     overview = {
         "model": hooked.origin.name,
@@ -141,7 +152,12 @@ def explore(
         },
         "rivals": names,
         "answer_given": answers is not None,
-        "outcomes": measure_removals(hooked, prompt, removable(hooked, effects, chosen), progress),
+        "outcomes": measure_outcomes(hooked, prompt, Zero, places, progress),
+        "donor": prompt.donor
+        and {
+            "tokens": list(map(visible, hooked.position_labels(prompt.donor.tokens))),
+            "outcomes": measure_outcomes(hooked, prompt, Patch, places, progress),
+        },
         "layers": cfg.n_layers,
         "heads": cfg.n_heads,
         "sensory": cfg.sensory.n_heads,
@@ -153,6 +169,9 @@ def explore(
         layer: _layer_arrays(cache, layer) | {name: each[layer] for name, each in contributions.items()}
         for layer in chosen
     }
+    for layer in chosen if of_donor else ():
+        donated = _layer_arrays(of_donor[1], layer)  # type: ignore[index]
+        arrays[layer] |= {f"donor_{name}": donated[name] for name in donated.keys() - {"symbols"}}
     page = render_explorer(
         overview,
         {layer: {name: each.float().cpu().numpy() for name, each in parts.items()} for layer, parts in arrays.items()},
@@ -173,6 +192,18 @@ def _input(model: HookedModel, text: str | None, image: Any, bos: bool | None) -
     if len(pixels) != 1:
         raise InterpError(f"The explorer takes one image, not {len(pixels)}.")
     return pixels
+
+
+def _donor(model: HookedModel, text: str, prompt: Tensor, bos: bool | None) -> Tensor:
+    donor = model.to_tokens(text, prepend_bos=bos)
+    if donor.shape != prompt.shape:
+        raise InterpError(
+            f"The donor has {donor.shape[1]} tokens and the text {prompt.shape[1]}, and a patch needs as many in both. "
+            f"The donor's are {model.to_str_tokens(donor[0])}."
+        )
+    if donor.equal(prompt):
+        raise InterpError("The donor is the same as the text, so no patch would change anything. Give another.")
+    return donor
 
 
 def _answers(model: HookedModel, text: str, correct: str | int, wrong: str | int, verbatim: bool) -> tuple[int, int]:
@@ -206,13 +237,13 @@ def _parse_layers(layers: str | int | Iterable[int] | None, n_layers: int) -> li
     return sorted(chosen)
 
 
-def _require_budget(model: HookedModel, length: int, layers: list[int], effects: Effects) -> None:
+def _require_budget(model: HookedModel, length: int, layers: list[int], effects: Effects, prompts: int) -> None:
     cfg = model.cfg
     maps = cfg.n_heads + cfg.n_relations + bool(cfg.relational.n_heads)
     per_layer = BYTES_PER_VALUE * (maps * length**2 + 3 * cfg.n_heads * length)
 
     def size(count: int) -> float:
-        return per_layer * count + BYTES_PER_REMOVAL * len(removable(model, effects, layers[:count]))
+        return prompts * (per_layer * count + BYTES_PER_OUTCOME * len(editable(model, effects, layers[:count])))
 
     if size(len(layers)) > BUDGET:
         room = sum(size(count) <= BUDGET for count in range(1, len(layers)))

@@ -6,13 +6,13 @@ from interp import stats
 from interp.analyses.behaviour import OUTCOMES
 from interp.data.prompts import POOLED
 from interp.results.tables import Tables
+from interp.studies.findings import VERDICTS
 from interp.studies.matched.design import Design
 from interp.studies.matched.differences import means
 from interp.studies.matched.strengths import STRENGTHS, WITH_SIMILAR_ITEMS
 
 PRESENT = 1.0  # logits: a significant effect can still be too small to decide an answer
 _MEASURES, _ANSWERS = ("accuracy", *STRENGTHS, *WITH_SIMILAR_ITEMS), ("accuracy", *OUTCOMES[1:])
-VERDICTS = ("supported", "contradicted", "inconclusive", "not testable")
 
 
 def summarise_studies(design: Design, studies: Tables) -> Tables:
@@ -26,7 +26,7 @@ def summarise_studies(design: Design, studies: Tables) -> Tables:
     return curves | {
         "strengths": strengths.filter([*keys, *_MEASURES]),
         "mechanisms": _mechanisms(design, studies, keys),
-        "verdicts": studies["verdicts"].drop(columns=["statement", "supported_if"]),
+        "verdicts": studies["verdicts"].drop(columns=["statement", "supported_if", "applies"]),
     }
 
 

@@ -2,8 +2,9 @@
 
 import pandas as pd
 
-from interp.plots.wording import number, p_value, with_interval
+from interp.plots.wording import number, p_value, with_interval, words
 from interp.results.result import Result
+from interp.results.tables import Tables
 from interp.studies.matched import figures as figures  # which declares them
 from interp.studies.page import render_page
 from interp.studies.verdicts import CLAIMS, Claim
@@ -29,12 +30,30 @@ def render_comparison(result: Result) -> str:
         "comparison.jinja",
         result.manifest,
         result.figures,
+        findings=_findings(tables),
+        placed=[next(name for name in ("similar-items", "measures") if name in result.figures)],
         models=_models(result.table, entry),
         predictions=None if predictions is None else _shown(predictions),
         differences=_shown(tables["comparison_differences"].drop(columns="baseline")),
         claims=_claims(tables["comparison_verdicts"]) if "comparison_verdicts" in tables else [],
         summaries=summaries,
     )
+
+
+def _findings(tables: Tables) -> list[str]:
+    """How each prediction fared or, without any, the differences in the main measure."""
+    predicted = "comparison_predictions" in tables
+    rows = tables["comparison_predictions" if predicted else "comparison_differences"]
+    rows, sentences = rows if predicted else rows[rows.measure == rows.measure.iloc[0]], []
+    for row, difference in zip(rows.to_dict("records"), with_interval(rows, "difference"), strict=True):
+        where = "".join(f"{words(key)} {row[key]}: " for key in rows.columns[: rows.columns.get_loc("architecture")])
+        if predicted:
+            claim = f"{row['architecture']} is {row['direction']} than {row['than']} in “{words(row['measure'])}”"
+            sentences.append(f"{where}The prediction that {claim}: {row['outcome']}. The difference is {difference}.")
+        else:
+            pair = f"{row['architecture']} less {row['baseline']}, in “{words(row['measure'])}”"
+            sentences.append(f"{where}{pair}: {difference}, with a corrected p of {p_value(row['p_holm'])}.")
+    return sentences
 
 
 def _models(models: pd.DataFrame, entry: list[str]) -> pd.DataFrame:

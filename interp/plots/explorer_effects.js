@@ -1,33 +1,41 @@
 // The sections that say what matters to the answer: the grid of heads, the list of relations, and the top outputs.
 
-const { intact, heads: withoutHead, relations: withoutRelation } = model.outcomes;
+const { intact } = model.outcomes;
 const [answer, rival] = model.rivals.at(-1);
 const everyHead = range(model.layers).flatMap((layer) => range(model.heads).map((head) => ({ layer, head })));
-const headEffects = everyHead.map(({ layer, head }) => withoutHead[`${layer}.${head}`]?.effect);
-const headsWereRemoved = headEffects[0] !== undefined;
 
-const removalColouring = {
-  key: "removal",
-  label: `the change in the margin of “${answer}” over “${rival}” when one head is removed (logits)`,
-  values: headEffects,
-  reading: "Blue heads support the answer, and red ones oppose it.",
-};
-const colourings = headsWereRemoved ? [removalColouring, ...model.colourings] : model.colourings;
+// The two ways to change a head or a relation. One that supports the answer has a negative effect.
+function edit(key, done, outcomes) {
+  const relations = Object.entries(outcomes.relations).map(([name, { effect }]) => {
+    const [layer, index] = name.split(".").map(Number);
+    return { layer, index, effect };
+  });
+  return {
+    key,
+    done,
+    outcomes,
+    label: `the change in the margin of “${answer}” over “${rival}” when one head is ${done} (logits)`,
+    values: everyHead.map(({ layer, head }) => outcomes.heads[`${layer}.${head}`]?.effect),
+    support: -1,
+    rankedRelations: relations.sort((one, other) => one.effect - other.effect),
+  };
+}
+const zeroing = edit("zeroing", "set to zero", model.outcomes);
+const patching = model.donor && edit("patching", "patched from the donor", model.donor.outcomes);
+const shownEdit = (colour) => (colour === zeroing.key ? zeroing : patching || zeroing);
 
-// The head whose removal lowers the margin most or, if none was removed, the one that adds most to it directly.
+// Zeroing is never the first: later layers never meet a zero, so an early head can look needed for any answer.
+const measured = (each) => (each && each.values[0] !== undefined ? [each] : []);
+const [contribution, ...ofRuns] = model.colourings;
+const colourings = [...measured(patching), contribution, ...measured(zeroing), ...ofRuns];
+
 function strongestHead(among = () => true) {
-  const support = headsWereRemoved ? headEffects.map((effect) => -effect) : model.colourings.find((each) => each.key === "contribution").values;
+  const support = colourings[0].values.map((value) => value * (colourings[0].support ?? 1));
   const candidates = range(everyHead.length).filter((index) => model.included.includes(everyHead[index].layer) && among(everyHead[index]));
   return everyHead[candidates.reduce((best, index) => (support[index] > support[best] ? index : best))];
 }
 
-const rankedRelations = Object.entries(withoutRelation)
-  .map(([name, { effect }]) => {
-    const [layer, index] = name.split(".").map(Number);
-    return { layer, index, effect };
-  })
-  .sort((one, other) => one.effect - other.effect);
-const strongestRelation = (layer) => rankedRelations.find((each) => each.layer === layer)?.index ?? 0;
+const strongestRelation = (layer) => shownEdit().rankedRelations.find((each) => each.layer === layer)?.index ?? 0;
 
 // The page shows one layer at a time, so a choice in another layer brings that layer's strongest relation or head.
 const chooseHead = (layer, head) => go({ layer, head, ...(layer !== view.layer && { relation: strongestRelation(layer) }) });
@@ -38,7 +46,7 @@ function chooseRelation(layer, relation) {
 
 function drawGrid() {
   const colouring = colourings.find((each) => each.key === view.colour);
-  const scale = colourScale(largest(colouring.values), true);
+  const scale = supportScale(largest(colouring.values), colouring.support);
   const gap = (head) => ({ class: head === model.sensory && head > 0 && "first-relational" });
   const streams = [["sensory", model.sensory], ["relational", model.heads - model.sensory]].filter(([, count]) => count);
   const rows = range(model.layers).map((layer) => {
@@ -65,7 +73,7 @@ function drawGrid() {
     ...rows,
   );
   byId("colour").value = view.colour;
-  const reading = colouring.marks ? `Dots mark ${colouring.marked} heads.` : (colouring.reading ?? "");
+  const reading = `Green heads support the answer, and brown ones oppose it.${colouring.marks ? ` Dots mark ${colouring.marked} heads.` : ""}`;
   byId("grid-legend").replaceChildren(scale.legend(), note(`Colour: ${colouring.label}. ${reading} Click a head to open it.`));
 }
 
@@ -90,25 +98,30 @@ function outcomeTable(id, title, outcome) {
 }
 
 function drawOutcomes() {
+  const { outcomes, done } = shownEdit(view.colour);
   const tables = [
-    ["intact", "With nothing removed", intact],
-    ["without-head", `Without head ${view.layer}.${view.head}`, withoutHead[`${view.layer}.${view.head}`]],
-    ["without-relation", `Without relation ${view.relation} of layer ${view.layer}`, withoutRelation[`${view.layer}.${view.relation}`]],
+    ["intact", "With nothing changed", intact],
+    ["without-head", `Head ${view.layer}.${view.head} ${done}`, outcomes.heads[`${view.layer}.${view.head}`]],
+    ["without-relation", `Relation ${view.relation} of layer ${view.layer} ${done}`, outcomes.relations[`${view.layer}.${view.relation}`]],
   ];
   byId("outcomes").replaceChildren(...tables.filter(([, , outcome]) => outcome).map((each) => outcomeTable(...each)));
 }
 
-// Built once, so that it keeps its scroll position.
-function buildRelationList() {
-  const scale = colourScale(largest(rankedRelations.map((each) => each.effect)), true);
-  for (const { layer, index, effect } of rankedRelations) {
-    const attributes = { id: `remove-${layer}.${index}`, onclick: () => chooseRelation(layer, index) };
-    const value = element("span", { style: scale.style(effect) }, logits(effect));
-    byId("relation-effects").append(element("button", attributes, `layer ${layer}, relation ${index}`, value));
-  }
-  byId("relation-effects")?.addEventListener("keydown", arrowKeys());
-}
-
+// Built only when the edit changes, so that it keeps its scroll position.
 function drawRelationList() {
-  if (rankedRelations.length) markChosen(byId("relation-effects"), `remove-${view.layer}.${view.relation}`);
+  const { key, rankedRelations } = shownEdit(view.colour);
+  const list = byId("relation-effects");
+  if (!list) return;
+  if (list.dataset.edit !== key) {
+    const scale = supportScale(largest(rankedRelations.map((each) => each.effect)), -1);
+    const buttons = rankedRelations.map(({ layer, index, effect }) => {
+      const attributes = { id: `remove-${layer}.${index}`, onclick: () => chooseRelation(layer, index) };
+      return element("button", attributes, `layer ${layer}, relation ${index}`, element("span", { style: scale.style(effect) }, logits(effect)));
+    });
+    list.replaceChildren(...buttons);
+    list.dataset.edit = key;
+    list.onkeydown = arrowKeys();
+    list.previousElementSibling.textContent = `Effect of ${key} each relation`;
+  }
+  markChosen(list, `remove-${view.layer}.${view.relation}`);
 }

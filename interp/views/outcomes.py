@@ -1,4 +1,4 @@
-"""What removing each head, and each relation, does to the answer on one prompt."""
+"""What zeroing or patching each head, and each relation, does to the answer on one prompt."""
 
 from collections.abc import Sequence
 from functools import cache, partial
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from interp.data.options import Options
 from interp.data.prompts import Prompt
-from interp.edits import At, Zero
+from interp.edits import At, Patch, Zero
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
 from interp.engine.progress import Progress
@@ -21,26 +21,28 @@ from interp.plots.maps import visible
 
 Effects = Literal["all", "heads", "none"]
 
-BYTES_PER_REMOVAL = 250  # in the page, with room for long tokens
+BYTES_PER_OUTCOME = 250  # in the page, with room for long tokens
 _TOP = 5
 
 
-def removable(model: HookedModel, effects: Effects, layers: Sequence[int]) -> list[At]:
+def editable(model: HookedModel, effects: Effects, layers: Sequence[int]) -> list[At]:
     """Every head, so that the grid is whole, and the relations of `layers`."""
     heads = [At.of(head) for head in all_heads(model.cfg)]
     relations = [At("relations", layer, index) for layer in layers for index in range(model.cfg.n_relations)]
     return {"all": heads + relations, "heads": heads, "none": []}[effects]
 
 
-def measure_removals(model: HookedModel, prompt: Prompt, places: Sequence[At], progress: bool) -> dict[str, Any]:
-    """The outcome of the `intact` model, and of the model without each of the `heads` and `relations` among `places`.
+def measure_outcomes(
+    model: HookedModel, prompt: Prompt, edit: type[Zero | Patch], places: Sequence[At], progress: bool
+) -> dict[str, Any]:
+    """The outcome of the `intact` model, and with each edit of the `heads` and `relations` among `places`.
 
     An outcome has the `margin`, its change from the intact model's (`effect`), and [label, probability] for the `top`
     outputs and for the two `answers`. Those of `heads` and `relations` are keyed by `layer.index`.
     """
     experiment = Experiment(model, Options(), model.origin.name, LocalExecutor(None, 0), Progress(progress))
-    shards = split(bind(model, [Zero(at) for at in places], [prompt])) or [[]]
-    parts = list(experiment.map(partial(_sweep, prompt=prompt), shards, f"{len(places):,} removals"))
+    shards = split(bind(model, [edit(at) for at in places], [prompt])) or [[]]
+    parts = list(experiment.map(partial(_sweep, prompt=prompt), shards, f"{len(places):,} edits"))
     label = cache(lambda index: visible(model.answer_label(int(index))))
 
     def outcome(row: Tensor, intact: Tensor) -> dict[str, Any]:

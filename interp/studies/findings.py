@@ -1,0 +1,106 @@
+"""What a study found, in sentences that are made from its own tables."""
+
+import textwrap
+from collections.abc import Iterable
+
+import pandas as pd
+
+from interp.data.sampler import STAGES
+from interp.results.result import Result
+from interp.results.tables import Tables
+from interp.studies.verdicts import CLAIMS
+
+VERDICTS = ("supported", "contradicted", "inconclusive", "not testable")
+_WIDTH = 110  # characters of a terminal's line
+# For a claim on a pair: what it means if it is supported, if it is contradicted, and otherwise.
+_OF_A_PAIR = {
+    1: ("is less accurate", "is more accurate", "is not clearly more or less accurate"),
+    3: ("makes more wrong copies", "makes fewer wrong copies", "makes neither clearly more wrong copies nor fewer"),
+}
+
+
+def findings(result: Result) -> list[str]:
+    tables, verdicts = result.tables, applicable(result.tables["verdicts"])
+    pairs = verdicts[(verdicts.claim <= 3) & (verdicts.verdict != "not testable")].groupby("model", sort=False)
+    return [_accuracy(tables), *_stages(tables), *(_pair(str(name), rows) for name, rows in pairs), *_similar(tables)]
+
+
+def conclusions(result: Result) -> list[str]:
+    """The findings and a line for each claim, for a terminal."""
+    lines, verdicts = ["What was found", *(f"- {each}" for each in findings(result))], result.tables["verdicts"]
+    lines += ["", "The claims"]
+    for number, claim in CLAIMS.items():
+        rows = applicable(verdicts).query("claim == @number")
+        judged = " ".join(_judged(verdict, rows) for verdict in VERDICTS if verdict in set(rows.verdict))
+        why = " ".join(verdicts.reason[verdicts.claim == number].unique())
+        lines.append(f"{number}. {claim.statement} {judged or f'Not tested. {why}'}")
+    return [textwrap.fill(line, _WIDTH, subsequent_indent="   ", break_on_hyphens=False) for line in lines]
+
+
+def applicable(verdicts: pd.DataFrame) -> pd.DataFrame:
+    return verdicts[verdicts.applies] if "applies" in verdicts else verdicts
+
+
+def _judged(verdict: str, rows: pd.DataFrame) -> str:
+    own = rows[rows.verdict == verdict]
+    if rows.model.nunique() == 1 and rows.claim.iloc[0] <= 3:  # the findings have named the one pair
+        return verdict.capitalize() + f" for {_listed(own.part)}" * bool(own.part.any()) + "."
+    names = (f"{row.model} ({row.part})" if row.part else row.model for row in own.itertuples())
+    return f"{verdict.capitalize()} for {_listed(names)}."
+
+
+def _accuracy(tables: Tables) -> str:
+    rows = tables["behaviour"].query("rule == @POOLED")
+    rows = rows[rows.shots == rows.shots.max()]
+    each = (f"{row.model} {_estimate(row.accuracy, row.accuracy_low, row.accuracy_high)}" for row in rows.itertuples())
+    shots = int(rows.shots.iloc[0])
+    return f"The share of right answers after {shots} example{'s' * (shots > 1)}: {_listed(each)}."
+
+
+def _stages(tables: Tables) -> list[str]:
+    if "stages" not in tables:
+        return []
+    kinds: dict[str, list[str]] = {}
+    for model, rows in tables["stages"].groupby("model", sort=False):
+        found = rows[rows.significant].sort_values("effect").groupby("stage", observed=True).layer.last()
+        layers = [found[stage] for stage in STAGES if stage in found]
+        if len(layers) < len(STAGES):
+            kind = f"No head is significant for {_listed((each for each in STAGES if each not in found), 'or')}"
+        else:
+            order = "each deeper than the last" if layers == sorted(set(layers)) else "but not in order of depth"
+            kind = f"Heads find the rule, carry it to the last line and fetch the answer, {order},"
+        kinds.setdefault(kind, []).append(str(model))
+    return [f"{kind} in {_listed(models)}." for kind, models in kinds.items()]
+
+
+def _pair(name: str, rows: pd.DataFrame) -> str:
+    (dat, _, baseline), parts = name.partition(" against "), []
+    for row in rows[rows.claim != 2].itertuples():
+        meaning = _OF_A_PAIR[row.claim][min(VERDICTS.index(row.verdict), 2)]
+        sign = -1 if row.claim == 1 else 1  # whose statistic is the baseline's less the DAT's
+        ends = sorted((sign * row.estimate_low, sign * row.estimate_high))
+        parts.append(f"{meaning} ({_estimate(sign * row.estimate, *ends, '+')})")
+    for verdict, word in (("supported", "more"), ("contradicted", "less")):
+        if len(stages := rows.part[(rows.claim == 2) & (rows.verdict == verdict)]):
+            parts.append(f"has {word} specialised heads for {_listed(stages)}")
+    return f"Beside {baseline}, {dat} {_listed(parts) or 'shows no clear difference'}."
+
+
+def _similar(tables: Tables) -> list[str]:
+    if "similarity" not in tables:
+        return []
+    plain = tables["similarity"].query("rule == @POOLED and similarity == 0").accuracy
+    return [
+        "ρ is how alike the items were made, so that a model errs. With items as they are, the share of right answers "
+        f"is {_listed(f'{each:.2f}' for each in plain)}."
+    ]
+
+
+def _estimate(value: float, low: float, high: float, sign: str = "") -> str:
+    interval = "" if pd.isna(low) else f" [{low:z.2f}, {high:z.2f}]"
+    return f"{value:{sign}z.2f}{interval}".replace("-", "−")
+
+
+def _listed(words: Iterable[str], joined_by: str = "and") -> str:
+    *first, last = list(words) or [""]
+    return f"{', '.join(first)} {joined_by} {last}" if first else last

@@ -1,0 +1,85 @@
+"""Items that are made alike, and errors divided by kind, on models whose faults are known."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import interp
+from interp import InterpError
+from interp.engine.experiment import Experiment
+
+pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest.mark.usefixtures("no_growth")]
+
+
+@pytest.fixture(scope="module")
+def abstract():
+    return interp.load("dat-abstract", device="cpu")
+
+
+def test_items_get_that_cosine_and_keep_their_length_and_nothing_else_moves(abstract):
+    before = abstract.fingerprint()
+    alike, other = (Experiment.alone(abstract).with_similar_items(0.6, direction).model for direction in (0, 1))
+    items, rows = alike.W_E[:64], F.normalize(alike.W_E[:64], dim=-1)
+    assert float((rows @ rows.T)[~torch.eye(64, dtype=torch.bool)].mean()) == pytest.approx(0.6, abs=0.02)
+    assert_close(items.norm(dim=-1), abstract.W_E[:64].norm(dim=-1))
+    assert_close(alike.W_E[64:], abstract.W_E[64:])
+    assert_close(F.normalize(alike.W_U.T[:64], dim=-1), rows)
+    assert len({abstract.fingerprint(), before, alike.fingerprint(), other.fingerprint()}) == 3
+
+
+def test_accuracy_by_similarity_is_that_of_those_models(abstract, tmp_path):
+    options = {"shots": 4, "prompts": 40}
+    result = interp.evaluate(abstract, similarity=[0, 0.9], out=tmp_path, **options)
+    plain, alike = result.table.query("rule == 'all'").itertuples()
+    assert plain.margin == pytest.approx(interp.evaluate(abstract, **options).table.margin.iloc[-1], abs=1e-4)
+    experiment, hits = Experiment.alone(abstract), []
+    models = [experiment.with_similar_items(0.9, direction).model for direction in range(10)]
+    for prompt in experiment.dataset(**options):
+        hits.append(int(models[prompt.cluster % 10]([prompt.ids])[0, -1].argmax()) == prompt.correct_id)
+    assert alike.accuracy == pytest.approx(sum(hits) / len(hits))
+    assert alike.accuracy_high < plain.accuracy_low
+    assert list(result.figures) == ["by-similarity"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"similarity": 1}, "less than 1"),
+        ({"similarity": 0.5, "data": ["la^"]}, "no effect"),
+        ({"similarity": []}, "empty"),
+    ],
+)
+def test_a_similarity_that_means_nothing_is_refused(dat, options, message):
+    with pytest.raises(InterpError, match=message):
+        interp.evaluate(dat, **options)
+
+
+@pytest.mark.slow
+def test_workers_make_the_same_items_alike():
+    here, there = (interp.evaluate("dat-abstract", shots=2, prompts=6, similarity=0.8, workers=n) for n in (None, 1))
+    assert there.table.margin.tolist() == pytest.approx(here.table.margin.tolist(), abs=1e-4)
+
+
+@pytest.mark.usefixtures("brief_final_test")
+def test_a_models_test_makes_items_alike(abstract):
+    from interp.training.recipe import BUNDLED, Recipe
+    from interp.training.sources import open_data
+
+    recipe = Recipe.read(BUNDLED["dat-abstract"])
+    validation = recipe.validation.model_copy(update={"similarity": (0, 0.95), "shots": (4,)})
+    with torch.no_grad():
+        measures = open_data(recipe.model_copy(update={"validation": validation})).test(abstract)
+    assert measures["accuracy_at_0"] > 0.9 > 0.5 > measures["accuracy_at_0.95"]
+    assert measures["wrong_copy_at_0"] < 0.05
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"), [("distracting", "routing"), ("mute", "read_out"), ("misleading", "representation")]
+)
+def test_errors_are_of_the_kind_that_was_planted(fault, kind):
+    result = interp.rescue(handmade.build(**{fault: range(3)}), shots=handmade.SHOTS, prompts=300, controls=3, top=1)
+    row = result.tables["rescue_kinds"].iloc[-1]
+    assert (row.n > 10, row[kind] > 0.9, row.decoded_when_right > 0.95) == (True, True, True)
+    assert row.routing_by_controls < 0.1
+    assert "error-kinds" in result.figures
