@@ -1,5 +1,6 @@
 """Items that are made alike, and errors divided by kind, on models whose faults are known."""
 
+import handmade
 import pytest
 import torch
 import torch.nn.functional as F

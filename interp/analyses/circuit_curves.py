@@ -121,7 +121,7 @@ def curves(
         "circuit_growth": scored.table("grown", grown),
         "circuit_mib": scored.table("by_size", pd.DataFrame({"share": MIB_SHARES, "edges": of_mib}), by_sign="by_sign"),
     }
-    by_size = tables["circuit_mib"].query("rule == @POOLED").faithfulness
+    by_size = tables["circuit_mib"].query("rule == 'all'").faithfulness
     above_empty = scored.circuits["by_sign"][..., 0] - scored.empty[:, None]
     area = scored.empty + np.trapezoid(above_empty, MIB_SHARES)
     return tables, {"cmd": np.trapezoid((1 - by_size).abs(), MIB_SHARES)} | _pooled_share(scored, area, "cpr")
@@ -151,7 +151,7 @@ def draw_faithfulness(tables: Mapping[str, pd.DataFrame]) -> Figure:
             panels.append(
                 Plot(title=title, x_label=label, y_label="faithfulness", series=series, log_x=True, x_ticks=ticks)
             )
-    scoring = tables["circuit_faithfulness"].query("rule == @POOLED").n
+    scoring = tables["circuit_faithfulness"].query("rule == 'all'").n
     caption = (
         "How much of the difference between the prompt and its donor a circuit gives alone: 1 is the whole model, "
         f"and 0 no edges. Each of {counts(scoring)} pairs is scored by a circuit "

@@ -206,7 +206,7 @@ class Result:
             display(self.figure())
 
     def _lines(self) -> list[str]:
-        return [*self.remarks, f"Tables: {', '.join(self.tables)}. Figures: {', '.join(self._catalogue)}."]
+        return [*self.remarks, f"Tables: {', '.join(self.tables)}.", f"Figures: {', '.join(self._catalogue)}."]
 
 
 def _select(rows: pd.DataFrame, where: str) -> pd.DataFrame:

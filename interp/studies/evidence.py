@@ -1,5 +1,6 @@
 """Running the analyses on a model, and the extra measurements that the claims need."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -27,8 +28,10 @@ from interp.results.session import of_experiment
 from interp.results.summaries import by_rule, head_columns, heads_of
 from interp.results.tables import Tables, join_tables
 from interp.studies.plan import Plan
+from interp.studies.verdicts import FEWEST_ERRORS
 
-_LOCATED_EXACTLY = 10**7  # parameters; in a larger model, that would take longer than the rest of its study
+_SMALL = 10**7  # parameters; in a larger model, exact stages or many more prompts would take longer than all the rest
+_MOST_GROWTH = 10
 
 
 def run_model(experiment: Experiment, plan: Plan) -> Tables:
@@ -43,6 +46,7 @@ def run_model(experiment: Experiment, plan: Plan) -> Tables:
             experiment.note(f"{stage} is left out. {error}")
     tables += [
         routing,
+        _with_more_wrong_copies(experiment, plan, routing["routing_trials"]),
         *_interventions(experiment, plan, *experiment.split(prompts)[:2], heads),
         ruleless_control(experiment, plan.shots, plan.prompts),
     ]
@@ -53,13 +57,27 @@ def run_model(experiment: Experiment, plan: Plan) -> Tables:
     return of_experiment(experiment, join_tables(tables))
 
 
+def _with_more_wrong_copies(experiment: Experiment, plan: Plan, trials: pd.DataFrame) -> Tables:
+    """Claim 4 is about wrong copies. Where items were made alike to get errors, and few are such, more are drawn."""
+    count = int((trials.outcome == "wrong_copy").sum())
+    if count >= FEWEST_ERRORS or not experiment.model.origin.similar_items or not _is_small(experiment):
+        return {}
+    growth = min(_MOST_GROWTH, math.ceil(3 * FEWEST_ERRORS / max(count, 1)))
+    more = routing_tables(experiment, experiment.dataset(plan.shots, growth * plan.prompts), plan.top)[0]
+    return {"more_routing_trials": more["routing_trials"]}
+
+
+def _is_small(experiment: Experiment) -> bool:
+    return experiment.model.n_parameters <= _SMALL
+
+
 def _mediate(experiment: Experiment, stage: str, plan: Plan) -> Tables:
     pairs, positions = pairs_to_patch(experiment, stage, plan.shots, plan.pairs, plan.unfiltered)
     return mediation_tables(experiment, pairs, positions, plan.method)
 
 
 def _locate(experiment: Experiment, plan: Plan) -> Tables:
-    is_small = experiment.model.n_parameters <= _LOCATED_EXACTLY
+    is_small = _is_small(experiment)
     method = "screen" if plan.method == "exact" and not is_small else plan.method
     return stage_tables(experiment, plan.shots, plan.pairs, plan.unfiltered, method, roles=is_small)
 

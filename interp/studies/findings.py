@@ -34,7 +34,10 @@ def conclusions(result: Result) -> list[str]:
         judged = " ".join(_judged(verdict, rows) for verdict in VERDICTS if verdict in set(rows.verdict))
         why = " ".join(verdicts.reason[verdicts.claim == number].unique())
         lines.append(f"{number}. {claim.statement} {judged or f'Not tested. {why}'}")
-    return [textwrap.fill(line, _WIDTH, subsequent_indent="   ", break_on_hyphens=False) for line in lines]
+    unbroken = (line.replace(" (ρ = ", "\0(ρ\0=\0") for line in lines)
+    return [
+        textwrap.fill(x, _WIDTH, subsequent_indent="   ", break_on_hyphens=False).replace("\0", " ") for x in unbroken
+    ]
 
 
 def applicable(verdicts: pd.DataFrame) -> pd.DataFrame:
@@ -50,7 +53,7 @@ def _judged(verdict: str, rows: pd.DataFrame) -> str:
 
 
 def _accuracy(tables: Tables) -> str:
-    rows = tables["behaviour"].query("rule == @POOLED")
+    rows = tables["behaviour"].query("rule == 'all'")
     rows = rows[rows.shots == rows.shots.max()]
     each = (f"{row.model} {_estimate(row.accuracy, row.accuracy_low, row.accuracy_high)}" for row in rows.itertuples())
     shots = int(rows.shots.iloc[0])
@@ -65,7 +68,7 @@ def _stages(tables: Tables) -> list[str]:
         found = rows[rows.significant].sort_values("effect").groupby("stage", observed=True).layer.last()
         layers = [found[stage] for stage in STAGES if stage in found]
         if len(layers) < len(STAGES):
-            kind = f"No head is significant for {_listed((each for each in STAGES if each not in found), 'or')}"
+            kind = f"No single head is significant for {_listed((each for each in STAGES if each not in found), 'or')}"
         else:
             order = "each deeper than the last" if layers == sorted(set(layers)) else "but not in order of depth"
             kind = f"Heads find the rule, carry it to the last line and fetch the answer, {order},"
@@ -89,7 +92,7 @@ def _pair(name: str, rows: pd.DataFrame) -> str:
 def _similar(tables: Tables) -> list[str]:
     if "similarity" not in tables:
         return []
-    plain = tables["similarity"].query("rule == @POOLED and similarity == 0").accuracy
+    plain = tables["similarity"].query("rule == 'all' and similarity == 0").accuracy
     return [
         "ρ is how alike the items were made, so that a model errs. With items as they are, the share of right answers "
         f"is {_listed(f'{each:.2f}' for each in plain)}."

@@ -33,7 +33,16 @@ from interp.studies.verdicts import RULES_VERSION, Finding, judge
 REUSE = 4 * GIB  # of clean runs, which each analysis of a model takes over from the one before
 SIMILARITIES = (0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9)  # at which behaviour is measured, if a study makes items alike
 _OF_A_CELL = ("verdicts", "behaviour", "mediation")  # the tables that the robustness grid keeps
-_OWN_TABLES = ["verdicts", "verdicts_evidence", "joint_patching", "separation", "peers", "amplification", "similarity"]
+_OWN_TABLES = [
+    "verdicts",
+    "verdicts_evidence",
+    "joint_patching",
+    "separation",
+    "peers",
+    "amplification",
+    "similarity",
+    "more_routing_trials",
+]
 _OWN_TABLES += [f"robustness_{name}" for name in _OF_A_CELL]
 # What these tables hold when no model could fill them.
 _EMPTY = {
@@ -176,7 +185,7 @@ def _rows(tables: Tables, table: str, **equal: object) -> pd.DataFrame:
 
 
 def _judge_model(name: str, tables: Tables) -> list[Finding]:
-    trials = _rows(tables, "routing_trials", model=name)
+    trials, more = (_rows(tables, table, model=name) for table in ("routing_trials", "more_routing_trials"))
     rows, summary = (
         _rows(tables, table, model=name, selection="positive_routing")
         for table in ("interventions_prompts", "interventions")
@@ -184,7 +193,7 @@ def _judge_model(name: str, tables: Tables) -> list[Finding]:
     scale = _rows(tables, "amplification", model=name, chosen=True)
     peers = _rows(tables, "peers", model=name)
     return [
-        claims.attends_right_predicts_wrong(name, trials),
+        claims.attends_right_predicts_wrong(name, more if len(more) else trials),
         claims.little_direct_contribution(
             name, trials, _rows(tables, "interventions_prompts", model=name, selection="relational")
         ),

@@ -21,7 +21,7 @@ def summarise_studies(design: Design, studies: Tables) -> Tables:
     strengths = studies["strengths"].rename(columns={"model": "architecture"})
     curves = {}
     if "similarity" in studies:
-        pooled = studies["similarity"].query("rule == @POOLED").rename(columns={"model": "architecture"})
+        pooled = studies["similarity"].query("rule == 'all'").rename(columns={"model": "architecture"})
         curves["similarity"] = pooled[[*keys, "similarity", *_ANSWERS]]
     return curves | {
         "strengths": strengths.filter([*keys, *_MEASURES]),
