@@ -14,8 +14,10 @@ from transformers.utils.logging import disable_progress_bar
 import interp
 from benchmarks import peers
 from benchmarks.circuits import circuit_rows
+from benchmarks.gpu import gpu_rows, operator_counts
 from benchmarks.measure import count_flops, matmul_rate, peak_memory, timed
 from benchmarks.memory import table_memory
+from benchmarks.real_work import bridge_rows, feature_rows, length_rows, sixteen_bit_rows
 from benchmarks.rows import SAMPLED_STEPS, Loop, Row, draw_batch, patcher
 from benchmarks.sweeps import overhead, sweep_rows
 from interp import HookedModel
@@ -26,6 +28,7 @@ from tests.oracles import published_config
 GPT2 = "openai-community/gpt2"
 LLAMA = "HuggingFaceTB/SmolLM2-135M"
 TOLERANCE = 1e-3
+PARTS = "gpt2 sweep circuits bridge lengths bfloat16 features llama dat operators scaling memory".split()
 
 
 def gpt2_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
@@ -151,9 +154,8 @@ def main() -> None:
         "--pairs", type=int, default=16, help="pairs of 10-shot prompts; sweeps get twice, the DAT half as many"
     )
     parser.add_argument("--device", default="auto")
-    parser.add_argument(
-        "--only", choices=["gpt2", "sweep", "circuits", "llama", "dat", "scaling", "memory"], action="append"
-    )
+    parser.add_argument("--only", choices=[*PARTS, "gpu"], action="append", help="gpu is added where there is one")
+    parser.add_argument("--small", action="store_true", help="shrink the part gpu, to try it on a CPU")
     parser.add_argument("--gpt2", default=GPT2, help="a folder with a model of that shape, where there is no hub")
     parser.add_argument("--llama", default=LLAMA, help="likewise")
     arguments = parser.parse_args()
@@ -173,27 +175,35 @@ def main() -> None:
         "gpt2": gpt2_rows,
         "sweep": sweep_rows,
         "circuits": circuit_rows,
+        "bridge": bridge_rows,
+        "lengths": length_rows,
+        "bfloat16": partial(sixteen_bit_rows, arguments.llama),
+        "features": feature_rows,
+        "gpu": partial(gpu_rows, arguments.small),
         "llama": partial(llama_rows, arguments.llama),
         "dat": dat_rows,
     }
-    chosen = arguments.only or [*parts, "scaling", "memory"]
+    chosen = arguments.only or [*PARTS, *["gpu"] * (model.device.type == "cuda")]
     for name, rows in parts.items():
         for row in rows(model, arguments.pairs) if name in chosen else ():
             share = "" if row.flops is None else f"{row.flops / row.ours / rate:.0%}"
+            difference = "" if row.difference is None else f"{row.difference:.0e}"
             print(
                 f"| {row.work} | {row.peer} | {row.theirs:.4g} | {row.ours:.3g} | {row.theirs / row.ours:.1f}× "
-                f"| {share} | {row.difference:.0e} | {row.remark} |",
+                f"| {share} | {difference} | {row.remark} |",
                 flush=True,
             )
-            disagree += [] if row.difference <= TOLERANCE else [row.work]
+            disagree += [] if row.difference is None or row.difference <= row.tolerance else [row.work]
     if "sweep" in chosen:
         print(f"\n{overhead(model)}")
+    if "operators" in chosen:
+        print(f"\n{operator_counts(model)}")
     if "scaling" in chosen:
         print(f"\n{scaling(model, 2 * arguments.pairs)}")
     if "memory" in chosen:
         print(f"\n{table_memory()}")
     if disagree:
-        sys.exit(f"interp and its peer differ by more than {TOLERANCE}: {'; '.join(disagree)}")
+        sys.exit(f"interp and its peer differ by too much: {'; '.join(disagree)}")
 
 
 if __name__ == "__main__":

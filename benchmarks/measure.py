@@ -4,7 +4,7 @@ import ctypes
 import gc
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,12 @@ def timed(work: Callable[[], Any], repeats: int = 3) -> Timed:
         _wait_for_device()
         best = min(best, time.perf_counter() - start)
     return Timed(best, result)
+
+
+def timed_in_turns(works: Sequence[Callable[[], Any]], repeats: int) -> list[Timed]:
+    """So that a drift in the machine's speed reaches them all."""
+    turns = [[timed(work, 1) for work in works] for _ in range(repeats)]
+    return [min(runs, key=lambda run: run.seconds) for runs in zip(*turns, strict=True)]
 
 
 def matmul_rate(device: torch.device) -> float:

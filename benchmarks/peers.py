@@ -149,3 +149,30 @@ def variant_loop(bridge: Any, batch: Batch) -> Callable[[Sequence[tuple[str, Any
     """TransformerLens: a forward pass for each list of hooks."""
     clean = batch.margin(bridge(batch.recipient))
     return lambda hooks: batch.margin(bridge.run_with_hooks(batch.recipient, fwd_hooks=list(hooks))) - clean
+
+
+def module_loop(module: Any, readers: Sequence[Any], batch: Batch, positions: list[int]) -> Step:
+    """`transformers` with torch's own hooks on each layer's output matrix. Only the last logits are computed."""
+    source: dict[Any, Tensor] = {}
+    handles = [each.register_forward_pre_hook(lambda matrix, z: source.update({matrix: z[0]})) for each in readers]
+    module(batch.donor, logits_to_keep=1)
+    for handle in handles:
+        handle.remove()
+
+    def margin() -> Tensor:
+        return batch.margin(module(batch.recipient, logits_to_keep=1).logits).float()
+
+    clean = margin()
+
+    def effect(heads: Sequence[Head]) -> Tensor:
+        ((layer, index),) = heads
+        width = source[readers[layer]].shape[-1] // module.config.num_attention_heads
+        columns = slice(index * width, (index + 1) * width)
+
+        def write(matrix: Any, z: tuple[Tensor]) -> None:
+            z[0][:, positions, columns] = source[matrix][:, positions, columns]
+
+        with readers[layer].register_forward_pre_hook(write):
+            return margin() - clean
+
+    return effect

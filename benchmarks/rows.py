@@ -26,8 +26,9 @@ class Row:
     ours: float
     theirs: float
     flops: int | None  # left out where counting would take minutes
-    difference: float
+    difference: float | None  # left out where the peer gives no numbers to compare
     remark: str = ""
+    tolerance: float = 1e-3
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Loop:
         seconds = prepared.seconds + len(steps) * min(run.seconds for run in runs)
         return cls(name, seconds, sample, torch.stack([run.result for run in runs], dim=1).cpu())
 
-    def row(self, work: str, ours: Timed, flops: int, remark: str = "") -> Row:
+    def row(self, work: str, ours: Timed, flops: int | None, remark: str = "") -> Row:
         difference = float((ours.result.flatten(1)[:, self.sample] - self.effects).abs().max())
         return Row(work, self.name, ours.seconds, self.seconds, flops, difference, remark)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import interp
 from benchmarks import peers
-from benchmarks.measure import count_flops, timed
+from benchmarks.measure import count_flops, timed, timed_in_turns
 from benchmarks.rows import Loop, Row, draw_batch, patcher
 from interp import HookedModel
 from interp.edits import Add, Apply, At, Edit, Patch, Scale, Zero
@@ -27,9 +27,7 @@ def sweep_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
     batch, heads, rng = draw_batch(model, 2 * pairs), all_heads(model.cfg), np.random.default_rng(0)
     work = _sweeper(model, batch, [[Patch(At("z", *head, "final"))] for head in heads])
     peer = patcher(model, batch, [-1])
-    # In turns, so that a drift in the machine's speed reaches both.
-    turns = [(timed(work, 1), timed(peer, 1)) for _ in range(3)]
-    ours, theirs = (min(runs, key=lambda run: run.seconds) for runs in zip(*turns, strict=True))
+    ours, theirs = timed_in_turns([work, peer], 2)
     difference = float((ours.result - theirs.result.flatten(1)).abs().max())
     remark = f"{ours.seconds / theirs.seconds:.2f}× its time"
     yield Row(
