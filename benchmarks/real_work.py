@@ -1,4 +1,4 @@
-"""Work as researchers have it: a model on the bridge, prompts of many lengths, 16 bits, and a dictionary of features."""
+"""Work as researchers have it: the bridge, prompts of many lengths, 16 bits, and a dictionary of features."""
 
 from collections.abc import Iterator
 from functools import partial

@@ -93,7 +93,7 @@ def _in_words(kind: Any) -> str | None:
     """What a value of this type is, for a message. None for a type that is not checked here."""
     origin, parts = get_origin(kind), get_args(kind)
     if origin is Annotated:
-        return f"{_in_words(parts[0])} of at least {parts[1].ge}"
+        return f"{_in_words(parts[0])} of at least {parts[1].ge}" + f" and below {parts[1].lt}" * bool(parts[1].lt)
     if origin is os.PathLike:
         return "a path"
     if origin is Literal:

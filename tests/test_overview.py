@@ -19,7 +19,7 @@ def test_a_result_shows_the_question_the_largest_effects_and_its_tables(dat):
     assert question.endswith("metric='logprob', prompts=30)")
     assert first.strip().startswith(top.variant)
     assert f"{top.effect:.3f} [{top.effect_low:.3f}, {top.effect_high:.3f}]".replace("-", "−") in first
-    assert ("sweep_prompts" in rest[-1], "..." in repr(result), top.variant in result._repr_html_()) == (
+    assert ("sweep_prompts" in rest[-2], "..." in repr(result), top.variant in result._repr_html_()) == (
         True,
         False,
         True,

@@ -46,7 +46,7 @@ def test_accuracy_by_similarity_is_that_of_those_models(abstract, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"similarity": 1}, "less than 1"),
+        ({"similarity": 1}, "and below 1"),
         ({"similarity": 0.5, "data": ["la^"]}, "no effect"),
         ({"similarity": []}, "empty"),
     ],

@@ -108,7 +108,8 @@ def behaviour_by_similarity(experiment: Experiment, shots: int, prompts: int, le
             experiment.with_similar_items(level, direction),
             dataset.take(np.flatnonzero(directions == direction)),
         )
-        return describe_trials(own, part, own.rows(metrics.predictions, part, "similar items")).assign(set=direction)
+        rows = describe_trials(own, part, own.rows(metrics.predictions, part, "similar items"))
+        return rows.assign(set=direction) if level else rows
 
     for level in levels:
         rows = pd.concat([outcomes(level, int(each)) for each in np.unique(directions)], ignore_index=True)

@@ -20,8 +20,8 @@ function edit(key, done, outcomes) {
     rankedRelations: relations.sort((one, other) => one.effect - other.effect),
   };
 }
-const zeroing = edit("zeroing", "set to zero", model.outcomes);
-const patching = model.donor && edit("patching", "patched from the donor", model.donor.outcomes);
+const zeroing = edit("zeroing", "zeroed", model.outcomes);
+const patching = model.donor && edit("patching", "patched", model.donor.outcomes);
 const shownEdit = (colour) => (colour === zeroing.key ? zeroing : patching || zeroing);
 
 // Zeroing is never the first: later layers never meet a zero, so an early head can look needed for any answer.

@@ -1,6 +1,7 @@
 """`interp study`: the analyses of each model, the seven claims, and a report."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Unpack
 
 import pandas as pd
@@ -133,9 +134,8 @@ def study(
             experiment.model.require_text("The study")
             experiment.sampler(plan.shots)  # fail now, and not after the first model's hour
         levels = [plan.similarity_of(name) for name in names]
-        curves = join_tables(
-            similarity_curve(each, plan, at) for each, at in zip(experiments, levels, strict=True) if at
-        )
+        plain = [replace(each, name=name) for each, name in zip(experiments, names, strict=True)]
+        curves = join_tables(similarity_curve(each, plan, at) for each, at in zip(plain, levels, strict=True) if at)
         experiments = [each.with_similar_items(level) for each, level in zip(experiments, levels, strict=True)]
         further = run_further(experiments, entries, dict(plan))  # first, so that a mistake in one shows early
         tables = run_plan(experiments, plan, pairs_by_name)
