@@ -44,6 +44,7 @@ plugins:
 
 nav:
   - Home: index.md
+  - recipes.md
   - concepts.md
   - Look inside a model:
       - loading.md
@@ -56,6 +57,7 @@ nav:
       - data.md
       - mechanisms.md
       - circuits.md
+      - features.md
   - Make a figure:
       - figures.md
   - The study:

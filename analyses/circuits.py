@@ -30,8 +30,9 @@ def objects(model: interp.HookedModel) -> None:
     """Each seed has its own pairs, its own split of them, and its own order of learning."""
     for seed in range(3):
         options = {"data": indirect_objects(144, seed), "seed": seed, "bos": True, "out": RUNS / f"objects-{seed}"}
-        found = interp.circuit(model, method="learned", size=162, **options)
+        found = interp.circuit(model, method="learned", size=162, curve=not seed, **options)
         show(f"indirect objects, seed {seed}", found, None if seed else "circuit-objects")
+        show("on new pairs", interp.faithfulness(model, edges=found, data=indirect_objects(96, 1000 + seed), bos=True))
 
 
 def years(model: interp.HookedModel) -> None:

@@ -4,6 +4,7 @@ It reuses the runs in runs/.
 """
 
 import argparse
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -16,6 +17,7 @@ import interp
 
 IMAGES = Path("docs/images")
 TEXT = "la^li^la\nbo^bu^bo\nka^mi^"
+DONOR = "la^li^li\nbo^bu^bu\nka^mi^"
 
 
 def saved(folder, analysis, *arguments, **options):
@@ -80,24 +82,31 @@ def sorting():
 
 
 def comparisons():
-    abstract = interp.open_run("results/abstract").figures
-    save({f"abstract-{name}": abstract[name] for name in ("thesis", "strengths")})
+    save({"thesis": interp.open_run("results/thesis").figures["similar-items"]}, captions=False)
     save({"games": interp.open_run("results/games").figures["measures"], **interp.open_run("results/binding").figures})
 
 
 def explorer():
     study = saved("mechanisms", interp.study, "analyses/mechanisms.toml")
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
-        file = interp.explore("dat-tiny", TEXT, run=study).save(Path(folder) / "page.html")
+        file = interp.explore("dat-tiny", TEXT, donor=DONOR).save(Path(folder) / "page.html")
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(
-            viewport={"width": 1400, "height": 640}
+            viewport={"width": 1200, "height": 830}
         )
         page.goto(file.as_uri())
-        page.hover("#text [data-position='10']")
         page.screenshot(path=IMAGES / "explorer.png")
 
 
-PARTS = {part.__name__: part for part in (front, analyses, maps, sorting, comparisons, explorer)}
+def recipes():
+    """Each section of the page leaves a `result`."""
+    names = {}
+    for section in Path("docs/recipes.md").read_text(encoding="utf-8").split("\n## "):
+        exec("".join(re.findall("^```python\n(.*?)^```", section, re.DOTALL | re.MULTILINE)), names)
+        for picture in re.findall(r"images/(recipe-[\w-]+)\.png", section):
+            save({picture: names["result"].figure()}, width="single", captions=False)
+
+
+PARTS = {part.__name__: part for part in (front, analyses, maps, sorting, comparisons, explorer, recipes)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

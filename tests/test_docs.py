@@ -31,6 +31,7 @@ SHRINK = {
     r"^tokenizer = .*": "vocabulary = 1000",  # GPT-2's would make the test on rules slow
     r"^items = 2000": "items = 24",
     " --workers 2": "",
+    r'(method="learned".*steps=)\d+': r"\g<1>2",
 }
 
 
@@ -74,14 +75,17 @@ def test_the_examples_run(page, tmp_path, monkeypatch, request, command):
     monkeypatch.setenv("INTERP_CACHE", str(tmp_path))
     for folder in ("results", "analyses", "docs"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("models", "studies"))
-    for file in [*(tmp_path / "analyses").glob("matched*.toml"), tmp_path / "analyses/abstract.toml"]:
+    for file in [
+        *(tmp_path / "analyses").glob("matched*.toml"),
+        *(tmp_path / f"analyses/{name}.toml" for name in ("abstract", "thesis")),
+    ]:
         file.write_text(shrunk(file.read_text()))
     for name in ("corpus.txt", "analyses/corpus.txt", "jargon.txt"):
         shutil.copy(ROOT / "docs" / "methods.md", tmp_path / name)
     names = {}
     for number, (kind, code) in enumerate(blocks):
         if kind == "python":
-            exec(compile(code, str(page), "exec"), names)
+            exec(compile(shrunk(code) if "learned" in code else code, str(page), "exec"), names)
         elif kind == "toml":
             (tmp_path / "example.toml").write_text(shrunk(code))
             kind, code = "bash", f"interp {RUNS_TOML[page.name]} example.toml --out runs/example-{number}"

@@ -1,4 +1,4 @@
-"""The field's standard questions, as docs/sweeps.md asks them, against plain hooks on the original modules."""
+"""The field's standard questions, as docs/recipes.md asks them, against plain hooks on the original modules."""
 
 import contextlib
 import re
@@ -15,17 +15,17 @@ from conftest import GPT2
 import interp
 from interp.edits import At
 
-MANUAL = (Path(__file__).parents[1] / "docs" / "sweeps.md").read_text(encoding="utf-8")
+MANUAL = (Path(__file__).parents[1] / "docs" / "recipes.md").read_text(encoding="utf-8")
 
 
 def recipe(heading, model):
     """The names that the example under a heading leaves behind."""
-    section = MANUAL.split(f"### {heading}\n")[1].split("\n#")[0]
+    section = MANUAL.split(f"## {heading}\n")[1].split("\n#")[0]
     data, code = re.findall("^```python\n(.*?)^```", section, re.DOTALL | re.MULTILINE)
     assert len(code.splitlines()) <= 6
     names = {"interp": interp, "gpt2": model, "model": model} | vars(interp.edits)
     exec(data + code, names)
-    oracles.assert_legible(names["result"].figure(), "double")
+    oracles.assert_legible(names["result"].figure(), "single")
     return names
 
 
