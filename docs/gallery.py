@@ -87,7 +87,6 @@ def comparisons():
 
 
 def explorer():
-    study = saved("mechanisms", interp.study, "analyses/mechanisms.toml")
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         file = interp.explore("dat-tiny", TEXT, donor=DONOR).save(Path(folder) / "page.html")
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(

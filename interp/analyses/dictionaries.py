@@ -1,16 +1,16 @@
 """Training a sparse dictionary on a model's activations, with the trainer of `sae-lens`."""
 
-import contextlib
-import io
 import itertools
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
+from unittest import mock
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from interp.analyses.windows import text_windows
 from interp.arguments import Count, Shots
@@ -160,8 +160,7 @@ def _fit(experiment: Experiment, vectors: Tensor, size: int, k: int, steps: int,
     settings = SAETrainerConfig(
         steps * _BATCH, _BATCH, rate, rate / 10, lr_decay_steps=steps // 5, device=device, dead_feature_window=200
     )
-    first = next(batches)  # which opens our progress bar before theirs is silenced
-    with contextlib.redirect_stderr(io.StringIO()):
-        SAETrainer(settings, sae.to(device), itertools.chain([first], batches)).fit()
+    with mock.patch("sae_lens.training.sae_trainer.tqdm", partial(tqdm, disable=True)):  # its bar has no switch
+        SAETrainer(settings, sae.to(device), batches).fit()
     sae.fold_activation_norm_scaling_factor(scale)
     return sae

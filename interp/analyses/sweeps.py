@@ -238,8 +238,26 @@ def _curve(rows: pd.DataFrame, axes: Sequence[str], column: str, scale: ColourSc
         series = [bars("", rows, column, BLUE)]
         return Bars(x_label=axis, y_label=scale.label, series=series, categories=list(rows[axis]))
     rows = rows.sort_values(axis)
-    series = [points("", rows, axis, column, BLUE, line="solid", labels=list(rows.variant))]
-    return Plot(x_label=axis, y_label=scale.label, series=series, x_ticks=_ticks(rows[axis]), zero_lines=True)
+    line, ticks = "solid", _ticks(rows[axis])
+    if axis == "unit":  # neighbours have nothing in common, so there is no curve, and the leaders are worth naming
+        line, ticks = (
+            "none",
+            ticks if len(rows) <= 24 else _apart(rows.unit[rows[column].abs().nlargest(6).index], rows.unit),
+        )
+    series = [points("", rows, axis, column, BLUE, line=line, labels=list(rows.variant))]
+    return Plot(x_label=_label(rows, axis), y_label=scale.label, series=series, x_ticks=ticks, zero_lines=True)
+
+
+def _apart(wanted: pd.Series, among: pd.Series) -> list[float]:
+    """As many of them, from the first on, as have room for their labels."""
+    ticks: list[float] = []
+    for each in wanted:
+        ticks += [each] * all(abs(each - tick) > 0.1 * (among.max() - among.min()) for tick in ticks)
+    return sorted(ticks)
+
+
+def _label(rows: pd.DataFrame, axis: str) -> str:
+    return rows.unit_is.iloc[0] if axis == "unit" and "unit_is" in rows else axis
 
 
 def _ticks(values: Any) -> list[float]:
@@ -260,8 +278,8 @@ def _map(rows: pd.DataFrame, axes: Sequence[str], column: str, scale: ColourScal
     # KL is never negative, so that any change at all is significant.
     marked = rows.significant.to_numpy(dtype=bool) & (column == "effect" and scale.low < 0)
     return Heatmap(
-        x_label=across,
-        y_label=down,
+        x_label=_label(rows, across),
+        y_label=_label(rows, down),
         values=values,
         x_ticks=[_tick("", each) for each in x_values],
         y_ticks=y_ticks,
@@ -285,4 +303,6 @@ def _points(rows: pd.DataFrame, axes: Sequence[str], column: str, scale: ColourS
         Series(name, own.x, own[column], colour, labels=list(own.variant)) for name, own, colour in kinds if len(own)
     ]
     ticks = _ticks(x) if outer else ()
-    return Plot(x_label=str(along.name), y_label=scale.label, series=series, x_ticks=ticks, zero_lines=True)
+    return Plot(
+        x_label=_label(rows, str(along.name)), y_label=scale.label, series=series, x_ticks=ticks, zero_lines=True
+    )

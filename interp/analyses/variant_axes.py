@@ -24,7 +24,7 @@ Variants: TypeAlias = Each | Mapping[Any, Variant | Each] | Sequence[Variant | E
 Entry: TypeAlias = tuple[str, dict[str, Any], list[Edit] | Each]  # a name, a value on each axis, and the edits
 # The columns of a sweep's tables that are not axes.
 _TAKEN = "model stack step run entry variant edits token rule n metric method set trial p_fwer significant".split()
-_TAKEN += [NO_INTERVAL, "donor_set"]
+_TAKEN += [NO_INTERVAL, "donor_set", "unit_is"]
 _TAKEN += [f"{name}{end}" for name in ("value", "effect") for end in ("", "_low", "_high")]
 
 
@@ -107,7 +107,17 @@ def lay_out(model: HookedModel, entries: Sequence[Entry], dataset: Dataset) -> t
     if "position" in table and table.position.dtype == "Int64" and any(isinstance(each, Each) for *_, each in entries):
         labels = model.position_labels(dataset[0].tokens)
         table["token"] = table.position.map(dict(enumerate(labels, -len(labels))) | dict(enumerate(labels)))
+    if "unit" in table and len(kinds := {_kind_of_unit(model, each) for *_, each in entries}) == 1:
+        table["unit_is"] = kinds.pop()
     return table.assign(edits=["", *(_describe(edits) for *_, edits in cells)]), [edits for *_, edits in cells]
+
+
+def _kind_of_unit(model: HookedModel, variants: object) -> str:
+    """What a figure calls the axis `unit`."""
+    if not isinstance(variants, Each) or "unit" not in variants.axes:
+        return "unit"
+    axes = targets_of(model, cast(At, variants.edit.at))[0].site(model).axes
+    return next((each for each in ("head", "relation", "neuron", "expert", "feature") if each in axes), "unit")
 
 
 def axes_of(table: pd.DataFrame) -> list[str]:

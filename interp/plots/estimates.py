@@ -17,6 +17,7 @@ _MOST_ROWS, _NAME_WIDTH = 25, 26
 _MOST_LINES = 6
 _PANELS = ("run", "model", "stack", "entry", "metric")
 METRIC_UNITS = {"margin": "logits", "logprob": "nats", "kl": "nats", "loss": "nats", "kl_text": "nats"}
+_NAMES = {"logprob": "log-probability", "kl": "KL", "kl_text": "KL over the text"}
 
 
 def estimated_column(table: pd.DataFrame) -> str | None:
@@ -47,7 +48,7 @@ def estimates(name: str, table: pd.DataFrame, keys: Sequence[str], column: str) 
 def metric_label(rows: pd.DataFrame, column: str) -> str:
     """For rows of one metric: what the column holds, with its unit."""
     metric = rows.metric.iloc[0] if "metric" in rows and column in ("effect", "value") else None
-    label = "change in " * (column == "effect") + metric if metric else words(column)
+    label = "change in " * (column == "effect") + _NAMES.get(metric, metric) if metric else words(column)
     return f"{label} ({METRIC_UNITS[metric]})" if metric in METRIC_UNITS else label
 
 

@@ -245,7 +245,7 @@ def _panel(drawing: go.Figure, cell: Cell, at: dict[str, int], colours: str, wid
             _series(drawing, series, at, **_hover(hover.of_points(panel, series)))
         zero = {"zeroline": panel.zero_lines, "zerolinecolor": "#ccc", "zerolinewidth": 1}
         ticks = {"tickvals": list(panel.x_ticks) or None, "ticktext": list(map(_text, panel.tick_labels)) or None}
-        drawing.update_xaxes(type="log" if panel.log_x else "linear", **ticks, **zero, **at)
+        drawing.update_xaxes(type="log" if panel.log_x else "linear", **ticks, **{} if panel.x_ticks else zero, **at)
         drawing.update_yaxes(range=panel.y_range, **zero, **at)
     x_axis, y_axis = drawing.get_subplot(**at)
     sides = 16 * bool(isinstance(panel, Heatmap) and panel.sides)

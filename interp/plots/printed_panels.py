@@ -101,7 +101,9 @@ def height_of(panel: Panel, width: float, names_width: float) -> float:
     if isinstance(panel, Overlay):
         return square_cells
     if panel.has_names("y"):
-        return float(np.clip(square_cells, 0.3 if panel.by_position else min(6, 0.08 * rows + 0.15), 6))
+        return float(
+            np.clip(square_cells, 0.3 if panel.by_position else min(6, 0.08 * rows + 0.15), min(6, 0.5 + 0.17 * rows))
+        )
     return float(np.clip(square_cells, min(0.7, 0.1 + 0.1 * rows), min(3, 0.3 + 0.17 * rows)))
 
 
@@ -154,6 +156,7 @@ def _few_ticks(axes: Axes, width: float) -> None:
 def _plot(axes: Axes, panel: Plot, width: float) -> None:
     if panel.zero_lines:
         axes.axhline(0, **_RULE)
+    if panel.zero_lines and not panel.x_ticks:  # where x is a layer or a unit, its zero is like any other
         axes.axvline(0, **_RULE)
     for series in panel.series:
         _series(axes, series)
