@@ -119,7 +119,7 @@ def circuit(
         swept, senders, receivers = choice.swept, *np.transpose(links)
         names = pd.DataFrame({"sender": np.array(graph.senders, dtype=object)[senders]})
         names["receiver"] = np.array([each.name for each in graph.receivers], dtype=object)[receivers]
-        of_edges = {"method": swept.methods, "rank": choice.ranks}
+        of_edges: dict[str, Any] = {"method": swept.methods, "rank": choice.ranks}
         of_edges |= {"in_circuit": np.isin(np.arange(len(links)), choice.chosen), **choice.columns}
         table = summarise(swept.trials, names, {"effect": swept.effects}, lambda *_: of_edges, swept.noise)
         tables, areas = dict[str, pd.DataFrame](), dict[str, Any]()

@@ -96,7 +96,8 @@ def train_features(
         vectors = _collect(experiment, place, target, iter(rows), steps * _BATCH)
         if k > (size := size or _FEATURES_A_DIMENSION * vectors.shape[1]):
             raise InterpError(f"k={k} features cannot be active among {size}. Lower k, or raise size.")
-        metadata = {"model_name": hooked.origin.name, "hook_name": target.site(hooked).name, "hook_units": target.units}
+        metadata: dict[str, Any] = {"model_name": hooked.origin.name}
+        metadata |= {"hook_name": target.site(hooked).name, "hook_units": target.units}
         metadata |= {
             "prepend_bos": bool(bos_prefix(hooked.tokenizer, experiment.options.bos)),
             "seqpos_slice": [1, None],

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from interp.engine.edges import Graph, input_site, input_sites, sender_sites
+from interp.engine.variants import Target
 from interp.models.model import HookedModel
 from interp.models.nn.sites import Site, Tap
 
@@ -115,7 +116,7 @@ def _sums(model: HookedModel, graph: Graph) -> dict[Site, range]:
 def _rewired(model: HookedModel, graph: Graph, inputs: Inputs, first: Mapping[Site, Callable[[Tensor], Tensor]]) -> Tap:
     """Recompute each receiver's site from `inputs`. The functions in `first` get their sites before that."""
     sums, waiting = _sums(model, graph), dict[Site, Tensor]()
-    sites = [model.hook_dict[model.hook_name(each.layer, each.hook)] for each in graph.receivers]
+    sites = [Target(each.hook, each.layer, None, ()).site(model) for each in graph.receivers]
     receivers = dict(zip(sites, graph.receivers, strict=True))
 
     def at(site: Site, activations: Tensor) -> Tensor:

@@ -81,8 +81,8 @@ def _pair(name: str, rows: pd.DataFrame) -> str:
     for row in rows[rows.claim != 2].itertuples():
         meaning = _OF_A_PAIR[row.claim][min(VERDICTS.index(row.verdict), 2)]
         sign = -1 if row.claim == 1 else 1  # whose statistic is the baseline's less the DAT's
-        ends = sorted((sign * row.estimate_low, sign * row.estimate_high))
-        parts.append(f"{meaning} ({_estimate(sign * row.estimate, *ends, '+')})")
+        low, high = sorted((sign * row.estimate_low, sign * row.estimate_high))
+        parts.append(f"{meaning} ({_estimate(sign * row.estimate, low, high, '+')})")
     for verdict, word in (("supported", "more"), ("contradicted", "less")):
         if len(stages := rows.part[(rows.claim == 2) & (rows.verdict == verdict)]):
             parts.append(f"has {word} specialised heads for {_listed(stages)}")

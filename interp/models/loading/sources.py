@@ -42,7 +42,7 @@ def _in_memory(checkpoint: Checkpoint, *fields: Any, **named: Any) -> Found:
 
 
 def _in_folder(folder: Path, *fields: Any, **named: Any) -> Found:
-    return Found(read_config(folder), partial(read_folder, folder), *fields, **named | {"folder": folder})
+    return Found(read_config(folder), partial(read_folder, folder), *fields, **dict[str, Any](named, folder=folder))
 
 
 def bundled_names() -> list[str]:

@@ -94,7 +94,8 @@ def is_altered(module: nn.Module) -> bool:
 class Splice(Protocol):
     """Further sites that are computed from a site's activation, and whose edits change it: a dictionary's."""
 
-    sites: "tuple[Site, Site]"
+    @property
+    def sites(self) -> "tuple[Site, Site]": ...
 
     def __call__(self, site: "Site", x: Tensor, tap: "Tap") -> Tensor: ...
 
