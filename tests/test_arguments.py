@@ -54,7 +54,7 @@ OTHER = {
         "panels": ["p"],
     },
     **dict.fromkeys(("x_label", "y_label", "label", "title", "caption"), "mine"),
-    **{"device_map": "cpu", "trust_remote_code": True, "native": False},
+    **{"device_map": "cpu", "trust_remote_code": True, "native": False, "similarity": 0.5},
     **{"revision": "other", "subfolder": "other", "dtype": torch.float64, "tokenizer": "nowhere/", "verbatim": True},
     **{
         "format": "png",
@@ -73,8 +73,8 @@ OTHER = {
 # A table is never filtered, and a seed holds even where nothing turns out to be random.
 OF_ANY_TABLE = {"data", "unfiltered", "seed"}
 # These matter only to other input: an answer that is not tidy, or a seed where something is drawn at random. So does
-# max_growth, where an interval is missing.
-CONDITIONAL = {"explore": ["verbatim"], "top_examples": ["seed"]}
+# max_growth, where an interval is missing, and trust_remote_code, where a model has code.
+CONDITIONAL = {"explore": ["verbatim"], "top_examples": ["seed"], "load": ["trust_remote_code"]}
 FEW = {"shots": 1, "prompts": 12}
 PAIRED = {"shots": 1, "pairs": 12}
 
@@ -96,7 +96,7 @@ def calls(dat, folder):
             ("mediate", "patch", "paths", "locate"), PAIRED | {"model": early}
         ),  # so that pairs are filtered
         "activations": FEW | {"at": At("z", 1, positions="final")},
-        "circuit": PAIRED | {"model": "transformer-tiny", "pairs": 2, "method": "gradient", "size": 9},
+        "circuit": PAIRED | {"model": early, "method": "gradient", "size": 9},
         "faithfulness": PAIRED | {"edges": "embed->logits"},
         "interactions": PAIRED | {"heads": "0.4,2.4"},
         "intervene": FEW | {"prompts": 30, "controls": 1},
@@ -176,6 +176,7 @@ def test_every_argument_changes_the_result_or_is_refused(name, dat, tmp_path, mo
         cases.append({key: value for key, value in call.items() if key not in FEW | PAIRED} | {"data": DATA})
     for case in cases:
         skipped = {"model", "max_growth", *CONDITIONAL.get(name, ()), *(OF_ANY_TABLE if "data" in case else ())}
+        skipped |= {"top"} if name == "rescue" and "data" in case else set()  # so few rows show at most one head
         usual = contents(function(**case))
         assert contents(function(**case)) == usual, "or any argument would seem to matter"
         for key in (key for key in optional if key not in skipped):

@@ -197,7 +197,7 @@ def test_a_screen_labels_its_rows_and_reports_what_its_sample_finds(dat, monkeyp
     noise = torch.cat([noise[:1], noise])  # the baseline comes first
     monkeypatch.setattr("interp.engine.sweep.attribute", lambda engine, pairs, **_: noise.repeat(len(pairs), 1))
     monkeypatch.setattr("interp.engine.screen._TOLERATED_MISS", np.inf)  # or its check would make up for them
-    blind = interp.circuit(dat, **options)
+    blind = interp.circuit(dat, method="screen", **options)
     summary, rows = blind.tables["circuit_summary"].iloc[0], blind.table.query("rule == 'all' and method != 'exact'")
     really = (truth.effect[list(zip(rows.sender, rows.receiver, strict=True))].abs() >= summary.weakest).sum()
     assert screened.tables["circuit_summary"].missed.item() < summary.missed_low <= really <= summary.missed_high
@@ -207,7 +207,7 @@ def test_a_screen_labels_its_rows_and_reports_what_its_sample_finds(dat, monkeyp
 def test_a_circuit_takes_any_metric(dat, metric):
     data = interp.mediate(dat, stage="retrieval", shots=1, pairs=12).tables["mediation_pairs"]
     data = data.assign(answer=data.answer + "\n")
-    result = interp.circuit(dat, data=data, metric=metric, size=10)
+    result = interp.circuit(dat, data=data, metric=metric, size=10, method="screen")
     through_mlp = result.table.query("rule == 'all' and sender == 'mlp2'").iloc[0]
     if through_mlp.method != "exact":
         through_mlp = interp.circuit(dat, data=data, metric=metric, edges="mlp2->logits").table.iloc[-1]

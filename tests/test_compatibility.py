@@ -48,6 +48,7 @@ RELEASED = json.loads((FIXTURES / "release-2" / "interface.json").read_text())
 CHANGELOG = (FIXTURES.parents[1] / "CHANGELOG.md").read_text(encoding="utf-8")
 # The arguments that have gone or have another default, and the flags that have gone. Each needs its upgrade step.
 REPLACED = ["prompts_file", "pairs_file", "bos", "prepend_bos", "skip_first", "format", "dtype"]
+REPLACED_DEFAULTS = {"circuit": ["method"]}
 REPLACED_FLAGS = ["--prompts-file", "--pairs-file", "explore --seed"]
 SHARED_OPTIONS = "seed bos task separator items tokens stack device memory scheduler workers out overwrite progress"
 
@@ -72,9 +73,10 @@ def test_every_released_name_is_still_public(interface):
 @pytest.mark.parametrize("function", RELEASED["parameters"])
 def test_released_arguments_keep_their_names_places_and_defaults(function, interface):
     before, now = RELEASED["parameters"][function], interface["parameters"][function]
+    replaced = REPLACED + REPLACED_DEFAULTS.get(function, [])
     by_place = [each[:2] for each in before if each[1] != "KEYWORD_ONLY"]
     assert [each[:2] for each in now[: len(by_place)]] == by_place
-    assert [each for each in before if each not in now and each[0] not in REPLACED] == []
+    assert [each for each in before if each not in now and each[0] not in replaced] == []
     assert all(default is not None for *_, default in (each for each in now if each not in before))
 
 
@@ -129,7 +131,15 @@ def test_a_study_file_of_version_1_gives_the_same_tables(released_runs):
     )
     assert {"data"} == {"data", "pairs_file"} & set(before.manifest["arguments"]["analyses"][0])
     interp.study(released_runs / "study.toml", out=released_runs / "study", overwrite=True)
-    assert_same_tables(interp.open_run(released_runs / "study"), before)
+    now = interp.open_run(released_runs / "study")
+    # The test that chooses the positive-routing heads was recalibrated, so what is done to them may differ too.
+    for name in [
+        name for name in before.tables if name.startswith(("interventions", "amplification", "routing_errors"))
+    ]:
+        assert set(before.tables.pop(name)) <= set(now.tables[name])
+    for name, column in (("routing", "positive_routing"), ("routing_trials", "summed_routing")):
+        del before.tables[name][column]
+    assert_same_tables(now, before)
 
 
 def test_training_that_a_release_left_unfinished_goes_on(released_runs, monkeypatch):

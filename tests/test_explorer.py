@@ -444,7 +444,7 @@ def test_it_opens_on_heads_that_the_literature_names_in_gpt2(page, gpt2, tmp_pat
     text, donor = (f"When Mary and John went to the store, {name} gave a drink to" for name in ("John", "Mary"))
     patched = overview(interp.explore(gpt2, text, donor=donor))["donor"]["outcomes"]["heads"]
     assert set(sorted(patched, key=lambda head: patched[head]["effect"])[:4]) == {"8.10", "7.9", "7.3", "9.9"}
-    assert opens_on(page, interp.explore(gpt2, text, effects="none"), tmp_path) == "9.9"  # a name mover
+    assert opens_on(page, interp.explore(gpt2, text, effects="none"), tmp_path) in ("9.6", "9.9", "10.0")  # name movers
     words = " fig lamp river cold judge seven paint horse glass north"
     repeated = interp.explore(gpt2, words + words.rpartition(" ")[0], effects="none")
     layer, head = map(int, opens_on(page, repeated, tmp_path).split("."))

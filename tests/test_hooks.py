@@ -36,7 +36,7 @@ def test_names_and_shapes():
     shapes = {
         name.removeprefix("blocks.1."): tuple(x.shape) for name, x in cache.items() if name.startswith("blocks.1.")
     }
-    residual = ("resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_in", "mlp_out", "symbols")
+    residual = ("resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_in", "mlp_normed", "mlp_out", "symbols")
     assert shapes == {
         **{f"hook_{name}": (2, 7, 32) for name in residual},
         **{f"attn.hook_{name}": (2, 7, 8, 4) for name in (*"qkvz", "rot_q", "rot_k")},

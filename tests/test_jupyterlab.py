@@ -71,7 +71,7 @@ def test_a_cell_shows_an_explorer_that_answers_the_mouse_and_the_keyboard(lab, d
         expect(frame.locator("#pattern h2")).to_have_text("Attention of relational head 2.4")
         page.keyboard.press("ArrowRight")  # which JupyterLab must not take for itself
         expect(frame.locator("[data-head='2.5']")).to_be_focused()
-        expect(frame.locator("#without-head caption")).to_have_text("Without head 2.5")
+        expect(frame.locator("#without-head caption")).to_have_text("Head 2.5 zeroed")
         shown = chromium.number(frame.locator("#without-head .effect td").inner_text())
         assert shown == pytest.approx(effect, abs=1e-3)
 

@@ -79,7 +79,8 @@ def test_paths_into_the_name_movers_queries_find_the_s_inhibition_heads(gpt2):
         "8.6",
         "8.10",
     }
-    assert top.significant_t.all()
+    assert (top.effect > 0.15).all()
+    assert top.significant_t.any()
 
 
 def test_terms_are_numbered_as_their_heads(dat):

@@ -13,7 +13,6 @@ from interp import InterpError, limits
 from interp.edits import Add, Apply, At, Mean, Noise, Patch, Project, Restore, Scale, Set, Zero, each
 from interp.engine import memory
 from interp.engine.screen import screen
-from interp.models import readout
 
 pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest.mark.usefixtures("no_growth")]
 
@@ -203,8 +202,8 @@ def test_the_default_budget_keeps_within_a_containers_or_a_jobs_limit(tmp_path, 
 
 @pytest.mark.parametrize("metric", ["kl", "kl_text", "loss", "logprob", "accuracy"])
 def test_every_metric_keeps_its_logits_within_the_budget(gpt2, metric, monkeypatch):
-    sizes, logits = [], readout.logits
-    monkeypatch.setattr(readout, "logits", lambda model, x: sizes.append(x[..., 0].numel()) or logits(model, x))
+    sizes, logits = [], type(gpt2).read_logits
+    monkeypatch.setattr(type(gpt2), "read_logits", lambda model, x: sizes.append(x[..., 0].numel()) or logits(model, x))
     data = pd.DataFrame({"prompt": [f"Room {number} is on the" for number in range(24)], "correct": " first"})
     interp.sweep(gpt2, each(Zero(At("z", 11)), "unit"), data=data, metric=metric, memory="32MB")
     assert 0 < max(sizes) * gpt2.cfg.d_vocab * 4 <= 32 * memory.MIB / 4

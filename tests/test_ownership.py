@@ -267,7 +267,7 @@ def test_tables_are_saved_before_anything_is_drawn(tmp_path, monkeypatch):
         unfiltered = true
         analyses = [{name = "patch", site = "z", positions = 1}, {name = "patch", site = "z", positions = "final"}]
     """)
-    monkeypatch.setattr(interp.Figure, "plotly", lambda _: 1 / 0)
+    monkeypatch.setattr("interp.studies.page.draw", lambda *_: 1 / 0)
     with pytest.raises(InterpError, match=r"tables are saved in .*division by zero"):
         interp.study(file, out=tmp_path / "run")
     monkeypatch.undo()

@@ -162,7 +162,7 @@ def _loss(model: HookedModel, bos: bool | None, seed: int) -> tuple[str, Callabl
     @torch.no_grad()
     def loss_under(tap: Tap) -> float:
         logits = model.to_logits(model.residual(tokens[:, :-1], tap)[:, scored])
-        return float(F.cross_entropy(logits.float().mT, tokens[:, 1:][:, scored]))
+        return float(F.cross_entropy(logits.float().flatten(0, 1), tokens[:, 1:][:, scored].flatten()))
 
     return name, loss_under
 

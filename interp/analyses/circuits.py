@@ -18,7 +18,7 @@ from interp.data.options import Shared
 from interp.data.sampler import Stage
 from interp.engine.edges import Graph
 from interp.engine.experiment import Experiment
-from interp.engine.metrics import Metric, MetricLike
+from interp.engine.metrics import ACCURACY, Metric, MetricLike
 from interp.engine.sweep import Method, require_method
 from interp.errors import InterpError
 from interp.plots.facets import by_model
@@ -48,7 +48,7 @@ _DRAWN_EDGES = 30
 def circuit(
     model: Models,
     *,
-    method: Method | Literal["learned"] = "screen",
+    method: Method | Literal["learned"] | None = None,
     metric: MetricLike = "margin",
     size: Count | None = None,
     steps: Count | None = None,
@@ -73,7 +73,8 @@ def circuit(
         method: `exact`; `gradient`; `integrated`, which averages the gradient over five points; `screen`, which
             makes the largest of those estimates exact (three times the circuit's size), and checks a sample of the
             rest; or `learned`, which trains a ranking until its first edges give the whole model's predictions. That
-            keeps a third of the pairs apart, and all of its tables are from those.
+            keeps a third of the pairs apart, and all of its tables are from those. By default `integrated`, or for
+            named `edges`, `screen`.
         size: How many edges the circuit has. By default a thirtieth of all, from 30 to 1,000.
         steps: Of learning, each on eight pairs. By default 200.
         greedy: Grow the circuit from the logits, so that every edge leads there. Otherwise take the largest effects.
@@ -98,6 +99,7 @@ def circuit(
         20
     """
     measured, named = Metric.of(metric), None if edges is None else parse_edges(edges)
+    method = method or ("integrated" if named is None and measured != ACCURACY else "screen")
     learns = method == "learned"
     require_method([measured], "integrated" if learns else method)
     for name in ("edges", "greedy") if learns else ("steps",):

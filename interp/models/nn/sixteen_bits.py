@@ -80,7 +80,10 @@ class InFloat32(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._stored is None and getattr(function, "__name__", "") in _WITHOUT_ARITHMETIC:
+        name = getattr(function, "__name__", "")
+        # Offloaded weights are read as bytes, and then viewed as their type.
+        reads_bytes = name == "frombuffer" or (name == "view" and not args[0].is_floating_point())
+        if reads_bytes or (self._stored is None and name in _WITHOUT_ARITHMETIC):
             return function(*args, **kwargs)
         if self._stored is None and function is F.embedding:
             return self._convert(function(*args, **kwargs))
