@@ -106,6 +106,9 @@ CORRECTED = {
     "relations": "nearest_head attention_correlation",
     # Controls made changes of another size than their targets.
     "interventions_tests": "beyond_controls",
+    # These go by a test of each head's routing.
+    "routing": "positive_routing",
+    "routing_trials": "summed_routing",
 }
 # Intervals and tests did not hold on skewed effects, and the verdicts have other rules.
 RECALIBRATED = r".*_(low|high)|p_.*|significant.*"
@@ -132,13 +135,12 @@ def test_a_study_file_of_version_1_gives_the_same_tables(released_runs):
     assert {"data"} == {"data", "pairs_file"} & set(before.manifest["arguments"]["analyses"][0])
     interp.study(released_runs / "study.toml", out=released_runs / "study", overwrite=True)
     now = interp.open_run(released_runs / "study")
+    assert before.figures
     # The test that chooses the positive-routing heads was recalibrated, so what is done to them may differ too.
     for name in [
         name for name in before.tables if name.startswith(("interventions", "amplification", "routing_errors"))
     ]:
         assert set(before.tables.pop(name)) <= set(now.tables[name])
-    for name, column in (("routing", "positive_routing"), ("routing_trials", "summed_routing")):
-        del before.tables[name][column]
     assert_same_tables(now, before)
 
 

@@ -449,4 +449,5 @@ def test_it_opens_on_heads_that_the_literature_names_in_gpt2(page, gpt2, tmp_pat
     repeated = interp.explore(gpt2, words + words.rpartition(" ")[0], effects="none")
     layer, head = map(int, opens_on(page, repeated, tmp_path).split("."))
     # An induction head, by its definition: it attends to what followed the current token before.
-    assert gpt2.run_with_cache(words * 2)[1]["pattern", layer][0, head].diagonal(-9)[1:].mean() > 0.3
+    pattern = gpt2.run_with_cache(words * 2)[1]["pattern", layer][0, head]
+    assert pattern[11:, 1:].argmax(1).add(1).eq(torch.arange(2, 11)).float().mean() > 0.75

@@ -138,7 +138,8 @@ def sweep(
     effects = estimates * [each != ACCURACY for each in metrics]  # whose own slope is zero
     chosen = leaders(estimates) if leaders else np.concatenate([leading(each) for each in estimates.mean(0).T])
     noise = np.array([each.noise(values[:, 0, index]) for index, each in enumerate(metrics)])
-    is_exact = screen(effects, chosen, [range(len(bound))] if edges else compatible(bound), together, noise)
+    layers = [min((step.target.layer for step in bound[number]), default=0) for number in range(len(bound))]
+    is_exact = screen(effects, chosen, [range(len(bound))] if edges else compatible(bound), together, noise, layers)
     values[:, 1:] = values[:, :1] + effects
     return swept(values, np.where(is_exact, "exact", kind), estimates)
 
