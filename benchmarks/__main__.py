@@ -15,7 +15,7 @@ import interp
 from benchmarks import peers
 from benchmarks.circuits import circuit_rows
 from benchmarks.gpu import gpu_rows, operator_counts
-from benchmarks.measure import count_flops, matmul_rate, peak_memory, timed
+from benchmarks.measure import count_flops, matmul_rate, peak_memory, timed, timed_in_turns
 from benchmarks.memory import table_memory
 from benchmarks.real_work import bridge_rows, feature_rows, length_rows, sixteen_bit_rows
 from benchmarks.rows import SAMPLED_STEPS, Loop, Row, draw_batch, patcher
@@ -64,8 +64,8 @@ def gpt2_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
 
     loop = Loop.time("TransformerLens loop", partial(peers.hook_loop, bridge, batch, thirds), singly)
     work = patcher(model, batch, thirds)
-    exact = timed(work, 2)
-    yield loop.row("Exact patching, third items", exact, count_flops(work))
+    exact, flops = timed(work, 1), count_flops(patcher(model, draw_batch(model, 1), thirds)) * pairs
+    yield loop.row("Exact patching, third items", exact, flops)
 
     truth = exact.result.flatten(1)
     largest = truth.mean(0).abs().topk(10).indices
@@ -117,11 +117,11 @@ def dat_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
         partial(peers.dual_attention_loop, module, batch),
         [[head] for head in all_heads(dat.cfg)],
     )
-    yield loop.row("343M DAT: exact patching, final position", timed(work), count_flops(work))
+    yield loop.row("343M DAT: exact patching, final position", timed(work, 1), None)
 
     tokens = torch.randint(50257, (1, 1024), device=model.device)
     forwards = (lambda: dat(tokens), lambda: module(tokens)[0])
-    ours, theirs = timed(forwards[0]), timed(forwards[1], 2)
+    ours, theirs = timed_in_turns(forwards, 2)
     used, peer_used = (peak_memory(forward, model.device) / 2**20 for forward in forwards)
     difference = float((ours.result - theirs.result).abs().max())
     remark = f"{used:.0f} MB above the weights, {used / peer_used:.0%} of the peer's"

@@ -23,7 +23,7 @@ def circuit_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
     data = data[data.prompt.str.contains("^When .* went")][:pairs]  # of one length, so that a peer can batch them
     yield _exact_edges(model, data)
     yield _gradient_edges(model, data)
-    yield _pairs_of_heads(model, data)
+    yield _pairs_of_heads(model, data[:4])
 
 
 def _edges(model: HookedModel, data: pd.DataFrame, method: str) -> pd.Series:
@@ -102,7 +102,7 @@ def _pairs_of_heads(model: HookedModel, data: pd.DataFrame) -> Row:
     top = ours.result.iloc[0]
     both = interp.sweep(model, [[patches[top["first"]], patches[top.second]]], data=data, progress=False)
     work, difference = (
-        f"All {len(ours.result):,} pairs of heads",
+        f"All {len(ours.result):,} pairs of heads, {len(data)} prompts",
         abs(both.table.effect.iloc[-1] - top.effect),
     )
     return Row(work, "as many single heads", ours.seconds, each * (len(ours.result) + len(patches)), None, difference)

@@ -46,7 +46,7 @@ def sweep_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
         work = _sweeper(model, batch, [[edit for edit, _ in variant] for variant in variants])
         hooks = [[hook for _, hook in variant] for variant in variants]
         loop = Loop.time("TransformerLens loop", partial(peers.variant_loop, bridge, batch), hooks, count=2)
-        yield loop.row(f"`sweep`: {name}", timed(work, 2), count_flops(work))
+        yield loop.row(f"`sweep`: {name}", timed(work, 1), None)
 
 
 def overhead(model: HookedModel) -> str:

@@ -25,15 +25,14 @@ TOKEN, SLOT, IN_QUERY, ONE, VARIABLE, PREDICTED, OUTPUT, PREVIOUS, LINE = 0, 27,
 def build(distracting=(), mute=(), misleading=()):
     """Planted faults: the retrieval head cannot look away from `distracting` items, and cannot copy `mute` ones.
 
-    As an example's answer, a `misleading` item makes the abstraction head report ABB.
+    A `misleading` item draws the induction head's attention, which then reports that item's place as the rule.
     """
     model = _noise(n_layers=3)
     _abstract(model, ABSTRACTION, TOKEN)
-    values = model.blocks[0].attn.sensory.v.weight[ABSTRACTION.index * _WIDTH :]
-    values[:2, [TOKEN + item for item in misleading]] = torch.tensor([[-2.0], [2.0]])
 
     q, k, v, out = _cleared(model, INDUCTION)
     q[0, ONE], k[0, SLOT + 4] = 20, 1
+    k[0, [TOKEN + item for item in misleading]] = 2
     v[0, VARIABLE] = v[1, VARIABLE + 1] = out[PREDICTED, 0] = out[PREDICTED + 1, 1] = 1
 
     q, k, v = _retrieve(model, RETRIEVAL)

@@ -80,8 +80,8 @@ def test_a_models_test_makes_items_alike(abstract):
 )
 def test_errors_are_of_the_kind_that_was_planted(fault, kind):
     model = handmade.build(**{fault: range(3)})
-    for layer, real in enumerate((handmade.ABSTRACTION, handmade.INDUCTION)):  # or a decoder reads the noise's tokens
-        model.blocks[layer].attn.sensory.out.weight.data.unflatten(1, (4, -1))[:, torch.arange(4) != real.index] = 0
+    if fault == "misleading":  # or the layer's heads of noise would still carry a trace of the rule
+        model.blocks[1].attn.sensory.out.weight.data.unflatten(1, (4, -1))[:, [0, 1, 3]] = 0
     result = interp.rescue(model, shots=handmade.SHOTS, prompts=300, controls=3, top=1)
     row = result.tables["rescue_kinds"].iloc[-1]
     assert (row.n > 10, row[kind] > 0.9, row.decoded_when_right > 0.95) == (True, True, True)
