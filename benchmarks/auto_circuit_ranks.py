@@ -47,6 +47,7 @@ def our_name(node):
 def main():
     task = json.loads(Path(sys.argv[1]).read_text())
     model, data, found = load(), batches(task["pairs"]), {}
+    torch.optim.adam = sys.modules["torch.optim.adam"]  # which it names, and torch has since hidden
     # Its mask learning would ablate with means, and is given the donors as every other method is.
     subnetwork_probing.batch_src_ablations = lambda *given, **_: batch_src_ablations(
         *given, AblationType.RESAMPLE, "corrupt"

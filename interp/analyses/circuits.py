@@ -42,7 +42,7 @@ _DRAWN_EDGES = 30
         "circuit_mib": "rule share",
         "circuit_summary": "",
     },
-    printed=Printed("model sender receiver effect method stability score", "rule == 'all' and rank <= 20"),
+    printed=Printed("model sender receiver effect method stability score", "rule == 'all' and in_circuit"),
     excludes={"edges": "curve steps"},
 )
 def circuit(
