@@ -3,8 +3,6 @@
 import sys
 from pathlib import Path
 
-import pandas as pd
-
 import interp
 from analyses.pairs import greater_than, indirect_objects
 from interp.edits import At
@@ -13,7 +11,7 @@ RUNS, IMAGES = Path("runs/circuits"), Path("docs/images")
 CURVE = "model edges n faithfulness faithfulness_low faithfulness_high kl random".split()
 
 
-def show(title: str, result: interp.Result, picture: str | None = None, **options: float) -> interp.Result:
+def show(title: str, result: interp.Result, picture: str | None = None) -> interp.Result:
     print(f"\n{title}\n{result}")
     if "circuit_faithfulness" in result.tables:
         print(result.tables["circuit_faithfulness"].query("rule == 'all'")[CURVE].round(3).to_string())
@@ -22,7 +20,7 @@ def show(title: str, result: interp.Result, picture: str | None = None, **option
         (path := IMAGES / f"{picture}.png").unlink(
             missing_ok=True
         )  # in a fresh clone, interp would not know it as its own
-        result.save(path, **options)
+        result.save(path)
     return result
 
 
@@ -51,13 +49,7 @@ def rules(model: interp.HookedModel) -> None:
     show("the rule as one direction", interp.subspace(["dat-tiny", "transformer-tiny"], at, out=RUNS / "subspace"))
 
 
-def backups(model: interp.HookedModel) -> None:
-    """These donors have three other names, so that a patch takes away what a head has moved."""
-    data = pd.read_csv("analyses/indirect-object.csv")[:24].rename(columns={"answer": "correct", "target": "wrong"})
-    show("backups", interp.interactions(model, data=data, out=RUNS / "interactions"), "interactions", width=4.5)
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (objects, years, rules, backups)}
+    parts = {part.__name__: part for part in (objects, years, rules)}
     for name in sys.argv[1:] or parts:
         parts[name](interp.load("openai-community/gpt2"))

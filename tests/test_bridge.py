@@ -12,6 +12,7 @@ import peft
 import pytest
 import torch
 from conftest import slow_except
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
@@ -278,4 +279,17 @@ def test_a_tensor_that_is_missing_is_not_made_up(tmp_path):
     weights = {name: each for name, each in module.state_dict().items() if "h.1.mlp.fc_in" not in name}
     module.save_pretrained(tmp_path, state_dict=weights)
     with pytest.raises(InterpError, match=r"missing tensors: transformer\.h\.1\.mlp\.fc_in"):
+        interp.load(tmp_path)
+
+
+def test_stored_masks_are_passed_over_and_any_other_stray_tensor_is_refused(tmp_path):
+    module = families.build("gpt_neo", attention_types=[[["global", "local"], 2]], max_position_embeddings=32)
+    module.save_pretrained(tmp_path)
+    stored, within = load_file(tmp_path / "model.safetensors"), "transformer.h.0.attn.attention"
+    stored = {name: each.clone() for name, each in stored.items()}
+    stored |= {f"{within}.bias": torch.ones(1, 1, 32, 32).tril(), f"{within}.masked_bias": torch.tensor(-1e9)}
+    save_file(stored, tmp_path / "model.safetensors", {"format": "pt"})
+    assert_close(interp.load(tmp_path, tokenizer=families.tokenizer())(IDS), module(IDS).logits, atol=1e-4, rtol=0)
+    save_file(stored | {f"{within}.gate": torch.ones(2)}, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(InterpError, match=r"unexpected tensors: .*gate\)"):
         interp.load(tmp_path)

@@ -60,6 +60,11 @@ def open_module(place: str, name: str, **options: Any) -> nn.Module:
     except Exception as error:  # each family, format and quantiser fails in its own way
         raise InterpError(f"transformers cannot open {name} ({first_line(error)}).") from None
     module, report = opened
+    # Older checkpoints also hold masks and frequencies, which the module now makes for itself.
+    made = {name for name, _ in module.named_buffers()}
+    report["unexpected_keys"] = [
+        key for key in report["unexpected_keys"] if key not in made and not key.endswith(("masked_bias", "inv_freq"))
+    ]
     for kind in (kind for kind in ("missing", "unexpected", "mismatched") if report[f"{kind}_keys"]):
         raise InterpError(
             f"The weights of {name} do not match its configuration ({kind} tensors: "
