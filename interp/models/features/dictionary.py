@@ -38,6 +38,7 @@ class Dictionary:
         self.is_transcoder = hasattr(self._cfg, "d_out")
         self.head_width = 0  # where it takes heads apart, and not side by side
         weights = self.module.parameters() if isinstance(self.module, nn.Module) else ()
+        self._decoder: Tensor | None = None  # [feature, width], once `probe` has seen that decoding is just that
         self._like: Tensor | None = next(iter(weights), None)
 
     def __deepcopy__(self, _: object) -> Self:
@@ -58,6 +59,10 @@ class Dictionary:
 
     def change(self, x: Tensor, features: Tensor, edited: Tensor) -> Tensor:
         """How far the reconstruction moves when the features are edited."""
+        if self._decoder is not None and not edited.requires_grad:
+            moved = edited - features
+            few = moved.abs().amax(0).nonzero().flatten()
+            return moved[:, few] @ self._decoder[few.to(self._decoder.device)].to(moved)
         if self._is_affine:
             return self._decode(edited - features) - self._decode(torch.zeros_like(features[:1]))
         return self.reconstruct(x, edited) - self.reconstruct(x, features)
@@ -87,6 +92,12 @@ class Dictionary:
                 "A token's features depend on the other tokens of its batch, or on chance, so they are not defined. "
                 "Use the dictionary's form for inference."
             )
+        if self._is_affine and (rows := getattr(self.module, "W_dec", None)) is not None:
+            linear = self._decode(features) - self._decode(torch.zeros_like(features[:1]))
+            agrees = rows.shape == (features.shape[1], out_width) and (
+                (features @ rows.to(features) - linear).norm() <= 1e-4 * linear.norm()
+            )
+            self._decoder = rows.detach() if agrees and features.any() else None
         return [features, rebuilt]
 
     @property

@@ -39,22 +39,31 @@ class Spliced:
             return x
         written = self.flat(site, x)
         read, change = tap.waiting.pop(self, written), torch.zeros_like(written)
+        encoded: tuple[Tensor, Tensor] | None = None
         for rows, own in tap.pieces(self.sites, len(x), _VALUES_AT_ONCE // (self.n_features * x.shape[1])):
             if rows is None:
-                change = self._change(read, written, own)
-            else:
-                change[rows] = self._change(read[rows], written[rows], own)
+                change = self._change(read, self._encode(read), written, own)
+                continue
+            # A prompt's variants stand side by side, and unless an earlier edit tells them apart they read the same.
+            inputs = read[rows]
+            is_new = torch.cat([rows.new_ones(1).bool(), (inputs[1:] != inputs[:-1]).flatten(1).any(1)])
+            if encoded is None or not encoded[0].equal(inputs[is_new]):
+                encoded = inputs[is_new], self._encode(inputs[is_new])
+            features = encoded[1] if is_new.all() else encoded[1][is_new.cumsum(0) - 1]
+            change[rows] = self._change(inputs, features, written[rows], own)
         x = site.to_units(x)
         change = change.unflatten(2, (-1, x.shape[-1]))
         return site.from_units(
             x + change if self.units is None else x.index_add(2, x.new_tensor(self.units).long(), change)
         )
 
-    def _change(self, read: Tensor, written: Tensor, tap: Tap) -> Tensor:
+    def _encode(self, read: Tensor) -> Tensor:
+        return self.dictionary.encode(read.flatten(0, 1)).unflatten(0, read.shape[:2])
+
+    def _change(self, read: Tensor, features: Tensor, written: Tensor, tap: Tap) -> Tensor:
         dictionary, (of_features, of_error), shape = self.dictionary, self.sites, read.shape[:2]
         positions = torch.arange(shape[1], device=read.device) if tap.positions is None else tap.positions
         read, covered = read.flatten(0, 1), (positions >= self.skips_first)[:, None]
-        features = dictionary.encode(read).unflatten(0, shape)
         features = features * covered if self.skips_first else features
         change, edited = torch.zeros_like(written), tap(of_features, features)
         if edited is not features:
