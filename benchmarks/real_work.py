@@ -86,27 +86,14 @@ def feature_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
     torch.manual_seed(0)
     sae = TopKSAE(TopKSAEConfig(d_in=model.cfg.d_model, d_sae=24_576, k=32, device=str(model.device)))
     data, spliced = indirect_objects(2 * pairs), model.with_features(sae, At("resid_pre", 8))
-    for positions in ("final", "all"):
-        features, heads = (
-            partial(_table, own, variants, data, method="screen")
-            for own, variants in (
-                (spliced, each(Patch(At("features", 8, positions=positions)), "unit")),
-                (model, each(Patch(At("z", positions=positions)), "layer", "unit")),
-            )
-        )
-        ours, theirs = timed_in_turns([features, heads], 1)
-        top = ours.result.loc[ours.result.effect.abs().nlargest(10).index]
-        exact = _table(spliced, [Patch(At("features", 8, int(unit), positions)) for unit in top.unit[:2]], data)
-        remark = f"{ours.seconds / theirs.seconds:.2f}× its time; {len(ours.result):,} active; "
-        remark += f"{(top.method == 'exact').sum()} of the 10 largest exact"
-        remark += f"; a peak of {peak_memory(features, model.device) / 2**20:.0f} MB" if positions == "all" else ""
-        difference = float(np.abs(exact.effect.to_numpy() - top.effect[:2].to_numpy()).max())
-        yield Row(
-            f"`screen` of 24,576 features, {positions} positions".replace("final positions", "final position"),
-            "`screen` of heads",
-            ours.seconds,
-            theirs.seconds,
-            None,
-            difference,
-            remark,
-        )
+    variants = each(Patch(At("features", 8, positions="final")), "unit")
+    works = [partial(_table, *own, data, method="screen") for own in ((spliced, variants), (model, FINAL))]
+    ours, theirs = timed_in_turns(works, 2)
+    top = ours.result.loc[ours.result.effect.abs().nlargest(10).index]
+    exact = _table(spliced, [Patch(At("features", 8, int(unit), "final")) for unit in top.unit], data)
+    remark = f"{ours.seconds / theirs.seconds:.2f}× its time; {len(ours.result):,} active; a peak of "
+    remark += f"{peak_memory(works[0], model.device) / 2**20:.0f} MB"
+    difference = float(np.abs(exact.effect.to_numpy() - top.effect.to_numpy()).max())
+    yield Row(
+        "`screen` of 24,576 features", "`screen` of heads", ours.seconds, theirs.seconds, None, difference, remark
+    )

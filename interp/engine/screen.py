@@ -10,7 +10,7 @@ from interp.stats import Array
 _TOLERATED_MISS = 0.25
 _GROUP, _PARTS = 256, 4  # the most variants that are checked together, and into how many a failing group is split
 ALWAYS_EXACT, _MOST_NEAR = 10, 24
-_UNDERESTIMATE = 1.5  # how many times its estimate an effect is allowed to be, short of the check in groups
+_UNDERESTIMATE = 2  # how many times its estimate an effect is allowed to be, short of the check in groups
 
 
 def leading(sizes: Array) -> np.ndarray:
