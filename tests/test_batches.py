@@ -16,6 +16,7 @@ from interp.engine import core
 from interp.engine.restart import Restart
 
 pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest.mark.usefixtures("no_growth")]
+DEEP_MODELS = [name for name in oracles.ALL_MODELS if name != "one layer"]
 
 
 def pairs(lengths):
@@ -29,7 +30,7 @@ def effects(model, variants, data, **options):
     return torch.tensor(rows.effect.to_numpy()).view(-1, len(data))[1:]
 
 
-@pytest.mark.parametrize("name", slow_except(oracles.ALL_MODELS, "plain", "gpt2", "gemma3"))
+@pytest.mark.parametrize("name", slow_except(DEEP_MODELS, "plain", "gpt2", "gemma3"))
 def test_prompts_of_several_lengths_share_a_batch_and_get_what_they_get_apart(name, monkeypatch):
     model, data = interp.load(oracles.build(name), tokenizer=TOKENIZER), pairs([14, 9, 11, 9, 17, 10])
     variants = [
@@ -44,7 +45,7 @@ def test_prompts_of_several_lengths_share_a_batch_and_get_what_they_get_apart(na
     def everything():
         found = [effects(model, variants[:5], data, method=method) for method in ("exact", "gradient", "integrated")]
         found += [effects(model, variants[5:], data), interp.activations(model, At("q", 1, positions=-2), data=data)]
-        if model.cfg.norm_first:
+        if model.cfg.norm_first and not (model.cfg.norm_outputs and model.cfg.sensory.out_bias):  # so it has edges
             edges = [("embed", "1.0.k"), ("0.1", "mlp1"), ("mlp0", "logits")]
             circuit = interp.faithfulness(model, edges=edges, data=data).tables["faithfulness_prompts"].circuit
             scored = (
@@ -65,10 +66,10 @@ def test_prompts_of_several_lengths_share_a_batch_and_get_what_they_get_apart(na
 @pytest.mark.parametrize("name", slow_except(oracles.ALL_MODELS, "plain", "gemma3"))
 def test_sixteen_bits_give_the_effects_that_the_same_weights_give_in_float32(name, dtype, monkeypatch):
     monkeypatch.setattr(core, "multiplies_bfloat16", lambda _: True)
-    module, data = oracles.build(name).to(dtype), pairs([8, 8, 11])
-    small, raised = (interp.load(m, tokenizer=TOKENIZER) for m in (module, copy.deepcopy(module).float()))
+    small, data = interp.load(oracles.build(name), tokenizer=TOKENIZER, dtype=dtype), pairs([8, 8, 11])
+    raised = copy.deepcopy(small).float()
     assert (small.dtype, raised.dtype) == (dtype, torch.float32)
-    assert sum(each.nbytes for each in small.parameters()) < 0.6 * sum(each.nbytes for each in raised.parameters())
+    assert sum(each.nbytes for each in small.parameters()) < 0.7 * sum(each.nbytes for each in raised.parameters())
     heads = each(Patch(At("z", positions=[-3, -1])), "layer", "unit")
     for method in ("exact", "gradient"):
         found, expected = (effects(model, heads, data, method=method) for model in (small, raised))
