@@ -60,9 +60,8 @@ class Dictionary:
     def change(self, x: Tensor, features: Tensor, edited: Tensor) -> Tensor:
         """How far the reconstruction moves when the features are edited."""
         if self._decoder is not None and not edited.requires_grad:
-            moved = edited - features
-            few = moved.abs().amax(0).nonzero().flatten()
-            return moved[:, few] @ self._decoder[few.to(self._decoder.device)].to(moved)
+            few = (edited - features).abs_().amax(0).nonzero().flatten()
+            return (edited[:, few] - features[:, few]) @ self._decoder[few.to(self._decoder.device)].to(edited)
         if self._is_affine:
             return self._decode(edited - features) - self._decode(torch.zeros_like(features[:1]))
         return self.reconstruct(x, edited) - self.reconstruct(x, features)

@@ -9,7 +9,7 @@ from interp.models.features.dictionary import Dictionary
 from interp.models.nn.sites import Site, Tap
 
 FEATURE_AXES = ("batch", "pos", "feature")
-_VALUES_AT_ONCE = 2**22  # of features, nearly all of them zero
+_VALUES_AT_ONCE = 2**20  # of features, nearly all of them zero. So many stay in a CPU's cache
 
 
 @dataclass(frozen=True, eq=False)
