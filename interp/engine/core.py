@@ -255,8 +255,9 @@ class Engine:
             self._clean = CleanRuns(self.model, keep, spare=max(n_tokens, self._tokens_at_once(1)))
         return Restart(self.model, self._clean, ids, whole_text, differences)
 
-    def _tokens_at_once(self, length: int, every_layer: bool = False) -> int:
-        return max(1, self._footprint.rows(self.budget - self._reuse, length, every_layer) >> self._halvings)
+    def _tokens_at_once(self, length: int, every_layer: bool = False, runs_each: int = 1) -> int:
+        rows = self._footprint.rows(self.budget - self._reuse, length, every_layer, runs_each)
+        return max(1, rows >> self._halvings)
 
     def _as_tensor(self, indices: list[int]) -> Tensor:
         return torch.tensor(indices, device=self.model.device)
@@ -276,9 +277,7 @@ class Engine:
         batches, results = [], []
         for group in alike(prompts, positions, pads):
             length = len(prompts[group[-1]].sequence)
-            waiting = deque(
-                even_parts(group, max(1, self._tokens_at_once(length, every_layer) // (length * runs_each)))
-            )
+            waiting = deque(even_parts(group, max(1, self._tokens_at_once(length, every_layer, runs_each) // length)))
             while waiting:
                 try:
                     with sparing_memory() if self.model.dtype in SIXTEEN_BITS else nullcontext():

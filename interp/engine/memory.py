@@ -91,12 +91,15 @@ class Footprint:
             useful_rows=_USEFUL_ROWS.get(model.device.type, _USEFUL_ROWS_ON_ACCELERATORS) * max(1, 256 // cfg.d_model),
         )
 
-    def rows(self, budget: int, length: int, every_layer: bool = False) -> int:
-        """How many tokens to run at once. With `every_layer`, all blocks' intermediate results are kept."""
+    def rows(self, budget: int, length: int, every_layer: bool = False, runs_each: int = 1) -> int:
+        """How many tokens to run at once, if each takes the memory of so many runs.
+
+        With `every_layer`, all blocks' intermediate results are kept.
+        """
         each = self.stored + self.working + length * self.per_key
         if every_layer:
             each += self.backward + length * self.per_key * self.n_layers
-        return max(1, min(self.useful_rows // (4 if every_layer else 1), budget // each))
+        return max(1, min(self.useful_rows // (4 if every_layer else runs_each), budget // (each * runs_each)))
 
     def kept_tokens(self, budget: int) -> int:
         return min(_MOST_KEPT_TOKENS, budget // self.stored)
