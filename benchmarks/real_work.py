@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from benchmarks.measure import peak_memory, timed, timed_in_turns
 from benchmarks.rows import Loop, Row, draw_batch, patcher
 from interp import HookedModel
 from interp.edits import At, Patch, each
+from interp.engine import core
 from interp.models.heads import all_heads
 
 FINAL = each(Patch(At("z", positions="final")), "layer", "unit")
@@ -57,26 +59,23 @@ def length_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
 
 
 def sixteen_bit_rows(name: str, gpt2: HookedModel, pairs: int) -> Iterator[Row]:
-    """Both have the weights that bfloat16 can hold. The difference is the median error, as a share of the effect."""
+    """Both have the weights that bfloat16 can hold. The difference is the median error, as a share of the effect.
+
+    A device that does not multiply bfloat16 is also made to, slowly, so that its error shows on any machine.
+    """
     for source in (gpt2.origin.name, name):
         half, whole = (interp.load(source, device=gpt2.device, dtype=dtype) for dtype in ("bfloat16", "float32"))
         whole.load_state_dict(half.state_dict())
         batch = draw_batch(half, pairs // 2)
-        ours, theirs = (timed(patcher(each, batch, [-1]), 1) for each in (half, whole))
-        errors = (ours.result.mean(0) / theirs.result.mean(0) - 1).abs()
+        theirs = timed(patcher(whole, batch, [-1]), 1)
         sizes = [sum(each.nbytes for each in model.parameters()) for model in (half, whole)]
-        remark = f"median error {errors.nanmedian():.2%}; {sizes[0] / sizes[1]:.0%} of the weights' memory"
-        work = f"{source.rpartition('/')[2]} in bfloat16"
-        yield Row(
-            work,
-            "the same weights in float32",
-            ours.seconds,
-            theirs.seconds,
-            None,
-            float(errors.nanmedian()),
-            remark,
-            0.02,
-        )
+        for multiplies in sorted({core.multiplies_bfloat16(half.device), True}):
+            with mock.patch.object(core, "multiplies_bfloat16", return_value=multiplies):
+                ours = timed(patcher(half, batch, [-1]), 1)
+            error = float((ours.result.mean(0) / theirs.result.mean(0) - 1).abs().nanmedian())
+            remark = f"median error {error:.2%}; {sizes[0] / sizes[1]:.0%} of the weights' memory"
+            work = f"{source.rpartition('/')[2]} in bfloat16, products in {'bfloat16' if multiplies else 'float32'}"
+            yield Row(work, "the same weights in float32", ours.seconds, theirs.seconds, None, error, remark, 0.02)
 
 
 def feature_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
