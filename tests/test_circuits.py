@@ -368,7 +368,7 @@ def test_a_circuit_of_every_edge_is_the_whole_model_with_its_hooks(hook):
     plain = interp.faithfulness(model, edges=named_edges(model), data=PAIRS).table.iloc[0]
     with model.hooks(fwd_hooks=[(hook, lambda x, hook: x * 0.3)]):
         row = interp.faithfulness(model, edges=named_edges(model), data=PAIRS).table.iloc[0]
-        own, donors = ([float(model([ids])[0, -1, 20:22].diff()) for ids in each] for each in (PROMPTS, DONORS))
+        own, donors = ([model([ids])[0, -1, 20:22].diff().item() for ids in each] for each in (PROMPTS, DONORS))
     assert row.whole != pytest.approx(plain.whole, abs=1e-3)
     assert [row.circuit, row.whole, row["empty"]] == pytest.approx(-np.mean([own, own, donors], 1), abs=1e-4)
 

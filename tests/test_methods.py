@@ -82,7 +82,7 @@ def test_a_screen_finds_a_variant_that_has_no_gradient_without_running_them_all(
         runs.extend(groups)
         return np.stack([truth[:, group].sum(1) for group in groups], axis=1)
 
-    assert screen(estimates, range(1, 17), [range(5000)], exact, np.array([1e-6]))[hidden]
+    assert screen(estimates, range(1, 17), [range(5000)], exact, np.array([1e-6]), [0] * 5000)[hidden]
     assert estimates == pytest.approx(truth)
     assert len(runs) < 100
 

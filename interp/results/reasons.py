@@ -13,7 +13,7 @@ def with_reasons_joined(table: pd.DataFrame) -> pd.DataFrame:
         return table
     joined = pd.Series("", table.index, dtype=object)
     for name in names:
-        reasons = table[name].fillna("").astype(object)
+        reasons = table[name].astype(object).fillna("")
         lacking = reasons != ""
         joined[lacking] += f"; {name.removesuffix(f'_{NO_INTERVAL}')}: " + reasons[lacking]
     return table.drop(columns=names).assign(**{NO_INTERVAL: joined.astype(str).str.removeprefix("; ")})
