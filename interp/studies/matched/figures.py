@@ -95,8 +95,8 @@ def similar_items(tables: Mapping[str, pd.DataFrame]) -> Figure:
             ),
         ]
     caption = (
-        f"Left: means over {models.seed.nunique()} seeds, with 95% intervals. Middle: a point for each model, at the "
-        "similarity that was judged; d′ is how far apart the rules lie in the residual stream. Right: errors there. "
+        f"Curves: means over {models.seed.nunique()} seeds, with 95% intervals. Points: one for each model, at the "
+        "similarity that was judged; d′ is how far apart the rules lie in the residual stream. Bars: errors there. "
         "One is of representation if the rule cannot be decoded at the final position; or else of routing if pointing "
         "the retrieval heads at the right token mends it, and of read-out if not."
     )
