@@ -119,6 +119,7 @@ ROTARY_OPTIONS = {
     "qwen3": _LLAMA | {"model_type": "qwen3", "head_dim": 12, "attention_bias": True} | _QWEN_WINDOW,
     "mistral": _LLAMA | {"model_type": "mistral", "sliding_window": 3},
     "olmo2": _LLAMA | {"model_type": "olmo2", "attention_bias": True},
+    "olmo2, no bias": _LLAMA | {"model_type": "olmo2"},
     "gemma2": _GEMMA | {"model_type": "gemma2", "attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0},
     "gemma3": _GEMMA
     | _ALTERNATING

@@ -48,7 +48,7 @@ KINDS = [
     "qwen3",
     "neox",
     "gemma2",
-    "olmo2",
+    "olmo2, no bias",
 ]
 
 
@@ -255,6 +255,7 @@ def test_a_vision_model_has_a_circuit():
     ("kind", "options", "message"),
     [
         ("post-norm", {}, "is post-norm"),
+        ("olmo2", {}, "normalises a bias with its heads' output"),
         ("plain", {"edges": [("1.0", "0.1.q")]}, "no edge from 1.0 to 0.1.q"),
         ("plain", {"edges": [("0.0", "1.3.v")]}, "no receiver '1.3.v'"),
         ("plain", {"edges": ["0.0"]}, "is not an edge"),
