@@ -9,6 +9,7 @@ from calibration import cases, error_and_power, interval_rates
 
 import interp
 from interp.edits import Add, At, Patch, Zero
+from interp.results.reasons import missing_intervals
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 RARE = {"rare": Patch(At("z", 0, 2, "third_items"))}  # it does nothing on most prompts, and a great deal on a few
@@ -58,6 +59,13 @@ def test_a_task_draws_more_where_few_prompts_carry_the_effect_and_a_table_says_s
     assert np.isnan(pooled(given).effect_low)
     assert pooled(given).no_interval == "effect: a few prompts carry it"
     assert all("has no interval: a few prompts carry it" in each for each in (repr(given), given.figure().caption))
+
+
+def test_the_sentence_on_missing_intervals_names_the_estimates_that_lack_one():
+    table = pd.DataFrame({"no_interval": ["function_vector: too few", "", "p(a): too few; function_vector: rare"]})
+    assert missing_intervals(table) == "In 2 of 3 rows, function vector or p(a) has no interval: too few, or rare."
+    assert missing_intervals(table, "p(a)") == "In 1 of 3 rows, p(a) has no interval: too few."
+    assert missing_intervals(table, "effect") == ""
 
 
 def test_too_few_prompts_are_made_up_unless_an_edit_goes_by_row(dat):

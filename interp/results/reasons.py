@@ -1,9 +1,13 @@
 """Saying why an estimate has no interval."""
 
+import re
+
 import pandas as pd
 
 from interp.data.prompts import POOLED
 from interp.stats import NO_INTERVAL
+
+_NAMED = 3  # a longer list of estimates would take over a caption
 
 
 def with_reasons_joined(table: pd.DataFrame) -> pd.DataFrame:
@@ -24,8 +28,10 @@ def missing_intervals(table: pd.DataFrame, column: str | None = None) -> str:
     if NO_INTERVAL not in table:
         return ""
     rows = table[table.rule == POOLED] if "rule" in table and (table.rule == POOLED).any() else table
-    reasons = rows[NO_INTERVAL].dropna().astype(str).str.extractall(rf"(?:^|; ){column or r'[^:;]+'}: ([^;]+)")
-    if reasons.empty:
+    pattern = rf"(?:^|; )(?P<estimate>{re.escape(column) if column else '[^:;]+'}): (?P<reason>[^;]+)"
+    found = rows[NO_INTERVAL].dropna().astype(str).str.extractall(pattern)
+    if found.empty:
         return ""
-    count, name = reasons.index.get_level_values(0).nunique(), (column or "an estimate").replace("_", " ")
-    return f"In {count:,} of {len(rows):,} rows, {name} has no interval: {', or '.join(reasons[0].unique())}."
+    count, names = found.index.get_level_values(0).nunique(), found.estimate.str.replace("_", " ").unique()
+    name = " or ".join(names) if len(names) <= _NAMED else "an estimate"
+    return f"In {count:,} of {len(rows):,} rows, {name} has no interval: {', or '.join(found.reason.unique())}."
