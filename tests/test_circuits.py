@@ -398,6 +398,19 @@ def test_a_circuit_is_the_same_in_every_form_in_which_it_can_be_given(dat, tmp_p
     assert interp.open_run("runs/faithfulness").table.circuit[0] == pytest.approx(expected.circuit[0], abs=1e-4)
 
 
+def test_part_of_a_circuits_table_is_refused_unless_it_says_which_rows_it_means(dat):
+    options = {"shots": 2, "pairs": 8}
+    table = interp.circuit(dat, size=12, curve=False, **options).table.query("rule == 'all'")
+    for part in (table.head(40), table[~table.receiver.str.startswith("symbols")]):
+        for analysis in (interp.faithfulness, interp.circuit):
+            with pytest.raises(InterpError, match="could mean all of its rows or only the circuit's"):
+                analysis(dat, edges=part, **options)
+    of_forty = interp.circuit(dat, edges=table.head(40)[["sender", "receiver"]], size=5, method="gradient", **options)
+    for edges, count in ((table, 12), (table.head(40).query("in_circuit"), 12), (table.head(7), 7), (of_forty, 5)):
+        assert interp.faithfulness(dat, edges=edges, **options).table.edges[0] == count
+    assert len(of_forty.table.query("rule == 'all'")) == 40
+
+
 def test_a_circuit_in_mibs_json_is_read_as_it_is(tmp_path):
     chosen = {"input->a0.h1<v>": True, "a0.h1->m1": True, "m1->logits": True, "input->logits": False}
     circuit = {"cfg": {"n_layers": 3}, "nodes": {"input": {"in_graph": True}, "m1": {"in_graph": True}}}

@@ -108,7 +108,7 @@ def circuit(
 
     def analyse(experiment: Experiment) -> Tables:
         graph = Graph(experiment.model)
-        links = graph.links if named is None else graph.find(named)
+        links = graph.links if named is None else named.links(graph)
         given = find_pairs(
             experiment, stage, shots, pairs, unfiltered, ("donor", *measured.reads)
         ).with_counterfactual_donors()
@@ -163,8 +163,8 @@ def faithfulness(
 
     Args:
         edges: Pairs such as `("8.6", "9.9.q")`; text such as `8.6->9.9.q,9.9->logits`; the result of `interp.circuit`,
-            which explains the names; a table with the columns sender, receiver and perhaps in_circuit; or a circuit
-            in MIB's JSON.
+            which explains the names; a table with the columns sender and receiver; a circuit's whole table, for the
+            rows that are `in_circuit`; or a circuit in MIB's JSON.
         stage: Without data, which of the task's pairs. For `induction` (the default) and `abstraction`, the donor has
             the same query under the other rule. For `retrieval`, it has another query.
 
@@ -182,7 +182,7 @@ def faithfulness(
 
     def analyse(experiment: Experiment) -> Tables:
         graph = Graph(experiment.model)
-        links = graph.find(named)
+        links = named.links(graph)
         given = find_pairs(
             experiment, stage, shots, pairs, unfiltered, ("donor", *measured.reads)
         ).with_counterfactual_donors()

@@ -3,12 +3,14 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import pandas as pd
 
 from interp import limits
+from interp.engine.edges import Graph, Link
 from interp.errors import InterpError
 from interp.io.files import PathLike, as_path, read_json
 from interp.io.records import read_records
@@ -21,39 +23,56 @@ from interp.results.session import as_list
 EdgesLike: TypeAlias = Result | pd.DataFrame | PathLike | Iterable[str | tuple[str, str]]
 
 
-def parse_edges(edges: EdgesLike, may_be_empty: bool = False) -> list[tuple[str, str]]:
-    """Each edge's sender and receiver."""
-    given = [edges] if isinstance(edges, Result | pd.DataFrame) else as_list(edges)
-    parsed = [edge for each in given for edge in _edges_in(each)]
-    if not parsed and not may_be_empty:
+@dataclass(frozen=True)
+class EdgeList:
+    """Each edge's sender and receiver, and how many edges were in each table from which `in_circuit` chose."""
+
+    names: Sequence[Sequence[Any]]
+    chosen_from: tuple[int, ...] = ()
+
+    def links(self, graph: Graph) -> list[Link]:
+        for count in (count for count in self.chosen_from if count != len(graph.links)):
+            raise InterpError(
+                f"edges is a table of {count:,} edges, where the model has {len(graph.links):,}, and some are not "
+                "in_circuit. That could mean all of its rows or only the circuit's. For all, give "
+                "table[['sender', 'receiver']]. For the circuit's, give table.query('in_circuit')."
+            )
+        return graph.find((str(sender).strip(), str(receiver).strip()) for sender, receiver in self.names)
+
+
+def parse_edges(edges: EdgesLike, may_be_empty: bool = False) -> EdgeList:
+    parts = [_edges_in(each) for each in ([edges] if isinstance(edges, Result | pd.DataFrame) else as_list(edges))]
+    names = [edge for part in parts for edge in part.names]
+    if not names and not may_be_empty:
         raise InterpError("edges is empty. Name some, or leave it out to score them all.")
-    return [(str(sender).strip(), str(receiver).strip()) for sender, receiver in parsed]
+    return EdgeList(names, tuple(count for part in parts for count in part.chosen_from))
 
 
-def _edges_in(given: Any) -> Sequence[Sequence[Any]]:
-    if isinstance(given, Result):
-        return _of_table(given.tables.get("circuit", given.table))
+def _edges_in(given: Any) -> EdgeList:
+    if isinstance(given, Result):  # which means its circuit, however few edges it scored
+        return EdgeList(_of_table(given.tables.get("circuit", given.table)).names)
     if isinstance(given, pd.DataFrame):
         return _of_table(given)
     if isinstance(given, os.PathLike) or (
         isinstance(given, str) and "->" not in given and re.search(r"\.[a-z]{3,7}$", given, re.I)
     ):
         path = as_path(given)
-        return from_mib(read_json(path, limits.TABLE_BYTES)) if path.suffix.lower() == ".json" else _of_table(path)
+        is_mib = path.suffix.lower() == ".json"
+        return EdgeList(from_mib(read_json(path, limits.TABLE_BYTES))) if is_mib else _of_table(path)
     listed = [each.split("->") for each in given.split(",")] if isinstance(given, str) else [as_list(given)]
     if not all(len(names) == 2 and all(isinstance(name, str | Head) for name in names) for names in listed):
         raise InterpError(
             f"{given!r} is not an edge. Write a sender and a receiver, as ('8.6', '9.9.q') or 8.6->9.9.q."
         )
-    return listed
+    return EdgeList(listed)
 
 
-def _of_table(table: pd.DataFrame | Path) -> list[tuple[str, str]]:
+def _of_table(table: pd.DataFrame | Path) -> EdgeList:
     """Of a circuit's own table, which lists every edge, only the rows that are `in_circuit`."""
     columns = Columns(("sender", "receiver"), labels=("in_circuit", "model"))
     if isinstance(table, pd.DataFrame) and columns.is_header(table):
         if table.empty:
-            return []
+            return EdgeList([])
         table = table[list(filter(columns.named, table))]  # the rest of a circuit's table would take long to read
     records = read_records(table, columns)
     if len(models := {record.label("model") for record in records}) > 1:
@@ -62,8 +81,6 @@ def _of_table(table: pd.DataFrame | Path) -> list[tuple[str, str]]:
     flags = [record.label("in_circuit").casefold() if "in_circuit" in record.cells else "true" for record in records]
     for record in (record for record, flag in zip(records, flags, strict=True) if flag not in meanings):
         raise InterpError(f"{record.place}: in_circuit must be true or false, not {record.label('in_circuit')!r}.")
-    return [
-        (each.text("sender"), each.text("receiver"))
-        for each, flag in zip(records, flags, strict=True)
-        if meanings[flag]
-    ]
+    listed = [(record.text("sender"), record.text("receiver")) for record in records]
+    chosen = [edge for edge, flag in zip(listed, flags, strict=True) if meanings[flag]]
+    return EdgeList(chosen, (len(set(listed)),) if len(chosen) < len(listed) else ())
