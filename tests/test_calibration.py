@@ -63,7 +63,10 @@ def test_a_task_draws_more_where_few_prompts_carry_the_effect_and_a_table_says_s
 
 def test_the_sentence_on_missing_intervals_names_the_estimates_that_lack_one():
     table = pd.DataFrame({"no_interval": ["function_vector: too few", "", "p(a): too few; function_vector: rare"]})
-    assert missing_intervals(table) == "In 2 of 3 rows, function vector or p(a) has no interval: too few, or rare."
+    assert (
+        missing_intervals(table)
+        == "In 2 of 3 rows, function vector has no interval, nor has p(a) in 1: too few, or rare."
+    )
     assert missing_intervals(table, "p(a)") == "In 1 of 3 rows, p(a) has no interval: too few."
     assert missing_intervals(table, "effect") == ""
 

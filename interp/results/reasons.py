@@ -32,6 +32,9 @@ def missing_intervals(table: pd.DataFrame, column: str | None = None) -> str:
     found = rows[NO_INTERVAL].dropna().astype(str).str.extractall(pattern)
     if found.empty:
         return ""
-    count, names = found.index.get_level_values(0).nunique(), found.estimate.str.replace("_", " ").unique()
-    name = " or ".join(names) if len(names) <= _NAMED else "an estimate"
-    return f"In {count:,} of {len(rows):,} rows, {name} has no interval: {', or '.join(found.reason.unique())}."
+    counts = found.groupby(found.estimate.str.replace("_", " "), sort=False).size().to_dict()
+    if len(counts) > _NAMED:
+        counts = {"an estimate": found.index.get_level_values(0).nunique()}
+    (name, count), *others = counts.items()
+    more = "".join(f", nor has {other} in {number:,}" for other, number in others)
+    return f"In {count:,} of {len(rows):,} rows, {name} has no interval{more}: {', or '.join(found.reason.unique())}."
