@@ -71,6 +71,17 @@ def test_the_sentence_on_missing_intervals_names_the_estimates_that_lack_one():
     assert missing_intervals(table, "effect") == ""
 
 
+def test_a_caption_speaks_only_of_the_estimates_that_are_drawn(dat):
+    result = interp.signatures(dat, prompts=8, pairs=0, max_growth=1)
+    table = result.table.assign(no_interval="function_vector: too few")
+    figures = [
+        interp.Result({"signatures": rows}, {}).figures["signatures"]
+        for rows in (table, table.assign(no_interval="function_vector: too few; prefix_matching: rare"))
+    ]
+    assert "no interval" not in figures[0].caption
+    assert figures[1].caption.endswith("In 24 of 24 rows, prefix matching has no interval: rare.")
+
+
 def test_too_few_prompts_are_made_up_unless_an_edit_goes_by_row(dat):
     assert pooled(interp.sweep(dat, [Zero("0.4")], prompts=3)).n == 24
     by_row = pooled(interp.sweep(dat, [Add(At("resid_post", 0), np.eye(64)[:6])], prompts=3))

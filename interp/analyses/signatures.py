@@ -208,7 +208,7 @@ def _function_vectors(experiment: Experiment, sampler: Sampler, test: Dataset, d
     return gains
 
 
-@chart("signatures", "signatures", of_column=one_column)
+@chart("signatures", "signatures", of_column=one_column, shows=_DRAWN)
 def draw_signatures(table: pd.DataFrame) -> Figure:
     scale = ColourScale("attention", 0, 1)
     panels = [

@@ -3,7 +3,7 @@
 import importlib
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -27,6 +27,7 @@ class _Chart:
     when: Callable[[pd.DataFrame], object]
     of_column: Callable[[pd.DataFrame, str], Figure] | None
     each_model: bool
+    shows: Sequence[str]
 
 
 _CHARTS: list[_Chart] = []
@@ -38,6 +39,7 @@ def chart(
     when: Callable[[pd.DataFrame], object] = len,
     of_column: Callable[[pd.DataFrame, str], Figure] | None = None,
     each_model: bool = False,
+    shows: Sequence[str] = (),
 ) -> Callable[[Draw], Draw]:
     """A decorator that declares a figure of any result that has this table, in the file that makes the table.
 
@@ -49,10 +51,11 @@ def chart(
         when: Says from the table whether there is such a figure.
         of_column: Draws a chosen column, where the function itself does not.
         each_model: Also draw each of several models alone, on a colour scale of its own.
+        shows: The estimates that it draws, where those are only some. The caption says which lack an interval.
     """
 
     def declare(draw: Draw) -> Draw:
-        _CHARTS.append(_Chart(name, table, draw, when, of_column, each_model))
+        _CHARTS.append(_Chart(name, table, draw, when, of_column, each_model, shows))
         return draw
 
     return declare
@@ -65,12 +68,13 @@ class Entry:
     rows: pd.DataFrame
     draw: Callable[[], Figure]
     of_column: Callable[[str], Figure] | None
+    shows: Sequence[str] = ()
 
     def usual(self) -> Figure:
-        return self._with_reasons(self.draw(), "effect" if "effect_low" in self.rows else None)
+        return self._with_reasons(self.draw(), self.shows or ["effect"] * ("effect_low" in self.rows))
 
-    def _with_reasons(self, figure: Figure, column: str | None) -> Figure:
-        return replace(figure, caption=f"{figure.caption} {missing_intervals(self.rows, column)}".strip())
+    def _with_reasons(self, figure: Figure, columns: Sequence[str]) -> Figure:
+        return replace(figure, caption=f"{figure.caption} {missing_intervals(self.rows, *columns)}".strip())
 
     def with_column(self, column: str) -> Figure:
         if self.of_column is None:
@@ -79,7 +83,7 @@ class Entry:
         require_choice(
             "column", column, [name for name in numbers if name not in ("layer", "head", "relation", "position")]
         )
-        return self._with_reasons(self.of_column(column), column)
+        return self._with_reasons(self.of_column(column), [column])
 
 
 def catalogue(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> dict[str, Entry]:
@@ -148,9 +152,5 @@ def _entries(
         parts[title] = rows
     for title, rows in parts.items():
         draw = partial(chart.draw, tables if takes[0] == "tables" else rows)
-        yield (
-            title,
-            Entry(
-                rows, draw, draw if "column" in takes else partial(chart.of_column, rows) if chart.of_column else by_row
-            ),
-        )
+        of_column = draw if "column" in takes else partial(chart.of_column, rows) if chart.of_column else by_row
+        yield title, Entry(rows, draw, of_column, chart.shows)

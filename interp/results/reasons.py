@@ -23,12 +23,13 @@ def with_reasons_joined(table: pd.DataFrame) -> pd.DataFrame:
     return table.drop(columns=names).assign(**{NO_INTERVAL: joined.astype(str).str.removeprefix("; ")})
 
 
-def missing_intervals(table: pd.DataFrame, column: str | None = None) -> str:
-    """A sentence on the pooled rows that lack an interval, for this column or for any. Nothing if none does."""
+def missing_intervals(table: pd.DataFrame, *columns: str | None) -> str:
+    """A sentence on the pooled rows that lack an interval, for these columns or for any. Nothing if none does."""
     if NO_INTERVAL not in table:
         return ""
     rows = table[table.rule == POOLED] if "rule" in table and (table.rule == POOLED).any() else table
-    pattern = rf"(?:^|; )(?P<estimate>{re.escape(column) if column else '[^:;]+'}): (?P<reason>[^;]+)"
+    names = "|".join(map(re.escape, filter(None, columns))) or "[^:;]+"
+    pattern = rf"(?:^|; )(?P<estimate>{names}): (?P<reason>[^;]+)"
     found = rows[NO_INTERVAL].dropna().astype(str).str.extractall(pattern)
     if found.empty:
         return ""
