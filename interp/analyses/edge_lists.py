@@ -25,7 +25,7 @@ EdgesLike: TypeAlias = Result | pd.DataFrame | PathLike | Iterable[str | tuple[s
 
 @dataclass(frozen=True)
 class EdgeList:
-    """Each edge's sender and receiver, and how many edges were in each table from which `in_circuit` chose."""
+    """Each edge's sender and receiver, and the size of each circuit's table from which `in_circuit` chose."""
 
     names: Sequence[Sequence[Any]]
     chosen_from: tuple[int, ...] = ()
@@ -69,7 +69,7 @@ def _edges_in(given: Any) -> EdgeList:
 
 def _of_table(table: pd.DataFrame | Path) -> EdgeList:
     """Of a circuit's own table, which lists every edge, only the rows that are `in_circuit`."""
-    columns = Columns(("sender", "receiver"), labels=("in_circuit", "model"))
+    columns = Columns(("sender", "receiver"), labels=("in_circuit", "model", "rank"))
     if isinstance(table, pd.DataFrame) and columns.is_header(table):
         if table.empty:
             return EdgeList([])
@@ -83,4 +83,6 @@ def _of_table(table: pd.DataFrame | Path) -> EdgeList:
         raise InterpError(f"{record.place}: in_circuit must be true or false, not {record.label('in_circuit')!r}.")
     listed = [(record.text("sender"), record.text("receiver")) for record in records]
     chosen = [edge for edge, flag in zip(listed, flags, strict=True) if meanings[flag]]
-    return EdgeList(chosen, (len(set(listed)),) if len(chosen) < len(listed) else ())
+    # Flags that users wrote say what they mean. Those beside a rank came from `circuit`, before any rows were picked.
+    inherited = any("rank" in record.cells for record in records)
+    return EdgeList(chosen, (len(set(listed)),) if inherited and len(chosen) < len(listed) else ())
