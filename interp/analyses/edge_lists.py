@@ -27,7 +27,7 @@ EdgesLike: TypeAlias = Result | pd.DataFrame | PathLike | Iterable[str | tuple[s
 class EdgeList:
     """Each edge's sender and receiver, and the size of each circuit's table from which `in_circuit` chose."""
 
-    names: Sequence[Sequence[Any]]
+    names: Sequence[tuple[str, str]]
     chosen_from: tuple[int, ...] = ()
 
     def links(self, graph: Graph) -> list[Link]:
@@ -37,12 +37,12 @@ class EdgeList:
                 "in_circuit. That could mean all of its rows or only the circuit's. For all, give "
                 "table[['sender', 'receiver']]. For the circuit's, give table.query('in_circuit')."
             )
-        return graph.find((str(sender).strip(), str(receiver).strip()) for sender, receiver in self.names)
+        return graph.find(self.names)
 
 
 def parse_edges(edges: EdgesLike, may_be_empty: bool = False) -> EdgeList:
     parts = [_edges_in(each) for each in ([edges] if isinstance(edges, Result | pd.DataFrame) else as_list(edges))]
-    names = [edge for part in parts for edge in part.names]
+    names = [(sender.strip(), receiver.strip()) for part in parts for sender, receiver in part.names]
     if not names and not may_be_empty:
         raise InterpError("edges is empty. Name some, or leave it out to score them all.")
     return EdgeList(names, tuple(count for part in parts for count in part.chosen_from))
@@ -64,7 +64,7 @@ def _edges_in(given: Any) -> EdgeList:
         raise InterpError(
             f"{given!r} is not an edge. Write a sender and a receiver, as ('8.6', '9.9.q') or 8.6->9.9.q."
         )
-    return EdgeList(listed)
+    return EdgeList([(str(sender), str(receiver)) for sender, receiver in listed])
 
 
 def _of_table(table: pd.DataFrame | Path) -> EdgeList:

@@ -71,7 +71,8 @@ class Entry:
     shows: Sequence[str] = ()
 
     def usual(self) -> Figure:
-        return self._with_reasons(self.draw(), self.shows or ["effect"] * ("effect_low" in self.rows))
+        by_default = ["effect"] if "effect_low" in self.rows else []
+        return self._with_reasons(self.draw(), self.shows or by_default)
 
     def _with_reasons(self, figure: Figure, columns: Sequence[str]) -> Figure:
         return replace(figure, caption=f"{figure.caption} {missing_intervals(self.rows, *columns)}".strip())
