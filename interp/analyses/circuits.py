@@ -163,8 +163,8 @@ def faithfulness(
 
     Args:
         edges: Pairs such as `("8.6", "9.9.q")`; text such as `8.6->9.9.q,9.9->logits`; the result of `interp.circuit`,
-            which explains the names; a table with the columns sender and receiver; a circuit's whole table, for the
-            rows that are `in_circuit`; or a circuit in MIB's JSON.
+            which explains the names; your own table with the columns sender, receiver and perhaps in_circuit; a
+            circuit's whole table, for the rows that are `in_circuit`; or a circuit in MIB's JSON.
         stage: Without data, which of the task's pairs. For `induction` (the default) and `abstraction`, the donor has
             the same query under the other rule. For `retrieval`, it has another query.
 
