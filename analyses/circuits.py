@@ -39,7 +39,7 @@ def years(model: interp.HookedModel) -> None:
 
 
 def rules(model: interp.HookedModel) -> None:
-    options = {"method": "learned", "shots": 2, "pairs": 144, "max_growth": 1}
+    options = {"method": "learned", "shots": 2, "pairs": 144}
     large = interp.circuit(model, size=400, out=RUNS / "rules-gpt2", **options)
     small = interp.circuit(["dat-tiny", "transformer-tiny"], size=40, out=RUNS / "rules-tiny", **options)
     for result in (large, small):

@@ -38,7 +38,7 @@ def save(figures, **options):
 
 def front():
     models = {"GPT-2 small": "openai-community/gpt2", "A small DAT": "dat-tiny"}
-    located = saved("front", interp.locate, models, method="screen", roles=False, max_growth=1)
+    located = saved("front", interp.locate, models, method="screen", roles=False)
     save_front_figure(located, IMAGES / "mediation.png")
     save({"one-column": located.figure()}, width="single", captions=False)
 

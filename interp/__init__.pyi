@@ -40,6 +40,7 @@ from .results.result import Result as Result
 from .results.saved import combine as combine
 from .results.saved import figures as figures
 from .results.saved import open_run as open_run
+from .stats.summary import summarise as summarise
 from .studies.binding import binding as binding
 from .studies.matched.compare import compare as compare
 from .studies.retrofit import add_graph_filter as add_graph_filter

@@ -21,7 +21,6 @@ SHARED = {
     "`interp.sweep`.",
     "method": "`exact`; `gradient`, a first-order estimate; `integrated`, a slower estimate that also holds where the "
     "model is saturated; or `screen`, which makes the largest estimates exact, and checks the rest in groups.",
-    "alternative": "The test: for an effect toward the donor's target (`greater`), or of either sign (`two-sided`).",
     "top": "At most this many positive-routing heads. By default 5, or an eighth of a smaller model's heads.",
     "seed": "Decides the prompts and every other random choice. The same seed gives the same tables.",
     "bos": "Whether prompts start with the beginning-of-sequence token. By default, if the tokenizer adds one.",
@@ -30,8 +29,6 @@ SHARED = {
     "items": "What a task draws on: a list, or a table with the column `item` (for `words`: `first`, `second` and "
     "`relation`). By default, the tokenizer's words.",
     "tokens": "Draw items from `all` of the tokenizer's words, or from the `common` or `rare` third.",
-    "max_growth": "Where a task's prompts give a leading estimate no interval, up to this many times as many are "
-    "drawn. 1 keeps to the number asked for. By default 4, or 1 for over 5,000 variants.",
     "stack": "In an encoder-decoder, the stack that is analysed: `encoder` (the default), `decoder` or `cross`.",
     "device": "`auto`, `cpu`, `cuda`, `cuda:N` or `mps`.",
     "memory": "A budget for activations, such as `2GB`. By default, half of what is free.",

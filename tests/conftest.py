@@ -63,12 +63,6 @@ def no_ruleless_control(monkeypatch):
 
 
 @pytest.fixture
-def no_growth(monkeypatch):
-    """For tests that count on as many prompts as they ask for. It is `max_growth=1` in every call."""
-    monkeypatch.setattr("interp.results.growth._STEP", 1)
-
-
-@pytest.fixture
 def hub(tmp_path, monkeypatch):
     """Points the hub's client at a `FakeHub`, with an empty cache."""
     with FakeHub() as fake:
@@ -95,3 +89,8 @@ def command(monkeypatch, capsys, tmp_path):
         return stopped.value.code, capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def no_growth():
+    pass

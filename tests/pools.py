@@ -13,9 +13,9 @@ from interp.engine.experiment import Experiment
 from interp.engine.metrics import MARGIN, Metric
 from interp.engine.sweep import full_effects, sweep
 from interp.models.heads import all_heads
-from interp.models.loading.sources import bundled_names
 
 METRICS = ("margin", "logprob", "probability", "kl", "accuracy")
+SEED = 7  # no method was chosen on the prompts of this seed
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,16 @@ def of_heads(name, edit, clusters, shots=4):
     swept = sweep(experiment, dataset, variants, list(map(Metric.of, METRICS)))
     full = None if edit == "zero" else full_effects(experiment, swept).reshape(clusters, 2, 1)
     return _by_metric(f"{name}, {edit}", swept, (clusters, 2), full)
+
+
+def of_table(name, table):
+    """A pool for each metric, with each head patched at the final position of a table's prompts."""
+    experiment = replace(_experiment(name), table=table)
+    dataset = experiment.dataset(0, len(table))
+    variants = [patch_of([head], ("final",)) for head in all_heads(experiment.model.cfg)]
+    swept = sweep(experiment, dataset, variants, list(map(Metric.of, METRICS)))
+    full = full_effects(experiment, swept).reshape(len(table), 1, 1)
+    return _by_metric(f"{name}, table", swept, (len(table), 1), full)
 
 
 def of_shared_donors(name, size, shots=2):
@@ -70,8 +80,7 @@ def of_circuits(name, clusters, sizes, shots=2):
 
 
 def _experiment(name):
-    """The rules for intervals were chosen on pools of seeds 0 and 1. GPT-2's is costly, and was among them."""
-    return Experiment.alone(interp.load(name, device="cpu"), seed=2 * (name in bundled_names()))
+    return Experiment.alone(interp.load(name, device="cpu"), seed=SEED)
 
 
 def _by_metric(name, swept, shape, full=None, crossed=False):

@@ -8,9 +8,11 @@ import pandas as pd
 from simulated import PAIRS, TRIALS, N, intervention, judged_on_5, measured
 
 import interp
+from interp.analyses.behaviour import describe_outcomes
 from interp.edits import At, Mean, Scale
 from interp.engine.controls import output_norms
 from interp.engine.experiment import Experiment
+from interp.engine.metrics import predictions
 from interp.engine.sweep import sweep
 from interp.models.heads import all_heads
 from interp.studies import claims
@@ -34,6 +36,7 @@ def real_worlds(clusters):
     dealt = "the heads are drawn at random, with their real effects"
     return {
         (1, False, swapped): lambda rng: claims.accuracy_gap("", *_dealt(rng, trials)),
+        (1, False, "each real draw of similar items is dealt to the models at random"): _dealt_draws(clusters // 5),
         (2, False, "the two models' real effects, scaled to one share"): _equally_specialised(stages),
         (3, False, swapped): lambda rng: claims.more_wrong_copies("", *_dealt(rng, trials)),
         (4, False, "real routing, moved so that it is positive in just 10% of the errors"): _seldom_right(trials[0]),
@@ -56,6 +59,30 @@ def _dealt(rng, trials):
     rows, swap = _rows(rng, len(trials[0])), np.repeat(rng.random(N // 2) < 0.5, 2)
     both = pd.concat(trials)
     return [both.iloc[rows + len(trials[0]) * side].reset_index(drop=True).assign(**TRIALS) for side in (swap, ~swap)]
+
+
+def _dealt_draws(draws, prompts_a_draw=10):
+    """The two trained models' outcomes with similar items. Their real lead differs much from one draw to the next."""
+    outcomes = []
+    for name in ("transformer-abstract", "dat-abstract"):
+        experiment = Experiment.alone(interp.load(name, device="cpu")).with_similar_items(0.7, draws)
+        prompts = experiment.dataset(4, draws * prompts_a_draw)
+        outcomes.append(describe_outcomes(prompts, experiment.rows(predictions, prompts, "predictions")))
+    by_draw = [[rows for _, rows in table.groupby("set")] for table in outcomes]
+
+    def world(rng):
+        drawn = rng.integers(draws, size=20)
+        swapped = rng.integers(2, size=20)
+        models = [
+            pd.concat(
+                by_draw[side][draw].assign(set=place)
+                for place, (draw, side) in enumerate(zip(drawn, sides, strict=True))
+            )
+            for sides in (swapped, 1 - swapped)
+        ]
+        return claims.accuracy_gap("", *models)
+
+    return world
 
 
 def _equally_specialised(stages):

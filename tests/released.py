@@ -18,7 +18,7 @@ import typer
 
 import interp
 from interp.cli import app
-from interp.edits import At, Mean, Scale, Zero
+from interp.edits import At, Mean, Patch, Scale, Zero, each
 from interp.results.run import Run
 
 PROMPTS = pd.DataFrame(
@@ -88,6 +88,7 @@ data = {items = 8, batches = [{shots = 1, prompts = 2}]}
 validation = {shots = [1], prompts = 2, every = 1}
 """
 VARIANTS = {"zero": Zero("0.4"), "mean": [Mean(At("z", 1, 1, "final")), Scale(At("relations", 0, 1), 2)]}
+HEADS = each(Patch(At("z", positions="final")), "layer", "unit")
 SECOND = {
     "sweep": ("sweep", "dat-tiny", FEW | {"variants": VARIANTS}),
     "sweep-data": ("sweep", "dat-tiny", {"variants": VARIANTS, "data": PROMPTS, "metric": "kl"}),
@@ -97,8 +98,13 @@ SECOND = {
     "interactions": ("interactions", "dat-tiny", PAIRED | {"heads": "0.4,1.1,2.4"}),
     "subspace": ("subspace", "dat-tiny", PAIRED | {"at": "resid_post:1@final", "steps": 2, "controls": 2}),
 }
-RELEASES = {"release-1": FIRST, "release-2": SECOND}
-CALLS = FIRST | SECOND
+THIRD = {
+    "sweep-each": ("sweep", "dat-tiny", PAIRED | {"variants": HEADS, "stage": "induction", "method": "screen"}),
+    "mediate-retrieval": ("mediate", "dat-tiny", PAIRED | {"stage": "retrieval", "metric": "probability"}),
+    "evaluate-similar": ("evaluate", "dat-tiny", FEW | {"similarity": [0, 0.5]}),
+}
+RELEASES = {"release-1": FIRST, "release-2": SECOND, "release-3": THIRD}
+CALLS = FIRST | SECOND | THIRD
 
 
 def write_files(folder):

@@ -42,6 +42,18 @@ def behaviours(rng, *models, forced=(0, 0)):
         yield TRIALS.assign(outcome=outcome, margin=margin + shift)
 
 
+def over_draws(rng, errors, draws):
+    """Two models with these error rates over all draws of similar items. Each draw suits one model, and not the other.
+
+    With one draw, the prompts are taken for the clusters, which is the mistake that many draws mend.
+    """
+    draw_of_prompt = TRIALS["set"].to_numpy() % draws
+    trials = TRIALS if draws == 1 else TRIALS.assign(set=draw_of_prompt)
+    for rate in errors:
+        margin = (rng.normal(size=draws)[draw_of_prompt] + 3 * noise(rng)) / np.sqrt(10) - norm.ppf(rate)
+        yield trials.assign(outcome=np.where(margin > 0, "correct", "wrong_copy"), margin=margin)
+
+
 def measured(effect, swing):
     rows = TRIALS[: len(effect)].assign(effect=effect, of_layer=effect, swing=swing, heads="", layer=0)
     return StageMeasures(rows, None)
@@ -71,13 +83,14 @@ def routed(rng, lost=0.0, uneven=0.0, aim=0.03):
 
 
 def intervened(mode, scale, **margins):
-    """Rows of `interventions_prompts`."""
+    """Rows of `interventions_prompts`. No third token competes, so an answer is correct if its margin is positive."""
     parts = [
         TRIALS.assign(
             condition=name,
             mode="none" if name == "baseline" else mode,
             scale=1 if name == "baseline" else scale,
             margin=margin,
+            correct=np.asarray(margin) > 0,
         )
         for name, margin in margins.items()
     ]
@@ -139,8 +152,22 @@ def intervention(cfg, target, baseline, effects, norms, mode, controls=CONTROLS)
     )
 
 
+def overtaken(rng, fall):
+    """Amplifying the chosen heads raises the margin, but a third token then wins so often that accuracy falls."""
+    rows, summary, peers = head_sets(rng, "scale", 0, 0.3)
+    is_target = rows.condition == "target"
+    intact = (rows.margin[rows.condition == "baseline"] > 0).mean()
+    kept = (intact - fall) / (rows.margin[is_target] > 0).mean()
+    is_overtaken = is_target & (rng.random(len(rows)) > kept)
+    return rows.assign(correct=rows.correct & ~is_overtaken), summary, peers
+
+
 def _claim_1(*models, **options):
     return lambda rng: claims.accuracy_gap("", *behaviours(rng, *models, **options))
+
+
+def judged_over_draws(claim, errors, draws):
+    return lambda rng: claim("", *over_draws(rng, errors, draws))
 
 
 def _claim_2(*shares, **options):
@@ -167,16 +194,24 @@ def _claim_7(*given, **options):
     return lambda rng: claims.amplification_helps("", *head_sets(rng, "scale", *given, **options), 2.0)
 
 
+def _claim_7_overtaken(fall):
+    return lambda rng: claims.amplification_helps("", *overtaken(rng, fall), 2.0)
+
+
+_LEVEL = "the models are level over the draws of similar items, though each draw favours one"
 # By claim, whether it is true, and what the made-up models are like.
 CASES = {
     (1, False, "both are 70% accurate"): _claim_1((0.3, 0.5), (0.3, 0.5)),
     (1, False, "both are 99% accurate"): _claim_1((0.01, 0.5), (0.01, 0.5)),
+    (1, False, _LEVEL): judged_over_draws(claims.accuracy_gap, (0.35, 0.35), 20),
+    (1, True, "85% against 55%, over draws"): judged_over_draws(claims.accuracy_gap, (0.15, 0.45), 20),
     (1, True, "80% against 65%"): _claim_1((0.2, 0.5), (0.35, 0.5)),
     (1, True, "the same, and the DAT has the higher forced choice"): _claim_1((0.2, 0.5), (0.35, 0.5), forced=(0, 1)),
     (2, False, "both carry 0.5"): _claim_2(0.5, 0.5),
     (2, False, "neither has the stage: 0.02 against 0.00"): _claim_2(0.0, 0.02, spread=0.01),
     (2, True, "0.7 against 0.4"): _claim_2(0.4, 0.7),
     (3, False, "10% wrong copies each, among 12% and 40% errors"): _claim_3((0.12, 10 / 12), (0.4, 0.25)),
+    (3, False, _LEVEL): judged_over_draws(claims.more_wrong_copies, (0.35, 0.35), 20),
     (3, True, "80 errors against 10, half of them wrong copies"): _claim_3((0.025, 0.5), (0.2, 0.5)),
     (4, False, "every error is looking in the wrong place"): _claim_4(),
     (4, False, "the same, and copying varies by 10% among prompts"): _claim_4(uneven=0.1),
@@ -196,6 +231,8 @@ CASES = {
     (7, False, "the chosen heads do nothing, and any other hurts"): _claim_7(-0.3, 0, inert=True),
     (7, False, "help goes by norm, and the chosen heads' is double"): _claim_7(0.2, 0, by_norm=True),
     (7, False, "heads are exchangeable, with lognormal effects"): _claim_7(0.05, 0, skewed=True),
+    (7, False, "forced choice rises, and accuracy falls by 0.05"): _claim_7_overtaken(0.05),
+    (7, False, "forced choice rises, and accuracy stays as it is"): _claim_7_overtaken(0),
     (7, True, "the chosen heads help by 3 standard deviations more"): _claim_7(0, 0.3),
 }
 

@@ -17,7 +17,7 @@ from interp import Head, InterpError, InterpWarning
 from interp.engine.controls import matched_controls
 from interp.models.heads import all_heads, format_heads, parse_heads
 
-pytestmark = [pytest.mark.filterwarnings("ignore:.*matched control sets exist"), pytest.mark.usefixtures("no_growth")]
+pytestmark = pytest.mark.filterwarnings("ignore:.*matched control sets exist")
 
 
 def ids(model, texts):

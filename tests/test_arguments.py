@@ -20,7 +20,6 @@ from interp.edits import At, Zero
 pytestmark = [
     pytest.mark.filterwarnings("ignore::interp.InterpWarning"),
     pytest.mark.usefixtures("brief_final_test"),
-    pytest.mark.usefixtures("no_growth"),
 ]
 
 FUNCTIONS = [name for name in interp.__all__ if inspect.isfunction(getattr(interp, name))]
@@ -73,7 +72,7 @@ OTHER = {
 # A table is never filtered, and a seed holds even where nothing turns out to be random.
 OF_ANY_TABLE = {"data", "unfiltered", "seed"}
 # These matter only to other input: an answer that is not tidy, or a seed where something is drawn at random. So does
-# max_growth, where an interval is missing, and trust_remote_code, where a model has code.
+# trust_remote_code, where a model has code.
 CONDITIONAL = {"explore": ["verbatim"], "top_examples": ["seed"], "load": ["trust_remote_code"]}
 FEW = {"shots": 1, "prompts": 12}
 PAIRED = {"shots": 1, "pairs": 12}
@@ -175,7 +174,7 @@ def test_every_argument_changes_the_result_or_is_refused(name, dat, tmp_path, mo
     if "data" in parameters:
         cases.append({key: value for key, value in call.items() if key not in FEW | PAIRED} | {"data": DATA})
     for case in cases:
-        skipped = {"model", "max_growth", *CONDITIONAL.get(name, ()), *(OF_ANY_TABLE if "data" in case else ())}
+        skipped = {"model", *CONDITIONAL.get(name, ()), *(OF_ANY_TABLE if "data" in case else ())}
         skipped |= {"top"} if name == "rescue" and "data" in case else set()  # so few rows show at most one head
         usual = contents(function(**case))
         assert contents(function(**case)) == usual, "or any argument would seem to matter"

@@ -15,7 +15,7 @@ from interp.edits import Add, At, Mean, Noise, Patch, Scale, Zero, each
 from interp.engine import core
 from interp.engine.restart import Restart
 
-pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest.mark.usefixtures("no_growth")]
+pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 DEEP_MODELS = [name for name in oracles.ALL_MODELS if name != "one layer"]
 
 

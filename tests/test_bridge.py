@@ -20,7 +20,7 @@ import interp
 from interp import InterpError
 from interp.edits import Add, At, Mean, Noise, Patch, Restore, Scale, Set, Zero, each
 
-pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest.mark.usefixtures("no_growth")]
+pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 PROMPTS, DONORS = torch.randint(35, (2, 3, 9), generator=torch.Generator().manual_seed(0))
 DATA = pd.DataFrame(

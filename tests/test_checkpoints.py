@@ -10,7 +10,7 @@ from interp.models.config import ModelConfig
 from interp.training.recipe import Recipe, find_recipe
 from interp.training.train import initial_model
 
-pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest.mark.usefixtures("no_growth")]
+pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ from interp.models.config import ModelConfig
 from interp.models.heads import all_heads
 from interp.models.nn.block import Block
 
-pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest.mark.usefixtures("no_growth")]
+pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 PROMPTS = [[1, 2, 3, 4, 5], [6, 7, 8, 9, 10], [2, 2, 7, 1, 3, 9]]
 DONORS = [[1, 2, 9, 4, 5], [11, 7, 8, 12, 10], [2, 2, 7, 1, 3, 4]]

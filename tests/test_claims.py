@@ -123,6 +123,20 @@ def test_claim_7_is_not_supported_by_helping_one_rule_at_the_others_cost(baselin
     assert verdict(claims.amplification_helps("", *amplified(baseline, aba, abb), 2.0)) == expected
 
 
+def test_claim_7_is_contradicted_where_accuracy_falls_though_forced_choice_rises():
+    finding = claims.amplification_helps("", *simulated.overtaken(np.random.default_rng(0), fall=0.2), 2.0)
+    assert finding.statistics["forced choice, amplified − intact"].interval()[0] > 0
+    assert finding.statistics["forced choice, amplified − controls"].interval()[0] > 0
+    assert verdict(finding) == "contradicted"
+    assert "Accuracy falls." in finding.note
+
+
+def test_one_draw_of_similar_items_would_support_claim_1_for_models_that_are_level():
+    one, many = (simulated.judged_over_draws(claims.accuracy_gap, (0.35, 0.35), draws) for draws in (1, 20))
+    assert simulated.support_rate(one, 40) > 0.15
+    assert simulated.support_rate(many, 40) <= 0.05
+
+
 def test_claim_6_says_when_ablation_helps_one_rule():
     rows = intervened("mean", np.nan, baseline=5, control=5, target=noise(0) + np.where(TRIALS.rule == "ABA", 0, 6))
     _, *tables = head_sets(np.random.default_rng(0), "mean", 0, -1)

@@ -15,8 +15,6 @@ from torch.testing import assert_close
 import interp
 from interp import InterpError
 
-pytestmark = pytest.mark.usefixtures("no_growth")
-
 FIXTURES = Path(__file__).parent / "fixtures"
 
 

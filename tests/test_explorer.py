@@ -435,7 +435,7 @@ def test_one_colour_supports_the_answer_everywhere(page, dat, tmp_path):
 
 
 def test_it_opens_on_a_stages_head_in_the_bundled_dat(page, tmp_path):
-    stages = interp.locate("dat-abstract", roles=False, max_growth=1).table.query("significant")
+    stages = interp.locate("dat-abstract", roles=False).table.query("significant")
     opened = opens_on(page, interp.explore("dat-abstract", "la^li^la\nbo^bu^bo\nka^mi^", effects="none"), tmp_path)
     assert opened in set(stages.layer.astype(str) + "." + stages["head"].astype(str))
 

@@ -22,7 +22,7 @@ from interp.plots.maps import visible
 from interp.results.run import Run
 from interp.studies.report import render_report
 
-pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest.mark.usefixtures("no_growth")]
+pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 TEXT = "la^li^la\nbo^bu^"
 TOKENS = ["la", "^", "li", "^", "la", "↵", "bo", "^", "bu", "^"]

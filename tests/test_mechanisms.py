@@ -20,7 +20,7 @@ from interp.engine.experiment import Experiment
 from interp.engine.paths import Receivers
 from interp.engine.sweep import sweep
 
-pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest.mark.usefixtures("no_growth")]
+pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 DONOR, RECIPIENT = oracles.random_tokens(2, 8), oracles.random_tokens(2, 8, seed=1)
 PATCHES = [

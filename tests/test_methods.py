@@ -14,7 +14,7 @@ from interp.edits import Add, Apply, At, Mean, Noise, Patch, Project, Restore, S
 from interp.engine import memory
 from interp.engine.screen import screen
 
-pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest.mark.usefixtures("no_growth")]
+pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 
 def effects(result):

@@ -8,7 +8,7 @@ import interp
 from interp.edits import At, Zero, each
 from interp.engine import progress
 
-pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest.mark.usefixtures("no_growth")]
+pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 
 def test_a_result_shows_the_question_the_largest_effects_and_its_tables(dat):

@@ -10,7 +10,7 @@ import interp
 from interp import InterpError
 from interp.engine.experiment import Experiment
 
-pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest.mark.usefixtures("no_growth")]
+pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 
 @pytest.fixture(scope="module")

@@ -70,7 +70,7 @@ def test_d_prime_is_the_distance_in_standard_deviations_and_its_interval_covers(
 def test_an_edit_in_part_goes_that_share_of_the_way(dat):
     at = At("z", 2, 4, "final")
     variants = [Scale(at, 0.75), Zero(at).partly(0.25), Scale(at, 2).partly(-0.25), Patch(at).partly(0), Zero(at)]
-    table = interp.sweep(dat, variants, stage="retrieval", pairs=12, max_growth=1).table.query("rule == 'all'")
+    table = interp.sweep(dat, variants, stage="retrieval", pairs=12).table.query("rule == 'all'")
     _, scaled, *same, untouched, whole = table.effect
     assert same == pytest.approx([scaled] * 2, abs=1e-4)
     assert untouched == pytest.approx(0, abs=1e-4)
@@ -88,10 +88,8 @@ def test_a_control_changes_the_residual_stream_by_as_much_as_its_target(dat):
         assert share * lengths[3].item() == pytest.approx(lengths[0].item(), rel=1e-3)
         assert abs(share - 1) > 0.05
 
-    found = interp.intervene(dat, heads="2.0", mode="zero", controls=3, shots=2, prompts=30, max_growth=1).table
+    found = interp.intervene(dat, heads="2.0", mode="zero", controls=3, shots=2, prompts=30).table
     discovery = experiment.split(prompts).discovery
     (share,) = equalising_shares([control], [target], output_norms(experiment, discovery, ("final",)))
-    expected = interp.sweep(
-        dat, [Scale(At("z", *control, "final"), 1 - share)], shots=2, prompts=30, max_growth=1
-    ).table
+    expected = interp.sweep(dat, [Scale(At("z", *control, "final"), 1 - share)], shots=2, prompts=30).table
     assert found.query("heads == '2.3'").margin.tolist() == pytest.approx(expected.value[1::2].tolist(), abs=1e-3)

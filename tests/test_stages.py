@@ -15,12 +15,12 @@ from interp.analyses import cumulative
 from interp.training.recipe import Text, Validation
 from interp.training.text import TextData
 
-pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest.mark.usefixtures("no_growth")]
+pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 
 @pytest.fixture(scope="module")
 def located(dat):
-    return interp.locate(dat, shots=2, pairs=12, max_growth=1)
+    return interp.locate(dat, shots=2, pairs=12)
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +75,7 @@ def test_effects_match_a_hook_loop(dat, located, table, where, layer, heads, pos
 
 
 def test_screening_makes_the_largest_effects_exact(dat, located):
-    screened = interp.locate(dat, shots=2, pairs=12, max_growth=1, method="screen", roles=False)
+    screened = interp.locate(dat, shots=2, pairs=12, method="screen", roles=False)
     exact = screened.table.method == "exact"
     assert 3 * 10 <= exact.sum() < len(exact)
     assert "stages_roles" not in screened.tables

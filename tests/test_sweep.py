@@ -26,7 +26,7 @@ from interp.engine.experiment import Experiment
 from interp.engine.shards import LocalExecutor
 from interp.engine.sweep import sweep
 
-pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest.mark.usefixtures("no_growth")]
+pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 # One model for each way of attending or of arranging a block.
 KINDS = [

@@ -30,11 +30,11 @@ from interp.results.declaration import analysis, run_analysis
 from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models, as_list
-from interp.results.summaries import summarise
+from interp.results.summaries import Measure, summarise_by_rule
 from interp.results.tables import Tables, join_tables, labelled
 
 OUTCOMES = ("correct", "wrong_copy", "context_copy", "other")
-_DIRECTIONS = 10
+_DRAWS = 10
 _BARS = {"accuracy": "correct", "wrong_copy": "wrong\ncopy", "context_copy": "context\ncopy", "other": "other"}
 
 
@@ -45,7 +45,9 @@ _BARS = {"accuracy": "correct", "wrong_copy": "wrong\ncopy", "context_copy": "co
         "behaviour_ruleless": "shots rule",
         "similarity": "rule shots similarity",
     },
-    printed=Printed("model rule shots similarity n accuracy generation_accuracy forced_choice wrong_copy margin"),
+    printed=Printed(
+        "model rule shots similarity n clusters accuracy generation_accuracy forced_choice wrong_copy margin"
+    ),
 )
 def evaluate(
     model: Models,
@@ -98,23 +100,17 @@ def behaviour_by_shots(experiment: Experiment, shots: Sequence[int], prompts: in
     return join_tables(_behaviour(experiment, dataset) for dataset in datasets)
 
 
-def behaviour_by_similarity(experiment: Experiment, shots: int, prompts: int, levels: Sequence[float]) -> Tables:
-    """The unit of evidence is the direction that items share, since accuracy depends on it."""
-    dataset, tables = experiment.dataset(shots, prompts), []
-    directions = dataset.trials["set"].to_numpy() % _DIRECTIONS
-
-    def outcomes(level: float, direction: int) -> pd.DataFrame:
-        own, part = (
-            experiment.with_similar_items(level, direction),
-            dataset.take(np.flatnonzero(directions == direction)),
-        )
-        rows = describe_trials(own, part, own.rows(metrics.predictions, part, "similar items"))
-        return rows.assign(set=direction) if level else rows
-
+def behaviour_by_similarity(
+    experiment: Experiment, shots: int, prompts: int, levels: Sequence[float], draws: int = _DRAWS
+) -> Tables:
+    """Measure behaviour at each similarity. The clusters are the draws of the direction that the items share."""
+    summaries = []
     for level in levels:
-        rows = pd.concat([outcomes(level, int(each)) for each in np.unique(directions)], ignore_index=True)
-        tables.append({"similarity": _summary(rows, shots=shots, similarity=float(level))})
-    return join_tables(tables)
+        alike = experiment.with_similar_items(level, draws)
+        dataset = alike.dataset(shots, prompts)
+        rows = describe_outcomes(dataset, alike.rows(metrics.predictions, dataset, "similar items"))
+        summaries.append({"similarity": _summary(rows, shots=shots, similarity=float(level))})
+    return join_tables(summaries)
 
 
 def ruleless_control(experiment: Experiment, shots: int, prompts: int) -> Tables:
@@ -123,27 +119,34 @@ def ruleless_control(experiment: Experiment, shots: int, prompts: int) -> Tables
     if not isinstance(sampler.task, Patterns) or not sampler.has_rivals:
         return {}
     try:
-        drawn = Dataset(sampler.ruleless(prompts))
+        drawn = experiment.clustered(Dataset(sampler.ruleless(prompts)))
     except NotApplicableError as error:  # nobody asked for it by name, so it is recorded without a warning
         experiment.notes.append(f"{experiment.name}: the ruleless control is left out at {shots} shots. {error}")
         return {}
     top, logprob, margin = sweep(experiment, drawn, [], [ACCURACY, LOGPROB, MARGIN]).values.transpose(2, 0, 1)
-    measures = {"top_token": top > 0, "probability": np.exp(logprob), "forced_choice": margin > 0, "margin": margin}
-    table = summarise(drawn.trials, pd.DataFrame({"shots": [shots]}), measures)
+    probability = Measure(np.exp(logprob), (0, 1))
+    measures = {"top_token": top > 0, "probability": probability, "forced_choice": margin > 0, "margin": margin}
+    table = summarise_by_rule(drawn.trials, pd.DataFrame({"shots": [shots]}), measures)
     return {"behaviour_ruleless": table[table.rule != POOLED].reset_index(drop=True)}
 
 
 def describe_trials(experiment: Experiment, prompts: Dataset, predicted: Tensor) -> pd.DataFrame:
-    """A row for each prompt, from its margin and top token as `metrics.predictions` gives them."""
-    model, tops = experiment.model, predicted[:, 1].long().tolist()
-    return prompts.trials.assign(
-        prompt=[model.describe(prompt.tokens) for prompt in prompts],
-        correct=[model.answer_label(prompt.correct_id) for prompt in prompts],
-        wrong=[model.answer_label(prompt.wrong_id) for prompt in prompts],
-        predicted=[model.answer_label(top) for top in tops],
-        outcome=list(map(_outcome, prompts, tops)),
-        margin=predicted[:, 0].double().numpy(),
-    )
+    """Make a row for each prompt, with its text, its answers and its outcome."""
+    model = experiment.model
+    texts = {
+        "prompt": [model.describe(prompt.tokens) for prompt in prompts],
+        "correct": [model.answer_label(prompt.correct_id) for prompt in prompts],
+        "wrong": [model.answer_label(prompt.wrong_id) for prompt in prompts],
+        "predicted": [model.answer_label(top) for top in predicted[:, 1].long().tolist()],
+    }
+    outcomes = describe_outcomes(prompts, predicted)
+    return prompts.trials.assign(**texts, outcome=outcomes.outcome, margin=outcomes.margin)
+
+
+def describe_outcomes(prompts: Dataset, predicted: Tensor) -> pd.DataFrame:
+    """Make a row for each prompt, from its margin and its top token as `metrics.predictions` gives them."""
+    tops = predicted[:, 1].long().tolist()
+    return prompts.trials.assign(outcome=list(map(_outcome, prompts, tops)), margin=predicted[:, 0].double().numpy())
 
 
 def _outcome(prompt: Prompt, top: int) -> str:
@@ -170,7 +173,7 @@ def _summary(rows: pd.DataFrame, **labels: object) -> pd.DataFrame:
     measures |= {"generation_accuracy": rows.generated} if "generated" in rows else {}
     measures |= {"forced_choice": rows.margin > 0, **{each: rows.outcome == each for each in OUTCOMES[1:]}}
     columns = {name: values.to_numpy()[:, None] for name, values in (measures | {"margin": rows.margin}).items()}
-    return summarise(rows, pd.DataFrame([labels]), columns)
+    return summarise_by_rule(rows, pd.DataFrame([labels]), columns)
 
 
 def _predict_two_tokens(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from interp import stats
-from interp.analyses.effects import shares_of_full_effect
 from interp.data.dataset import Dataset, Mask
 from interp.data.prompts import POOLED
 from interp.engine.edges import Circuits, Graph
@@ -19,7 +18,7 @@ from interp.plots.figure import Figure
 from interp.plots.panels import GREY, Plot
 from interp.plots.series import counts, curve, styles_of
 from interp.results.catalogue import chart
-from interp.results.summaries import clusters_of, summarise
+from interp.results.summaries import Measure, mean_by_rule, summarise_by_rule
 from interp.results.tables import Tables
 
 MIB_SHARES = np.array([0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1])  # of the edges (arXiv 2504.13151)
@@ -42,27 +41,25 @@ class Scored:
     """Circuits on pairs. The values are [pair, ...], in the metric unless they say otherwise."""
 
     trials: pd.DataFrame
+    metric: Metric
     whole: stats.Array
     empty: stats.Array
     circuits: Mapping[str, stats.Array]  # for each kind, [pair, circuit, 2]: the metric, and KL from the whole model
 
-    def shares(self, values: stats.Array, mask: Mask, clusters: np.ndarray, name: str) -> Mapping[str, Any]:
-        """The faithfulness of each column of `values`."""
-        gap = self.whole - self.empty
-        sign = np.sign(gap.mean())  # KL falls as a circuit grows
-        gains = sign * (values - self.empty[:, None])
-        return shares_of_full_effect(gains[mask], sign * gap[mask], clusters, name, 1e-5 * np.abs(gap).max())
+    def faithfulness(self, values: stats.Array) -> Measure:
+        """Describe each column of `values` as a share of the way from the empty circuit to the whole model."""
+        return Measure(values - self.empty[:, None], denominator=self.whole - self.empty)
 
     def table(self, kind: str, units: pd.DataFrame, **beside: str) -> pd.DataFrame:
-        """`beside` names further columns of faithfulness, each for another kind of circuit."""
-
-        def more(mask: Mask, clusters: np.ndarray) -> dict[str, Any]:
-            columns = {"whole": self.whole[mask].mean(), "empty": self.empty[mask].mean()}
-            for name, own in {"faithfulness": kind, **beside}.items():
-                columns |= self.shares(self.circuits[own][..., 0], mask, clusters, name)
-            return columns | stats.column_means(self.circuits[kind][mask, :, 1], clusters, "kl", KL.noise(0))
-
-        return summarise(self.trials, units, {"circuit": self.circuits[kind][..., 0]}, more)
+        """Summarise one kind of circuit. `beside` names further columns of faithfulness, each for another kind."""
+        measures = {"circuit": Measure(self.circuits[kind][..., 0], self.metric.bounds)}
+        for name, of_kind in {"faithfulness": kind, **beside}.items():
+            measures[name] = self.faithfulness(self.circuits[of_kind][..., 0])
+        measures["kl"] = Measure(self.circuits[kind][..., 1], KL.bounds)
+        table = summarise_by_rule(self.trials, units, measures)
+        whole = table.rule.map(mean_by_rule(self.trials, self.whole))
+        empty = table.rule.map(mean_by_rule(self.trials, self.empty))
+        return table.assign(whole=whole, empty=empty)
 
 
 def score_circuits(
@@ -84,7 +81,7 @@ def score_circuits(
         rows += np.flatnonzero(mask).tolist()
     values, ends = np.concatenate(found)[np.argsort(rows)], np.cumsum([len(own) for own in kinds.values()])
     by_kind = dict(zip(kinds, np.split(values[:, 2:], ends[:-1], axis=1), strict=True))
-    scored = Scored(pairs.take(np.sort(rows)).paired_trials, values[:, 0, 0], values[:, 1, 0], by_kind)
+    scored = Scored(pairs.take(np.sort(rows)).paired_trials, metric, values[:, 0, 0], values[:, 1, 0], by_kind)
     if np.isnan(_pooled_share(scored, scored.whole, "share")["share"]):
         experiment.note("the prompts and their donors barely differ in the metric, so faithfulness is left empty.")
     return scored
@@ -128,8 +125,8 @@ def curves(
 
 
 def _pooled_share(scored: Scored, values: stats.Array, name: str) -> dict[str, Any]:
-    columns = scored.shares(values[:, None], np.ones(len(values), dtype=bool), clusters_of(scored.trials), name)
-    return {key: np.ravel(column)[0] for key, column in columns.items()}
+    summary = summarise_by_rule(scored.trials, pd.DataFrame(index=[0]), {name: scored.faithfulness(values[:, None])})
+    return summary[summary.rule == POOLED].filter(like=name).iloc[0].to_dict()
 
 
 @chart("faithfulness", "circuit_faithfulness")

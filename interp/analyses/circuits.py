@@ -19,16 +19,18 @@ from interp.data.sampler import Stage
 from interp.engine.edges import Graph
 from interp.engine.experiment import Experiment
 from interp.engine.metrics import ACCURACY, Metric, MetricLike
-from interp.engine.sweep import Method, require_method
+from interp.engine.sweep import Method, full_effects, require_method
 from interp.errors import InterpError
+from interp.plots.evidence import is_estimated
 from interp.plots.facets import by_model
 from interp.plots.figure import Figure
 from interp.results.catalogue import chart
 from interp.results.declaration import analysis, run_analysis
+from interp.results.effects import effects_table
 from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models
-from interp.results.summaries import per_prompt, summarise
+from interp.results.summaries import per_prompt, with_unit_columns
 from interp.results.tables import Tables
 
 _DRAWN_EDGES = 30
@@ -42,7 +44,10 @@ _DRAWN_EDGES = 30
         "circuit_mib": "rule share",
         "circuit_summary": "",
     },
-    printed=Printed("model sender receiver effect method stability score", "rule == 'all' and in_circuit"),
+    printed=Printed(
+        "model sender receiver metric n clusters baseline effect effect_normalised p_fwer method stability score",
+        "rule == 'all' and in_circuit",
+    ),
     excludes={"edges": "curve steps"},
 )
 def circuit(
@@ -64,6 +69,8 @@ def circuit(
     **options: Unpack[Shared],
 ) -> Result:
     """Score every edge of a model, choose a circuit, and measure how faithful it is on held-out pairs.
+
+    Whatever method ranks the edges, each edge of the circuit is then measured exactly.
 
     An edge's effect is the change in the metric when one receiver reads one sender's output from the donor, and
     everything later is recomputed. Senders are `embed`, a head (`9.6`) and an MLP (`mlp3`). Receivers are `9.6.q`,
@@ -87,6 +94,7 @@ def circuit(
     Returns:
         `circuit`: each edge's `effect`, its `method`, its `rank`, whether it is `in_circuit`, and its `stability`, the
         share of resamples of the pairs in which it is. A learned circuit has each edge's `score` in place of that.
+        Only measured edges have an interval and a `p_fwer`. `estimate` is the effect that gradients predicted.
         `circuit_faithfulness`: by the number of `edges`, the `faithfulness`, the `kl` from the whole model, and the
         faithfulness of as many `random` edges. `circuit_growth`: faithfulness by the number of `pairs` that ranked
         them. `circuit_mib`: the same at MIB's sizes. `circuit_summary`: MIB's `cmd` and `cpr`, the model's shape and,
@@ -123,7 +131,7 @@ def circuit(
         names["receiver"] = np.array([each.name for each in graph.receivers], dtype=object)[receivers]
         of_edges: dict[str, Any] = {"method": swept.methods, "rank": choice.ranks}
         of_edges |= {"in_circuit": np.isin(np.arange(len(links)), choice.chosen), **choice.columns}
-        table = summarise(swept.trials, names, {"effect": swept.effects}, lambda *_: of_edges, swept.noise)
+        table = with_unit_columns(effects_table(swept, names, full_effects(experiment, swept)), **of_edges)
         tables, areas = dict[str, pd.DataFrame](), dict[str, Any]()
         if curve and named is None:
             if folds := choice.folds():
@@ -237,6 +245,8 @@ def draw_circuit(tables: Mapping[str, pd.DataFrame]) -> Figure:
         "effect when the receiver reads that sender from the donor prompt. Dashed edges raise the metric when patched, "
         "so they work against the answer."
     )
+    if is_estimated(edges[edges.in_circuit]).any():  # as in a run that an earlier release saved
+        caption += " These effects are estimates from gradients, and were not measured."
     if any(link.kind == "shared by a layer's heads" for panel in panels for link in panel.links):
         caption += " A layer's relations (rel) and symbols (sym) serve all of its relational heads."
     return by_model("Circuit", caption, panels)

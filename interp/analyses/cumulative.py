@@ -15,7 +15,7 @@ from interp.plots.figure import Figure
 from interp.plots.panels import BLUE, VERMILION, Plot
 from interp.plots.series import UNIT_RANGE, counts, curve, spread
 from interp.results.catalogue import chart
-from interp.results.summaries import heads_of, per_prompt, summarise
+from interp.results.summaries import heads_of, per_prompt, summarise_by_rule
 from interp.results.tables import Tables
 
 SIZES = (1, 2, 4, 8, 16)
@@ -47,7 +47,7 @@ def cumulative_ablation(
     ).astype({"draw": "Int64"})
     trials, correct, margins = test.trials, measured.of(ACCURACY), measured.of(MARGIN)
     return {
-        "cumulative": summarise(trials, described, {"accuracy": correct, "margin": margins}),
+        "cumulative": summarise_by_rule(trials, described, {"accuracy": correct, "margin": margins}),
         "cumulative_prompts": per_prompt(
             trials, described.drop(columns="heads"), {"correct": correct, "margin": margins}
         ),

@@ -27,7 +27,7 @@ _RESAMPLES = 200
 class Choice:
     swept: Swept  # every edge's effect
     chosen: Sequence[int]
-    ranks: Sequence[int]
+    ranks: np.ndarray
     columns: Mapping[str, np.ndarray]  # that describe each edge further
     folds: Callable[[], list[Fold]]  # choices of the same kind, each with pairs that can score it
     sample: Sequence[int] = ()  # the edges that a screen checked at random
@@ -70,8 +70,26 @@ def by_effects(
             [part.sum() for part in (*parts, ~held)],
         )
 
-    chosen = choose(effects.mean(0), size)
-    return Choice(swept, chosen, ranks_by_size(effects), {"stability": stability}, folds, screening.sample)
+    ranked_by = effects.mean(0)
+    chosen = choose(ranked_by, size)
+    columns = {"stability": stability}
+    if method in ("gradient", "integrated"):
+        columns["estimate"] = ranked_by
+    measured = _with_measured(experiment, swept, edges, chosen)
+    return Choice(measured, chosen, ranks_by_size(ranked_by), columns, folds, screening.sample)
+
+
+def _with_measured(experiment: Experiment, swept: Swept, edges: Edges, chosen: Sequence[int]) -> Swept:
+    """Measure each chosen edge that has only an estimate. Estimates rank well, but their sizes can be far off."""
+    numbers = np.setdiff1d(np.array(chosen, dtype=int), np.flatnonzero(swept.is_measured))
+    if not len(numbers):
+        return swept
+    exact = sweep(experiment, swept.dataset, Edges(edges.graph, edges.links[numbers]), swept.metrics)
+    values = swept.values.copy()
+    values[:, 1 + numbers] = values[:, :1] + exact.values[:, 1:] - exact.values[:, :1]
+    methods = swept.methods.copy()
+    methods[numbers] = "exact"
+    return replace(swept, values=values, methods=methods)
 
 
 def by_learning(experiment: Experiment, graph: Graph, pairs: Dataset, metric: Metric, size: int, steps: int) -> Choice:
@@ -86,12 +104,10 @@ def by_learning(experiment: Experiment, graph: Graph, pairs: Dataset, metric: Me
     scores = np.where(metric.as_harm(start) < 0, -scores, scores)
     order = largest(scores, len(scores))
 
-    swept = sweep(experiment, held_out, edges, [metric], "integrated")
-    exact = sweep(experiment, held_out, Edges(graph, edges.links[order[:size]]), [metric])
-    swept.values[:, 1 + order[:size]] = swept.values[:, :1] + exact.values[:, 1:] - exact.values[:, :1]
-    swept = replace(swept, methods=np.where(np.isin(np.arange(len(scores)), order[:size]), "exact", swept.methods))
+    chosen = order[:size].tolist()
+    swept = _with_measured(experiment, sweep(experiment, held_out, edges, [metric], "integrated"), edges, chosen)
     fold = Fold(held, edges.links[order], edges.links[np.argsort(-scores, kind="stable")], (), [(~held).sum()])
-    return Choice(swept, order[:size].tolist(), ranks_by_size(scores[None]), {"score": scores}, lambda: [fold])
+    return Choice(swept, chosen, ranks_by_size(scores), {"score": scores}, lambda: [fold])
 
 
 @dataclass

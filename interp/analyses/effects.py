@@ -1,7 +1,7 @@
 """The tables and the map of the patching analyses: effects with intervals, shares of the full effect, and tests."""
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,12 +13,12 @@ from interp.data.prompts import POOLED, Positions, format_positions
 from interp.engine.experiment import Experiment
 from interp.engine.sweep import Swept, full_effects
 from interp.engine.variants import positions_in
+from interp.plots.evidence import how_it_is_tested
 from interp.plots.facets import by_model
 from interp.plots.figure import Figure
 from interp.plots.heads import (
     describe_cells,
     effect_scale,
-    how_it_is_tested,
     layer_map,
     significance_marks,
     stage_title,
@@ -28,10 +28,9 @@ from interp.plots.heads import (
 )
 from interp.plots.panels import Heatmap
 from interp.plots.series import counts
-from interp.results.summaries import clusters_of, per_prompt, summarise
+from interp.results.effects import effects_table, share_measure
+from interp.results.summaries import Measure, clusters_of, per_prompt, summarise_by_rule
 from interp.results.tables import Tables, labelled, with_labels
-
-Alternative = Literal["greater", "two-sided"]
 
 
 def effect_keys(name: str, labels: str, units: str) -> dict[str, str]:
@@ -41,53 +40,29 @@ def effect_keys(name: str, labels: str, units: str) -> dict[str, str]:
 
 
 def effect_tables(
-    experiment: Experiment,
-    name: str,
-    swept: Swept,
-    positions: Positions,
-    units: pd.DataFrame,
-    alternative: Alternative = "greater",
-    **labels: Any,
+    experiment: Experiment, name: str, swept: Swept, positions: Positions, units: pd.DataFrame, **labels: Any
 ) -> Tables:
-    """From a sweep of patches at these positions, where `units` has a row that describes each variant."""
-    effects, pairs = swept.effects, _describe_pairs(experiment, swept, positions)
+    """Make the tables of a sweep of patches at these positions. `units` has a row that describes each variant."""
+    pairs = _describe_pairs(experiment, swept, positions)
     full = pairs.swing.to_numpy()
-    if not _can_normalise(full, clusters_of(pairs)):
-        experiment.note("the full effect is not clearly above zero, so effects are not normalised.")
-
-    def shares_and_tests(mask: np.ndarray, clusters: np.ndarray) -> dict[str, Any]:
-        columns: dict[str, Any] = shares_of_full_effect(effects[mask], full[mask], clusters, noise=swept.noise)
-        for suffix, studentised in (("", False), ("_t", True)):
-            p = stats.familywise_p(
-                effects[mask], clusters, experiment.options.seed, studentised, swept.noise, alternative != "greater"
-            )
-            columns |= {f"p_fwer{suffix}": p, f"significant{suffix}": p <= stats.ALPHA}
-        return columns
-
-    rules = summarise(pairs, units, {"effect": effects}, shares_and_tests, swept.noise)
-    rules = rules.assign(metric=swept.metrics[0].name, alternative=alternative)
+    if stats.ratio(full, full, clusters_of(pairs)).is_unbounded:
+        experiment.note("the full effect may be zero, so effects are not normalised.")
+    rules = effects_table(swept, units, full)
     tables = {
         name: rules[rules.rule == POOLED].drop(columns="rule").reset_index(drop=True),
         f"{name}_rules": rules,
         f"{name}_pairs": pairs,
-        f"{name}_prompts": per_prompt(
-            pairs[["pair", "set", "rule"]], units, {"effect": effects.astype(float, copy=False)}
-        ),
+        f"{name}_prompts": per_prompt(pairs[["pair", "set", "rule"]], units, {"effect": swept.effects}),
     }
     if swept.dataset.search is not None:
         tables[f"{name}_search"] = swept.dataset.search
     return label_patching(tables, swept.dataset, positions, **labels)
 
 
-def summarise_effects(pairs: pd.DataFrame, units: pd.DataFrame, effects: stats.Array) -> pd.DataFrame:
-    """Further effects [pair, unit] on the pairs of that table, each with its share of the full effect."""
-    full = pairs.swing.to_numpy()
-    return summarise(
-        pairs,
-        units,
-        {"effect": effects},
-        lambda mask, clusters: shares_of_full_effect(effects[mask], full[mask], clusters),
-    )
+def summarise_effects(pairs: pd.DataFrame, units: pd.DataFrame, effect: Measure) -> pd.DataFrame:
+    """Summarise further effects on the pairs of that table, with their shares of the full effect and with no test."""
+    share = share_measure(effect, pairs.swing.to_numpy())
+    return summarise_by_rule(pairs, units, {"effect": effect, "effect_normalised": share})
 
 
 def label_patching(tables: Tables, pairs: Dataset, positions: Positions, **labels: Any) -> Tables:
@@ -101,7 +76,7 @@ def _describe_pairs(experiment: Experiment, swept: Swept, positions: Positions) 
     table = pd.DataFrame(
         {
             "pair": pair.row,
-            "set": pair.cluster,
+            "set": cluster,
             "rule": pair.rule,
             "donor": pair.donor and model.describe(pair.donor.tokens),
             "recipient": model.describe(pair.tokens),
@@ -109,27 +84,10 @@ def _describe_pairs(experiment: Experiment, swept: Swept, positions: Positions) 
             "answer": describe_answers(model, pair.wrong),
             "positions": format_positions(sorted(set(pair.resolve(positions_in(model, positions))))),
         }
-        for pair in pairs
+        for pair, cluster in zip(pairs, pairs.clusters, strict=True)
     )
     table = table.join(swept.trials.filter(["donor_set"]))
     return pairs.with_carried(table.assign(swing=full_effects(experiment, swept)))
-
-
-def share_of_full_effect(effects: stats.Array, full: stats.Array, clusters: stats.Array) -> stats.Estimate:
-    """The mean effect, as a share of the mean change when the whole prompt is replaced."""
-    return stats.ratio(effects, full * _can_normalise(full, clusters), clusters)
-
-
-def shares_of_full_effect(
-    effects: stats.Array, full: stats.Array, clusters: np.ndarray, name: str = "effect_normalised", noise: float = 0
-) -> dict[str, stats.Array]:
-    """The same for each column of `effects`, as the columns of a table."""
-    return stats.column_ratios(effects, full * _can_normalise(full, clusters), clusters, name, noise)
-
-
-def _can_normalise(full: stats.Array, clusters: np.ndarray) -> bool:
-    """A ratio to a full effect that may be zero is noise, however precise it looks."""
-    return stats.mean(full, clusters).is_above_zero
 
 
 def draw_patching(table: pd.DataFrame, column: str | None, heading: str, what: str, sites: pd.Series) -> Figure:

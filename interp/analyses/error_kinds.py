@@ -8,12 +8,11 @@ import numpy as np
 import pandas as pd
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
-from interp import stats
 from interp.data.dataset import Dataset
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
 from interp.models.heads import Head
-from interp.results.summaries import summarise
+from interp.results.summaries import Measure, summarise_by_rule
 
 KINDS = ("representation", "routing", "read_out")
 _FEWEST_OF_A_RULE = 4  # prompts, to fit a discriminant on
@@ -49,10 +48,7 @@ def kinds_of(decoded: np.ndarray, mended: np.ndarray) -> np.ndarray:
 def kinds_table(errors: pd.DataFrame, by_controls: np.ndarray, decoded_when_right: float) -> pd.DataFrame:
     """Each kind's share of the errors. `by_controls` [error, control] is whether each control set mends each."""
     by_chance = (errors.kind != "representation").to_numpy()[:, None] & by_controls
-
-    def of_controls(mask: np.ndarray, clusters: np.ndarray) -> dict[str, np.ndarray]:
-        shares = by_chance[mask].mean(1, keepdims=True) if by_chance.size else np.full((mask.sum(), 1), np.nan)
-        return stats.column_shares(shares, clusters, "routing_by_controls")
-
-    measures = {kind: (errors.kind == kind).to_numpy()[:, None] for kind in KINDS}
-    return summarise(errors, pd.DataFrame({"decoded_when_right": [decoded_when_right]}), measures, of_controls)
+    shares = by_chance.mean(1, keepdims=True) if by_chance.size else np.full((len(errors), 1), np.nan)
+    measures = {kind: Measure((errors.kind == kind).to_numpy()[:, None]) for kind in KINDS}
+    measures["routing_by_controls"] = Measure(shares, are_hits=True)
+    return summarise_by_rule(errors, pd.DataFrame({"decoded_when_right": [decoded_when_right]}), measures)

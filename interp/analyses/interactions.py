@@ -1,5 +1,6 @@
 """Does a head matter more once another is gone?"""
 
+from dataclasses import replace
 from functools import partial
 from typing import Literal, Unpack
 
@@ -15,9 +16,10 @@ from interp.data.sampler import Stage
 from interp.edits import At, Edit, Mean, Patch, Variant, Zero
 from interp.engine.experiment import Experiment
 from interp.engine.metrics import Metric, MetricLike
-from interp.engine.sweep import prepare, sweep
+from interp.engine.sweep import Swept, prepare, sweep
 from interp.errors import InterpError
 from interp.models.heads import HeadNames, all_heads, parse_heads
+from interp.plots.evidence import how_it_is_tested
 from interp.plots.facets import by_model
 from interp.plots.figure import Figure
 from interp.plots.heads import describe_cells
@@ -25,10 +27,11 @@ from interp.plots.panels import BLACK, ColourScale, Heatmap, Series
 from interp.plots.series import counts
 from interp.results.catalogue import chart
 from interp.results.declaration import analysis, run_analysis
+from interp.results.effects import effect_measure, with_baseline
 from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models
-from interp.results.summaries import ranks_by_size, summarise, two_sided_test
+from interp.results.summaries import Measure, ranks_by_size, summarise_by_rule, with_unit_columns
 from interp.results.tables import Tables
 
 _DRAWN_HEADS = 24
@@ -36,7 +39,7 @@ _DRAWN_HEADS = 24
 
 @analysis(
     tables={"interactions": "rule first second", "interactions_heads": "rule head"},
-    printed=Printed("model first second n interaction p_fwer", "rule == 'all' and rank <= 20"),
+    printed=Printed("model first second metric n clusters baseline interaction p_fwer", "rule == 'all' and rank <= 20"),
 )
 def interactions(
     model: Models,
@@ -96,23 +99,30 @@ def interactions(
         ]
         swept = sweep(experiment, prompts, variants, [measured])
 
-        alone, together = np.split(swept.effects, [len(chosen)], axis=1)
-        interaction, noise = together.astype(float) - alone[:, first] - alone[:, second], 3 * swept.noise
-        test, ranks = two_sided_test(interaction, experiment.options.seed, noise), ranks_by_size(interaction)
-
-        names, trials = np.array(list(map(str, chosen))), swept.trials
-        units = pd.DataFrame({"first": names[first], "second": names[second]})
-        measures = {"interaction": interaction, "effect": together}
-        table = summarise(trials, units, measures, lambda *rule: {**test(*rule), "rank": ranks}, noise)
-        tables = {
-            "interactions": table.sort_values("rank", kind="stable", ignore_index=True),
-            "interactions_heads": summarise(
-                trials, pd.DataFrame({"head": names}), {"effect": alone}, noise=swept.noise
-            ),
-        }
-        return {name: table.assign(mode=removal, metric=measured.name) for name, table in tables.items()}
+        tables = _interaction_tables(swept, np.array(list(map(str, chosen))), first, second)
+        return {name: with_baseline(table, swept, measured).assign(mode=removal) for name, table in tables.items()}
 
     return run_analysis(analyse)
+
+
+def _interaction_tables(swept: Swept, names: np.ndarray, first: np.ndarray, second: np.ndarray) -> Tables:
+    """Summarise a sweep of each head alone, and then of the pairs of heads that `first` and `second` index."""
+    effect = effect_measure(swept, swept.metrics[0])
+    reads_donors = bool(swept.reads_donors.any())
+    alone = replace(effect, values=effect.values[:, : len(names)], is_measured=True, reads_donors=reads_donors)
+    together = replace(alone, values=effect.values[:, len(names) :])
+
+    changes_alone, changes_together = np.split(swept.effects, [len(names)], axis=1)
+    differences = changes_together - changes_alone[:, first] - changes_alone[:, second]
+    interaction = Measure(differences, rounding=3 * effect.rounding)  # it sums three effects, each with its rounding
+
+    pairs = pd.DataFrame({"first": names[first], "second": names[second]})
+    table = summarise_by_rule(swept.trials, pairs, {"interaction": interaction, "effect": together}, "interaction")
+    table = with_unit_columns(table, rank=ranks_by_size(differences.mean(0)))
+    return {
+        "interactions": table.sort_values("rank", kind="stable", ignore_index=True),
+        "interactions_heads": summarise_by_rule(swept.trials, pd.DataFrame({"head": names}), {"effect": alone}),
+    }
 
 
 @chart("interactions", "interactions")
@@ -130,7 +140,7 @@ def draw_interactions(table: pd.DataFrame) -> Figure:
             for name in ("interaction", "significant", "text")
         )
         y, x = np.nonzero(marked.eq(True).to_numpy())
-        marks = [Series("significant (two-sided)", x, y, BLACK, marker="square")] if len(x) else []
+        marks = [Series("significant", x, y, BLACK, marker="square")] if len(x) else []
         title = f"{model}\n{len(heads)} of {both['first'].nunique()} heads"
         panels.append(
             Heatmap(
@@ -148,7 +158,7 @@ def draw_interactions(table: pd.DataFrame) -> Figure:
         )
     caption = (
         "The effect of removing two heads together, less their separate effects, for the heads with the largest "
-        "interactions. On the margin, a negative value means that one stands in for the other. Squares mark a "
-        f"two-sided sign-flip test, family-wise at 0.05 over all pairs; n = {counts(pooled.n)} prompts."
+        "interactions. On the margin, a negative value means that one stands in for the other. "
+        f"{how_it_is_tested(pooled)} n = {counts(pooled.n)} prompts."
     )
     return by_model("Interactions between heads", caption, panels)

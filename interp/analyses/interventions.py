@@ -1,7 +1,7 @@
 """Does ablating or amplifying some heads matter more than doing so to others like them?"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Unpack
 
 import numpy as np
@@ -33,7 +33,7 @@ from interp.results.declaration import analysis, run_analysis
 from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models, as_list
-from interp.results.summaries import by_rule, clusters_of, per_prompt, summarise
+from interp.results.summaries import Measure, by_rule, clusters_of, per_prompt, summarise_by_rule
 from interp.results.tables import Tables, labelled
 
 Mode = Literal["zero", "mean", "resample", "scale"]
@@ -66,7 +66,9 @@ class Condition:
         "interventions_tests": f"{_LABELS} rule mode scale measure",
         "interventions_prompts": f"{_LABELS} trial condition control mode scale",
     },
-    printed=Printed("model rule condition mode scale n accuracy forced_choice margin value", "condition != 'control'"),
+    printed=Printed(
+        "model rule condition mode scale n clusters accuracy forced_choice margin value", "condition != 'control'"
+    ),
 )
 def intervene(
     model: Models,
@@ -194,7 +196,7 @@ def intervention_tables(
     usual = [each for each in (ACCURACY, MARGIN) if all(getattr(p, name) for p in prompts for name in each.reads)]
     metrics = usual if metric in usual else [*usual, metric]
     swept = sweep(experiment, prompts, variants, metrics, reference=discovery.reference)
-    measured, trials = swept.values, swept.trials
+    measured, trials, reads_donors = swept.values, swept.trials, swept.reads_donors
 
     # One column for each run: the baseline once, then every set under every condition.
     found = {each.name if each in usual else "value": measured[..., index] for index, each in enumerate(metrics)}
@@ -206,9 +208,13 @@ def intervention_tables(
     saved = {
         "correct" if name == "accuracy" else name: each for name, each in values.items() if name != "forced_choice"
     }
+    measures = {name: Measure(of_runs, reads_donors=reads_donors) for name, of_runs in values.items()}
+    if "value" in measures:
+        measures["value"] = replace(measures["value"], bounds=metric.bounds)
+    summary = summarise_by_rule(trials, runs, measures)
     tables = {
-        "interventions": summarise(trials, runs, values).assign(**{"metric": metric.name} if "value" in values else {}),
-        "interventions_tests": _against_controls(conditions, trials, values).assign(heads=format_heads(target)),
+        "interventions": summary.assign(metric=metric.name) if "value" in values else summary,
+        "interventions_tests": _against_controls(conditions, trials, values, metric).assign(heads=format_heads(target)),
         "interventions_prompts": per_prompt(trials, runs[["condition", "control", "mode", "scale"]], saved),
     }
     label = "all" if where == ("all",) else format_positions(positions)
@@ -228,20 +234,25 @@ def _describe_runs(target: tuple[Head, ...], controls: list[Control], conditions
 
 
 def _against_controls(
-    conditions: Sequence[Condition], trials: pd.DataFrame, values: Mapping[str, np.ndarray]
+    conditions: Sequence[Condition], trials: pd.DataFrame, values: Mapping[str, np.ndarray], metric: Metric
 ) -> pd.DataFrame:
-    """The target against the baseline and the controls, paired by prompt, with its rank among the controls."""
+    """Compare the target with the baseline and with the controls, paired by prompt, and rank it among the controls."""
     rows = []
-    for rule, mask in by_rule(trials.rule):
-        sets = clusters_of(trials)[mask]
+    for rule, prompts in by_rule(trials.rule):
         for index, condition in enumerate(conditions):
-            for measure, measured in values.items():
-                runs = np.split(measured[:, 1:], len(conditions), axis=1)[index][mask]
-                change = np.subtract(runs[:, :1], measured[mask, :1], dtype=np.int8 if runs.dtype == bool else float)
+            reads_donors = condition.mode == "resample"
+            clusters = (clusters_of(trials) if reads_donors else trials["set"].to_numpy())[prompts]
+            for measure, of_runs in values.items():
+                baseline = of_runs[prompts, 0]
+                runs = np.split(of_runs[:, 1:], len(conditions), axis=1)[index][prompts]
+                target = runs[:, 0]
+                change = stats.average(target, clusters) - stats.average(baseline, clusters)
+                if measure == "value":
+                    change = replace(change, bounds=metric.effect_bounds)
                 rows.append(
-                    {"rule": rule, **asdict(condition), "measure": measure, "n": len(sets)}
-                    | {name: column[0] for name, column in stats.column_means(change, sets, "change").items()}
-                    | stats.against_controls(runs[:, 0], runs[:, 1:], sets)
+                    {"rule": rule, **asdict(condition), "measure": measure, "n": len(clusters)}
+                    | change.columns("change")
+                    | stats.against_controls(target, runs[:, 1:], clusters)
                 )
     return pd.DataFrame(rows).astype({"scale": float})
 

@@ -7,8 +7,7 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 
-from interp import stats
-from interp.analyses.effects import Alternative, effect_keys, effect_tables, label_patching, summarise_effects
+from interp.analyses.effects import effect_keys, effect_tables, label_patching, summarise_effects
 from interp.analyses.pairs import pairs_to_patch, patch_of
 from interp.arguments import Pairs, Shots
 from interp.data.columns import Data, Renaming
@@ -18,13 +17,12 @@ from interp.data.prompts import Positions, PositionsLike
 from interp.data.sampler import STAGES, Stage
 from interp.engine.experiment import Experiment
 from interp.engine.metrics import MARGIN, Metric, MetricLike
-from interp.engine.sweep import Method, require_method, sweep
+from interp.engine.sweep import Method, Swept, require_method, sweep
+from interp.plots.evidence import estimates_note, how_it_is_tested
 from interp.plots.facets import by_model
 from interp.plots.figure import Figure
 from interp.plots.heads import (
     effect_scale,
-    estimates_note,
-    how_it_is_tested,
     layer_map,
     significance_marks,
     stage_title,
@@ -37,14 +35,16 @@ from interp.results.declaration import analysis, run_analysis
 from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models, as_list, those_that_apply
-from interp.results.summaries import head_columns, heads_of
+from interp.results.summaries import Measure, head_columns, heads_of
 from interp.results.tables import Tables, join_tables
 
 
 @analysis(
     tables=effect_keys("mediation", "", "layer head") | {"mediation_streams": "stage shots place rule stream"},
     printed=Printed(
-        "model stage layer head stream n effect effect_normalised p_fwer method", largest="effect", within="model stage"
+        "model stage layer head stream metric n clusters baseline effect effect_normalised p_fwer method",
+        largest="effect",
+        within="model stage",
     ),
 )
 def mediate(
@@ -58,7 +58,6 @@ def mediate(
     positions: PositionsLike | None = None,
     method: Method = "exact",
     metric: MetricLike = "margin",
-    alternative: Alternative = "greater",
     unfiltered: bool = False,
     **options: Unpack[Shared],
 ) -> Result:
@@ -102,7 +101,7 @@ def mediate(
 
         def of_stage(name: str | None) -> Tables:
             found, where = pairs_to_patch(experiment, name, shots, pairs, unfiltered, positions, measured)
-            return mediation_tables(experiment, found, where, method, measured, alternative)
+            return mediation_tables(experiment, found, where, method, measured)
 
         steps = [(experiment, name, partial(of_stage, name)) for name in stages]
         return join_tables(tables for _, tables in those_that_apply(steps))
@@ -116,15 +115,14 @@ def mediation_tables(
     positions: Positions,
     method: str,
     metric: Metric = MARGIN,
-    alternative: Alternative = "greater",
 ) -> Tables:
     heads = head_columns(experiment.model.cfg)
     swept = sweep(experiment, pairs, [patch_of([head], positions) for head in heads_of(heads)], [metric], method)
-    tables = effect_tables(experiment, "mediation", swept, positions, heads.assign(method=swept.methods), alternative)
-    return tables | label_patching({"mediation_streams": _by_stream(tables, heads, swept.effects)}, pairs, positions)
+    tables = effect_tables(experiment, "mediation", swept, positions, heads.assign(method=swept.methods))
+    return tables | label_patching({"mediation_streams": _by_stream(tables, heads, swept)}, pairs, positions)
 
 
-def _by_stream(tables: Tables, heads: pd.DataFrame, effects: stats.Array) -> pd.DataFrame:
+def _by_stream(tables: Tables, heads: pd.DataFrame, swept: Swept) -> pd.DataFrame:
     """The sum of a stream's single-head effects, which is not the effect of patching them together."""
     tallies = (
         tables["mediation_rules"]
@@ -132,12 +130,16 @@ def _by_stream(tables: Tables, heads: pd.DataFrame, effects: stats.Array) -> pd.
         .agg(
             heads=("head", "size"),
             significant=("significant", "sum"),
-            significant_t=("significant_t", "sum"),
             method=("method", lambda methods: next((each for each in methods if each != "exact"), "exact")),
         )
     )
     streams = heads[["stream"]].drop_duplicates()
-    summed = np.stack([effects[:, heads.stream == stream].sum(1) for stream in streams.stream], axis=1)
+    members = [(heads.stream == stream).to_numpy() for stream in streams.stream]
+    summed = Measure(
+        np.column_stack([swept.effects[:, in_stream].sum(1) for in_stream in members]),
+        is_measured=np.array([swept.is_measured[in_stream].all() for in_stream in members]),
+        rounding=swept.rounding_of(swept.metrics[0]),
+    )
     return tallies.reset_index().merge(summarise_effects(tables["mediation_pairs"], streams, summed))
 
 

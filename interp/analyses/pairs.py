@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import pandas as pd
 import torch
@@ -13,7 +14,7 @@ from interp.data.positions import SAVED_POSITIONS
 from interp.data.prompts import POOLED, Positions, PositionsLike, Prompt, parse_positions
 from interp.data.sampler import STAGES, Sampler
 from interp.edits import At, Patch
-from interp.engine import metrics, shards
+from interp.engine import metrics
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
 from interp.engine.metrics import MARGIN, Metric
@@ -21,7 +22,7 @@ from interp.engine.variants import positions_in
 from interp.errors import NotApplicableError
 from interp.models.heads import Head
 
-FEWEST_PAIRS = 12  # six clusters allow p = 1/64; five barely reach 0.05
+FEWEST_PAIRS = 12  # if the filter leaves fewer, they say too little about the model
 PAIRS_OR_PROMPTS = {"stage": "prompts", "no stage": "pairs unfiltered"}  # the arguments that exclude each other
 _CANDIDATES_PER_PAIR = 20
 _CLUSTERS_PER_SHARD = 16
@@ -53,7 +54,6 @@ def find_pairs(
     if check:
         check(find_pairs(experiment, stage, shots, count, True, split=split))
     sampler, stage = experiment.source(shots), stage or ("induction" if experiment.model.reads_text else COUNTERFACTUAL)
-    count = experiment.draws.count(count)
     judges = [] if unfiltered else [experiment, *others]
     # A retrieval pair stays within one rule, so each rule is searched on its own to keep them balanced.
     rules = sampler.rules if stage == "retrieval" else sampler.rules[:1]
@@ -76,7 +76,7 @@ def find_pairs(
             advice = f"{'Use more shots, or keep' if sampler.shots else 'Keep'} all pairs with --unfiltered."
             raise NotApplicableError(f"Too few usable pairs for {names}: {shortfall} {advice}")
         experiment.note(f"{shortfall} Those are used.")
-    return Dataset(pairs, sampler.shots, stage, pd.DataFrame(search))
+    return experiment.clustered(Dataset(pairs, sampler.shots, stage, pd.DataFrame(search)))
 
 
 def pairs_to_patch(
@@ -141,20 +141,36 @@ def _search(
     lanes = len(sampler.rules)
     numbers = range(sampler.rules.index(rule), lanes * limit, lanes) if stage == "retrieval" else range(limit)
     accepted: list[tuple[Prompt, Prompt]] = []
-    step = _CLUSTERS_PER_SHARD * (judges[0].executor.width if judges else 1)
+    step = _CLUSTERS_PER_SHARD * _shards_at_once(judges)
     for start in range(0, limit, step):
         candidates = [sampler.pairs(stage, number, split, rule) for number in numbers[start : start + step]]
         for judge in judges:
-            parts = shards.split([forward for forward, _ in candidates], _CLUSTERS_PER_SHARD)
-            verdicts = itertools.chain.from_iterable(judge.map(_both_right, parts, f"finding {stage} pairs"))
-            candidates = list(itertools.compress(candidates, list(verdicts)))
+            candidates = _those_it_gets_right(judge, candidates, stage)
         accepted += candidates
         if len(accepted) >= quota:
             return accepted[:quota], numbers.index(accepted[quota - 1][0].cluster) + 1
     return accepted, limit
 
 
-def _both_right(engine: Engine, pairs: Sequence[Prompt]) -> list[bool]:
+def _shards_at_once(judges: Sequence[Experiment]) -> int:
+    """Count enough shards to keep every worker busy, and to give each draw of similar items a few pairs."""
+    if not judges:
+        return 1
+    draws = judges[0].similar.count if judges[0].similar else 0
+    return max(judges[0].executor.width, draws // 4)
+
+
+def _those_it_gets_right(
+    judge: Experiment, candidates: list[tuple[Prompt, Prompt]], stage: str
+) -> list[tuple[Prompt, Prompt]]:
+    if not candidates:
+        return []
+    in_small_shards = replace(judge, shard_size=_CLUSTERS_PER_SHARD)
+    are_right = in_small_shards.rows(_both_right, [forward for forward, _ in candidates], f"finding {stage} pairs")
+    return list(itertools.compress(candidates, are_right.tolist()))
+
+
+def _both_right(engine: Engine, pairs: Sequence[Prompt]) -> torch.Tensor:
     prompts = [prompt for pair in pairs for prompt in (pair, pair.donor) if prompt]
     tops = engine.measure(prompts, metrics.top_token(engine))[:, 0]
-    return (tops == torch.tensor([prompt.correct_id for prompt in prompts])).view(-1, 2).all(1).tolist()
+    return (tops == torch.tensor([prompt.correct_id for prompt in prompts])).view(-1, 2).all(1)

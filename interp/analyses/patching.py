@@ -4,7 +4,7 @@ from typing import Literal, Unpack
 
 import pandas as pd
 
-from interp.analyses.effects import Alternative, draw_patching, effect_keys, effect_tables, summarise_effects
+from interp.analyses.effects import draw_patching, effect_keys, effect_tables, summarise_effects
 from interp.analyses.pairs import pairs_to_patch
 from interp.arguments import Pairs, Shots
 from interp.data.columns import Data, Renaming
@@ -21,6 +21,7 @@ from interp.errors import InterpError
 from interp.plots.figure import Figure
 from interp.results.catalogue import chart
 from interp.results.declaration import analysis, run_analysis
+from interp.results.effects import effect_measure
 from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models
@@ -39,7 +40,9 @@ PatchSite = Literal[
 @analysis(
     tables=effect_keys("patching", "site", "layer head relation position"),
     printed=Printed(
-        "model site layer head relation position n effect effect_normalised p_fwer layer_effect", largest="effect"
+        "model site layer head relation position metric n clusters baseline effect effect_normalised p_fwer "
+        "layer_effect",
+        largest="effect",
     ),
 )
 def patch(
@@ -53,7 +56,6 @@ def patch(
     columns: Renaming | None = None,
     positions: PositionsLike | None = None,
     metric: MetricLike = "margin",
-    alternative: Alternative = "greater",
     unfiltered: bool = False,
     **options: Unpack[Shared],
 ) -> Result:
@@ -88,13 +90,13 @@ def patch(
         found, where = pairs_to_patch(experiment, stage, shots, pairs, unfiltered, asked, measured)
         units, variants = (_by_position if site in _BY_POSITION else _by_unit)(experiment, found, name, where)
         swept = sweep(experiment, found, variants, [measured])
-        tables = effect_tables(experiment, "patching", swept, where, units, alternative, site=site)
+        tables = effect_tables(experiment, "patching", swept, where, units, site=site)
         if site in _BY_POSITION:
             return tables
         layers = units[["layer"]].drop_duplicates()
         together = sweep(experiment, found, [Patch(At(name, layer, None, where)) for layer in layers.layer], [measured])
-        whole = summarise_effects(tables["patching_pairs"], layers, together.effects).query("rule == 'all'")
-        whole = whole.set_index("layer").filter(like="effect").add_prefix("layer_")
+        whole = summarise_effects(tables["patching_pairs"], layers, effect_measure(together, measured))
+        whole = whole.query("rule == 'all'").set_index("layer").filter(like="effect").add_prefix("layer_")
         return tables | {"patching": tables["patching"].join(whole, on="layer")}
 
     return run_analysis(analyse)

@@ -4,7 +4,7 @@ from typing import Literal, Unpack
 
 import pandas as pd
 
-from interp.analyses.effects import Alternative, draw_patching, effect_keys, effect_tables
+from interp.analyses.effects import draw_patching, effect_keys, effect_tables
 from interp.analyses.pairs import pairs_to_patch, patch_of
 from interp.arguments import Pairs, Shots
 from interp.data.columns import Data, Renaming
@@ -29,7 +29,9 @@ from interp.results.tables import Tables
 
 @analysis(
     tables=effect_keys("paths", "to", "layer head"),
-    printed=Printed("model to layer head stream n effect effect_normalised p_fwer", largest="effect"),
+    printed=Printed(
+        "model to layer head stream metric n clusters baseline effect effect_normalised p_fwer", largest="effect"
+    ),
     excludes={"no receivers": "site"},
 )
 def paths(
@@ -44,7 +46,6 @@ def paths(
     columns: Renaming | None = None,
     positions: PositionsLike | None = None,
     metric: MetricLike = "margin",
-    alternative: Alternative = "greater",
     unfiltered: bool = False,
     **options: Unpack[Shared],
 ) -> Result:
@@ -84,7 +85,7 @@ def paths(
         variants = [patch_of([head], where) for head in heads_of(senders)]
         swept = sweep(experiment, found, variants, [measured], receivers=ends)
         to = f"{site or 'q'} of {format_heads(ends.heads)}" if ends.heads else "logits"
-        return effect_tables(experiment, "paths", swept, where, senders, alternative, to=to)
+        return effect_tables(experiment, "paths", swept, where, senders, to=to)
 
     return run_analysis(analyse)
 

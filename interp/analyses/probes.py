@@ -38,7 +38,7 @@ from interp.results.declaration import analysis, run_analysis
 from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models
-from interp.results.summaries import per_prompt, summarise
+from interp.results.summaries import per_prompt, summarise_by_rule
 from interp.results.tables import Tables, join_tables
 
 FOLDS = 5
@@ -140,7 +140,7 @@ def _probes(experiment: Experiment, prompts: Dataset, positions: Positions) -> T
     described = pd.DataFrame(list(hits), columns=["layer", "stream", "variable", "measure"])
     matrix = np.stack(list(hits.values()), axis=1)
     return {
-        "probes": summarise(trials, described, {"accuracy": matrix}),
+        "probes": summarise_by_rule(trials, described, {"accuracy": matrix}),
         "probes_prompts": per_prompt(trials, described, {"correct": matrix}),
     }
 

@@ -102,7 +102,7 @@ def _relation_tables(experiment: Experiment, prompts: Dataset) -> Tables:
 
     def estimate(values: stats.Array, name: str, among: np.ndarray | bool = True) -> dict[str, float]:
         defined = ~np.isnan(values) & among
-        return stats.mean(values[defined], sets[defined]).columns(name)
+        return stats.mean(values[defined], sets[defined], (-1, 1)).columns(name)
 
     rows, pairs = [], []
     for layer, relation in np.ndindex(cfg.n_layers, cfg.n_relations):

@@ -34,7 +34,7 @@ from interp.results.declaration import analysis, run_analysis
 from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models
-from interp.results.summaries import by_rule, per_prompt, summarise
+from interp.results.summaries import by_rule, per_prompt, summarise_by_rule
 from interp.results.tables import Tables
 
 _DIAGNOSES = ("looked in the wrong place", "looked too weakly", "sent nothing usable")
@@ -238,10 +238,9 @@ def _tables(errors: pd.DataFrame, attempts: list[Attempt]) -> Tables:
             )
             key = {"rule": rule, "method": method, "layer": layer, "n": len(sets)}
             tests.append(key | stats.against_controls(target[:, 0], controls, sets))
+    summary = summarise_by_rule(errors, described, {"repaired": repaired})
     return {
-        "rescue": summarise(
-            errors, described, {"repaired": repaired}, lambda mask, _: {"count": repaired[mask].sum(0)}
-        ),
+        "rescue": summary.assign(count=(summary.repaired * summary.n).round().astype(int)),
         "rescue_tests": pd.DataFrame(tests).astype({"layer": "Int64"}),
         "rescue_errors": errors.reset_index(drop=True),
         "rescue_prompts": per_prompt(errors[["trial", "set", "rule"]], described, {"repaired": repaired}),

@@ -34,11 +34,13 @@ from interp.results.declaration import analysis, run_analysis
 from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models
-from interp.results.summaries import by_rule, head_columns, per_prompt, summarise
+from interp.results.summaries import Measure, by_rule, head_columns, per_prompt, summarise_by_rule, with_unit_columns
 from interp.results.tables import Tables, labelled
 
 _PER_HEAD = ("attention_correct", "attention_wrong", "contribution", "contribution_relation", "contribution_symbol")
 _REST = ("embedding", "mlps", "biases")
+_BOUNDS = {"attention_correct": (0, 1), "attention_wrong": (0, 1), "routing": (-1, 1), "position_bias": (-1, 1)}
+_ROUNDING = 1e-6  # of an attention weight in float32
 
 
 @analysis(
@@ -108,18 +110,17 @@ class Discovery:
     table: pd.DataFrame  # a row for every head
 
 
-def discover(experiment: Experiment, prompts: Sequence[Prompt], top: int | None) -> Discovery:
+def discover(experiment: Experiment, prompts: Dataset, top: int | None) -> Discovery:
     """The top heads by routing, among those whose routing is significantly above zero and that copy what they see."""
     cfg = experiment.model.cfg
-    per_head, _, predicted = measure_routing(experiment, prompts)
-    routing, copying = per_head["routing"], copying_strength(per_head["routing"], per_head["contribution"])
-    # Numbered as they come, so that the random flips do not depend on the order of a file's rows.
-    sets = pd.factorize(np.array([prompt.cluster for prompt in prompts]))[0]
-    p = stats.familywise_p(
-        routing, sets, experiment.options.seed, studentised=True, noise=metrics.MARGIN.noise(predicted[:, 0])
-    )
-    strength = routing.mean(0)
-    ranked = [index for index in np.argsort(-strength, kind="stable") if p[index] <= stats.ALPHA and copying[index] > 0]
+    per_head, _, _ = measure_routing(experiment.for_choosing(), prompts)
+    routing = per_head["routing"]
+    copying = copying_strength(routing, per_head["contribution"])
+    estimate = stats.mean(routing, prompts.clusters)
+    strength = estimate.value
+    p = stats.holm(np.where(np.abs(routing).max(0) > _ROUNDING, estimate.p, np.nan))
+    is_eligible = (p <= stats.ALPHA) & (strength > 0) & (copying > 0)
+    ranked = [index for index in np.argsort(-strength, kind="stable") if is_eligible[index]]
     chosen = ranked[: top or default_top(cfg)]
     table = pd.DataFrame({"routing_discovery": strength, "p_fwer_discovery": p, "positive_routing": False})
     table.loc[chosen, "positive_routing"] = True
@@ -164,10 +165,11 @@ def routing_tables(experiment: Experiment, prompts: Dataset, top: int | None) ->
     # Attention to the later source minus the earlier, whichever is correct.
     later = [np.sign(_last_index(p.ids, p.correct_id) - _last_index(p.ids, p.wrong_id)) for p in prompts]
     summarised = per_head | {"position_bias": per_head["routing"] * np.array(later)[:, None]}
+    measures = {name: Measure(values, _BOUNDS.get(name, stats.UNBOUNDED)) for name, values in summarised.items()}
     tables = {
-        "routing": summarise(rows, heads, summarised, lambda *_: found.table),
+        "routing": with_unit_columns(summarise_by_rule(rows, heads, measures), **found.table),
         "routing_streams": _by_component(rows, [*parts]),
-        "routing_mlps": summarise(rows, pd.DataFrame({"layer": range(mlps.shape[1])}), {"contribution": mlps}),
+        "routing_mlps": summarise_by_rule(rows, pd.DataFrame({"layer": range(mlps.shape[1])}), {"contribution": mlps}),
         "routing_errors": _attends_right(rows[rows.split == "test"], found.heads),
         "routing_trials": prompts.with_carried(rows),
         "routing_prompts": per_prompt(prompts.trials, heads, per_head),
@@ -221,13 +223,9 @@ def _last_index(tokens: Sequence[int], token: int) -> int:
 
 def _by_component(rows: pd.DataFrame, components: list[str]) -> pd.DataFrame:
     """By component. All but `relation` and `symbol`, which divide `relational`, sum to the margin."""
-    values, sizes = rows[[f"from_{name}" for name in components]].to_numpy(), rows.margin.abs().to_numpy()
-    return summarise(
-        rows,
-        pd.DataFrame({"component": components}),
-        {"contribution": values},
-        lambda mask, sets: stats.column_ratios(values[mask], sizes[mask], sets, "share"),
-    )
+    values = rows[[f"from_{name}" for name in components]].to_numpy()
+    share = Measure(values, denominator=rows.margin.abs().to_numpy())
+    return summarise_by_rule(rows, pd.DataFrame({"component": components}), {"contribution": values, "share": share})
 
 
 def attends_right(rows: pd.DataFrame, outcome: str, routing: str) -> stats.Proportion:

@@ -125,7 +125,9 @@ def _scores(experiment: Experiment, sampler: Sampler, prompts: int, at: str) -> 
 
     trials, estimates = test.trials, dict[str, stats.Array]()
     for name, values in scores.items():  # each repeated sequence is drawn on its own
-        estimates |= stats.column_means(values, trials.trial if name == "prefix_matching" else trials["set"], name)
+        clusters = trials.trial if name == "prefix_matching" else trials["set"]
+        bounds = stats.UNBOUNDED if name == "function_vector" else (0, 1)
+        estimates |= stats.mean(values, clusters, bounds).columns(name)
     of_outputs = similarity[similarity.site == "z"].filter(like="rsa_").reset_index(drop=True)
     return {
         "signatures": heads.assign(shots=sampler.shots, n=len(test), **of_outputs, **estimates),

@@ -71,17 +71,17 @@ def smoothing(
         measured = experiment.rows(partial(_measure, ranks=ranks), given, "smoothing").double().numpy()
         gains, similarity, values = np.split(measured, [len(_FREQUENCIES), -ranks], axis=2)
 
-        def table(name: str, numbers: stats.Array, **axis: Sequence[float]) -> pd.DataFrame:
+        def table(name: str, numbers: stats.Array, bounds: stats.Bounds, **axis: Sequence[float]) -> pd.DataFrame:
             return pd.DataFrame(
                 {"layer": layer, **{key: ticks[index] for key, ticks in axis.items()}, "n": len(sets)}
-                | stats.mean(numbers[:, layer, index], sets).columns(name)
+                | stats.mean(numbers[:, layer, index], sets, bounds).columns(name)
                 for layer, index in np.ndindex(numbers.shape[1:])
             )
 
         return {
-            "smoothing": table("similarity", similarity),
-            "smoothing_response": table("gain", gains, frequency=_FREQUENCIES.tolist()),
-            "smoothing_spectrum": table("value", values, rank=range(1, ranks + 1)),
+            "smoothing": table("similarity", similarity, (-1, 1)),
+            "smoothing_response": table("gain", gains, (0, np.inf), frequency=_FREQUENCIES.tolist()),
+            "smoothing_spectrum": table("value", values, (0, np.inf), rank=range(1, ranks + 1)),
         }
 
     return run_analysis(analyse)

@@ -13,15 +13,15 @@ from interp.data.dataset import Dataset
 from interp.data.options import Shared
 from interp.data.sampler import TWINNED, roles_of
 from interp.engine.experiment import Experiment
+from interp.engine.metrics import MARGIN
 from interp.engine.sweep import Method, sweep
+from interp.plots.evidence import estimates_note, how_it_is_tested
 from interp.plots.facets import by_model
 from interp.plots.figure import Figure
 from interp.plots.heads import (
     describe_cells,
     effect_scale,
-    estimates_note,
     has_streams,
-    how_it_is_tested,
     layer_map,
     significance_marks,
     what_is_shown,
@@ -30,6 +30,7 @@ from interp.plots.panels import Heatmap
 from interp.plots.series import counts
 from interp.results.catalogue import chart
 from interp.results.declaration import analysis, run_analysis
+from interp.results.effects import effect_measure
 from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models, those_that_apply
@@ -48,7 +49,7 @@ _EFFECT = (
 @analysis(
     tables={"stages_roles": "stage shots place rule role layer stream"} | effect_keys("stages", "", "layer head"),
     printed=Printed(
-        "model stage place layer head stream n effect effect_normalised p_fwer significant",
+        "model stage place layer head stream metric n clusters baseline effect effect_normalised p_fwer method",
         largest="effect",
         within="model stage",
     ),
@@ -131,7 +132,8 @@ def _by_role(experiment: Experiment, dataset: Dataset, heads: pd.DataFrame, pair
     swept = sweep(
         experiment, dataset, [patch_of(heads_of(rows), (name,)) for name in roles.values() for _, rows in groups]
     )
-    return label_patching({"stages_roles": summarise_effects(pairs, units, swept.effects)}, dataset, (whole,))
+    table = summarise_effects(pairs, units, effect_measure(swept, MARGIN))
+    return label_patching({"stages_roles": table}, dataset, (whole,))
 
 
 @chart("stages", "stages_roles")

@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from annotated_types import Interval
 
-from interp import limits, stats
+from interp import limits
 from interp.analyses.pairs import find_pairs
 from interp.arguments import Count, CountOrZero, Pairs, Shots
 from interp.data.columns import Data, Renaming
@@ -36,10 +36,12 @@ from interp.results.declaration import analysis, run_analysis
 from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models
-from interp.results.summaries import summarise
+from interp.results.summaries import Measure, summarise_by_rule
 from interp.results.tables import Tables
 
 _INITIAL_SCALE = 0.02  # of the untrained model's weights, as in GPT-2
+
+_HITS = ("flipped", "forced_choice")  # proportions, even where they are means over random subspaces
 
 
 @analysis(
@@ -121,16 +123,12 @@ def subspace(
             name: np.column_stack([trained[name][:, :3], random[name].mean(1), untrained[name]]) for name in trained
         }
 
-        def shares(mask: np.ndarray, sets: np.ndarray) -> dict[str, stats.Array]:
-            """With score intervals, which a column that holds a mean over draws would not get by itself."""
-            parts = (stats.column_shares(columns[name][mask], sets, name) for name in ("flipped", "forced_choice"))
-            return {name: column for part in parts for name, column in part.items()}
-
-        table = summarise(trials, pd.DataFrame({"condition": conditions}), columns, shares)
+        measures = {name: Measure(values, are_hits=name in _HITS) for name, values in columns.items()}
+        table = summarise_by_rule(trials, pd.DataFrame({"condition": conditions}), measures)
         cells = pd.DataFrame(np.ndindex(rank, width), columns=["direction", "dimension"])
         return {
             "subspace": table.assign(rank=rank),
-            "subspace_random": summarise(trials, pd.DataFrame({"draw": range(controls)}), random),
+            "subspace_random": summarise_by_rule(trials, pd.DataFrame({"draw": range(controls)}), random),
             "subspace_basis": cells.assign(weight=basis.flatten().double().numpy()),
         }
 

@@ -5,15 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
-import numpy as np
-import pandas as pd
-
 from interp import limits
+from interp.analyses import sweep_figures  # noqa: F401  (it declares the figures of these tables)
 from interp.analyses.pairs import PAIRS_OR_PROMPTS, pairs_or_prompts
+from interp.analyses.sweep_tables import sweep_tables
 from interp.analyses.variant_axes import (
-    BASELINE,
     Variants,
-    axes_of,
     count_variants,
     lay_out,
     name_variants,
@@ -23,45 +20,35 @@ from interp.arguments import Count, Pairs, Shots
 from interp.data.columns import Data, Renaming, as_table
 from interp.data.dataset import Dataset
 from interp.data.options import Shared
-from interp.data.prompts import POOLED
 from interp.data.sampler import Stage
 from interp.data.tables import count_rows
 from interp.edits import Each, Mean, Patch, Variant, as_edits
 from interp.engine import sweep as engine
 from interp.engine.experiment import Experiment
 from interp.engine.metrics import Metric, MetricLike
-from interp.engine.sweep import Method, Swept, require_method, require_room
+from interp.engine.sweep import Method, require_method, require_room
 from interp.engine.variants import bind
 from interp.errors import InterpError
 from interp.io.files import PathLike, read_toml
 from interp.io.schemas import require_format
 from interp.models.loading.sources import beside
-from interp.plots.estimates import estimates, metric_label
-from interp.plots.facets import by_model, grid_columns
-from interp.plots.figure import Figure
-from interp.plots.heads import describe_cells, estimates_note
-from interp.plots.maps import visible
-from interp.plots.panels import BLACK, BLUE, GREY, Bars, ColourScale, Heatmap, Panel, Plot, Series
-from interp.plots.series import bars, counts, points
-from interp.results.catalogue import chart
 from interp.results.declaration import analysis, run_analysis
 from interp.results.identity import with_paths_in
+from interp.results.migration import upgrade_sweep
 from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models, as_list
-from interp.results.summaries import per_prompt, summarise, two_sided_test
-from interp.results.tables import Tables, join_tables, with_labels
-from interp.stats import NO_INTERVAL
+from interp.results.tables import Tables, join_tables
 
-FORMAT_VERSION = 1
-_MOST_CELLS = 200  # along one axis of a map; beyond that, a cell would be too thin to see
-_MOST_POINTS = 2000
+FORMAT_VERSION = 2
 
 
 def read_sweep(file: Path) -> dict[str, Any]:
     """The arguments of `interp.sweep` in a TOML file. The paths among them are relative to it."""
     arguments = with_paths_in(file.parent, read_toml(file))
-    require_format(arguments.pop("format_version", 1), FORMAT_VERSION, file)
+    version = arguments.pop("format_version", 1)
+    require_format(version, FORMAT_VERSION, file)
+    arguments = upgrade_sweep(arguments, version)
     if "models" in arguments and "model" not in arguments:  # as a study file calls them
         arguments["model"] = arguments.pop("models")
     if "model" in arguments:
@@ -76,7 +63,10 @@ def read_sweep(file: Path) -> dict[str, Any]:
         "sweep_variants": "variant",
         "sweep_data": "trial",
     },
-    printed=Printed("model variant metric n value effect p_fwer method", "rule == 'all'"),
+    printed=Printed(
+        "model variant metric n clusters baseline value effect effect_normalised p_fwer method",
+        "rule == 'all' and variant != 'baseline'",
+    ),
     excludes=PAIRS_OR_PROMPTS,
     read_file=read_sweep,
 )
@@ -120,10 +110,12 @@ def sweep(
 
     Returns:
         `sweep`: for each variant, metric and rule, the mean `value`, and its `effect`, which is the value less that of
-        the variant `baseline`. Both have 95% intervals, or else `no_interval` says why. `p_fwer` is a two-sided test of
-        the effect, corrected for the number of variants, and `method` says how the row was found. `sweep_prompts`: each
-        variant on each prompt, whose place in the data is `trial`. `sweep_variants`: each variant's edits.
-        `sweep_data`: the prompts.
+        the variant `baseline`. Both have 95% intervals, or else `no_interval` says why. `p` is a two-sided test of the
+        effect, and `p_fwer` is corrected for the number of variants; see `interp.summarise`. Where the data has donors,
+        `effect_normalised` is the effect's share of the change when the whole prompt is replaced by its donor. `method`
+        says how the row was found, and a row that gradients estimated has only its effect.
+        `sweep_prompts`: each variant on each prompt, whose place in the data is `trial`. `sweep_variants`: each
+        variant's edits. `sweep_data`: the prompts.
 
     Example:
         >>> import interp
@@ -165,7 +157,7 @@ def sweep(
         described, listed = lay_out(experiment.model, own, dataset)
         swept = engine.sweep(experiment, dataset, listed, metrics, method, base=first)
         described.loc[0, "edits"], names = ", ".join(map(repr, first)), described.drop(columns="edits")
-        tables = join_tables(_summarise(swept, index, names, experiment.options.seed) for index in range(len(metrics)))
+        tables = join_tables(sweep_tables(experiment, swept, metric, names) for metric in metrics)
         return tables | {"sweep_variants": described, "sweep_data": dataset.describe(experiment.model)}
 
     return run_analysis(analyse)
@@ -180,129 +172,3 @@ def _metrics(given: MetricLike | Sequence[MetricLike]) -> list[Metric]:
         replace(each, name=f"{each.name} {number}") if names.count(each.name) > 1 else each
         for number, each in enumerate(metrics, 1)
     ]
-
-
-def _summarise(swept: Swept, index: int, names: pd.DataFrame, seed: int) -> Tables:
-    metric, values, trials = swept.metrics[index], swept.values[..., index], swept.trials
-    effects, noise = metric.as_changes(values - values[:, :1]), metric.noise(values[:, 0])
-    test, methods = two_sided_test(effects, seed, noise), {"metric": metric.name, "method": ["exact", *swept.methods]}
-    table = summarise(
-        trials, names, {"value": swept.of(metric), "effect": effects}, lambda *rule: {**test(*rule), **methods}, noise
-    )
-    table.loc[table.variant == BASELINE, ["effect_low", "effect_high", f"effect_{NO_INTERVAL}"]] = 0.0, 0.0, ""
-    return {
-        "sweep": table[[*names, *table.columns.drop(list(names))]],
-        "sweep_prompts": with_labels(
-            per_prompt(names, trials, {"value": values.T, "effect": (values - values[:, :1]).T}), metric=metric.name
-        ),
-    }
-
-
-@chart("sweep", "sweep", when=axes_of)
-def draw_axes(table: pd.DataFrame, column: str = "effect") -> Figure:
-    """One axis is a curve or bars, and two are a map. Any before those two give a panel for each of their values."""
-    table, panels = table[(table.rule == POOLED) & (table.variant != BASELINE)], list[Panel]()
-    for metric, of_metric in table.groupby("metric", sort=False):
-        values = of_metric[column].to_numpy(dtype=float)
-        signed = column == "effect" and not metric.startswith("kl")
-        scale = ColourScale.fitted(metric_label(of_metric, column), [values], signed or bool((values < 0).any()))
-        for model, of_model in of_metric.groupby("model", sort=False):
-            axes = axes_of(of_model)
-            for key, rows in of_model.groupby(axes[:-2], sort=False) if axes[:-2] else [((), of_model)] * bool(axes):
-                which = [*[metric] * (table.metric.nunique() > 1), *map(_tick, axes[:-2], key)]
-                title = "\n".join(filter(None, [model, ", ".join(which)]))
-                rows = rows.dropna(subset=axes)
-                many = max(rows[axis].nunique() for axis in axes[-2:]) > _MOST_CELLS
-                draw = _points if many else _curve if len(axes) == 1 else _map
-                panels.append(replace(draw(rows, axes[-2:], column, scale), title=title))
-    caption = "Each variant's mean, less the baseline's. " * (column == "effect") + f"n = {counts(table.n)} prompts."
-    if any(series.low is not None for panel in panels for series in getattr(panel, "series", ())):
-        caption += " Bars are 95% intervals."
-    if any(getattr(panel, "marks", ()) for panel in panels):
-        caption += " Squares mark a two-sided sign-flip test, family-wise at 0.05."
-    return by_model("Sweep", caption + estimates_note(table), panels, grid_columns(len(panels)))
-
-
-@chart("sweep-largest", "sweep", when=axes_of)
-def draw_largest(table: pd.DataFrame, column: str = "effect") -> Figure:
-    return estimates("sweep", table, ["model", "variant", "metric", "rule"], column)
-
-
-def _tick(axis: str, value: object) -> str:
-    return value if isinstance(value, str) else f"{axis} {value:g}".strip()
-
-
-def _curve(rows: pd.DataFrame, axes: Sequence[str], column: str, scale: ColourScale) -> Panel:
-    (axis,) = axes
-    if not pd.api.types.is_numeric_dtype(rows[axis]):
-        series = [bars("", rows, column, BLUE)]
-        return Bars(x_label=axis, y_label=scale.label, series=series, categories=list(rows[axis]))
-    rows = rows.sort_values(axis)
-    line, ticks = "solid", _ticks(rows[axis])
-    if axis == "unit":  # neighbours have nothing in common, so there is no curve, and the leaders are worth naming
-        line, ticks = (
-            "none",
-            ticks if len(rows) <= 24 else _apart(rows.unit[rows[column].abs().nlargest(6).index], rows.unit),
-        )
-    series = [points("", rows, axis, column, BLUE, line=line, labels=list(rows.variant))]
-    return Plot(x_label=_label(rows, axis), y_label=scale.label, series=series, x_ticks=ticks, zero_lines=True)
-
-
-def _apart(wanted: pd.Series, among: pd.Series) -> list[float]:
-    """As many of them, from the first on, as have room for their labels."""
-    ticks: list[float] = []
-    for each in wanted:
-        ticks += [each] * all(abs(each - tick) > 0.1 * (among.max() - among.min()) for tick in ticks)
-    return sorted(ticks)
-
-
-def _label(rows: pd.DataFrame, axis: str) -> str:
-    return rows.unit_is.iloc[0] if axis == "unit" and "unit_is" in rows else axis
-
-
-def _ticks(values: Any) -> list[float]:
-    distinct = np.unique(np.asarray(values, dtype=float))
-    return distinct[:: -(-len(distinct) // 12)].tolist()
-
-
-def _map(rows: pd.DataFrame, axes: Sequence[str], column: str, scale: ColourScale) -> Panel:
-    """Positions run down the page, as in causal tracing. Otherwise layers do, as in a map of heads."""
-    down, across = sorted(axes, key=lambda axis: (axis != "position", axis != "layer"))
-    (y, y_values), (x, x_values) = (pd.factorize(rows[axis]) for axis in (down, across))
-    values, texts = np.full((len(y_values), len(x_values)), np.nan), np.full((len(y_values), len(x_values)), "", object)
-    values[y, x], texts[y, x] = rows[column], describe_cells(rows, list(rows.variant), column, scale)
-    y_ticks = [_tick("", each) for each in y_values]
-    if down == "position" and "token" in rows:
-        tokens = rows.groupby(y).token.first().fillna("")
-        y_ticks = [f"{visible(token)} {tick}".strip() for token, tick in zip(tokens, y_ticks, strict=True)]
-    # KL is never negative, so that any change at all is significant.
-    marked = rows.significant.to_numpy(dtype=bool) & (column == "effect" and scale.low < 0)
-    return Heatmap(
-        x_label=_label(rows, across),
-        y_label=_label(rows, down),
-        values=values,
-        x_ticks=[_tick("", each) for each in x_values],
-        y_ticks=y_ticks,
-        scale=scale,
-        marks=[Series("significant (two-sided)", x[marked], y[marked], BLACK, marker="square")] if marked.any() else (),
-        named="x" * (across not in ("layer", "unit")) + "y" * (down not in ("layer", "unit")),
-        descriptions=texts,
-    )
-
-
-def _points(rows: pd.DataFrame, axes: Sequence[str], column: str, scale: ColourScale) -> Panel:
-    """For thousands of units: a point each, spread along the first axis by the second. Only the largest are drawn."""
-    *outer, inner = sorted(axes, key=lambda axis: rows[axis].nunique())
-    within = pd.factorize(rows[inner])[0] / rows[inner].nunique()
-    along = rows[(outer or [inner])[0]]
-    x = along.to_numpy(dtype=float) if pd.api.types.is_numeric_dtype(along) else pd.factorize(along)[0]
-    rows = rows.assign(x=x + (0.7 * (within - 0.5) if outer else 0))
-    rows = rows.loc[rows[column].abs().nlargest(_MOST_POINTS).index]
-    kinds = (("estimate", rows[rows.method != "exact"], GREY), ("exact", rows[rows.method == "exact"], BLUE))
-    series = [
-        Series(name, own.x, own[column], colour, labels=list(own.variant)) for name, own, colour in kinds if len(own)
-    ]
-    ticks = _ticks(x) if outer else ()
-    return Plot(
-        x_label=_label(rows, str(along.name)), y_label=scale.label, series=series, x_ticks=ticks, zero_lines=True
-    )

@@ -23,9 +23,12 @@ BASELINE = "baseline"
 Variants: TypeAlias = Each | Mapping[Any, Variant | Each] | Sequence[Variant | Each | str]
 Entry: TypeAlias = tuple[str, dict[str, Any], list[Edit] | Each]  # a name, a value on each axis, and the edits
 # The columns of a sweep's tables that are not axes.
-_TAKEN = "model stack step run entry variant edits token rule n metric method set trial p_fwer significant".split()
-_TAKEN += [NO_INTERVAL, "donor_set", "unit_is"]
-_TAKEN += [f"{name}{end}" for name in ("value", "effect") for end in ("", "_low", "_high")]
+_TAKEN = [
+    *"model stack step run entry variant edits token unit_is rule metric method set donor_set trial".split(),
+    *"n clusters baseline p p_fwer significant half_from".split(),
+    *(f"{name}{end}" for name in ("value", "effect", "effect_normalised") for end in ("", "_low", "_high")),
+    NO_INTERVAL,
+]
 
 
 def name_variants(variants: Variants, axes: str | Sequence[str] | None) -> list[Entry]:

@@ -21,7 +21,6 @@ class PromptOptions(Schema):
     separator: str = "^"
     items: InstanceOf[pd.DataFrame] | UserPath | Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     tokens: Literal["all", "common", "rare"] = "all"
-    max_growth: int | None = Field(None, ge=1, le=1024)
 
     def for_prompts(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in PromptOptions.model_fields}
@@ -60,7 +59,6 @@ class Unsaved(TypedDict, total=False):
     separator: str
     items: pd.DataFrame | PathLike | Sequence[str] | None
     tokens: Literal["all", "common", "rare"]
-    max_growth: int | None
     stack: Literal["encoder", "decoder", "cross"] | None
     device: str | torch.device
     memory: int | float | str | None

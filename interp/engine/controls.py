@@ -39,13 +39,14 @@ def output_norms(
     experiment: Experiment, prompts: Dataset, positions: Positions, centred: bool = False
 ) -> dict[Head, float]:
     """The mean length of what each head writes at these positions or, if `centred`, of what mean ablation changes."""
-    means: Steps = ()
-    if centred:
-        (means,) = with_means(
-            experiment, bind(experiment.model, [Mean(At("z", positions=positions))], prompts), prompts
-        )
-    norms = experiment.rows(partial(_norms, positions=positions, means=means), prompts.prompts, "output norms")
-    return dict(zip(all_heads(experiment.model.cfg), norms.mean(0).tolist(), strict=True))
+    by_prompt = []
+    for draw, rows in experiment.by_draw(prompts.prompts):
+        of_draw = prompts.take(rows)
+        means: Steps = ()
+        if centred:
+            (means,) = with_means(draw, bind(draw.model, [Mean(At("z", positions=positions))], of_draw), of_draw)
+        by_prompt.append(draw.rows(partial(_norms, positions=positions, means=means), of_draw.prompts, "output norms"))
+    return dict(zip(all_heads(experiment.model.cfg), torch.cat(by_prompt).mean(0).tolist(), strict=True))
 
 
 def _norms(engine: Engine, prompts: Sequence[Prompt], positions: Positions, means: Steps) -> Tensor:

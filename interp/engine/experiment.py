@@ -2,20 +2,22 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from interp import limits
+from interp.data.dataset import Dataset
 from interp.data.options import Options
+from interp.data.prompts import Prompt
 from interp.data.sources import PromptSource
 from interp.engine.core import Engine
 from interp.engine.progress import Progress
 from interp.engine.shards import SHARD_SIZE, Executor, LocalExecutor, Output, Shard, split
 from interp.errors import warn
 from interp.models.model import HookedModel
-from interp.models.similar import SimilarItems
+from interp.models.similar import SimilarDraws
 
 Item = TypeVar("Item")
 
@@ -28,6 +30,8 @@ class Experiment(PromptSource):
     notes: list[str] = field(default_factory=list, repr=False)  # shared by the models of a run
     variation: str = ""  # how its options differ from the run's
     shard_size: int = SHARD_SIZE
+    similar: SimilarDraws | None = None  # where the items are made alike, in another way for each cluster of prompts
+    draw: int | None = None  # the one of those that `model` has
 
     @classmethod
     def alone(cls, model: HookedModel, memory: int | None = None, seed: int = 0) -> "Experiment":
@@ -46,11 +50,17 @@ class Experiment(PromptSource):
 
         `work` must be a module-level function, or a `partial` of one, that depends on its arguments alone.
         """
+        assert not self._has_many_draws, "each draw has a model of its own, so work must go through by_draw"
         return self.progress.track(self.executor.map(self.model, work, shards), len(shards), f"{self.name}: {what}")
 
     def rows(self, work: Callable[[Engine, Sequence[Item]], Tensor], items: Sequence[Item], what: str) -> Tensor:
-        """For work that gives one row for each item: all the rows."""
-        return torch.cat(list(self.map(work, split(items, self.shard_size), what)))
+        """Run work that gives one row for each item, and return all the rows."""
+        if not self._has_many_draws:
+            return torch.cat(list(self.map(work, split(items, self.shard_size), what)))
+        draws = self.by_draw(cast(Sequence[Prompt], items))
+        outputs = [draw.rows(work, [items[row] for row in rows], what) for draw, rows in self.track_draws(draws, what)]
+        order = torch.tensor([row for _, rows in draws for row in rows])
+        return torch.cat(outputs)[order.argsort()]
 
     def note(self, message: str) -> None:
         """Warn now, and keep the message in the manifest."""
@@ -59,12 +69,54 @@ class Experiment(PromptSource):
             self.notes.append(note)
             warn(note)
 
-    def with_similar_items(self, similarity: float, direction: int = 0) -> "Experiment":
-        """On a copy of the model whose items are alike. The seed and `direction` decide what they share."""
+    def with_similar_items(self, similarity: float, draws: int) -> "Experiment":
+        """Make the items alike. The prompts are dealt among `draws` random directions, which are their clusters."""
         if not similarity:
             return self
-        items = SimilarItems(self.sampler(1).item_ids, similarity, (self.options.seed, direction))
-        return replace(self, model=items.applied_to(self.model))
+        similar = SimilarDraws(self.model, self.sampler(1).item_ids, similarity, self.options.seed, draws)
+        return replace(self, similar=similar)
+
+    def clustered(self, dataset: Dataset) -> Dataset:
+        """Make the draws of similar items, if there are any, the clusters of a task's prompts."""
+        return replace(dataset, draws=self.similar.count) if self.similar else dataset
+
+    def dataset(
+        self, shots: int, prompts: int, needs: Sequence[str] = (), uses: Sequence[str] = (), single_tokens: bool = False
+    ) -> Dataset:
+        return self.clustered(super().dataset(shots, prompts, needs, uses, single_tokens))
+
+    def for_choosing(self) -> "Experiment":
+        """Give the experiment on which to choose heads. Its draws, if it has any, are not those that judge them."""
+        return replace(self, similar=self.similar.others()) if self.similar else self
+
+    def by_draw(self, prompts: Sequence[Prompt]) -> list[tuple["Experiment", Sequence[int]]]:
+        """Pair each draw's experiment with the rows of its prompts. Without draws, this experiment has every row."""
+        if self.similar is None or not self._has_many_draws:
+            return [(self, range(len(prompts)))]
+        rows_of_draw: dict[int, list[int]] = {}
+        for row, prompt in enumerate(prompts):
+            rows_of_draw.setdefault(self.similar.draw_of(prompt.cluster), []).append(row)
+        return [(self._on_draw(self.similar, draw), rows) for draw, rows in rows_of_draw.items()]
+
+    def _on_draw(self, similar: SimilarDraws, draw: int) -> "Experiment":
+        return replace(self, model=similar.model(draw), progress=Progress(False), draw=draw)
+
+    def with_one_draw(self) -> "Experiment":
+        """Give every prompt the first draw of the items, for an analysis that needs a single model."""
+        return replace(self, model=self.similar.model(0), similar=None) if self.similar else self
+
+    def of_this_draw(self, prompts: Sequence[Prompt]) -> Sequence[Prompt]:
+        """Keep the prompts that belong to this experiment's draw. A mean over other draws would have other items."""
+        if self.similar is None:
+            return prompts
+        return [prompt for prompt in prompts if self.similar.draw_of(prompt.cluster) == self.draw]
+
+    def track_draws(self, draws: Sequence[Item], what: str) -> Iterator[Item]:
+        return self.progress.track(iter(draws), len(draws), f"{self.name}: {what}")
+
+    @property
+    def _has_many_draws(self) -> bool:
+        return self.similar is not None and self.draw is None
 
     def varied(self, **options: Any) -> "Experiment":
         changes = ", ".join(f"{name}={value!r}" for name, value in options.items())

@@ -17,6 +17,7 @@ from interp.engine.core import Engine, Readout
 from interp.errors import InterpError
 from interp.models.model import HookedModel
 from interp.models.text import Ids
+from interp.stats import UNBOUNDED, Bounds
 
 MetricName = Literal["margin", "probability", "logprob", "accuracy", "kl", "loss", "kl_text"]
 MetricLike: TypeAlias = MetricName | Callable[[Tensor, Tensor], Tensor]
@@ -26,6 +27,14 @@ Runner = Callable[[Sequence[Prompt], Readout, bool], Tensor]
 _READS = {"margin": ("correct", "wrong"), "probability": ("correct", "wrong"), "logprob": ("correct",)}
 _READS |= {"accuracy": ("correct",)}
 _OF_TEXTS = ("loss", "kl_text")
+_BOUNDS = {
+    "probability": (-1, 1),
+    "logprob": (-math.inf, 0),
+    "accuracy": (0, 1),
+    "kl": (0, math.inf),
+    "loss": (0, math.inf),
+    "kl_text": (0, math.inf),
+}
 _LOGITS_AT_ONCE = 2**24
 _BYTES_A_LOGIT = 128  # KL holds several arrays of logits at once, and all of them get a part of the budget
 
@@ -65,11 +74,27 @@ class Metric:
         """With the sign turned, where need be, so that more means a worse answer."""
         return effects if self.name in ("kl", *_OF_TEXTS) else -effects
 
-    def as_changes(self, differences: np.ndarray) -> np.ndarray:
-        """Differences of its values, in the type by which `stats` knows changes in hits."""
-        return differences.astype(np.int8) if self.name == "accuracy" else differences
+    @property
+    def bounds(self) -> Bounds:
+        """The lowest and the highest value that it can have."""
+        return _BOUNDS.get(self.name, UNBOUNDED)
 
-    def noise(self, baseline: ArrayLike) -> float:
+    @property
+    def effect_bounds(self) -> Bounds:
+        """The same for a change from the baseline."""
+        low, high = self.bounds
+        return self.bounds if self._is_divergence else (low - high, high - low)
+
+    @property
+    def has_test(self) -> bool:
+        """Whether to test its effects. Any change at all makes KL positive, so a test of KL would say nothing."""
+        return not self._is_divergence
+
+    @property
+    def _is_divergence(self) -> bool:
+        return self.name in ("kl", "kl_text")
+
+    def rounding(self, baseline: ArrayLike) -> float:
         """About how far float32 rounding can move it, given its values at the baseline."""
         if self.name in ("margin", "logprob"):
             return 1e-4

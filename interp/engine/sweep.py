@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from interp import limits
-from interp.data.dataset import Dataset
+from interp.data.dataset import Dataset, Mask
 from interp.data.prompts import Prompt
-from interp.edits import Add, Apply, Edit, Noise, Patch, Restore, Set, Variant
+from interp.edits import Apply, Edit, Noise, Patch, Restore, Variant
 from interp.engine import metrics as scoring
 from interp.engine.attribution import attribute, compatible
 from interp.engine.core import Engine
@@ -41,33 +41,45 @@ class Swept:
     dataset: Dataset
     metrics: Sequence[Metric]
     values: Array  # of the baseline and then of each variant, [prompt, 1 + variant, metric]
-    methods: np.ndarray  # which gave each variant's
+    methods: np.ndarray  # the method that gave each variant's values
+    reads_donors: Mask  # [1 + variant]
     estimates: Array | None = None  # of a screen: the effects [prompt, variant, metric] that it went by
-    reads_donors: bool = False
 
     @property
     def trials(self) -> pd.DataFrame:
-        """A row for each prompt, which says which are independent."""
-        return self.dataset.paired_trials if self.reads_donors else self.dataset.trials
+        """A row for each prompt, which says which prompts are independent."""
+        return self.dataset.paired_trials if self.reads_donors.any() else self.dataset.trials
+
+    @property
+    def is_measured(self) -> Mask:
+        """For each variant, whether it was run, and not only estimated from gradients."""
+        return self.methods == "exact"
 
     def of(self, metric: Metric) -> np.ndarray:
-        """[prompt, 1 + variant]. Accuracy is true or false."""
-        values = self.values[..., list(self.metrics).index(metric)]
+        """Give one metric's values, [prompt, 1 + variant]. Accuracy is true or false."""
+        values = self._values_of(metric)
         return values > 0 if metric == ACCURACY else values
+
+    def effects_on(self, metric: Metric) -> Array:
+        """Give each variant's values minus the baseline's, [prompt, variant]."""
+        values = self._values_of(metric)
+        return values[:, 1:] - values[:, :1]
+
+    def rounding_of(self, metric: Metric) -> float:
+        return metric.rounding(self._values_of(metric)[:, 0])
 
     @property
     def baseline(self) -> Array:
-        """In the first metric, as are `effects` and `noise`."""
+        """The baseline's values of the first metric."""
         return self.values[:, 0, 0]
 
     @property
     def effects(self) -> Array:
-        """Each variant less the baseline, [prompt, variant]."""
-        return self.metrics[0].as_changes(self.values[:, 1:, 0] - self.values[:, :1, 0])
+        """The effects on the first metric."""
+        return self.effects_on(self.metrics[0])
 
-    @property
-    def noise(self) -> float:
-        return self.metrics[0].noise(self.baseline)
+    def _values_of(self, metric: Metric) -> Array:
+        return self.values[..., list(self.metrics).index(metric)]
 
 
 def sweep(
@@ -93,62 +105,148 @@ def sweep(
     """
     require_method(metrics, method)
     require_room(len(dataset), len(variants), len(metrics))
-    prompts, first, bound = prepare(experiment, dataset, variants, metrics, base, reference)
-    edges = bound if isinstance(bound, Edges) else None
-    contrast = partial(_contrast, len(dataset))
-    edits = [] if isinstance(bound, Edges | Circuits) else [step.edit for steps in (first, *bound) for step in steps]
-    reads_donors = isinstance(bound, Edges | Circuits) or any(type(edit) is Patch for edit in edits)
-    swept = partial(Swept, dataset, metrics, reads_donors=reads_donors)
-    experiment.draws.are_fixed |= any(each.function for each in metrics) or any(map(_goes_by_row, edits))
-    experiment.draws.are_costly |= len(bound) > _MANY_VARIANTS
-
-    def exact(some: Sequence[Steps]) -> Array:
-        return contrast(_exact(experiment, prompts, some, first, metrics, receivers))
-
-    if method == "exact" or (method == "screen" and len(bound) <= _TOO_FEW_TO_SCREEN):
-        return swept(exact(bound), np.full(len(bound), "exact"))
-
-    if method == "screen":  # the plain gradient ranks edges poorly
-        kind = "gradient" if all(each.has_slope for each in metrics) and not edges else "integrated"
-    else:
-        kind = method
-    work = partial(attribute, variants=edges.links if edges else bound, base=first, integrated=kind == "integrated")
-    # Accuracy is ranked by log-probability.
-    found = [
-        experiment.rows(partial(work, metric=LOGPROB if each == ACCURACY else each), prompts, "gradients")
-        for each in metrics
+    parts = [
+        _Part.of(draw, dataset, rows, variants, metrics, base, reference)
+        for draw, rows in experiment.by_draw(dataset.prompts)
     ]
-    values = torch.stack(found, dim=-1).numpy()
-    values[:, 1:] += values[:, :1]
-    values = contrast(values)
+    work = _Work(experiment, parts, metrics, receivers)
+    reads_donors = parts[0].reads_donors()
+    if method == "exact" or (method == "screen" and len(variants) <= _TOO_FEW_TO_SCREEN):
+        return Swept(dataset, metrics, work.measure(), np.full(len(variants), "exact"), reads_donors)
     if method != "screen":
-        return swept(values, np.full(len(bound), kind))
+        return Swept(dataset, metrics, work.estimate(method), np.full(len(variants), method), reads_donors)
 
-    def together(groups: list[list[int]]) -> Array:
-        def merged(group: list[int]) -> Steps:
-            if edges and len(group) > 1:
-                return edges.graph.circuit(edges.links[group], inside=False)
-            return tuple(step for number in group for step in bound[number])
+    # The plain gradient ranks edges poorly.
+    gradient_serves = all(metric.has_slope for metric in metrics) and not isinstance(variants, Edges)
+    estimator = "gradient" if gradient_serves else "integrated"
+    values = work.estimate(estimator)
+    estimates = values[:, 1:] - values[:, :1]
+    is_exact = _screen(work, values, estimates, leaders)
+    return Swept(dataset, metrics, values, np.where(is_exact, "exact", estimator), reads_donors, estimates)
 
-        measured = exact(list(map(merged, groups)))
+
+@dataclass(frozen=True)
+class _Part:
+    """The rows of a sweep that run on one model. That is all of them, unless the items are made alike in many draws."""
+
+    experiment: Experiment
+    rows: Sequence[int]
+    prompts: Sequence[Prompt]  # one for each row, and then the same with their control donors, if they have any
+    base: Steps
+    variants: Sequence[Steps]
+
+    @classmethod
+    def of(
+        cls,
+        experiment: Experiment,
+        dataset: Dataset,
+        rows: Sequence[int],
+        variants: Sequence[Variant] | Edges | Circuits,
+        metrics: Sequence[Metric],
+        base: Sequence[Edit],
+        reference: Sequence[Prompt] | None,
+    ) -> "_Part":
+        if len(rows) < len(dataset):
+            dataset = dataset.take(rows)
+        if reference is not None:
+            reference = experiment.of_this_draw(reference)
+        return cls(experiment, rows, *prepare(experiment, dataset, variants, metrics, base, reference))
+
+    def reads_donors(self) -> Mask:
+        """Say for the baseline, and then for each variant, whether it depends on the donor."""
+        if isinstance(self.variants, Edges | Circuits):
+            return np.ones(1 + len(self.variants), dtype=bool)
+        patches = np.array([any(type(step.edit) is Patch for step in steps) for steps in (self.base, *self.variants)])
+        return patches | patches[0]
+
+    def together(self, group: Sequence[int]) -> Steps:
+        """Merge the variants with these numbers into one."""
+        if isinstance(self.variants, Edges) and len(group) > 1:
+            return self.variants.graph.circuit(self.variants.links[list(group)], inside=False)
+        return tuple(step for number in group for step in self.variants[number])
+
+    def less_controls(self, values: Array) -> Array:
+        """Take the effects that the control donors give off those of the real donors."""
+        of_donors = values[: len(self.rows)]
+        of_controls = values[len(self.rows) :]
+        if not len(of_controls):
+            return of_donors
+        return of_donors - (of_controls - of_controls[:, :1])
+
+
+@dataclass(frozen=True)
+class _Work:
+    """The two ways to get a sweep's values, [prompt, 1 + variant, metric]."""
+
+    experiment: Experiment
+    parts: Sequence[_Part]
+    metrics: Sequence[Metric]
+    receivers: Receivers | None
+
+    def measure(self, groups: Sequence[Sequence[int]] | None = None) -> Array:
+        """Run every variant, or else these groups of variants, each group as one."""
+
+        def of_part(part: _Part) -> Array:
+            variants = part.variants if groups is None else [part.together(group) for group in groups]
+            return _exact(part.experiment, part.prompts, variants, part.base, self.metrics, self.receivers)
+
+        return self._over_parts(of_part)
+
+    def estimate(self, method: str) -> Array:
+        def of_part(part: _Part) -> Array:
+            variants = part.variants.links if isinstance(part.variants, Edges) else part.variants
+            work = partial(attribute, variants=variants, base=part.base, integrated=method == "integrated")
+            by_metric = []
+            for metric in self.metrics:
+                ranked_by = LOGPROB if metric == ACCURACY else metric
+                by_metric.append(part.experiment.rows(partial(work, metric=ranked_by), part.prompts, "gradients"))
+            values = torch.stack(by_metric, dim=-1).numpy()
+            values[:, 1:] += values[:, :1]
+            return values
+
+        return self._over_parts(of_part)
+
+    def _over_parts(self, values_of: Callable[[_Part], Array]) -> Array:
+        if len(self.parts) == 1:
+            return self.parts[0].less_controls(values_of(self.parts[0]))
+        tracked = self.experiment.track_draws(self.parts, f"{len(self.parts[0].variants):,} variants")
+        values = np.concatenate([part.less_controls(values_of(part)) for part in tracked])
+        rows = np.concatenate([part.rows for part in self.parts])
+        return values[np.argsort(rows)]
+
+
+def _screen(work: _Work, values: Array, estimates: Array, leaders: Callable[[Array], Iterable[int]] | None) -> Mask:
+    """Replace the leading estimates in `values` with measurements, and say which variants were measured."""
+    variants = work.parts[0].variants
+
+    def effects_of(groups: list[list[int]]) -> Array:
+        measured = work.measure(groups)
         values[:, 0] = measured[:, 0]
         return measured[:, 1:] - measured[:, :1]
 
-    estimates = values[:, 1:] - values[:, :1]
-    effects = estimates * [each != ACCURACY for each in metrics]  # whose own slope is zero
-    chosen = leaders(estimates) if leaders else np.concatenate([leading(each) for each in estimates.mean(0).T])
-    noise = np.array([each.noise(values[:, 0, index]) for index, each in enumerate(metrics)])
-    layers = [min((step.target.layer for step in bound[number]), default=0) for number in range(len(bound))]
-    is_exact = screen(effects, chosen, [range(len(bound))] if edges else compatible(bound), together, noise, layers)
+    effects = estimates.copy()
+    effects[..., [metric == ACCURACY for metric in work.metrics]] = 0  # its own slope is zero
+    if leaders:
+        measured_first = leaders(estimates)
+    else:
+        measured_first = np.concatenate([leading(of_metric) for of_metric in estimates.mean(0).T])
+    groups = [range(len(variants))] if isinstance(variants, Edges) else compatible(variants)
+    rounding = np.array([metric.rounding(values[:, 0, index]) for index, metric in enumerate(work.metrics)])
+    layers = [min((step.target.layer for step in variants[number]), default=0) for number in range(len(variants))]
+    is_exact = screen(effects, measured_first, groups, effects_of, rounding, layers)
     values[:, 1:] = values[:, :1] + effects
-    return swept(values, np.where(is_exact, "exact", kind), estimates)
+    return is_exact
 
 
-def full_effects(experiment: Experiment, swept: Swept) -> Array:
-    """For each pair, the change in the metric when the whole prompt becomes one that the target answers."""
-    if swept.metrics[0].whole_text:
-        require_donors(experiment.model, Target(Z, 0, None, ("all",)), swept.dataset, swept.metrics[0].name)
-    ends = experiment.rows(partial(_both_ends, metric=swept.metrics[0]), swept.dataset.prompts, "full effects").numpy()
+def full_effects(experiment: Experiment, swept: Swept, metric: Metric | None = None) -> Array:
+    """For each pair, give the change in a metric when the whole prompt becomes one that the target answers.
+
+    The metric is by default the sweep's first.
+    """
+    metric = metric or swept.metrics[0]
+    if metric.whole_text:
+        require_donors(experiment.model, Target(Z, 0, None, ("all",)), swept.dataset, metric.name)
+    ends = experiment.rows(partial(_both_ends, metric=metric), swept.dataset.prompts, "full effects").numpy()
     return ends[:, 1] - ends[:, 0]
 
 
@@ -196,18 +294,6 @@ def prepare(
         dataset = dataset.seeded(experiment.options.seed)
     controls = [replace(each, donor=donor) for each, donor in zip(dataset, dataset.control_donors, strict=False)]
     return [*dataset, *controls], first, bound
-
-
-def _goes_by_row(edit: Edit) -> bool:
-    """Whether it may hold something for each of these prompts, and so for no others."""
-    value = edit.value if isinstance(edit, Set | Add) else None
-    return isinstance(edit, Apply) or (isinstance(value, Tensor) and value.ndim > 1 and len(value) > 1)
-
-
-def _contrast(n_prompts: int, values: Array) -> Array:
-    """Any further rows are the same prompts with their control donors, whose effects are taken off."""
-    own, control = values[:n_prompts], values[n_prompts:]
-    return own - (control - control[:, :1]) if len(control) else own
 
 
 def _exact(

@@ -1,6 +1,6 @@
 """Making a task harder, by making its items' embeddings alike."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from interp.models.copies import sharing_weights
+
+_KEPT_BYTES = 2**28  # of all the draws' embeddings. A larger model's are made again whenever they are needed
 
 
 def alike(rows: Tensor, similarity: float, shared: Tensor) -> Tensor:
@@ -36,3 +38,35 @@ class SimilarItems:
             table[ids] = alike(table[ids].cpu().double(), self.similarity, shared).to(table)
         copied.origin = replace(model.origin, similar_items=self)
         return copied
+
+
+@dataclass(frozen=True)
+class SimilarDraws:
+    """Several ways of making one model's items alike, each toward another random direction.
+
+    A model's accuracy depends on the direction, so the draws, and not the prompts, are the independent evidence.
+    """
+
+    original: Any  # the model
+    ids: tuple[int, ...]
+    similarity: float
+    seed: int
+    count: int
+    is_for_choosing: bool = False
+    _models: dict[tuple[int, ...], Any] = field(default_factory=dict, repr=False, compare=False)
+
+    def draw_of(self, cluster: int) -> int:
+        return cluster % self.count
+
+    def others(self) -> "SimilarDraws":
+        """Give as many draws again, which share no direction with these."""
+        return replace(self, is_for_choosing=True)
+
+    def model(self, draw: int) -> Any:
+        seed = (self.seed, draw, 1) if self.is_for_choosing else (self.seed, draw)
+        if seed in self._models:
+            return self._models[seed]
+        model = SimilarItems(self.ids, self.similarity, seed).applied_to(self.original)
+        if self.count * model.unembed.weight.nbytes <= _KEPT_BYTES:
+            self._models[seed] = model
+        return model

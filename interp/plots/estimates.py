@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from interp.plots.evidence import ESTIMATE, estimates_note, is_estimated, is_significant, name_of_test
 from interp.plots.facets import grid_columns
 from interp.plots.figure import Figure
-from interp.plots.heads import estimates_note
-from interp.plots.panels import BLUE, GREY, Intervals, Marker, Plot
+from interp.plots.panels import BLUE, GREY, Intervals, Marker, Plot, Series
 from interp.plots.series import counts, curve, points, styles_of
 from interp.plots.wording import words
 
@@ -28,7 +28,8 @@ def estimated_column(table: pd.DataFrame) -> str | None:
 def estimates(name: str, table: pd.DataFrame, keys: Sequence[str], column: str) -> Figure:
     """A panel for each model, with a row for each value of the table's other keys. Rules are pooled."""
     table = _without_baseline(table[table.rule == "all"] if "rule" in keys else table, column)
-    if column != estimated_column(table):  # which is what was tested
+    was_tested = column == estimated_column(table) and "p_fwer" in table and table.p_fwer.notna().any()
+    if not was_tested:
         table = table.drop(columns="significant", errors="ignore")
     by = [key for key in keys if key in _PANELS]
     naming = [key for key in keys if key not in (*_PANELS, "rule")] or list(keys[-1:])
@@ -38,8 +39,8 @@ def estimates(name: str, table: pd.DataFrame, keys: Sequence[str], column: str) 
     caption = "Bars are 95% intervals. " * (f"{column}_low" in table)
     caption += f"n = {counts(table.n)} prompts." if "n" in table else ""
     if "significant" in table:
-        caption += " Significance is by a two-sided sign-flip test, family-wise at 0.05 for each model."
-    caption += estimates_note(table) if "method" in table else ""
+        caption += f" Significant means {name_of_test(table)}, for each model."
+    caption += estimates_note(table)
     if groups.size().max() > _MOST_ROWS:
         caption += f" Of {groups.size().max():,} rows, the {_MOST_ROWS} largest in size are shown."
     return Figure(words(name).capitalize(), caption.strip(), panels, min(2, len(panels)))
@@ -54,7 +55,11 @@ def metric_label(rows: pd.DataFrame, column: str) -> str:
 
 def _without_baseline(table: pd.DataFrame, column: str) -> pd.DataFrame:
     """Its effect is zero by definition."""
-    return table[table.variant != "baseline"] if "variant" in table and column.startswith(("effect", "p_")) else table
+    return (
+        table[table.variant != "baseline"]
+        if "variant" in table and column.startswith(("effect", "p", "half"))
+        else table
+    )
 
 
 def over_training(table: pd.DataFrame, keys: Sequence[str], column: str) -> Figure:
@@ -78,11 +83,13 @@ def over_training(table: pd.DataFrame, keys: Sequence[str], column: str) -> Figu
     plots = []
     for title, rows in panels:
         series = [curve(name, own, "step", column, *styles[name]) for name, own in rows.groupby("line", sort=False)]
+        if len(estimated := rows[is_estimated(rows)]):
+            series.append(Series(ESTIMATE, estimated.step, estimated[column], GREY, marker="cross"))
         plots.append(Plot(title=title, x_label="training step", y_label=words(column), series=series))
     caption = f"Each point is a checkpoint{', with its 95% interval' * (f'{column}_low' in table)}."
     if table.line.nunique() > _MOST_LINES:
         caption += f" Each panel has the {most} lines that reach the largest size."
-    return Figure("Over training", caption, plots, grid_columns(len(plots)))
+    return Figure("Over training", caption + estimates_note(table), plots, grid_columns(len(plots)))
 
 
 def _names(rows: pd.DataFrame, keys: Sequence[str]) -> list[str]:
@@ -102,10 +109,17 @@ def _panel(rows: pd.DataFrame, naming: Sequence[str], column: str) -> Intervals:
     if len(rows) > _MOST_ROWS:
         rows = rows.loc[rows[column].abs().nlargest(_MOST_ROWS).index].sort_values(column)
     names = np.array(_names(rows, naming))
-    kinds: list[tuple[str, str, Marker, np.ndarray]] = [("", BLUE, "circle", np.ones(len(rows), dtype=bool))]
+    estimated = is_estimated(rows)
+    significant = is_significant(rows)
+    kinds: list[tuple[str, str, Marker, np.ndarray]]
     if "significant" in rows:
-        significant = rows.significant.to_numpy(dtype=bool)
-        kinds = [("significant", BLUE, "circle", significant), ("not significant", GREY, "ring", ~significant)]
+        kinds = [
+            ("significant", BLUE, "circle", significant),
+            ("not significant", GREY, "ring", ~significant & ~estimated),
+        ]
+    else:
+        kinds = [("measured" if estimated.any() else "", BLUE, "circle", ~estimated)]
+    kinds.append((ESTIMATE, GREY, "cross", estimated))
     series = [
         points(label, rows[chosen], np.flatnonzero(chosen), column, colour, marker, labels=list(names[chosen]))
         for label, colour, marker, chosen in kinds

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
+from interp.plots.evidence import cell_marks
 from interp.plots.facets import by_model
 from interp.plots.figure import Figure
 from interp.plots.maps import visible
-from interp.plots.panels import BLACK, BLUE, GREY, VERMILION, ColourScale, Heatmap, Marker, Series
+from interp.plots.panels import BLUE, VERMILION, ColourScale, Heatmap, Marker, Series
 from interp.plots.series import counts
 from interp.plots.wording import are_tiny, is_p_value, p_value, with_interval, words
 
@@ -25,16 +26,6 @@ _MEASURED = {
 
 def what_is_measured(table: pd.DataFrame) -> str:
     return " or ".join(_MEASURED.get(metric, f"the {metric}") for metric in table.metric.unique())
-
-
-def how_it_is_tested(table: pd.DataFrame) -> str:
-    one_sided = table.alternative != "two-sided"
-    marks = "Dots" if one_sided.all() else "Dots and squares" if one_sided.any() else "Squares"
-    test = f"{marks} mark significant effects (sign-flip test on the largest mean effect, family-wise 0.05)."
-    if not one_sided.any():
-        return f"{test} The test is two-sided."
-    which = "The test" if one_sided.all() else "For squares the test is two-sided. For dots it"
-    return f"{test} {which} is one-sided, for effects above zero, so a negative effect is unmarked however large it is."
 
 
 def stage_title(rows: pd.DataFrame, table: pd.DataFrame) -> str:
@@ -132,22 +123,8 @@ def what_is_shown(column: str) -> str:
 
 
 def significance_marks(rows: pd.DataFrame, unit: str = "head") -> list[Series]:
-    """The legend names the test's side too, since a paper's caption will not be ours."""
-    columns, exact = rows[unit].rank(method="dense") - 1, rows.get("method", "exact") == "exact"
-    lines = rows.layer.rank(method="dense") - 1
-    marker: Marker = "circle" if (rows.alternative != "two-sided").all() else "square"
-    name = "significantly above zero" if marker == "circle" else "significant (two-sided)"
-    kinds = ((name, BLACK, rows.significant & exact), (f"{name}, by estimate", GREY, rows.significant > exact))
-    return [
-        Series(label, columns[chosen].astype(int), lines[chosen].astype(int), colour, marker=marker)
-        for label, colour, chosen in kinds
-        if chosen.any()
-    ]
-
-
-def estimates_note(table: pd.DataFrame) -> str:
-    estimated = int((table.method != "exact").sum())
-    return f" {estimated:,} of {len(table):,} values are estimates from gradients." if estimated else ""
+    """Mark the cells of a `layer_map` of these rows."""
+    return cell_marks(rows, rows[unit].rank(method="dense") - 1, rows.layer.rank(method="dense") - 1)
 
 
 def one_column(table: pd.DataFrame, column: str) -> Figure:

@@ -35,6 +35,7 @@ _SYMBOLS = {
     "diamond": "diamond",
     "triangle": "triangle-up",
     "ring": "circle-open",
+    "cross": "x",
     "none": "circle",
 }
 _WIDTH, _BAR, _LINE, _CHARACTER = 960, 85, 26, 8.0  # pixels
@@ -233,7 +234,9 @@ def _panel(drawing: go.Figure, cell: Cell, at: dict[str, int], colours: str, wid
     elif isinstance(panel, Intervals):
         _intervals(drawing, panel, at)
     elif isinstance(panel, Bars):
-        for series in panel.series:
+        for series in panel.crosses:
+            _series(drawing, series, at, **_hover(hover.of_points(panel, series)))
+        for series in panel.bars:
             look = {"marker_color": series.colour, "offsetgroup": series.name, **_hover(hover.of_points(panel, series))}
             drawing.add_trace(go.Bar(x=series.x, y=series.y, **look, **_shared(series)), **at)
         drawing.update_xaxes(

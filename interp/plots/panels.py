@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 BLUE, VERMILION, GREEN, ORANGE, SKY, PURPLE = "#0072B2", "#D55E00", "#009E73", "#E69F00", "#56B4E9", "#CC79A7"
 BLACK, GREY = "#222222", "#8A8A8A"
 
-Marker = Literal["circle", "square", "diamond", "triangle", "ring", "none"]
+Marker = Literal["circle", "square", "diamond", "triangle", "ring", "cross", "none"]
 
 
 @dataclass(frozen=True)
@@ -63,11 +63,19 @@ class Plot(Panel):
 
 @dataclass(frozen=True, kw_only=True)
 class Bars(Panel):
-    """Grouped bars. A series's x indexes the categories."""
+    """Grouped bars. A series's x indexes the categories. One whose marker is a cross is drawn as crosses."""
 
     series: Sequence[Series]
     categories: Sequence[str]
     y_range: tuple[float, float] | None = None
+
+    @property
+    def bars(self) -> list[Series]:
+        return [series for series in self.series if series.marker != "cross"]
+
+    @property
+    def crosses(self) -> list[Series]:
+        return [series for series in self.series if series.marker == "cross"]
 
 
 @dataclass(frozen=True, kw_only=True)

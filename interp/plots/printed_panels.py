@@ -33,7 +33,7 @@ from interp.plots.panels import (
 AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # users' text stays text
 LISTED = " "  # before a series's name, since Matplotlib leaves one that starts with _ out of the legend
 
-_MARKERS = {"circle": "o", "square": "s", "diamond": "D", "triangle": "^", "ring": "o", "none": ""}
+_MARKERS = {"circle": "o", "square": "s", "diamond": "D", "triangle": "^", "ring": "o", "cross": "X", "none": ""}
 _LINES = {"solid": "-", "dashed": "--", "none": ""}
 _RULE: dict[str, Any] = {"color": "#ccc", "linewidth": 0.6, "zorder": 0}
 _LINE, _CHARACTER = 0.2, 0.07  # of running text, in inches
@@ -180,8 +180,11 @@ def _plot(axes: Axes, panel: Plot, width: float) -> None:
 
 
 def _bars(axes: Axes, panel: Bars, width: float) -> None:
-    step, whiskers = 0.8 / len(panel.series), {"ecolor": BLACK, "elinewidth": 0.6}
-    for index, series in enumerate(panel.series):
+    for series in panel.crosses:
+        _series(axes, series, markersize=4)
+    step = 0.8 / max(1, len(panel.bars))
+    whiskers = {"ecolor": BLACK, "elinewidth": 0.6}
+    for index, series in enumerate(panel.bars):
         x = np.asarray(series.x) - 0.4 + step * (index + 0.5)
         axes.bar(x, series.y, step, yerr=series.errors(), color=series.colour, label=_listed(series), error_kw=whiskers)
     names, places = list(panel.categories), range(len(panel.categories))

@@ -38,6 +38,7 @@ _WORDS = {
     "flops_per_token": "FLOPs per token",
     "forced_choice_new_items": "forced choice, new items",
     "forced_choice_new_length": "forced choice, longer prompts",
+    "half_from": "clusters that hold half of the effect",
     "init_std": "standard deviation of initial weights",
     "mlps": "MLPs",
     "n": "sample size",
@@ -45,7 +46,6 @@ _WORDS = {
     "norm_ratio": "ratio of output sizes",
     "p": "p-value",
     "p_fwer": "family-wise p-value",
-    "p_fwer_t": "family-wise p-value, studentised",
     "p_holm": "corrected p-value",
     "query_probability": "probability of the query's items",
     "accuracy_similar": "accuracy, similar items",
@@ -63,7 +63,6 @@ _WORDS = {
     "same_different": "same above different",
     "same_layer": "share in the same layer",
     "same_stream": "share in the same stream",
-    "significant_t": "significant by the studentised test",
     "steps_to_target": "steps to the target",
 }
 

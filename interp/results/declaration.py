@@ -17,7 +17,6 @@ from interp.engine.experiment import Experiment
 from interp.errors import InterpError
 from interp.io.files import as_path
 from interp.precision import standard_arithmetic
-from interp.results.growth import with_enough_prompts
 from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Session, as_list, as_sources, name_of, of_experiment, those_that_apply
@@ -28,7 +27,7 @@ Returned = TypeVar("Returned")
 # For an argument, the others that have no effect when it is given. After `no`, when it is not.
 Excludes = Mapping[str, str]
 
-_OF_THE_TASK = "stage shots prompts pairs unfiltered task separator items tokens max_growth similarity"
+_OF_THE_TASK = "stage shots prompts pairs unfiltered task separator items tokens similarity"
 _EXCLUDES = {
     "data": _OF_THE_TASK,
     "no data": "columns",
@@ -119,7 +118,7 @@ def without_effect(given: Mapping[str, Any], excludes: Excludes) -> dict[str, st
 
 def run_analysis(analyse: Callable[[Experiment], Tables]) -> Result:
     """For the declared function that is being called: `analyse` each model, join the tables, and save them if asked."""
-    arguments, analyse = _call.get().arguments, partial(with_enough_prompts, analyse=analyse)
+    arguments = _call.get().arguments
     if isinstance(within := arguments["model"], Experiment):  # a study has the options, the workers and the folder
         experiment = replace(within, **_data_of(arguments))
         return Result(of_experiment(experiment, analyse(experiment)), {})

@@ -1,4 +1,4 @@
-"""What format version 1 saved, as version 2 has it. Nothing else in the package knows of the difference."""
+"""What earlier format versions saved, as today's has it. Nothing else in the package knows of the difference."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +10,8 @@ from interp.io.outputs import read_manifest
 from interp.io.ownership import FIGURES, adopt_drawings
 
 _RENAMED = {"prompts_file": "data", "pairs_file": "data", "text_file": "text"}
+# Options that went when the statistics were replaced, in version 3 of a study file and version 2 of a sweep's file.
+_REMOVED = ("max_growth", "alternative")
 # For an argument: those that a study file could give beside it, to no effect. They are refused now.
 _INERT = {
     **dict.fromkeys(("data", "text"), ("shots", "prompts", "pairs", "unfiltered", "stage")),
@@ -30,7 +32,7 @@ def upgrade_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
         return manifest
     arguments = _renamed(manifest["arguments"])
     if manifest["command"] == "study":
-        arguments = upgrade_study(arguments)
+        arguments = _study_of_version_1(arguments)
     for table, omitted in _OMITTED.items() if manifest["command"] in ("train", "compare") else ():
         if isinstance(given := arguments.get(table), list):
             arguments[table] = [omitted | each for each in given]
@@ -47,9 +49,27 @@ def upgrade_table(table: pd.DataFrame, manifest: Mapping[str, Any]) -> pd.DataFr
     return table.assign(metric=table.get("metric", "margin"), alternative=table.get("alternative", "greater"))
 
 
-def upgrade_study(study: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys of a study file."""
+def upgrade_study(study: Mapping[str, Any], version: int) -> dict[str, Any]:
+    """Give the keys of a study file as today's version has them, without `format_version`."""
+    upgraded = _study_of_version_1(study) if version == 1 else dict(study)
+    upgraded.pop("format_version", None)
+    if version > 2:
+        return upgraded
+    if isinstance(entries := upgraded.get("analyses"), list):
+        upgraded["analyses"] = [_without_removed(entry) if isinstance(entry, dict) else entry for entry in entries]
+    return _without_removed(upgraded)
 
+
+def upgrade_sweep(arguments: Mapping[str, Any], version: int) -> dict[str, Any]:
+    """Give the keys of a sweep's TOML file as today's version has them."""
+    return _without_removed(arguments) if version == 1 else dict(arguments)
+
+
+def _without_removed(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in arguments.items() if key not in _REMOVED}
+
+
+def _study_of_version_1(study: Mapping[str, Any]) -> dict[str, Any]:
     def upgraded(entry: Any) -> Any:
         if not isinstance(entry, dict):
             return entry

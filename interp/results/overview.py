@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from interp.data.prompts import POOLED
@@ -13,6 +14,8 @@ from interp.plots.estimates import estimated_column
 from interp.plots.wording import are_tiny, is_p_value, number, p_value, with_interval
 
 _LONGEST_VALUE = 60  # characters of one argument
+_FEW = 10  # an effect is carried by a few clusters if one in this many, or fewer, hold half of it
+_HEADINGS = {"effect_normalised": "share of full effect"}
 
 
 @dataclass(frozen=True)
@@ -35,30 +38,64 @@ class Overview:
     @classmethod
     def of(cls, result: Any, most: int) -> "Overview":
         function = getattr(importlib.import_module("interp"), str(result.manifest.get("command")), None)
-        printed, table = getattr(function, "printed", None), result.table
-        question = _question(function, result.manifest.get("arguments", {})) if inspect.isfunction(function) else ""
-        if printed and printed.in_words and "run" not in table:
+        printed: Printed | None = getattr(function, "printed", None)
+        if printed and printed.in_words and "run" not in result.table:
             return cls("", printed.in_words(result), None)
-        rows = _leading(table, printed) if printed else table[table.rule == POOLED] if "rule" in table else table
-        lines = [f"{len(rows):,} of {len(table):,} rows."] * (len(rows) < len(table))
-        if len(rows) > most:
-            by_size = "effect" in rows and not (printed and printed.largest)
-            lines = [f"The {f'{most} largest effects' if by_size else f'first {most}'} of {len(rows):,} rows."]
-            rows = rows.loc[rows.effect.abs().nlargest(most).index] if by_size else rows.head(most)
-        if printed:
-            columns = [name for name in ("run", "stack", *printed.columns.split()) if name in rows]
-        else:
-            columns = [name for name in rows if not name.endswith(("_low", "_high", "no_interval"))][:10]
-            columns = list(dict.fromkeys([*columns, *filter(None, [estimated_column(rows)])]))
-        shown = pd.DataFrame({name: _as_text(rows, name) for name in columns if rows[name].notna().any()})
-        labels = [name for name in shown if not pd.api.types.is_float_dtype(rows[name])]
-        shared = [name for name in labels if len(shown) > 1 and shown[name].nunique() == 1]
-        lines += ["In each: " + ", ".join(f"{name} {shown[name].iloc[0]}" for name in shared) + "."] * bool(shared)
-        return cls(question, [" ".join(lines)] * bool(lines), shown.drop(columns=shared))
+        question = _question(function, result.manifest.get("arguments", {})) if inspect.isfunction(function) else ""
+        rows, selection = _rows_to_show(result.table, printed, most)
+        columns = [name for name in _columns_to_show(rows, printed) if rows[name].notna().any()]
+        shown = pd.DataFrame({name: _as_text(rows, name) for name in columns})
+        shared = [name for name in columns if _is_context(rows, name) and len(shown) > 1 and shown[name].nunique() == 1]
+
+        sentences = [selection] if selection else []
+        if shared:
+            sentences.append("In each: " + ", ".join(f"{name} {shown[name].iloc[0]}" for name in shared) + ".")
+        shown = shown.drop(columns=shared).rename(columns=_HEADINGS)
+        if any(notes := _notes_on_concentration(rows)):
+            shown["note"] = notes
+        return cls(question, [" ".join(sentences)] if sentences else [], shown)
 
     def __str__(self) -> str:
         rows = [] if self.rows is None or self.rows.empty else [self.rows.to_string(index=False)]
         return "\n".join([*filter(None, [self.question]), *self.lines, *rows])
+
+
+def _rows_to_show(table: pd.DataFrame, printed: Printed | None, most: int) -> tuple[pd.DataFrame, str]:
+    """Choose at most `most` rows, and give a sentence on which they are, unless they are all."""
+    rows = _leading(table, printed) if printed else _pooled(table)
+    if len(rows) <= most:
+        return rows, f"{len(rows):,} of {len(table):,} rows." if len(rows) < len(table) else ""
+    if "effect" in rows and not (printed and printed.largest):
+        return rows.loc[rows.effect.abs().nlargest(most).index], f"The {most} largest effects of {len(rows):,} rows."
+    return rows.head(most), f"The first {most} of {len(rows):,} rows."
+
+
+def _pooled(table: pd.DataFrame) -> pd.DataFrame:
+    return table[table.rule == POOLED] if "rule" in table else table
+
+
+def _columns_to_show(rows: pd.DataFrame, printed: Printed | None) -> list[str]:
+    if printed:
+        return [name for name in ("run", "stack", *printed.columns.split()) if name in rows]
+    columns = [name for name in rows if not name.endswith(("_low", "_high", "no_interval"))][:10]
+    estimate = estimated_column(rows)
+    return [*columns, estimate] if estimate and estimate not in columns else columns
+
+
+def _is_context(rows: pd.DataFrame, column: str) -> bool:
+    """Say whether a column can stand once above the rows, if they all agree in it."""
+    return column == "baseline" or not pd.api.types.is_float_dtype(rows[column])
+
+
+def _notes_on_concentration(rows: pd.DataFrame) -> list[str]:
+    """Say of each row whether a few clusters carry its effect. Its interval is then the least sure."""
+    if "half_from" not in rows:
+        return []
+    counts = rows[["half_from", "clusters"]].to_numpy(dtype=float, na_value=np.nan)
+    return [
+        f"half from {half_from:.0f} of {clusters:.0f} clusters" if half_from * _FEW <= clusters else ""
+        for half_from, clusters in counts
+    ]
 
 
 def _question(function: Callable[..., Any], arguments: Mapping[str, Any]) -> str:

@@ -1,25 +1,27 @@
 """Intervals and tests. The unit of evidence is the cluster: rows of one cluster are never treated as independent."""
 
-from interp.stats.clusters import Array
-from interp.stats.columns import column_means, column_ratios, column_shares
+from interp.stats.clusters import Array, Clusters
 from interp.stats.correlations import correlation, matrix_correlation
-from interp.stats.estimates import Estimate, Proportion, mean, proportion, ratio, separation
-from interp.stats.intervals import ALPHA, NO_INTERVAL
+from interp.stats.estimates import ALPHA, NO_INTERVAL, UNBOUNDED, Bounds, Estimate, mean, separation
+from interp.stats.proportions import Proportion, proportion
+from interp.stats.ratios import Ratio, ratio
 from interp.stats.seeds import over_seeds, paired_test
-from interp.stats.tests import against_controls, familywise_p, holm, p_among_peers
+from interp.stats.summary import average
+from interp.stats.tests import against_controls, holm, p_among_peers
 
 __all__ = [
     "ALPHA",
     "NO_INTERVAL",
+    "UNBOUNDED",
     "Array",
+    "Bounds",
+    "Clusters",
     "Estimate",
     "Proportion",
+    "Ratio",
     "against_controls",
-    "column_means",
-    "column_ratios",
-    "column_shares",
+    "average",
     "correlation",
-    "familywise_p",
     "holm",
     "matrix_correlation",
     "mean",

@@ -1,5 +1,6 @@
-"""Which rows are independent, and the variances that follow from that."""
+"""Which rows are independent, and the variance and skewness of an estimate that follow from that."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,59 +12,90 @@ Array = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Clusters:
-    """Rows are grouped in one way, by their cluster, or in two: also by a donor that several clusters share.
+    """Rows are grouped in one way, by their cluster, or in two ways: also by a donor that several clusters share.
 
-    Rows that agree in every way make a cell. Both ways draw on one set of numbers, since a donor can be a prompt too.
+    Rows that agree in every way make a cell. Both ways use one set of labels, since a donor can be a prompt too.
+    An estimate's `influence` [cell, ...] is the part of its error that comes from each cell.
     """
 
     labels: NDArray[np.int64]  # [cell, way]
-    shares: Array  # of the rows, for each cell
+    shares: Array  # [cell]: each cell's share of the rows
 
     @classmethod
     def of(cls, clusters: ArrayLike, *values: ArrayLike) -> "tuple[Clusters, list[Array]]":
-        """From each row's cluster, [row] or [row, 2]. Each of the `values` [row, ...] comes back summed by cell."""
-        given = np.asarray(clusters)
-        labels, index, sizes = np.unique(
-            given[:, None] if given.ndim == 1 else given, axis=0, return_inverse=True, return_counts=True
-        )
-        return cls(labels, sizes / max(1, len(given))), [totals(each, index) for each in values]
+        """Group rows by their `clusters`, [row] or [row, 2]. Each of the `values` [row, ...] is summed by cell."""
+        row_labels = np.asarray(clusters)
+        if row_labels.ndim == 1:
+            row_labels = row_labels[:, None]
+        labels, cell_of_row, sizes = np.unique(row_labels, axis=0, return_inverse=True, return_counts=True)
+        shares = sizes / max(1, len(row_labels))
+        return cls(labels, shares), [totals(column, cell_of_row) for column in values]
 
     @property
     def is_crossed(self) -> bool:
         return self.labels.shape[1] > 1
 
     @cached_property
-    def count(self) -> float:
-        """How many clusters of equal size would be as good, in the way that has fewest."""
-        return min(1 / np.square(shares).sum() for shares in self.by_way(self.shares)) if len(self.labels) else 0
+    def count(self) -> int:
+        """The number of clusters, in the way that has fewest."""
+        return min(len(np.unique(labels)) for labels in self.labels.T)
 
-    def by_way(self, values: Array) -> list[Array]:
-        """From values [cell, ...], each cluster's total."""
-        return [totals(values, labels) for labels in self.labels.T] if self.is_crossed else [values]
-
-    def covariance(self, first: Array, second: Array) -> Array:
-        """Of two estimates, from each cell's influence on them."""
-        within = (first * second).sum(0)
-        if self.is_crossed:
-            # Any two rows that have a prompt or a donor in common count (Cameron, Gelbach and Miller, 2011).
-            two = self.labels[:, 0] != self.labels[:, 1]
-            owners = np.concatenate([self.labels[:, 0], self.labels[two, 1]])
-            of_first, of_second = (totals(np.concatenate([each, each[two]]), owners) for each in (first, second))
-            within = (of_first * of_second).sum(0) - (first[two] * second[two]).sum(0)
-        return within * self._correction
-
-    def variance(self, influence: Array) -> Array:
-        """Never below what one way alone gives, since the sum over two ways can even be negative."""
-        alone = [np.square(each).sum(0) * self._correction for each in self.by_way(influence)]
-        return np.max([*alone, self.covariance(influence, influence)], axis=0) if self.is_crossed else alone[0]
+    @cached_property
+    def effective_count(self) -> float:
+        """Kish's effective count: the number of clusters of equal size that would be as informative as these."""
+        if self.count < 2:
+            return np.nan
+        return min(1 / np.square(shares).sum() for shares in self.by_way(self.shares))
 
     @property
-    def _correction(self) -> float:
-        return self.count / (self.count - 1) if self.count > 1.001 else np.nan
+    def degrees_of_freedom(self) -> float:
+        return self.effective_count - 1
+
+    def by_way(self, values: Array) -> list[Array]:
+        """Add up `values` [cell, ...] by cluster, once for each way of grouping."""
+        if not self.is_crossed:
+            return [values]
+        return [totals(values, labels) for labels in self.labels.T]
+
+    def covariance(self, first: Array, second: Array) -> Array:
+        """The covariance of two estimates, from their influences."""
+        return self._sum_of_products(first, second) * self.small_sample_factor
+
+    def variance(self, influence: Array) -> Array:
+        return self._sum_of_squares(influence) * self.small_sample_factor
+
+    def skewness(self, influence: Array) -> Array:
+        """The skewness of an estimate. For a mean of n independent values, it is their skewness over the root of n."""
+        cubes = self._sum_of_products(influence, influence, influence)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return cubes / self._sum_of_squares(influence) ** 1.5
+
+    def _sum_of_squares(self, influence: Array) -> Array:
+        squares = self._sum_of_products(influence, influence)
+        if not self.is_crossed:
+            return squares
+        # The sum over two ways can even be negative, so it is never taken to be less than one way alone gives.
+        of_one_way = [np.square(by_cluster).sum(0) for by_cluster in self.by_way(influence)]
+        return np.max([squares, *of_one_way], axis=0)
+
+    def _sum_of_products(self, *influences: Array) -> Array:
+        """Sum the products of all cells that have a prompt or a donor in common (Cameron, Gelbach and Miller, 2011)."""
+        products = np.asarray(math.prod(influences))
+        if not self.is_crossed:
+            return products.sum(0)
+        in_two_clusters = self.labels[:, 0] != self.labels[:, 1]
+        owners = np.concatenate([self.labels[:, 0], self.labels[in_two_clusters, 1]])
+        by_owner = [totals(np.concatenate([cells, cells[in_two_clusters]]), owners) for cells in influences]
+        counted_twice = products[in_two_clusters].sum(0)
+        return np.asarray(math.prod(by_owner)).sum(0) - counted_twice
+
+    @property
+    def small_sample_factor(self) -> float:
+        return self.effective_count / self.degrees_of_freedom
 
 
 def totals(values: ArrayLike, labels: ArrayLike) -> Array:
-    """The sum of the rows that have each label, in the labels' order."""
+    """Sum the rows that have each label, in the labels' order."""
     order = np.argsort(labels, kind="stable")
     starts = np.unique(np.asarray(labels)[order], return_index=True)[1]
     return np.add.reduceat(np.asarray(values, dtype=float)[order], starts)

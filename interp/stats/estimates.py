@@ -1,172 +1,191 @@
-"""One estimate, which can be tested against a bound, and subtracted from another."""
+"""An estimate with its 95% interval and its test: Student's t, and Hall's correction of it for skewness.
+
+Hall (1992), “On the removal of skewness by transformation”, JRSS B 54, 221. Taking the further end of the two intervals
+is this project's own combination. `benchmarks/calibration.py` measures how often it misses.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
-from scipy import optimize, stats
+from numpy.typing import ArrayLike, NDArray
+from scipy import special
 
-from interp.stats import intervals
 from interp.stats.clusters import Array, Clusters
-from interp.stats.columns import influences_on_ratio, named
+
+ALPHA = 0.05
+Bounds = tuple[float, float]
+UNBOUNDED: Bounds = (-np.inf, np.inf)
+
+NO_INTERVAL = "no_interval"  # the column that says why an estimate has none
+ONE_CLUSTER = "there is only one cluster"
+ONE_DONOR = "there is only one cluster, or only one donor"
+NO_VARIATION = "every cluster has the same value"
+_FLOAT64_ROUNDING = 1e-12  # as a share of a value
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A statistic with each cluster's influence on it, from which its interval follows.
+    """One statistic, or an array of them, with each cell's influence on it.
 
     Keeping the influences lets two estimates be subtracted with their pairing by cluster intact.
     """
 
-    value: float
+    value: Any  # a number, or [unit]
     clusters: Clusters
-    influence: Array  # [cell]
-    of_denominator: Array | None = None  # of a ratio: each cell's influence on what it divides by, as a share of that
+    influence: Array  # [cell] or [cell, unit]
+    bounds: Bounds = UNBOUNDED  # the range of the statistic, to which its interval is cut
+
+    @cached_property
+    def error(self) -> Any:
+        """The standard error."""
+        return np.sqrt(self.clusters.variance(self.influence))
+
+    def interval(self) -> tuple[Any, Any]:
+        """The ends of the 95% interval, which are NaN where `no_interval` gives a reason."""
+        with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
+            low, high = np.clip(self._ends(), *self.bounds)
+        return self._where_defined(low), self._where_defined(high)
+
+    @cached_property
+    def no_interval(self) -> Any:
+        """Why there is no interval, or else empty text."""
+        reasons = np.full(np.shape(self.value), "", dtype=object)
+        reasons[...] = self._obstacle()
+        reasons[np.isnan(self.value)] = ""
+        return reasons[()]
 
     @property
-    def error(self) -> float:
-        return float(np.sqrt(self.clusters.variance(self.influence)))
-
-    def interval(self) -> tuple[float, float]:
-        """95%, or NaN if there is no honest one."""
-        return self._interval[:2]
-
-    @property
-    def no_interval(self) -> str:
-        """Why there is none, if so."""
-        return self._interval[2]
-
-    @property
-    def is_above_zero(self) -> bool:
-        """By its standard error alone. It says whether something is worth dividing by, and is not reported."""
-        return bool(self.value > np.nan_to_num(intervals.critical_t(self.clusters) * self.error))
+    def p(self) -> Any:
+        """The two-sided p for "the true value is zero". It is below 0.05 exactly when the interval excludes zero."""
+        return self._where_defined(2 * self._tail(np.abs(self._scores_at(0)).min(0)))
 
     def p_above(self, bound: float) -> float:
-        """One-sided p for "the true value exceeds `bound`". It is below 0.025 when the interval lies above."""
-        return 1.0 if np.isnan(self.interval()[0]) else self._p(bound, 1)
+        """The one-sided p for "the true value exceeds `bound`". Without an interval there is no evidence, so 1."""
+        p = self._where_defined(self._tail(self._scores_at(bound).min(0)))
+        return float(np.nan_to_num(p, nan=1))
 
     def p_below(self, bound: float) -> float:
-        return 1.0 if np.isnan(self.interval()[0]) else self._p(bound, -1)
+        p = self._where_defined(self._tail(-self._scores_at(bound).max(0)))
+        return float(np.nan_to_num(p, nan=1))
+
+    @property
+    def is_above_zero(self) -> Any:
+        """Whether the interval lies above zero or, where there is no interval, whether the value does."""
+        low, _ = self.interval()
+        return np.where(np.isnan(low), self.value, low)[()] > 0
+
+    @property
+    def half_from(self) -> Any:
+        """For a mean: the fewest clusters that hold half of the sum of the clusters' absolute totals."""
+        cell_totals = self.influence + np.multiply.outer(self.clusters.shares, self.value)
+        counts = [_fewest_with_half(np.abs(by_cluster)) for by_cluster in self.clusters.by_way(cell_totals)]
+        return np.fmin.reduce(counts)
 
     def columns(self, name: str) -> dict[str, Any]:
-        return named(name, self.value, *self._interval)
+        """The value, its interval and the reason for having none, as columns of a table."""
+        low, high = self.interval()
+        return {name: self.value, f"{name}_low": low, f"{name}_high": high, f"{name}_{NO_INTERVAL}": self.no_interval}
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         clusters, first, second = self._beside(other)
         return Estimate(self.value - other.value, clusters, first - second)
 
     def _beside(self, other: "Estimate") -> tuple[Clusters, Array, Array]:
-        """The cells of both estimates, and the influences on each."""
-        sides = [np.repeat(side, [len(self.influence), len(other.influence)]) for side in ((1, 0), (0, 1))]
-        influences = np.concatenate([self.influence, other.influence])
-        both, (shares, first, second) = Clusters.of(
-            np.concatenate([self.clusters.labels, other.clusters.labels]),
-            np.concatenate([self.clusters.shares, other.clusters.shares]),
-            *(side * influences for side in sides),
-        )
-        return replace(both, shares=shares / (shares.sum() or 1)), first, second
+        """Return the cells of both estimates together, and those cells' influence on this one and on the other."""
+        labels = np.concatenate([self.clusters.labels, other.clusters.labels])
+        shares = np.concatenate([self.clusters.shares, other.clusters.shares]) / 2
+        on_this = np.concatenate([self.influence, np.zeros((len(other.influence), *self.influence.shape[1:]))])
+        on_other = np.concatenate([np.zeros((len(self.influence), *other.influence.shape[1:])), other.influence])
+        clusters, (shares, on_this, on_other) = Clusters.of(labels, shares, on_this, on_other)
+        return replace(clusters, shares=shares), on_this, on_other
+
+    def _where_defined(self, values: Any) -> Any:
+        is_defined = (np.asarray(self.no_interval, dtype=object) == "") & ~np.isnan(self.value)
+        return np.where(is_defined, values, np.nan)[()]
+
+    def _scores_at(self, bound: float) -> Array:
+        with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
+            return np.array(self._scores(bound))
+
+    # A ratio and a proportion replace the methods below.
+
+    def _obstacle(self) -> str | NDArray[np.str_]:
+        if reason := too_few(self.clusters):
+            return reason
+        is_constant = np.abs(self.influence).max(0) <= _FLOAT64_ROUNDING * np.abs(self.value)
+        return np.where(is_constant, NO_VARIATION, "")
+
+    def _ends(self) -> tuple[Any, Any]:
+        critical = critical_t(self.clusters)
+        below = np.fmax(critical, hall_inverse(critical, self._skewness))
+        above = np.fmax(critical, -hall_inverse(-critical, self._skewness))
+        return self.value - below * self.error, self.value + above * self.error
+
+    def _scores(self, bound: float) -> list[Any]:
+        """Give each test's statistic for "the true value is `bound`". The least extreme one decides."""
+        t = (self.value - bound) / self.error
+        return [t, hall_transform(t, self._skewness)]
+
+    def _tail(self, score: Any) -> Any:
+        """Give the chance of a statistic above `score`."""
+        return special.stdtr(self.clusters.degrees_of_freedom, -score)
 
     @cached_property
-    def _interval(self) -> tuple[float, float, str]:
-        if np.isnan(self.value):
-            return np.nan, np.nan, ""
-        if reason := intervals.too_few(self.clusters):
-            return np.nan, np.nan, reason
-        return self._ends()
-
-    def _ends(self) -> tuple[float, float, str]:
-        certain = np.zeros_like(self.influence)
-        of_denominator = certain if self.of_denominator is None else self.of_denominator
-        low, high, reason = intervals.of_ratio(np.float64(self.value), self.influence, of_denominator, self.clusters)
-        return float(low), float(high), str(reason)
-
-    def _p(self, bound: float, side: int) -> float:
-        allowance = intervals.Allowance.of(self.value, self.influence, self.clusters)
-        excess = side * (self.value - bound) - (allowance.below if side > 0 else allowance.above)
-        # As in Fieller's interval, the error is that of the numerator less the bound times the denominator.
-        moved = 0 if self.of_denominator is None else side * excess * self.of_denominator
-        error = np.sqrt(self.clusters.variance(self.influence + moved))
-        if error < 1e-12:  # every cluster agrees, so only the sign test says anything
-            return 0.5**self.clusters.count if excess > 1e-12 else 1.0
-        return float(stats.t.sf(excess / error, self.clusters.count - 1))
+    def _skewness(self) -> Any:
+        return self.clusters.skewness(self.influence)
 
 
-class _Scored(Estimate):
-    """It has a score interval."""
-
-    def reach(self, z: float) -> tuple[Any, Any]:
-        """How far the interval of `z` standard errors goes below the value, and above it."""
-        raise NotImplementedError
-
-    def _ends(self) -> tuple[float, float, str]:
-        below, above = self.reach(intervals.Z)
-        return float(self.value - below), float(self.value + above), ""
-
-    def _p(self, bound: float, side: int) -> float:
-        """The level at which the interval just reaches `bound`."""
-        excess, largest = self.value - bound, 30.0
-
-        def beyond(z: float) -> float:
-            return float(self.reach(z)[0 if excess > 0 else 1] - abs(excess))
-
-        z = largest if beyond(largest) <= 0 else optimize.brentq(beyond, 0, largest) if beyond(0) < 0 else 0
-        return float(stats.norm.sf(side * np.sign(excess) * z))
+def hall_transform(t: Any, skewness: Any) -> Any:
+    return t + skewness * t**2 / 3 + skewness**2 * t**3 / 27 + skewness / 6
 
 
-@dataclass(frozen=True, kw_only=True)
-class Proportion(_Scored):
-    trials: int
-
-    def reach(self, z: float) -> tuple[Any, Any]:
-        return intervals.score_reach(self.value, self._effective_trials, z)
-
-    @cached_property
-    def _effective_trials(self) -> Array:
-        return intervals.effective_trials(np.float64(self.value), self.influence, self.clusters, self.trials)
-
-    def __sub__(self, other: Estimate) -> Estimate:
-        assert isinstance(other, Proportion)
-        clusters, first, second = self._beside(other)
-        correlation = float(intervals.correlation_of(first, second, self.trials * other.trials or 1))
-        fewer = min(self.clusters, other.clusters, key=lambda each: each.count)
-        clusters = fewer if intervals.too_few(fewer) else clusters
-        return _Difference(self.value - other.value, clusters, first - second, parts=(self, other), r=correlation)
+def hall_inverse(transformed: Any, skewness: Any) -> Any:
+    """Solve Hall's cubic for t, in a form that stays exact as the skewness goes to zero."""
+    shifted = transformed - skewness / 6
+    root = np.cbrt(1 + skewness * shifted)
+    return 3 * shifted / (root**2 + root + 1)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Difference(_Scored):
-    parts: tuple[Proportion, Proportion]
-    r: float
-
-    def reach(self, z: float) -> tuple[Any, Any]:
-        return intervals.reach_of_difference(self.parts[0].reach(z), self.parts[1].reach(z), self.r)
+def critical_t(clusters: Clusters) -> float:
+    return float(special.stdtrit(clusters.degrees_of_freedom, 1 - ALPHA / 2))
 
 
-def ratio(numerator: ArrayLike, denominator: ArrayLike, clusters: ArrayLike) -> Estimate:
-    """sum(numerator) / sum(denominator)."""
-    cells, (top, bottom) = Clusters.of(clusters, numerator, denominator)
-    value, influence, of_denominator = influences_on_ratio(top, bottom, cells)
-    return Estimate(float(value), cells, influence, of_denominator)
+def too_few(clusters: Clusters) -> str:
+    """Give the reason if there are too few clusters for an interval, and otherwise empty text."""
+    if clusters.count >= 2:
+        return ""
+    return ONE_DONOR if clusters.is_crossed else ONE_CLUSTER
 
 
-def mean(values: ArrayLike, clusters: ArrayLike) -> Estimate:
-    return ratio(values, np.ones(np.shape(values)), clusters)
+def _fewest_with_half(sizes: Array) -> Any:
+    held = np.cumsum(np.sort(sizes, axis=0)[::-1], axis=0)
+    whole = sizes.sum(0)
+    short_of_half = held < whole / 2 * (1 - _FLOAT64_ROUNDING)
+    return np.where(whole > 0, short_of_half.sum(0) + 1, np.nan)
 
 
-def proportion(hits: ArrayLike, clusters: ArrayLike) -> Proportion:
-    estimate = mean(hits, clusters)
-    return Proportion(estimate.value, estimate.clusters, estimate.influence, trials=np.size(hits))
+def mean(values: ArrayLike, clusters: ArrayLike, bounds: Bounds = UNBOUNDED) -> Estimate:
+    """Estimate the mean of `values`, which are [row] or [row, unit]."""
+    cells, (cell_totals,) = Clusters.of(clusters, values)
+    rows = len(np.asarray(clusters)) or np.nan
+    value = cell_totals.sum(0) / rows
+    influence = cell_totals / rows - np.multiply.outer(cells.shares, value)
+    return Estimate(value, cells, influence, bounds)
 
 
 def separation(scores: ArrayLike, is_first: ArrayLike, clusters: ArrayLike) -> Estimate:
-    """d′: how far the first group's mean score lies above the other's, in standard deviations within a group."""
-    values, first = np.asarray(scores, dtype=float), np.asarray(is_first, dtype=bool)
-    means = np.where(first, values[first].mean(), values[~first].mean())
-    weights, squares = np.where(first, 1 / first.sum(), -1 / (~first).sum()), np.square(values - means)
-    deviation = np.sqrt(squares.mean()) or np.nan
-    value = weights @ values / deviation
-    influence = weights * (values - means) / deviation - value * (squares / deviation**2 - 1) / (2 * len(values))
-    cells, (influence,) = Clusters.of(clusters, influence)
-    return Estimate(float(value), cells, influence)
+    """Estimate d′: how far the first group's mean score lies above the other's, in standard deviations within them."""
+    values = np.asarray(scores, dtype=float)
+    first = np.asarray(is_first, dtype=bool)
+    group_means = np.where(first, values[first].mean(), values[~first].mean())
+    residuals = values - group_means
+    deviation = np.sqrt(np.square(residuals).mean()) or np.nan
+    weights = np.where(first, 1 / first.sum(), -1 / (~first).sum())
+    d_prime = weights @ values / deviation
+
+    through_means = weights * residuals / deviation
+    through_deviation = d_prime * (np.square(residuals / deviation) - 1) / (2 * len(values))
+    cells, (influence,) = Clusters.of(clusters, through_means - through_deviation)
+    return Estimate(float(d_prime), cells, influence)

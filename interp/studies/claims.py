@@ -171,21 +171,29 @@ def amplification_helps(
         return stats.proportion(own.target, own["set"]) - stats.proportion(own[over], own["set"])
 
     beyond = gain(right, "control")
-    # A lead over the controls is no help if it only shows that amplifying them does harm.
-    judged = {"forced choice, amplified − controls": beyond, "forced choice, amplified − intact": gain(right)}
+    accuracy = gain(_paired(rows, rows.correct, "scale", scale))
+    judged = {
+        "forced choice, amplified − controls": beyond,
+        # A lead over the controls is no help if it only shows that amplifying them does harm.
+        "forced choice, amplified − intact": gain(right),
+        # Neither is a lead over the wrong answer, if some third token overtakes both.
+        "accuracy, amplified − intact": accuracy,
+    }
     changes = {rule: gain(own) for rule, own in right.groupby("rule")}
     peers = peers[_under(peers, "scale", scale)]
     note, unmet = _among_controls(sets.heads, sets.forced_choice, peers, peers.forced_choice_change)
     if harmed := [rule for rule, change in changes.items() if change.interval()[1] < 0]:
         unmet = f"It harms {' and '.join(harmed)}."
         note += f" {unmet}"
+    if accuracy.interval()[1] < 0:
+        note += " Accuracy falls."
     return Finding(
         7,
         name,
         f"Scale {scale:g}. {note}",
         statistics=judged | {f"{rule}, amplified − intact": each for rule, each in changes.items()},
         needs=dict.fromkeys(judged, _POSITIVE),
-        p_against=any_of(beyond.p_below(0), *(change.p_below(0) for change in changes.values())),
+        p_against=any_of(*(change.p_below(0) for change in (beyond, accuracy, *changes.values()))),
         unmet=unmet,
         undecidable=_too_few_controls(len(sets) - 1),
     )

@@ -28,8 +28,10 @@ class Comparison:
         if _is_dat(baseline) == _is_dat(dat):
             kind = "both have" if _is_dat(dat) else "both lack"
             obstacle = f"{baseline.name} and {dat.name} {kind} relational heads. A pair is one DAT and one baseline."
-        elif len({getattr(each.model.origin.similar_items, "similarity", 0) for each in (baseline, dat)}) > 1:
+        elif _similarity(baseline) != _similarity(dat):
             obstacle = f"{baseline.name} and {dat.name} have items of different similarity, so not the same task."
+        elif baseline.similar and dat.similar and baseline.similar.count != dat.similar.count:
+            obstacle = f"{baseline.name} and {dat.name} have different numbers of draws, so those cannot be paired."
         elif picked:
             obstacle = f"{picked[0]} is a checkpoint that was picked for its accuracy, so it cannot be compared."
         elif len(trained) == 1:
@@ -73,3 +75,7 @@ def measure_both(pair: Comparison, stage: str, plan: Plan) -> list[StageMeasures
 
 def _is_dat(experiment: Experiment) -> bool:
     return experiment.model.cfg.relational.n_heads > 0
+
+
+def _similarity(experiment: Experiment) -> float:
+    return experiment.similar.similarity if experiment.similar else 0

@@ -1,9 +1,7 @@
 """Running the analyses on a model, and the extra measurements that the claims need."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -18,20 +16,17 @@ from interp.data.dataset import Dataset
 from interp.data.sampler import STAGES
 from interp.engine.controls import equalising_share
 from interp.engine.experiment import Experiment
-from interp.engine.metrics import MARGIN
+from interp.engine.metrics import ACCURACY, MARGIN
 from interp.engine.sweep import sweep
 from interp.errors import NotApplicableError
 from interp.models.config import ModelConfig
 from interp.models.heads import Head, all_heads
-from interp.results.growth import with_enough_prompts
 from interp.results.session import of_experiment
 from interp.results.summaries import by_rule, head_columns, heads_of
 from interp.results.tables import Tables, join_tables
 from interp.studies.plan import Plan
-from interp.studies.verdicts import FEWEST_ERRORS
 
-_SMALL = 10**7  # parameters; in a larger model, exact stages or many more prompts would take longer than all the rest
-_MOST_GROWTH = 10
+_SMALL = 10**7  # parameters; in a larger model, exact stages would take longer than all the rest
 
 
 def run_model(experiment: Experiment, plan: Plan) -> Tables:
@@ -41,34 +36,19 @@ def run_model(experiment: Experiment, plan: Plan) -> Tables:
     tables = [behaviour_by_shots(experiment, plan.curve, plan.prompts)]
     for stage in STAGES:
         try:
-            tables.append(with_enough_prompts(experiment, partial(_mediate, stage=stage, plan=plan)))
+            tables.append(_mediate(experiment, stage, plan))
         except NotApplicableError as error:
             experiment.note(f"{stage} is left out. {error}")
     tables += [
         routing,
-        _with_more_wrong_copies(experiment, plan, routing["routing_trials"]),
         *_interventions(experiment, plan, *experiment.split(prompts)[:2], heads),
         ruleless_control(experiment, plan.shots, plan.prompts),
     ]
     try:
-        tables.append(with_enough_prompts(experiment, partial(_locate, plan=plan)))
+        tables.append(_locate(experiment, plan))
     except NotApplicableError as error:
         experiment.note(f"locating the stages is left out. {error}")
     return of_experiment(experiment, join_tables(tables))
-
-
-def _with_more_wrong_copies(experiment: Experiment, plan: Plan, trials: pd.DataFrame) -> Tables:
-    """Claim 4 is about wrong copies. Where items were made alike to get errors, and few are such, more are drawn."""
-    count = int((trials.outcome == "wrong_copy").sum())
-    if count >= FEWEST_ERRORS or not experiment.model.origin.similar_items or not _is_small(experiment):
-        return {}
-    growth = min(_MOST_GROWTH, math.ceil(3 * FEWEST_ERRORS / max(count, 1)))
-    more = routing_tables(experiment, experiment.dataset(plan.shots, growth * plan.prompts), plan.top)[0]
-    return {"more_routing_trials": more["routing_trials"]}
-
-
-def _is_small(experiment: Experiment) -> bool:
-    return experiment.model.n_parameters <= _SMALL
 
 
 def _mediate(experiment: Experiment, stage: str, plan: Plan) -> Tables:
@@ -77,7 +57,7 @@ def _mediate(experiment: Experiment, stage: str, plan: Plan) -> Tables:
 
 
 def _locate(experiment: Experiment, plan: Plan) -> Tables:
-    is_small = _is_small(experiment)
+    is_small = experiment.model.n_parameters <= _SMALL
     method = "screen" if plan.method == "exact" and not is_small else plan.method
     return stage_tables(experiment, plan.shots, plan.pairs, plan.unfiltered, method, roles=is_small)
 
@@ -107,19 +87,22 @@ def _interventions(
 
 
 def _choose_scale(experiment: Experiment, plan: Plan, discovery: Dataset, heads: tuple[Head, ...]) -> pd.DataFrame:
-    """On the discovery prompts: the scale above 1 that helps most while harming neither rule, or else harms least."""
+    """Choose the scale above 1 that helps most on the discovery prompts and does no harm, or else the least harm."""
     scales = sorted({scale for scale in plan.scales if scale > 1})
-    table = pd.DataFrame({"scale": scales, "gain": np.nan, "worst_rule_gain": np.nan, "chosen": False})
-    if scales:
-        variants = [Condition("scale", scale).variant(heads, ("final",)) for scale in scales]
-        right = (sweep(experiment, discovery, variants).of(MARGIN) > 0).astype(float)
-        gains = right[:, 1:] - right[:, :1]
-        table["gain"] = gains.mean(0)
-        table["worst_rule_gain"] = np.min(
-            [gains[mask].mean(0) for _, mask in by_rule([p.rule for p in discovery])], axis=0
-        )
-        best = max(table.index, key=lambda row: (min(table.worst_rule_gain[row], 0), table.gain[row]))
-        table.loc[best, "chosen"] = True
+    gains = dict.fromkeys(("gain", "worst_rule_gain", "accuracy_gain"), np.nan)
+    table = pd.DataFrame({"scale": scales, **gains, "chosen": False})
+    if not scales:
+        return table
+    variants = [Condition("scale", scale).variant(heads, ("final",)) for scale in scales]
+    swept = sweep(experiment.for_choosing(), discovery, variants, [MARGIN, ACCURACY])
+    right = (swept.of(MARGIN) > 0).astype(float)
+    forced_choice = right[:, 1:] - right[:, :1]
+    table["gain"] = forced_choice.mean(0)
+    table["worst_rule_gain"] = np.min([forced_choice[mask].mean(0) for _, mask in by_rule(swept.trials.rule)], axis=0)
+    table["accuracy_gain"] = swept.effects_on(ACCURACY).mean(0)
+    harm = -table[["worst_rule_gain", "accuracy_gain"]].min(axis=1).clip(upper=0)
+    best = min(table.index, key=lambda row: (harm[row], -table.gain[row]))
+    table.loc[best, "chosen"] = True
     return table
 
 

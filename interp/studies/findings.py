@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import pandas as pd
 
 from interp.data.sampler import STAGES
+from interp.plots.heads import head_names
 from interp.results.result import Result
 from interp.results.tables import Tables
 from interp.studies.verdicts import CLAIMS
@@ -63,17 +64,23 @@ def _accuracy(tables: Tables) -> str:
 def _stages(tables: Tables) -> list[str]:
     if "stages" not in tables:
         return []
-    kinds: dict[str, list[str]] = {}
-    for model, rows in tables["stages"].groupby("model", sort=False):
-        found = rows[rows.significant].sort_values("effect").groupby("stage", observed=True).layer.last()
-        layers = [found[stage] for stage in STAGES if stage in found]
-        if len(layers) < len(STAGES):
-            kind = f"No single head is significant for {_listed((each for each in STAGES if each not in found), 'or')}"
-        else:
-            order = "each deeper than the last" if layers == sorted(set(layers)) else "but not in order of depth"
-            kind = f"Heads find the rule, carry it to the last line and fetch the answer, {order},"
-        kinds.setdefault(kind, []).append(str(model))
-    return [f"{kind} in {_listed(models)}." for kind, models in kinds.items()]
+    return [_stages_of(str(model), rows) for model, rows in tables["stages"].groupby("model", sort=False)]
+
+
+def _stages_of(model: str, rows: pd.DataFrame) -> str:
+    """Name the largest significant head of each stage. How many are significant says more of the sample's size."""
+    toward_target = rows[rows.significant & (rows.effect > 0)].sort_values("effect")
+    largest = toward_target.groupby("stage", observed=True)[["layer", "head"]].last()
+    found = largest.loc[[stage for stage in STAGES if stage in largest.index]]
+    missing = [stage for stage in STAGES if stage not in found.index]
+    if found.empty:
+        return f"In {model}, no single head is significant for any stage."
+    heads = (f"{name} for {stage}" for stage, name in zip(found.index, head_names(found), strict=True))
+    sentence = f"In {model}, the heads with the largest effects are {_listed(heads)}."
+    if missing:
+        return f"{sentence} No single head is significant for {_listed(missing, 'or')}."
+    is_in_order = (found.layer.diff().dropna() > 0).all()
+    return f"{sentence} {'Each is deeper than the last' if is_in_order else 'They are not in order of depth'}."
 
 
 def _pair(name: str, rows: pd.DataFrame) -> str:

@@ -38,6 +38,7 @@ def render_report(result: Result) -> str:
         behaviour=_behaviour(tables, shots),
         has_ruleless="behaviour_ruleless" in tables,
         stages=_stages(tables["stages"]) if "stages" in tables else None,
+        samples=_samples(tables, shots),
         findings=findings(result),
         claims=claims,
         columns=list(result.manifest["models"]),
@@ -59,6 +60,12 @@ def _claim(result: Result, number: int) -> dict[str, Any]:
     }
 
 
+def _samples(tables: dict[str, pd.DataFrame], shots: int) -> pd.DataFrame:
+    """Count each model's prompts and their clusters."""
+    pooled = tables["behaviour"].query("shots == @shots and rule == 'all'")
+    return pooled.filter(["model", "n", "clusters"]).rename(columns={"n": "prompts"})
+
+
 def _behaviour(tables: dict[str, pd.DataFrame], shots: int) -> pd.DataFrame:
     rows = tables["behaviour"].query("shots == @shots and rule != 'all'")
     shown = rows[["model", "rule"]].assign(**{each: with_interval(rows, each) for each in ("accuracy", "wrong_copy")})
@@ -73,7 +80,7 @@ def _stages(stages: pd.DataFrame) -> pd.DataFrame:
     """For each model and stage, its three strongest significant heads."""
 
     def strongest(rows: pd.DataFrame) -> str:
-        found = rows[rows.significant].nlargest(3, "effect")
+        found = rows[rows.significant & (rows.effect > 0)].nlargest(3, "effect")
         heads = [
             f"{row['layer']}.{row['head']}{' relational' * (row['stream'] == 'relational')} "
             f"({number(row['effect_normalised'])})"
@@ -107,7 +114,7 @@ def _summaries(tables: dict[str, pd.DataFrame], dats: list[str]) -> dict[str, pd
 
     summaries = {}
     if "mediation_streams" in tables:
-        columns = ["model", "stage", "stream", "n", "heads", "significant", "significant_t", "method"]
+        columns = ["model", "stage", "stream", "n", "heads", "method"]
         sums = pooled("mediation_streams", columns, ["effect_normalised"])
         if dats:
             named = sums.assign(stream=sums.stream.astype(str).where(sums.model.isin(dats)))

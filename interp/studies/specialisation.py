@@ -4,7 +4,7 @@ No measure here moves when heads are put in another order, or split into copies 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -12,7 +12,6 @@ import pandas as pd
 from torch import Tensor
 
 from interp import stats
-from interp.analyses.effects import share_of_full_effect
 from interp.analyses.error_kinds import rule_discriminant
 from interp.analyses.pairs import find_pairs, patch_of
 from interp.analyses.stages import PAIR_KINDS, STAGE_POSITIONS, stage_pairs
@@ -38,8 +37,11 @@ class StageMeasures:
     separated: pd.DataFrame | None
 
     def share(self, column: str) -> stats.Estimate:
-        """Of the full effect: that of the strongest heads (`effect`), `of_layer` or `of_direction`."""
-        return share_of_full_effect(*(self.patched[name].to_numpy() for name in (column, "swing", "set")))
+        """Give a patch's share of the full effect: `effect` (the strongest heads), `of_layer` or `of_direction`."""
+        full = self.patched.swing
+        is_usable = stats.mean(full, self.patched["set"]).is_above_zero
+        share = stats.ratio(self.patched[column], full, self.patched["set"])
+        return share if is_usable and not share.is_unbounded else replace(share, value=np.nan)
 
     @property
     def d_prime(self) -> stats.Estimate | None:
@@ -57,15 +59,16 @@ def held_out_pairs(experiment: Experiment, stage: str, plan: Plan, others: Seque
 
 def measure_stage(experiment: Experiment, stage: str, plan: Plan, held_out: Dataset) -> StageMeasures:
     """Raises NotApplicableError."""
-    found = find_pairs(experiment, PAIR_KINDS[stage], plan.shots, plan.pairs, plan.unfiltered)
+    chooser = experiment.for_choosing()
+    found = find_pairs(chooser, PAIR_KINDS[stage], plan.shots, plan.pairs, plan.unfiltered)
     choosing, where = stage_pairs(experiment, stage, found), STAGE_POSITIONS[stage]
     layers = {layer: Patch(At("z", layer, positions=where)) for layer in experiment.model.cfg.attention_layers}
-    layer = list(layers)[sweep(experiment, choosing, list(layers.values())).effects.mean(0).argmax()]
-    heads, strongest = _strongest(experiment, choosing, where)
+    layer = list(layers)[sweep(chooser, choosing, list(layers.values())).effects.mean(0).argmax()]
+    heads, strongest = _strongest(chooser, choosing, where)
     variants: dict[str, Sequence[Edit]] = {"effect": strongest, "of_layer": [layers[layer]]}
     separated = None
     if PAIR_KINDS[stage] == TWINNED:
-        role = _role(experiment, choosing, layer, where)
+        role = _role(chooser, choosing, layer, where)
         direction, separated = _separate(experiment, plan, layer, role)
         variants["of_direction"] = [Patch(At("resid_post", layer, positions=role), direction)] * bool(direction.any())
         separated = separated.assign(model=experiment.name, stage=stage, layer=layer, place=role)
@@ -104,7 +107,8 @@ def _separate(experiment: Experiment, plan: Plan, layer: int, role: str) -> tupl
         for split in ("discovery", "held_out")
     )
     read = partial(_mean_residuals, layer=layer, role=role)
-    known, new = (experiment.rows(read, each.prompts, "residuals").double().numpy() for each in (fitting, scoring))
+    known = experiment.for_choosing().rows(read, fitting.prompts, "residuals").double().numpy()
+    new = experiment.rows(read, scoring.prompts, "residuals").double().numpy()
     follows = (fitting.trials.rule == fitting[0].rule).to_numpy()
     discriminant = rule_discriminant(known, follows)
     scores = scoring.trials[["set", "rule"]].assign(score=discriminant.decision_function(new))

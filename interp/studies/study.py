@@ -42,13 +42,12 @@ _OWN_TABLES = [
     "peers",
     "amplification",
     "similarity",
-    "more_routing_trials",
 ]
 _OWN_TABLES += [f"robustness_{name}" for name in _OF_A_CELL]
 # What these tables hold when no model could fill them.
 _EMPTY = {
-    "mediation": "model stage shots layer head stream n effect effect_low effect_high effect_normalised p_fwer "
-    "significant method",
+    "mediation": "model stage shots layer head stream n clusters effect effect_low effect_high effect_normalised p "
+    "p_fwer significant method",
     "interventions": "model rule condition heads mode scale n accuracy forced_choice margin",
 }
 
@@ -66,6 +65,7 @@ def study(
     method: Method | None = None,
     unfiltered: bool | None = None,
     similarity: Similarity | None = None,
+    draws: int | None = None,
     comparable: Sequence[Sequence[str]] | None = None,
     **options: Unpack[Shared],
 ) -> Result:
@@ -81,6 +81,8 @@ def study(
         method: For the mediation and the stages. See `interp.mediate`.
         similarity: Judge the claims with the items' embeddings made this alike, from 0 to below 1, so that a model
             that never errs does. The model's name in the tables then ends in it, as `(ρ = 0.7)`.
+        draws: With similar items, among how many random directions the prompts are dealt. Each direction is one
+            cluster of every interval and test. By default 20.
         comparable: Pairs of model names, each a DAT and a baseline, on which claims 1 to 3 are judged. On the
             command line, two names with a comma between them.
 
@@ -106,6 +108,7 @@ def study(
         "comparable": comparable,
         "unfiltered": unfiltered,
         "similarity": similarity,
+        "draws": draws,
     }
     reading = read_plan(as_path(file) if file else None, preset, given | chosen)
     plan = reading.plan
@@ -128,24 +131,30 @@ def study(
         (names[first], names[second]) for first, second in plan.comparable if {first, second} <= names.keys()
     ]
 
+    sizes = {label: plan.sizes[name] for name, label in names.items() if name in plan.sizes}
+    as_labelled = plan.model_copy(update={"sizes": sizes})
+
     cells = plan.robustness.cells()
     with session.experiments(REUSE) as experiments:
         for experiment in experiments:
             experiment.model.require_text("The study")
             experiment.sampler(plan.shots)  # fail now, and not after the first model's hour
-        levels = [plan.similarity_of(name) for name in names]
-        plain = [replace(each, name=name) for each, name in zip(experiments, names, strict=True)]
-        curves = join_tables(similarity_curve(each, plan, at) for each, at in zip(plain, levels, strict=True) if at)
-        experiments = [each.with_similar_items(level) for each, level in zip(experiments, levels, strict=True)]
-        further = run_further(experiments, entries, dict(plan))  # first, so that a mistake in one shows early
-        tables = run_plan(experiments, plan, pairs_by_name)
-        grid = [_run_cell(experiments, plan, pairs_by_name, cell, tables) for cell in cells]
-        return session.finish(tables | curves | further | join_tables(grid), render_report)
+        curves, alike = [], []
+        for name, experiment in zip(names, experiments, strict=True):
+            sized = plan.sized_for(name)
+            if level := plan.similarity_of(name):
+                curves.append(similarity_curve(replace(experiment, name=name), sized, level))
+            alike.append(experiment.with_similar_items(level, sized.draws))
+        # These go first, so that a mistake in one shows early.
+        further = run_further([experiment.with_one_draw() for experiment in alike], entries, dict(plan))
+        tables = run_plan(alike, as_labelled, pairs_by_name)
+        grid = [_run_cell(alike, as_labelled, pairs_by_name, cell, tables) for cell in cells]
+        return session.finish(tables | join_tables(curves) | further | join_tables(grid), render_report)
 
 
 def similarity_curve(experiment: Experiment, plan: Plan, judged_at: float) -> Tables:
     levels = sorted({*SIMILARITIES, judged_at})
-    return of_experiment(experiment, behaviour_by_similarity(experiment, plan.shots, plan.prompts, levels))
+    return of_experiment(experiment, behaviour_by_similarity(experiment, plan.shots, plan.prompts, levels, plan.draws))
 
 
 def study_session(plan: Plan, options: Options) -> Session:
@@ -162,11 +171,11 @@ def run_plan(experiments: Sequence[Experiment], plan: Plan, pairs: Sequence[tupl
     comparisons = [
         Comparison.of(by_name[first], by_name[second]) for first, second in pairs if {first, second} <= by_name.keys()
     ]
-    tables = join_tables(run_model(experiment, plan) for experiment in experiments)
+    tables = join_tables(run_model(experiment, plan.sized_for(experiment.name)) for experiment in experiments)
     findings = [finding for experiment in experiments for finding in _judge_model(experiment.name, tables)]
     joint: list[Tables] = []
     for comparison in comparisons:
-        findings += _judge_pair(comparison, plan, tables, joint)
+        findings += _judge_pair(comparison, plan.sized_for(comparison.dat.name), tables, joint)
     unpaired = [
         name for name in by_name if not any(name in (each.baseline.name, each.dat.name) for each in comparisons)
     ]
@@ -185,7 +194,7 @@ def _rows(tables: Tables, table: str, **equal: object) -> pd.DataFrame:
 
 
 def _judge_model(name: str, tables: Tables) -> list[Finding]:
-    trials, more = (_rows(tables, table, model=name) for table in ("routing_trials", "more_routing_trials"))
+    trials = _rows(tables, "routing_trials", model=name)
     rows, summary = (
         _rows(tables, table, model=name, selection="positive_routing")
         for table in ("interventions_prompts", "interventions")
@@ -193,7 +202,7 @@ def _judge_model(name: str, tables: Tables) -> list[Finding]:
     scale = _rows(tables, "amplification", model=name, chosen=True)
     peers = _rows(tables, "peers", model=name)
     return [
-        claims.attends_right_predicts_wrong(name, more if len(more) else trials),
+        claims.attends_right_predicts_wrong(name, trials),
         claims.little_direct_contribution(
             name, trials, _rows(tables, "interventions_prompts", model=name, selection="relational")
         ),

@@ -10,7 +10,7 @@ from interp import stats
 from interp.plots.wording import number
 
 # Saved in a manifest as `verdict_rules`, and raised whenever a rule changes. A run without it was judged by version 1.
-RULES_VERSION = 4
+RULES_VERSION = 5
 SMALLEST_STAGE = 0.10  # claim 2: the share of the full effect that one model's heads must carry
 FLOOR = 0.10  # claim 4: the least share of errors that counts
 LITTLE = 0.10  # claim 5: the largest share of the margin that is little
@@ -59,8 +59,9 @@ CLAIMS = {
     ),
     7: Claim(
         "Amplifying them helps more than amplifying matched controls.",
-        f"forced choice gains, it gains more than for the controls, neither rule is harmed, and {_STAND_OUT}",
-        "it gains less than for the controls, or one rule is harmed",
+        "accuracy and forced choice both rise, forced choice rises by more than for the controls, neither rule is "
+        f"harmed, and {_STAND_OUT}",
+        "accuracy falls, forced choice gains less than for the controls, or one rule is harmed",
     ),
 }
 
@@ -155,7 +156,7 @@ def _decide(finding: Finding, p: float, p_holm: float, tests: int) -> tuple[str,
     if p > stats.ALPHA:
         weakest = max(finding.p_values, key=finding.p_values.__getitem__)
         if reason := finding.statistics[weakest].no_interval:
-            return "inconclusive", f"“{weakest}” has no interval: {reason}. More prompts may decide it."
+            return "inconclusive", f"“{weakest}” has no interval: {reason}."
         return "inconclusive", f"“{weakest}” is not clearly {finding.needs[weakest]}, and the opposite is not shown."
     if finding.unmet and not against:
         return "inconclusive", finding.unmet

@@ -27,7 +27,6 @@ from interp.studies.verdicts import RULES_VERSION
 
 _TABLES = ["", "_summary", "_differences", "_predictions", "_curves", "_training", "_search", "_strengths"]
 _TABLES += ["_strengths_summary", "_mechanisms", "_onsets", "_verdicts", "_verdicts_seeds", "_similarity"]
-_FEWEST_SEEDS = 6  # with five, the smallest two-sided p is 1/16
 
 
 @checked
@@ -147,8 +146,6 @@ def _run(design: Design, entries: list[Entry], place: Place, run: Runner) -> tup
 
 def _limits(design: Design, tables: Tables) -> list[str]:
     models, notes = tables["comparison"], []
-    if design.seeds < _FEWEST_SEEDS:
-        notes.append(f"With fewer than {_FEWEST_SEEDS} seeds, no permutation test can reach 0.05.")
     short = models.reached_target.eq(False).sum()
     if short and "steps_to_target" in design.measures:
         notes.append(f"{short} of {len(models)} models never reach the target. Steps to it end at {design.steps}.")

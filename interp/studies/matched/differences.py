@@ -11,6 +11,8 @@ from interp import stats
 from interp.results.tables import Tables
 from interp.studies.matched.design import Condition, Design, Prediction
 
+_SHARES = ("accuracy", "forced_choice", "wrong_copy", "context_copy", "other", "errors_")  # how their names begin
+
 
 def judge_models(design: Design, models: pd.DataFrame) -> Tables:
     measures = [measure for measure in design.measures if measure in models]
@@ -21,7 +23,7 @@ def judge_models(design: Design, models: pd.DataFrame) -> Tables:
     differences = pd.DataFrame(
         condition
         | {"architecture": name, "baseline": design.names[0], "measure": measure}
-        | stats.paired_test(paired(rows, measure, name, design.names[0]))
+        | stats.paired_test(paired(rows, measure, name, design.names[0]), _range_of_difference(measure))
         for condition, rows in _by_condition(design, models)
         for measure in measures
         for name in design.names[1:]
@@ -36,10 +38,21 @@ def means(rows: pd.DataFrame, keys: Sequence[str], measures: Sequence[str]) -> p
     return pd.DataFrame(
         dict(zip(keys, key, strict=True))
         | {"measure": measure, "seeds": group[measure].count()}
-        | stats.over_seeds(group[measure]).columns("mean")
+        | stats.over_seeds(group[measure], _range_of(measure)).columns("mean")
         for key, group in rows.groupby(list(keys), sort=False)
         for measure in measures
     )
+
+
+def _range_of(measure: str) -> stats.Bounds:
+    if measure.startswith(_SHARES):
+        return 0, 1
+    return (0, math.inf) if measure in ("steps_to_target", "perplexity") else stats.UNBOUNDED
+
+
+def _range_of_difference(measure: str) -> stats.Bounds:
+    low, high = _range_of(measure)
+    return low - high, high - low
 
 
 def paired(rows: pd.DataFrame, measure: str, first: str, second: str) -> pd.Series:
@@ -87,8 +100,7 @@ def _bounds(prediction: Prediction) -> tuple[float, float]:
 def _p_above(differences: pd.Series, bound: float) -> float:
     if bound == -math.inf:
         return 0.0
-    test = stats.paired_test(differences - bound)
-    return test["p"] if test["difference"] > 0 else 1.0
+    return min(1.0, 2 * stats.over_seeds(differences).p_above(bound))  # doubled, so that it agrees with the interval
 
 
 def _outcome(test: Any, low: float, high: float) -> str:
@@ -96,7 +108,8 @@ def _outcome(test: Any, low: float, high: float) -> str:
         return "not measured"
     if test.p_met <= stats.ALPHA:
         return "met"
-    if test.p_holm > stats.ALPHA or low <= test.difference <= high:
+    differs_from_zero = test.p_holm <= stats.ALPHA
+    if not differs_from_zero or low <= test.difference <= high:
         return "inconclusive"
     if low < 0 < high:  # the prediction was that there is little difference
         return "contradicted" if test.difference_low > high or test.difference_high < low else "inconclusive"

@@ -102,7 +102,7 @@ class Studying:
             ):
                 level = self.design.study.similarity or 0
                 curves = join_tables(similarity_curve(each, plan, level) for each in experiments if level)
-                experiments = [each.with_similar_items(level) for each in experiments]
+                experiments = [each.with_similar_items(level, plan.draws) for each in experiments]
                 tables = run_plan(experiments, plan, plan.comparable) | curves
                 tables["strengths"] = pd.DataFrame(strengths(experiment, plan, tables) for experiment in experiments)
                 session.finish({name: rows for name, rows in tables.items() if final or not name.endswith("_prompts")})
@@ -124,7 +124,6 @@ class Studying:
             models=tuple(folders),
             comparable=tuple((baseline, name) for name in folders if baseline and dual[name]),
             seed=self.trained[0].recipe.seed,
-            max_growth=1,
             bos=False,  # as in training
             items=record.get("rule_items"),
             unfiltered=True,  # so that every architecture and checkpoint gets the same pairs

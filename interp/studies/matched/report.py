@@ -5,6 +5,7 @@ import pandas as pd
 from interp.plots.wording import number, p_value, with_interval, words
 from interp.results.result import Result
 from interp.results.tables import Tables
+from interp.stats import NO_INTERVAL
 from interp.studies.matched import figures as figures  # which declares them
 from interp.studies.page import render_page
 from interp.studies.verdicts import CLAIMS, Claim
@@ -80,6 +81,8 @@ def _claims(verdicts: pd.DataFrame) -> list[tuple[int, Claim, str, pd.DataFrame]
 def _shown(table: pd.DataFrame) -> pd.DataFrame:
     """Numbers as text, each interval beside its estimate, and the corrected p alone."""
     shown = table.drop(columns=[name for name in table if name.endswith(("_low", "_high")) or name == "p"])
+    if NO_INTERVAL in shown and not shown[NO_INTERVAL].any():
+        del shown[NO_INTERVAL]
     for name in shown:
         if f"{name}_low" in table:
             shown[name] = with_interval(table, name)

@@ -32,6 +32,7 @@ ROUTES = 0.1  # the least mean routing of a head that counts; the slopes of the 
 
 def strengths(experiment: Experiment, plan: Plan, tables: Tables) -> dict[str, Any]:
     """From a study's tables. What does not apply to this model is NaN."""
+    experiment = experiment.with_one_draw()  # the seeds are the clusters here, and each has a direction of its own
     own = {
         name: tables[name][(tables[name].model == experiment.name) & (tables[name].shots == plan.shots)]
         for name in ("behaviour", "routing", "routing_streams")
