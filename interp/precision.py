@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-_LEVELS = ("generic", "all"), ("cuda", "all"), ("mkldnn", "all"), ("cuda", "matmul"), ("mkldnn", "matmul")
-
 
 @contextmanager
 def standard_arithmetic() -> Iterator[None]:
@@ -30,17 +28,25 @@ def standard_arithmetic() -> Iterator[None]:
 
 def _multiply_in_full(torch: Any, restore: ExitStack) -> None:
     """Torch has an older and a newer switch for rounded products, and raises if one is read after the other was set."""
-    # The public attributes cannot set every level of the newer one.
-    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
-    if all(read(backend, "matmul") in ("none", "ieee") for backend in ("cuda", "mkldnn")):
+    backends = torch.backends
+    products = backends.cuda.matmul, backends.mkldnn.matmul
+    if all(level.fp32_precision in ("none", "ieee") for level in products):
         return
     older = None
     with suppress(RuntimeError):
         older = torch.get_float32_matmul_precision()
     # A level that is not set reads as the one above it, so its own value shows only once those are cleared.
-    for backend, part in _LEVELS:
-        restore.callback(write, backend, part, read(backend, part))
-        write(backend, part, "none")
+    _clear(backends, restore)
+    _clear(backends.cudnn, restore)  # which is the level of all of CUDA
+    # The attribute of this level writes to the top one, so only `flags` can clear it.
+    restore.enter_context(backends.mkldnn.flags(None, None, None, fp32_precision="none"))
+    for level in products:
+        _clear(level, restore)
     if older:
         restore.callback(torch.set_float32_matmul_precision, older)
         torch.set_float32_matmul_precision("highest")
+
+
+def _clear(level: Any, restore: ExitStack) -> None:
+    restore.callback(setattr, level, "fp32_precision", level.fp32_precision)
+    level.fp32_precision = "none"

@@ -2,24 +2,34 @@
 
 import hashlib
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 from urllib.parse import unquote
 
 
 class FakeHub(ThreadingHTTPServer):
     """Serves what was published. `requests` lists each (repository, file) asked for, and `gated` the closed ones.
 
-    `denial` is a status and a message with which to answer every request.
+    `denial` is a status and a message with which to answer every request. `hiccups` holds one failure for each of the
+    next requests: a status, or "timeout". While the hub is open, its client does not wait between retries.
     """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.online, self.requests, self.gated, self.denial = True, [], set(), None
+        self.hiccups = []
+        self._no_waiting = mock.patch("huggingface_hub.utils._http.time", mock.Mock(wraps=time, sleep=lambda _: None))
         self.revisions = {}  # by repository, then by branch or commit: the commit and its files
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
+    def __enter__(self):
+        self._no_waiting.start()
+        return self
+
     def __exit__(self, *_):
+        self._no_waiting.stop()
         self.shutdown()
         self.server_close()
 
@@ -46,6 +56,12 @@ class _Handler(BaseHTTPRequestHandler):
         repo, _, rest = self.path[1:].partition("/resolve/")
         revision, _, name = map(unquote, rest.partition("/"))
         hub.requests.append((repo, name))
+        if hub.hiccups:
+            hiccup = hub.hiccups.pop(0)
+            if hiccup == "timeout":
+                self.rfile.read(1)  # says nothing until the client gives up
+                return b""
+            return self._send(hiccup, {})
         if hub.denial:
             return self._send(hub.denial[0], {"X-Error-Message": hub.denial[1]})
         if repo in hub.gated:

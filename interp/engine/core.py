@@ -68,11 +68,6 @@ class Engine:
     """
 
     def __init__(self, model: HookedModel, memory: int | None = None, reuse: int = 0) -> None:
-        if model.rounds_effects:
-            raise InterpError(
-                f"The quantised layers of {model.origin.name} compute in {model.dtype}, whose rounding is larger than "
-                'most heads\' effects. Load it with dtype="float32": its weights then stay quantised.'
-            )
         model.require_analysable()
         self.model = model
         self.budget = memory or default_budget(model.device)

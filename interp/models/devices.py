@@ -1,6 +1,9 @@
 """Choosing a device, and checking that it computes what the CPU does."""
 
+from collections.abc import Sequence
+
 import torch
+from torch import nn
 
 from interp.errors import InterpError, first_line, warn
 from interp.models.config import ModelConfig
@@ -24,39 +27,43 @@ def parse_device(device: str | torch.device) -> torch.device:
     return parsed
 
 
-@torch.no_grad()
 def place(model: HookedModel, device: str | torch.device) -> HookedModel:
     """Move a model from the CPU to `device`. `auto` takes the first of CUDA, MPS and CPU that passes the check."""
+    move_checked(model, sample_inputs(model.whole_cfg), device)
+    return model
+
+
+@torch.no_grad()
+def move_checked(model: nn.Module, inputs: Sequence[torch.Tensor], device: str | torch.device) -> None:
+    """Move anything that turns `inputs` into logits, as `place` moves a hooked model."""
     automatic = device == "auto"
     candidates = [torch.device(name) for name in accelerators()] if automatic else [parse_device(device)]
     for candidate in candidates:
         if candidate.type == "cpu":
-            break
-        problem = _disagreement(model, candidate)
+            return
+        problem = _disagreement(model, inputs, candidate)
         if problem is None:
-            return model
+            return
         model.to("cpu")
         if not automatic:
             raise InterpError(f"The device {candidate} failed its self-check: {problem}. Use the device cpu.")
         warn(f"Not using {candidate}, which failed its self-check: {problem}.")
-    return model
 
 
-def _disagreement(model: HookedModel, device: torch.device) -> str | None:
-    inputs = sample_inputs(model)
+def _disagreement(model: nn.Module, inputs: Sequence[torch.Tensor], device: torch.device) -> str | None:
     expected = model(*inputs).float()
     try:
-        found = _logits_on(device, model, inputs)
+        logits = _logits_on(device, model, inputs)
     except (RuntimeError, TypeError) as error:  # MPS raises a TypeError for a type that it lacks
         return first_line(error)
-    error_size = float((found - expected).abs().max())
+    error_size = float((logits - expected).abs().max())
     allowed = float(expected.std()) * _TOLERANCE
     return None if error_size <= allowed else f"its logits differ from the CPU's by {error_size:.3g}"
 
 
-def sample_inputs(model: HookedModel) -> list[torch.Tensor]:
-    """Two short prompts that suit the model, the same every time."""
-    cfg, generator = model.whole_cfg, torch.Generator().manual_seed(0)
+def sample_inputs(cfg: ModelConfig) -> list[torch.Tensor]:
+    """Return two short prompts that suit a model, the same every time."""
+    generator = torch.Generator().manual_seed(0)
     return [_sample(stack, generator) for stack in (cfg.encoder, cfg) if stack]
 
 
@@ -69,5 +76,5 @@ def _sample(cfg: ModelConfig, generator: torch.Generator) -> torch.Tensor:
     return torch.randint(cfg.d_vocab, shape, generator=generator)
 
 
-def _logits_on(device: torch.device, model: HookedModel, inputs: list[torch.Tensor]) -> torch.Tensor:
+def _logits_on(device: torch.device, model: nn.Module, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
     return model.to(device)(*inputs).float().cpu()

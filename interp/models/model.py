@@ -6,6 +6,7 @@ import itertools
 import numbers
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal, Self, cast
 
@@ -102,11 +103,6 @@ class HookedModel(StrictRootModule, Stack, Matrices, Readout):
                 if name != "weight" or not isinstance(module, nn.Linear | nn.Embedding):
                     parameter.data = parameter.data.to(torch.promote_types(parameter.dtype, torch.float32))
         return self
-
-    @property
-    def rounds_effects(self) -> bool:
-        """Whether it computes in so few bits that rounding is larger than most heads' effects."""
-        return self.activation_dtype.itemsize < 4
 
     @property
     def n_outputs(self) -> int:
@@ -227,7 +223,9 @@ class HookedModel(StrictRootModule, Stack, Matrices, Readout):
                 "incl_bwd needs one number to differentiate: pass return_type='loss'. For any other, call "
                 "cache = model.add_caching_hooks(incl_bwd=True), run the model, and call backward() on your number."
             )
-        with torch.set_grad_enabled(backward or torch.is_grad_enabled()):
+        with _recording_gradients(self) if backward else nullcontext():
+            if backward:  # tensors that were made in inference mode cannot be kept for a backward pass
+                given = tuple(tensor.clone() for tensor in given)
             output, activations = super().run_with_cache(*given, **options)
         sliced = options.get("pos_slice") is not None
         padded = as_padding(options.get("attention_mask"), inputs[0]) is not None
@@ -550,6 +548,22 @@ class HookedModel(StrictRootModule, Stack, Matrices, Readout):
         for name, value in options.items():
             if value is not None and value is not False and (name, str(value)) != ("return_type", "logits"):
                 self.require_text(name)
+
+
+@contextmanager
+def _recording_gradients(model: HookedModel) -> Iterator[None]:
+    """Let gradients reach every site, even under `no_grad` or `inference_mode`, or if the weights are frozen."""
+    plain = [weight for weight in model.parameters() if type(weight) is nn.Parameter and weight.is_floating_point()]
+    frozen = [weight for weight in plain if not weight.requires_grad]
+    with torch.inference_mode(False), torch.enable_grad():
+        try:
+            for weight in frozen:
+                weight.requires_grad_(True)
+            yield
+        finally:
+            for weight in frozen:
+                weight.requires_grad_(False)
+                weight.grad = None
 
 
 def _next_token_loss(logits: Tensor, tokens: Tensor, padding: Tensor | None, per_token: bool) -> Tensor:

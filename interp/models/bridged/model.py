@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from interp.errors import InterpError, NotApplicableError
+from interp.models.adapter_layers import describe_adapters
 from interp.models.bridged.modes import FrozenNorms
 from interp.models.bridged.probing import Found, Shortcuts
 from interp.models.bridged.runner import Edit, Runner
@@ -85,6 +86,18 @@ class BridgedModel(HookedModel):
                 if isinstance(tensor, nn.Parameter) or (self.runner.is_quantised and not tensor.is_floating_point()):
                     tensor = offloaded[name] if tensor.is_meta and offloaded is not None else tensor
                     yield tensor.dequantize() if hasattr(tensor, "__tensor_flatten__") else tensor
+        if adapters := describe_adapters(self.runner.module):
+            yield torch.tensor(list(adapters.encode()), dtype=torch.uint8)
+
+    def require_analysable(self) -> None:
+        if self.runner.rounds or self.activation_dtype.itemsize < 4:
+            raise InterpError(
+                f"The quantised layers of {self.origin.name} compute in 16 bits or fewer, whose rounding is larger "
+                'than most heads\' effects. Load its name or folder with dtype="float32", or build the module in '
+                "float32 with bnb_4bit_compute_dtype=torch.float32. A quantiser that rounds activations even then, "
+                "as 8-bit bitsandbytes does, cannot be analysed: use the unquantised model."
+            )
+        super().require_analysable()
 
     def residual(  # type: ignore[override]
         self,

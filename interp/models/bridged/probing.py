@@ -13,6 +13,8 @@ from interp.models.nn.sites import Site
 
 _LENGTH, _EDITED = 7, 3  # a length that no model's heads number, so that swapped axes show
 _TOLERANCE = 1e-4  # of the size of what is compared
+_SMALL_CHANGE = 3e-4  # of an activation: far above the rounding of float32, and below that of float16
+_LARGEST_ASYMMETRY = 0.1  # of its effect
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,23 @@ def is_causal(runner: Runner) -> bool:
     tokens[1, :_EDITED] = tokens[0, :_EDITED]
     first, second = runner.residual(tokens, {})[:, :_EDITED]
     return _agree(first, second, runner)
+
+
+@torch.no_grad()
+def rounds_activations(runner: Runner) -> bool:
+    """Say whether the blocks compute in 16 bits or fewer, whatever types their layers declare.
+
+    In float32, two small and opposite changes to the input have opposite effects. Rounding leaves them unrelated.
+    """
+    tokens = sample_tokens(runner.bridge.cfg.d_vocab, runner.device, 2)
+    embedded = runner.residual(tokens, {}, stop=0)
+    noise = torch.randn(embedded.shape, generator=torch.Generator().manual_seed(0)).to(embedded)
+    change = _SMALL_CHANGE * embedded * noise
+    lower, middle, upper = (runner.residual(tokens, {}, (0, embedded + sign * change)).float() for sign in (-1, 0, 1))
+    effect = (upper - lower).norm(dim=-1)
+    asymmetry = (upper + lower - 2 * middle).norm(dim=-1)
+    # A few positions may change experts, so most must disagree. One with no effect at all was rounded away.
+    return bool((asymmetry >= _LARGEST_ASYMMETRY * effect).float().mean() > 0.5)
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import DynamicCache
 
+from interp.models.adapter_layers import MergeWatch
 from interp.models.bridged.modes import RouterLogits
 from interp.models.nn.sixteen_bits import SIXTEEN_BITS, InFloat32
 
@@ -70,7 +71,10 @@ class Runner:
         self.points, self.n_layers = dict(bridge.hook_dict), len(bridge.blocks)
         self.is_quantised, self.device = is_quantised, input_device(self.module)
         # Read once, since offloading leaves a weight that was used in the type that it was used in.
-        self.dtype, self.raises_precision = self.module.dtype, raises_precision(self.module, is_quantised)
+        self.dtype = self.module.dtype
+        self.raises_precision = self.dtype in SIXTEEN_BITS and not is_quantised  # a quantiser's kernel decides its own
+        self.rounds = False  # whether its quantised layers were found to compute in 16 bits or fewer
+        self.merges: MergeWatch | None = None  # of the user's module, if this one shares its weights
         self._given: Tensor | None = None
         self._skipped, self._shapes = 0, dict[int, Any]()
         for layer, block in enumerate(bridge.blocks):
@@ -134,7 +138,11 @@ class Runner:
         return type(head) is nn.Linear and type(head.weight) is nn.Parameter and "forward" not in vars(head)
 
     def precise(self) -> ExitStack:
-        return precise(self.raises_precision)
+        """Open a context in which a module whose weights have 16 bits computes in float32."""
+        stack = ExitStack()
+        if self.raises_precision:
+            stack.enter_context(InFloat32())
+        return stack
 
     def _run(
         self,
@@ -144,6 +152,8 @@ class Runner:
         stop: int | None,
         options: dict[str, Any],
     ) -> Any:
+        if self.merges is not None:
+            self.merges.require_unchanged()
         self._skipped, self._given = start or (0, None)
         self._stop = stop
         with self.precise() as undo:
@@ -183,19 +193,6 @@ class Runner:
         if layer + 1 == self._stop == self.n_layers:
             raise _Stop(output if isinstance(output, Tensor) else output[0])
         return output
-
-
-def raises_precision(module: Any, is_quantised: bool) -> bool:
-    """A quantised layer's own kernel decides its arithmetic."""
-    return module.dtype in SIXTEEN_BITS and not is_quantised
-
-
-def precise(raises: bool) -> ExitStack:
-    """While this is open, a module whose weights have 16 bits computes in float32."""
-    stack = ExitStack()
-    if raises:
-        stack.enter_context(InFloat32())
-    return stack
 
 
 def input_device(module: Any) -> torch.device:

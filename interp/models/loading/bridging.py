@@ -1,28 +1,30 @@
 """Opening a decoder with `transformers`, and putting TransformerLens's bridge around it."""
 
 import atexit
-import copy
-import itertools
 import logging
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from interp import limits
 from interp.errors import InterpError, first_line
+from interp.models.adapter_layers import adapter_layers
 from interp.models.bridged import probing
 from interp.models.bridged.model import BridgedModel
-from interp.models.bridged.runner import Runner, input_device, precise, raises_precision
+from interp.models.bridged.runner import Runner, input_device
+from interp.models.bridged.wiring import Wire
 from interp.models.config import ModelConfig
-from interp.models.devices import accelerators
-from interp.models.loading.live import require_alike
+from interp.models.devices import move_checked
+from interp.models.loading.live import is_quantised, is_spread, turn_training_off
+from interp.models.loading.reference import Reference, output_of
 from interp.models.nn.sites import has_hooks
 from interp.packages import require_package
 
@@ -81,92 +83,123 @@ def placement(device_map: Any, name: str) -> dict[str, Any]:
     return {"device_map": device_map, "offload_folder": scratch.name}
 
 
-def settle(module: Any, device: str | torch.device, dtype: torch.dtype | None, name: str, is_ours: bool) -> None:
+def compute_in_float32(module: Any) -> None:
+    """Have 4-bit layers multiply in float32. A checkpoint stores their type apart from that of the other weights."""
+    for part in module.modules():
+        if hasattr(part, "compute_dtype"):
+            part.compute_dtype = torch.float32
+
+
+class _Logits(nn.Module):
+    """Gives a module's logits alone, as the self-check of a device expects."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return output_of(self.module, tokens)
+
+
+def settle(
+    module: Any, device: str | torch.device, dtype: torch.dtype | None, reference: Reference, is_ours: bool
+) -> None:
     """Put a module that we opened on its device. A user's weights are shared, so they stay where and as they are."""
-    here, is_placed = input_device(module), is_spread(module) or is_quantised(module)
-    wanted = torch.device(next(iter(accelerators()), "cpu") if device == "auto" else device)
-    if is_ours and not is_placed and not hasattr(module, "hf_device_map"):
-        module.to(wanted)
-    elif (device != "auto" and wanted.type != here.type) or dtype not in (None, module.dtype):
+    is_placed = is_spread(module) or is_quantised(module) or hasattr(module, "hf_device_map")
+    if is_ours and not is_placed:
+        move_checked(_Logits(module), reference.batches[0], device)
+        return
+    here = input_device(module)
+    is_elsewhere = device != "auto" and torch.device(device).type != here.type
+    if is_elsewhere or dtype not in (None, module.dtype):
         raise InterpError(
-            f"{name} runs through the bridge as it is: on {here}, in {module.dtype}. Move or cast the module itself."
+            f"{reference.name} runs through the bridge as it is: on {here}, in {module.dtype}. "
+            "Move or cast the module itself."
         )
 
 
-def is_quantised(module: nn.Module) -> bool:
-    parameters = (each for each in module.parameters() if each.ndim > 1)
-    return (
-        getattr(getattr(module, "config", None), "quantization_config", None) is not None
-        or any(type(each) is not nn.Parameter or each.dtype.itemsize == 1 for each in parameters)
-        or any(type(each).__module__.startswith("torch.ao.") for each in module.modules())
-    )
-
-
-def is_spread(module: nn.Module) -> bool:
-    """Over several devices, or offloaded."""
-    devices = {each.device for each in module.parameters()}
-    return any(hasattr(each, "_hf_hook") for each in module.modules()) and (
-        len(devices) > 1 or torch.device("meta") in devices
-    )
-
-
-def sharing_weights(module: nn.Module) -> Any:
-    """A copy for the bridge, which replaces a module's parts. It takes no memory, since its tensors are the same."""
-    hooks = (getattr(each, "_hf_hook", None) for each in module.modules())
-    offloaded = (getattr(hook, "weights_map", None) for hook in hooks)
-    return copy.deepcopy(
-        module, {id(each): each for each in itertools.chain(module.parameters(), module.buffers(), offloaded)}
-    )
-
-
 @torch.no_grad()
-def bridge(module: Any, architecture: str, name: str) -> BridgedModel:
-    """It takes the module apart, so give it a copy of a user's."""
-    from transformer_lens.model_bridge.sources import build_bridge_from_module
-
-    module.eval()
-    n_parameters = sum(each.numel() for each in module.parameters())  # the bridge copies some, to split them
-    hooked = any(
-        not getattr(hook, "__module__", "").startswith("transformers")
-        for part in filter(has_hooks, module.modules())
-        for hook in (*part._forward_hooks.values(), *part._forward_pre_hooks.values())
-    )
-    try:
-        with _quietly():
-            module.set_attn_implementation("eager")  # the others show no pattern
-            quantised, text = is_quantised(module), module.config.get_text_config()
-            tokens = probing.sample_tokens(text.vocab_size, input_device(module), 2, 16)
-            with precise(raises_precision(module, quantised)):
-                expected = module(input_ids=tokens, use_cache=False).logits.float().cpu()
-            built = build_bridge_from_module(module, architecture, hf_config=module.config, model_name=name)
-            runner = Runner(built, quantised)
-            found = runner.logits(runner.residual(tokens, {}).flatten(0, 1)).view(expected.shape).float().cpu()
-    except Exception as error:  # each family's code fails in its own way
-        raise InterpError(f"TransformerLens's bridge cannot run {name} ({first_line(error)}).") from error
-    require_alike(found, expected, f"Through TransformerLens's bridge, {name} does not compute what it does alone")
+def bridge(module: Any, architecture: str, reference: Reference) -> BridgedModel:
+    """Put the bridge around a module. That takes the module apart, so give it a copy of a user's."""
+    name = reference.name
+    n_parameters = sum(parameter.numel() for parameter in module.parameters())  # the bridge copies some, to split them
+    has_user_hooks = _has_user_hooks(module)
+    runner = _checked_runner(module, architecture, reference)
     if not probing.is_causal(runner):
         raise InterpError(f"{name} attends to later tokens, so it is no decoder.")
     with _quietly():
-        sites, shortcuts = probing.probe_sites(runner), probing.probe_shortcuts(runner)
-    of_layer = {(wire.hook, wire.layer): each for wire, each in sites.items()}
-    if not all((f"hook_resid_{end}", layer) in of_layer for end in ("pre", "post") for layer in range(runner.n_layers)):
+        sites = probing.probe_sites(runner)
+        shortcuts = probing.probe_shortcuts(runner)
+    cfg = _config(runner, sites, reference.outputs[0].shape[-1], name)
+    model = BridgedModel(cfg, runner, sites, shortcuts, n_parameters)
+    if has_user_hooks:
+        model.inherited.append("attached hooks")
+    return model.eval()
+
+
+def _has_user_hooks(module: nn.Module) -> bool:
+    for part in filter(has_hooks, module.modules()):
+        hooks = (*part._forward_hooks.values(), *part._forward_pre_hooks.values())
+        if not all(getattr(hook, "__module__", "").startswith("transformers") for hook in hooks):
+            return True
+    return False
+
+
+def _checked_runner(module: Any, architecture: str, reference: Reference) -> Runner:
+    from transformer_lens.model_bridge.sources import build_bridge_from_module
+
+    name = reference.name
+    advice = "Remove any hooks, overridden forward or attention function of your own, and hook the loaded model."
+    if adapter_layers(module):
+        advice = (
+            "The bridge cannot keep every adapter beside its weights. Load it in float32, unquantised and on one "
+            f"device, so that the adapter can be merged. {advice}"
+        )
+    turn_training_off(module)
+    try:
+        with _quietly():
+            module.set_attn_implementation("eager")  # the others show no pattern
+            quantised = is_quantised(module)
+            built = build_bridge_from_module(module, architecture, hf_config=module.config, model_name=name)
+            runner = Runner(built, quantised)
+            problem = f"Through TransformerLens's bridge, {name} does not compute what it does alone"
+            reference.require_same(partial(_logits, runner), problem, advice)
+            runner.rounds = quantised and probing.rounds_activations(runner)
+    except InterpError:
+        raise
+    except Exception as error:  # each family's code fails in its own way
+        raise InterpError(f"TransformerLens's bridge cannot run {name} ({first_line(error)}). {advice}") from error
+    return runner
+
+
+def _logits(runner: Runner, tokens: Tensor) -> Tensor:
+    residual = runner.residual(tokens.to(runner.device), {})
+    return runner.logits(residual.flatten(0, 1)).unflatten(0, tokens.shape)
+
+
+def _config(runner: Runner, sites: Mapping[Wire, probing.Found], d_vocab: int, name: str) -> ModelConfig:
+    layers = range(runner.n_layers)
+    present = {(wire.hook, wire.layer) for wire in sites}
+    if not all((hook, layer) in present for hook in ("hook_resid_pre", "hook_resid_post") for layer in layers):
         raise InterpError(f"{name} has no single residual stream between its blocks, which every analysis follows.")
-    heads = next((each for (hook, _), each in of_layer.items() if hook == "attn.hook_z"), probing.Found(1, 1, False))
-    cfg = ModelConfig(
-        d_vocab=expected.shape[-1],
-        d_model=built.cfg.d_model,
-        d_mlp=next(
-            (each.units for (hook, _), each in of_layer.items() if hook == "mlp.hook_post"), 4 * built.cfg.d_model
-        ),
+    d_model = runner.bridge.cfg.d_model
+    heads = next((site for wire, site in sites.items() if wire.hook == "attn.hook_z"), probing.Found(1, 1, False))
+    d_mlp = next((site.units for wire, site in sites.items() if wire.hook == "mlp.hook_post"), 4 * d_model)
+    return ModelConfig(
+        d_vocab=d_vocab,
+        d_model=d_model,
+        d_mlp=d_mlp,
         n_layers=runner.n_layers,
-        n_ctx=min(getattr(text, "max_position_embeddings", None) or limits.CONTEXT, limits.CONTEXT),
+        n_ctx=context_length(runner.module),
         head_width=heads.width,
         sensory={"n_heads": heads.units},
-        headless=tuple(layer for layer in range(runner.n_layers) if ("attn.hook_z", layer) not in of_layer),
+        headless=tuple(layer for layer in layers if ("attn.hook_z", layer) not in present),
     )
-    model = BridgedModel(cfg, runner, sites, shortcuts, n_parameters)
-    model.inherited += ["attached hooks"] * hooked
-    return model.eval()
+
+
+def context_length(module: Any) -> int:
+    stated = getattr(module.config.get_text_config(), "max_position_embeddings", None)
+    return min(stated or limits.CONTEXT, limits.CONTEXT)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_down
 
 from interp.errors import InterpError, UnavailableError, first_line
 from interp.models.loading.address import Address
-from interp.models.loading.checkpoint import GENERATION_CONFIG, WEIGHT_FILES, shard_names
+from interp.models.loading.checkpoint import ADAPTER_CONFIG, GENERATION_CONFIG, WEIGHT_FILES, shard_names
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # a tokenizer has at least one
 _OTHER_TOKENIZER_FILES = (
@@ -59,15 +59,17 @@ class Snapshot:
     def fetch_weights(self) -> None:
         weights = next(filter(None, map(self.fetch, WEIGHT_FILES)), None)
         if weights is None:
-            raise self._lacks(f"has no weights. Expected one of {', '.join(WEIGHT_FILES)}.")
+            problem = f"has no weights. Expected one of {', '.join(WEIGHT_FILES)}."
+            return self._reconnect_or_refuse(problem).fetch_weights()
         for name in shard_names(weights):
             if self.fetch(name) is None:
-                raise self._lacks(f"lacks {name}, which its index lists. Tell its owner, or use another model.")
+                problem = f"lacks {name}, which its index lists. Tell its owner, or use another model."
+                return self._reconnect_or_refuse(problem).fetch_weights()
         self.fetch(GENERATION_CONFIG)
 
     def fetch_adapter(self) -> None:
         if not any(map(self.fetch, ("adapter_model.safetensors", "adapter_model.bin"))):
-            raise self._lacks("has an adapter's configuration, and not its weights.")
+            return self._reconnect_or_refuse("has an adapter's configuration, and not its weights.").fetch_adapter()
         if self.fetch("config.json") and any(map(self.fetch, WEIGHT_FILES)):  # the adapted model lies beside it
             self.fetch_weights()
 
@@ -80,28 +82,64 @@ class Snapshot:
             return self.folder
         # Unless the cache knows that there is none, to say so would let another tokenizer stand in for the model's.
         if self.outage and any(_cached(self.address, name) is None for name in VOCABULARY_FILES):
-            raise _unavailable(f"the tokenizer of {self.address.name}", self.outage)
+            return self._reconnect(f"the tokenizer of {self.address.name}").fetch_tokenizer()
         return None
 
-    def _lacks(self, problem: str) -> InterpError:
-        name = self.address.name
-        return _unavailable(name, self.outage) if self.outage else InterpError(f"{name} {problem}")
+    def _reconnect_or_refuse(self, problem: str) -> "Snapshot":
+        """Deal with a missing file, which is the repository's `problem` unless only the cache was read."""
+        if not self.outage:
+            raise InterpError(f"{self.address.name} {problem}")
+        return self._reconnect(self.address.name)
+
+    def _reconnect(self, needed: str) -> "Snapshot":
+        """Return this snapshot with the hub in reach again, since the cache lacks something that is `needed`."""
+        outage, _ = _probe(self.address, cache_may_serve=False)
+        if outage:
+            raise _unavailable(needed, outage)
+        return replace(self, outage=None)
 
 
-def _probe(address: Address) -> tuple[str | None, str | None]:
-    """Ask once whether the hub is out of reach or denies access, and why. Each download would retry for 30 s."""
+def cached_tokenizer(address: Address) -> Path | None:
+    """Return the folder of the cache that holds this model's tokenizer, if there is one."""
+    for name in VOCABULARY_FILES:
+        path = _cached(address, name)
+        if isinstance(path, str):
+            return Path(path).parent
+    return None
+
+
+def _probe(address: Address, cache_may_serve: bool = True) -> tuple[str | None, str | None]:
+    """Return why the hub is out of reach, and why it denies access. Otherwise each download would retry for 30 s."""
+    is_cached = any(isinstance(_cached(address, name), str) for name in ("config.json", ADAPTER_CONFIG))
+    error = _ask(address, retry=False)
+    if error is not None and _is_worth_retrying(error, is_cached and cache_may_serve):
+        error = _ask(address, retry=True)
+    if error is None:
+        return None, None
+    if _status(error) not in _ABSENT:
+        return first_line(error), None
+    denial = _denial(error)
+    # A machine that is denied can still read a cache that another filled.
+    return denial if is_cached else None, denial
+
+
+def _ask(address: Address, retry: bool) -> Exception | None:
+    """Ask the hub about a model, and return any error. With `retry`, its client waits and tries several times."""
     try:
         url = hf_hub_url(address.name, "config.json", subfolder=address.subfolder, revision=address.revision)
-        get_hf_file_metadata(url)
+        get_hf_file_metadata(url, retry_on_errors=retry)
     except errors.HFValidationError:
-        pass
+        return None
     except Exception as error:  # the hub's HTTP client has its own family of errors
-        if _status(error) not in _ABSENT:
-            return first_line(error), None
-        denial = _denial(error)
-        # A machine that is denied can still read a cache that another filled.
-        return denial if isinstance(_cached(address, "config.json"), str) else None, denial
-    return None, None
+        return error
+    return None
+
+
+def _is_worth_retrying(error: Exception, cache_serves: bool) -> bool:
+    if _status(error) is not None:
+        return _status(error) not in _ABSENT
+    # A machine with no network should not wait. The class goes by name, since the client's HTTP library varies.
+    return not cache_serves and type(error).__name__ != "ConnectError"
 
 
 def _denial(error: Any) -> str | None:
@@ -144,7 +182,10 @@ def _fetch(address: Address, name: str, outage: str | None) -> Path | None:
 def _cached(address: Address, name: str) -> object:
     """The file's path in the cache, a marker if it is known not to exist, or None if nothing is known."""
     path = str(PurePosixPath(address.subfolder or "", name))
-    return try_to_load_from_cache(address.name, path, revision=address.revision)
+    try:
+        return try_to_load_from_cache(address.name, path, revision=address.revision)
+    except errors.HFValidationError:  # no repository can have this name
+        return None
 
 
 def _status(error: BaseException) -> int | None:

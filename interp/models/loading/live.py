@@ -1,22 +1,15 @@
-"""Copying a module that is in memory, and checking that the copy computes what the module does."""
+"""Reading and copying a module that is in memory, without changing it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import copy
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from interp.errors import InterpError, first_line
+from interp.models.adapter_layers import adapter_layers, unmerge_disabled, unmerges_when_run
 from interp.models.config import ModelConfig
-from interp.models.devices import sample_inputs
 from interp.models.loading.checkpoint import Checkpoint
 from interp.models.loading.families import dual_attention_forms, dual_attention_live
-from interp.models.model import HookedModel
-from interp.models.nn.layers import soft_cap
-from interp.models.nn.sixteen_bits import InFloat32
-
-_TOLERANCE = 0.01  # of the logits' spread over the vocabulary
 
 
 def config_of(module: nn.Module) -> dict[str, Any] | None:
@@ -49,62 +42,53 @@ def rounded_like(module: nn.Module, cfg: ModelConfig) -> ModelConfig:
     return ModelConfig(**values)
 
 
-@torch.no_grad()
-def require_same_logits(module: nn.Module, model: HookedModel) -> None:
-    """Weights and configuration do not show a hook, a subclass's `forward` or a changed buffer. The logits do."""
-    name, inputs, in_float32 = model.origin.name, sample_inputs(model), InFloat32(model.dtype)
-    try:
-        with _evaluating(module), torch.random.fork_rng(devices=[]), in_float32:
-            expected = _logits_of(module, inputs, model)
-    except Exception as error:  # a user's module can fail in any way
-        raise InterpError(f"{name} failed on a test prompt ({first_line(error)}), so no copy can be checked.") from None
-    with in_float32:
-        found = model(*inputs)
-    if found.ndim == expected.ndim == 3:  # some modules give only the last position
-        found = found[:, -expected.shape[1] :]
-    require_alike(found, expected, f"{name} does not compute what its weights and configuration describe")
-
-
-def require_alike(found: Tensor, expected: Tensor, problem: str) -> None:
-    if not (expected.isfinite().all() and found.isfinite().all()):
-        raise InterpError(f"{problem}: its logits are not finite. Use another checkpoint.")
-    difference = float((found - expected).abs().max()) if found.shape == expected.shape else torch.inf
-    if difference > _allowance(expected):
-        raise InterpError(
-            f"{problem}: its logits differ by {difference:.3g}. Remove any hooks, changed buffers or overridden "
-            "forward, and hook the loaded model. If casting it below float32 rounded its buffers, give its name or "
-            "folder instead."
-        )
-
-
-def _allowance(logits: Tensor) -> float:
-    """Their spread is taken between quartiles, since the unused ids of a padded vocabulary lie far from the rest."""
-    ordered, size = logits.sort(-1).values, logits.shape[-1]
-    spread = (ordered[..., 3 * size // 4] - ordered[..., size // 4]).mean()
-    # The second term is for logits with a large offset, such as Pythia's, which are rounded at that size.
-    return float(_TOLERANCE * spread + 256 * torch.finfo(torch.float32).eps * logits.abs().max())
-
-
 def settings_of(module: nn.Module, attribute: str) -> dict[str, Any]:
     settings = getattr(module, attribute, None)
     return settings.to_dict() if settings is not None else {}
 
 
-@contextmanager
-def _evaluating(module: nn.Module) -> Iterator[None]:
-    """Turn dropout off, and then put each part back in the mode that it had."""
-    modes = {part: part.training for part in module.modules()}
-    module.eval()
-    try:
-        yield
-    finally:
-        for part, training in modes.items():
-            part.training = training
+def is_quantised(module: nn.Module) -> bool:
+    if getattr(getattr(module, "config", None), "quantization_config", None) is not None:
+        return True
+    matrices = [parameter for parameter in module.parameters() if parameter.ndim > 1]
+    if any(type(matrix) is not nn.Parameter or matrix.dtype.itemsize == 1 for matrix in matrices):
+        return True
+    return any(type(part).__module__.startswith("torch.ao.") for part in module.modules())
 
 
-def _logits_of(module: nn.Module, inputs: list[Tensor], model: HookedModel) -> Tensor:
-    output = module(*(each.to(next(module.parameters()).device) for each in inputs))
-    first = (output if isinstance(output, Tensor) else output[0]).float().cpu()
-    if getattr(module, "base_model", None) is module:  # a `transformers` model with no output layer
-        return soft_cap(first @ model.W_U.float(), model.cfg.logit_cap)
-    return first
+def is_spread(module: nn.Module) -> bool:
+    """Say whether the module lies on several devices, or is offloaded."""
+    devices = {parameter.device for parameter in module.parameters()}
+    is_dispatched = any(hasattr(part, "_hf_hook") for part in module.modules())
+    return is_dispatched and (len(devices) > 1 or torch.device("meta") in devices)
+
+
+def stored_dtype(module: nn.Module) -> torch.dtype:
+    """Return the type of the module's first matrix."""
+    return next((parameter.dtype for parameter in module.parameters() if parameter.ndim > 1), torch.float32)
+
+
+def turn_training_off(module: nn.Module) -> None:
+    """Turn dropout off without calling `eval()`, which some layers override to rewrite their weights."""
+    for part in module.modules():
+        part.training = False
+
+
+def sharing_weights(module: nn.Module) -> Any:
+    """Return a copy whose parts can be replaced, and whose tensors take no more memory."""
+    shared: dict[int, Any] = {id(buffer): buffer for buffer in module.buffers() if not buffer.is_inference()}
+    for parameter in module.parameters():
+        if type(parameter) is not nn.Parameter:  # a quantiser's, with state of its own
+            shared[id(parameter)] = parameter
+        elif not parameter.is_inference():  # those made in inference mode give no gradients, so they are copied
+            # It is a new parameter on the same memory, so that gradients do not land on the user's.
+            shared[id(parameter)] = nn.Parameter(parameter.detach(), parameter.requires_grad)
+    for part in module.modules():
+        offloaded = getattr(getattr(part, "_hf_hook", None), "weights_map", None)
+        shared[id(offloaded)] = offloaded
+    for layer in filter(unmerges_when_run, adapter_layers(module)):
+        for parameter in layer.parameters():
+            shared.pop(id(parameter), None)
+    duplicate = copy.deepcopy(module, shared)
+    unmerge_disabled(duplicate)
+    return duplicate

@@ -1,7 +1,8 @@
 """`interp.load`: from a name, a path or a live module to a hooked model."""
 
+import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,10 @@ import torch
 from torch import nn
 
 from interp.errors import InterpError, NotNativeError, first_line, suggest
-from interp.models.devices import parse_device, place
+from interp.models.adapter_layers import MergeWatch, adapter_layers
+from interp.models.bridged.model import BridgedModel
+from interp.models.bridged.probing import sample_tokens
+from interp.models.devices import parse_device, place, sample_inputs
 from interp.models.loading import adapters, bridging, live, sources
 from interp.models.loading.address import Address
 from interp.models.loading.checkpoint import Checkpoint, end_tokens, require_modest
@@ -26,9 +30,12 @@ from interp.models.loading.families import (
     relational_babylm,
     saved,
 )
-from interp.models.loading.tokenizer import find_tokenizer, named_tokenizer
+from interp.models.loading.reference import Inputs, Reference, text_tokens
+from interp.models.loading.tokenizer import find_tokenizer, named_tokenizer, tokenizer_at_hand
 from interp.models.loading.weights import Blueprint, assemble
 from interp.models.model import HookedModel
+from interp.models.nn.layers import soft_cap
+from interp.models.nn.sixteen_bits import SIXTEEN_BITS
 from interp.models.origin import Origin
 from interp.models.text import Tokenizer
 from interp.precision import standard_arithmetic
@@ -38,6 +45,7 @@ ModelSource = str | os.PathLike[str] | nn.Module
 FAMILIES = (saved, gpt2, llama, gemma, neox, relational_babylm, dual_attention, dual_attention_forms)
 _OPTIONS = "revision subfolder device dtype tokenizer device_map trust_remote_code native".split()
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "float64", "bfloat16", "float16")}
+_TEST_LENGTH = 16  # tokens
 
 
 @standard_arithmetic()
@@ -104,13 +112,15 @@ def load(
         raise InterpError("device_map places a model that runs through the bridge. Leave device and native out.")
     if device != "auto":
         parse_device(device)
-    request = _Request(device, dtype, device_map, trust_remote_code, False if device_map else native)
+    if isinstance(tokenizer, str | Path):
+        tokenizer = named_tokenizer(str(tokenizer))
+    request = _Request(device, dtype, device_map, trust_remote_code, False if device_map else native, tokenizer)
     if isinstance(model, nn.Module):
-        hooked = _from_module(getattr(model, "_orig_mod", model), request)  # which is what torch.compile wrapped
+        hooked = _from_module(model, request)
     else:
         hooked = _from_name(sources.from_name(model, revision, subfolder, vet=request.vet), request)
     if tokenizer is not None:
-        hooked.tokenizer = named_tokenizer(str(tokenizer)) if isinstance(tokenizer, str | Path) else tokenizer
+        hooked.tokenizer = tokenizer
     return hooked
 
 
@@ -121,6 +131,7 @@ class _Request:
     device_map: str | Mapping[str, Any] | None
     trusted: bool
     native: bool | None
+    tokenizer: Tokenizer | None
 
     def vet(self, config: dict[str, Any], name: str, obstacle: str = "") -> str | None:
         """From the configuration alone: the bridge's name for the model, or None if our own block runs it."""
@@ -136,89 +147,180 @@ class _Request:
                 raise
         return bridging.architecture_of(config, name, self.trusted)
 
-    def open(self, found: sources.Found) -> nn.Module:
-        """As `transformers` has it."""
-        address, dtype = Address.parse(str(found.source)), self.dtype or "auto"
-        options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": self.trusted}
+    def open(self, source: sources.Found) -> nn.Module:
+        """Open a folder as `transformers` does."""
+        options: dict[str, Any] = {"dtype": self.dtype or "auto", "trust_remote_code": self.trusted}
         if self.device_map:
-            options |= bridging.placement(self.device_map, found.name)
-        if self.trusted and found.revision:  # its code is fetched too
-            return bridging.open_module(
-                address.name, found.name, revision=found.revision, subfolder=address.subfolder or "", **options
-            )
-        return bridging.open_module(str(found.folder), found.name, **options)
+            options |= bridging.placement(self.device_map, source.name)
+        location = str(source.folder)
+        if self.trusted and source.revision:  # its code is fetched too
+            address = Address.parse(str(source.source))
+            location = address.name
+            options |= {"revision": source.revision, "subfolder": address.subfolder or ""}
+        module: Any = bridging.open_module(location, source.name, **options)
+        if module.dtype == torch.float32:
+            bridging.compute_in_float32(module)
+        return module
 
 
-def _from_name(found: sources.Found, request: _Request) -> HookedModel:
-    if found.is_adapter:
-        assert found.folder is not None
-        adapted = adapters.base_of(found.folder, found.name)
-        base = found if adapted == str(found.folder) else sources.from_name(adapted, None, None, vet=request.vet)
-        if base is not found and base.is_adapter:
-            raise InterpError(f"{found.name} adapts another adapter. Merge that one first.")
-        is_native = request.vet(base.config, base.name) is None
-        module = replace(request, dtype=request.dtype or (torch.float32 if is_native else None)).open(base)
-        module = module if base is found else adapters.attach(module, found.folder, found.name)
-        homes = (*found.tokenizer_homes, *base.tokenizer_homes)
-        return _from_module(module, request, replace(found, tokenizer_homes=homes))
-    if architecture := request.vet(found.config, found.name):
-        return _bridged(request.open(found), architecture, found, request)
-    return place(_on_own_block(found, request.dtype or torch.float32), request.device)
+def _from_name(source: sources.Found, request: _Request) -> HookedModel:
+    if source.is_adapter:
+        return _from_adapter(source, request)
+    if architecture := request.vet(source.config, source.name):
+        module = request.open(source)
+        return _bridged(module, architecture, source, request, _reference(module, source, request))
+    return place(_on_own_block(source, request.dtype or torch.float32), request.device)
 
 
-def _from_module(given: nn.Module, request: _Request, named: sources.Found | None = None) -> HookedModel:
-    """`named` is where it came from, if we opened it ourselves."""
-    module, has_adapter = adapters.plain(given, is_ours=named is not None)
-    if (found := sources.from_module(module)) is None:
-        raise InterpError(f"Cannot open a {type(given).__name__}. Give a module of transformers or dual-attention.")
-    found = replace(named, config=found.config, read=found.read) if named else found
-    obstacles = {"has an adapter beside its weights": has_adapter, "is offloaded or spread": bridging.is_spread(module)}
-    obstacles["is quantised"] = bridging.is_quantised(module)
-    config = (
-        found.config | {"auto_map": {"AutoModel": type(module).__name__}} if _has_own_code(module) else found.config
-    )
-    obstacle = next((text for text, holds in obstacles.items() if holds), "")
-    if architecture := replace(request, trusted=True).vet(config, found.name, obstacle):
-        return _bridged(module if named else bridging.sharing_weights(module), architecture, found, request)
-    own = next((each.dtype for each in module.parameters() if each.ndim > 1), torch.float32)
-    return place(_on_own_block(found, request.dtype or own, module, given), request.device)
+def _from_adapter(adapter: sources.Found, request: _Request) -> HookedModel:
+    folder = adapter.folder
+    assert folder is not None
+    base_name = adapters.base_of(folder, adapter.name)
+    base = adapter if base_name == str(folder) else sources.from_name(base_name, None, None, vet=request.vet)
+    if base is not adapter and base.is_adapter:
+        raise InterpError(f"{adapter.name} adapts another adapter. Merge that one first.")
+    is_native = request.vet(base.config, base.name) is None
+    base_request = replace(request, dtype=request.dtype or (torch.float32 if is_native else None))
+
+    def open_adapted() -> nn.Module:
+        module = base_request.open(base)  # with the adapter, if that lies in the same folder
+        return module if base is adapter else adapters.attach(module, folder, adapter.name)
+
+    named = replace(adapter, tokenizer_homes=(*adapter.tokenizer_homes, *base.tokenizer_homes))
+    return _from_module(open_adapted(), request, named, open_adapted)
 
 
-def _has_own_code(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("transformers_modules")
-
-
-def _on_own_block(
-    found: sources.Found, dtype: torch.dtype, module: nn.Module | None = None, original: nn.Module | None = None
+def _from_module(
+    original: nn.Module,
+    request: _Request,
+    named: sources.Found | None = None,
+    reopen: Callable[[], nn.Module] | None = None,
 ) -> HookedModel:
-    checkpoint = found.read()
-    family, blueprint = _read(checkpoint, found.name)
+    """Load a user's module, or one that we opened from `named`, which `reopen` would open again."""
+    module = adapters.unwrapped(original)
+    source = _describe(module, named)
+    adapters.require_supported(original, source.name)
+    _choose_architecture(module, source, request)  # a model that nothing runs is refused by name, and is not tried
+    reference = _reference(original, source, request)
+
+    is_users = reopen is None
+    if adapters.is_worth_merging(module):
+        merged = copy.deepcopy(module) if is_users else module
+        if adapters.try_merging(merged, reference):
+            module = merged
+            source = _describe(module, named)
+        elif reopen is not None:
+            module = adapters.unwrapped(reopen())
+    is_shared = is_users and module is adapters.unwrapped(original)
+
+    architecture = _choose_architecture(module, source, request, has_adapter=bool(adapter_layers(module)))
+    if architecture is None:
+        hooked = _on_own_block(source, request.dtype or live.stored_dtype(module), module)
+        _require_same_on_own_block(hooked, original if is_shared else module, reference)
+        return place(hooked, request.device)
+    if not is_shared:
+        return _bridged(module, architecture, source, request, reference)
+    bridged = _bridged(live.sharing_weights(module), architecture, source, request, reference)
+    bridged.runner.merges = MergeWatch(module)
+    return bridged
+
+
+def _describe(module: nn.Module, named: sources.Found | None) -> sources.Found:
+    source = sources.from_module(module)
+    if source is None:
+        raise InterpError(f"Cannot open a {type(module).__name__}. Give a module of transformers or dual-attention.")
+    return replace(named, config=source.config, read=source.read) if named else source
+
+
+def _choose_architecture(
+    module: nn.Module, source: sources.Found, request: _Request, has_adapter: bool = False
+) -> str | None:
+    """Return the bridge's name for a module, or None if our own block runs it."""
+    obstacle = ""
+    if has_adapter:
+        obstacle = "has an adapter beside its weights"
+    elif live.is_spread(module):
+        obstacle = "is offloaded or spread"
+    elif live.is_quantised(module):
+        obstacle = "is quantised"
+    config = source.config
+    if type(module).__module__.startswith("transformers_modules"):  # its code came from its repository
+        config = config | {"auto_map": {"AutoModel": type(module).__name__}}
+    return replace(request, trusted=True).vet(config, source.name, obstacle)
+
+
+def _reference(original: nn.Module, source: sources.Found, request: _Request) -> Reference:
+    """Run a module on random ids and, if its tokenizer is at hand, on a text."""
+    module: Any = adapters.unwrapped(original)
+    if not hasattr(getattr(module, "config", None), "get_text_config"):  # dual-attention's, which may read images
+        _, blueprint = _read(Checkpoint(source.config, {}), source.name)
+        cfg = blueprint.cfg
+        batches: list[Inputs] = [sample_inputs(cfg)]
+        if cfg.image or cfg.encoder or cfg.d_input:
+            return Reference.take(original, source.name, batches)
+        d_vocab, longest = cfg.d_vocab, cfg.max_length
+    else:
+        config = module.config.get_text_config()
+        d_vocab, longest = config.vocab_size, bridging.context_length(module)
+        tokens = sample_tokens(d_vocab, torch.device("cpu"), 2, min(_TEST_LENGTH, longest))
+        padding_id = getattr(config, "pad_token_id", None)
+        if isinstance(padding_id, int):  # some modules mask it unasked
+            tokens[tokens == padding_id] = (padding_id + 1) % d_vocab
+        batches = [[tokens]]
+
+    tokenizer = tokenizer_at_hand(source.tokenizer_homes) if request.tokenizer is None else request.tokenizer
+    ids = () if tokenizer is None else text_tokens(tokenizer, source.name)[:longest]
+    if ids and max(ids) < d_vocab:
+        batches.append([torch.tensor([ids])])
+    return Reference.take(original, source.name, batches)
+
+
+def _require_same_on_own_block(hooked: HookedModel, module: nn.Module, reference: Reference) -> None:
+    """Compare logits, which show a hook, a subclass's `forward` or a changed buffer where weights do not."""
+    matrix_dtypes = {parameter.dtype for parameter in module.parameters() if parameter.ndim > 1}
+    if hooked.dtype in SIXTEEN_BITS and matrix_dtypes != {hooked.dtype}:
+        reference = reference.rounded(module, hooked.dtype)
+    inner = adapters.unwrapped(module)
+    if getattr(inner, "base_model", None) is inner:  # a `transformers` model with no output layer
+        reference = reference.mapped(lambda final: soft_cap(final @ hooked.W_U.float(), hooked.cfg.logit_cap))
+    reference.require_same(
+        hooked,
+        f"{reference.name} does not compute what its weights and configuration describe",
+        "Remove any hooks, changed buffers or overridden forward, and hook the loaded model. If casting it below "
+        "float32 rounded its buffers, give its name or folder instead.",
+    )
+
+
+def _on_own_block(source: sources.Found, dtype: torch.dtype, module: nn.Module | None = None) -> HookedModel:
+    checkpoint = source.read()
+    family, blueprint = _read(checkpoint, source.name)
     if module is not None:
         blueprint = replace(blueprint, cfg=live.rounded_like(module, blueprint.cfg))
-    hooked = assemble(blueprint, found.name, dtype)
-    steps = blueprint.training.get("steps"), checkpoint.step, found.step
+    hooked = assemble(blueprint, source.name, dtype)
+    steps = blueprint.training.get("steps"), checkpoint.step, source.step
     hooked.origin = replace(
-        _origin(found, family.NAME, checkpoint.generation, blueprint.end_tokens),
+        _origin(source, family.NAME, checkpoint.generation, blueprint.end_tokens),
         loaded=tuple(name for name in blueprint.tensors if name not in blueprint.skipped),
         skipped=blueprint.skipped,
         training=blueprint.training,
         step=next((step for step in steps if type(step) is int), None),
     )
-    if original is not None:
-        live.require_same_logits(original, hooked)
-    hooked.find_tokenizer = partial(find_tokenizer, found.tokenizer_homes, blueprint.cfg.d_vocab, family.NAME)
+    hooked.find_tokenizer = partial(find_tokenizer, source.tokenizer_homes, blueprint.cfg.d_vocab, family.NAME)
     return hooked
 
 
-def _bridged(module: Any, architecture: str, found: sources.Found, request: _Request) -> HookedModel:
-    bridging.settle(module, request.device, request.dtype, found.name, is_ours=found.source is not None)
-    names, generation = tuple(dict(module.named_parameters())), live.settings_of(module, "generation_config")
-    hooked = bridging.bridge(module, architecture, found.name)
-    ends = end_tokens(getattr(module.config.get_text_config(), "eos_token_id", None), found.name)
-    hooked.origin = replace(_origin(found, architecture, generation, ends), loaded=names)
+def _bridged(
+    module: Any, architecture: str, source: sources.Found, request: _Request, reference: Reference
+) -> BridgedModel:
+    bridging.settle(module, request.device, request.dtype, reference, is_ours=source.source is not None)
+    names = tuple(dict(module.named_parameters()))
+    generation = live.settings_of(module, "generation_config")
+    hooked = bridging.bridge(module, architecture, reference)
+    ends = end_tokens(getattr(module.config.get_text_config(), "eos_token_id", None), source.name)
+    hooked.origin = replace(_origin(source, architecture, generation, ends), loaded=names)
     if request.device_map or request.trusted or request.native is False:  # a worker would load it otherwise
         hooked.origin = replace(hooked.origin, source=None)
-    hooked.find_tokenizer = partial(find_tokenizer, found.tokenizer_homes, hooked.cfg.d_vocab, architecture)
+    hooked.find_tokenizer = partial(find_tokenizer, source.tokenizer_homes, hooked.cfg.d_vocab, architecture)
     return hooked
 
 

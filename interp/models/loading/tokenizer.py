@@ -37,6 +37,20 @@ def find_tokenizer(homes: Sequence[Home], d_vocab: int, family: str) -> Tokenize
     return named_tokenizer(GPT2) if uses_gpt2s else None
 
 
+def tokenizer_at_hand(homes: Sequence[Home]) -> Tokenizer | None:
+    """Return the first tokenizer of `homes` that is on this machine, without asking the hub."""
+    try:
+        for home in homes:
+            folder = hub.cached_tokenizer(Address.parse(home)) if isinstance(home, str) else home
+            if isinstance(folder, hub.Snapshot):
+                folder = folder.folder
+            if folder is not None and _tokenizer_folder(folder):
+                return _open(folder, ignore_config=_model_type(folder) not in CONFIG_MAPPING)
+    except InterpError:  # token ids need no tokenizer, and the first text will report what is wrong with it
+        pass
+    return None
+
+
 def named_tokenizer(name: str) -> Tokenizer:
     """From a folder, a hub id, or `id@revision`."""
     # Looked for first, because `transformers` builds an empty tokenizer where it finds no files.

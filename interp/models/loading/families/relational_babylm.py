@@ -10,6 +10,7 @@ from interp.errors import InterpError
 from interp.models.config import ModelConfig
 from interp.models.loading.checkpoint import Checkpoint, end_tokens
 from interp.models.loading.families.dual_attention import Arguments
+from interp.models.loading.families.transformers_common import INERT_IN_ANY_FAMILY, REFUSED
 from interp.models.loading.weights import Blueprint, Stored
 
 NAME = "Relational BabyLM"
@@ -17,8 +18,7 @@ NAME = "Relational BabyLM"
 _ROPE_BASE = 10000.0
 _LIBRARY = "model.symbol_retriever.position_encoder.rel_pos_embeddings_table.weight"
 # These act only on training, on other kinds of symbol, or on how `transformers` handles the model.
-_INERT = """_name_or_path architectures auto_map model_type transformers_version dtype torch_dtype use_cache dropout
-    init_range init_scheme max_position_embeddings tie_word_embeddings pad_token_id bos_token_id n_symbols
+_INERT = """auto_map torch_dtype dropout init_range init_scheme max_position_embeddings tie_word_embeddings n_symbols
     symbolic_attn_n_heads symbolic_use_bias positional_symbols_sinusoidal"""
 _KINDS = {"ra": "relational_attention", "rca": "rca", "disrca": "disrca"}
 _PARTS = {
@@ -47,7 +47,10 @@ def recognises(config: dict[str, Any]) -> bool:
 
 def read(checkpoint: Checkpoint, source: str) -> Blueprint:
     arguments = Arguments(checkpoint.config, source)
-    arguments.ignore(*_INERT.split(), *(key for key in checkpoint.config if key.startswith("relsymbolic_")))
+    arguments.ignore(*_INERT.split(), *INERT_IN_ANY_FAMILY.split())
+    arguments.ignore(*(key for key in checkpoint.config if key.startswith("relsymbolic_")))
+    # A live module's configuration also lists these at their defaults. One that is set stays unread, and is refused.
+    arguments.ignore(*(key for key in (*REFUSED, "is_decoder") if not checkpoint.config.get(key)))
 
     def one_of(key: str, default: object, *others: object) -> Any:
         if (value := arguments.take(key, default)) not in (default, *others):

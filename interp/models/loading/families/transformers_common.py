@@ -17,9 +17,9 @@ _ACTIVATIONS = {
 ROTARY_KEYS = """vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads max_position_embeddings
     tie_word_embeddings rope_parameters head_dim"""
 # In any family, these act only on training, on a classifier's head, or on how results are returned.
-_INERT = """_name_or_path architectures attention_dropout bos_token_id chunk_size_feed_forward classifier_dropout dtype
-    id2label initializer_range label2id model_type num_labels output_attentions output_hidden_states pad_token_id
-    problem_type return_dict transformers_version use_cache _attn_implementation"""
+INERT_IN_ANY_FAMILY = """_name_or_path architectures attention_dropout bos_token_id chunk_size_feed_forward
+    classifier_dropout dtype id2label initializer_range label2id model_type num_labels output_attentions
+    output_hidden_states pad_token_id problem_type return_dict transformers_version use_cache _attn_implementation"""
 # Keys that change the forward pass in a way that no model here follows, each with what it means when it is set.
 REFUSED = {
     "add_cross_attention": "has cross-attention",
@@ -39,7 +39,7 @@ class KnownKeys:
     inert: str = ""
 
     def __contains__(self, key: str) -> bool:
-        return key in REFUSED or key in f"{self.honoured} eos_token_id {self.inert} {_INERT}".split()
+        return key in REFUSED or key in f"{self.honoured} eos_token_id {self.inert} {INERT_IN_ANY_FAMILY}".split()
 
 
 def complete(config: dict[str, Any], known: KnownKeys, source: str) -> Any:
