@@ -164,6 +164,14 @@ def test_a_disabled_adapter_is_left_out_however_small_its_effect(kind, method):
     assert model.fingerprint() == interp.load(base_model(kind)).fingerprint()
 
 
+@pytest.mark.skipif(not hasattr(peft, "PacaConfig"), reason="an older peft")
+def test_an_adapter_that_writes_into_sixteen_bit_weights_as_it_runs_is_not_lost():
+    module = adapted(base_model("llama").bfloat16(), peft.PacaConfig(target_modules=PROJECTIONS))
+    before = state_of(module)
+    assert_close(interp.load(module)(TOKENS), logits_by_peft(module), atol=0.05, rtol=0)
+    assert state_of(module) == before
+
+
 def test_adapters_that_lie_beside_the_same_weights_are_told_apart_by_their_state():
     module = adapted(base_model("llama").bfloat16(), lora(), lora())
     fingerprints = []

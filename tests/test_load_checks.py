@@ -36,12 +36,17 @@ def test_an_attention_function_of_the_users_is_not_dropped_by_the_bridge(monkeyp
         interp.load(module)
 
 
-@pytest.mark.parametrize("native", [True, False])
-def test_a_module_is_checked_on_text_and_its_eval_is_never_called(native):
-    module = oracles.build("llama")
-    module.model.norm.train = lambda mode: pytest.fail("Some layers rewrite their weights here.")
-    interp.load(module, tokenizer=families.tokenizer(), native=True)
+def test_a_modules_eval_is_never_called():
+    module = oracles.build("llama").train()
+    calls = []
+    module.model.norm.train = calls.append  # some layers rewrite their weights here
+    interp.load(module)
+    assert calls == []
+    assert all(part.training for part in module.modules())
 
+
+@pytest.mark.parametrize("native", [True, False])
+def test_a_module_is_checked_on_text_too(native):
     def on_text_alone(_, inputs, output):
         if inputs and len(inputs[0]) == 1:  # the random ids come in a batch of two
             output.logits.mul_(2)
@@ -81,6 +86,30 @@ def test_a_float32_module_whose_quantised_layers_compute_in_sixteen_bits_is_not_
     with pytest.raises(InterpError, match=r"rounding is larger.*bnb_4bit_compute_dtype"):
         interp.sweep(model, [Zero("1.0")])
     assert module.model.layers[0].mlp.up_proj.compute_dtype == compute_dtype
+
+
+class ScaledWeight(nn.Parameter):
+    """Carries a scale until its layer takes it, at the first forward pass, as 8-bit bitsandbytes does."""
+
+
+class TakesItsScale(nn.Linear):
+    scale = None
+
+    def forward(self, x):
+        if self.scale is None:
+            self.scale = vars(self.weight).pop("scale")
+        return self.scale * super().forward(x)
+
+
+def test_a_quantisers_state_is_not_taken_from_the_users_module():
+    module = bridged_module()
+    layer = module.model.layers[0].mlp.up_proj
+    layer.__class__ = TakesItsScale
+    layer.weight = ScaledWeight(layer.weight.data, requires_grad=False)
+    layer.weight.scale = 2.0
+    logits = interp.load(module)(TOKENS)
+    assert vars(layer.weight) == {"scale": 2.0}
+    assert_close(logits, families.logits(module, TOKENS), atol=1e-4, rtol=0)
 
 
 def test_a_quantised_folder_that_is_loaded_in_float32_computes_in_float32(tmp_path, monkeypatch):

@@ -246,8 +246,8 @@ class HookedModel(StrictRootModule, Stack, Matrices, Readout):
 
         Args:
             text: A text, a list of texts of one length in tokens, or ids.
-            prepend_bos: Whether each text begins with one beginning-of-sequence token. By default, it does if the
-                model's tokenizer adds one.
+            prepend_bos: Whether each text begins with the tokenizer's start token, which is usually its
+                beginning-of-sequence token. By default, it does if the tokenizer adds one.
 
         Returns:
             Ids [batch, pos], on the model's device.

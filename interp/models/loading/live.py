@@ -78,11 +78,8 @@ def sharing_weights(module: nn.Module) -> Any:
     """Return a copy whose parts can be replaced, and whose tensors take no more memory."""
     shared: dict[int, Any] = {id(buffer): buffer for buffer in module.buffers() if not buffer.is_inference()}
     for parameter in module.parameters():
-        if type(parameter) is not nn.Parameter:  # a quantiser's, with state of its own
-            shared[id(parameter)] = parameter
-        elif not parameter.is_inference():  # those made in inference mode give no gradients, so they are copied
-            # It is a new parameter on the same memory, so that gradients do not land on the user's.
-            shared[id(parameter)] = nn.Parameter(parameter.detach(), parameter.requires_grad)
+        if not parameter.is_inference():  # those made in inference mode give no gradients, so they are copied
+            shared[id(parameter)] = _on_same_memory(parameter)
     for part in module.modules():
         offloaded = getattr(getattr(part, "_hf_hook", None), "weights_map", None)
         shared[id(offloaded)] = offloaded
@@ -92,3 +89,15 @@ def sharing_weights(module: nn.Module) -> Any:
     duplicate = copy.deepcopy(module, shared)
     unmerge_disabled(duplicate)
     return duplicate
+
+
+def _on_same_memory(parameter: nn.Parameter) -> nn.Parameter:
+    """Return a new parameter with the same values, so that gradients and a quantiser's state are not the user's."""
+    if type(parameter) is nn.Parameter:
+        return nn.Parameter(parameter.detach(), parameter.requires_grad)
+    if hasattr(parameter, "__tensor_flatten__"):  # it wraps other tensors, and has no memory of its own
+        return parameter
+    twin = parameter.data.as_subclass(type(parameter))
+    for name, value in vars(parameter).items():  # bitsandbytes moves or rewrites these at the first forward pass
+        vars(twin)[name] = value if isinstance(value, torch.Tensor | nn.Module) else copy.deepcopy(value)
+    return twin

@@ -114,9 +114,11 @@ def _outputs_of(
 def _runnable(module: Any) -> nn.Module:
     """Return the module itself, or a copy where running it would change it or would round its attention."""
     attention = getattr(getattr(module, "config", None), "_attn_implementation", None) or ""
+    quantised = is_quantised(module)
     # Flash attention has no float32, and a quantised module may compute in 16 bits, where kernels disagree.
-    needs_eager = "flash" in attention or (attention == "sdpa" and is_quantised(module))
-    if not needs_eager and not any(map(unmerges_when_run, adapter_layers(module))):
+    needs_eager = "flash" in attention or (attention == "sdpa" and quantised)
+    changes_when_run = quantised or any(map(unmerges_when_run, adapter_layers(module)))
+    if not needs_eager and not changes_when_run:
         return module
     duplicate = sharing_weights(module)
     if needs_eager:

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 # These read a weight's shape or take a part of it, and would otherwise convert all of it.
 _WITHOUT_ARITHMETIC = frozenset("__get__ __getitem__ __len__ dim size numel t transpose is_floating_point".split())
+_OVERWRITING = frozenset("__setitem__ copy_ index_copy_ index_put_ scatter_".split())
 _SIDE_BY_SIDE = ContextVar("side_by_side", default=0)
 
 
@@ -85,9 +86,11 @@ class InFloat32(TorchFunctionMode):
         reads_bytes = name == "frombuffer" or (name == "view" and not args[0].is_floating_point())
         if reads_bytes or (self._stored is None and name in _WITHOUT_ARITHMETIC):
             return function(*args, **kwargs)
+        if name in _OVERWRITING and args[0].is_floating_point():  # a write to a converted copy would be lost
+            return function(args[0], *(_in_type_of(args[0], value) for value in args[1:]), **kwargs)
         if self._stored is None and function is F.embedding:
             return self._convert(function(*args, **kwargs))
-        return function(*map(self._convert, args), **{key: self._convert(each) for key, each in kwargs.items()})
+        return function(*map(self._convert, args), **{key: self._convert(value) for key, value in kwargs.items()})
 
     def _convert(self, value: Any) -> Any:
         if not (isinstance(value, Tensor) and value.is_floating_point()):
@@ -95,3 +98,7 @@ class InFloat32(TorchFunctionMode):
         if self._stored is None:
             return at_least_float32(value)
         return (value.to(self._stored) if isinstance(value, nn.Parameter) and value.ndim > 1 else value).float()
+
+
+def _in_type_of(target: Tensor, value: Any) -> Any:
+    return value.to(target.dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
