@@ -12,13 +12,16 @@ class FakeHub(ThreadingHTTPServer):
     """Serves what was published. `requests` lists each (repository, file) asked for, and `gated` the closed ones.
 
     `denial` is a status and a message with which to answer every request. `hiccups` holds one failure for each of the
-    next requests: a status, or "timeout". While the hub is open, its client does not wait between retries.
+    next requests for a model: a status, or "timeout". While the hub is open, its client does not wait to retry.
     """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.online, self.requests, self.gated, self.denial = True, [], set(), None
+        self.online = True
+        self.requests = []
+        self.gated = set()
+        self.denial = None
         self.hiccups = []
         self._no_waiting = mock.patch("huggingface_hub.utils._http.time", mock.Mock(wraps=time, sleep=lambda _: None))
         self.revisions = {}  # by repository, then by branch or commit: the commit and its files
@@ -56,7 +59,7 @@ class _Handler(BaseHTTPRequestHandler):
         repo, _, rest = self.path[1:].partition("/resolve/")
         revision, _, name = map(unquote, rest.partition("/"))
         hub.requests.append((repo, name))
-        if hub.hiccups:
+        if hub.hiccups and repo in hub.revisions:
             hiccup = hub.hiccups.pop(0)
             if hiccup == "timeout":
                 self.rfile.read(1)  # says nothing until the client gives up

@@ -107,12 +107,12 @@ def test_each_method_gives_pefts_logits_live_and_from_its_folder(kind, method, t
 
 @contextlib.contextmanager
 def in_state(module, state):
-    if "merged" in state:
-        module.merge_adapter(["default"])
     if "both active" in state:
         module.base_model.set_adapter(["default", "second"])
     if "second active" in state:
         module.set_adapter("second")
+    if "merged" in state:  # only now, since choosing an adapter unmerges
+        module.merge_adapter(["default"])
     if state == "one layer off":
         module.get_base_model().model.layers[0].self_attn.v_proj.enable_adapters(False)
     with contextlib.ExitStack() as stack:

@@ -6,7 +6,6 @@ import itertools
 import numbers
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal, Self, cast
 
@@ -211,25 +210,31 @@ class HookedModel(StrictRootModule, Stack, Matrices, Readout):
         """
         if not self.reads_text or more or options.get("start_at_layer") is None:
             bos = options.pop("prepend_bos", None)
-            given = inputs = self.prepare(self.to_tokens(tokens, bos) if bos or self.reads_text else tokens, *more)
+            if bos or self.reads_text:
+                tokens = self.to_tokens(tokens, bos)
+            arguments = inputs = self.prepare(tokens, *more)
         else:
-            given, inputs = (tokens,), self._resumed(tokens)[1:]
-        batched, backward = not options.get("remove_batch_dim"), bool(options.get("incl_bwd"))
+            arguments = (tokens,)
+            inputs = self._resumed(tokens)[1:]
+        batched = not options.get("remove_batch_dim")
         if not batched and len(inputs[0]) != 1:
             raise InterpError(f"remove_batch_dim needs one prompt, not {len(inputs[0])}.")
+        run = self._run_with_gradients if options.get("incl_bwd") else super().run_with_cache
+        output, activations = run(*arguments, **options)
+        sliced = options.get("pos_slice") is not None
+        padded = as_padding(options.get("attention_mask"), inputs[0]) is not None
+        return output, Cache(activations, self, inputs, batched, sliced, padded)
+
+    def _run_with_gradients(self, *inputs: Tensor, **options: Any) -> tuple[Any, dict[str, Tensor]]:
         gives_number = options.get("return_type") == "loss" and not options.get("loss_per_token")
-        if backward and not (gives_number and options.get("stop_at_layer") is None):
+        if not gives_number or options.get("stop_at_layer") is not None:
             raise InterpError(
                 "incl_bwd needs one number to differentiate: pass return_type='loss'. For any other, call "
                 "cache = model.add_caching_hooks(incl_bwd=True), run the model, and call backward() on your number."
             )
-        with _recording_gradients(self) if backward else nullcontext():
-            if backward:  # tensors that were made in inference mode cannot be kept for a backward pass
-                given = tuple(tensor.clone() for tensor in given)
-            output, activations = super().run_with_cache(*given, **options)
-        sliced = options.get("pos_slice") is not None
-        padded = as_padding(options.get("attention_mask"), inputs[0]) is not None
-        return output, Cache(activations, self, inputs, batched, sliced, padded)
+        with torch.inference_mode(False), torch.enable_grad():
+            copies = [tensor.clone() for tensor in inputs]  # one from inference mode cannot be kept for a backward pass
+            return super().run_with_cache(*copies, **options)
 
     def _resumed(self, residual: Any) -> tuple[Tensor, Tensor]:
         """The checked input of `start_at_layer`, and an id of −1 for each of its tokens, which are not known."""
@@ -548,22 +553,6 @@ class HookedModel(StrictRootModule, Stack, Matrices, Readout):
         for name, value in options.items():
             if value is not None and value is not False and (name, str(value)) != ("return_type", "logits"):
                 self.require_text(name)
-
-
-@contextmanager
-def _recording_gradients(model: HookedModel) -> Iterator[None]:
-    """Let gradients reach every site, even under `no_grad` or `inference_mode`, or if the weights are frozen."""
-    plain = [weight for weight in model.parameters() if type(weight) is nn.Parameter and weight.is_floating_point()]
-    frozen = [weight for weight in plain if not weight.requires_grad]
-    with torch.inference_mode(False), torch.enable_grad():
-        try:
-            for weight in frozen:
-                weight.requires_grad_(True)
-            yield
-        finally:
-            for weight in frozen:
-                weight.requires_grad_(False)
-                weight.grad = None
 
 
 def _next_token_loss(logits: Tensor, tokens: Tensor, padding: Tensor | None, per_token: bool) -> Tensor:

@@ -67,16 +67,20 @@ class Runner:
     """Owns a bridge. The module's loop over its blocks always runs, so that its masks and positions are its own."""
 
     def __init__(self, bridge: Any, is_quantised: bool) -> None:
-        self.bridge, self.module = bridge, bridge.original_model
-        self.points, self.n_layers = dict(bridge.hook_dict), len(bridge.blocks)
-        self.is_quantised, self.device = is_quantised, input_device(self.module)
+        self.bridge = bridge
+        self.module = bridge.original_model
+        self.points = dict(bridge.hook_dict)
+        self.n_layers = len(bridge.blocks)
+        self.is_quantised = is_quantised
+        self.device = input_device(self.module)
         # Read once, since offloading leaves a weight that was used in the type that it was used in.
         self.dtype = self.module.dtype
         self.raises_precision = self.dtype in SIXTEEN_BITS and not is_quantised  # a quantiser's kernel decides its own
         self.rounds = False  # whether its quantised layers were found to compute in 16 bits or fewer
         self.merges: MergeWatch | None = None  # of the user's module, if this one shares its weights
         self._given: Tensor | None = None
-        self._skipped, self._shapes = 0, dict[int, Any]()
+        self._skipped = 0
+        self._shapes: dict[int, Any] = {}
         for layer, block in enumerate(bridge.blocks):
             object.__setattr__(block, "forward", functools.partial(self._block, layer, block.forward))
 

@@ -258,10 +258,12 @@ def _reference(original: nn.Module, source: sources.Found, request: _Request) ->
         batches: list[Inputs] = [sample_inputs(cfg)]
         if cfg.image or cfg.encoder or cfg.d_input:
             return Reference.take(original, source.name, batches)
-        d_vocab, longest = cfg.d_vocab, cfg.max_length
+        d_vocab = cfg.d_vocab
+        longest = cfg.max_length
     else:
         config = module.config.get_text_config()
-        d_vocab, longest = config.vocab_size, bridging.context_length(module)
+        d_vocab = config.vocab_size
+        longest = bridging.context_length(module)
         tokens = sample_tokens(d_vocab, torch.device("cpu"), 2, min(_TEST_LENGTH, longest))
         padding_id = getattr(config, "pad_token_id", None)
         if isinstance(padding_id, int):  # some modules mask it unasked

@@ -52,41 +52,47 @@ def read(checkpoint: Checkpoint, source: str) -> Blueprint:
     # A live module's configuration also lists these at their defaults. One that is set stays unread, and is refused.
     arguments.ignore(*(key for key in (*REFUSED, "is_decoder") if not checkpoint.config.get(key)))
 
-    def one_of(key: str, default: object, *others: object) -> Any:
-        if (value := arguments.take(key, default)) not in (default, *others):
-            supported = " or ".join(map(repr, (default, *others)))
-            raise InterpError(f"{source} has {key} = {value!r}. In a Relational BabyLM, interp supports {supported}.")
-        return value
+    values = _model_values(arguments, source)
+    cfg = ModelConfig.parse(values, source)
+    if unknown := ", ".join(arguments.unread()):
+        raise InterpError(f"The configuration of {source} has keys that may make it another model: {unknown}.")
+    tensors = checkpoint.tensors
+    if tensors and not values["symbols"]["trainable"]:
+        tensors = {_LIBRARY: _rotary_symbols(values["symbols"]["size"], cfg.d_model)} | tensors
+    ends = end_tokens(values["document_start"], source)
+    return Blueprint(cfg, tensors, partial(_locate, cfg.gated_mlp), end_tokens=ends)
 
-    width, length, end = arguments.need("hidden_dim"), arguments.need("max_seq_len"), arguments.need("eos_token_id")
+
+def _model_values(arguments: Arguments, source: str) -> dict[str, Any]:
+    """Translate their configuration into the values of a `ModelConfig`."""
+    one_of = partial(_one_of, arguments, source)
+    width = arguments.need("hidden_dim")
+    length = arguments.need("max_seq_len")
     if arguments.need("symbol_retrieval") != "relative":
         raise InterpError(
             f"Of the Relational BabyLMs, interp supports those with relative symbols, and {source} has others."
         )
-    one_of("pe_type", "rope"), one_of("rope_theta", _ROPE_BASE), one_of("symbol_dim", width)
-    one_of("ffn_hidden_dim_mode", "dff_factor"), one_of("sequence_boundary_policy", "eos_document", "document_boundary")
-    kind, gated = _KINDS[one_of("ra_type", *_KINDS)], one_of("ffn_activation", "gelu", "swiglu") == "swiglu"
-    # Without relations, this activation stands in for the softmax of the attention scores.
-    activation = one_of("ra_rel_activation", "identity", "tanh", "sigmoid", *["softmax"] * (kind == "rca"))
+    one_of("pe_type", "rope")
+    one_of("rope_theta", _ROPE_BASE)
+    one_of("symbol_dim", width)
+    one_of("ffn_hidden_dim_mode", "dff_factor")
+    one_of("sequence_boundary_policy", "eos_document", "document_boundary")
+    gated = one_of("ffn_activation", "gelu", "swiglu") == "swiglu"
     biased = arguments.take("use_bias_qkv", False)
     biases = {"query_bias": biased, "kv_bias": biased, "out_bias": arguments.take("use_bias_out", True)}
-    relational = biases | {
-        "n_heads": arguments.need("n_heads_ra"),
-        "kind": kind,
-        "n_relations": arguments.take("ra_n_relations"),
-        "symmetric": arguments.take("ra_symmetric_rels", False),
-        "score_activation" if kind == "rca" else "relation_activation": activation,
-    }
-    furthest, fixed = arguments.take("max_rel_pos", max(1, length // 2)), arguments.take("relative_symbols_rope", False)
-    values = {
+    return {
         "d_vocab": arguments.need("vocab_size"),
         "d_model": width,
         "d_mlp": width * arguments.take("dff_factor", 4),
         "n_layers": arguments.need("n_layers"),
         "n_ctx": length,
         "sensory": biases | {"n_heads": arguments.need("n_heads_sa")},
-        "relational": relational,
-        "symbols": {"kind": "position_relative", "size": furthest, "trainable": not fixed},
+        "relational": biases | _relational_values(arguments, source),
+        "symbols": {
+            "kind": "position_relative",
+            "size": arguments.take("max_rel_pos", max(1, length // 2)),
+            "trainable": not arguments.take("relative_symbols_rope", False),
+        },
         "positions": "rotary",
         "activation": "silu" if gated else "gelu_exact",
         "gated_mlp": gated,
@@ -94,13 +100,32 @@ def read(checkpoint: Checkpoint, source: str) -> Blueprint:
         "norm": arguments.take("norm_type", "rmsnorm"),
         "norm_first": arguments.take("norm_first", True),
         "tie_embeddings": arguments.take("tie_lm_head", True),
-        "document_start": end,
+        "document_start": arguments.need("eos_token_id"),
     }
-    cfg = ModelConfig.parse(values, source)
-    if unknown := ", ".join(arguments.unread()):
-        raise InterpError(f"The configuration of {source} has keys that may make it another model: {unknown}.")
-    computed = {_LIBRARY: _rotary_symbols(furthest, width)} if fixed and checkpoint.tensors else {}
-    return Blueprint(cfg, computed | checkpoint.tensors, partial(_locate, gated), end_tokens=end_tokens(end, source))
+
+
+def _relational_values(arguments: Arguments, source: str) -> dict[str, Any]:
+    kind = _KINDS[_one_of(arguments, source, "ra_type", *_KINDS)]
+    activations = ["identity", "tanh", "sigmoid"]
+    activation_key = "relation_activation"
+    if kind == "rca":  # without relations, the activation stands in for the softmax of the attention scores
+        activations.append("softmax")
+        activation_key = "score_activation"
+    return {
+        "n_heads": arguments.need("n_heads_ra"),
+        "kind": kind,
+        "n_relations": arguments.take("ra_n_relations"),
+        "symmetric": arguments.take("ra_symmetric_rels", False),
+        activation_key: _one_of(arguments, source, "ra_rel_activation", *activations),
+    }
+
+
+def _one_of(arguments: Arguments, source: str, key: str, default: object, *others: object) -> Any:
+    value = arguments.take(key, default)
+    if value not in (default, *others):
+        supported = " or ".join(map(repr, (default, *others)))
+        raise InterpError(f"{source} has {key} = {value!r}. In a Relational BabyLM, interp supports {supported}.")
+    return value
 
 
 def _rotary_symbols(furthest: int, width: int) -> Tensor:
