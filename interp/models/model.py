@@ -104,11 +104,6 @@ class HookedModel(StrictRootModule, Stack, Matrices, Readout):
         return self
 
     @property
-    def rounds_effects(self) -> bool:
-        """Whether it computes in so few bits that rounding is larger than most heads' effects."""
-        return self.activation_dtype.itemsize < 4
-
-    @property
     def n_outputs(self) -> int:
         """How many logits it gives: the ids of its vocabulary, or its classes."""
         return self.unembed.out_features
@@ -215,23 +210,31 @@ class HookedModel(StrictRootModule, Stack, Matrices, Readout):
         """
         if not self.reads_text or more or options.get("start_at_layer") is None:
             bos = options.pop("prepend_bos", None)
-            given = inputs = self.prepare(self.to_tokens(tokens, bos) if bos or self.reads_text else tokens, *more)
+            if bos or self.reads_text:
+                tokens = self.to_tokens(tokens, bos)
+            arguments = inputs = self.prepare(tokens, *more)
         else:
-            given, inputs = (tokens,), self._resumed(tokens)[1:]
-        batched, backward = not options.get("remove_batch_dim"), bool(options.get("incl_bwd"))
+            arguments = (tokens,)
+            inputs = self._resumed(tokens)[1:]
+        batched = not options.get("remove_batch_dim")
         if not batched and len(inputs[0]) != 1:
             raise InterpError(f"remove_batch_dim needs one prompt, not {len(inputs[0])}.")
+        run = self._run_with_gradients if options.get("incl_bwd") else super().run_with_cache
+        output, activations = run(*arguments, **options)
+        sliced = options.get("pos_slice") is not None
+        padded = as_padding(options.get("attention_mask"), inputs[0]) is not None
+        return output, Cache(activations, self, inputs, batched, sliced, padded)
+
+    def _run_with_gradients(self, *inputs: Tensor, **options: Any) -> tuple[Any, dict[str, Tensor]]:
         gives_number = options.get("return_type") == "loss" and not options.get("loss_per_token")
-        if backward and not (gives_number and options.get("stop_at_layer") is None):
+        if not gives_number or options.get("stop_at_layer") is not None:
             raise InterpError(
                 "incl_bwd needs one number to differentiate: pass return_type='loss'. For any other, call "
                 "cache = model.add_caching_hooks(incl_bwd=True), run the model, and call backward() on your number."
             )
-        with torch.set_grad_enabled(backward or torch.is_grad_enabled()):
-            output, activations = super().run_with_cache(*given, **options)
-        sliced = options.get("pos_slice") is not None
-        padded = as_padding(options.get("attention_mask"), inputs[0]) is not None
-        return output, Cache(activations, self, inputs, batched, sliced, padded)
+        with torch.inference_mode(False), torch.enable_grad():
+            copies = [tensor.clone() for tensor in inputs]  # one from inference mode cannot be kept for a backward pass
+            return super().run_with_cache(*copies, **options)
 
     def _resumed(self, residual: Any) -> tuple[Tensor, Tensor]:
         """The checked input of `start_at_layer`, and an id of −1 for each of its tokens, which are not known."""
@@ -248,8 +251,8 @@ class HookedModel(StrictRootModule, Stack, Matrices, Readout):
 
         Args:
             text: A text, a list of texts of one length in tokens, or ids.
-            prepend_bos: Whether each text begins with one beginning-of-sequence token. By default, it does if the
-                model's tokenizer adds one.
+            prepend_bos: Whether each text begins with the tokenizer's start token, which is usually its
+                beginning-of-sequence token. By default, it does if the tokenizer adds one.
 
         Returns:
             Ids [batch, pos], on the model's device.
