@@ -1,5 +1,6 @@
 """Shards on real Dask workers, on loopback, give the tables of one process."""
 
+import asyncio
 import os
 import socket
 import subprocess
@@ -9,6 +10,7 @@ import time
 from contextlib import closing
 
 import oracles
+import psutil
 import pytest
 
 import interp
@@ -118,6 +120,42 @@ def test_a_local_cluster_gives_the_same_tables():
     assert_same_tables(
         interp.mediate("dat-tiny-early", workers=2, **options), interp.mediate("dat-tiny-early", **options)
     )
+
+
+@pytest.mark.slow
+def test_a_local_cluster_accepts_no_other_client_on_any_of_its_ports():
+    def listening(process):
+        return {port.laddr for port in process.net_connections() if port.status == psutil.CONN_LISTEN}
+
+    here = psutil.Process()
+    earlier_ports, earlier_children = listening(here), set(here.children(recursive=True))
+    with closing(Cluster(None, 1, "cpu")) as own:
+        assert list(own.run([lambda: 6 * 7])) == [42]
+        ports = listening(here) - earlier_ports
+        for child in set(here.children(recursive=True)) - earlier_children:
+            ports |= listening(child)
+        (worker,) = own._client.scheduler_info()["workers"].items()
+        addresses = {own._client.scheduler.address, worker[0], worker[1]["nanny"]}
+        assert {f"tls://{host}:{port}" for host, port in ports} == addresses  # and so none for HTTP
+
+        async def ask(address, security):
+            async with distributed.rpc(
+                address, connection_args=security.get_connection_args("client"), timeout=1
+            ) as node:
+                return await node.identity()
+
+        keys, stranger = own._client.security, distributed.Security.temporary()
+        # The certificate is no secret, since every port shows it. With it a client has no reason of its own to hang up.
+        stranger.tls_ca_file = keys.tls_ca_file
+        for address in addresses:
+            assert asyncio.run(ask(address, keys))["type"]
+            with pytest.raises(OSError):  # noqa: PT011
+                asyncio.run(ask(address, stranger))
+            with pytest.raises(OSError):  # noqa: PT011
+                asyncio.run(ask(address.replace("tls:", "tcp:"), distributed.Security()))
+        with pytest.raises(OSError):  # noqa: PT011
+            distributed.Client(own._client.scheduler.address, security=stranger, timeout=1, set_as_default=False)
+        assert list(own.run([lambda: 6 * 7])) == [42]
 
 
 def test_an_unreachable_scheduler_is_an_error(monkeypatch):

@@ -24,7 +24,7 @@ from interp.data.patterns import Patterns
 from interp.edits import Zero
 from interp.engine.experiment import Experiment
 from interp.io.ownership import LEDGER
-from interp.results import resuming
+from interp.results import inputs
 from interp.results.declaration import analysis, run_analysis
 from interp.training import loop
 
@@ -217,7 +217,7 @@ def test_shards_start_again_after_an_edit_to_their_code(dat, tmp_path, monkeypat
     with pytest.raises(SystemExit):
         attempt(1, stop=True)
     if edited == "the package":
-        monkeypatch.setattr(resuming, "_SOURCE", "other")
+        monkeypatch.setattr(inputs, "SOURCE", "other")
     value = 2 if edited == "the function" else 1
     assert attempt(value, stop=False) == [value, value]
     assert len(printed) == (2 if edited == "nothing" else 4)
@@ -228,7 +228,7 @@ def test_figures_go_with_their_run_unless_they_became_the_users(dat, tmp_path):
     (drawn,), (edited,) = interp.figures(tmp_path), result.save(tmp_path / "figures", format="svg")
     edited.write_text(edited.read_text() + "<!-- my arrow -->")
     (other,) = interp.evaluate(dat, **FEW, seed=5).save(tmp_path / "figures" / "other.pdf")
-    interp.evaluate(dat, **FEW, out=tmp_path)
+    interp.evaluate(dat, **FEW, out=tmp_path, overwrite=True)
     assert drawn.exists()
     interp.evaluate(dat, **FEW, seed=1, out=tmp_path, overwrite=True)
     assert set((tmp_path / "figures").glob("[!.]*")) == {edited, other}

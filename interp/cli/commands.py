@@ -49,7 +49,7 @@ def figures(**arguments: Any) -> None:
 def train(**arguments: Any) -> None:
     parameters = interp.train(**arguments).n_parameters
     _print_table(interp.open_run(arguments["out"]).tables["training_test"])
-    print(f"\nSaved a model of {parameters:,} parameters in {arguments['out']}")
+    print(f"\nThe model, of {parameters:,} parameters, is in {arguments['out']}")
 
 
 def compare(**arguments: Any) -> None:

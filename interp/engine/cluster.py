@@ -47,8 +47,13 @@ class Cluster:
     def __init__(self, address: str | None, workers: int | None, device: str) -> None:
         try:
             import distributed
+
+            # Keys that exist only in this process and its workers, so that nobody else on the machine can connect.
+            security = distributed.Security.temporary() if workers else None
         except ImportError:
-            raise InterpError("Clusters need Dask. In the project's folder, run: pip install '.[cluster]'") from None
+            raise InterpError(
+                "Clusters need Dask and cryptography. In the project's folder, run: pip install '.[cluster]'"
+            ) from None
         with ExitStack() as held:
             if workers:
                 # A worker would import the user's script before Dask assigns its GPU, and so could take the first.
@@ -56,9 +61,11 @@ class Cluster:
                 main = sys.modules["__main__"]
                 held.callback(setattr, main, "__spec__", getattr(main, "__spec__", None))
                 main.__spec__ = ModuleSpec("__main__", None)
-                address = held.enter_context(closing(_local_cluster(workers, device)))
+                address = held.enter_context(closing(_local_cluster(workers, device, security)))
             try:
-                self._client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+                self._client = distributed.Client(
+                    address, timeout=CONNECT_SECONDS, set_as_default=False, security=security
+                )
             except (OSError, ValueError) as error:
                 raise InterpError(
                     f"Cannot reach a Dask scheduler at {address} ({first_line(error)}). "
@@ -194,25 +201,27 @@ def worker_environments(workers: int, gpus: Sequence[str], cores: int) -> list[d
     return [shared | ({"CUDA_VISIBLE_DEVICES": gpus[index]} if gpus else {}) for index in range(workers)]
 
 
-def _local_cluster(workers: int, device: str) -> Any:
+def _local_cluster(workers: int, device: str, security: Any) -> Any:
     import dask
-    from distributed import Nanny, Scheduler, SpecCluster
+    from distributed import Nanny, SpecCluster
+
+    from interp.engine.private_nodes import PrivateScheduler, PrivateWorker
 
     count = torch.cuda.device_count() if device in ("auto", "cuda") else 0
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = (visible.split(",") if visible else list(map(str, range(count))))[:count]
-    environments = worker_environments(workers, gpus, torch.get_num_threads())
-    options = {"nthreads": 1, "memory_limit": 0, "host": "127.0.0.1", "silence_logs": logging.ERROR}
+    gpus = visible.split(",") if visible else [str(index) for index in range(count)]
+    environments = worker_environments(workers, gpus[:count], torch.get_num_threads())
+    connection = {"host": "127.0.0.1", "protocol": "tls", "security": security}
+    options = connection | {"worker_class": PrivateWorker, "nthreads": 1, "memory_limit": 0}
+    options["silence_logs"] = logging.ERROR
     # Dask's defaults here would pin one thread, and have malloc return every freed tensor to the system.
     defaults = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "MALLOC_TRIM_THRESHOLD_"))
     with dask.config.set({"distributed.nanny.pre-spawn-environ": defaults}):
         return SpecCluster(
-            scheduler={
-                "cls": Scheduler,
-                "options": {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"},
-            },
+            scheduler={"cls": PrivateScheduler, "options": connection | {"dashboard": False}},
             workers={
                 index: {"cls": Nanny, "options": options | {"env": env}} for index, env in enumerate(environments)
             },
+            security=security,
             silence_logs=logging.ERROR,
         )

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,13 +34,44 @@ def parse_memory(memory: int | float | str) -> int:
 
 def default_budget(device: torch.device) -> int:
     """Half of what is free, rounded down to a power of two so that it seldom changes between runs."""
+    return 1 << (max(free_memory(device) // 2, MIB).bit_length() - 1)
+
+
+def free_memory(device: torch.device) -> int:
+    """How many more bytes this process can take on a device."""
     if device.type == "cuda":
-        free = torch.cuda.mem_get_info(device)[0]
-    else:
-        free = min(
-            [psutil.virtual_memory().available, *(each - psutil.Process().memory_info().rss for each in _limits())]
+        return torch.cuda.mem_get_info(device)[0]
+    process = psutil.Process()
+    used = process.memory_info()
+    room = [psutil.virtual_memory().available, *(limit - used.rss for limit in _limits())]
+    if hasattr(psutil, "RLIMIT_AS"):  # as `ulimit -v` sets it, and some batch queues
+        address_space = process.rlimit(psutil.RLIMIT_AS)[0]
+        if address_space != psutil.RLIM_INFINITY:
+            room.append(address_space - used.vms)
+    return max(0, min(room))
+
+
+def require_memory(needed: int, device: torch.device, what: str, advice: str) -> None:
+    """Refuse work that needs more bytes than are free, before it takes any."""
+    free = free_memory(device)
+    if device.type == "cuda":  # torch keeps what it has freed, and uses it again
+        free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    if needed > free:
+        raise InterpError(
+            f"{what} needs at least {needed / GIB:,.1f} GB of memory, and {free / GIB:,.1f} GB is free on {device}. "
+            f"{advice}."
         )
-    return 1 << (max(free // 2, MIB).bit_length() - 1)
+
+
+@contextmanager
+def memory_errors(what: str, advice: str) -> Iterator[None]:
+    """Explain an allocation that fails all the same, since `require_memory` is given only a lower bound."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise InterpError(f"{what} ran out of memory. {advice}.") from None
 
 
 def _limits() -> Iterator[int]:

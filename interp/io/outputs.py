@@ -1,45 +1,84 @@
 """Writing a file, and recognising the folders that a run has written. `ownership.py` says what may be replaced."""
 
 import errno
+import os
 import re
-from collections.abc import Callable, Iterable
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from interp.errors import InterpError
 from interp.io.files import read_json
+from interp.limits import MB
 
 MANIFEST = "run.json"
 UNFINISHED = ".unfinished"  # the folder of what a run saves on its way
 NEEDS_GUARD = r"[=+\-@\t\r']"  # text that starts so is saved behind an apostrophe
-Content = str | bytes | Iterable[str]  # a large file comes in pieces
+Content = str | bytes | Iterable[str] | Path  # a large file comes in pieces, or as another file to copy
+_DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
-def write_file(path: Path, content: str | bytes, before: Callable[[Path], object] = id) -> Path:
-    """Replace `path` in one step, so that it is never seen half written. `before` is shown the complete new file."""
-    partial = path.with_name(f".{path.name}.partial")
+def partial_path(path: Path) -> Path:
+    """Where a file is written until it is complete."""
+    return path.with_name(f".{path.name}.partial")
+
+
+@contextmanager
+def staged(files: Mapping[Path, Content]) -> Iterator[None]:
+    """Write each file to its `partial_path`, from where the block moves it into place.
+
+    All are complete before the block starts, so a full disk leaves every earlier file as it was.
+    """
+    new_folders = {path.parent for path in files if not path.parent.exists()}
     try:
-        write_in_place(partial, content)
-        before(partial)
-        partial.replace(path)
+        for path, content in files.items():
+            write_in_place(partial_path(path), content)
+        yield
     except OSError as error:
-        if partial.is_file():
-            partial.unlink()
         raise write_error(path, error) from None
-    return path
+    finally:
+        for path in files:
+            with suppress(OSError):  # it has been moved
+                partial_path(path).unlink()
+        for folder in new_folders:
+            with suppress(OSError):  # it holds something
+                folder.rmdir()
 
 
 def write_error(path: Path, error: OSError) -> InterpError:
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-    advice = " Free some space, and run the same command again: it goes on from where it stopped." * full
-    return InterpError(f"Cannot write {path}: {error.strerror}.{advice}")
+    message = f"Cannot write {path}: {error.strerror}."
+    if error.errno in _DISK_IS_FULL:
+        message += " What was saved earlier is unchanged. Free some space, and run the same command again."
+    return InterpError(message)
 
 
 def write_in_place(path: Path, content: Content) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
-        for piece in [content] if isinstance(content, str | bytes) else content:
-            file.write(piece.encode() if isinstance(piece, str) else piece)
+        if isinstance(content, Path):
+            with content.open("rb") as source:
+                shutil.copyfileobj(source, file)
+        else:
+            for piece in [content] if isinstance(content, str | bytes) else content:
+                file.write(piece.encode() if isinstance(piece, str) else piece)
+        file.flush()
+        os.fsync(file.fileno())  # or a power cut could leave the new name with no contents
+
+
+def require_disk_space(folder: Path, needed: int, what: str) -> None:
+    """Refuse work whose result, of at least `needed` bytes, could not be saved."""
+    free = shutil.disk_usage(nearest_existing(folder)).free
+    if needed > free:
+        raise InterpError(
+            f"{what} needs {needed / MB:,.1f} MB in {folder}, and that disk has {free / MB:,.1f} MB free. "
+            "Free some space, or choose another folder."
+        )
+
+
+def nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:

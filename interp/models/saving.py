@@ -8,6 +8,7 @@ from typing import Any
 from safetensors.torch import save
 from torch import nn
 
+from interp.errors import InterpError, first_line
 from interp.io.ownership import WEIGHTS
 from interp.models.config import ModelConfig
 from interp.models.text import Tokenizer
@@ -31,7 +32,18 @@ def contents(
     tensors = {name: parameter.detach().cpu().contiguous() for name, parameter in weights.named_parameters()}
     files = {WEIGHTS: save(tensors), "config.json": (json.dumps(config, indent=2) + "\n").encode()}
     if tokenizer is not None:
+        files |= tokenizer_files(tokenizer)
+    return files
+
+
+def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
+    """A tokenizer's files, by name. It can only write them to a folder."""
+    try:
         with tempfile.TemporaryDirectory() as folder:
             tokenizer.save_pretrained(folder)
-            files |= {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
-    return files
+            return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+    except Exception as error:  # on a full disk, `tokenizers` raises a bare Exception
+        raise InterpError(
+            f"Cannot write the tokenizer to a temporary folder ({first_line(error)}). What was saved earlier is "
+            "unchanged. Free some space there, or set TMPDIR to another folder."
+        ) from None

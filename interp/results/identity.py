@@ -22,6 +22,24 @@ def is_same(earlier: Manifest, now: Manifest) -> bool:
     return earlier.get("command") == now["command"] and not _unrecorded(earlier, now) and not _changed(earlier, now)
 
 
+def why_not_reusable(earlier: Manifest, now: Manifest) -> str:
+    """Why a finished run that `is_same` cannot answer this request all the same. Nothing if it can."""
+    if earlier.get("source") != now["source"]:
+        return "was saved by another version of interp"
+    for library, version in now["versions"].items():
+        before = str(earlier["versions"].get(library))
+        # What follows a plus sign names the device, which may differ.
+        if library != "python" and before.partition("+")[0] != version.partition("+")[0]:
+            return f"was saved with {library} {before}"
+    read_before, read_now = ({os.path.abspath(name) for name in run["inputs"]} for run in (earlier, now))
+    if read_before != read_now:
+        names = sorted(os.path.basename(name) for name in read_before ^ read_now)
+        return f"differs in {', '.join(names)}"
+    if json.dumps(_comparable(earlier["arguments"])) != json.dumps(_comparable(now["arguments"])):
+        return "has its arguments in another order or form"
+    return ""
+
+
 def difference(earlier: Manifest, now: Manifest) -> str:
     """For a message, in brackets. Nothing if even the commands differ."""
     if earlier.get("command") != now["command"]:

@@ -6,7 +6,6 @@ import io
 import marshal
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -20,11 +19,8 @@ from interp.engine.metrics import Metric
 from interp.engine.shards import Executor, Output, Shard
 from interp.models.inputs import Input
 from interp.models.model import HookedModel
+from interp.results import inputs
 from interp.results.run import Run
-
-# A shard's function calls much of the package, so an edit anywhere in it may change what a shard gives. The source is
-# read on import, which is when the code that will run is read too.
-_SOURCE = xxhash.xxh3_128_hexdigest(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py")))))
 
 
 class ResumingExecutor:
@@ -41,28 +37,34 @@ class ResumingExecutor:
         self, model: HookedModel, work: Callable[[Engine, Shard], Output], shards: Sequence[Shard]
     ) -> Iterator[Output]:
         try:
-            code = self._run.manifest["versions"], _SOURCE, work
-            job = _checksum((code, self._fingerprints.get(model) or model.quick_fingerprint(), model.stack, model))
+            job = self._job_checksum(model, work)
             names = [f"shards/{_checksum((job, shard))}.pt" for shard in shards]
         except _NoChecksumError:
             yield from self._executor.map(model, work, shards)
             return
-        saved = [bool(self._read(name)) for name in names]  # read again below, so that only one is in memory at a time
-        fresh = self._executor.map(model, work, [shard for shard, kept in zip(shards, saved, strict=True) if not kept])
-        for name, kept in zip(names, saved, strict=True):
-            (output,) = self._read(name) if kept else [next(fresh)]
-            if not kept:
-                self._run.save(name, serialise([output]))
-            yield output
+        scratch = self._run.scratch
+        saved = [scratch.is_whole(name) for name in names]  # one that a power cut damaged is computed again
+        missing = [shard for shard, is_saved in zip(shards, saved, strict=True) if not is_saved]
+        fresh = self._executor.map(model, work, missing)
+        for name, is_saved in zip(names, saved, strict=True):
+            outputs = self._read(name) if is_saved else [next(fresh)]
+            if not is_saved:
+                self._run.save(name, serialise(outputs))
+            yield outputs[0]
+
+    def _job_checksum(self, model: HookedModel, work: Callable[[Engine, Shard], Output]) -> str:
+        if inputs.unrecordable_parts(model):
+            raise _NoChecksumError
+        # A shard's function calls much of the package, so an edit anywhere in it may change what a shard gives.
+        code = self._run.manifest["versions"], inputs.SOURCE, work
+        weights = self._fingerprints.get(model) or model.quick_fingerprint()
+        return _checksum((code, weights, inputs.model_settings_checksum(model), model.stack, model))
 
     def close(self) -> None:
         self._executor.close()
 
     def _read(self, name: str) -> list[Any]:
-        try:
-            return list(torch.load(self._run.scratch / name, weights_only=True))
-        except Exception:  # absent, or damaged by a power cut: either way it is computed again
-            return []
+        return list(torch.load(self._run.scratch.path / name, weights_only=True))
 
 
 def serialise(value: object) -> bytes:

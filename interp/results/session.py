@@ -19,24 +19,27 @@ from interp.engine.experiment import Experiment
 from interp.engine.memory import MIB, parse_memory
 from interp.engine.progress import Progress
 from interp.errors import InterpError, NotApplicableError
-from interp.io.files import checksum
+from interp.io.files import PathLike, checksum
+from interp.models.images import names_image
 from interp.models.loading.load import ModelSource, load
 from interp.models.model import HookedModel
 from interp.models.nn.kernels import cpu_kernel
 from interp.results.identity import MAY_NAME_FILES, NAME_FILES, parts_of, recorded, tokenizer_checksum
+from interp.results.inputs import contents_checksum, model_settings_checksum, unrecordable_parts
 from interp.results.result import Result
 from interp.results.resuming import ResumingExecutor
-from interp.results.run import Run
+from interp.results.run import Report, Run
 from interp.results.tables import Tables, checked_keys, labelled, with_labels
 
 Models = ModelSource | Sequence[ModelSource] | Mapping[str, ModelSource]
 
 _REUSE = 512 * MIB  # of clean runs; little, so that a longer run peaks no higher
+_WRITTEN_IN_FULL = (str, int, float, os.PathLike, type(None))  # the arguments that a manifest holds exactly
 _HASHED_AT_ONCE = 10**7  # parameters whose SHA-256 takes no time worth saving
 
 
 class Session:
-    """Add its models, then work on them inside `experiments`, and `finish` there."""
+    """Add its models. Unless the result is `run.stored()`, work on them inside `experiments`, and `finish` there."""
 
     def __init__(
         self, command: str, arguments: Mapping[str, Any], options: Options, writes: Iterable[str] = ()
@@ -48,19 +51,20 @@ class Session:
         self._memory = None if options.memory is None else parse_memory(options.memory)
         self._fingerprints: dict[HookedModel, str] = {}
         self._readings: dict[str, dict[str, None]] = {}
-        arguments = {**arguments, **options.for_prompts(), **({"stack": options.stack} if options.stack else {})}
-        parts = list(parts_of(arguments))
-        files = [
-            part
-            for key, part in parts
-            if isinstance(part, os.PathLike) or (isinstance(part, str) and key in (*NAME_FILES, *MAY_NAME_FILES))
-        ]
+        arguments = {**arguments, **options.for_prompts()}
+        if options.stack:
+            arguments["stack"] = options.stack
         described = {name: recorded(value) for name, value in arguments.items()}
-        self.run = Run(command, described, options.out, options.overwrite, files, writes)
+        # The models have fingerprints of their own.
+        parts = list(parts_of({name: value for name, value in arguments.items() if name not in ("model", "models")}))
+        self.run = Run(command, described, options.out, options.overwrite, _files_among(parts), writes)
         if isinstance(options.task, Task):
             self.run.depends_on("a Task of its own")
         if any(callable(part) for _, part in parts):
             self.run.depends_on("a function")
+        in_memory = [part for _, part in parts if not isinstance(part, _WRITTEN_IN_FULL)]
+        if options.out and in_memory:
+            self.run.manifest["inputs"]["the values in memory"] = contents_checksum(in_memory)
         self.run.check_folder()
 
     def add(self, source: ModelSource, called: str | None = None) -> str:
@@ -77,9 +81,10 @@ class Session:
         in_full = self.options.out or model.n_parameters <= _HASHED_AT_ONCE
         self._fingerprints[model] = model.fingerprint() if in_full else model.quick_fingerprint()
         self.run.manifest["inputs"][name] = self._fingerprints[model]
-        for alteration in model.alterations:
-            self.run.depends_on(alteration)
+        for part in unrecordable_parts(model):
+            self.run.depends_on(part)
         if self.options.out:
+            self.run.manifest["inputs"][f"the settings of {name}"] = model_settings_checksum(model)
             self.run.manifest["inputs"] |= self._further_inputs(model, name)
         return name
 
@@ -94,11 +99,18 @@ class Session:
             return {}
 
     @contextmanager
-    def experiments(self, reuse: int = _REUSE) -> Iterator[list[Experiment]]:
-        """The models, while the output folder is held. `reuse` is how many bytes of clean runs are kept."""
+    def experiments(self, reuse: int = _REUSE, keep_shards: bool = True) -> Iterator[list[Experiment]]:
+        """The models, while the output folder is held.
+
+        Args:
+            reuse: How many bytes of clean runs are kept.
+            keep_shards: Whether each shard's result is saved on the way, for a second attempt to go on from.
+        """
         options = self.options
         with self.run, closing(self._executor(reuse)) as executor:
-            resuming = ResumingExecutor(executor, self.run, self._fingerprints) if options.out else executor
+            resuming = executor
+            if options.out and keep_shards:
+                resuming = ResumingExecutor(executor, self.run, self._fingerprints)
             progress, samplers = Progress(options.progress), dict[Hashable, Sampler]()
             yield [
                 Experiment(
@@ -115,7 +127,7 @@ class Session:
                 for name, model in self.models.items()
             ]
 
-    def finish(self, tables: Tables, report: Callable[[Result], str] | None = None) -> Result:
+    def finish(self, tables: Tables, report: Report | None = None, files: Mapping[str, bytes] | None = None) -> Result:
         facts = {
             "models": {
                 name: _describe(model, self._fingerprints[model], [*self._readings[name]])
@@ -127,13 +139,23 @@ class Session:
             "cluster": self.options.scheduler or self.options.workers,
             "notes": self.notes,
         }
-        return self.run.finish(tables, facts, report=report)
+        return self.run.finish(tables, facts, files, report)
 
     def _executor(self, reuse: int) -> shards.Executor:
         options = self.options
         if options.scheduler or options.workers:
             return ClusterExecutor(options.scheduler, options.workers, options.device, self._memory, reuse)
         return shards.LocalExecutor(self._memory, reuse)
+
+
+def _files_among(parts: Iterable[tuple[str, Any]]) -> list[PathLike]:
+    """The parts of some arguments that may name a file, which `Run` then looks for."""
+    return [
+        part
+        for key, part in parts
+        if isinstance(part, os.PathLike)
+        or (isinstance(part, str) and (key in (*NAME_FILES, *MAY_NAME_FILES) or names_image(part)))
+    ]
 
 
 def those_that_apply(steps: Sequence[tuple[Experiment, str, Callable[[], Tables]]]) -> list[tuple[Experiment, Tables]]:

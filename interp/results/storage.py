@@ -12,6 +12,7 @@ import pandas as pd
 
 from interp.errors import InterpError, first_line
 from interp.io.files import read_json
+from interp.io.locks import RUN_LOCK
 from interp.io.outputs import MANIFEST, NEEDS_GUARD, UNFINISHED, read_manifest, unescape
 from interp.io.schemas import require_format
 from interp.results.compact import ROWS_AT_ONCE
@@ -36,7 +37,9 @@ def describe_tables(tables: Mapping[str, pd.DataFrame]) -> dict[str, Any]:
 
 def read_run(folder: Path, only: Container[str] | None = None) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     manifest = read_manifest(folder)
-    if (manifest or {}).get("tables") is None and (folder / UNFINISHED).is_dir():
+    was_begun = manifest is not None and "tables" in manifest
+    was_begun = was_begun or read_manifest(folder / UNFINISHED) is not None or os.path.exists(folder / RUN_LOCK)
+    if was_begun and (manifest or {}).get("tables") is None:
         raise InterpError(f"The run in {folder} is unfinished. Wait for it or, if it stopped, run its command again.")
     if manifest is None:
         if os.path.isfile(folder / MANIFEST):
@@ -99,7 +102,9 @@ def _from_csv(path: Path, rows: int, columns: dict[str, str]) -> pd.DataFrame:
         if len(table) != rows or list(table) != list(columns):
             raise ValueError(f"expected {rows} rows of {len(columns)} columns")
     except (OSError, ValueError, TypeError) as error:
-        raise InterpError(f"{path} is missing or changed ({first_line(error)}). Run its command again.") from None
+        raise InterpError(
+            f"{path} is missing or changed ({first_line(error)}). Run its command again with --overwrite."
+        ) from None
     return table.assign(**{name: table[name].map(unescape) for name in texts})
 
 

@@ -15,6 +15,7 @@ from interp.errors import InterpError
 from interp.io.files import checksum, read_pieces
 from interp.io.outputs import write_error
 from interp.models.loading.tokenizer import named_tokenizer, trained_tokenizer
+from interp.models.saving import tokenizer_files
 from interp.models.text import Tokenizer, encode_all
 from interp.training.recipe import Text
 
@@ -55,7 +56,8 @@ def _build(source: Text, tokenizer: Tokenizer | None, folder: Path) -> None:
         if tokenizer is None:
             pieces = (piece for path, cut in cuts.items() for piece in _part(path, cut, "training"))
             tokenizer = trained_tokenizer(pieces, source.vocabulary)
-            tokenizer.save_pretrained(aside)
+            for name, content in tokenizer_files(tokenizer).items():
+                (aside / name).write_bytes(content)
         end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         for part in _PARTS:
             with (aside / part).open("wb") as file:

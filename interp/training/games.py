@@ -26,9 +26,7 @@ class GameData(Data):
         self._held_out = self._draw(_VALIDATION, 2 * check.prompts)
 
     def complete(self, model: dict[str, Any]) -> dict[str, Any]:
-        image = {"height": games.SIDE, "width": games.SIDE, "patch_height": games.CELL, "patch_width": games.CELL}
-        decided = {"d_vocab": len(games.CLASSES), "masked": False, "tie_embeddings": False}
-        return {"n_ctx": 10, "unembed_bias": True} | model | decided | {"image": image | model.get("image", {})}
+        return game_model(model)
 
     def record(self) -> dict[str, Any]:
         return {"task": self.task, "classes": games.CLASSES, "examples": self._source.examples}
@@ -56,6 +54,13 @@ class GameData(Data):
         rng, answers = np.random.default_rng([self.seed, split]), np.arange(count) % 2
         images = [games.render(games.draw_pair(self.task, rng, held_out)[answer]) for answer in answers]
         return torch.from_numpy(np.stack(images)), torch.from_numpy(answers)
+
+
+def game_model(model: dict[str, Any]) -> dict[str, Any]:
+    """A recipe's `[model]`, with the sizes that the games decide."""
+    image = {"height": games.SIDE, "width": games.SIDE, "patch_height": games.CELL, "patch_width": games.CELL}
+    decided = {"d_vocab": len(games.CLASSES), "masked": False, "tie_embeddings": False}
+    return {"n_ctx": 10, "unembed_bias": True} | model | decided | {"image": image | model.get("image", {})}
 
 
 def _accuracy(model: HookedModel, images: Tensor, answers: Tensor) -> float:

@@ -52,6 +52,11 @@ def items_in_a_line(patterns: tuple[str, ...]) -> int:
     return max(len(set(pattern)) for pattern in patterns)
 
 
+def length(patterns: tuple[str, ...], shots: int) -> int:
+    """The tokens in a completed prompt of the longest pattern."""
+    return 2 * max(map(len, patterns)) * (shots + 1)
+
+
 def choose(items: Tensor, prompts: int, count: int, generator: torch.Generator) -> Tensor:
     """[prompt, count], with no item twice in a prompt."""
     return items[torch.rand(prompts, len(items), generator=generator).argsort()[:, :count]]
@@ -92,7 +97,7 @@ def _layout(patterns: tuple[str, ...], shots: int) -> tuple[Tensor, Tensor, Tens
     """
     telling = {2 * at for each in patterns for at, letter in enumerate(each) if letter in each[:at]}
     telling |= {2 * len(each) - 1 for each in patterns}
-    width, length = items_in_a_line(patterns), 2 * max(map(len, patterns)) * (shots + 1)
+    width = items_in_a_line(patterns)
     table = []
     for pattern in patterns:
         letters, text, cells = sorted(set(pattern)), _SEPARATOR.join(pattern) + _NEWLINE, []
@@ -101,6 +106,6 @@ def _layout(patterns: tuple[str, ...], shots: int) -> tuple[Tensor, Tensor, Tens
             for at, piece in enumerate(text):
                 is_scored = line > 0 and at in telling
                 cells.append((source[piece], is_scored, is_scored and piece in letters and piece not in text[:at]))
-        table.append(cells + [(0, False, False)] * (length - len(cells)))
+        table.append(cells + [(0, False, False)] * (length(patterns, shots) - len(cells)))
     places, scored, unpredictable = torch.tensor(table, dtype=torch.long).unbind(-1)
     return places, scored.bool(), unpredictable.bool()

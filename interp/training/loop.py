@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 from interp.engine.memory import is_out_of_memory
 from interp.engine.progress import Progress
 from interp.errors import DivergedError, InterpError, first_line
-from interp.io.ownership import TRAINING_STATE
+from interp.io.scratch import TRAINING_STATE
 from interp.models.model import HookedModel
 from interp.results.migration import upgrade_optimisers
 from interp.results.resuming import serialise
-from interp.results.run import Run
+from interp.results.run import Run, damaged_work
 from interp.training.data import Data
 from interp.training.optimisers import make_optimisers
 from interp.training.recipe import Schedule
@@ -115,11 +115,18 @@ def _step(model: HookedModel, data: Data, optimisers: Sequence[Optimizer], plan:
 
 
 def _restore(model: HookedModel, optimisers: Sequence[Optimizer], data: Data, run: Run) -> History:
-    try:
-        saved = torch.load(run.scratch / TRAINING_STATE, "cpu", weights_only=True)
-        weights, moments, generator, counts, history = saved
-    except Exception:  # absent, or damaged by a power cut: starting again gives the same weights
+    """Put the model, the optimisers and the data back as they were last saved, if they were."""
+    if TRAINING_STATE not in run.scratch.names:
         return History()
+    try:
+        saved = torch.load(run.scratch.path / TRAINING_STATE, "cpu", weights_only=True)
+        weights, moments, generator, counts, history = saved
+    except Exception as error:  # an earlier release kept no checksum by which the damage would have shown sooner
+        if is_out_of_memory(error):
+            raise
+        if run.overwrite:
+            return History()
+        raise damaged_work(run.scratch, TRAINING_STATE) from None
     model.load_state_dict(weights, strict=False)  # frozen parameters are not saved
     for optimiser, state in zip(optimisers, upgrade_optimisers(moments), strict=True):
         optimiser.load_state_dict(state)

@@ -176,6 +176,16 @@ class Recipe(Schedule):
         return self
 
     @property
+    def mentions_rules(self) -> bool:
+        """Whether the recipe trains on identity rules, or sets a key that concerns only them."""
+        data = self.data
+        if not isinstance(data, Text):
+            return isinstance(data, Rules)
+        rule_keys = data.model_fields_set & Rules.model_fields.keys()
+        validation_keys = self.validation.model_fields_set & {"shots", "early", "stop_at", "similarity"}
+        return bool(data.rule_share or rule_keys or validation_keys)
+
+    @property
     def files(self) -> tuple[Path, ...]:
         """What training reads: the text, and the tokenizer if that is a folder."""
         if not isinstance(data := self.data, Text):

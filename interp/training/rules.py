@@ -70,7 +70,13 @@ class RuleData(Data):
         return model | {"d_vocab": len(self.tokenizer or ())}
 
     def require_fit(self, model: HookedModel) -> None:
-        model.require_fit(2 * max(map(len, self._source.patterns)) * (self._longest + 1) + 1)
+        needed = lines.length(self._source.patterns, self._longest) + 1
+        if needed > model.cfg.max_length:
+            raise InterpError(
+                f"A prompt of identity rules with {self._longest} shots is too long: it has {needed} tokens, and the "
+                f"model takes at most {model.cfg.max_length}. Raise model.n_ctx, or use fewer shots in "
+                "validation.shots and data.batches."
+            )
         if self._source.redraw and not model.cfg.tie_embeddings:
             raise InterpError("data.redraw needs model.tie_embeddings, or the model could not name a redrawn item.")
 
@@ -183,7 +189,7 @@ class RuleData(Data):
             return lines.score_all(model, lines.fill(self._rules, chosen, *self._marks))
 
     def _has_room(self, model: HookedModel, patterns: tuple[str, ...], shots: int) -> bool:
-        fits = 2 * max(map(len, patterns)) * (shots + 1) - 2 <= model.cfg.max_length
+        fits = lines.length(patterns, shots) - 2 <= model.cfg.max_length
         return fits and lines.items_in_a_line(patterns) * (shots + 1) <= len(self.items)
 
     def _directions(self, model: HookedModel, generator: torch.Generator) -> Tensor:

@@ -13,6 +13,7 @@ from interp.training.data import Data, Measures
 from interp.training.recipe import Sorting, Validation
 
 _TEST_SEQUENCES = 2000
+_SEQUENCES_AT_ONCE = 512
 
 
 class SortData(Data):
@@ -24,14 +25,7 @@ class SortData(Data):
         self._held_out = self._draw(2 * check.prompts, self.generator)
 
     def complete(self, model: dict[str, Any]) -> dict[str, Any]:
-        """Both stacks are as `[model]` says, but for what `[model.encoder]` changes."""
-        length = self._source.sort
-        both = {"n_ctx": length} | {key: each for key, each in model.items() if key not in ("encoder", "cross")}
-        both["tie_embeddings"] = False
-        encoder = both | model.get("encoder", {}) | {"d_vocab": self._source.items, "masked": False}
-        heads = sum(model.get(stream, {}).get("n_heads", 0) for stream in ("sensory", "relational"))
-        cross = model.get("cross", {"n_heads": heads})
-        return both | {"d_vocab": length + 1, "d_out": length, "encoder": encoder, "cross": cross, "masked": True}
+        return sorting_model(self._source, model)
 
     def record(self) -> dict[str, Any]:
         return {"task": self.task, "length": self._source.sort, "items": self._source.items}
@@ -58,6 +52,19 @@ class SortData(Data):
         return torch.from_numpy(sources), torch.from_numpy(sorting_target(sources))
 
 
+def sorting_model(source: Sorting, model: dict[str, Any]) -> dict[str, Any]:
+    """Both stacks are as `[model]` says, but for what `[model.encoder]` changes."""
+    length = source.sort
+    both = {"n_ctx": length} | {key: value for key, value in model.items() if key not in ("encoder", "cross")}
+    both["tie_embeddings"] = False
+    encoder = both | model.get("encoder", {}) | {"d_vocab": source.items, "masked": False}
+    heads = sum(model.get(stream, {}).get("n_heads", 0) for stream in ("sensory", "relational"))
+    cross = model.get("cross", {"n_heads": heads})
+    return both | {"d_vocab": length + 1, "d_out": length, "encoder": encoder, "cross": cross, "masked": True}
+
+
 def _accuracy(model: HookedModel, sources: Tensor, targets: Tensor) -> float:
     """The share of whole sequences that are right, which is also what greedy decoding would get."""
-    return float((model(sources, targets[:, :-1]).argmax(-1).cpu() == targets[:, 1:]).all(-1).double().mean())
+    batches = zip(sources.split(_SEQUENCES_AT_ONCE), targets.split(_SEQUENCES_AT_ONCE), strict=True)
+    predicted = torch.cat([model(source, target[:, :-1]).argmax(-1).cpu() for source, target in batches])
+    return float((predicted == targets[:, 1:]).all(-1).double().mean())

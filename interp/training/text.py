@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from interp.errors import InterpError
 from interp.models.model import HookedModel
 from interp.models.text import Tokenizer
 from interp.training.corpus import open_corpus
@@ -30,10 +31,14 @@ class TextData(Data):
         self._validation, self._test = np.array_split(self._corpus.held_out, 2)
 
     def complete(self, model: dict[str, Any]) -> dict[str, Any]:
-        return {"n_ctx": self._source.length} | model | {"d_vocab": len(self._corpus.tokenizer)}
+        return text_model(self._source, model, len(self._corpus.tokenizer))
 
     def require_fit(self, model: HookedModel) -> None:
-        model.require_fit(self._source.length)
+        if self._source.length > model.cfg.max_length:
+            raise InterpError(
+                f"A window of {self._source.length} tokens is too long: the model takes at most "
+                f"{model.cfg.max_length}. Lower length."
+            )
 
     def loss(self, model: HookedModel) -> Tensor:
         tokens, length = self._corpus.training, self._source.length
@@ -69,6 +74,16 @@ class TextData(Data):
         return min(self._source.length, len(tokens) - 1)
 
 
+class TextAlone(TextData):
+    """Text with no identity rules. Its batches are those of a `Mixture` whose share of rules is 0."""
+
+    def __init__(self, source: Text, plan: Schedule) -> None:
+        super().__init__(source, plan.validation, plan.seed)
+        # A mixture first draws its held-out prompts from the same generator.
+        for _ in range(len(plan.validation.shots) * len(source.patterns)):
+            torch.rand(plan.validation.prompts, source.items, generator=self.generator)
+
+
 class Mixture(TextData):
     """A batch is of rules whenever they have had less than their share of the tokens. They are measured even at 0."""
 
@@ -98,6 +113,11 @@ class Mixture(TextData):
     def test(self, model: HookedModel) -> Measures:
         share = self.counts["rule_tokens"] / self.counts["tokens"]
         return super().test(model) | {"rule_share_seen": share} | self.rules.test(model)
+
+
+def text_model(source: Text, model: dict[str, Any], vocabulary: int) -> dict[str, Any]:
+    """A recipe's `[model]`, with the sizes that the text decides."""
+    return {"n_ctx": source.length} | model | {"d_vocab": vocabulary}
 
 
 def _next_token_loss(model: HookedModel, tokens: NDArray, starts: NDArray, length: int, reduction: str) -> Tensor:

@@ -8,12 +8,14 @@ import torch
 
 from interp import limits
 from interp.arguments import Seed, checked
+from interp.engine.memory import memory_errors
 from interp.engine.progress import Progress
 from interp.errors import InterpError, warn
 from interp.io.files import PathLike, as_path
+from interp.io.outputs import require_disk_space
 from interp.io.ownership import MODEL_FILES
 from interp.models.config import ModelConfig
-from interp.models.devices import place
+from interp.models.devices import accelerators, parse_device, place
 from interp.models.loading.load import load
 from interp.models.loading.weights import build as build_model
 from interp.models.loading.weights import initialised
@@ -21,8 +23,9 @@ from interp.models.model import HookedModel
 from interp.results.run import Run
 from interp.training.data import Data
 from interp.training.loop import Row, fit
-from interp.training.recipe import Recipe, Schedule, find_recipe
-from interp.training.sources import open_data
+from interp.training.recipe import Recipe, Schedule, Text, find_recipe
+from interp.training.sizes import FLOAT, require_memory_for_training
+from interp.training.sources import open_data, smallest_model
 
 Builder = Callable[[ModelConfig], HookedModel]
 
@@ -46,7 +49,7 @@ def train(
         steps: In place of the recipe's.
         seed: In place of the recipe's.
         device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
-        overwrite: Replace a different run in that folder.
+        overwrite: Train again, and replace what that folder holds. Otherwise a finished model is only opened.
         progress: Show a progress bar, with the time left.
 
     Returns:
@@ -60,8 +63,10 @@ def train(
     """
     plan = Recipe.read(find_recipe(recipe), steps=steps, seed=seed)
     run = training_run(plan, as_path(out), overwrite)
-    run.check_folder()
-    train_recipe(plan, run, f"{recipe}, [model]", device, progress)
+    if isinstance(plan.data, Text):  # a key that is set to its default asks for the rules too, and changes no argument
+        run.manifest["inputs"]["the measures"] = "text and rules" if plan.mentions_rules else "text"
+    if run.stored() is None:
+        train_recipe(plan, run, f"{recipe}, [model]", device, progress, plan.mentions_rules)
     return load(as_path(out), device=device)
 
 
@@ -71,20 +76,40 @@ def training_run(plan: Recipe, out: PathLike, overwrite: bool) -> Run:
 
 
 @torch.inference_mode(False)
-def train_recipe(plan: Recipe, run: Run, source: str, device: str | torch.device, progress: bool) -> None:
-    data = open_data(plan)
-    model = place(initial_model(ModelConfig.parse(data.complete(plan.model), source), plan), device)
-    if data.tokenizer is not None:
-        model.tokenizer = data.tokenizer
-    data.require_fit(model)
-    folders = [
-        "",
-        *(f"step-{step}/" for step in plan.checkpoints if step < plan.steps),
-        *["early/"] * bool(plan.validation.early),
-    ]
-    run.check_folder(f"{folder}{name}" for name in model.files({}) for folder in folders)
-    with run:
-        train_into(run, model, data, plan, progress)
+def train_recipe(
+    plan: Recipe, run: Run, source: str, device: str | torch.device, progress: bool, with_rules: bool = True
+) -> None:
+    """`source` names the recipe's model in messages, and `with_rules` is as for `open_data`."""
+    # Before a corpus is tokenized, which can take hours, and again once its vocabulary is known.
+    _require_room(ModelConfig.parse(smallest_model(plan), source), plan, run, device)
+    with memory_errors("Training", "Make the model, its batches or validation.prompts smaller"):
+        data = open_data(plan, with_rules)
+        cfg = ModelConfig.parse(data.complete(plan.model), source)
+        _require_room(cfg, plan, run, device)
+        model = place(initialised(cfg, plan.seed, plan.init_std), device)
+        if data.tokenizer is not None:
+            model.tokenizer = data.tokenizer
+        data.require_fit(model)
+        folders = ["", *(f"step-{step}/" for step in _checkpoint_steps(plan))]
+        if plan.validation.early:
+            folders.append("early/")
+        run.check_folder(f"{folder}{name}" for name in model.files({}) for folder in folders)
+        with run:
+            train_into(run, model, data, plan, progress)
+
+
+def _require_room(cfg: ModelConfig, plan: Recipe, run: Run, device: str | torch.device) -> None:
+    """Refuse a model that cannot be trained in the memory that is free, or saved on the disk."""
+    model = outline(cfg)
+    likely_device = parse_device(next(iter(accelerators()), "cpu") if device == "auto" else device)
+    require_memory_for_training(model, plan, likely_device)
+    if run.folder:
+        copies = 1 if plan.validation.stop_at is not None else 1 + len(_checkpoint_steps(plan))
+        require_disk_space(run.folder.path, copies * model.n_parameters * FLOAT, "The trained model")
+
+
+def _checkpoint_steps(plan: Recipe) -> set[int]:
+    return {step for step in plan.checkpoints if step < plan.steps}
 
 
 def train_into(run: Run, model: HookedModel, data: Data, plan: Recipe, progress: bool) -> None:
@@ -102,7 +127,7 @@ def train_into(run: Run, model: HookedModel, data: Data, plan: Recipe, progress:
     with torch.no_grad():
         tested = {"steps": history.step, "tokens": data.counts["tokens"], **data.test(model)}
     files: dict[str, bytes | Path] = dict(contents(history.log[-1]))
-    files |= {path.relative_to(run.scratch).as_posix(): path for path in run.scratch.glob("step-*/[!.]*")}
+    files |= {name: run.scratch.path / name for name in sorted(run.scratch.names) if name.startswith("step-")}
     if history.early:
         _, row, weights = history.early
         model.load_state_dict(weights)
