@@ -128,14 +128,15 @@ def test_a_local_cluster_accepts_no_other_client_on_any_of_its_ports():
         return {port.laddr for port in process.net_connections() if port.status == psutil.CONN_LISTEN}
 
     here = psutil.Process()
-    earlier_ports, earlier_children = listening(here), set(here.children(recursive=True))
-    with closing(Cluster(None, 1, "cpu")) as own:
-        assert list(own.run([lambda: 6 * 7])) == [42]
+    earlier_ports = listening(here)
+    earlier_children = set(here.children(recursive=True))
+    with closing(Cluster(None, 1, "cpu")) as local:
+        assert list(local.run([lambda: 6 * 7])) == [42]
         ports = listening(here) - earlier_ports
         for child in set(here.children(recursive=True)) - earlier_children:
             ports |= listening(child)
-        (worker,) = own._client.scheduler_info()["workers"].items()
-        addresses = {own._client.scheduler.address, worker[0], worker[1]["nanny"]}
+        (worker,) = local._client.scheduler_info()["workers"].items()
+        addresses = {local._client.scheduler.address, worker[0], worker[1]["nanny"]}
         assert {f"tls://{host}:{port}" for host, port in ports} == addresses  # and so none for HTTP
 
         async def ask(address, security):
@@ -144,7 +145,8 @@ def test_a_local_cluster_accepts_no_other_client_on_any_of_its_ports():
             ) as node:
                 return await node.identity()
 
-        keys, stranger = own._client.security, distributed.Security.temporary()
+        keys = local._client.security
+        stranger = distributed.Security.temporary()
         # The certificate is no secret, since every port shows it. With it a client has no reason of its own to hang up.
         stranger.tls_ca_file = keys.tls_ca_file
         for address in addresses:
@@ -154,8 +156,8 @@ def test_a_local_cluster_accepts_no_other_client_on_any_of_its_ports():
             with pytest.raises(OSError):  # noqa: PT011
                 asyncio.run(ask(address.replace("tls:", "tcp:"), distributed.Security()))
         with pytest.raises(OSError):  # noqa: PT011
-            distributed.Client(own._client.scheduler.address, security=stranger, timeout=1, set_as_default=False)
-        assert list(own.run([lambda: 6 * 7])) == [42]
+            distributed.Client(local._client.scheduler.address, security=stranger, timeout=1, set_as_default=False)
+        assert list(local.run([lambda: 6 * 7])) == [42]
 
 
 def test_an_unreachable_scheduler_is_an_error(monkeypatch):

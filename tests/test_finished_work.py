@@ -1,6 +1,7 @@
 """Every command that writes locks its folder, opens finished work, and leaves earlier files whole on a full disk."""
 
 import errno
+import io
 import itertools
 import json
 import os
@@ -35,7 +36,7 @@ WORKING = [name for name, flags in FLAGS.items() if "out" in flags and name not 
 # A command gets those of these flags that it has, and then its own.
 SMALL = {"model": "dat-tiny-early", "shots": 1, "prompts": 12, "pairs": 12, "controls": 1, "steps": 2, "seeds": 1}
 OWN_FLAGS = {
-    "circuit": "--method gradient --size 5",
+    "circuit": "--method gradient --size 5 --steps -",
     "compare": "design.toml",
     "faithfulness": "--edges embed->logits",
     "interactions": "--heads 0.4,2.4",
@@ -62,9 +63,9 @@ FILES = {
 
 def command_line(name):
     """A small call of the command. A flag whose own value is a dash is left out."""
-    own = OWN_FLAGS.get(name, "").split()
-    usual = [f"--{flag}={value}" for flag, value in SMALL.items() if flag in FLAGS[name] and f"--{flag}" not in own]
-    kept = [word for word, following in itertools.pairwise([*own, ""]) if "-" not in (word, following)]
+    words = OWN_FLAGS.get(name, "").split()
+    usual = [f"--{flag}={value}" for flag, value in SMALL.items() if flag in FLAGS[name] and f"--{flag}" not in words]
+    kept = [word for word, following in itertools.pairwise([*words, ""]) if "-" not in (word, following)]
     return [name, *kept, *usual]
 
 
@@ -265,7 +266,8 @@ def test_a_data_file_that_is_gone_is_not_answered_for(dat, tmp_path):
 
 
 def test_values_that_print_alike_are_told_apart():
-    long, other = np.zeros(2000), np.zeros(2000)
+    long = np.zeros(2000)
+    other = long.copy()
     other[1000] = 1
     pairs = [
         (pd.DataFrame({"prompt": [long]}), pd.DataFrame({"prompt": [other]})),
@@ -360,6 +362,17 @@ def test_damaged_training_is_refused_and_starts_again_only_when_asked(name, dama
         interp.train(recipe, out=tmp_path / "out")
     interp.train(recipe, out=tmp_path / "out", overwrite=True)
     assert finished_files(tmp_path / "out") == finished_files(tmp_path / "whole")
+
+
+def test_a_disk_that_fills_in_the_middle_of_the_training_state_is_named():
+    class Filling(io.BytesIO):
+        def write(self, piece):
+            if self.tell() + len(piece) > 2000:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return super().write(piece)
+
+    with pytest.raises(OSError, match="No space left"):
+        loop._write_state([torch.zeros(1000)], Filling())
 
 
 def test_damaged_training_of_an_earlier_release_is_refused(tmp_path):

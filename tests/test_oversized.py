@@ -53,7 +53,7 @@ def forbid(monkeypatch, *names):
         (TEXT, "", {"d_model": 16384}, "Make the model smaller"),
         (RULES.replace("prompts = 8", "prompts = 1000000"), "", {"n_ctx": 99}, "smaller batches"),
         (TEXT.replace("sequences = 2", "sequences = 1000000"), "", {}, "smaller batches"),
-        (TEXT.replace("length = 64", "length = 100000"), "", DUAL, "smaller batches"),
+        (TEXT.replace("length = 64", "length = 1000000"), "", DUAL | {"n_layers": 8}, "smaller batches"),
         (RULES.replace("32", "100000"), "", {"n_ctx": 99}, "Lower data.items"),
         ("{game = 'same'}", "validation = {prompts = 1000000}", {}, "validation.prompts"),
         ("{sort = 3, items = 1000000, sequences = 1000}", "", {}, "Lower data.items"),
@@ -71,7 +71,13 @@ def test_an_oversized_recipe_is_refused_before_its_data_or_model_is_made(
 
 @pytest.mark.parametrize(
     ("data", "model"),
-    [(RULES, {"n_ctx": 99}), (TEXT, {}), (TEXT, DUAL), ("{game = 'same', examples = 4}", {}), ("{sort = 4}", {})],
+    [
+        (RULES, {"n_ctx": 99}),
+        (TEXT, {}),
+        (TEXT.replace("64", "512"), DUAL),
+        ("{game = 'same', examples = 4}", {}),
+        ("{sort = 4}", {}),
+    ],
 )
 def test_the_estimate_is_a_close_lower_bound_of_what_torch_keeps(data, model, recipe):
     plan = Recipe.read(recipe(data, "validation = {prompts = 2}", **model))

@@ -144,8 +144,8 @@ def _require_room(session: Session, device: torch.device, width: int, size: int)
     what = f"A dictionary of {size:,} features of width {width:,}"
     weights = 2 * width * size * _FLOAT  # the encoder and the decoder
     features = _BATCH * size * _FLOAT
-    # Adam keeps two moments of each weight. A step holds its features in several forms, with their gradients.
-    require_memory(max(4 * weights, 3 * weights + 5 * features), device, what, "Lower size")
+    # Adam keeps two moments of each weight. A step holds its features, or their gradients, nine times or more.
+    require_memory(max(4 * weights, 3 * weights + 9 * features), device, what, "Lower size")
     if session.run.folder:
         require_disk_space(session.run.folder.path, weights, what)
 

@@ -4,10 +4,10 @@ import errno
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from interp.errors import InterpError
 from interp.io.files import read_json
@@ -16,7 +16,8 @@ from interp.limits import MB
 MANIFEST = "run.json"
 UNFINISHED = ".unfinished"  # the folder of what a run saves on its way
 NEEDS_GUARD = r"[=+\-@\t\r']"  # text that starts so is saved behind an apostrophe
-Content = str | bytes | Iterable[str] | Path  # a large file comes in pieces, or as another file to copy
+# A large file comes in pieces, as another file to copy, or as a function that writes it.
+Content = str | bytes | Iterable[str] | Path | Callable[[BinaryIO], None]
 _DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -60,6 +61,8 @@ def write_in_place(path: Path, content: Content) -> None:
         if isinstance(content, Path):
             with content.open("rb") as source:
                 shutil.copyfileobj(source, file)
+        elif callable(content):
+            content(file)
         else:
             for piece in [content] if isinstance(content, str | bytes) else content:
                 file.write(piece.encode() if isinstance(piece, str) else piece)

@@ -34,7 +34,9 @@ class OutputFolder:
     """
 
     def __init__(self, path: Path, inputs: Iterable[Path] = (), overwrite: bool = False) -> None:
-        self.path, self.inputs, self._overwrite = path, list(inputs), overwrite
+        self.path = path
+        self.inputs = list(inputs)
+        self._overwrite = overwrite
         self.unfinished = path / UNFINISHED
 
     @property

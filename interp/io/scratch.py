@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 
 from interp.errors import InterpError
 from interp.io.files import checksum
-from interp.io.outputs import MANIFEST, UNFINISHED, partial_path, read_manifest, staged, write_error
+from interp.io.outputs import MANIFEST, UNFINISHED, Content, partial_path, read_manifest, staged, write_error
 
 TRAINING_STATE = "training.pt"
 _JOURNAL = ".interp-journal"
@@ -51,7 +51,7 @@ class Scratch:
                 f"{path} is in the way, and interp has no record of writing it. Move it, or choose another folder."
             )
 
-    def save(self, name: str, content: str | bytes) -> None:
+    def save(self, name: str, content: Content) -> None:
         self.require_free(name)
         path = self.path / name
         if name not in self._checksums:

@@ -49,7 +49,7 @@ class ResumingExecutor:
         for name, is_saved in zip(names, saved, strict=True):
             outputs = self._read(name) if is_saved else [next(fresh)]
             if not is_saved:
-                self._run.save(name, serialise(outputs))
+                self._run.save(name, _serialise(outputs))
             yield outputs[0]
 
     def _job_checksum(self, model: HookedModel, work: Callable[[Engine, Shard], Output]) -> str:
@@ -67,7 +67,7 @@ class ResumingExecutor:
         return list(torch.load(self._run.scratch.path / name, weights_only=True))
 
 
-def serialise(value: object) -> bytes:
+def _serialise(value: object) -> bytes:
     buffer = io.BytesIO()
     torch.save(value, buffer)
     return buffer.getvalue()

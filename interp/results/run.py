@@ -158,7 +158,7 @@ class Run:
         if not self.scratch.is_whole(MANIFEST):
             self.scratch.save(MANIFEST, json.dumps(self.manifest))
 
-    def save(self, name: str, content: str | bytes) -> None:
+    def save(self, name: str, content: Content) -> None:
         """Keep a piece of unfinished work."""
         self.claim()
         self.scratch.save(name, content)

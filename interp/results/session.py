@@ -111,7 +111,8 @@ class Session:
             resuming = executor
             if options.out and keep_shards:
                 resuming = ResumingExecutor(executor, self.run, self._fingerprints)
-            progress, samplers = Progress(options.progress), dict[Hashable, Sampler]()
+            progress = Progress(options.progress)
+            samplers: dict[Hashable, Sampler] = {}
             yield [
                 Experiment(
                     model,

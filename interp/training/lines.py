@@ -95,14 +95,17 @@ def _layout(patterns: tuple[str, ...], shots: int) -> tuple[Tensor, Tensor, Tens
     A line is scored wherever any of the patterns has a repeat or ends, so that a model must also learn when not to
     expect one. The first line is not, since nothing has shown its pattern yet.
     """
-    telling = {2 * at for each in patterns for at, letter in enumerate(each) if letter in each[:at]}
-    telling |= {2 * len(each) - 1 for each in patterns}
+    repeats = {2 * at for pattern in patterns for at, letter in enumerate(pattern) if letter in pattern[:at]}
+    telling = repeats | {2 * len(pattern) - 1 for pattern in patterns}
     width = items_in_a_line(patterns)
     table = []
     for pattern in patterns:
-        letters, text, cells = sorted(set(pattern)), _SEPARATOR.join(pattern) + _NEWLINE, []
+        letters = sorted(set(pattern))
+        text = _SEPARATOR.join(pattern) + _NEWLINE
+        cells = []
         for line in range(shots + 1):
-            source = {_NEWLINE: 0, _SEPARATOR: 1} | {each: 2 + width * line + at for at, each in enumerate(letters)}
+            items = {letter: 2 + width * line + at for at, letter in enumerate(letters)}
+            source = {_NEWLINE: 0, _SEPARATOR: 1} | items
             for at, piece in enumerate(text):
                 is_scored = line > 0 and at in telling
                 cells.append((source[piece], is_scored, is_scored and piece in letters and piece not in text[:at]))

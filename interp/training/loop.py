@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -17,7 +18,6 @@ from interp.errors import DivergedError, InterpError, first_line
 from interp.io.scratch import TRAINING_STATE
 from interp.models.model import HookedModel
 from interp.results.migration import upgrade_optimisers
-from interp.results.resuming import serialise
 from interp.results.run import Run, damaged_work
 from interp.training.data import Data
 from interp.training.optimisers import make_optimisers
@@ -49,7 +49,8 @@ def fit(
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     optimisers = make_optimisers(trained, plan.optimiser)
     history = _restore(model, optimisers, data, run) if run else History()
-    next_save, remaining = time.monotonic() + SAVE_SECONDS, range(history.step + 1, plan.steps + 1)
+    next_save = time.monotonic() + SAVE_SECONDS
+    remaining = range(history.step + 1, plan.steps + 1)
 
     if 0 in plan.checkpoints and not history.step:
         at_checkpoint({"step": 0, "tokens": 0})
@@ -64,12 +65,13 @@ def fit(
             if step in plan.checkpoints and step < plan.steps:
                 at_checkpoint(row)
             if check.early and (room := _room(row, *check.early)) >= (history.early[0] if history.early else 0):
-                history.early = room, row, {name: each.clone() for name, each in model.state_dict().items()}
+                history.early = room, row, {name: weight.clone() for name, weight in model.state_dict().items()}
             if check.stop_at is not None and row.get("lowest_accuracy", 0) >= check.stop_at:
                 break
         if run and (started := time.monotonic()) >= next_save:
-            state = (trained, [each.state_dict() for each in optimisers], data.generator.get_state(), dict(data.counts))
-            run.save(TRAINING_STATE, serialise((*state, vars(history))))
+            moments = [optimiser.state_dict() for optimiser in optimisers]
+            state = (trained, moments, data.generator.get_state(), dict(data.counts), vars(history))
+            run.save(TRAINING_STATE, partial(_write_state, state))
             next_save = time.monotonic() + max(SAVE_SECONDS, 50 * (time.monotonic() - started))
     return history
 
@@ -112,6 +114,16 @@ def _step(model: HookedModel, data: Data, optimisers: Sequence[Optimizer], plan:
     for optimiser in optimisers:
         optimiser.step()
     return float(total)
+
+
+def _write_state(state: object, file: BinaryIO) -> None:
+    """Straight to the file, since a copy in memory would be three times as large as the model."""
+    try:
+        torch.save(state, file)
+    except RuntimeError as error:
+        if isinstance(error.__context__, OSError):  # on a full disk, torch fails again as it closes its archive
+            raise error.__context__ from None
+        raise
 
 
 def _restore(model: HookedModel, optimisers: Sequence[Optimizer], data: Data, run: Run) -> History:

@@ -58,8 +58,11 @@ def require_memory_for_training(model: HookedModel, plan: Recipe, device: torch.
     require_memory(2 * weights + moments, device, what, "Make the model smaller")
     require_memory(weights, _CPU, what, "Make the model smaller")  # where it is initialised
     value_size = FLOAT if plan.optimiser.precision == "float32" else torch.bfloat16.itemsize
+    scores_all = isinstance(plan.data, Text) and not plan.data.rule_share  # a rule's loss reads only some tokens
     for batch in batch_shapes(plan, model.whole_cfg):
-        needed = weights + moments + values_kept(model.whole_cfg, batch) * value_size
+        # The backward pass starts with the gradients of the log-probabilities and of the logits.
+        values = values_kept(model.whole_cfg, batch) + (2 * _logits(model.whole_cfg, batch) if scores_all else 0)
+        needed = weights + moments + values * value_size
         require_memory(needed, device, f"{what} on {batch.rows:,} × {batch.length:,} tokens", _SMALLER_BATCHES)
 
 
@@ -93,16 +96,18 @@ def _rule_batches(source: Rules) -> list[BatchShape]:
 
 def values_kept(cfg: ModelConfig, batch: BatchShape) -> int:
     """How many numbers a forward pass on one batch keeps for the backward pass."""
-    per_token = _values_in_blocks(cfg, batch.length)
+    per_token = _values_in_blocks(cfg)
     if cfg.encoder:
-        per_token += _values_in_blocks(cfg.encoder, batch.length)
-    if not cfg.image:
-        per_token += cfg.d_out or cfg.d_vocab
-    return batch.rows * batch.length * per_token
+        per_token += _values_in_blocks(cfg.encoder)
+    return batch.rows * batch.length * per_token + _logits(cfg, batch)
 
 
-def _values_in_blocks(cfg: ModelConfig, length: int) -> int:
-    """For one token: each layer's inputs, queries, keys and values, its MLP's neurons, and its relations to others."""
+def _logits(cfg: ModelConfig, batch: BatchShape) -> int:
+    outputs = 1 if cfg.image else batch.length
+    return batch.rows * outputs * (cfg.d_out or cfg.d_vocab)
+
+
+def _values_in_blocks(cfg: ModelConfig) -> int:
+    """For one token: each layer's inputs, queries, keys, values and neurons. Attention is computed again if need be."""
     neurons = cfg.d_mlp * (1 if cfg.activation == "relu" else 2)
-    relations = (cfg.relational.n_heads + cfg.n_relations) * length // 2  # a mask may hide half of the keys
-    return cfg.n_layers * (4 * cfg.d_model + 3 * cfg.n_heads * cfg.d_head + neurons + relations)
+    return cfg.n_layers * (4 * cfg.d_model + 3 * cfg.n_heads * cfg.d_head + neurons)

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import torch
+from torch.overrides import TorchFunctionMode
 
 from interp import limits
 from interp.arguments import Seed, checked
@@ -117,7 +119,7 @@ def train_into(run: Run, model: HookedModel, data: Data, plan: Recipe, progress:
 
     def contents(row: Row, prefix: str = "", picked: bool = False) -> dict[str, bytes]:
         record = {"seed": plan.seed, "steps": row["step"], "tokens": row["tokens"], "picked_by_accuracy": picked}
-        return {f"{prefix}{name}": each for name, each in model.files(data.record() | record).items()}
+        return {f"{prefix}{name}": content for name, content in model.files(data.record() | record).items()}
 
     def save_checkpoint(row: Row) -> None:
         for name, content in contents(row, f"step-{row['step']}/").items():
@@ -138,9 +140,22 @@ def train_into(run: Run, model: HookedModel, data: Data, plan: Recipe, progress:
     run.finish(tables, {"threads": torch.get_num_threads(), "device": str(model.device)}, files)
 
 
+class _WithoutDraws(TorchFunctionMode):
+    """Skips the drawing of initial weights. On the meta device, that makes torch spend seconds on imports."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.nn.init.normal_:
+            return kwargs["tensor"]
+        if function is torch.Tensor.mul and isinstance(args[1], float):  # which scales a draw
+            return args[0]
+        if function is torch.randn:
+            function = torch.empty
+        return function(*args, **(kwargs or {}))
+
+
 def outline(cfg: ModelConfig, build: Builder = build_model) -> HookedModel:
     """A model with shapes and no numbers, which takes no memory."""
-    with torch.device("meta"):
+    with torch.device("meta"), _WithoutDraws():
         model = build(cfg).to("meta")
     if model.n_parameters > limits.TRAINED_PARAMETERS:
         raise InterpError(
