@@ -35,7 +35,7 @@ SHARED = {
     "scheduler": "The address of a Dask scheduler to run on.",
     "workers": "Run on a local cluster of this many processes.",
     "out": "A folder in which to save the tables. After a stop, the same call goes on from where it was.",
-    "overwrite": "Replace a different run in that folder.",
+    "overwrite": "Do the work again, and replace the run in that folder. Otherwise a finished run is only opened.",
     "progress": "Show a progress bar, with the time left.",
     "**options": "The options of every analysis.",
 }

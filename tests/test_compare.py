@@ -162,6 +162,9 @@ def test_a_comparison_goes_on_from_its_kept_tables_alone(tmp_path, monkeypatch):
 
     trained.clear()
     monkeypatch.setattr("interp.studies.matched.kept.RULES_VERSION", 99)
+    (tmp_path / "moved/run.json").unlink()
+    for path in (*(tmp_path / "moved").glob("*.csv"), tmp_path / "moved/report.html"):
+        path.unlink()
     interp.compare(file, out=tmp_path / "moved", device="cpu")
     assert trained == {0}  # its verdicts are out of date, and its models lost; the search has no verdicts
 

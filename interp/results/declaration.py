@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
@@ -123,20 +123,22 @@ def run_analysis(analyse: Callable[[Experiment], Tables]) -> Result:
         experiment = replace(within, **_data_of(arguments))
         return Result(of_experiment(experiment, analyse(experiment)), {})
     session = open_session()
+    if (stored := session.run.stored()) is not None:
+        return stored
     with session.experiments() as experiments:
         steps = [(each, "this model", partial(analyse, each)) for each in experiments]
         return session.finish(join_tables(of_experiment(*each) for each in those_that_apply(steps)))
 
 
-def open_session() -> Session:
-    """For the declared function that is being called, with its models loaded."""
+def open_session(files: Sequence[str] = ()) -> Session:
+    """For the declared function that is being called, with its models loaded. It saves `files` beside its tables."""
     call = _call.get()
     model = call.arguments["model"]
     options = {key: value for key, value in call.given.items() if key not in call.arguments}
     sources = as_sources(model)
     names = [name_of(source) for _, source in sources]
     named = dict(zip(map(str, model), names, strict=True)) if isinstance(model, Mapping) else names
-    writes = [f"{name}.csv" for name in call.tables]
+    writes = [*files, *(f"{name}.csv" for name in call.tables)]
     session = Session(call.command, {**call.arguments, "model": named}, Options.parse(options, call.command), writes)
     session.data = _data_of(call.arguments)
     for label, source in sources:

@@ -59,7 +59,7 @@ def binding(
         steps: Of training, for each model.
         out: A folder in which to save the tables.
         seed: The first seed.
-        overwrite: Replace a different run in that folder.
+        overwrite: Do the work again, and replace the run in that folder. Otherwise a finished run is only opened.
         progress: Show a progress bar, with the time left.
 
     Returns:
@@ -74,7 +74,10 @@ def binding(
     plan = Schedule.parse({"seed": seed, "steps": steps, "optimiser": {"decay_share": 0.2}}, "binding")
     cases = [(name, plan.model_copy(update={"seed": seed + index})) for index in range(seeds) for name in _ARMS]
     writes = [f"binding{part}.csv" for part in ("", "_summary", "_models", "_retrieval")]
-    with Run("binding", {"seeds": seeds, "steps": steps, "seed": seed}, out, overwrite, writes=writes) as run:
+    run = Run("binding", {"seeds": seeds, "steps": steps, "seed": seed}, out, overwrite, writes=writes)
+    if (stored := run.stored()) is not None:
+        return stored
+    with run:
         models = pd.DataFrame(_train(*case) for case in Progress(progress).track(cases, len(cases), "training"))
         tables = {
             "binding": _score(models),

@@ -20,11 +20,13 @@ from interp.models.loading.load import ModelSource, load
 from interp.models.loading.weights import build
 from interp.models.model import HookedModel
 from interp.results.identity import tokenizer_checksum
+from interp.results.inputs import model_settings_checksum
 from interp.results.result import Result
 from interp.results.run import Run
 from interp.results.session import as_list
 from interp.training.loop import fit
 from interp.training.recipe import Schedule, Text
+from interp.training.sizes import require_memory_for_logits
 from interp.training.text import TextData
 
 _WRITES = ("retrofit.csv", "retrofit_coefficients.csv")
@@ -109,7 +111,7 @@ def retrofit(
         out: A folder for the tables and the model, which `interp.load` opens.
         seed: Decides the order of the windows.
         device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
-        overwrite: Replace a different run in that folder.
+        overwrite: Do the work again, and replace the run in that folder. Otherwise a finished run is only opened.
         progress: Show a progress bar, with the time left.
 
     Returns:
@@ -133,7 +135,11 @@ def retrofit(
     run.manifest["inputs"] |= {"model": filtered.fingerprint(), "tokenizer": tokenizer_checksum(filtered.tokenizer)}
     if run.folder and home and Path(home).is_absolute():  # a folder on this machine
         run.folder.inputs += [Path(home, name) for name in MODEL_FILES]
+    run.manifest["inputs"]["the model's settings"] = model_settings_checksum(filtered)
     run.check_folder(filtered.files({}) if out else ())
+    if (stored := run.stored()) is not None:
+        return stored
+    require_memory_for_logits(filtered, source)
     data = TextData(source, plan.validation, seed, filtered.tokenizer)
     data.require_fit(filtered)
 

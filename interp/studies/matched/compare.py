@@ -55,7 +55,7 @@ def compare(
         device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
         workers: Spread the models over this many local processes.
         scheduler: Spread them over the Dask cluster at this address, whose machines share the folder.
-        overwrite: Replace a different run in that folder.
+        overwrite: Do the work again, and replace the run in that folder. Otherwise a finished run is only opened.
         progress: Show a progress bar, with the time left.
 
     Returns:
@@ -87,7 +87,8 @@ def compare(
             design.files,
             [REPORT, *(f"comparison{end}.csv" for end in _TABLES)],
         )
-        run.check_folder()
+        if (stored := run.stored(render_comparison)) is not None:
+            return stored
         entries = [entry for condition in design.conditions for entry in match_entries(design, condition, file)]
         held.enter_context(run)
         cluster = (
@@ -98,6 +99,8 @@ def compare(
         tables, failures = _run(design, entries, Place(folder.absolute(), options.device, overwrite), runner)
         notes = [f"{each} Its seed is left out of the differences." for each in failures] + _limits(design, tables)
         facts = {"cluster": scheduler or workers, "notes": notes, "verdict_rules": RULES_VERSION}
+        if failures:  # the same call tries those models again
+            facts["incomplete"] = True
         result = run.finish(tables, facts, report=render_comparison)
     for note in notes[len(failures) :]:
         warn(note)

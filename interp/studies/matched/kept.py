@@ -21,6 +21,7 @@ class Kept:
         self._folder = place.inside("kept", name).folder
         self._run = Run("compare", arguments, self._folder, place.overwrite, design.files)
         if self.read() is None:
+            self._run.overwrite |= self._run.is_finished  # its verdicts are out of date
             self._run.check_folder(f"{table}.csv" for table in _TABLES)
 
     def read(self) -> Tables | None:
