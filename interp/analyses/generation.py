@@ -1,7 +1,8 @@
 """`interp.generate`: continuing a text while edits hold."""
 
-import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -16,12 +17,13 @@ from interp.edits import At, Patch, Scale, Variant, as_edits
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
 from interp.engine.sweep import prepare
+from interp.engine.variants import Steps
 from interp.errors import InterpError
 from interp.io.rows import is_chat
 from interp.models.heads import HeadNames, parse_heads
 from interp.models.loading.load import ModelSource, load
 from interp.models.model import HookedModel, Tokens
-from interp.models.text import chat_text
+from interp.models.text import Ids, chat_text
 
 
 @checked
@@ -68,56 +70,86 @@ def generate(
     """
     if heads is None and (scale is not None or positions != "all"):
         raise InterpError("A scale or positions has no effect without heads. Name them, such as heads='9.6,9.9'.")
-    hooked, variant = load(model), [] if edits is None else as_edits(edits)
+    hooked = load(model)
     hooked.require_text("Generating")
+    variant = [] if edits is None else as_edits(edits)
     if donor is not None and not any(type(edit) is Patch for edit in variant):
         raise InterpError("donor has no effect without a Patch among the edits. Add one, or leave it out.")
-    (given, of_text) = _prompts(hooked, prompt, bos)
-    (donors, _) = ([], False) if donor is None else _prompts(hooked, donor, bos)
-    if donors and len(donors) != len(given):
-        raise InterpError(f"There are {len(given)} prompts and {len(donors)} donors. Give one donor a prompt.")
-    hooked.require_fit(max(len(each.tokens) for each in given) + max_new_tokens - 1)
-    where = ("final", "continuation") if positions == "final" else "all"
-    variant += [
-        Scale(At("z", *head, where), scale or 0.0) for head in (() if heads is None else parse_heads(heads, hooked.cfg))
-    ]
-    dataset = Dataset([replace(each, donor=other) for each, other in itertools.zip_longest(given, donors)])
-    prompts, _, variants = prepare(Experiment.alone(hooked, seed=seed), dataset, [variant] if variant else [])
+    if heads is not None:
+        where = ("final", "continuation") if positions == "final" else "all"
+        variant += [Scale(At("z", *head, where), scale or 0.0) for head in parse_heads(heads, hooked.cfg)]
 
-    engine, generator = Engine(hooked), torch.Generator().manual_seed(seed)
-    new, ends = [list[int]() for _ in prompts], hooked.end_tokens if of_text else ()
-    for _ in range(max_new_tokens):
-        sequences = [each.continued(tuple(new[each.row])) for each in prompts]
-        logits = engine.sweep(sequences, lambda residual, *_: hooked.read_logits(residual), variants=variants)[:, -1]
-        chosen = (
-            torch.multinomial((logits / temperature).softmax(-1), 1, generator=generator)
-            if temperature
-            else logits.argmax(-1)
-        )
-        going = [
-            (each, token) for each, token in zip(prompts, chosen.flatten().tolist(), strict=True) if token not in ends
-        ]
-        for each, token in going:
-            new[each.row].append(token)
-        if not (prompts := [each for each, _ in going]):
-            break
-    if not of_text:
-        return torch.tensor(new)
-    # Decoded with the prompt, since some tokenizers drop the space at the start of a text.
-    texts = [
-        hooked.describe((*each.ids, *ids))[len(hooked.describe(each.ids)) :]
-        for each, ids in zip(given, new, strict=True)
-    ]
+    prompts, are_texts = _read_prompts(hooked, prompt, bos)
+    if donor is not None:
+        prompts = _with_donors(prompts, _read_prompts(hooked, donor, bos)[0])
+    hooked.require_fit(max(len(row.tokens) for row in prompts) + max_new_tokens - 1)
+    prompts, _, variants = prepare(Experiment.alone(hooked, seed=seed), Dataset(prompts), [variant] if variant else [])
+
+    choose = partial(_choose_tokens, temperature=temperature, generator=torch.Generator().manual_seed(seed))
+    end_tokens = hooked.end_tokens if are_texts else frozenset()
+    new_ids = _continue(hooked, prompts, variants, max_new_tokens, choose, end_tokens)
+    if not are_texts:
+        return torch.tensor(new_ids)
+    texts = [_decode_after(hooked, row.ids, ids) for row, ids in zip(prompts, new_ids, strict=True)]
     return texts[0] if isinstance(prompt, str) or is_chat(prompt) else texts
 
 
-def _prompts(model: HookedModel, given: Any, bos: bool | None) -> tuple[list[Prompt], bool]:
-    """And whether they were given as text."""
-    several = (
-        isinstance(given, list | tuple) and given and not is_chat(given) and not isinstance(given[0], int | np.integer)
-    )
-    rows = list(given) if several else [given]
-    if all(isinstance(row, str) or is_chat(row) for row in rows):
-        texts = [(chat_text(model.tokenizer, row), bool(bos)) if is_chat(row) else (row, bos) for row in rows]
-        return [Prompt(model.split([model.to_tokens(*each)])[0]) for each in texts], True
-    return [Prompt(ids) for row in rows for ids in model.split([model.to_tokens(row, bos)])], False
+def _with_donors(prompts: Sequence[Prompt], donors: Sequence[Prompt]) -> list[Prompt]:
+    if len(donors) != len(prompts):
+        raise InterpError(f"There are {len(prompts)} prompts and {len(donors)} donors. Give one donor a prompt.")
+    return [replace(prompt, donor=donor) for prompt, donor in zip(prompts, donors, strict=True)]
+
+
+def _continue(
+    model: HookedModel,
+    prompts: Sequence[Prompt],
+    variants: Sequence[Steps],
+    max_new_tokens: int,
+    choose: Callable[[Tensor], list[int]],
+    end_tokens: frozenset[int],
+) -> list[list[int]]:
+    """Return the ids that follow each prompt, up to and without an end token."""
+    engine = Engine(model)
+    new_ids: list[list[int]] = [[] for _ in prompts]
+    unfinished = list(prompts)
+    for _ in range(max_new_tokens):
+        sequences = [prompt.continued(tuple(new_ids[prompt.row])) for prompt in unfinished]
+        logits = engine.sweep(sequences, lambda residual, *_: model.read_logits(residual), variants=variants)[:, -1]
+        going_on = []
+        for prompt, token in zip(unfinished, choose(logits), strict=True):
+            if token not in end_tokens:
+                new_ids[prompt.row].append(token)
+                going_on.append(prompt)
+        unfinished = going_on
+        if not unfinished:
+            break
+    return new_ids
+
+
+def _choose_tokens(logits: Tensor, temperature: float, generator: torch.Generator) -> list[int]:
+    """Choose the next token for each row of logits [prompt, vocab]."""
+    if not temperature:
+        return logits.argmax(-1).tolist()
+    # With the top logit at zero, and in float64, no temperature above zero can overflow or round to zero.
+    below_top = logits.double() - logits.amax(-1, keepdim=True)
+    probabilities = (below_top / temperature).softmax(-1).to(logits.dtype)
+    return torch.multinomial(probabilities, 1, generator=generator).flatten().tolist()
+
+
+def _decode_after(model: HookedModel, prompt_ids: Ids, new_ids: Sequence[int]) -> str:
+    """Decode new ids together with their prompt, since some tokenizers drop the space at the start of a text."""
+    return model.describe((*prompt_ids, *new_ids))[len(model.describe(prompt_ids)) :]
+
+
+def _read_prompts(model: HookedModel, argument: Any, bos: bool | None) -> tuple[list[Prompt], bool]:
+    """Return the prompts, and whether all of them were given as text."""
+    is_list = isinstance(argument, list | tuple) and len(argument) > 0 and not is_chat(argument)
+    rows = list(argument) if is_list and not isinstance(argument[0], int | np.integer) else [argument]
+    prompts = []
+    for row in rows:
+        if is_chat(row):  # its template adds BOS, if the model takes one
+            tokens = model.to_tokens(chat_text(model.tokenizer, row), bool(bos))
+        else:
+            tokens = model.to_tokens(row, bos)
+        prompts += [Prompt(ids) for ids in model.split([tokens])]
+    return prompts, all(isinstance(row, str) or is_chat(row) for row in rows)
