@@ -29,6 +29,7 @@ from interp.engine.rewiring import circuit_tap
 from interp.models.config import ModelConfig
 from interp.models.heads import all_heads
 from interp.models.nn.block import Block
+from interp.results import graphs
 
 pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest.mark.usefixtures("no_growth")]
 
@@ -217,6 +218,31 @@ def test_a_circuit_takes_any_metric(dat, metric):
     assert curve.circuit == pytest.approx(curve.whole, abs=1e-4)
 
 
+def test_a_transformers_circuit_has_the_nodes_and_edges_of_mibs_graph(tmp_path):
+    result = interp.circuit("transformer-tiny", shots=1, pairs=8, unfiltered=True, size=30, curve=False)
+    mib = json.loads(result.to_mib(tmp_path / "circuit.json").read_text())
+    assert result.to_mib(tmp_path / "circuit.json").exists()
+    (tmp_path / "mine.json").write_text("{}")
+    with pytest.raises(interp.InterpError, match="no record of writing it"):
+        result.to_mib(tmp_path / "mine.json")
+    assert mib["cfg"] == {"n_layers": 3, "n_heads": 8, "d_model": 64, "parallel_attn_mlp": False}
+
+    writers = ["input"]
+    edges = set()
+    for layer in range(3):
+        heads = [f"a{layer}.h{head}" for head in range(8)]
+        edges |= {f"{writer}->{head}<{part}>" for writer in writers for head in heads for part in "qkv"}
+        writers += heads
+        edges |= {f"{writer}->m{layer}" for writer in writers}
+        writers.append(f"m{layer}")
+    assert mib["edges"].keys() == edges | {f"{writer}->logits" for writer in writers}
+    assert mib["nodes"].keys() == {*writers, "logits"}
+    assert sum(edge["in_graph"] for edge in mib["edges"].values()) == 30
+    assert sum(node["in_graph"] for node in mib["nodes"].values()) == len({*result.to_networkx(), "logits"})
+    effect = result.table.query("rule == 'all' and sender == '2.4' and receiver == 'logits'").effect.item()
+    assert mib["edges"]["a2.h4->logits"]["score"] == -effect != 0
+
+
 def test_a_greedy_circuit_is_connected_and_exports(dat, tmp_path):
     import networkx
 
@@ -229,17 +255,9 @@ def test_a_greedy_circuit_is_connected_and_exports(dat, tmp_path):
         for node in set(graph) - shared - {"embed", "mlp0"}
         if graph.out_degree(node) and not set(graph[node]) & shared
     )
-    mib = json.loads(result.to_mib(tmp_path / "circuit.json").read_text())
-    assert result.to_mib(tmp_path / "circuit.json").exists()
-    (tmp_path / "mine.json").write_text("{}")
-    with pytest.raises(interp.InterpError, match="no record of writing it"):
-        result.to_mib(tmp_path / "mine.json")
-    assert mib["cfg"] == {"n_layers": 3, "n_heads": 8, "d_model": 64, "parallel_attn_mlp": False}
-    assert {"input->m0", "a0.h4->a1.h1<v>", "a2.h4->logits", "input->relations0<k>"} <= mib["edges"].keys()
-    assert sum(edge["in_graph"] for edge in mib["edges"].values()) == 30
-    assert sum(node["in_graph"] for node in mib["nodes"].values()) == len(graph)
-    effect = result.table.query("rule == 'all' and sender == '2.4' and receiver == 'logits'").effect.item()
-    assert mib["edges"]["a2.h4->logits"]["score"] == -effect > 0
+    with pytest.raises(interp.InterpError, match=r"MIB knows only heads and MLPs.*to_networkx"):
+        result.to_mib(tmp_path / "circuit.json")
+    assert not (tmp_path / "circuit.json").exists()
     for figure in result.figures.values():
         oracles.assert_legible(figure, "single")
         assert figure.plotly().data
@@ -466,8 +484,10 @@ def test_a_learned_circuit_is_scored_on_pairs_that_it_never_saw(dat, monkeypatch
     assert table.in_circuit.tolist() == (table.method == "exact").tolist() == (table["rank"] <= 20).tolist()
     assert table.score.abs().is_monotonic_decreasing
     assert table.receiver[table.in_circuit].str.startswith("relations").any()
-    mib = json.loads(result.to_mib(tmp_path / "circuit.json").read_text())
-    assert max(edge["score"] for edge in mib["edges"].values()) == table.score.max()
+
+    of_heads = table[~table.receiver.str.startswith(("relations", "symbols"))]
+    mib = json.loads(graphs.to_mib({**result.tables, "circuit": of_heads}, None))
+    assert max(edge["score"] for edge in mib["edges"].values()) == of_heads.score.max()
 
 
 def test_the_slopes_that_teach_a_circuit_are_those_of_its_kl():

@@ -14,6 +14,8 @@ from interp.results.tables import Tables
 if TYPE_CHECKING:
     import networkx
 
+_MIB_NODE = re.compile(r"input|logits|m\d+|a\d+\.h\d+")
+
 
 def to_networkx(tables: Tables, model: str | None) -> "networkx.MultiDiGraph":
     import networkx
@@ -27,23 +29,36 @@ def to_networkx(tables: Tables, model: str | None) -> "networkx.MultiDiGraph":
 
 
 def to_mib(tables: Tables, model: str | None) -> str:
-    edges, summary = _of_model(tables, "circuit", model), _of_model(tables, "circuit_summary", model).iloc[0]
-    # MIB ranks from the highest score down, so an edge that the behaviour needs must score above zero.
-    edges = edges if "score" in edges else edges.assign(score=Metric(summary.metric).as_harm(edges.effect))
-    nodes, listed = {"logits": True}, {}
-    for sender, receiver, score, inside in edges[["sender", "receiver", "score", "in_circuit"]].to_numpy().tolist():
+    edges = _of_model(tables, "circuit", model)
+    summary = _of_model(tables, "circuit_summary", model).iloc[0]
+    if "score" not in edges:
+        # MIB ranks from the highest score down, so an edge that the behaviour needs must score above zero.
+        edges = edges.assign(score=Metric(summary.metric).as_harm(edges.effect))
+
+    nodes_in_graph = {"logits": True}
+    mib_edges = {}
+    for sender, receiver, score, in_circuit in edges[["sender", "receiver", "score", "in_circuit"]].to_numpy().tolist():
         node, part = split_receiver(receiver)
-        ends = _mib_name(sender), _mib_name(node)
-        nodes |= {name: nodes.get(name, False) or inside for name in ends}
-        listed[f"{ends[0]}->{ends[1]}{f'<{part}>' if part else ''}"] = {"score": score, "in_graph": inside}
-    cfg = {"n_layers": int(summary.layers), "n_heads": int(summary.heads), "d_model": int(summary.d_model)}
-    return json.dumps(
-        {
-            "cfg": cfg | {"parallel_attn_mlp": bool(summary.parallel)},
-            "nodes": {name: {"in_graph": inside} for name, inside in nodes.items()},
-            "edges": listed,
-        }
-    )
+        parent = _mib_name(sender)
+        child = _mib_name(node)
+        for name in (parent, child):
+            if not _MIB_NODE.fullmatch(name):
+                raise InterpError(
+                    f"MIB knows only heads and MLPs, and {summary.model} is a DAT, with nodes such as {name}. "
+                    "Export this circuit with to_networkx(), or as its table. interp.faithfulness reads that table."
+                )
+            nodes_in_graph[name] = nodes_in_graph.get(name, False) or in_circuit
+        edge_name = f"{parent}->{child}<{part}>" if part else f"{parent}->{child}"
+        mib_edges[edge_name] = {"score": score, "in_graph": in_circuit}
+
+    cfg = {
+        "n_layers": int(summary.layers),
+        "n_heads": int(summary.heads),
+        "d_model": int(summary.d_model),
+        "parallel_attn_mlp": bool(summary.parallel),
+    }
+    nodes = {name: {"in_graph": in_graph} for name, in_graph in nodes_in_graph.items()}
+    return json.dumps({"cfg": cfg, "nodes": nodes, "edges": mib_edges})
 
 
 def from_mib(circuit: Mapping[str, Any]) -> list[tuple[str, str]]:
