@@ -15,7 +15,7 @@ from torch import Tensor
 
 from interp.data.prompts import Prompt
 from interp.edits import Patch
-from interp.engine.changes import Change, Changes, Sources, in_batch
+from interp.engine.changes import Change, Changes, Sources, chained, in_batch
 from interp.engine.core import Engine, Reads
 from interp.engine.edges import Edges
 from interp.engine.metrics import Metric, Objective
@@ -129,7 +129,7 @@ def _run(
 
         def output(point: float) -> Tensor:
             moved = Tap({site: partial(torch.add, other=shift, alpha=point) for site, shift in shifts.items()})
-            return batch.rerun(_chained([before, moved, probe(point, sizes)]), length - start)
+            return batch.rerun(chained([before, moved, probe(point, sizes)]), length - start)
 
         baseline, slopes = (batch.final() if edges else output(0.0)) if any(points) else None, torch.zeros_like(sizes)
         for point in points:
@@ -146,7 +146,7 @@ def _run(
 
     runs_each = _PASSES_OF_MEMORY if edges else 1 + 3 * scorer.whole_text
     sites = {step.target.site(model) for step in steps}
-    pads = restarts and not (to_donor or scorer.whole_text) and engine.can_pad(sites, positions)
+    pads = restarts and not (to_donor or scorer.whole_text) and engine.can_pad(sites, positions, scorer.sequences)
     return engine.in_batches(scorer.sequences, positions, run, every_layer=True, runs_each=runs_each, pads=pads)
 
 
@@ -204,12 +204,3 @@ def _toward_counterfactual(
         return shifts
     moves = torch.arange(own.length) <= torch.tensor([max(each, default=-1) for each in edited])[:, None]
     return {site: (shift * moves[..., None].to(shift))[:, start:] for site, shift in shifts.items()}
-
-
-def _chained(taps: Sequence[Tap]) -> Tap:
-    def in_turn(site: Site, x: Tensor) -> Tensor:
-        for tap in taps:
-            x = tap.edits[site](x) if site in tap.edits else x
-        return x
-
-    return Tap({site: partial(in_turn, site) for tap in taps for site in tap.edits})

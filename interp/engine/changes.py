@@ -200,6 +200,17 @@ class _OfVariants(Tap):
             yield chosen, _OfVariants(self._model, own, piece, self.positions, 0)
 
 
+def chained(taps: Sequence[Tap]) -> Tap:
+    """Return one tap that makes the edits of all these, in turn."""
+
+    def in_turn(site: Site, x: Tensor) -> Tensor:
+        for tap in taps:
+            x = tap.edits[site](x) if site in tap.edits else x
+        return x
+
+    return Tap({site: partial(in_turn, site) for tap in taps for site in tap.edits})
+
+
 def in_batch(prompts: Sequence[Prompt], positions: Positions) -> list[list[int]]:
     """Each prompt's positions, as `Where` counts them."""
     lengths = [len(prompt.sequence) for prompt in prompts]

@@ -1,41 +1,101 @@
-"""Which of a dictionary's features are active on some prompts."""
+"""Which of a dictionary's features are active in the runs of a sweep."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from interp.data.prompts import Prompt
-from interp.engine.core import Engine
+from interp.data.columns import as_table
+from interp.data.dataset import Dataset
+from interp.data.prompts import Positions, Prompt
+from interp.data.tables import read_table
+from interp.edits import At, Edit, Mean
+from interp.engine.changes import Changes, Where, chained
+from interp.engine.core import Engine, Reads
 from interp.engine.experiment import Experiment
+from interp.engine.metrics import Metric, scorers_of
 from interp.engine.shards import split
-from interp.engine.variants import Target
+from interp.engine.sweep import prepare
+from interp.engine.variants import Forks, Steps, Target, targets_of
+from interp.engine.whole import Whole
 from interp.errors import InterpError
-from interp.models.nn.sites import Site
+from interp.models.nn.sites import Site, Tap
 
 
-def active_features(experiment: Experiment, targets: Sequence[Target], prompts: Sequence[Prompt]) -> Tensor:
-    """[target, feature]: whether it is nonzero, at the targets' positions, in some prompt or donor."""
-    donors = [prompt.donor for prompt in prompts if prompt.donor and _has(prompt.donor, targets[0])]
-    shards = split([*prompts, *donors], 2 * experiment.shard_size)
-    return torch.stack(list(experiment.map(partial(_active, targets=targets), shards, "active features"))).any(0)
+def active_features(
+    experiment: Experiment, edit: Edit, dataset: Dataset, metrics: Sequence[Metric] = (), base: Sequence[Edit] = ()
+) -> Tensor:
+    """Return [layer, feature]: whether the feature is nonzero at the edit's positions, in any run that the sweep reads.
+
+    Those runs are the prompts with and without `base`, their donors, and the reference of a `Mean`.
+    """
+    targets = targets_of(experiment.model, cast(At, edit.at))
+    prompts, base_steps, _ = prepare(experiment, dataset, [], metrics, base)
+    work = partial(_active_in_sweep, targets=targets, metrics=metrics, base=base_steps)
+    masks = list(experiment.map(work, split(prompts, experiment.shard_size), "active features"))
+
+    if isinstance(edit, Mean) and edit.reference is not None:
+        reference = read_table(as_table(edit.reference), experiment.model, experiment.options.bos)
+        shards = split(reference.prompts, experiment.shard_size)
+        masks += experiment.map(partial(_active_unedited, targets=targets), shards, "active features")
+    return torch.stack(masks).any(0)
 
 
-def _has(donor: Prompt, target: Target) -> bool:
+def _active_in_sweep(
+    engine: Engine, prompts: Sequence[Prompt], targets: Sequence[Target], metrics: Sequence[Metric], base: Steps
+) -> Tensor:
+    # A metric runs the start of a longer answer after the prompt, and an edit of all positions reaches those tokens.
+    sequences = list(prompts)
+    for scorer in scorers_of(engine, prompts, metrics):
+        sequences += [sequence for sequence in scorer.sequences if sequence.continuation]
+    donors = [sequence.donor for sequence in sequences if sequence.donor]
+    donors = [donor for donor in donors if _has_positions(donor, targets[0].positions)]
+    active = _active_unedited(engine, [*sequences, *donors], targets)
+    if base:
+        active = active | _active_under(engine, sequences, targets, base)
+    return active
+
+
+def _has_positions(donor: Prompt, positions: Positions) -> bool:
     """Unless something is patched from it, a donor need not have its prompt's positions."""
     try:
-        return bool(donor.resolve(target.positions))
+        return bool(donor.resolve(positions))
     except InterpError:
         return False
 
 
-def _active(engine: Engine, prompts: Sequence[Prompt], targets: Sequence[Target]) -> Tensor:
-    sites, found = [target.site(engine.model) for target in targets], []
+def _active_unedited(engine: Engine, prompts: Sequence[Prompt], targets: Sequence[Target]) -> Tensor:
+    sites = [target.site(engine.model) for target in targets]
+    return engine.read(prompts, sites, targets[0].positions, lambda seen, _: _are_nonzero(seen, sites)).any(0)
 
-    def reader(seen: Mapping[Site, Tensor], rows: Tensor) -> Tensor:
-        found.append(torch.stack([seen[site].any(dim=(0, 1, 3)) for site in sites]).cpu())
-        return torch.zeros(len(rows))
 
-    engine.read(prompts, sites, targets[0].positions, reader)
-    return torch.stack(found).any(0)
+def _active_under(engine: Engine, prompts: Sequence[Prompt], targets: Sequence[Target], base: Steps) -> Tensor:
+    model = engine.model
+    sites = [target.site(model) for target in targets]
+    reads = Reads.of(model, base)
+
+    def run(indices: list[int]) -> Tensor:
+        chosen = [prompts[index] for index in indices]
+        where = Where.of(chosen, targets[0].positions, model.device)
+        seen: dict[Site, Tensor] = {}
+
+        def record(site: Site, x: Tensor) -> Tensor:
+            seen[site] = where.pick(site.to_units(x)) != 0
+            return x
+
+        batch = Whole(model, [prompt.sequence for prompt in chosen])
+        changes = Changes.of(model, Forks.of([base]), chosen, engine.sources(chosen, reads))
+        editing = changes.tap(changes.select(range(1)), range(1), torch.arange(batch.length, device=model.device))
+        recording = Tap({site: partial(record, site) for site in sites})
+        batch.final(chained([editing, recording]))
+        return _are_nonzero(seen, sites)
+
+    positions = [targets[0].positions, *(step.target.positions for step in base)]
+    return engine.in_batches(prompts, positions, run, every_layer=True, runs_each=1 + reads.of_donors).any(0)
+
+
+def _are_nonzero(seen: Mapping[Site, Tensor], sites: Sequence[Site]) -> Tensor:
+    """Return [prompt, site, feature], from each site's activations [prompt, position, feature, 1]."""
+    return torch.stack([seen[site].any(dim=(1, 3)) for site in sites], dim=1)

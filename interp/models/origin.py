@@ -20,3 +20,4 @@ class Origin:
     step: int | None = None  # the training step, where the record, the revision or the folder's name gives it
     end_tokens: frozenset[int] = frozenset()  # those that the checkpoint names
     similar_items: SimilarItems | None = None  # what was done to its embeddings after loading `source`
+    bos_change: str | None = None  # says how a dictionary changed the start of its texts, if one did

@@ -1,7 +1,6 @@
-"""`model.with_features`: where a dictionary goes, whether it belongs there, and the copy of the model that has it."""
+"""`model.with_features`: the copy of a model that has a dictionary, applied as it was trained."""
 
 import copy
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,143 +11,92 @@ from torch import nn
 from interp.errors import InterpError
 from interp.models.copies import sharing_weights
 from interp.models.features.dictionary import Dictionary
+from interp.models.features.places import Place, find_places, sample_activation
+from interp.models.features.provenance import require_its_model
 from interp.models.features.splice import FEATURE_AXES, Spliced
-from interp.models.nn.sites import AXES, EMBED, Site, Tap
+from interp.models.nn.sites import AXES, EMBED, Site
 from interp.models.text import bos_prefix
 
-_MLP_INPUTS = ("hook_resid_mid", "hook_mlp_in", "ln2.hook_normalized", "hook_mlp_normed")
-_IN_THE_STREAM = ("hook_resid_pre", "hook_resid_mid", "hook_resid_post", "hook_attn_out", "hook_mlp_out", EMBED)
-Place = tuple[str, int, tuple[int, ...] | None]  # a hook's name within a block, its layer, and its units from 0
+# The residual stream, and what is added to it.
+_IN_THE_STREAM = (
+    EMBED,
+    "hook_resid_pre",
+    "attn.hook_result",
+    "hook_attn_out",
+    "hook_resid_mid",
+    "hook_mlp_in",
+    "hook_mlp_out",
+    "hook_resid_post",
+)
 
 
-def with_features(model: Any, given: Any, at: Any, reads: Any, name: str, any_model: bool) -> Any:
+def with_features(model: Any, source: Any, at: Any, reads: Any, name: str, any_model: bool) -> Any:
     if model.stack:
         raise InterpError(f"{model.origin.name} is {model.form}. A dictionary needs a model with one stack.")
-    dictionary = Dictionary(given)
-    metadata, loading = dictionary.metadata, dictionary.metadata.get("model_from_pretrained_kwargs") or {}
+    dictionary = Dictionary(source, model.device)
     if not any_model:
-        _require_its_model(model, metadata)
-    source, host = _places(model, dictionary, at, reads)
-    if loading.get("fold_value_biases") and host[0] in ("attn.hook_v", "attn.hook_z"):
-        raise InterpError("This dictionary was trained with the values' biases folded away, which changes that site.")
+        require_its_model(model, dictionary.metadata)
+    read, written = find_places(model, dictionary, at, reads)
 
     model = sharing_weights(model)
-    source_site, host_site = (model.hook_dict[model.hook_name(layer, hook)] for hook, layer, _ in (source, host))
-    inputs, outputs = (_sample(model, site, host[2]) for site in (source_site, host_site))
-    dictionary.head_width = inputs.shape[-1]
-    probed = dictionary.probe(inputs.flatten(2), outputs.flatten(2).shape[-1])
-    sites = Site(FEATURE_AXES, (probed[0].shape[-1], 1)), Site(AXES["hook_resid_pre"], (1, probed[1].shape[-1]))
-    _add_sites(model, host[1], name, sites)
-
-    # A published dictionary that says nothing of its first token has usually left it out, as it is huge.
-    skips_bos = metadata.get("prepend_bos") and metadata.get("exclude_special_tokens", True)
-    skips_first = bool(skips_bos or (metadata.get("seqpos_slice") or [0])[0]) and model.reads_text
-    centred = bool(loading.get("center_writing_weights")) and source[0] in _IN_THE_STREAM
-    weights = dictionary.module.state_dict().values() if isinstance(dictionary.module, nn.Module) else ()
-    label = torch.tensor(list(repr((name, source, host, centred, skips_first)).encode()))
-    signature = [label, *(weights or probed)]
-    spliced = Spliced(dictionary, source_site, host_site, host[2], centred, skips_first, sites, signature)
-    for site in {source_site, host_site}:
+    spliced = _splice(model, dictionary, read, written, name)
+    _add_sites(model, written.layer, name, spliced.sites)
+    for site in {spliced.source, spliced.host}:
         site.splices += (spliced,)
-    model.dictionaries |= dict.fromkeys(sites, spliced)
+    model.dictionaries |= dict.fromkeys(spliced.sites, spliced)
     model.origin = replace(model.origin, source=None)  # a worker would load it without the dictionary
-    _follow_bos(model, metadata.get("prepend_bos"))
+    _follow_bos(model, dictionary.metadata.get("prepend_bos"))
     return model
 
 
-def _require_its_model(model: Any, metadata: Mapping[str, Any]) -> None:
-    own, wanted, fingerprint = model.origin.name, metadata.get("model_name"), metadata.get("model_fingerprint")
-    if fingerprint and model.dtype == torch.float32:
-        matches = fingerprint == model.fingerprint(of_dictionaries=False)
-    else:
-        matches = not wanted or _short_name(wanted) == _short_name(own)
-    if not matches:
-        other = "other weights" if wanted == own else wanted
-        raise InterpError(
-            f"This dictionary was trained on {other}, and this model is {own}. If that is the same model under another "
-            "name, or you mean to try it on another, pass any_model=True."
-        )
+def _splice(model: Any, dictionary: Dictionary, read: Place, written: Place, name: str) -> Spliced:
+    inputs = sample_activation(model, read)
+    outputs = sample_activation(model, written)
+    dictionary.head_width = inputs.shape[-1]
+    features, rebuilt = dictionary.probe(inputs.flatten(2), outputs.flatten(2).shape[-1])
+    feature_site = Site(FEATURE_AXES, (features.shape[-1], 1))
+    error_site = Site(AXES["hook_resid_pre"], (1, rebuilt.shape[-1]))
+
+    centres = bool(dictionary.loading_options.get("center_writing_weights")) and _can_be_centred(model)
+    centred = [place for place in (read, written) if centres and place.hook in _IN_THE_STREAM]
+    n_skipped = _count_skipped(model, dictionary.metadata)
+
+    label = torch.tensor(list(repr((name, read, written, centred, n_skipped)).encode()))
+    weights = list(dictionary.module.state_dict().values()) if isinstance(dictionary.module, nn.Module) else []
+    return Spliced(
+        dictionary,
+        source=read.site(model),
+        host=written.site(model),
+        units=written.units,
+        centred=tuple(place.site(model) for place in centred),
+        skips_first=n_skipped,
+        sites=(feature_site, error_site),
+        signature=[label, *(weights or (features, rebuilt))],
+    )
 
 
-def _short_name(name: str) -> str:
-    """The same for a model's name on the hub, and for TransformerLens's."""
-    from transformer_lens.supported_models import get_official_model_name
-
-    try:
-        name = get_official_model_name(name)
-    except ValueError:
-        name = name.partition("@")[0]
-    return name.rstrip("/").rpartition("/")[2].casefold()
+def _can_be_centred(model: Any) -> bool:
+    """Whether TransformerLens centres this model when asked to. It does so only where LayerNorm removes the mean."""
+    if model.native:
+        return model.cfg.norm == "layernorm" and model.cfg.norm_first
+    bridge = model.runner.bridge
+    has_layer_norms = bridge.cfg.normalization_type in ("LN", "LNPre") and not bridge.cfg.final_rms
+    return has_layer_norms and getattr(bridge.adapter, "supports_center_writing_weights", True)
 
 
-def _places(model: Any, dictionary: Dictionary, at: Any, reads: Any) -> tuple[Place, Place]:
-    """What it reads, and what it writes."""
-    metadata, heads = dictionary.metadata, dictionary.metadata.get("hook_head_index")
-    units = metadata.get("hook_units") or (None if heads is None else [heads])
-    stated = _named(model, metadata["hook_name"], units) if metadata.get("hook_name") else None
-    written = _named(model, metadata["hook_name_out"], None) if metadata.get("hook_name_out") else None
-    if dictionary.is_transcoder and stated and not written:
-        written = "hook_mlp_out", stated[1], None
-    host, source = (None if each is None else _given(model, each) for each in (at, reads))
-    for own, known in ((host, written or stated), (source, stated)):
-        if own and known and own != known:
-            raise InterpError(f"This dictionary was trained at {_described(known)}, and not at {_described(own)}.")
-    if (host := host or written or stated) is None:
-        raise InterpError("The dictionary does not say where it belongs. Give at, such as At('resid_post', 3).")
-    source = source or stated or (("hook_mlp_normed", host[1], None) if dictionary.is_transcoder else host)
-    if source != host and not (source[0] in _MLP_INPUTS and host == ("hook_mlp_out", source[1], None)):
-        raise InterpError(
-            f"A transcoder reads an MLP's input and writes that MLP's output, and this one would go from "
-            f"{_described(source)} to {_described(host)}."
-        )
-    return source, host
+def _count_skipped(model: Any, metadata: Mapping[str, Any]) -> int:
+    """Count the tokens at the start of a text that the dictionary's training left out."""
+    if not model.reads_text:
+        return 0
+    start = slice(*(metadata.get("seqpos_slice") or [None])).start
+    if start:
+        return max(start, 1)  # one that is counted from the end leaves out at least the first token
 
-
-def _named(model: Any, name: str, units: Any) -> Place:
-    """From TransformerLens's name for a hook."""
-    found = re.fullmatch(r"blocks\.(\d+)\.(.+)", name)
-    layer, hook = (int(found[1]), found[2]) if found else (0, name)
-    aliases = {"mlp.hook_in": "hook_mlp_normed", "hook_in": "hook_resid_pre", "hook_out": "hook_resid_post"}
-    return _checked(model, (aliases.get(hook, hook), layer, units and tuple(units)))
-
-
-def _given(model: Any, at: Any) -> Place:
-    if isinstance(at, str):
-        return _named(model, at, None)
-    if not isinstance(getattr(at, "layer", None), int) or at.positions != ("all",):
-        raise InterpError(f"A dictionary goes at one site of one layer, such as At('resid_post', 3), not at {at!r}.")
-    hook, numbers = model.find_site(at.site)
-    if not all(unit in numbers for unit in at.units or ()):
-        raise InterpError(f"A unit of {at} is out of range: that site has units {numbers[0]} to {numbers[-1]}.")
-    layer = at.layer + model.cfg.n_layers * (at.layer < 0)
-    return _checked(model, (hook, layer, at.units and tuple(unit - numbers[0] for unit in at.units)))
-
-
-def _checked(model: Any, place: Place) -> Place:
-    site = model.hook_dict.get(model.hook_name(place[1], place[0]))
-    if site is None:
-        raise InterpError(f"{model.origin.name} has no site {_described(place)}, so the dictionary has no place in it.")
-    require_readable(model, site)
-    return place
-
-
-def require_readable(model: Any, site: Site) -> None:
-    if site.axes[:2] != ("batch", "pos") or site in model.dictionaries or not site.acts:
-        raise InterpError(f"A dictionary needs a vector of the model's own for each token, which {site.name} is not.")
-
-
-def _described(place: Place) -> str:
-    return f"blocks.{place[1]}.{place[0]}" + (f", units {list(place[2])}" if place[2] else "")
-
-
-@torch.no_grad()
-def _sample(model: Any, site: Site, units: tuple[int, ...] | None) -> torch.Tensor:
-    """The site's activation on some input, [1, position, unit, width]."""
-    image, seen = model.cfg.image, []
-    shape = (1, image.channels, image.height, image.width) if image else (1, 2)
-    inputs = torch.zeros(shape, dtype=model.activation_dtype if image else torch.long, device=model.device)
-    model.residual(inputs, Tap({site: lambda x: (seen.append(site.to_units(x)), x)[1]}))  # type: ignore[func-returns-value]
-    return seen[0][:, :, list(units)] if units else seen[0]
+    # A published dictionary that says nothing of BOS has usually left it out, as its activations are huge.
+    excluded = metadata.get("exclude_special_tokens", True)
+    if isinstance(excluded, list) and model.has_tokenizer:
+        excluded = model.tokenizer.bos_token_id in excluded
+    return 1 if metadata.get("prepend_bos") and excluded else 0
 
 
 def _add_sites(model: Any, layer: int, name: str, sites: tuple[Site, Site]) -> None:
@@ -168,7 +116,8 @@ def _follow_bos(model: Any, wanted: bool | None) -> None:
         return
     if bool(bos_prefix(model.tokenizer, None)) == wanted:
         return
-    if any(each.dictionary.metadata.get("prepend_bos") == (not wanted) for each in model.dictionaries.values()):
+    choices = {spliced.dictionary.metadata.get("prepend_bos") for spliced in model.dictionaries.values()}
+    if choices >= {True, False}:
         raise InterpError(
             "One of these dictionaries was trained with BOS, and one without. Use them on separate copies."
         )
@@ -178,3 +127,8 @@ def _follow_bos(model: Any, wanted: bool | None) -> None:
         raise InterpError(
             f"The dictionary needs prepend_bos={wanted}, and this tokenizer cannot be set so. Load another."
         )
+    if wanted:
+        change = "Texts start with BOS, as its dictionary's did in training. Without the dictionary they do not."
+    else:
+        change = "Texts start without BOS, as its dictionary's did in training. Without the dictionary they have it."
+    model.origin = replace(model.origin, bos_change=change)

@@ -19,21 +19,21 @@ _FOLDED_IN_TRAINING = ("expected_average_only_in", "covariance_whitening")
 class Dictionary:
     """Its tensors are [row, width] and [row, feature]. Copies of a model share it."""
 
-    def __init__(self, given: Any) -> None:
-        self.module = _opened(given) if isinstance(given, str | os.PathLike) else given
+    def __init__(self, source: Any, device: torch.device) -> None:
+        """`source` is an object, which stays where it is, or the address of one, which is opened on `device`."""
+        self.module = _opened(source, device) if isinstance(source, str | os.PathLike) else source
         if not all(callable(getattr(self.module, name, None)) for name in ("encode", "decode")):
             raise InterpError(
-                f"A dictionary needs the methods encode and decode, which {type(given).__name__} lacks. Give an object "
-                "of sae-lens, a folder that it saved, or an object of your own."
+                f"A dictionary needs the methods encode and decode, which {type(source).__name__} lacks. Give an "
+                "object of sae-lens, a folder that it saved, or an object of your own."
             )
         is_sae_lens = any(kind.__module__.startswith("sae_lens.") for kind in type(self.module).__mro__)
         self._cfg = self.module.cfg if is_sae_lens else None
+        if self._cfg:
+            _require_usable(self._cfg)
         self.metadata: dict[str, Any] = self._cfg.metadata.to_dict() if self._cfg else {}
-        if self._cfg and self._cfg.normalize_activations in _FOLDED_IN_TRAINING:
-            raise InterpError(
-                f"This dictionary expects its input scaled ({self._cfg.normalize_activations}), and does not hold the "
-                "factor. Fold that into its weights first, as sae-lens does when training ends."
-            )
+        # What TransformerLens was told when it loaded the model for the dictionary's training.
+        self.loading_options: dict[str, Any] = self.metadata.get("model_from_pretrained_kwargs") or {}
         self.width: int | None = self._cfg.d_in if self._cfg else None
         self.is_transcoder = hasattr(self._cfg, "d_out")
         self.head_width = 0  # where it takes heads apart, and not side by side
@@ -45,9 +45,8 @@ class Dictionary:
         return self
 
     def encode(self, x: Tensor) -> Tensor:
-        shaped = (
-            x.unflatten(-1, (-1, self.head_width)) if getattr(self._cfg, "reshape_activations", "") == "hook_z" else x
-        )
+        takes_heads_apart = getattr(self.module, "hook_z_reshaping_mode", False) and not self.is_transcoder
+        shaped = x.unflatten(-1, (-1, self.head_width)) if takes_heads_apart else x
         return self.module.encode(self._as_its(shaped)).to_dense().to(x)
 
     def reconstruct(self, x: Tensor, features: Tensor) -> Tensor:
@@ -67,37 +66,43 @@ class Dictionary:
         return self.reconstruct(x, edited) - self.reconstruct(x, features)
 
     @torch.no_grad()
-    def probe(self, like: Tensor, out_width: int) -> list[Tensor]:
-        """What it makes of fixed inputs as wide as `like`. It refuses a dictionary that does not fit them."""
+    def probe(self, like: Tensor, out_width: int) -> tuple[Tensor, Tensor]:
+        """Return the features and reconstruction of fixed inputs as wide as `like`, or refuse if it does not fit."""
         width = like.shape[-1]
         if self.width not in (None, width):
             raise InterpError(f"This dictionary reads vectors of width {self.width}, and that site's have {width}.")
-        x = (
-            torch.randn(8, width, generator=torch.Generator().manual_seed(0)).to(like)
-            * torch.arange(1, 9).to(like)[:, None]
-        )
+        directions = torch.randn(8, width, generator=torch.Generator().manual_seed(0))
+        x = (directions * torch.arange(1, 9)[:, None]).to(like)
         try:
-            features, alone = self.encode(x), self.encode(x[:2])
+            features = self.encode(x)
+            features_in_parts = torch.cat([self.encode(part) for part in x.split(2)])
             rebuilt = self.reconstruct(x, features)
         except Exception as error:  # a user's object can fail in any way
-            raise InterpError(f"The dictionary fails on vectors of width {width} ({first_line(error)}).") from error
+            raise InterpError(
+                f"The dictionary fails on tokens {list(x.shape)} ({first_line(error)}). Its encode must take "
+                "[token, width], and its decode [token, feature]."
+            ) from error
         if features.shape[:-1] != (len(x),) or rebuilt.shape != (len(x), out_width):
             raise InterpError(
                 f"For {list(x.shape)}, the dictionary gives features {list(features.shape)} and then "
                 f"{list(rebuilt.shape)}, where that site needs {[len(x), out_width]}."
             )
-        if (alone - features[:2]).norm() > 0.05 * features[:2].norm():
+        if (features_in_parts - features).norm() > 0.05 * features.norm():
             raise InterpError(
                 "A token's features depend on the other tokens of its batch, or on chance, so they are not defined. "
                 "Use the dictionary's form for inference."
             )
-        if self._is_affine and (rows := getattr(self.module, "W_dec", None)) is not None:
-            linear = self._decode(features) - self._decode(torch.zeros_like(features[:1]))
-            agrees = rows.shape == (features.shape[1], out_width) and (
-                (features @ rows.to(features) - linear).norm() <= 1e-4 * linear.norm()
-            )
-            self._decoder = rows.detach() if agrees and features.any() else None
-        return [features, rebuilt]
+        self._decoder = self._plain_decoder(features, out_width)
+        return features, rebuilt
+
+    def _plain_decoder(self, features: Tensor, out_width: int) -> Tensor | None:
+        """Return `W_dec`, if these features show that decoding is a product with it, plus a constant."""
+        rows = getattr(self.module, "W_dec", None)
+        if not self._is_affine or rows is None or rows.shape != (features.shape[1], out_width) or not features.any():
+            return None
+        linear = self._decode(features) - self._decode(torch.zeros_like(features[:1]))
+        agrees = (features @ rows.to(features) - linear).norm() <= 1e-4 * linear.norm()
+        return rows.detach() if agrees else None
 
     @property
     def _is_affine(self) -> bool:
@@ -110,8 +115,21 @@ class Dictionary:
         return x if self._like is None else x.to(self._like)
 
 
-def _opened(address: str | os.PathLike[str]) -> Any:
-    """A folder, or `release:id`."""
+def _require_usable(cfg: Any) -> None:
+    if cfg.architecture() == "temporal":
+        raise InterpError(
+            "A TemporalSAE predicts each token's features from the earlier tokens, and interp encodes every token "
+            "alone. Use another kind of dictionary, or pass whole prompts through this one with interp.edits.Apply."
+        )
+    if cfg.normalize_activations in _FOLDED_IN_TRAINING:
+        raise InterpError(
+            f"This dictionary expects its input scaled ({cfg.normalize_activations}), and does not hold the factor. "
+            "Fold that into its weights first, as sae-lens does when training ends."
+        )
+
+
+def _opened(address: str | os.PathLike[str], device: torch.device) -> Any:
+    """Open a folder or `release:id`. It computes in float32, since 16 bits would round small effects away."""
     require_package("sae_lens", "A saved dictionary")
     from sae_lens import SAE
 
@@ -125,6 +143,8 @@ def _opened(address: str | os.PathLike[str]) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*model_from_pretrained_kwargs")  # which are followed
-            return SAE.load_from_disk(folder) if folder.exists() else SAE.from_pretrained(release, name)
+            if folder.exists():
+                return SAE.load_from_disk(folder, dtype="float32").to(device)
+            return SAE.from_pretrained(release, name, dtype="float32").to(device)
     except Exception as error:  # each of its loaders fails in its own way
         raise InterpError(f"sae-lens cannot open {address} ({first_line(error)}).") from None

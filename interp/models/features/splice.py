@@ -18,8 +18,8 @@ class Spliced:
     source: Site  # which it reads
     host: Site  # which it writes. That is the same site, unless it is a transcoder
     units: tuple[int, ...] | None  # of the host, where it has only some
-    centred: bool
-    skips_first: bool  # then a prompt's first token has no features, and is all error
+    centred: tuple[Site, ...]  # those of the source and the host whose mean it does not see
+    skips_first: int  # how many of a prompt's first tokens have no features, and are all error
     sites: tuple[Site, Site]  # the features, and the error
     signature: list[Tensor]  # tells it from any other, for the model's fingerprint
 
@@ -30,19 +30,23 @@ class Spliced:
     def flat(self, site: Site, x: Tensor) -> Tensor:
         """An activation as the dictionary was trained on it, [batch, pos, width]."""
         x = site.to_units(x)
-        x = (x if self.units is None else x[:, :, list(self.units)]).flatten(2)
-        return x - x.mean(-1, keepdim=True) if self.centred else x
+        if self.units is not None:
+            x = x[:, :, list(self.units)]
+        if site in self.centred:
+            x = x - x.mean(-1, keepdim=True)
+        return x.flatten(2)
 
     def __call__(self, site: Site, x: Tensor, tap: Tap) -> Tensor:
         if site is not self.host:
             tap.waiting[self] = self.flat(site, x)
             return x
         written = self.flat(site, x)
-        read, change = tap.waiting.pop(self, written), torch.zeros_like(written)
+        read = tap.waiting.pop(self, written)
+        change = torch.zeros_like(written)
         encoded: tuple[Tensor, Tensor] | None = None
-        for rows, own in tap.pieces(self.sites, len(x), _VALUES_AT_ONCE // (self.n_features * x.shape[1])):
+        for rows, piece in tap.pieces(self.sites, len(x), _VALUES_AT_ONCE // (self.n_features * x.shape[1])):
             if rows is None:
-                change = self._change(read, self._encode(read), written, own)
+                change = self._change(read, self._encode(read), written, piece)
                 continue
             # A prompt's variants stand side by side, and unless an earlier edit tells them apart they read the same.
             inputs = read[rows]
@@ -50,7 +54,7 @@ class Spliced:
             if encoded is None or not encoded[0].equal(inputs[is_new]):
                 encoded = inputs[is_new], self._encode(inputs[is_new])
             features = encoded[1] if is_new.all() else encoded[1][is_new.cumsum(0) - 1]
-            change[rows] = self._change(inputs, features, written[rows], own)
+            change[rows] = self._change(inputs, features, written[rows], piece)
         x = site.to_units(x)
         change = change.unflatten(2, (-1, x.shape[-1]))
         return site.from_units(
@@ -61,15 +65,21 @@ class Spliced:
         return self.dictionary.encode(read.flatten(0, 1)).unflatten(0, read.shape[:2])
 
     def _change(self, read: Tensor, features: Tensor, written: Tensor, tap: Tap) -> Tensor:
-        dictionary, (of_features, of_error), shape = self.dictionary, self.sites, read.shape[:2]
+        """Return how far the edits move the host. Tensors are [batch, pos, width], or [batch, pos, feature]."""
+        feature_site, error_site = self.sites
+        shape = read.shape[:2]
         positions = torch.arange(shape[1], device=read.device) if tap.positions is None else tap.positions
-        read, covered = read.flatten(0, 1), (positions >= self.skips_first)[:, None]
-        features = features * covered if self.skips_first else features
-        change, edited = torch.zeros_like(written), tap(of_features, features)
+        covered = (positions >= self.skips_first)[..., None]
+        if self.skips_first:
+            features = features * covered
+        tokens = read.flatten(0, 1)
+
+        change = torch.zeros_like(written)
+        edited = tap(feature_site, features)
         if edited is not features:
-            change = dictionary.change(read, features.flatten(0, 1), edited.flatten(0, 1)).unflatten(0, shape)
-        if tap.wants(of_error):
-            error = written - dictionary.reconstruct(read, features.flatten(0, 1)).unflatten(0, shape) * covered
-            # Where there are no features, the error is the whole activation, which an edit of it would destroy.
-            change = change + (tap(of_error, error) - error) * covered
-        return change
+            change = self.dictionary.change(tokens, features.flatten(0, 1), edited.flatten(0, 1)).unflatten(0, shape)
+        if tap.wants(error_site):
+            rebuilt = self.dictionary.reconstruct(tokens, features.flatten(0, 1)).unflatten(0, shape)
+            error = written - rebuilt * covered
+            change = change + (tap(error_site, error) - error)
+        return torch.where(covered, change, 0) if self.skips_first else change
