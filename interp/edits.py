@@ -23,6 +23,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from interp import limits
 from interp.arguments import require_two_arguments
 from interp.data.columns import Data, as_table
 from interp.data.prompts import PositionsLike, parse_positions
@@ -58,8 +59,12 @@ class At:
     def __post_init__(self) -> None:
         if not isinstance(self.site, str):
             raise InterpError(f"At takes a site's name and a layer, as in At('z', 9), not {self.site!r}.")
+        _require_few("layers", self.layer, limits.LAYERS)
+        _require_few("units", self.units, limits.VOCABULARY)
+        _require_few("positions", self.positions, limits.VARIANTS)
         layers = _indices("layer", self.layer)
-        _keep(self, layer=layers[0] if layers and len(layers) == 1 else layers, units=_indices("units", self.units))
+        _keep(self, layer=layers[0] if layers and len(layers) == 1 else layers)
+        _keep(self, units=_indices("units", self.units))
         _keep(self, positions=parse_positions(self.positions))
 
     @classmethod
@@ -461,13 +466,22 @@ def _keep(frozen: object, /, **checked: object) -> None:
     vars(frozen).update(checked)
 
 
-def _indices(name: str, given: Any) -> tuple[int, ...] | None:
-    listed = given.tolist() if hasattr(given, "tolist") else given
+def _require_few(name: str, indices: object, most: int) -> None:
+    """Refuse a huge range before it is spelled out."""
+    if isinstance(indices, range) and indices[most:]:
+        raise InterpError(f"{indices} has more than the limit of {most:,} {name}. Give fewer, or leave it out for all.")
+
+
+def _indices(name: str, argument: Any) -> tuple[int, ...] | None:
+    if isinstance(argument, range) and argument:
+        return tuple(argument)
+    listed = argument.tolist() if hasattr(argument, "tolist") else argument
     if listed is None or (isinstance(listed, str) and listed == "all"):
         return None
     listed = tuple(listed) if isinstance(listed, Iterable) else (listed,)
-    if not listed or not all(isinstance(one, numbers.Integral) and not isinstance(one, bool) for one in listed):
-        raise InterpError(f"{name} must be a whole number, a list of them, or None for all, not {given!r}.")
+    kinds = set(map(type, listed))
+    if not listed or bool in kinds or not all(issubclass(kind, numbers.Integral) for kind in kinds):
+        raise InterpError(f"{name} must be a whole number, a list of them, or None for all, not {argument!r:.200}.")
     return tuple(map(int, listed))
 
 
