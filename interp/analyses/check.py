@@ -62,6 +62,7 @@ class Check:
     sites: tuple[str, ...]  # that an edit can name
     read_only: tuple[str, ...] = ()
     features: tuple[Fit, ...] = ()
+    bos_change: str | None = None  # says how a dictionary changed the start of the text, if one did
 
     def __repr__(self) -> str:
         skipped = f", {self.tensors_skipped} stored masks or frequencies skipped" if self.tensors_skipped else ""
@@ -77,6 +78,8 @@ class Check:
             else f"{self.perplexity:.2f} on the built-in {self.measured_on}: {verdict}",
         }
         rows = [*lines.items(), *(("features", str(each)) for each in self.features)]
+        if self.bos_change:
+            rows.append(("bos", self.bos_change))
         return "\n".join(f"{label:<12}{text}" for label, text in rows)
 
 
@@ -135,6 +138,7 @@ def check(model: ModelSource, *, device: str | torch.device = "auto", bos: bool 
         sites=tuple(short_name(hook) for hook, works in acts.items() if works),
         read_only=tuple(short_name(hook) for hook, works in acts.items() if not works),
         features=tuple(fits),
+        bos_change=origin.bos_change if bos is None else None,
     )
 
 

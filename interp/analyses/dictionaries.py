@@ -27,8 +27,9 @@ from interp.engine.variants import Target, bind
 from interp.errors import InterpError
 from interp.io.files import PathLike, as_path
 from interp.io.outputs import require_disk_space
-from interp.models.features.attach import require_readable
 from interp.models.features.dictionary import SETTINGS, WEIGHTS
+from interp.models.features.places import require_readable
+from interp.models.features.provenance import describe_model
 from interp.models.loading.load import ModelSource
 from interp.models.model import HookedModel
 from interp.models.nn.sites import Recorder, Site
@@ -152,16 +153,13 @@ def _require_room(session: Session, device: torch.device, width: int, size: int)
 
 def _metadata(experiment: Experiment, target: Target) -> dict[str, Any]:
     hooked = experiment.model
-    metadata: dict[str, Any] = {
-        "model_name": hooked.origin.name,
+    return {
+        **describe_model(hooked),
         "hook_name": target.site(hooked).name,
         "hook_units": target.units,
         "prepend_bos": bool(bos_prefix(hooked.tokenizer, experiment.options.bos)),
         "seqpos_slice": [1, None],
     }
-    if hooked.dtype == torch.float32:
-        metadata["model_fingerprint"] = hooked.fingerprint(of_dictionaries=False)
-    return metadata
 
 
 def _files_of(trained: Any) -> dict[str, bytes]:

@@ -93,6 +93,11 @@ def subspace(
     def analyse(experiment: Experiment) -> Tables:
         experiment.model.require_native("The control with untrained weights")
         target = Target.of(place, experiment.model)
+        if target.site(experiment.model) in experiment.model.dictionaries:
+            raise InterpError(
+                f"{place} belongs to a dictionary, which the control with untrained weights lacks. "
+                "Choose the site that the dictionary reads."
+            )
 
         def width_of(dataset: Dataset) -> int:
             prepare(experiment, dataset, [Patch(place)])

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
-from interp import limits
 from interp.analyses import sweep_figures  # noqa: F401  (it declares the figures of these tables)
 from interp.analyses.pairs import PAIRS_OR_PROMPTS, pairs_or_prompts
+from interp.analyses.sweep_size import require_size, require_size_early, require_size_of_list
 from interp.analyses.sweep_tables import sweep_tables
 from interp.analyses.variant_axes import (
     Variants,
@@ -17,16 +17,15 @@ from interp.analyses.variant_axes import (
     with_active_features,
 )
 from interp.arguments import Count, Pairs, Shots
-from interp.data.columns import Data, Renaming, as_table
+from interp.data.columns import Data, Renaming
 from interp.data.dataset import Dataset
 from interp.data.options import Shared
 from interp.data.sampler import Stage
-from interp.data.tables import count_rows
 from interp.edits import Each, Mean, Patch, Variant, as_edits
 from interp.engine import sweep as engine
 from interp.engine.experiment import Experiment
 from interp.engine.metrics import Metric, MetricLike
-from interp.engine.sweep import Method, require_method, require_room
+from interp.engine.sweep import Method, require_method
 from interp.engine.variants import bind
 from interp.errors import InterpError
 from interp.io.files import PathLike, read_toml
@@ -130,17 +129,9 @@ def sweep(
     metrics, first = _metrics(metric), [] if base is None else as_edits(base)
     require_method(metrics, method)
 
-    def require_size(n_variants: int) -> None:
-        """From counts alone, since making the variants and tokenizing the prompts can take a minute."""
-        if n_variants > limits.VARIANTS:
-            raise InterpError(
-                f"There are {n_variants:,} variants, above the limit of {limits.VARIANTS:,}. Run them in parts."
-            )
-        if n_variants * len(metrics) > limits.VALUES / limits.ROWS:
-            rows = count_rows(as_table(data), columns) if data is not None else pairs if stage else prompts
-            require_room(rows, n_variants, len(metrics))
-
-    require_size(len(variants) if isinstance(variants, Mapping | list) else 1)
+    count = pairs if stage else prompts
+    if isinstance(variants, Mapping | list):
+        require_size_of_list(len(variants), len(metrics), data, columns, count)
     entries = name_variants(variants, axes)
     edits = [*first, *(edit for *_, each in entries for edit in ([each.edit] if isinstance(each, Each) else each))]
     uses_donors = any(type(edit) is Patch or (type(edit) is Mean and edit.reference is None) for edit in edits)
@@ -150,10 +141,10 @@ def sweep(
         def check(dataset: Dataset) -> None:
             bind(experiment.model, edits, dataset)
 
-        require_size(count_variants(experiment.model, entries))
+        require_size_early(experiment, entries, len(metrics), stage, shots, count)
         dataset = pairs_or_prompts(experiment, stage, shots, prompts, pairs, unfiltered, needs, check, uses_donors)
-        own = with_active_features(experiment, entries, dataset)
-        require_size(count_variants(experiment.model, own, dataset))
+        own = with_active_features(experiment, entries, dataset, metrics, first)
+        require_size(count_variants(experiment.model, own, dataset), len(dataset), len(metrics))
         described, listed = lay_out(experiment.model, own, dataset)
         swept = engine.sweep(experiment, dataset, listed, metrics, method, base=first)
         described.loc[0, "edits"], names = ", ".join(map(repr, first)), described.drop(columns="edits")

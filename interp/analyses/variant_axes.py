@@ -13,6 +13,7 @@ from interp.data.prompts import Prompt
 from interp.edits import At, Each, Edit, Variant, parse_variant
 from interp.engine.experiment import Experiment
 from interp.engine.features import active_features
+from interp.engine.metrics import Metric
 from interp.engine.variants import axis_values, expand, is_of_features, targets_of
 from interp.errors import InterpError
 from interp.models.model import HookedModel
@@ -69,7 +70,13 @@ def count_variants(model: HookedModel, entries: Sequence[Entry], prompts: Sequen
     return sum(math.prod(len(values) or 1 for values in own) for own in sizes)
 
 
-def with_active_features(experiment: Experiment, entries: Sequence[Entry], dataset: Dataset) -> list[Entry]:
+def with_active_features(
+    experiment: Experiment,
+    entries: Sequence[Entry],
+    dataset: Dataset,
+    metrics: Sequence[Metric] = (),
+    base: Sequence[Edit] = (),
+) -> list[Entry]:
     """`each` over a dictionary's features covers only those that are active, which are few."""
     narrowed: list[Entry] = []
     for name, values, each in entries:
@@ -78,7 +85,7 @@ def with_active_features(experiment: Experiment, entries: Sequence[Entry], datas
             narrowed.append((name, values, each))
             continue
         targets = targets_of(experiment.model, at)
-        active = active_features(experiment, targets, dataset)
+        active = active_features(experiment, each.edit, dataset, metrics, base)
         if not active.any():
             raise InterpError(f"No feature is active at {at} in these prompts. Choose other positions, or name some.")
         layers = [target.layer for target in targets]

@@ -2,7 +2,7 @@
 
 import functools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple, cast
 
@@ -133,9 +133,8 @@ class Engine:
 
         large = bool(reads.edges) or any(_is_large(site, at, prompts[0]) for _, site, at in reads.taken)
         positions = list(dict.fromkeys(step.target.positions for step in steps))
-        pads = not (whole_text or receivers) and self.can_pad(
-            {step.target.site(self.model) for step in steps}, positions
-        )
+        edited_sites = {step.target.site(self.model) for step in steps}
+        pads = not (whole_text or receivers) and self.can_pad(edited_sites, positions, prompts)
         return self.in_batches(prompts, positions, run, every_layer=large, runs_each=1 + reads.of_donors, pads=pads)
 
     def with_counterfactuals(self, prompts: Sequence[Prompt], readout: Readout, whole_text: bool = False) -> Tensor:
@@ -159,13 +158,22 @@ class Engine:
             return reader({site: at_least_float32(x) for site, x in seen.items()}, self._as_tensor(indices))
 
         large = any(_is_large(site, positions, prompts[0]) for site in sites)
-        return self.in_batches(prompts, [positions], run, every_layer=large, pads=self.can_pad(sites, [positions]))
+        pads = self.can_pad(sites, [positions], prompts)
+        return self.in_batches(prompts, [positions], run, every_layer=large, pads=pads)
 
-    def can_pad(self, sites: Iterable[Site], positions: Sequence[Positions]) -> bool:
+    def can_pad(self, sites: Collection[Site], positions: Sequence[Positions], prompts: Sequence[Prompt] = ()) -> bool:
         """Whether prompts of several lengths may share a batch, when these sites and positions are read or edited."""
-        by_length = any("key" in site.axes for site in sites) or any("all" in each for each in positions)
-        by_length |= any(0 in each for each in positions) and bool(self.model.dictionaries)  # which may skip the first
-        return self.restarts and not by_length and not self.model.whole_cfg.graph_filter
+        if not self.restarts or self.model.whole_cfg.graph_filter:
+            return False
+        if any("key" in site.axes for site in sites) or any("all" in places for places in positions):
+            return False
+        # A dictionary that skips a prompt's first tokens finds them at the start of the batch.
+        dictionaries = self.model.dictionaries
+        n_skipped = max((dictionaries[site].skips_first for site in sites if site in dictionaries), default=0)
+        if not n_skipped:
+            return True
+        indices = (index for prompt in prompts for places in positions for index in prompt.resolve(places))
+        return all(index >= n_skipped for index in indices)
 
     def outputs(self, prompts: Sequence[Prompt], positions: Positions, hook: str = Z) -> Tensor:
         """One site's activations in every layer, [prompt, layer, position, unit, width]."""
@@ -229,7 +237,7 @@ class Engine:
 
     def from_donors(self, prompts: Sequence[Prompt], sites: Sequence[Site], positions: Positions) -> dict[Site, Tensor]:
         donors = [cast(Prompt, prompt.donor) for prompt in prompts]
-        groups = alike(donors, [positions], self.can_pad(sites, [positions]))
+        groups = alike(donors, [positions], self.can_pad(sites, [positions], donors))
         seen = [self._read([donors[index] for index in group], sites, positions) for group in groups]
         return {site: in_order([part[site] for part in seen], groups) for site in sites}
 

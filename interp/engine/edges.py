@@ -58,6 +58,11 @@ class Graph:
     def __init__(self, model: HookedModel) -> None:
         model.require_native("A circuit of edges")
         _require_a_sum(model)
+        if model.dictionaries:
+            raise NotApplicableError(
+                f"A circuit's edges join heads and MLPs, so it would leave out the dictionary of {model.origin.name}. "
+                "Give the model without the dictionary or, to rank features, use interp.sweep."
+            )
         cfg, self._name, self._model, self._is_hooked = model.cfg, model.origin.name, model, model.is_hooked
         # Before a pair's prompts differ, their activations agree, so a causal model need not be run there again.
         self.positions: Positions = (

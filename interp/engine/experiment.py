@@ -33,6 +33,10 @@ class Experiment(PromptSource):
     similar: SimilarDraws | None = None  # where the items are made alike, in another way for each cluster of prompts
     draw: int | None = None  # the one of those that `model` has
 
+    def __post_init__(self) -> None:
+        if self.model.origin.bos_change and self.options.bos is None:
+            self.readings[self.model.origin.bos_change] = None
+
     @classmethod
     def alone(cls, model: HookedModel, memory: int | None = None, seed: int = 0) -> "Experiment":
         """For work in this process that is not saved, and so gains nothing from small shards."""

@@ -182,7 +182,11 @@ class HookedModel(StrictRootModule, Stack, Matrices, Readout):
         else:
             given, ids = self._resumed(tokens)
         padding = as_padding(attention_mask, ids)
-        residual = self.residual(given, padding=padding, stop_at_layer=stop_at_layer, start_at_layer=start_at_layer)
+        # A dictionary must know where each prompt starts, since it may skip the first token.
+        tap = NO_EDITS if padding is None else Tap(positions=((~padding).cumsum(-1) - 1).clamp(min=0))
+        residual = self.residual(
+            given, tap, padding=padding, stop_at_layer=stop_at_layer, start_at_layer=start_at_layer
+        )
         if stop_at_layer is not None:
             return residual
         if return_type is None:
@@ -315,7 +319,8 @@ class HookedModel(StrictRootModule, Stack, Matrices, Readout):
     ) -> Self:
         """A copy with two more sites: `features`, whose units are a dictionary's features, and `features_error`.
 
-        It shares this model's weights. The error is kept, so its logits are the same until something is edited.
+        It shares this model's weights. The error is kept, so on the same ids its logits are the same until something
+        is edited. Its texts start with BOS if the dictionary's did, and results say so where that is a change.
 
         Args:
             dictionary: A sparse autoencoder or transcoder of `sae-lens`, a folder that it saved, or a published one as

@@ -33,7 +33,9 @@ class SimilarItems:
         model.require_native("Making items alike")
         tables = {id(each) for each in (model.get_parameter("embed.weight"), model.unembed.weight)}
         shared = torch.from_numpy(np.random.default_rng(self.seed).normal(size=model.cfg.d_model))
-        copied, ids = sharing_weights(model, but=tables), list(self.ids)
+        blocks = () if model.dictionaries else model.blocks.modules()  # a dictionary ties its block to its model
+        copied = sharing_weights(model, but=tables, shared=blocks)
+        ids = list(self.ids)
         for table in {copied.get_parameter("embed.weight"), copied.unembed.weight}:
             table[ids] = alike(table[ids].cpu().double(), self.similarity, shared).to(table)
         copied.origin = replace(model.origin, similar_items=self)

@@ -18,7 +18,7 @@ from interp.io.schemas import require_format
 from interp.results.compact import ROWS_AT_ONCE
 from interp.results.migration import upgrade_manifest, upgrade_table
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _TEXTS = ("text", "category")
 
 

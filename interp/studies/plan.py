@@ -40,6 +40,7 @@ class Sizes(Schema):
 
     prompts: int | None = Field(None, ge=2, le=limits.ROWS)
     pairs: int | None = Field(None, ge=2, le=limits.ROWS)
+    held_out_pairs: int | None = Field(None, ge=2, le=limits.ROWS)
     draws: int | None = Field(None, ge=2, le=limits.CONTROLS)
 
 
@@ -49,6 +50,7 @@ class Plan(PromptOptions):
     shots: int = Field(gt=0, le=limits.SHOTS)
     prompts: int = Field(ge=2, le=limits.ROWS)
     pairs: int = Field(ge=2, le=limits.ROWS)
+    held_out_pairs: int | None = Field(None, ge=2, le=limits.ROWS)  # for claim 2. By default as many as the prompts
     controls: int = Field(ge=0, le=limits.CONTROLS)
     top: PositiveInt | None = None
     scales: tuple[float, ...] = Field(SCALES, min_length=1)
@@ -66,6 +68,11 @@ class Plan(PromptOptions):
     def sized_for(self, model: str) -> "Plan":
         """Give the plan with this model's own numbers of prompts, pairs and draws."""
         return self.model_copy(update=self.sizes.get(model, Sizes()).model_dump(exclude_none=True))
+
+    @property
+    def judged_pairs(self) -> int:
+        """The number of held-out pairs on which claim 2 is judged. Few variants run on them, so they can be many."""
+        return self.held_out_pairs or max(self.pairs, self.prompts)
 
     @property
     def curve(self) -> list[int]:
@@ -118,10 +125,11 @@ def read_plan(file: Path | None, preset: str | None, given: Mapping[str, Any]) -
 def _overridden(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
     """Merge two sets of keys. A size that the later set gives holds for every model, whatever the earlier one says."""
     merged = {**earlier, **later}
+    replaced = {*later, "held_out_pairs"} if later.keys() & {"prompts", "pairs"} else set(later)
     sizes = earlier.get("sizes")
     if "sizes" not in later and isinstance(sizes, dict) and all(isinstance(table, dict) for table in sizes.values()):
         merged["sizes"] = {
-            model: {key: size for key, size in table.items() if key not in later} for model, table in sizes.items()
+            model: {key: size for key, size in table.items() if key not in replaced} for model, table in sizes.items()
         }
     return merged
 

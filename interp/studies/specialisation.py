@@ -50,11 +50,8 @@ class StageMeasures:
 
 
 def held_out_pairs(experiment: Experiment, stage: str, plan: Plan, others: Sequence[Experiment] = ()) -> Dataset:
-    """Few variants are run on them, so they can be as many as the study's prompts."""
-    count = max(plan.pairs, plan.prompts)
-    return find_pairs(
-        experiment, PAIR_KINDS[stage], plan.shots, count, plan.unfiltered, split="held_out", others=others
-    )
+    kind = PAIR_KINDS[stage]
+    return find_pairs(experiment, kind, plan.shots, plan.judged_pairs, plan.unfiltered, split="held_out", others=others)
 
 
 def measure_stage(experiment: Experiment, stage: str, plan: Plan, held_out: Dataset) -> StageMeasures:
@@ -102,8 +99,9 @@ def _role(experiment: Experiment, pairs: Dataset, layer: int, where: str) -> str
 
 def _separate(experiment: Experiment, plan: Plan, layer: int, role: str) -> tuple[np.ndarray, pd.DataFrame]:
     """The difference of the rules' mean residuals, and held-out prompts' places along a linear discriminant."""
+    count = 2 * (plan.held_out_pairs or plan.prompts)
     fitting, scoring = (
-        find_pairs(experiment, TWINNED, plan.shots, 2 * plan.prompts, True, split=split)
+        find_pairs(experiment, TWINNED, plan.shots, count, True, split=split)
         for split in ("discovery", "held_out")
     )
     read = partial(_mean_residuals, layer=layer, role=role)

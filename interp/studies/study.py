@@ -131,14 +131,11 @@ def study(
         (names[first], names[second]) for first, second in plan.comparable if {first, second} <= names.keys()
     ]
 
-<<<<<<< ours
+    if (stored := session.run.stored(render_report)) is not None:
+        return stored
     sizes = {label: plan.sizes[name] for name, label in names.items() if name in plan.sizes}
     as_labelled = plan.model_copy(update={"sizes": sizes})
 
-=======
-    if (stored := session.run.stored(render_report)) is not None:
-        return stored
->>>>>>> theirs
     cells = plan.robustness.cells()
     with session.experiments(REUSE) as experiments:
         for experiment in experiments:
