@@ -4,6 +4,7 @@ import gzip
 
 import pytest
 
+import interp
 from interp import InterpError, InterpWarning
 from interp.io.files import as_text, read_pieces
 
@@ -62,6 +63,12 @@ def test_a_byte_order_mark_is_followed_and_dropped(read, encoding):
         ("20 °C – hot…", "cp1252"),
         ("It costs £5 or €6", "cp1252"),
         ("Müller gab es Jörg", "cp1252"),
+        ("Mañana will be", "cp1252"),
+        ("Mañana is", "cp1252"),
+        ("Ça va très bien", "cp1252"),
+        ("à la crème", "cp1252"),
+        ("crêpe", "cp1252"),
+        ("5 µm, or ½ cup", "cp1252"),
         ("Zażółć gęślą jaźń", "cp1250"),
         ("Столица России это город", "cp1251"),
         ("日本の首都は東京です", "cp932"),
@@ -83,3 +90,21 @@ def test_a_long_file_that_changes_its_encoding_is_refused(tmp_path):
     (path := tmp_path / "text").write_bytes(b"a line.\n" * (SAMPLED // 8 + 9) + "café au lait".encode("cp1252"))
     with pytest.raises(InterpError, match="goes on in another encoding"):
         list(read_pieces(path))
+
+
+def test_a_last_letter_is_not_taken_for_half_of_one_in_utf_8(read):
+    with pytest.warns(InterpWarning, match="cp1252"):
+        assert read("item\ncafé".encode("cp1252")) == "item\ncafé"
+
+
+@pytest.mark.filterwarnings("ignore::interp.InterpWarning")
+def test_a_saved_run_says_which_code_page_was_read(dat, tmp_path):
+    (tmp_path / "a.csv").write_bytes("prompt,correct,wrong,note\nla^li^,la,li,Mañana will be\n".encode("cp1252"))
+    interp.evaluate(dat, data=tmp_path / "a.csv", out=tmp_path / "run")
+    saved = interp.open_run(tmp_path / "run")
+    assert saved.tables["behaviour_prompts"].note.tolist() == ["Mañana will be"]
+    assert "a.csv is not UTF-8, and was read as cp1252, giving 'Mañana'" in saved.reading[-1]
+
+    (tmp_path / "items.csv").write_bytes("item,note\nba,Mañana\nbi,\nbo,\nbu,\n".encode("cp1252"))
+    (line,) = interp.evaluate(dat, items=tmp_path / "items.csv", shots=1, prompts=2).reading
+    assert "items.csv is not UTF-8, and was read as cp1252" in line

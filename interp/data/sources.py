@@ -1,6 +1,7 @@
 """Where a model's prompts come from: the task that the options name, or a user's table or texts."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +20,7 @@ from interp.data.sampler import Sampler
 from interp.data.tables import AnyTable, first_row, read_table
 from interp.data.task import Task
 from interp.errors import InterpError, NotApplicableError
+from interp.io.files import noting_code_pages
 from interp.io.records import Table, read_records, require_clear_groups
 from interp.io.rows import Columns
 from interp.models.model import HookedModel
@@ -58,7 +60,9 @@ class PromptSource:
         self.model.require_text("This analysis")
         key = (self._tokenizer_key, shots, words)
         if key not in self.samplers:
-            task, tokenizer = choose_task(options.task, options.separator, options.items), self.model.tokenizer
+            with self.noting_code_pages():
+                task = choose_task(options.task, options.separator, options.items)
+            tokenizer = self.model.tokenizer
             self.samplers[key] = Sampler(task, tokenizer, shots, options.seed, options.bos, options.tokens, words)
         self.model.require_fit(self.samplers[key].longest)
         return self.samplers[key]
@@ -81,9 +85,18 @@ class PromptSource:
         if self.table is None:
             source = self.source(shots)
             return Dataset(source.prompts(self.draws.count(prompts)), source.shots)
-        dataset = read_table(self.table, self.model, self.options.bos, self.columns, needs, uses, single_tokens)
-        self.readings[first_row(self.model, dataset)] = None
+        with self.noting_code_pages():
+            dataset = read_table(self.table, self.model, self.options.bos, self.columns, needs, uses, single_tokens)
+            self.readings[first_row(self.model, dataset)] = None
         return dataset
+
+    @contextmanager
+    def noting_code_pages(self) -> Iterator[None]:
+        """Add a line to `readings` for each file that is read in a guessed code page meanwhile."""
+        notes: list[str] = []
+        with noting_code_pages(notes):
+            yield
+        self.readings.update(dict.fromkeys(notes))
 
     def split(self, dataset: Dataset) -> Split:
         """Prompts on which to choose, and others to judge the choice. A task draws more, and a table is halved."""

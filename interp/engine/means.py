@@ -92,11 +92,10 @@ def with_random_donors(experiment: Experiment, dataset: Dataset, others: Dataset
 
 
 def _reference(experiment: Experiment, edit: Mean) -> Dataset | None:
-    return (
-        None
-        if edit.reference is None
-        else read_table(as_table(edit.reference), experiment.model, experiment.options.bos)
-    )
+    if edit.reference is None:
+        return None
+    with experiment.noting_code_pages():
+        return read_table(as_table(edit.reference), experiment.model, experiment.options.bos)
 
 
 def _groups(

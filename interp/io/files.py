@@ -1,6 +1,5 @@
 """Reading a user's file within the limits."""
 
-import codecs
 import functools
 import hashlib
 import io
@@ -10,9 +9,11 @@ import re
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Annotated, Any
 
+import chardet
 from pydantic import AfterValidator
 
 from interp import limits
@@ -20,12 +21,15 @@ from interp.errors import InterpError, first_line, warn
 
 PathLike = str | os.PathLike[str]
 
-# Guesses that Excel on Windows never writes. They would win on English text with one curly quote or degree sign.
-_UNLIKELY = (
-    *"macroman maciceland macturkish maclatin2 hp-roman8 cp1006 cp1125".split(),
-    *(f"cp{page}" for page in range(437, 870)),
-    *(f"iso8859-{part}" for part in (3, 4, 10, 14, 15)),
+_ENCODINGS = (
+    *"ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be".split(),
+    *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))),  # those that Excel on Windows writes
+    *"gb18030 big5hkscs".split(),
 )
+# Added to the detector's confidence. It lists UTF-8 only where that is valid, and then it wins. A few letters fit many
+# code pages about equally well, as the ñ of Mañana does, and then the commonest page wins.
+_HEAD_STARTS = {"utf-8": 1.0, "cp1252": 0.02}
+_code_page_notes: ContextVar[list[str] | None] = ContextVar("code_page_notes", default=None)
 _PIECE = 2**16  # characters, and then the rest of the line
 _FENCE = re.compile(r"\s*```[\w-]*[ \t]*\n(.*\n)```\s*", re.DOTALL)
 # The parser's time grows with the square of a dotted key's length.
@@ -75,22 +79,46 @@ def _checksum(path: Path, *state: int) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
-def _decoded(raw: bytes, path: Path) -> Any:
-    """By its byte-order mark, or as UTF-8 if it is valid. A Windows code page can only be guessed, so that warns."""
-    from bs4 import UnicodeDammit  # slow to import
+@contextmanager
+def noting_code_pages(notes: list[str]) -> Iterator[None]:
+    """Add a sentence to `notes` for each file that is read in a guessed code page meanwhile."""
+    token = _code_page_notes.set(notes)
+    try:
+        yield
+    finally:
+        _code_page_notes.reset(token)
 
-    found = UnicodeDammit(raw or b"\n", user_encodings=["utf-8"], exclude_encodings=_UNLIKELY)  # b"" logs an error
-    text, encoding = found.unicode_markup or "", codecs.lookup(str(found.original_encoding)).name
-    if (text and found.contains_replacement_characters) or "\0" in text[:16]:
-        raise InterpError(f"{path} is not text in a known encoding. Save it in UTF-8.")
+
+def _encoding_of(raw: bytes) -> str:
+    sample = raw + raw[:64]  # with nothing after it, a last é in cp1252 would pass for a cut character of UTF-8
+    guesses = chardet.detect_all(
+        sample, ignore_threshold=True, max_bytes=len(sample) + 1, compat_names=False, include_encodings=_ENCODINGS
+    )
+    best = max(guesses, key=lambda guess: guess["confidence"] + _HEAD_STARTS.get(str(guess["encoding"]), 0))
+    return "utf-8" if best["encoding"] in (None, "ascii") else str(best["encoding"])
+
+
+def _decoded(raw: bytes, encoding: str, path: Path) -> str:
+    """Return the text. A Windows code page can only be guessed, so that warns, and is noted."""
+    refusal = InterpError(f"{path} is not text in a known encoding. Save it in UTF-8.")
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError:
+        raise refusal from None
+    if "\0" in text[:16]:
+        raise refusal
     if not encoding.startswith("utf"):
         word = "".join(re.findall(r"\w{0,15}[^\x00-\x7f]\w{0,15}", text)[:1])
-        warn(f"{path} is not UTF-8, and was read as {encoding}, giving {word!r}. If that is wrong, save it in UTF-8.")
-    return found
+        note = f"{path} is not UTF-8, and was read as {encoding}, giving {word!r}. If that is wrong, save it in UTF-8."
+        warn(note)
+        notes = _code_page_notes.get()
+        if notes is not None and note not in notes:
+            notes.append(note)
+    return text
 
 
 def as_text(raw: bytes, path: Path) -> str:
-    text = _decoded(raw, path).unicode_markup if raw else ""
+    text = _decoded(raw, _encoding_of(raw), path)
     # A line end inside a quoted prompt is a token, and must not depend on where the file was saved.
     text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     fenced = _FENCE.fullmatch(text)  # as copied from Markdown; the blank line keeps the lines' numbers
@@ -104,9 +132,10 @@ def read_pieces(path: Path) -> Iterator[str]:
             start = bytearray(file.read(2**22))
             while not start[-1:].isascii() and (more := file.read(4)):  # so as to end on a whole character
                 start += more
-            found = _decoded(bytes(start), path)
-            file.seek(max(0, len(start) - len(found.markup)))  # past any byte-order mark
-            text = io.TextIOWrapper(file, encoding := found.original_encoding)
+            encoding = _encoding_of(bytes(start))
+            _decoded(bytes(start), encoding, path)  # for its refusal and its warning
+            file.seek(0)
+            text = io.TextIOWrapper(file, encoding)
             while piece := text.read(_PIECE):
                 yield piece + text.readline(_PIECE)
     except OSError as error:

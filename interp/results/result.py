@@ -50,7 +50,7 @@ class Result:
 
     @property
     def reading(self) -> list[str]:
-        """For each model that was given your data, a line on how its first row was read."""
+        """For each model that was given your data, a line on how its first row was read, and any code page."""
         return [
             f"{name}: {line}"
             for name, each in self.manifest.get("models", {}).items()
