@@ -1,15 +1,23 @@
 """Relational BabyLM folders, against a plain reference that is written from that model's equations."""
 
+import itertools
 import json
 
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from torch.testing import assert_close
+from transformers import PreTrainedTokenizerFast
 
 import interp
 from interp import InterpError
+from interp.data.analogies import Words
+from interp.data.patterns import Patterns
+from interp.data.sampler import Sampler
+from interp.data.tables import read_table
 
 WIDTH, HEAD, END = 32, 8, 2
 # The keys and, but for the sizes, the values of the authors' two submitted models.
@@ -36,7 +44,7 @@ KINDS = {"ra": {}, "rca": {"ra_type": "rca", "ra_n_relations": None}}
 
 def saved(folder, **changes):
     config, generator = CONFIG | changes, torch.Generator().manual_seed(0)
-    shapes = {"token_embeddings.weight": (40, WIDTH), "lm_head.weight": (40, WIDTH)}
+    shapes = dict.fromkeys(["token_embeddings.weight", "lm_head.weight"], (config["vocab_size"], WIDTH))
     shapes |= {f"final_norm.{kind}": (WIDTH,) for kind in ("weight", "bias")}
     for layer in range(2):
         own = {f"norm{n}.{kind}": (WIDTH,) for n in "12" for kind in ("weight", "bias")}
@@ -137,3 +145,91 @@ def test_a_setting_that_we_do_not_follow_is_refused(changes, message, tmp_path):
     saved(tmp_path, **changes)
     with pytest.raises(InterpError, match=message):
         interp.load(tmp_path)
+
+
+SYLLABLES = ["".join(letters) for letters in itertools.product("bdfghklmnprstvwz", "aiou")]
+
+
+def described_tokenizer():
+    """Byte-level BPE. It puts a space before a text and after each newline, and its decoder strips those."""
+    backend = Tokenizer(models.BPE())
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend(" "), normalizers.Replace(Regex("\n"), "\n ")])
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    stripping = [decoders.Strip(" ", 1, 0), decoders.Replace("\n ", "\n")]
+    backend.decoder = decoders.Sequence([decoders.ByteLevel(), *stripping])
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    trainer = trainers.BpeTrainer(
+        special_tokens=["<unk>", "<s>", "</s>", "<pad>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator([f"{word}^{word}" for word in [*SYLLABLES, "the", "in", "é"]], trainer)
+    names = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **names)
+
+
+@pytest.fixture(scope="module")
+def baby(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("babylm")
+    tokenizer = described_tokenizer()
+    tokenizer.save_pretrained(folder)
+    saved(folder, vocab_size=len(tokenizer), max_seq_len=128)
+    return interp.load(folder, device="cpu")
+
+
+@pytest.mark.parametrize("text", [" the", "the", " in", "in", "\n", " ", "^", "é", " é"])
+def test_a_token_has_a_label_of_its_own_and_is_found_by_it(baby, text):
+    piece = text.replace(" ", "Ġ").replace("\n", "Ċ").replace("é", "Ã©")
+    token = baby.tokenizer.get_vocab()[piece]
+    assert baby.to_single_token(text) == token
+    assert baby.to_str_tokens([token]) == [text]
+
+
+@pytest.mark.parametrize("bos", [None, False])
+@pytest.mark.parametrize("items", [None, ["la", "li", " bo", "bu", "the", "in"]])
+def test_every_item_is_the_token_with_a_space(baby, bos, items):
+    tokenizer = baby.tokenizer
+    sampler = Sampler(Patterns(["ABA", "ABB"], items=items), tokenizer, shots=2, seed=0, bos=bos)
+    for prompt in sampler.prompts(5):
+        pieces = tokenizer.convert_ids_to_tokens([*prompt.ids, prompt.correct_id])
+        if bos is None:
+            assert pieces.pop(0) == "<s>"
+        assert pieces[1::2] == ["^", "^", "Ċ", "^", "^", "Ċ", "^", "^"]
+        assert all(piece.startswith("Ġ") for piece in pieces[::2])
+        assert pieces[4::6] == (pieces[0::6] if prompt.rule == "ABA" else pieces[2::6])
+        assert prompt.correct_id in sampler.item_ids
+        typed = tokenizer.decode(prompt.ids, skip_special_tokens=True)
+        assert tokenizer(typed, add_special_tokens=bos is None).input_ids == list(prompt.ids)
+
+
+def test_a_word_that_starts_a_line_has_one_space(baby):
+    task = Words({"next": dict(itertools.pairwise(SYLLABLES))})
+    for prompt in Sampler(task, baby.tokenizer, shots=2, seed=0).prompts(3):
+        assert "Ġ" not in baby.tokenizer.convert_ids_to_tokens(prompt.ids)
+
+
+@pytest.mark.filterwarnings("ignore::interp.InterpWarning")
+def test_a_results_prompts_can_be_given_back(baby):
+    drawn = interp.evaluate(baby, shots=2, prompts=3).tables["behaviour_prompts"]
+    again = interp.evaluate(baby, data=drawn).tables["behaviour_prompts"]
+    assert again.margin.tolist() == pytest.approx(drawn.margin.tolist(), abs=1e-4)
+
+
+def test_an_answer_gains_no_space_from_the_tokenizer(baby):
+    (row,) = read_table(pd.DataFrame({"prompt": ["la^ li^"], "correct": [" la\n"]}), baby)
+    assert baby.tokenizer.convert_ids_to_tokens(row.correct[0]) == ["Ġla", "Ċ"]
+    with pytest.raises(InterpError, match="merges with the end"):
+        read_table(pd.DataFrame({"prompt": ["la l"], "correct": ["i"], "verbatim": ["yes"]}), baby)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::interp.InterpWarning")
+def test_the_whole_study_runs(baby, tmp_path):
+    result = interp.study(model=baby, shots=2, prompts=10, pairs=12, controls=2, unfiltered=True, out=tmp_path)
+    assert result.table.claim.tolist() == [1, 2, 3, 4, 5, 6, 7]
+    assert set(result.tables["mediation"].stage) == {"abstraction", "induction", "retrieval"}
+    assert (tmp_path / "report.html").is_file()
+    row = result.tables["behaviour_prompts"].iloc[0]
+    logits = baby(torch.tensor([baby.tokenizer(row.prompt.removeprefix("<s>")).input_ids]))[0, -1].detach()
+    correct, wrong = (baby.tokenizer.get_vocab()[answer.replace(" ", "Ġ")] for answer in (row.correct, row.wrong))
+    assert row.margin == pytest.approx(float(logits[correct] - logits[wrong]), abs=1e-4)

@@ -9,7 +9,7 @@ from interp.data.spacing import Spacing, spacing
 from interp.errors import InterpError
 from interp.io.rows import Listed
 from interp.models.model import HookedModel
-from interp.models.text import Ids, Tokenizer, decode, encode
+from interp.models.text import Ids, Tokenizer, decode, encode, encode_unfinished, label
 
 _ITEM = r"""(?:np\.\w+\()?('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?[0-9]++(?![.0-9]))\)?"""
 _AS_IT_STANDS = "To have it read as it stands, set verbatim: in a table, that is a column with the value yes."
@@ -54,8 +54,17 @@ def read_answers(
 
 def describe_answers(model: HookedModel, answers: Answers) -> str:
     """As text that `read_answers` reads back."""
-    texts = ["".join(map(model.answer_label, each)) if len(each) == 1 else model.describe(each) for each in answers]
+    texts = [_answer_text(model, answer) for answer in answers]
     return repr(texts) if len(texts) > 1 else "".join(texts)
+
+
+def _answer_text(model: HookedModel, answer: Ids) -> str:
+    first = model.answer_label(answer[0])
+    if len(answer) == 1:
+        return first
+    text = model.describe(answer)
+    lost_its_space = first.startswith(" ") and not text.startswith(" ")  # as some decoders drop it
+    return f" {text}" if lost_its_space else text
 
 
 def as_listed(given: str | Listed) -> Listed:
@@ -92,22 +101,27 @@ def _as_meant(prompt: str, column: str, answer: str, tokenizer: Tokenizer, usual
     if text.strip() and (prompt[-1:] + text).find("  ") in (0, 1):
         where = "a space, and the prompt ends with one" if text[1] != " " else "two spaces"
         raise InterpError(f"{column} {answer!r} starts with {where}. Remove one. {_AS_IT_STANDS}")
-    found = spacing(prompt, text, tokenizer)
-    if (found := usual() if found == "unclear" else found) == "unclear":
+    verdict = spacing(prompt, text, tokenizer)
+    if verdict == "unclear" and text[0].isalnum():  # how a table spaces its words says nothing about a bracket
+        verdict = usual()
+    if verdict == "unclear":
         raise InterpError(
             f"{column} {answer!r} could be a new word, or the rest of the prompt's last one. For a new word, write "
             f"{' ' + text!r}. {_AS_IT_STANDS}"
         )
-    return f" {text}" if found == "apart" else text
+    return f" {text}" if verdict == "apart" else text
 
 
 def _tokens_after(prompt: str, before: Ids, column: str, answer: str, tokenizer: Tokenizer) -> Ids:
-    together = encode(tokenizer, prompt + answer)
+    together = encode_unfinished(tokenizer, prompt + answer)
     if together[: len(before)] == before and len(together) > len(before):
         return together[len(before) :]
     # The parts of a word merge freely: GPT-2 reads " 17" and "00" as " 1700", and yet can predict "00" after " 17".
-    if prompt[-1:].isalnum() and decode(tokenizer, alone := encode(tokenizer, answer)) == answer:
-        return alone
+    alone = encode(tokenizer, answer)
+    if prompt[-1:].isalnum() and decode(tokenizer, alone) == answer:
+        gained_a_space = label(tokenizer, alone[0]).startswith(" ") and not answer.startswith(" ")
+        if not gained_a_space:
+            return alone
     raise InterpError(
         f"{column} {answer!r} merges with the end of the prompt, so it is not a single token after it. "
         "A space between them belongs at the start of the answer."

@@ -44,8 +44,11 @@ class Patterns(Task):
 
     def pool(self, vocabulary: Vocabulary) -> list[str]:
         """The tokens that can be items."""
-        pool = list(self._items) if self._items else vocabulary.words
-        return [item for item in pool if item != self._separator] if self._separator.isalpha() else pool
+        pool = list(dict.fromkeys(map(vocabulary.as_word, self._items))) if self._items else vocabulary.words
+        if not self._separator.strip().isalpha():
+            return pool
+        separator = vocabulary.as_word(self._separator)
+        return [item for item in pool if item != separator]
 
     def question(self, problem: Items, rule: str) -> list[str]:
         return [piece for letter in rule[: self.asked[rule]] for piece in (problem[letter], self._separator)]

@@ -1,6 +1,5 @@
 """Drawing a task's prompts and counterfactual pairs, as token ids."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -94,12 +93,12 @@ class Sampler:
 
     @cached_property
     def item_ids(self) -> Ids:
-        """Of every token that can be an item."""
+        """Return the id of every token that can be an item."""
         if not isinstance(self.task, Patterns):
             raise NotApplicableError("similarity needs a task of patterns, such as ABA,ABB. Only those have items.")
         known = self._tokenizer.get_vocab()
         items = self.task.pool(self._vocabulary)
-        return tuple(known[each] if each in known else encode(self._tokenizer, f"\n{each}")[-1] for each in items)
+        return tuple(known[item] if item in known else encode(self._tokenizer, f"\n{item}")[-1] for item in items)
 
     def require_aligned(self, prompts: Sequence[Prompt]) -> None:
         if any(prompt.third_items != self.third_items for prompt in prompts):
@@ -258,10 +257,15 @@ class Sampler:
     def _encode(self, pieces: list[_Piece]) -> tuple[Ids, list[int]]:
         """The ids of the joined text, as a user would get them; each piece's first position in them; and their end."""
         pieces = [*self._lead, *pieces]
-        ids, ends = encode_with_ends(self._tokenizer, "".join(piece.text for piece in pieces))
-        after = {end: position + 1 for position, end in enumerate(ends)}
-        starts, spelled = [0], dict[str, int]()
-        for piece, end in zip(pieces, itertools.accumulate(len(piece.text) for piece in pieces), strict=True):
+        text, piece_ends = "", []
+        for piece in pieces:
+            text += self._vocabulary.as_typed(piece.text, after=text)
+            piece_ends.append(len(text))
+        ids, token_ends = encode_with_ends(self._tokenizer, text)
+        after = {end: position + 1 for position, end in enumerate(token_ends)}
+        starts = [0]
+        spelled: dict[str, int] = {}
+        for piece, end in zip(pieces, piece_ends, strict=True):
             if end not in after or (piece.one_token and after[end] != starts[-1] + 1):
                 raise _UnusableDrawError(f"{piece.text!r} merges with its neighbours, or is not a single token.")
             if piece.one_token and spelled.setdefault(piece.text, ids[starts[-1]]) != ids[starts[-1]]:

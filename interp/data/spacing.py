@@ -2,6 +2,7 @@
 
 import functools
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Literal
 
@@ -11,25 +12,150 @@ from interp.models.text import Tokenizer, encode
 # `given` is an answer that says so itself, or of which the question does not arise.
 Spacing = Literal["apart", "joined", "unclear", "given"]
 _UNSPACED_SCRIPTS = "\u0e00"  # from Thai on, words are mostly written without spaces
+_OPENING = "([{$#@“‘„«£€¥¿¡"
+_CLOSING = ",.:;?!)]}%”’»…°—–™®"
+_QUOTES = "\"'`"
+_BRACKET = r"[()\[\]{}]"
+_OPERATOR = r"[-+*/=<>^|&~\\×÷−]"
+_SIGNED = r"[-+−±]\.?\d"
+_WORD_START = rf"[-+−±{re.escape(_OPENING + _QUOTES)}]*[^\W_]"  # a word, with any marks that open it
 
 
 def spacing(prompt: str, answer: str, tokenizer: Tokenizer) -> Spacing:
-    """The prompt's own habits decide first, and then those of running text."""
-    last, first = prompt[-1:], answer[:1]
-    unspaced = any(each.isalpha() and each >= _UNSPACED_SCRIPTS for each in (last, first))
-    if not first.isalnum() or not last.strip() or unspaced or not _has_spaces(tokenizer):
+    """Decide by the prompt's own habits first, and then by those of running text, whatever the answer starts with."""
+    if not _may_lack_a_space(prompt, answer, tokenizer):
         return "given"
+    last, first = prompt[-1], answer[0]
     stem = re.findall(r"[^\W_]+$|[^\w\s]+$|_+$", prompt[-100:])[-1]
     earlier = prompt[: -len(stem)]
+    if not first.isalnum():
+        return _of_mark(earlier, stem, answer)
     if last.isdigit() and first.isdigit():
         return _of_digits(earlier, stem, answer)
     return _after_word(earlier, stem, answer, tokenizer) if last.isalnum() else _after_mark(earlier, stem, answer)
 
 
 def usual_spacing(cases: Sequence[tuple[str, str]], tokenizer: Tokenizer) -> Spacing:
-    """What a table's clear answers agree on, each after its prompt. Where some have a space, its lack may be meant."""
-    found = {spacing(prompt, answer, tokenizer) for prompt, answer in cases} - {"unclear", "given"}
-    return found.pop() if len(found) == 1 and not any(answer.startswith(" ") for _, answer in cases) else "unclear"
+    """Return what a table's clear words agree on. If some answers have a space, its lack in others may be meant."""
+    if any(answer.startswith(" ") for _, answer in cases):
+        return "unclear"
+    verdicts = {spacing(prompt, answer, tokenizer) for prompt, answer in cases if answer[:1].isalnum()}
+    verdicts -= {"unclear", "given"}
+    return verdicts.pop() if len(verdicts) == 1 else "unclear"
+
+
+def _may_lack_a_space(prompt: str, answer: str, tokenizer: Tokenizer) -> bool:
+    last, first = prompt[-1:], answer[:1]
+    if not last.strip() or not first.strip() or not _has_spaces(tokenizer):
+        return False
+    if any(character.isalpha() and character >= _UNSPACED_SCRIPTS for character in (last, first)):
+        return False
+    category = unicodedata.category(first)
+    is_wide_punctuation = category.startswith("P") and unicodedata.east_asian_width(first) in ("W", "F")
+    is_accent_or_control = category.startswith(("M", "C"))
+    return not (is_wide_punctuation or is_accent_or_control or answer.startswith(_added_tokens(tokenizer)))
+
+
+def _habit(text: str, before: str, after: str) -> Spacing | None:
+    """Return how the text spaces these two patterns where they meet, or None if they never do."""
+    gaps = set(re.findall(rf"(?:{before})( ?)(?={after})", text))
+    if len(gaps) == 1:
+        return "apart" if gaps == {" "} else "joined"
+    return "unclear" if gaps else None
+
+
+def _of_mark(earlier: str, stem: str, answer: str) -> Spacing:
+    """Decide for an answer that starts with a mark, such as `-4`, `(A)` or a comma."""
+    prompt = earlier + stem
+    habit = _habit(prompt, *_same_place(earlier, stem, answer))
+    if habit in ("apart", "joined"):
+        return habit
+    if _opens_a_word(prompt, answer) and not stem[-1].isalnum() and stem[-1] not in ")]":
+        return _after_mark(earlier, stem, answer)
+
+    custom = _custom(earlier, stem, answer)
+    habit = _habit(prompt, r"[^\W_]|[)\]]", _marks_like(answer))
+    if habit is None or habit == custom:
+        return custom
+    if custom == "unclear":
+        return habit
+    return custom if habit == "unclear" else "unclear"
+
+
+def _same_place(earlier: str, stem: str, answer: str) -> tuple[str, str]:
+    """Return patterns for the prompt's end and for what follows it, to find where the prompt has been here before."""
+    if stem.endswith((":", "=", "->", "=>", "→")):  # a cue, such as `Answer:`, is spaced alike whatever follows it
+        return r"(?<!\w)" + re.escape(re.findall(r"\w*$", earlier[-100:])[0] + stem), r"\S"
+    return r"(?<![^\W_])" + re.escape(stem), _shape_of(answer)
+
+
+def _shape_of(answer: str) -> str:
+    """Return a pattern for the answer's first mark. The dash of `-4` is not that of `well-known`."""
+    mark = re.escape(answer[0])
+    following = answer[1:2]
+    if following.isalnum():
+        return mark + (r"\d" if following.isdigit() else r"[^\W\d_]")
+    return mark + r"(?![^\W_])" if answer[0] in _CLOSING else mark
+
+
+def _marks_like(answer: str) -> str:
+    """Return a pattern for the marks that a text spaces as it does the answer's first one."""
+    if answer[0] in _QUOTES or answer.startswith("**"):
+        return "(?!)"  # none, since the same mark opens and closes
+    return _OPERATOR if re.fullmatch(f"{_OPERATOR}+", answer) else _shape_of(answer)
+
+
+def _opens_a_word(prompt: str, answer: str) -> bool:
+    """Return whether the answer's first mark belongs to what follows it, as a sign or an opening bracket does."""
+    first = answer[0]
+    if re.match(r"['’](s|t|d|m|re|ve|ll)(?![\w'])", answer):
+        return False
+    if first == "'":
+        is_open = re.search(r"(?<!\w)'\w[^']*$", prompt)
+        ends_a_word = answer.count("'") == 1 and prompt[-1].isalnum()
+        return not is_open and not ends_a_word
+    if first in _QUOTES or re.match(r"\*+\w", answer):
+        mark = re.findall(rf"{re.escape(first)}+", answer)[0] if first == "*" else first
+        return prompt.count(mark) % 2 == 0 and (first != "*" or answer.endswith("*"))
+    if re.match(r"\.\d", answer):
+        return not prompt[-1].isalnum()
+    is_picture = unicodedata.category(first) in ("So", "Sc") and first not in _CLOSING
+    return first in _OPENING or is_picture or bool(re.match(rf"{_SIGNED}|[-+−]$", answer))
+
+
+def _custom(earlier: str, stem: str, answer: str) -> Spacing:
+    """Return how running text and code space a mark after this stem."""
+    prompt, first = earlier + stem, answer[0]
+    if re.search(f"{_BRACKET} {_BRACKET}$", prompt) and re.match(_BRACKET, first):
+        return "apart"  # a row of brackets, each on its own
+    if _opens_a_word(prompt, answer):
+        return _opening_after_word(earlier, stem, answer)
+    if first in _CLOSING + _QUOTES or stem[-1] in _OPENING or answer.startswith("</"):
+        return "joined"
+    if stem[-1].isalnum() and re.match(r"[-_][^\W\d_]|_$", answer):
+        return "joined"  # as in well-known and snake_case
+    if first == "*" and prompt.count(re.findall(r"\*+", answer)[0]) % 2 and re.search(r"(?<![\w*])\*+\w", prompt):
+        return "joined"  # the end of an emphasis
+    return "unclear"
+
+
+def _opening_after_word(earlier: str, stem: str, answer: str) -> Spacing:
+    """`The answer is` goes on with a new word `(A)` or `-4`, but `print` with `(`, and `GPT` with `-2`."""
+    if stem.isdigit():
+        in_a_row = re.search(r"\d $", earlier)
+        return "apart" if in_a_row and re.match(_SIGNED, answer) else "unclear"
+    in_a_sentence = stem.isalpha() and re.search(r"[^\W\d_],? $", earlier)
+    is_plain_word = in_a_sentence and stem.islower() and len(stem) > 1
+    if answer[0] in "([":
+        is_label = re.match(r".[A-Z1-9][)\]]", answer)
+        if is_label and is_plain_word and not re.search(r"\b(def|in|return) $", earlier):
+            return "apart"
+        return "unclear" if is_label or in_a_sentence or not stem[-1].isalnum() else "joined"
+    if re.match(_SIGNED, answer):
+        return "apart" if is_plain_word else "unclear"
+    if answer[0] in "-+−{#@" or not stem[-1].isalnum() or (len(stem) == 1 and answer[0] in _QUOTES):
+        return "unclear"  # as in C#, and f"
+    return "apart"
 
 
 def _of_digits(earlier: str, stem: str, answer: str) -> Spacing:
@@ -56,16 +182,24 @@ def _after_mark(earlier: str, marks: str, answer: str) -> Spacing:
             return "unclear"  # an apostrophe
         if last != "*" or before != " " or f"{marks} " not in earlier:
             return "joined" if not before.strip() or marks[-2:-1] in ("(", "[", "{", "=") else "apart"
-    followers = set(re.findall(rf"{re.escape(marks)}( ?)[^\W_]", earlier))
-    if len(followers) == 1:
-        return "apart" if followers == {" "} else "joined"
+    habit = _habit(earlier, re.escape(marks), _WORD_START)
+    if habit in ("apart", "joined"):
+        return habit
     if last in ".,:" and before.isdigit() and answer[0].isdigit():
         return "unclear"  # as in 3.14
     if last in ",.:;?!)]}%”’…":
         return "apart"
-    if last in "([{$#@“‘£€":
+    if last in _OPENING:
         return "joined"
-    return "apart" if before == " " else "unclear" if followers else "joined"  # a sign is spaced alike on both sides
+    if before == " ":
+        return "apart"  # a sign is spaced alike on both sides
+    return habit or "joined"
+
+
+@functools.lru_cache(maxsize=8)
+def _added_tokens(tokenizer: Tokenizer) -> tuple[str, ...]:
+    """Return the tokens such as `<|endoftext|>`, which take no space."""
+    return tuple(token for token in tokenizer.get_added_vocab() if not token[:1].isalnum())
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,5 +1,6 @@
 """Text to token ids and back, with nothing added unless it is asked for."""
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -11,6 +12,7 @@ Tokenizer: TypeAlias = Any
 Ids: TypeAlias = tuple[int, ...]
 
 _SPACE = "▁"  # how SentencePiece writes one
+_BYTE_SPACE = "Ġ"  # and how byte-level BPE does
 
 
 def encode(tokenizer: Tokenizer, text: str, bos: bool | None = False) -> Ids:
@@ -38,6 +40,24 @@ def chat_text(tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]]) -> st
         raise InterpError(f"The chat template refuses these messages ({first_line(error)}).") from None
 
 
+@functools.lru_cache(maxsize=8)
+def spaces_lines(tokenizer: Tokenizer) -> bool:
+    """Return whether the tokenizer puts a space after each newline, as Relational BabyLM's does."""
+    try:
+        ids = encode(tokenizer, "a\na")
+    except InterpError:  # a closed vocabulary
+        return False
+    return "".join(label(tokenizer, token) for token in ids).endswith("\n a")
+
+
+def encode_unfinished(tokenizer: Tokenizer, text: str) -> Ids:
+    """Encode a text that will go on. A space that the tokenizer puts after its last newline belongs to what follows."""
+    ids = encode(tokenizer, text)
+    if text.endswith("\n") and spaces_lines(tokenizer) and label(tokenizer, ids[-1]) == " ":
+        return ids[:-1]
+    return ids
+
+
 def encode_all(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
     return list(_tokenize(tokenizer, list(texts)).input_ids)
 
@@ -60,6 +80,9 @@ def _tokenize(tokenizer: Tokenizer, text: str | list[str], **options: bool) -> A
 
 
 def decode(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
+    if len(ids) > 1 and ids[0] == tokenizer.bos_token_id and spaces_lines(tokenizer):
+        # The space after BOS is the tokenizer's own, and would be doubled if this text were encoded again.
+        return decode(tokenizer, ids[:1]) + decode(tokenizer, ids[1:])
     # A padded vocabulary has ids with no text.
     size = len(tokenizer)
     if all(index < size for index in ids):
@@ -78,28 +101,40 @@ def label(tokenizer: Tokenizer, token: int) -> str:
         return text if text in ("\n", "\t") and is_only_spelling else str(piece)
     if _SPACE in piece:
         return str(piece.replace(_SPACE, " "))
-    return _escaped_bytes(piece) if "\N{REPLACEMENT CHARACTER}" in text else text
+    lost_a_space = piece.count(_BYTE_SPACE) > text.count(" ")
+    if lost_a_space or "\N{REPLACEMENT CHARACTER}" in text:
+        return _from_bytes(piece)
+    return text
 
 
-def _escaped_bytes(piece: str) -> str:
-    """A byte-level token that holds part of a character, such as `\\xe7\\x8c`."""
+@functools.cache
+def _byte_characters() -> dict[int, str]:
+    """Return the character by which byte-level BPE writes each byte."""
     from transformers.convert_slow_tokenizer import bytes_to_unicode  # slow to import, and seldom needed
 
-    byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+    return dict(bytes_to_unicode())
+
+
+def _from_bytes(piece: str) -> str:
+    """Return a byte-level token's text. Part of a character shows as its bytes, such as `\\xe7\\x8c`."""
+    byte_of = {character: byte for byte, character in _byte_characters().items()}
     if not set(piece) <= byte_of.keys():
         return piece
     return bytes(byte_of[character] for character in piece).decode(errors="backslashreplace")
 
 
 def single_token(tokenizer: Tokenizer, text: str) -> int:
-    """The token whose label is `text`."""
+    """Return the token whose label is `text`."""
     ids = encode(tokenizer, text)
+    labels = [label(tokenizer, token) for token in ids]
+    if text in labels:
+        return ids[labels.index(text)]
     # Some tokenizers put a space before any text that they encode, so the vocabulary is asked as well.
-    spellings = [text.replace(" ", _SPACE), text.replace(" ", "Ġ")]
-    for token in (*ids[-1:], *tokenizer.convert_tokens_to_ids(spellings)):
+    as_bytes = "".join(_byte_characters()[byte] for byte in text.encode())
+    for token in tokenizer.convert_tokens_to_ids([text.replace(" ", _SPACE), as_bytes]):
         if token is not None and label(tokenizer, token) == text:
             return int(token)
-    raise InterpError(f"{text!r} is not a single token: it becomes {[label(tokenizer, each) for each in ids]}.")
+    raise InterpError(f"{text!r} is not a single token: it becomes {labels}.")
 
 
 def is_word(tokenizer: Tokenizer, token: int) -> bool:
