@@ -13,8 +13,8 @@ from interp import limits
 from interp.engine.edges import Graph, Link
 from interp.errors import InterpError
 from interp.io.files import PathLike, as_path, read_json
-from interp.io.records import read_records
-from interp.io.rows import Columns
+from interp.io.records import Record, read_records
+from interp.io.rows import Columns, SheetNumber
 from interp.models.heads import Head
 from interp.results.graphs import from_mib
 from interp.results.result import Result
@@ -29,9 +29,13 @@ class EdgeList:
 
     names: Sequence[tuple[str, str]]
     chosen_from: tuple[int, ...] = ()
+    numbers: tuple[tuple[str, str], ...] = ()  # the senders that a spreadsheet holds as numbers, each after its place
 
     def links(self, graph: Graph) -> list[Link]:
-        for count in (count for count in self.chosen_from if count != len(graph.links)):
+        self._require_clear_numbers(graph)
+        for count in self.chosen_from:
+            if count == len(graph.links):
+                continue
             raise InterpError(
                 f"edges is a table of {count:,} edges, where the model has {len(graph.links):,}, and some are not "
                 "in_circuit. That could mean all of its rows or only the circuit's. For all, give "
@@ -39,13 +43,26 @@ class EdgeList:
             )
         return graph.find(self.names)
 
+    def _require_clear_numbers(self, graph: Graph) -> None:
+        """Refuse the number 1.1 if the model has a head 1.10, which a spreadsheet stores in the same way."""
+        senders = set(graph.senders)
+        for place, number in self.numbers:
+            if f"{number}0" in senders:
+                raise InterpError(
+                    f"{place}: the sender is the number {number}, which could be head {number} or head {number}0. "
+                    "Format the column as Text, and type it again."
+                )
+
 
 def parse_edges(edges: EdgesLike, may_be_empty: bool = False) -> EdgeList:
-    parts = [_edges_in(each) for each in ([edges] if isinstance(edges, Result | pd.DataFrame) else as_list(edges))]
+    sources = [edges] if isinstance(edges, Result | pd.DataFrame) else as_list(edges)
+    parts = [_edges_in(source) for source in sources]
     names = [(sender.strip(), receiver.strip()) for part in parts for sender, receiver in part.names]
     if not names and not may_be_empty:
         raise InterpError("edges is empty. Name some, or leave it out to score them all.")
-    return EdgeList(names, tuple(count for part in parts for count in part.chosen_from))
+    chosen_from = tuple(count for part in parts for count in part.chosen_from)
+    numbers = tuple(number for part in parts for number in part.numbers)
+    return EdgeList(names, chosen_from, numbers)
 
 
 def _edges_in(given: Any) -> EdgeList:
@@ -68,7 +85,7 @@ def _edges_in(given: Any) -> EdgeList:
 
 
 def _of_table(table: pd.DataFrame | Path) -> EdgeList:
-    """Of a circuit's own table, which lists every edge, only the rows that are `in_circuit`."""
+    """Read a table of edges. A circuit's own table lists every edge, so only its rows `in_circuit` count."""
     columns = Columns(("sender", "receiver"), labels=("in_circuit", "model", "rank"))
     if isinstance(table, pd.DataFrame) and columns.is_header(table):
         if table.empty:
@@ -77,12 +94,25 @@ def _of_table(table: pd.DataFrame | Path) -> EdgeList:
     records = read_records(table, columns)
     if len(models := {record.label("model") for record in records}) > 1:
         raise InterpError(f"edges holds the circuits of {' and '.join(sorted(models))}. Keep the rows of one model.")
-    meanings = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
-    flags = [record.label("in_circuit").casefold() if "in_circuit" in record.cells else "true" for record in records]
-    for record in (record for record, flag in zip(records, flags, strict=True) if flag not in meanings):
-        raise InterpError(f"{record.place}: in_circuit must be true or false, not {record.label('in_circuit')!r}.")
-    listed = [(record.text("sender"), record.text("receiver")) for record in records]
-    chosen = [edge for edge, flag in zip(listed, flags, strict=True) if meanings[flag]]
+    chosen = [record for record in records if _is_in_circuit(record)]
+    names = [_edge_of(record) for record in chosen]
+    numbers = tuple(
+        (record.place, record.text("sender")) for record in chosen if isinstance(record.text("sender"), SheetNumber)
+    )
     # Flags that users wrote say what they mean. Those beside a rank came from `circuit`, before any rows were picked.
     inherited = any("rank" in record.cells for record in records)
-    return EdgeList(chosen, (len(set(listed)),) if inherited and len(chosen) < len(listed) else ())
+    chosen_from = (len(set(map(_edge_of, records))),) if inherited and len(chosen) < len(records) else ()
+    return EdgeList(names, chosen_from, numbers)
+
+
+def _edge_of(record: Record) -> tuple[str, str]:
+    return record.text("sender"), record.text("receiver")
+
+
+def _is_in_circuit(record: Record) -> bool:
+    if "in_circuit" not in record.cells:
+        return True
+    flag = record.label("in_circuit")
+    if flag.casefold() not in ("true", "1", "yes", "false", "0", "no"):
+        raise InterpError(f"{record.place}: in_circuit must be true or false, not {flag!r}.")
+    return flag.casefold() in ("true", "1", "yes")

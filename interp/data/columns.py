@@ -1,6 +1,7 @@
 """Which of a user's columns is which. Where that could be read in two ways, the table is refused."""
 
 import difflib
+import itertools
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
-from interp.data.positions import PREFIXES, SAVED_POSITIONS
+from interp.data.positions import OF_THE_DONOR, PREFIXES, SAVED_POSITIONS
 from interp.errors import InterpError, suggest
 from interp.io.records import Record, Table, require_clear_groups
 from interp.io.rows import Columns, column_name, is_chat
@@ -25,7 +26,7 @@ _HEADINGS = {
     "wrong": ("wrong", "wrong_answers", "target", "incorrect_idx"),
     "set": ("set", "cluster"),
 }
-_LABELS = ("rule", "set", "verbatim", SAVED_POSITIONS)
+_LABELS = ("rule", "set", "verbatim", SAVED_POSITIONS, OF_THE_DONOR + SAVED_POSITIONS)
 _OF_A_DONOR = re.compile(r"donor|corrupt|counterfactual|(^|[\W_])(patch|cf)([\W_]|$)")
 _SPLIT = re.compile(r"train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval(uation)?|held.?out|hold.?out|discovery", re.I)
 
@@ -56,12 +57,14 @@ def require_no_file_name(text: object) -> None:
 
 def columns_to_read(needs: Sequence[str], renaming: Renaming | None) -> Columns:
     """`needs` are those that every row must have, besides the prompt."""
-    mapping, known = _parse(renaming), [*(each for names in _HEADINGS.values() for each in names), *_LABELS]
-    for ours in (each for each in mapping if each not in known and not each.startswith(PREFIXES)):
-        raise InterpError(
-            f"columns has the key {ours!r}.{suggest(ours, known)} Its keys are our names, such as prompt, donor, "
-            "correct, wrong, rule, set, at_NAME and span_NAME, and its values are the table's."
-        )
+    mapping = _parse(renaming)
+    known = [*(heading for headings in _HEADINGS.values() for heading in headings), *_LABELS]
+    for ours in mapping:
+        if ours not in known and not ours.startswith(PREFIXES):
+            raise InterpError(
+                f"columns has the key {ours!r}.{suggest(ours, known)} Its keys are our names, such as prompt, donor, "
+                "correct, wrong, rule, set, at_NAME, span_NAME and donor_at_NAME, and its values are the table's."
+            )
     optional = ("donor", *ANSWERS)
     return Columns(("prompt", *needs), optional, _LABELS, _HEADINGS, ANSWERS, PREFIXES, mapping, {"answers": "wrong"})
 
@@ -82,11 +85,15 @@ def _parse(renaming: Any) -> dict[str, str]:
 
 def require_clear_columns(records: Sequence[Record], columns: Columns, uses: Collection[str]) -> None:
     """`uses` are the optional columns that would change this analysis if they were there."""
-    first, headings = records[0], dict.fromkeys(name for record in records for name in record.cells)
-    source, read = first.place.rpartition(", ")[0], set(map(columns.named, headings))
-    unread = [each for each in headings if not columns.named(each)]
-    for column in {*uses, "rule", "set", "verbatim"} - read - set(map(columns.named, columns.mapping)):
-        for heading in (each for each in unread if _resembles(each, column, columns)):
+    first = records[0]
+    source = first.place.rpartition(", ")[0]
+    headings = dict.fromkeys(name for record in records for name in record.cells)
+    read = set(map(columns.named, headings))
+    unread = [heading for heading in headings if not columns.named(heading)]
+    donors_positions = [OF_THE_DONOR + heading for heading in headings if heading.startswith(("at_", "span_"))]
+    missing = {*uses, "rule", "set", "verbatim", *donors_positions} - read - set(map(columns.named, columns.mapping))
+    for column, heading in itertools.product(missing, unread):
+        if _resembles(heading, column, columns):
             raise InterpError(
                 f"{source} has no column {column}, and {heading!r} may be meant. {_choose(column, heading)}"
             )
@@ -105,6 +112,9 @@ def require_clear_columns(records: Sequence[Record], columns: Columns, uses: Col
 
 
 def _resembles(heading: str, column: str, columns: Columns) -> bool:
+    if column.startswith(OF_THE_DONOR):  # as corrupted_at_x resembles donor_at_x
+        prefix = heading.removesuffix(column.removeprefix(OF_THE_DONOR))
+        return prefix != heading and bool(_OF_A_DONOR.search(prefix))
     names = columns.headings_of(column)
     slip = difflib.get_close_matches(heading[:50], [name for name in names if len(name) > 4], 1, cutoff=0.8)
     return bool(slip or heading.removesuffix("s") in names or (column == "donor" and _OF_A_DONOR.search(heading)))

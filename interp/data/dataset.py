@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ from interp.models.model import HookedModel
 
 CUSTOM = "custom"  # the stage of a user's own pairs
 Mask = NDArray[np.bool_]
+# Columns that are added to finished tables, or by which the code that reads a table knows what it holds.
+_OF_ANY_RESULT = "model stack step run entry trial pair set donor_set stage shots place same_rule_donor".split()
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,9 +139,20 @@ class Dataset(Sequence[Prompt]):
             self.trials.assign(**{name: values for name, values in columns.items() if any(values)})
         )
 
-    def with_carried(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """A table that has a row for each prompt, with the user's further columns after its own."""
-        return rows if self.carried is None else rows.join(self.carried.drop(columns=list(rows), errors="ignore"))
+    def with_carried(self, rows: pd.DataFrame, labels: Collection[str] = ()) -> pd.DataFrame:
+        """Add the user's further columns to a table that has a row for each prompt.
+
+        A column whose name interp uses gains the prefix `data_`. `labels` are names that this table will gain later.
+        """
+        if self.carried is None:
+            return rows
+        ours = {*rows, *labels, *_OF_ANY_RESULT}
+        new_names: dict[str, str] = {}
+        for name in ours.intersection(self.carried):
+            new_names[name] = f"data_{name}"
+            while new_names[name] in self.carried:
+                new_names[name] = f"data_{new_names[name]}"
+        return rows.join(self.carried.rename(columns=new_names))
 
 
 class Split(NamedTuple):

@@ -3,7 +3,7 @@
 import numbers
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from interp.errors import InterpError, suggest
@@ -35,6 +35,8 @@ class Prompt:
     seed: int = 0  # of the random numbers that edits draw for it
     continuation: Ids = ()  # tokens that are run after the prompt: an answer's first ones, or generated ones
     drawn: bool = False  # by a task, in an order that the seed decides; a user's rows may come in any order
+    # For each name that has no positions in this row: the message that refuses it, if it is ever used.
+    refusals: tuple[tuple[str, str], ...] = field(default=(), repr=False, compare=False)
 
     @property
     def ids(self) -> Ids:
@@ -77,16 +79,15 @@ class Prompt:
 
     def resolve(self, positions: Positions) -> list[int]:
         """Indices from 0, in the order given. Negative ones count from the end of the prompt itself."""
-        length, end = len(self.tokens), len(self.tokens) + len(self.continuation)
+        length = len(self.tokens)
+        end = length + len(self.continuation)
         names = {"all": range(end), "final": (length - 1,), "continuation": range(length, end), **dict(self.named)}
         indices: list[int] = []
         for place in positions:
             if isinstance(place, int):
                 indices.append(in_prompt(place, length))
-            elif names.get(place.casefold()) == () and not self.drawn:
-                raise InterpError(
-                    f"Row {self.row} has no position {place}: its cell is empty. Fill it in, or drop the row."
-                )
+            elif place.casefold() in dict(self.refusals):
+                raise InterpError(dict(self.refusals)[place.casefold()])
             elif place.casefold() in names:
                 indices += names[place.casefold()]
             else:

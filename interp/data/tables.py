@@ -1,12 +1,10 @@
 """A user's table as a `Dataset`, with answers tokenized in context, and positions found in each row."""
 
-import ast
 import functools
-import json
 import re
 import unicodedata
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,25 +14,26 @@ import torch
 from scipy.cluster.hierarchy import DisjointSet
 
 from interp.data.answers import as_listed, read_answers
+from interp.data.chats import read_chat
 from interp.data.columns import ANSWERS, Renaming, columns_to_read, require_clear_columns
 from interp.data.dataset import Dataset
-from interp.data.positions import PREFIXES, SAVED_POSITIONS, find_positions, holds_indices
+from interp.data.positions import PositionColumns
 from interp.data.prompts import POOLED, Answers, Prompt
 from interp.data.spacing import usual_spacing
+from interp.data.templates import fill_template
+from interp.data.wording import Wording
 from interp.errors import InterpError
 from interp.io.files import as_path
 from interp.io.records import Record, Table, read_records
-from interp.io.rows import is_chat
+from interp.io.rows import Columns, Listed
 from interp.models.model import HookedModel
-from interp.models.text import Ids, bos_prefix, chat_text
+from interp.models.text import bos_prefix
 
 AnyTable = Table | tuple[Any, ...]  # as `as_table` gives it
 _UNSEEN = {
     "a no-break space, which is not the same token as a space": re.compile("\xa0(?!$)"),
     "a control character, such as a terminal's colour code": re.compile("[\0-\x08\x0e-\x1f]"),
 }
-# Columns that a result's tables have of their own.
-_OF_A_RESULT = ("model", "stack", "step", "run", "entry", "trial", "pair", "stage", "shots", "place", "donor_set")
 
 
 def read_table(
@@ -61,16 +60,36 @@ def read_table(
     wanted = columns_to_read(needs, columns)
     records = read_records(_as_rows(table), wanted)
     require_clear_columns(records, wanted, uses)
-    reader = _Reader(_with_answer_pairs(records, "wrong" in needs), table, model, bos, single_tokens)
-    prompts = list(map(reader.prompt, reader.records))
+    if "donor" in uses and "donor" not in needs:
+        _require_all_donors_or_none(records)
+    reader = _Reader(_with_answer_pairs(records, "wrong" in needs), wanted, table, model, bos, single_tokens)
+    prompts = [reader.prompt(row) for row in range(len(records))]
     if model.reads_text and "_idx" in str(records[0].headings) and not reader.is_verbatim(records[0]):
         _require_own_ids(model, prompts[:8], records[0])
 
     clusters = _clusters([record.label("set") for record in records], prompts)
+    clustered = [replace(prompt, cluster=cluster) for prompt, cluster in zip(prompts, clusters, strict=True)]
+    return Dataset(clustered, carried=_further_columns(records, wanted, clusters))
+
+
+def _require_all_donors_or_none(records: Sequence[Record]) -> None:
+    """Means and resamples draw on the donors or else on the prompts, and a mixture of the two is neither."""
+    lacking = [record for record in records if "donor" not in record.values]
+    if 0 < len(lacking) < len(records):
+        raise InterpError(
+            f"{lacking[0].place} has no donor, where {len(records) - len(lacking)} of {len(records)} rows have one. "
+            "Give every row a donor. Or, for means and resamples of the prompts themselves, add "
+            "columns={'donor': None}, or --columns donor=."
+        )
+
+
+def _further_columns(records: Sequence[Record], wanted: Columns, clusters: Sequence[int]) -> pd.DataFrame:
+    """Return, as text, the columns that a result's table of prompts does not already show."""
     cells = pd.DataFrame(record.cells for record in records).fillna("")
-    core = ("prompt", "donor", *ANSWERS, "rule", "set")
-    carried = cells[[name for name in cells if name and name not in _OF_A_RESULT and wanted.named(name) not in core]]
-    return Dataset([replace(each, cluster=own) for each, own in zip(prompts, clusters, strict=True)], carried=carried)
+    shown = {"prompt", "donor", *ANSWERS, "rule"}
+    if [record.label("set") for record in records] == list(map(str, clusters)):  # results give sets as numbers
+        shown.add("set")
+    return cells[[name for name in cells if name and wanted.named(name) not in shown]]
 
 
 def _clusters(labels: Sequence[str], prompts: Sequence[Prompt]) -> list[int]:
@@ -105,14 +124,27 @@ def images_in(table: AnyTable, columns: Renaming | None) -> list[Path]:
 
 def first_row(model: HookedModel, dataset: Dataset) -> str:
     """How it was read, in one line: each answer's tokens, and those at each named position."""
-    first, parts = dataset[0], []
+    first = dataset[0]
     labels = model.position_labels(first.tokens)
-    for name in (name for name in ANSWERS if getattr(first, name)):
-        answers = [str(list(map(model.answer_label, each))) for each in getattr(first, name)]
-        parts.append(f"{name} {' or '.join(answers[:3])}{f' or {len(answers) - 3} more' * (len(answers) > 3)}")
+    parts = []
+    for name in ANSWERS:
+        answers = [str(list(map(model.answer_label, answer))) for answer in getattr(first, name)]
+        shown = answers if len(answers) <= 3 else [*answers[:3], f"{len(answers) - 3} more"]
+        if shown:
+            parts.append(f"{name} {' or '.join(shown)}")
     for name, indices in (*first.named, ("final", (len(labels) - 1,))):
-        parts.append(f"{name} {[labels[index] for index in indices[:6]]}{'…' * (len(indices) > 6)}")
+        parts.append(f"{name} {_first_labels(labels, indices)}")
+    if first.donor:
+        donor_labels = model.position_labels(first.donor.tokens)
+        for name, indices in first.donor.named:
+            if indices:
+                parts.append(f"the donor's {name} {_first_labels(donor_labels, indices)}")
     return f"Row 0 has {len(labels)} tokens from {labels[0]!r} on; {'; '.join(parts)}."
+
+
+def _first_labels(labels: Sequence[str], indices: Sequence[int]) -> str:
+    shown = str([labels[index] for index in indices[:6]])
+    return f"{shown}…" if len(indices) > 6 else shown
 
 
 def _as_rows(table: AnyTable) -> Table:
@@ -154,22 +186,25 @@ class _Reader:
     """Turns one table's rows into prompts. What a row leaves unclear, the others may settle."""
 
     def __init__(
-        self, records: list[Record], table: AnyTable, model: HookedModel, bos: bool | None, single: bool
+        self,
+        records: list[Record],
+        columns: Columns,
+        table: AnyTable,
+        model: HookedModel,
+        bos: bool | None,
+        single: bool,
     ) -> None:
-        self.records, self._model, self._single = records, model, single
-        self._folder, self._of_texts, self._asked_bos = _folder_of(table), isinstance(table, tuple), bos
+        self._records = records
+        self._columns = columns
+        self._model = model
+        self._single = single
+        self._folder = _folder_of(table)
+        self._of_texts = isinstance(table, tuple)
+        self._bos_of_chats = bool(bos)  # a chat template adds its own, if the model takes one
         self._bos = bool(bos_prefix(model.tokenizer, bos)) if model.reads_text else bos
         self._max_length = model.cfg.max_length
-        headings = dict.fromkeys(name for record in records for name in record.cells)
-        self._named = [name for name in headings if name.startswith(PREFIXES) or name == SAVED_POSITIONS]
-        names = [name.split("_", 1)[-1] for name in self._named]
-        for column, name in zip(self._named, names, strict=True):
-            if name in ("all", "final", "continuation") or names.count(name) > 1:
-                raise InterpError(f"{name} already names positions. Give the column {column} another name.")
-        cells = {
-            name: [(r.text("prompt"), r.values[name]) for r in records if name in r.values] for name in self._named
-        }
-        self._of_indices = {name for name in self._named if name == SAVED_POSITIONS or holds_indices(cells[name])}
+        self._wordings = [self._wordings_of(record) for record in records]
+        self._positions = PositionColumns(model, records, self._wordings)
         self._usual = functools.cache(lambda: usual_spacing(self._all_answers(), model.tokenizer))
 
     def is_verbatim(self, record: Record) -> bool:
@@ -178,44 +213,65 @@ class _Reader:
             raise InterpError(f"verbatim must be yes or no, not {label!r}.")
         return self._of_texts or label in ("yes", "true", "1")
 
-    def prompt(self, record: Record) -> Prompt:
-        with _located(record):
-            return self._prompt(record)
+    def prompt(self, row: int) -> Prompt:
+        with _located(self._records[row]):
+            return self._prompt(row)
 
-    def _prompt(self, record: Record) -> Prompt:
-        model, texts, tokens = self._model, {}, {}
-        for column in (column for column in ("prompt", "donor") if column in record.values):
-            texts[column], bos = self._text(record, column)
-            tokens[column] = model.parse_prompt(texts[column], self._folder, bos)
-        correct, wrong = (self._answers(record, column, texts["prompt"]) for column in ANSWERS)
+    def _prompt(self, row: int) -> Prompt:
+        record, wordings = self._records[row], self._wordings[row]
+        tokens = {}
+        for column, wording in wordings.items():
+            bos = self._bos_of_chats if wording.is_chat else self._bos
+            tokens[column] = self._model.parse_prompt(wording.text, self._folder, bos)
+        correct, wrong = (self._answers(record, column, wordings["prompt"].text) for column in ANSWERS)
         if any(first[: len(second)] == second[: len(first)] for first in correct for second in wrong):
             names = " and ".join(record.headings[column] for column in ANSWERS)
             raise InterpError(f"{names} are the same token, or share an answer, so they are no rivals. Change one.")
+        longest_answer = max(map(len, (*correct, *wrong)), default=1)
         for column, ids in tokens.items():
-            if (length := len(ids) + max(map(len, (*correct, *wrong)), default=1) - 1) > self._max_length:
+            if (length := len(ids) + longest_answer - 1) > self._max_length:
                 name, most = record.headings[column], self._max_length
                 raise InterpError(f"the {name} is too long: {length} tokens, where the model takes {most}. Shorten it.")
 
-        own, donor = tokens["prompt"], None
-        named = tuple(
-            (name.split("_", 1)[-1], self._positions(record, name, texts["prompt"], len(own))) for name in self._named
-        )
-        if "donor" in tokens:  # it may lack the word that names a position, so it takes the prompt's indices
-            donor = Prompt(tokens["donor"], named=named if len(tokens["donor"]) == len(own) else ())
-        context = own[bool(self._bos) :] if isinstance(own, tuple) else ()
-        return Prompt(own, correct, wrong, record.label("rule") or POOLED, named=named, context=context, donor=donor)
+        ids = tokens["prompt"]
+        context = ids[bool(self._bos) :] if isinstance(ids, tuple) else ()
+        prompt = Prompt(ids, correct, wrong, record.label("rule") or POOLED, context=context, row=row)
+        if "donor" in tokens:
+            prompt = replace(prompt, donor=Prompt(tokens["donor"]))
+        cells = {column: self._position_cell(record, column) for column in self._positions.columns}
+        return self._positions.named(prompt, wordings, cells)
 
-    def _text(self, record: Record, column: str) -> tuple[str, bool | None]:
-        """The text that is run, and whether it gains BOS. A chat template adds its own, if the model takes one."""
-        if not isinstance(text := record.values[column], str):
+    def _wordings_of(self, record: Record) -> dict[str, Wording]:
+        """Return what is run for the row's prompt, and for its donor if it has one."""
+        with _located(record):
+            wordings: dict[str, Wording] = {
+                column: self._wording(record, column) for column in ("prompt", "donor") if column in record.values
+            }
+            donor = wordings.get("donor")
+            if donor and donor.slots and donor.text == wordings["prompt"].text:
+                field = next(iter(donor.slots))
+                raise InterpError(
+                    f"the donor is a template that is filled in just as the prompt is. Add a column donor_{field}."
+                )
+        return wordings
+
+    def _wording(self, record: Record, column: str) -> Wording:
+        text = record.values[column]
+        if not isinstance(text, str):
             raise InterpError(f"{column} must be text, not a list.")
-        if self._model.reads_text and (messages := _messages(text)):
-            return chat_text(self._model.tokenizer, messages), bool(self._asked_bos)
-        if not self.is_verbatim(record) and re.fullmatch(r" .*\S ", text, re.DOTALL):
-            raise InterpError(
-                f"{column} has a space at both ends. Remove them or, to keep them, set the column verbatim."
-            )
-        return self._tidied(record, column, text), self._bos
+        # A list of texts is not tidied, but nothing in it says that a template or a broken chat is meant.
+        as_it_stands = self.is_verbatim(record) and not self._of_texts
+        wording = read_chat(self._model.tokenizer, column, text, as_it_stands) if self._model.reads_text else None
+        if wording is None:
+            if not self.is_verbatim(record) and re.fullmatch(r" .*\S ", text, re.DOTALL):
+                raise InterpError(
+                    f"{column} has a space at both ends. Remove them or, to keep them, set the column verbatim."
+                )
+            wording = Wording(self._tidied(record, column, text))
+        if as_it_stands or not self._model.reads_text:
+            return wording
+        heading = self._columns.mapping.get(column) or record.headings[column]
+        return fill_template(wording, column, heading, record, functools.partial(self._tidied, record))
 
     def _tidied(self, record: Record, column: str, text: str) -> str:
         """Some systems store an accent apart from its letter, which gives other tokens than the model has learned."""
@@ -233,23 +289,16 @@ class _Reader:
         return read_answers(self._model, prompt, heading, given, verbatim, self._single, self._usual)
 
     def _all_answers(self) -> list[tuple[str, str]]:
-        cells = [(each.text("prompt"), each.values.get(column, ())) for each in self.records for column in ANSWERS]
-        return [(prompt, answer) for prompt, cell in cells for answer in as_listed(cell)]
+        """Return every answer in the table, each after its prompt's text."""
+        cases = []
+        for record, wordings in zip(self._records, self._wordings, strict=True):
+            for column in ANSWERS:
+                cases += [(wordings["prompt"].text, answer) for answer in as_listed(record.values.get(column, ()))]
+        return cases
 
-    def _positions(self, record: Record, column: str, prompt: str, length: int) -> Ids:
+    def _position_cell(self, record: Record, column: str) -> str | Listed:
         cell = record.values.get(column, "")
-        if isinstance(cell, str) and not (cell := self._tidied(record, column, cell)):
-            return ()
-        return find_positions(self._model, prompt, length, column, cell, column in self._of_indices)
-
-
-def _messages(text: str) -> list[dict[str, str]]:
-    """Chat messages, from JSON or from the text that pandas writes for a list."""
-    for parse in (json.loads, ast.literal_eval) if re.match(r"\s*\[\s*\{", text) else ():
-        with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            if is_chat(messages := parse(text)):
-                return list(messages)
-    return []
+        return self._tidied(record, column, cell) if isinstance(cell, str) else cell
 
 
 @torch.no_grad()

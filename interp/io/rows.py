@@ -20,6 +20,10 @@ class NotText:
     problem: str
 
 
+class SheetNumber(str):
+    """The text of a number in a spreadsheet, which has lost any zeros that were typed after its last decimal."""
+
+
 Listed = tuple[str, ...]  # a list in one cell
 Cell: TypeAlias = "str | Listed | NotText | dict[str, Cell] | None"
 Row = tuple[str, list[tuple[str, Cell]]]  # where it is, such as "line 3", and its cells under their headings

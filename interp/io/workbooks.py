@@ -11,7 +11,17 @@ from typing import Any
 
 from interp import limits
 from interp.errors import InterpError, first_line
-from interp.io.rows import HEADER_WITHIN, Cell, Columns, NotText, Row, no_header, require_size, under_header
+from interp.io.rows import (
+    HEADER_WITHIN,
+    Cell,
+    Columns,
+    NotText,
+    Row,
+    SheetNumber,
+    no_header,
+    require_size,
+    under_header,
+)
 
 _AS_TEXT = "Format the column as Text, and type it again"
 _LAST_ROW = 2**20  # that a sheet can have
@@ -89,8 +99,10 @@ def _cell(cell: Any, typed: Any) -> Cell:
     if isinstance(value, str):
         return str(unescape(value)).replace("\r\n", "\n")
     if type(value) in (int, float) and cell.number_format in ("General", "@"):
-        return str(value)
+        return SheetNumber(value)
     if type(value) is int and re.fullmatch("0+", cell.number_format):
         return str(value).zfill(len(cell.number_format))
-    kind = "a truth value" if isinstance(value, bool) else "a date" if cell.is_date else "a formatted number"
+    kind = "a date" if cell.is_date else "a formatted number"
+    if isinstance(value, bool):
+        kind = "a truth value"
     return NotText(str(value), f"was turned into {kind}, {value}, so its spelling is lost. {_AS_TEXT}")
