@@ -75,6 +75,7 @@ def test_random_variants_equal_a_plain_hook_loop(kind):
         data = data.assign(
             correct_idx=5, incorrect_idx=range(6, 6 + len(data)), at_S2=[each["S2"][0] for each in named]
         )
+        data = data.assign(donor_at_S2=data.at_S2)  # since the donors are unrelated
         places = ["all", "final", 0, [3, 1], -2, "S2", ["S2", 0]]
         base, *variants = (
             hook_loop.random_variant(rng, model, sites, places, len(data), len(set(lengths)) == 1, with_base)
