@@ -89,8 +89,3 @@ def command(monkeypatch, capsys, tmp_path):
         return stopped.value.code, capsys.readouterr()
 
     return run
-
-
-@pytest.fixture
-def no_growth():
-    pass

@@ -119,3 +119,10 @@ def test_a_mean_is_refused_if_only_some_rows_have_a_donor(model):
         with pytest.raises(InterpError, match="row 0 has no donor"):
             interp.intervene(model, data=rows, heads="0.0", mode=mode)
     assert len(patched(model, rows, Zero("0.0"))) == 2
+
+
+def test_saved_pairs_keep_their_donors_places(model, tmp_path):
+    rows = [ROW | {"donor": donor, "donor_at_entity": "Rio"} for donor in (UNRELATED, LONGER)]
+    first = interp.mediate(model, data=rows, positions="entity", out=tmp_path).table
+    again = interp.mediate(model, data=tmp_path / "mediation_pairs.csv").table
+    assert again.effect.tolist() == pytest.approx(first.effect.tolist(), abs=1e-4)

@@ -16,7 +16,7 @@ import interp
 from interp import InterpError
 from interp.edits import Add, At, Mean, Noise, Patch, Restore, Scale, Set, Zero, each
 
-pytestmark = [pytest.mark.filterwarnings("ignore::interp.InterpWarning"), pytest.mark.usefixtures("no_growth")]
+pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 IDS, DONOR_IDS = torch.randint(35, (2, 6, 7), generator=torch.Generator().manual_seed(0))
 DATA = pd.DataFrame({"prompt": map(text_of, IDS.tolist()), "donor": map(text_of, DONOR_IDS.tolist())}).assign(

@@ -15,6 +15,7 @@ ANALYSES = {
     "behaviour_prompts": interp.evaluate,
     "sweep_data": lambda model, data: interp.sweep(model, [Zero("0.4")], data=data),
     "mediation_pairs": interp.mediate,
+    "patching_pairs": lambda model, data: interp.patch(model, site="z", data=data),
     "routing_trials": interp.route,
 }
 READ_AS_DATA = {"prompt", "recipient", "donor", "correct", "answer", "wrong", "target", "rule", "positions"}

@@ -9,7 +9,7 @@ import pandas as pd
 from interp import stats
 from interp.data.answers import describe_answers
 from interp.data.dataset import Dataset
-from interp.data.prompts import POOLED, Positions, format_positions
+from interp.data.prompts import POOLED, Positions, Prompt, format_positions
 from interp.engine.experiment import Experiment
 from interp.engine.sweep import Swept, full_effects
 from interp.engine.variants import positions_in
@@ -43,7 +43,7 @@ def effect_tables(
     experiment: Experiment, name: str, swept: Swept, positions: Positions, units: pd.DataFrame, **labels: Any
 ) -> Tables:
     """Make the tables of a sweep of patches at these positions. `units` has a row that describes each variant."""
-    pairs = _describe_pairs(experiment, swept, positions)
+    pairs = _describe_pairs(experiment, swept, positions, list(labels))
     full = pairs.swing.to_numpy()
     if stats.ratio(full, full, clusters_of(pairs)).is_unbounded:
         experiment.note("the full effect may be zero, so effects are not normalised.")
@@ -70,8 +70,8 @@ def label_patching(tables: Tables, pairs: Dataset, positions: Positions, **label
     return {name: with_labels(table, place=format_positions(positions)) for name, table in tables.items()}
 
 
-def _describe_pairs(experiment: Experiment, swept: Swept, positions: Positions) -> pd.DataFrame:
-    """In a form that can be given back as data. The column `swing` is each pair's full effect."""
+def _describe_pairs(experiment: Experiment, swept: Swept, positions: Positions, labels: list[str]) -> pd.DataFrame:
+    """Describe the pairs in a form that can be given back as data. The column `swing` is each pair's full effect."""
     model, pairs = experiment.model, swept.dataset
     table = pd.DataFrame(
         {
@@ -82,12 +82,23 @@ def _describe_pairs(experiment: Experiment, swept: Swept, positions: Positions) 
             "recipient": model.describe(pair.tokens),
             "target": describe_answers(model, pair.correct),
             "answer": describe_answers(model, pair.wrong),
-            "positions": format_positions(sorted(set(pair.resolve(positions_in(model, positions))))),
+            **_patched_places(pair, positions_in(model, positions)),
         }
         for pair, cluster in zip(pairs, pairs.clusters, strict=True)
     )
     table = table.join(swept.trials.filter(["donor_set"]))
-    return pairs.with_carried(table.assign(swing=full_effects(experiment, swept)))
+    return pairs.with_carried(table.assign(swing=full_effects(experiment, swept)), labels)
+
+
+def _patched_places(pair: Prompt, positions: Positions) -> dict[str, str]:
+    """Return the indices that were patched, and those of the donor from which each was read."""
+    assert pair.donor is not None
+    sources = dict(zip(pair.resolve(positions), pair.donor.resolve(positions), strict=True))
+    places = sorted(sources)
+    return {
+        "positions": format_positions(places),
+        "donor_positions": format_positions(map(sources.__getitem__, places)),
+    }
 
 
 def draw_patching(table: pd.DataFrame, column: str | None, heading: str, what: str, sites: pd.Series) -> Figure:

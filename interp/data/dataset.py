@@ -30,6 +30,7 @@ class Dataset(Sequence[Prompt]):
     search: pd.DataFrame | None = None  # how many clusters were tried, to find pairs that the model gets right
     control_donors: Sequence[Prompt] = ()  # one a prompt, or none. A sweep subtracts the effect that these give
     carried: pd.DataFrame | None = None  # a table's further columns, as text
+    draws: int | None = None  # of similar items. The prompts' clusters are dealt among them, and they are the evidence
 
     def __post_init__(self) -> None:
         # Users' values and functions know a prompt by its row.
@@ -52,7 +53,8 @@ class Dataset(Sequence[Prompt]):
 
     @property
     def clusters(self) -> NDArray[np.int64]:
-        return np.array([prompt.cluster for prompt in self])
+        numbers = np.array([prompt.cluster for prompt in self])
+        return numbers % self.draws if self.draws else numbers
 
     @property
     def trials(self) -> pd.DataFrame:
@@ -82,8 +84,14 @@ class Dataset(Sequence[Prompt]):
         return replace(self, prompts=list(prompts))
 
     def take(self, rows: Iterable[int]) -> "Dataset":
-        carried = None if self.carried is None else self.carried.iloc[rows := list(rows)].reset_index(drop=True)
-        return Dataset([self.prompts[row] for row in rows], self.shots, self.stage, carried=carried)
+        rows = list(rows)
+        return replace(
+            self,
+            prompts=[self.prompts[row] for row in rows],
+            search=None,
+            control_donors=[self.control_donors[row] for row in rows] if self.control_donors else (),
+            carried=None if self.carried is None else self.carried.iloc[rows].reset_index(drop=True),
+        )
 
     def toward_donor(self) -> "Dataset":
         """With the answers exchanged, so that a metric rises as a patch moves the model to its target."""

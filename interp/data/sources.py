@@ -27,20 +27,6 @@ from interp.models.model import HookedModel
 from interp.models.text import bos_prefix
 
 
-@dataclass
-class Draws:
-    """One run of an analysis, as far as the number of its prompts goes."""
-
-    growth: int = 1  # how many times as many as were asked for
-    were_made: bool = False  # whether a task gave any
-    are_costly: bool = False  # whether they run so many variants that more are drawn only on request
-    are_fixed: bool = False  # whether something of the user's goes by row, and so fits no other prompts
-
-    def count(self, asked: int) -> int:
-        self.were_made = True
-        return asked * self.growth
-
-
 @dataclass(frozen=True)
 class PromptSource:
     """Makes the prompts that suit one model, whatever its form."""
@@ -52,7 +38,6 @@ class PromptSource:
     table: AnyTable | None = field(default=None, kw_only=True)  # the user's, in place of the task
     columns: Renaming | None = field(default=None, kw_only=True)
     readings: dict[str, None] = field(default_factory=dict, kw_only=True)  # how each table's first row was read
-    draws: Draws = field(default_factory=Draws, kw_only=True)
 
     def sampler(self, shots: int, words: int | None = None) -> Sampler:
         """The task's sampler, for the analyses that need text. It draws on at most `words` items."""
@@ -84,7 +69,7 @@ class PromptSource:
         """The user's table if there is one, and otherwise the task's prompts. `read_table` explains the rest."""
         if self.table is None:
             source = self.source(shots)
-            return Dataset(source.prompts(self.draws.count(prompts)), source.shots)
+            return Dataset(source.prompts(prompts), source.shots)
         with self.noting_code_pages():
             dataset = read_table(self.table, self.model, self.options.bos, self.columns, needs, uses, single_tokens)
             self.readings[first_row(self.model, dataset)] = None

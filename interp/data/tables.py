@@ -24,7 +24,7 @@ from interp.data.templates import fill_template
 from interp.data.wording import Wording
 from interp.errors import InterpError
 from interp.io.files import as_path
-from interp.io.records import Record, Table, read_records
+from interp.io.records import Record, Table, preview_rows, read_records
 from interp.io.rows import Columns, Listed
 from interp.models.model import HookedModel
 from interp.models.text import bos_prefix
@@ -109,10 +109,11 @@ def _clusters(labels: Sequence[str], prompts: Sequence[Prompt]) -> list[int]:
     return [numbers.setdefault(groups[key], len(numbers)) for key in keys]
 
 
-def count_rows(table: AnyTable, columns: Renaming | None) -> int:
-    """Without tokenizing any."""
-    in_memory = isinstance(table, tuple | pd.DataFrame)
-    return len(table if in_memory else read_records(table, columns_to_read((), columns)))  # type: ignore[arg-type]
+def preview_table(table: AnyTable, columns: Renaming | None, n_first: int) -> tuple[AnyTable, int]:
+    """Return a table of the first rows, and the number of all rows, without tokenizing any."""
+    if isinstance(table, tuple):
+        return table[:n_first], len(table)
+    return preview_rows(table, columns_to_read((), columns), n_first)
 
 
 def images_in(table: AnyTable, columns: Renaming | None) -> list[Path]:
@@ -201,7 +202,8 @@ class _Reader:
         self._folder = _folder_of(table)
         self._of_texts = isinstance(table, tuple)
         self._bos_of_chats = bool(bos)  # a chat template adds its own, if the model takes one
-        self._bos = bool(bos_prefix(model.tokenizer, bos)) if model.reads_text else bos
+        self._start = bos_prefix(model.tokenizer, bos) if model.reads_text else ()
+        self._bos = bool(self._start) if model.reads_text else bos
         self._max_length = model.cfg.max_length
         self._wordings = [self._wordings_of(record) for record in records]
         self._positions = PositionColumns(model, records, self._wordings)
@@ -234,7 +236,7 @@ class _Reader:
                 raise InterpError(f"the {name} is too long: {length} tokens, where the model takes {most}. Shorten it.")
 
         ids = tokens["prompt"]
-        context = ids[bool(self._bos) :] if isinstance(ids, tuple) else ()
+        context = ids[len(self._start) :] if isinstance(ids, tuple) else ()
         prompt = Prompt(ids, correct, wrong, record.label("rule") or POOLED, context=context, row=row)
         if "donor" in tokens:
             prompt = replace(prompt, donor=Prompt(tokens["donor"]))

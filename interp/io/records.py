@@ -1,6 +1,7 @@
 """From a file of any format, or a DataFrame, to checked rows of text."""
 
 import io
+import itertools
 import json
 import numbers
 import os
@@ -63,6 +64,16 @@ def read_records(table: Table, columns: Columns) -> list[Record]:
     if not records:
         raise InterpError(f"{source} has no rows. Each row needs {columns}.")
     return records
+
+
+def preview_rows(table: Table, columns: Columns, n_first: int) -> tuple[pd.DataFrame, int]:
+    """Return the first rows and the number of all rows, many times faster than `read_records` reads them."""
+    if isinstance(table, pd.DataFrame):
+        return table.head(n_first), len(table)
+    rows = (dict(cells) for _, cells in _file_rows(as_path(table), columns))
+    filled = (row for row in rows if any(row.values()))
+    first_rows = list(itertools.islice(filled, n_first))
+    return pd.DataFrame(first_rows), len(first_rows) + sum(1 for _ in filled)
 
 
 def require_clear_groups(records: Sequence[Record], column: str) -> None:

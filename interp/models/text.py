@@ -16,16 +16,35 @@ _BYTE_SPACE = "Ġ"  # and how byte-level BPE does
 
 
 def encode(tokenizer: Tokenizer, text: str, bos: bool | None = False) -> Ids:
-    """With `bos`, the ids begin with one BOS token, even if the text already has it. None is as for `bos_prefix`."""
-    ids, start = tuple(_tokenize(tokenizer, text).input_ids), bos_prefix(tokenizer, bos)
-    return ids if ids[:1] == start else start + ids
+    """Encode a text after the start that `bos_prefix` gives. A text that already has that start gets no second one."""
+    ids = tuple(_tokenize(tokenizer, text).input_ids)
+    start = bos_prefix(tokenizer, bos)
+    return ids if ids[: len(start)] == start else start + ids
 
 
 def bos_prefix(tokenizer: Tokenizer, bos: bool | None) -> Ids:
-    """What goes before a text: the BOS token or nothing. None leaves that to the tokenizer."""
-    if bos is None:
-        bos = tokenizer("", verbose=False).input_ids[:1] == [tokenizer.bos_token_id]
-    return (bos_id(tokenizer),) if bos else ()
+    """Return the ids that go before a text. None gives those that the tokenizer adds, and True falls back on BOS."""
+    if bos is not None and not bos:
+        return ()
+    start = _added_start(tokenizer)
+    if bos and not start:
+        return (bos_id(tokenizer),)
+    return start
+
+
+def _added_start(tokenizer: Tokenizer) -> Ids:
+    """Return the ids that the tokenizer puts before a text, without those that it puts after."""
+    added = tuple(tokenizer("", verbose=False).input_ids)
+    if not added:
+        return ()
+    # Only a text shows which side each is on. A token's own text is one that any vocabulary can spell.
+    for token in range(tokenizer.vocab_size):
+        text = tokenizer.decode([token])
+        bare = _tokenize(tokenizer, text).input_ids
+        if bare and bare[0] not in added:
+            whole = tokenizer(text, verbose=False).input_ids
+            return tuple(whole[: whole.index(bare[0])])
+    return added
 
 
 def chat_text(tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]]) -> str:

@@ -33,7 +33,8 @@ def to_mib(tables: Tables, model: str | None) -> str:
     summary = _of_model(tables, "circuit_summary", model).iloc[0]
     if "score" not in edges:
         # MIB ranks from the highest score down, so an edge that the behaviour needs must score above zero.
-        edges = edges.assign(score=Metric(summary.metric).as_harm(edges.effect))
+        ranked_by = edges.get("estimate", edges.effect)  # so that the highest scores are the circuit's edges
+        edges = edges.assign(score=Metric(summary.metric).as_harm(ranked_by))
 
     nodes_in_graph = {"logits": True}
     mib_edges = {}

@@ -50,7 +50,7 @@ class Result:
 
     @property
     def reading(self) -> list[str]:
-        """For each model that was given your data, a line on how its first row was read, and any code page."""
+        """Lines on how your data was read: its first row, any code page, and any BOS that a dictionary changed."""
         return [
             f"{name}: {line}"
             for name, each in self.manifest.get("models", {}).items()
@@ -181,7 +181,7 @@ class Result:
         """Write a circuit, with every edge's score, as the JSON that the MIB benchmark reads.
 
         A score is the fall in the metric when the edge is patched (for KL, the rise), so needed edges score highest.
-        A learned circuit gives its own scores.
+        A learned circuit gives its own scores. A DAT's circuit is refused, since MIB has no relations or symbols.
 
         Args:
             path: The file.

@@ -101,8 +101,7 @@ def _separate(experiment: Experiment, plan: Plan, layer: int, role: str) -> tupl
     """The difference of the rules' mean residuals, and held-out prompts' places along a linear discriminant."""
     count = 2 * (plan.held_out_pairs or plan.prompts)
     fitting, scoring = (
-        find_pairs(experiment, TWINNED, plan.shots, count, True, split=split)
-        for split in ("discovery", "held_out")
+        find_pairs(experiment, TWINNED, plan.shots, count, True, split=split) for split in ("discovery", "held_out")
     )
     read = partial(_mean_residuals, layer=layer, role=role)
     known = experiment.for_choosing().rows(read, fitting.prompts, "residuals").double().numpy()
