@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from interp import stats
-from interp.engine.metrics import Metric
+from interp.metrics import Metric
 from interp.results.summaries import Measure
 
 

@@ -59,7 +59,7 @@ def brief_final_test(monkeypatch):
 @pytest.fixture
 def no_ruleless_control(monkeypatch):
     """It is half the time of `evaluate`, and changes none of its other tables."""
-    monkeypatch.setattr("interp.analyses.behaviour.ruleless_control", lambda *_: {})
+    monkeypatch.setattr("interp.studies.identity_rules.behaviour.ruleless_control", lambda *_: {})
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from interp.data.dataset import Dataset
 from interp.edits import At, Zero
 from interp.engine.edges import Circuits, Edges, Graph
 from interp.engine.experiment import Experiment
-from interp.engine.metrics import MARGIN, Metric
 from interp.engine.sweep import full_effects, sweep
+from interp.metrics import MARGIN, Metric
 from interp.models.heads import all_heads
 
 METRICS = ("margin", "logprob", "probability", "kl", "accuracy")

@@ -8,16 +8,16 @@ import pandas as pd
 from simulated import PAIRS, TRIALS, N, intervention, judged_on_5, measured
 
 import interp
-from interp.analyses.behaviour import describe_outcomes
 from interp.edits import At, Mean, Scale
 from interp.engine.controls import output_norms
 from interp.engine.experiment import Experiment
-from interp.engine.metrics import predictions
+from interp.engine.scoring import predictions
 from interp.engine.sweep import sweep
 from interp.models.heads import all_heads
-from interp.studies import claims
-from interp.studies.plan import Plan
-from interp.studies.specialisation import held_out_pairs, measure_stage
+from interp.studies.identity_rules import claims
+from interp.studies.identity_rules.behaviour import describe_outcomes
+from interp.studies.identity_rules.plan import Plan
+from interp.studies.identity_rules.specialisation import held_out_pairs, measure_stage
 
 _MODELS = "transformer-abstract-early", "dat-abstract-early"
 

@@ -5,15 +5,15 @@ import pandas as pd
 from scipy.stats import norm
 
 from interp import Head
-from interp.analyses.routing import copying_strength
+from interp.analyses.readouts.routing import copying_strength
 from interp.engine.controls import equalising_shares, matched_controls
 from interp.models.config import ModelConfig
 from interp.models.heads import all_heads, format_heads
 from interp.results.summaries import heads_of
-from interp.studies import claims
-from interp.studies.evidence import peers_of
-from interp.studies.specialisation import StageMeasures
-from interp.studies.verdicts import judge
+from interp.studies.identity_rules import claims
+from interp.studies.identity_rules.evidence import peers_of
+from interp.studies.identity_rules.specialisation import StageMeasures
+from interp.studies.identity_rules.verdicts import judge
 
 N, PAIRS, CONTROLS = 400, 200, 39
 TRIALS = pd.DataFrame({"trial": range(N), "set": np.arange(N) // 2, "rule": ["ABA", "ABB"] * (N // 2)})

@@ -17,15 +17,16 @@ from torch.testing import assert_close
 
 import interp
 from interp import InterpError
-from interp.analyses import circuit_curves, edge_choice
-from interp.analyses.edge_choice import Screening
+from interp.analyses.circuits import choice as edge_choice
+from interp.analyses.circuits import curves as circuit_curves
+from interp.analyses.circuits.choice import Screening
 from interp.data.prompts import Prompt
 from interp.edits import Apply, At, Patch, Scale, Zero
 from interp.engine import learning
 from interp.engine.edges import Circuits, Graph, input_sites, sender_sites, with_differing
 from interp.engine.experiment import Experiment
-from interp.engine.metrics import KL
 from interp.engine.rewiring import circuit_tap
+from interp.metrics import KL
 from interp.models.config import ModelConfig
 from interp.models.heads import all_heads
 from interp.models.nn.block import Block

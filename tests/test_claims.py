@@ -8,8 +8,8 @@ from scipy.stats import binom
 from simulated import TRIALS, N, head_sets, intervened, measured, verdict
 
 from interp import stats
-from interp.studies import claims
-from interp.studies.verdicts import Finding, Threshold, judge
+from interp.studies.identity_rules import claims
+from interp.studies.identity_rules.verdicts import Finding, Threshold, judge
 
 
 @pytest.mark.slow

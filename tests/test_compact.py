@@ -57,7 +57,7 @@ def test_the_tables_of_an_intervention_take_under_60_bytes_a_row_at_their_peak(d
         tracemalloc.start()  # which sees NumPy's memory, and not the engine's
         return Swept(prompts, measures, values.double().numpy(), np.full(len(variants), "exact"))
 
-    monkeypatch.setattr("interp.analyses.interventions.sweep", measured)
+    monkeypatch.setattr("interp.analyses.patching.interventions.sweep", measured)
     monkeypatch.setattr("interp.results.tables.ROWS_AT_ONCE", 10_000)  # as small a part as of a table of full size
     try:
         rows = len(

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import interp
 from interp import InterpError
 from interp.data.prompts import Prompt
-from interp.engine import metrics
+from interp.engine import scoring
 from interp.engine.core import Engine
 from interp.engine.memory import MIB
 from interp.models.devices import accelerators
@@ -108,7 +108,7 @@ def test_remembered_runs_equal_each_prompt_run_alone(name, calls, memory):
 
 
 def top_tokens(engine, prompts):
-    return engine.measure(list(map(Prompt, prompts)), metrics.top_token(engine))[:, 0]
+    return engine.measure(list(map(Prompt, prompts)), scoring.top_token(engine))[:, 0]
 
 
 @pytest.mark.parametrize("name", ["gpt2", "plain", "softmax relations"])

@@ -20,7 +20,7 @@ import interp
 from interp import InterpError
 from interp.plots.maps import visible
 from interp.results.run import Run
-from interp.studies.report import render_report
+from interp.studies.identity_rules.report import render_report
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 

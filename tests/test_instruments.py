@@ -7,7 +7,7 @@ from handmade import ABSTRACTION, INDUCTION, RETRIEVAL, SHOTS
 
 import interp
 from interp import Head
-from interp.studies import claims
+from interp.studies.identity_rules import claims
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*matched control sets exist")
 DISTRACTING, MUTE = [0, 1, 2], [3, 4, 5]

@@ -14,7 +14,7 @@ from interp import InterpError, limits
 from interp.io.records import read_records
 from interp.io.rows import Columns
 from interp.models.loading.sources import BUNDLED
-from interp.studies.plan import read_plan
+from interp.studies.identity_rules.plan import read_plan
 
 
 def zipped(chunk, times):

@@ -11,10 +11,10 @@ from interp.engine.controls import equalising_shares, output_norms
 from interp.engine.experiment import Experiment
 from interp.models.heads import Head
 from interp.models.loading.weights import build
-from interp.studies import claims
-from interp.studies.plan import Plan
-from interp.studies.specialisation import held_out_pairs, measure_stage
-from interp.studies.verdicts import judge
+from interp.studies.identity_rules import claims
+from interp.studies.identity_rules.plan import Plan
+from interp.studies.identity_rules.specialisation import held_out_pairs, measure_stage
+from interp.studies.identity_rules.verdicts import judge
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 PLAN = Plan(models=("any",), shots=2, prompts=60, pairs=16, controls=0, unfiltered=True)

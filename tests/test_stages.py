@@ -11,7 +11,7 @@ from oracles import identity
 
 import interp
 from interp import InterpError
-from interp.analyses import cumulative
+from interp.studies.identity_rules import cumulative
 from interp.training.recipe import Text, Validation
 from interp.training.text import TextData
 

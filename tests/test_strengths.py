@@ -6,9 +6,9 @@ import pytest
 import interp
 from interp.data.options import Options
 from interp.models.loading.weights import initialised
+from interp.studies.identity_rules.plan import Plan
+from interp.studies.identity_rules.study import run_plan, study_session
 from interp.studies.matched.strengths import copying, strengths
-from interp.studies.plan import Plan
-from interp.studies.study import run_plan, study_session
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 

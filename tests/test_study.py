@@ -16,8 +16,8 @@ import pytest
 import interp
 from interp import InterpError, InterpWarning
 from interp.models.loading.sources import BUNDLED
-from interp.studies.plan import read_plan
-from interp.studies.verdicts import CLAIMS
+from interp.studies.identity_rules.plan import read_plan
+from interp.studies.identity_rules.verdicts import CLAIMS
 from interp.training.recipe import Recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")

@@ -14,12 +14,12 @@ from interp.data.positions import SAVED_POSITIONS
 from interp.data.prompts import POOLED, Positions, PositionsLike, Prompt, parse_positions
 from interp.data.sampler import STAGES, Sampler
 from interp.edits import At, Patch
-from interp.engine import metrics
+from interp.engine import scoring
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
-from interp.engine.metrics import MARGIN, Metric
 from interp.engine.variants import positions_in
 from interp.errors import NotApplicableError
+from interp.metrics import MARGIN, Metric
 from interp.models.heads import Head
 
 FEWEST_PAIRS = 12  # if the filter leaves fewer, they say too little about the model
@@ -172,5 +172,5 @@ def _those_it_gets_right(
 
 def _both_right(engine: Engine, pairs: Sequence[Prompt]) -> torch.Tensor:
     prompts = [prompt for pair in pairs for prompt in (pair, pair.donor) if prompt]
-    tops = engine.measure(prompts, metrics.top_token(engine))[:, 0]
+    tops = engine.measure(prompts, scoring.top_token(engine))[:, 0]
     return (tops == torch.tensor([prompt.correct_id for prompt in prompts])).view(-1, 2).all(1)

@@ -18,11 +18,12 @@ from interp.edits import Patch
 from interp.engine.changes import Change, Changes, Sources, chained, in_batch
 from interp.engine.core import Engine, Reads
 from interp.engine.edges import Edges
-from interp.engine.metrics import Metric, Objective
 from interp.engine.restart import Restart
 from interp.engine.rewiring import slope_tap
+from interp.engine.scoring import Objective
 from interp.engine.variants import Forks, Steps
 from interp.engine.whole import Whole
+from interp.metrics import Metric
 from interp.models.inputs import shape_of
 from interp.models.model import HookedModel
 from interp.models.nn.sites import Site, Tap

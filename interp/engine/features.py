@@ -15,12 +15,13 @@ from interp.edits import At, Edit, Mean
 from interp.engine.changes import Changes, Where, chained
 from interp.engine.core import Engine, Reads
 from interp.engine.experiment import Experiment
-from interp.engine.metrics import Metric, scorers_of
+from interp.engine.scoring import scorers_of
 from interp.engine.shards import split
 from interp.engine.sweep import prepare
 from interp.engine.variants import Forks, Steps, Target, targets_of
 from interp.engine.whole import Whole
 from interp.errors import InterpError
+from interp.metrics import Metric
 from interp.models.nn.sites import Site, Tap
 
 

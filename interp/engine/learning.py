@@ -14,10 +14,11 @@ from interp.engine.batches import alike
 from interp.engine.core import Engine, Reads
 from interp.engine.edges import Circuit, Circuits, Graph, with_differing
 from interp.engine.experiment import Experiment
-from interp.engine.metrics import KL, Metric, scorers_of
 from interp.engine.rewiring import circuit_tap
+from interp.engine.scoring import scorers_of
 from interp.engine.screen import largest
 from interp.engine.sweep import sweep
+from interp.metrics import KL, Metric
 from interp.stats import Array
 
 _PAIRS_A_STEP, _CHECKS = 8, 10

@@ -10,8 +10,9 @@ from torch import Tensor
 from interp.data.prompts import Prompt
 from interp.engine.changes import Where
 from interp.engine.core import Engine
-from interp.engine.metrics import LOGPROB, Objective
+from interp.engine.scoring import Objective
 from interp.engine.variants import Target, widths
+from interp.metrics import LOGPROB
 from interp.models.nn.sites import Tap
 
 _STEP_LENGTH = 0.1  # about how far one step of Adam moves a direction of length 1

@@ -14,18 +14,18 @@ from interp import limits
 from interp.data.dataset import Dataset, Mask
 from interp.data.prompts import Prompt
 from interp.edits import Apply, Edit, Noise, Patch, Restore, Variant
-from interp.engine import metrics as scoring
+from interp.engine import scoring
 from interp.engine.attribution import attribute, compatible
 from interp.engine.core import Engine
 from interp.engine.edges import Circuits, Edges, with_differing
 from interp.engine.experiment import Experiment
 from interp.engine.means import with_means
-from interp.engine.metrics import ACCURACY, LOGPROB, MARGIN, Metric
 from interp.engine.paths import Receivers
 from interp.engine.screen import leading, screen
 from interp.engine.shards import split
 from interp.engine.variants import Steps, Target, Z, bind, in_running_order, require_donors
 from interp.errors import InterpError
+from interp.metrics import ACCURACY, LOGPROB, MARGIN, Metric
 from interp.stats import Array
 
 Method = Literal["exact", "gradient", "integrated", "screen"]

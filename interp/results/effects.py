@@ -5,8 +5,8 @@ from dataclasses import replace
 import pandas as pd
 
 from interp import stats
-from interp.engine.metrics import ACCURACY, Metric
 from interp.engine.sweep import Swept
+from interp.metrics import ACCURACY, Metric
 from interp.results.summaries import Measure, mean_by_rule, summarise_by_rule
 
 

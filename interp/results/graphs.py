@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from interp.engine.metrics import Metric
 from interp.errors import InterpError, require_choice
+from interp.metrics import Metric
 from interp.results.tables import Tables
 
 if TYPE_CHECKING:

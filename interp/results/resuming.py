@@ -15,8 +15,8 @@ from torch import Tensor
 
 from interp.edits import Apply, Edit
 from interp.engine.core import Engine
-from interp.engine.metrics import Metric
 from interp.engine.shards import Executor, Output, Shard
+from interp.metrics import Metric
 from interp.models.inputs import Input
 from interp.models.model import HookedModel
 from interp.results import inputs

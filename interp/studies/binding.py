@@ -18,9 +18,9 @@ from interp.plots.figure import Figure
 from interp.results.catalogue import chart
 from interp.results.result import Result
 from interp.results.run import Run
+from interp.studies.identity_rules.verdicts import RULES_VERSION
 from interp.studies.matched.differences import means, paired, score_predictions
 from interp.studies.matched.figures import by_seed
-from interp.studies.verdicts import RULES_VERSION
 from interp.training.architectures import flops_per_token, match_mlp_width
 from interp.training.loop import fit
 from interp.training.recipe import Schedule

@@ -14,6 +14,7 @@ from interp.io.files import PathLike, as_path
 from interp.results.result import Result
 from interp.results.run import REPORT, Run
 from interp.results.tables import Tables, join_tables
+from interp.studies.identity_rules.verdicts import RULES_VERSION
 from interp.studies.matched.design import Design, Entry, match_entries
 from interp.studies.matched.development import judge_studies
 from interp.studies.matched.differences import judge_models, means
@@ -23,7 +24,6 @@ from interp.studies.matched.report import render_comparison
 from interp.studies.matched.search import search_jobs, search_table
 from interp.studies.matched.seeds import Runner, run_seeds
 from interp.studies.matched.strengths import STRENGTHS, WITH_SIMILAR_ITEMS
-from interp.studies.verdicts import RULES_VERSION
 
 _TABLES = ["", "_summary", "_differences", "_predictions", "_curves", "_training", "_search", "_strengths"]
 _TABLES += ["_strengths_summary", "_mechanisms", "_onsets", "_verdicts", "_verdicts_seeds", "_similarity"]

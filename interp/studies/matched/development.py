@@ -3,10 +3,10 @@
 import pandas as pd
 
 from interp import stats
-from interp.analyses.behaviour import OUTCOMES
 from interp.data.prompts import POOLED
 from interp.results.tables import Tables
-from interp.studies.findings import VERDICTS
+from interp.studies.identity_rules.behaviour import OUTCOMES
+from interp.studies.identity_rules.findings import VERDICTS
 from interp.studies.matched.design import Design
 from interp.studies.matched.differences import means
 from interp.studies.matched.strengths import STRENGTHS, WITH_SIMILAR_ITEMS

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from interp.analyses.error_kinds import KINDS
 from interp.data.sampler import STAGES
 from interp.models.heads import STREAMS
 from interp.plots.facets import grid_columns
@@ -15,6 +14,7 @@ from interp.plots.panels import BLACK, Bars, Panel, Plot, Series
 from interp.plots.series import UNIT_RANGE, bars, counts, curve, points, styles_of
 from interp.plots.wording import words
 from interp.results.catalogue import chart
+from interp.studies.identity_rules.error_kinds import KINDS
 
 _UNITS = dict.fromkeys(STAGES, "share of the full effect") | {
     f"copying{each}": "logits" for each in ("", "_sensory", "_relational")

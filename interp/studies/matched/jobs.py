@@ -14,11 +14,11 @@ from interp.io.files import read_json
 from interp.io.ownership import OutputFolder
 from interp.results import storage
 from interp.results.tables import Tables, join_tables
+from interp.studies.identity_rules.plan import Plan
+from interp.studies.identity_rules.study import REUSE, run_plan, similarity_curve, study_session
+from interp.studies.identity_rules.verdicts import RULES_VERSION
 from interp.studies.matched.design import Condition, Design, Entry
 from interp.studies.matched.strengths import strengths
-from interp.studies.plan import Plan
-from interp.studies.study import REUSE, run_plan, similarity_curve, study_session
-from interp.studies.verdicts import RULES_VERSION
 from interp.training.recipe import Recipe
 from interp.training.train import train_recipe, training_run
 

@@ -6,9 +6,9 @@ from typing import Any
 from interp.results import storage
 from interp.results.run import Run
 from interp.results.tables import Tables
+from interp.studies.identity_rules.verdicts import RULES_VERSION
 from interp.studies.matched.design import Design
 from interp.studies.matched.jobs import Place
-from interp.studies.verdicts import RULES_VERSION
 
 _TABLES = ("search", "models", "log", "verdicts", "mechanisms", "strengths", "similarity")
 

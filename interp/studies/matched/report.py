@@ -6,9 +6,9 @@ from interp.plots.wording import number, p_value, with_interval, words
 from interp.results.result import Result
 from interp.results.tables import Tables
 from interp.stats import NO_INTERVAL
+from interp.studies.identity_rules.verdicts import CLAIMS, Claim
 from interp.studies.matched import figures as figures  # which declares them
 from interp.studies.page import render_page
-from interp.studies.verdicts import CLAIMS, Claim
 
 
 def render_comparison(result: Result) -> str:
@@ -28,7 +28,7 @@ def render_comparison(result: Result) -> str:
         summaries["The search, on seeds of its own"] = _shown(tables["comparison_search"])
     predictions = tables.get("comparison_predictions")
     return render_page(
-        "comparison.jinja",
+        "matched/comparison.jinja",
         result.manifest,
         result.figures,
         findings=_findings(tables),

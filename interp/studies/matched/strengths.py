@@ -5,16 +5,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from interp.analyses.error_kinds import KINDS
-from interp.analyses.rescue import rescue_tables
 from interp.data.prompts import POOLED
 from interp.data.sampler import STAGES
 from interp.engine.experiment import Experiment
 from interp.errors import NotApplicableError
 from interp.models.heads import STREAMS
 from interp.results.tables import Tables
-from interp.studies.plan import Plan
-from interp.studies.specialisation import held_out_pairs, measure_stage
+from interp.studies.identity_rules.error_kinds import KINDS
+from interp.studies.identity_rules.plan import Plan
+from interp.studies.identity_rules.rescue import rescue_tables
+from interp.studies.identity_rules.specialisation import held_out_pairs, measure_stage
 
 STRENGTHS = (
     *STAGES,

@@ -1,0 +1,1 @@
+"""Training sparse dictionaries, and finding the texts that most activate a unit."""

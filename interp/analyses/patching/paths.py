@@ -1,0 +1,96 @@
+"""Along which direct paths does a head's effect travel?"""
+
+from typing import Literal, Unpack
+
+import pandas as pd
+
+from interp.analyses.pairs import pairs_to_patch, patch_of
+from interp.analyses.patching.effects import draw_patching, effect_keys, effect_tables
+from interp.arguments import Pairs, Shots
+from interp.data.columns import Data, Renaming
+from interp.data.options import Shared
+from interp.data.prompts import PositionsLike
+from interp.data.sampler import Stage
+from interp.engine.experiment import Experiment
+from interp.engine.paths import Receivers
+from interp.engine.sweep import sweep
+from interp.errors import InterpError, NotApplicableError
+from interp.metrics import Metric, MetricLike
+from interp.models.heads import HeadNames, format_heads, parse_heads
+from interp.plots.figure import Figure
+from interp.results.catalogue import chart
+from interp.results.declaration import analysis, run_analysis
+from interp.results.overview import Printed
+from interp.results.result import Result
+from interp.results.session import Models
+from interp.results.summaries import head_columns, heads_of
+from interp.results.tables import Tables
+
+
+@analysis(
+    tables=effect_keys("paths", "to", "layer head"),
+    printed=Printed(
+        "model to layer head stream metric n clusters baseline effect effect_normalised p_fwer", largest="effect"
+    ),
+    excludes={"no receivers": "site"},
+)
+def paths(
+    model: Models,
+    *,
+    receivers: HeadNames | None = None,
+    site: Literal["q", "k", "v"] | None = None,
+    stage: Stage | None = None,
+    shots: Shots = 4,
+    pairs: Pairs = 32,
+    data: Data | None = None,
+    columns: Renaming | None = None,
+    positions: PositionsLike | None = None,
+    metric: MetricLike = "margin",
+    unfiltered: bool = False,
+    **options: Unpack[Shared],
+) -> Result:
+    """Patch the direct paths from every head to some later heads, or to the logits.
+
+    A direct path runs through the residual stream and MLPs, and through no other head.
+
+    Args:
+        receivers: The later heads, such as `9.6,9.9,10.0`. By default, the logits.
+        site: Which of the receivers' inputs: `q` (the default), `k` or `v`.
+        positions: Where the sending head is patched: indices, `final`, `all`, or a name from the task or the file.
+            The default is `all` for `k` and `v`, and otherwise the stage's own.
+        metric: `margin`, `probability`, `logprob`, `accuracy`, `kl` or a function, as for `interp.sweep`, with the
+            target as the correct answer. So a patch that moves the model toward the target has a positive effect.
+
+    Returns:
+        `paths`: for each sending head, `effect`, `effect_normalised` and `p_fwer`. `paths_rules`: the same for each
+        rule. `paths_prompts`: each pair's effects. `paths_pairs`: the pairs. `paths_search`: how many were tried to
+        find them.
+
+    Example:
+        >>> import interp
+        >>> interp.paths("dat-tiny", receivers="2.0,2.1", site="q", pairs=12).table.layer.unique().tolist()
+        [0, 1]
+    """
+    measured, asked = Metric.of(metric), "all" if positions is None and site in ("k", "v") else positions
+
+    def analyse(experiment: Experiment) -> Tables:
+        cfg = experiment.model.cfg
+        if experiment.model.stack:
+            raise NotApplicableError(f"Direct paths are defined within one stack, and {experiment.name} has two.")
+        ends = Receivers() if receivers is None else Receivers(parse_heads(receivers, cfg), f"attn.hook_{site or 'q'}")
+        senders = head_columns(cfg).query(f"layer < {max((head.layer for head in ends.heads), default=cfg.n_layers)}")
+        if senders.empty:
+            raise InterpError("No head comes before layer 0. Choose later receivers.")
+        found, where = pairs_to_patch(experiment, stage, shots, pairs, unfiltered, asked, measured)
+        variants = [patch_of([head], where) for head in heads_of(senders)]
+        swept = sweep(experiment, found, variants, [measured], receivers=ends)
+        to = f"{site or 'q'} of {format_heads(ends.heads)}" if ends.heads else "logits"
+        return effect_tables(experiment, "paths", swept, where, senders, to=to)
+
+    return run_analysis(analyse)
+
+
+@chart("paths", "paths")
+def draw_paths(table: pd.DataFrame, column: str | None = None) -> Figure:
+    what = "one head's output, along its direct paths alone,"
+    return draw_patching(table, column, "Path patching", what, "to the " + table.to.astype(str))

@@ -1,0 +1,1 @@
+"""Analyses that read activations, and edit nothing."""

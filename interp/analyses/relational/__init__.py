@@ -1,0 +1,1 @@
+"""Analyses of what only a DAT has: its relations and its symbols."""

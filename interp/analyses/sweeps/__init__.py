@@ -1,0 +1,1 @@
+"""`interp.sweep`, with its tables and its figures."""

@@ -1,0 +1,52 @@
+"""The tables of `interp.sweep`."""
+
+import numpy as np
+import pandas as pd
+
+from interp import stats
+from interp.engine.experiment import Experiment
+from interp.engine.sweep import Swept, full_effects
+from interp.metrics import Metric
+from interp.results.effects import effects_table, with_baseline
+from interp.results.summaries import Measure, per_prompt, summarise_by_rule
+from interp.results.tables import Tables, with_labels
+
+
+def sweep_tables(experiment: Experiment, swept: Swept, metric: Metric, names: pd.DataFrame) -> Tables:
+    """Make one metric's tables. `names` has a row for the baseline, and then one for each variant."""
+    is_measured = np.concatenate([[True], swept.is_measured])
+    value = Measure(swept.of(metric), metric.bounds, is_measured=is_measured, reads_donors=swept.reads_donors)
+    described = names.assign(method=["exact", *swept.methods])
+    values = summarise_by_rule(swept.trials, described, {"value": value})
+    values.loc[values.method != "exact", "value"] = np.nan
+
+    effects = effects_table(swept, names[["variant"]].iloc[1:], _full_effects(experiment, swept, metric), metric)
+    effects = effects.drop(columns=["n", "clusters", "baseline", "metric"])
+    table = values.merge(_with_baseline_rows(effects, names.variant.iloc[0]), on=["rule", "variant"], how="left")
+    table = with_baseline(table, swept, metric)
+    in_order = [*names, *table.columns.drop([*names, "method"]), "method"]
+    return {"sweep": table[in_order], "sweep_prompts": _by_prompt(swept, metric, names, is_measured)}
+
+
+def _full_effects(experiment: Experiment, swept: Swept, metric: Metric) -> stats.Array | None:
+    """Give each pair's full effect, if every prompt has a donor that can stand in for it."""
+    for pair in swept.dataset:
+        if pair.donor is None or (metric.whole_text and len(pair.donor.tokens) != len(pair.tokens)):
+            return None
+    return full_effects(experiment, swept, metric)
+
+
+def _with_baseline_rows(effects: pd.DataFrame, name: str) -> pd.DataFrame:
+    """Add the baseline's effect, which is zero by definition. It is not among the tests."""
+    estimates = [estimate for estimate in ("effect", "effect_normalised") if estimate in effects]
+    zeros = {f"{estimate}{end}": 0.0 for estimate in estimates for end in ("", "_low", "_high")}
+    baselines = pd.DataFrame({"rule": effects.rule.unique(), "variant": name, "significant": False, **zeros})
+    return pd.concat([effects, baselines], ignore_index=True)
+
+
+def _by_prompt(swept: Swept, metric: Metric, names: pd.DataFrame, is_measured: np.ndarray) -> pd.DataFrame:
+    values = swept.values[..., list(swept.metrics).index(metric)].T  # [1 + variant, prompt]
+    effects = values - values[:1]
+    if not is_measured.all():
+        values = np.where(is_measured[:, None], values, np.nan)
+    return with_labels(per_prompt(names, swept.trials, {"value": values, "effect": effects}), metric=metric.name)

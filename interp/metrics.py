@@ -1,0 +1,94 @@
+"""What a sweep measures. `engine/scoring.py` computes each metric."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from interp.arguments import require_two_arguments
+from interp.errors import InterpError
+from interp.stats import UNBOUNDED, Bounds
+
+MetricName = Literal["margin", "probability", "logprob", "accuracy", "kl", "loss", "kl_text"]
+MetricLike: TypeAlias = MetricName | Callable[[Tensor, Tensor], Tensor]
+
+_READS = {"margin": ("correct", "wrong"), "probability": ("correct", "wrong"), "logprob": ("correct",)}
+_READS |= {"accuracy": ("correct",)}
+OF_TEXTS = ("loss", "kl_text")
+_BOUNDS = {
+    "probability": (-1, 1),
+    "logprob": (-math.inf, 0),
+    "accuracy": (0, 1),
+    "kl": (0, math.inf),
+    "loss": (0, math.inf),
+    "kl_text": (0, math.inf),
+}
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A metric that has been checked: a name, or a user's function."""
+
+    name: str
+    function: Callable[[Tensor, Tensor], Tensor] | None = None
+
+    @classmethod
+    def of(cls, metric: MetricLike) -> "Metric":
+        if callable(metric):
+            require_two_arguments(metric, "A metric is a function of (logits, rows)")
+            return cls(f"function {getattr(metric, '__name__', type(metric).__name__)}", metric)
+        if not isinstance(metric, str) or metric not in get_args(MetricName):
+            names = ", ".join(get_args(MetricName))
+            raise InterpError(f"metric must be one of {names}, or a function of (logits, rows), not {metric!r}.")
+        return cls(metric)
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """The columns of answers that it needs."""
+        return _READS.get(self.name, ())
+
+    @property
+    def whole_text(self) -> bool:
+        return self.name in OF_TEXTS
+
+    @property
+    def has_slope(self) -> bool:
+        """At the baseline. KL is smallest there, so its gradient is zero, and accuracy is flat everywhere."""
+        return self.name not in ("accuracy", "kl", "kl_text")
+
+    def as_harm(self, effects: Any) -> Any:
+        """With the sign turned, where need be, so that more means a worse answer."""
+        return effects if self.name in ("kl", *OF_TEXTS) else -effects
+
+    @property
+    def bounds(self) -> Bounds:
+        """The lowest and the highest value that it can have."""
+        return _BOUNDS.get(self.name, UNBOUNDED)
+
+    @property
+    def effect_bounds(self) -> Bounds:
+        """The same for a change from the baseline."""
+        low, high = self.bounds
+        return self.bounds if self._is_divergence else (low - high, high - low)
+
+    @property
+    def has_test(self) -> bool:
+        """Whether to test its effects. Any change at all makes KL positive, so a test of KL would say nothing."""
+        return not self._is_divergence
+
+    @property
+    def _is_divergence(self) -> bool:
+        return self.name in ("kl", "kl_text")
+
+    def rounding(self, baseline: ArrayLike) -> float:
+        """About how far float32 rounding can move it, given its values at the baseline."""
+        if self.name in ("margin", "logprob"):
+            return 1e-4
+        return 1e-5 if self.name in ("kl", *OF_TEXTS) else 1e-5 * float(np.abs(np.asarray(baseline)).max())
+
+
+MARGIN, ACCURACY, LOGPROB, KL = Metric("margin"), Metric("accuracy"), Metric("logprob"), Metric("kl")

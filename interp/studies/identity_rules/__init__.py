@@ -1,0 +1,1 @@
+"""The identity-rule study: its analyses, its seven claims and its report."""
