@@ -5,7 +5,7 @@ import pandas as pd
 from scipy.stats import norm
 
 from interp import Head
-from interp.analyses.readouts.routing import copying_strength
+from interp.analyses.routing import copying_strength
 from interp.engine.controls import equalising_shares, matched_controls
 from interp.models.config import ModelConfig
 from interp.models.heads import all_heads, format_heads

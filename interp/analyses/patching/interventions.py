@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from interp import stats
-from interp.analyses.readouts.routing import discover
+from interp.analyses.routing import discover
 from interp.arguments import Controls, Count, Shots
 from interp.data.columns import ANSWERS, Data, Renaming
 from interp.data.dataset import Dataset

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 
 from interp import stats
-from interp.analyses.readouts.routing import discover, measure_routing
+from interp.analyses.routing import discover, measure_routing
 from interp.arguments import Controls, Count, Shots
 from interp.data.columns import ANSWERS, Data, Renaming
 from interp.data.dataset import Dataset, Split

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from interp import stats
-from interp.analyses.readouts.routing import discover, measure_routing
+from interp.analyses.routing import discover, measure_routing
 from interp.arguments import Count, Shots
 from interp.data.columns import ANSWERS, Data, Renaming
 from interp.data.dataset import Dataset
