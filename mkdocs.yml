@@ -55,6 +55,7 @@ nav:
   - Script an experiment:
       - sweeps.md
       - data.md
+      - statistics.md
       - mechanisms.md
       - circuits.md
       - features.md

@@ -55,8 +55,8 @@ def save_front_figure(located, path):
         write(left + 0.91, 0.58, f"Heads that\n{role}", size=6.5, linespacing=1.3)
 
     write(lefts[1] + PANEL / 2, 4.02, "head", ha="center")
-    keys = [FancyBboxPatch((0, 0), 1, 1, color=PATCHED), legend.legend_handles[0]]
-    names = ["tokens at which each head is patched", "significantly above zero (one-sided, family-wise p ≤ 0.05)"]
+    keys = [FancyBboxPatch((0, 0), 1, 1, color=PATCHED), *legend.legend_handles]
+    names = ["tokens at which each head is patched", *(text.get_text() for text in legend.get_texts())]
     legend.remove()
     middle = (lefts[1] + PANEL / 2) / WIDTH
     page.legend(
@@ -64,7 +64,7 @@ def save_front_figure(located, path):
         names,
         loc="lower center",
         bbox_to_anchor=(middle, 0),
-        ncols=2,
+        ncols=3,
         frameon=False,
         borderaxespad=0,
         handlelength=1.2,
@@ -89,7 +89,7 @@ def sketch(axes, is_patched):
 
 def name_heads(axes, rows):
     """The significant ones or, where those are too many to name, the strongest."""
-    found = rows[rows.significant].nlargest(3, "effect")
+    found = rows[rows.significant & (rows.effect > 0)].nlargest(3, "effect")
     crowded, deep = rows.significant.sum() > 3, rows.layer.max() > 3
     offset, side = ((2, 12), "center") if crowded else ((-7, 0), "right") if deep else ((10, 0), "left")
     for layer, head in found.head(1 if crowded else 3)[["layer", "head"]].to_numpy():

@@ -19,7 +19,7 @@ from interp.engine.experiment import Experiment
 from interp.engine.memory import MIB, parse_memory
 from interp.engine.progress import Progress
 from interp.errors import InterpError, NotApplicableError
-from interp.io.files import PathLike, checksum
+from interp.io.files import PathLike, checksum, noting_code_pages
 from interp.models.images import names_image
 from interp.models.loading.load import ModelSource, load
 from interp.models.model import HookedModel
@@ -107,7 +107,7 @@ class Session:
             keep_shards: Whether each shard's result is saved on the way, for a second attempt to go on from.
         """
         options = self.options
-        with self.run, closing(self._executor(reuse)) as executor:
+        with self.run, closing(self._executor(reuse)) as executor, noting_code_pages(self.notes):
             resuming = executor
             if options.out and keep_shards:
                 resuming = ResumingExecutor(executor, self.run, self._fingerprints)
