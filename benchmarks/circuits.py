@@ -27,8 +27,9 @@ def circuit_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
 
 
 def _edges(model: HookedModel, data: pd.DataFrame, method: str) -> pd.Series:
-    table = interp.circuit(model, data=data, method=method, curve=False, progress=False).table
-    return table.set_index(["sender", "receiver"]).effect
+    """Score every edge. The circuit has one edge, since a larger one would add the time of measuring its edges."""
+    table = interp.circuit(model, data=data, method=method, size=1, curve=False, progress=False).table
+    return table.set_index(["sender", "receiver"])["effect" if method == "exact" else "estimate"]
 
 
 def _first_pair(model: HookedModel, data: pd.DataFrame) -> tuple[torch.Tensor, torch.Tensor, int, int]:

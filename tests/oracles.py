@@ -250,9 +250,9 @@ def assert_legible(figure, width):
 
 
 def assert_same_to_rounding(found, expected, atol, rtol=0):
-    """For two results' tables. Where heads nearly tie, rounding moves a permutation p more than an effect."""
+    """For two results' tables. Rounding moves the p of a tiny effect more than it moves the effect."""
     assert found.keys() == expected.keys()
     for name, table in expected.items():
-        p = table.filter(like="p_fwer").columns
+        p = table.filter(regex="^p(_fwer.*)?$").columns
         assert_frame_equal(found[name].drop(columns=p), table.drop(columns=p), atol=atol, rtol=rtol, obj=name)
         assert_frame_equal(found[name][p], table[p], atol=0.02, rtol=0, obj=name)

@@ -36,7 +36,7 @@ OTHER = {
     **{"seed": 1, "bos": True, "task": "ABBA,ABBB", "separator": "\n", "tokens": "rare", "stack": "decoder"},
     **{"items": ["la", "li", "bo", "bu", "ka", "mi", "lo", "lu"], "shots": 2, "prompts": 14, "pairs": 14, "top": 1},
     **{"data": DATA, "columns": {"prompt": "donor", "donor": "prompt"}, "stage": "retrieval", "unfiltered": True},
-    **{"metric": "logprob", "method": "integrated", "alternative": "two-sided", "positions": -2, "controls": 2},
+    **{"metric": "logprob", "method": "integrated", "positions": -2, "controls": 2},
     **{"heads": "1.1,1.2", "stream": "sensory", "mode": "zero", "scale": 3.0, "site": "k", "receivers": "2.0"},
     **{"text": "ka^mi^mi", "size": 5, "greedy": True, "curve": False, "edges": "0.4->logits", "donors": True},
     **{"rank": 2, "steps": 2, "roles": False, "draws": 2, "k": 2, "length": 5, "smallest": True, "skip_first": False},

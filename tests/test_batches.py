@@ -48,10 +48,8 @@ def test_prompts_of_several_lengths_share_a_batch_and_get_what_they_get_apart(na
         if model.cfg.norm_first and not (model.cfg.norm_outputs and model.cfg.sensory.out_bias):  # so it has edges
             edges = [("embed", "1.0.k"), ("0.1", "mlp1"), ("mlp0", "logits")]
             circuit = interp.faithfulness(model, edges=edges, data=data).tables["faithfulness_prompts"].circuit
-            scored = (
-                interp.circuit(model, edges=edges, data=data, method=m).table.effect for m in ("exact", "gradient")
-            )
-            found += [torch.tensor(column.to_numpy()) for column in (circuit, *scored)]
+            scored = interp.circuit(model, edges=edges, data=data, method="gradient").table
+            found += [torch.tensor(column.to_numpy()) for column in (circuit, scored.effect, scored.estimate)]
         return found
 
     sizes, vary = [], Restart.vary

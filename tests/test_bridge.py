@@ -42,7 +42,9 @@ def loaded(kind):
 def values(model, variants, **options):
     """[variant, prompt], without the baseline."""
     rows = interp.sweep(model, variants, data=DATA, progress=False, **options).tables["sweep_prompts"]
-    return torch.tensor(rows.value.to_numpy()).float().view(-1, len(DATA))[1:]
+    baseline = torch.tensor(rows.value.to_numpy()[: len(DATA)])
+    effects = torch.tensor(rows.effect.to_numpy()).view(-1, len(DATA))[1:]  # an estimate has no value of its own
+    return (baseline + effects).float()
 
 
 def margin(logits):

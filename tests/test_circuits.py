@@ -124,7 +124,7 @@ def test_edges_in_real_gpt2_equal_the_plain_model(gpt2):
 def test_the_gradient_is_each_edges_slope_and_integrating_it_adds_up(kind):
     model = hooked(kind, torch.float64)
     slopes, integrated = (
-        interp.circuit(model, data=PAIRS, method=method, curve=False).table.set_index(["sender", "receiver"]).effect
+        interp.circuit(model, data=PAIRS, method=method, curve=False).table.set_index(["sender", "receiver"]).estimate
         for method in ("gradient", "integrated")
     )
     whole, empty = (plain_margins(model, lambda *_, everything=everything: everything) for everything in (False, True))
@@ -336,7 +336,7 @@ def test_variants_that_begin_alike_share_work_and_equal_a_hook_loop(kind, positi
         Block, "finish", lambda self, x, *rest: rows.append((self.name, len(x))) or finish(self, x, *rest)
     )
     found = interp.sweep(model, dict(enumerate(variants)), data=PAIRS[:1]).tables["sweep_prompts"].value[1:]
-    assert [count for name, count in rows if name == "blocks.0"] == [1, 1], "the unedited run, and one for all variants"
+    assert [count for name, count in rows if name == "blocks.0"] == [1, 1, 1], "the prompt, its variants, its donor"
     expected = [hook_loop.edited_logits(model, PROMPTS[:1], each, 0, 5, {}, None, None)[-1] for each in variants]
     assert found.tolist() == pytest.approx([float(each[20] - each[21]) for each in expected], abs=1e-4)
 
@@ -353,8 +353,9 @@ def test_interactions_are_their_definition_and_vanish_where_heads_add(known):
     assert table.interaction["0.1", "2.0"] == pytest.approx(effects["both"] - effects["0.1"] - effects["2.0"], abs=1e-5)
 
     result = interp.interactions(known[0], shots=handmade.SHOTS, pairs=24, unfiltered=True)
-    significant = result.table.query("rule == 'all' and significant")
-    assert list(zip(significant["first"], significant.second, strict=True)) == [("1.2", "2.0")]
+    interacting = result.table.query("rule == 'all' and abs(interaction) > 1e-3")
+    assert list(zip(interacting["first"], interacting.second, strict=True)) == [("1.2", "2.0")]
+    assert not result.table.query("abs(interaction) <= 1e-3").significant.any()
     oracles.assert_legible(result.figures["interactions"], "single")
 
 

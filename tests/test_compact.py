@@ -55,7 +55,8 @@ def test_the_tables_of_an_intervention_take_under_60_bytes_a_row_at_their_peak(d
     def measured(experiment, prompts, variants, measures, **_):
         values = torch.randn(len(prompts), 1 + len(variants), len(measures), generator=torch.Generator().manual_seed(0))
         tracemalloc.start()  # which sees NumPy's memory, and not the engine's
-        return Swept(prompts, measures, values.double().numpy(), np.full(len(variants), "exact"))
+        reads_donors = np.zeros(1 + len(variants), dtype=bool)
+        return Swept(prompts, measures, values.double().numpy(), np.full(len(variants), "exact"), reads_donors)
 
     monkeypatch.setattr("interp.analyses.patching.interventions.sweep", measured)
     monkeypatch.setattr("interp.results.tables.ROWS_AT_ONCE", 10_000)  # as small a part as of a table of full size

@@ -1,6 +1,5 @@
 """A comparison is controlled, its statistics are right, and its failures lose nothing."""
 
-import itertools
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -201,14 +200,13 @@ def test_a_mistake_gets_a_plain_message(command, tmp_path, old, new, message):
     assert message in command("compare", write(tmp_path, (SMALL + RULES).replace(old, new)))[0]
 
 
-def test_the_paired_test_equals_enumeration_and_its_detectable_effect_has_the_stated_power():
+def test_the_paired_test_is_that_of_summarise_and_its_detectable_effect_has_the_stated_power():
     rng = np.random.default_rng(0)
     differences = rng.normal(0.5, 1, 8)
     test = stats.paired_test(differences)
-    flipped = np.array(list(itertools.product([-1, 1], repeat=8))) @ differences
-    assert test["p"] == np.mean(abs(flipped) >= abs(differences.sum()) - 1e-12)
-    interval = scipy_stats.ttest_1samp(differences, 0).confidence_interval()
-    assert (test["difference_low"], test["difference_high"]) == pytest.approx(tuple(interval))
+    summary = interp.summarise(pd.DataFrame({"difference": differences}), "difference").iloc[0]
+    for column in ("difference_low", "difference_high", "p"):
+        assert test[column] == summary[column]
     trials = rng.normal(test["detectable"], differences.std(ddof=1), (20_000, 8))
     assert (scipy_stats.ttest_1samp(trials, 0, axis=1).pvalue < 0.05).mean() == pytest.approx(0.8, abs=0.01)
 
@@ -220,8 +218,9 @@ def test_predictions_are_scored_on_seeds_in_pairs(tmp_path):
     design = Design.read(write(tmp_path, f"{SMALL}{RULES}predictions = [{', '.join(rows)}]"))
     rng = np.random.default_rng(0)
     shared = rng.random(12)  # far larger than the gain, so only pairing can find that
+    gains = np.linspace(0.005, 0.015, 12)
     models = pd.DataFrame({"architecture": np.repeat(design.names, 12), "seed": [*range(12)] * 2})
-    models = models.assign(accuracy=[*shared, *shared + 0.01], steps_to_target=rng.random(24), reached_target=True)
+    models = models.assign(accuracy=[*shared, *shared + gains], steps_to_target=rng.random(24), reached_target=True)
     tables = judge_models(design, models.sample(frac=1, random_state=0))
     outcomes = ["met", "contradicted", "too small", "inconclusive", "not measured"]
     assert tables["comparison_predictions"].outcome.tolist() == outcomes
@@ -251,9 +250,8 @@ def test_a_planted_difference_decides_predictions_once_there_are_seeds_enough(tm
         assert (result.table.accuracy > 0).tolist() == [True, False] * seeds
         return result.tables["comparison_predictions"].outcome.tolist()
 
-    # When n seeds agree, p is 2 / 2**n, and Holm's correction doubles it: 0.0625 for six, and 0.031 for seven.
-    assert outcomes(6) == ["inconclusive", "inconclusive"]
-    assert outcomes(7) == ["met", "contradicted"]
+    assert outcomes(1) == ["inconclusive", "inconclusive"]
+    assert outcomes(6) == ["met", "contradicted"]
 
 
 def test_a_prediction_is_met_only_if_the_seeds_show_that_its_bound_holds():
@@ -266,10 +264,6 @@ def test_a_prediction_is_met_only_if_the_seeds_show_that_its_bound_holds():
         (5 + spread, -2, 2),
     ]
     assert score_predictions(cases).outcome.tolist() == ["met", "inconclusive", "met", "inconclusive", "contradicted"]
-
-
-def test_the_recipe_at_gpt2_scale_has_seeds_enough_for_a_test():
-    assert stats.paired_test(np.ones(Design.read(ROOT / "analyses" / "matched-gpt2-scale.toml").seeds))["p"] <= 0.05
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import interp
 from interp import InterpError
+from interp.studies.identity_rules.plan import read_plan
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -42,12 +43,11 @@ def test_the_published_results_open(folder):
     assert {f"{name}.csv" for name in interp.open_run(folder).tables} == {path.name for path in folder.glob("*.csv")}
 
 
-RELEASED = json.loads((FIXTURES / "release-2" / "interface.json").read_text())
+RELEASED = json.loads((FIXTURES / "release-3" / "interface.json").read_text())
 CHANGELOG = (FIXTURES.parents[1] / "CHANGELOG.md").read_text(encoding="utf-8")
-# The arguments that have gone or have another default, and the flags that have gone. Each needs its upgrade step.
-REPLACED = ["prompts_file", "pairs_file", "bos", "prepend_bos", "skip_first", "format", "dtype"]
-REPLACED_DEFAULTS = {"circuit": ["method"]}
-REPLACED_FLAGS = ["--prompts-file", "--pairs-file", "explore --seed"]
+# The arguments that have gone, by function. The flags of the same names have gone with them.
+REMOVED_EVERYWHERE = {"max_growth", "alternative"}
+REMOVED = {"generate": {"heads", "scale", "positions"}}
 SHARED_OPTIONS = "seed bos task separator items tokens stack device memory scheduler workers out overwrite progress"
 
 
@@ -71,16 +71,23 @@ def test_every_released_name_is_still_public(interface):
 @pytest.mark.parametrize("function", RELEASED["parameters"])
 def test_released_arguments_keep_their_names_places_and_defaults(function, interface):
     before, now = RELEASED["parameters"][function], interface["parameters"][function]
-    replaced = REPLACED + REPLACED_DEFAULTS.get(function, [])
+    replaced = REMOVED_EVERYWHERE | REMOVED.get(function, set())
     by_place = [each[:2] for each in before if each[1] != "KEYWORD_ONLY"]
     assert [each[:2] for each in now[: len(by_place)]] == by_place
     assert [each for each in before if each not in now and each[0] not in replaced] == []
     assert all(default is not None for *_, default in (each for each in now if each not in before))
 
 
-@pytest.mark.parametrize("name", REPLACED + REPLACED_FLAGS)
-def test_what_was_replaced_has_its_upgrade_step(name):
-    assert f"`{name}" in CHANGELOG
+def test_every_argument_that_has_gone_has_a_row_in_this_releases_upgrade_table(interface):
+    newest = CHANGELOG.split("\n## ")[1]
+    assert newest.startswith(interp.__version__)
+    steps = dict(re.findall(r"^\| (.*?) \| (.*) \|$", newest, re.MULTILINE))
+    gone = set()
+    for function, parameters in RELEASED["parameters"].items():
+        gone |= {name for name, *_ in parameters} - {name for name, *_ in interface["parameters"][function]}
+    assert gone == REMOVED_EVERYWHERE.union(*REMOVED.values())
+    for name in gone:
+        assert [now for before, now in steps.items() if f"{name}=" in before], name
 
 
 @pytest.mark.parametrize("function", sorted({"study", *(call[0] for call in released.CALLS.values())}))
@@ -91,7 +98,7 @@ def test_the_analyses_take_the_shared_options(function):
 @pytest.mark.parametrize("command", RELEASED["flags"])
 def test_released_flags_are_kept(command, interface):
     for flag, kind in RELEASED["flags"][command].items():
-        if not {flag, f"{command} {flag}"} & set(REPLACED_FLAGS):
+        if flag.removeprefix("--").replace("-", "_") not in REMOVED_EVERYWHERE | REMOVED.get(command, set()):
             assert interface["flags"][command][flag] in (kind, "repeats")
 
 
@@ -107,9 +114,14 @@ CORRECTED = {
     # These go by a test of each head's routing.
     "routing": "positive_routing",
     "routing_trials": "summed_routing",
+    "routing_errors": "heads attends_right",
+    # The edges of a circuit are now measured, where they were estimated.
+    "circuit": "effect method",
+    "circuit_summary": "weakest exact",
 }
 # Intervals and tests did not hold on skewed effects, and the verdicts have other rules.
-RECALIBRATED = r".*_(low|high)|p_.*|significant.*"
+RECALIBRATED = r".*_(low|high)|p_.*|significant.*|no_interval"
+REMOVED_COLUMNS = ["p_fwer_t", "significant_t", "alternative"]
 REJUDGED = ("verdicts", "verdicts_evidence", "joint_patching")
 
 
@@ -117,7 +129,7 @@ REJUDGED = ("verdicts", "verdicts_evidence", "joint_patching")
 def test_a_released_script_gives_the_same_tables(call, released_runs):
     before = interp.open_run(released_runs / call)
     assert before.figures
-    with pytest.raises(InterpError, match="saved without checksums"):
+    with pytest.raises(InterpError, match="saved without checksums|--overwrite"):
         released.run(call, out=released_runs / call)
     released.run(call, out=released_runs / call, overwrite=True)
     assert_same_tables(interp.open_run(released_runs / call), before)
@@ -142,6 +154,25 @@ def test_a_study_file_of_version_1_gives_the_same_tables(released_runs):
     assert_same_tables(now, before)
 
 
+def test_a_stored_run_keeps_its_columns_and_its_figure_names_its_test(released_runs):
+    stored = interp.open_run(released_runs / "study-2")
+    assert stored.manifest["format_version"] == 2
+    assert set(REMOVED_COLUMNS) <= set(stored.tables["mediation"])
+    assert "an earlier release's sign-flip test" in stored.figures["paths"].caption
+    assert "The claims" in repr(stored)
+
+
+def test_files_that_have_the_removed_options_still_open(released_runs):
+    assert "max_growth" in (released_runs / "sweep-1.toml").read_text()
+    assert_same_tables(interp.sweep(file=released_runs / "sweep-1.toml"), interp.open_run(released_runs / "sweep-1"))
+    study = (released_runs / "study-2.toml").read_text()
+    assert "alternative" in study
+    assert read_plan(released_runs / "study-2.toml", None, {}).plan.analyses == ({"name": "paths"},)
+    (released_runs / "study-3.toml").write_text(study.replace("format_version = 2", "format_version = 3"))
+    with pytest.raises(InterpError, match="max_growth"):
+        read_plan(released_runs / "study-3.toml", None, {})
+
+
 def test_training_that_a_release_left_unfinished_goes_on(released_runs, monkeypatch):
     steps, step = [], torch.optim.AdamW.step
     monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: steps.append(1) or step(self))
@@ -158,15 +189,23 @@ def assert_same_tables(now, before):
     assert next(iter(now.tables)) == next(iter(before.tables))
     assert before.figures.keys() <= now.figures.keys()
     for name, table in before.tables.items():
+        table = table.drop(columns=REMOVED_COLUMNS, errors="ignore")
         assert set(table) <= set(now.tables[name])
+        if name.startswith("sweep") and "value" in table:  # an estimate has no value now
+            table["value"] = table.value.where(now.tables[name].value.notna())
         if name == "circuit":  # edges with equal effects may come in either order
             table, now.tables[name] = (
                 each.sort_values(["rule", "sender", "receiver"], ignore_index=True)
                 for each in (table, now.tables[name])
             )
             table = table.drop(columns="rank")
+            assert now.tables[name].estimate[table.rule == "all"].tolist() == pytest.approx(
+                table.effect[table.rule == "all"].tolist(), abs=2e-3
+            )
         kept = [
-            each for each in table.columns.drop(CORRECTED.get(name, "").split()) if not re.fullmatch(RECALIBRATED, each)
+            each
+            for each in table.columns.drop(CORRECTED.get(name, "").split(), errors="ignore")
+            if not re.fullmatch(RECALIBRATED, each)
         ]
         rows = (
             table.condition != "control" if name.startswith("interventions") and "condition" in table else table.index

@@ -226,7 +226,7 @@ def test_a_damaged_or_newer_run_is_refused(tmp_path):
     with pytest.raises(InterpError, match=r"behaviour\.csv is missing or changed"):
         interp.open_run(tmp_path)
     (tmp_path / "run.json").write_text(
-        json.dumps(json.loads((tmp_path / "run.json").read_text()) | {"format_version": 3})
+        json.dumps(json.loads((tmp_path / "run.json").read_text()) | {"format_version": 99})
     )
     with pytest.raises(InterpError, match="Upgrade"):
         interp.open_run(tmp_path)
@@ -335,14 +335,11 @@ def test_labels_are_the_titles_even_without_captions(dat, early):
     assert [np.asarray(panel.series[0].y)[0] for panel in unsorted] == expected.tolist()
 
 
-def test_the_caption_and_the_legend_give_the_tests_side(dat):
-    one, two = (interp.mediate(dat, stage="retrieval", pairs=64, alternative=each) for each in ("greater", "two-sided"))
-    assert re.search("one-sided.*negative effect is unmarked", one.figure().caption)
-    assert "one-sided" not in two.figure().caption
-    both = interp.combine({"one": one, "two": two}).figure()
-    assert re.search("squares the test is two-sided. For dots it is one-sided", both.caption)
-    drawn = [(line.get_label().strip(), line.get_marker()) for axes in both.matplotlib().axes for line in axes.lines]
-    assert {("significantly above zero", "o"), ("significant (two-sided)", "s")} <= set(drawn)
+def test_the_caption_names_the_test_and_the_legend_tells_significant_heads_from_estimated_ones(dat):
+    figure = interp.mediate(dat, stage="retrieval", pairs=64, method="screen").figure()
+    assert re.search("Squares mark significant.*two-sided.*Holm.*Crosses mark estimates", figure.caption)
+    drawn = [(line.get_label().strip(), line.get_marker()) for axes in figure.matplotlib().axes for line in axes.lines]
+    assert {("significant", "s"), ("estimated, not measured", "X")} <= set(drawn)
 
 
 def test_panels_are_drawn_into_a_users_axes(cache):
@@ -374,7 +371,7 @@ def test_plot_shows_the_column_that_is_chosen(study, dat):
     swept = interp.sweep(dat, {"without": interp.edits.Zero("0.4")}, prompts=4)
     (points,) = swept.plot(column="value").data  # and not split by the test of another column
     np.testing.assert_allclose(points.x, swept.table.query("rule == 'all'").value)
-    with pytest.raises(InterpError, match="column must be one of n, value, "):
+    with pytest.raises(InterpError, match="column must be one of n, clusters, value, "):
         swept.plot(column="efect")
 
 
@@ -456,7 +453,7 @@ def test_latex_takes_a_caption_and_a_label():
 def test_a_reports_tables_have_words_and_one_format(study):
     page = (study[1] / "report.html").read_text("utf-8").rpartition(">Tables</h2>")[2]
     headers = {html.unescape(each) for each in re.findall("<th>([^<]*)", page)}
-    assert {"share of the full effect", "significant by the studentised test", "sample size"} <= headers
+    assert {"share of the full effect", "sample size"} <= headers
     assert not [each for each in headers if "_" in each or len(each) < 3]
     cells_ = " ".join(re.findall("<td>([^<]*)", page))
     assert {len(decimals) for decimals in re.findall(r"\d\.(\d+)", cells_)} == {3}

@@ -31,13 +31,15 @@ def strongest(table, column):
     return heads(table.nlargest(1, column))[0]
 
 
-def test_mediation_flags_the_three_heads_and_no_others(sound):
+def test_mediation_finds_the_three_heads_and_no_other_that_matters(sound):
     assert interp.evaluate(sound, shots=SHOTS, prompts=50).table.accuracy.min() == 1
     table = interp.mediate(sound, shots=SHOTS).table
-    flagged = {stage: heads(rows) for stage, rows in table[table.significant].groupby("stage")}
+    matters = table.effect_normalised.abs() > 0.05  # a head of noise can have a tiny effect that is steady, and so real
+    flagged = {stage: heads(rows) for stage, rows in table[matters].groupby("stage")}
     assert flagged == {"abstraction": [ABSTRACTION], "induction": [INDUCTION], "retrieval": [RETRIEVAL]}
-    assert table[table.significant].effect_normalised.to_numpy() == pytest.approx(1, abs=0.05)
-    assert table[~table.significant].effect.abs().max() > 1e-3, "the other heads are not silent"
+    assert table[matters].significant.all()
+    assert table[matters].effect_normalised.to_numpy() == pytest.approx(1, abs=0.05)
+    assert table[~matters].effect.abs().max() > 1e-3, "the other heads are not silent"
 
 
 @pytest.mark.parametrize(

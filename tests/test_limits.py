@@ -67,7 +67,7 @@ def test_a_file_past_the_size_limit(tmp_path):
         ("presett = 'quick'", "Did you mean 'preset'"),
         ("[robustness]\nshots = 2", "belongs in another table"),
         ("shots = “2”", "not valid TOML.*line 1"),
-        ("format_version = 3", "Upgrade interp"),
+        ("format_version = 99", "Upgrade interp"),
     ],
     ids=lambda value: value[:20],
 )

@@ -80,7 +80,7 @@ def test_paths_into_the_name_movers_queries_find_the_s_inhibition_heads(gpt2):
         "8.10",
     }
     assert (top.effect > 0.15).all()
-    assert top.significant_t.any()
+    assert top.significant.any()
 
 
 def test_terms_are_numbered_as_their_heads(dat):

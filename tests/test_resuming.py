@@ -133,7 +133,7 @@ def test_a_changed_file_makes_a_different_run(dat, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"format_version": 3}, "Upgrade interp"), ({"tables": [1]}, "corrupt")]
+    ("change", "message"), [({"format_version": 99}, "Upgrade interp"), ({"tables": [1]}, "corrupt")]
 )
 def test_a_run_that_cannot_be_read_says_why(dat, tmp_path, change, message):
     interp.evaluate(dat, shots=1, prompts=2, out=tmp_path)

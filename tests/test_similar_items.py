@@ -8,7 +8,11 @@ from torch.testing import assert_close
 
 import interp
 from interp import InterpError
+from interp.edits import At, Mean
 from interp.engine.experiment import Experiment
+from interp.engine.sweep import sweep
+from interp.studies.identity_rules import study as study_module
+from interp.studies.identity_rules.plan import read_plan
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
@@ -20,13 +24,16 @@ def abstract():
 
 def test_items_get_that_cosine_and_keep_their_length_and_nothing_else_moves(abstract):
     before = abstract.fingerprint()
-    alike, other = (Experiment.alone(abstract).with_similar_items(0.6, direction).model for direction in (0, 1))
+    draws = Experiment.alone(abstract).with_similar_items(0.6, 2).similar
+    alike = draws.model(0)
     items, rows = alike.W_E[:64], F.normalize(alike.W_E[:64], dim=-1)
     assert float((rows @ rows.T)[~torch.eye(64, dtype=torch.bool)].mean()) == pytest.approx(0.6, abs=0.02)
     assert_close(items.norm(dim=-1), abstract.W_E[:64].norm(dim=-1))
     assert_close(alike.W_E[64:], abstract.W_E[64:])
     assert_close(F.normalize(alike.W_U.T[:64], dim=-1), rows)
-    assert len({abstract.fingerprint(), before, alike.fingerprint(), other.fingerprint()}) == 3
+    assert abstract.fingerprint() == before
+    models = (abstract, alike, draws.model(1), draws.others().model(0))
+    assert len({model.fingerprint() for model in models}) == 4
 
 
 def test_accuracy_by_similarity_is_that_of_those_models(abstract, tmp_path):
@@ -35,12 +42,60 @@ def test_accuracy_by_similarity_is_that_of_those_models(abstract, tmp_path):
     plain, alike = result.table.query("rule == 'all'").itertuples()
     assert plain.margin == pytest.approx(interp.evaluate(abstract, **options).table.margin.iloc[-1], abs=1e-4)
     experiment, hits = Experiment.alone(abstract), []
-    models = [experiment.with_similar_items(0.9, direction).model for direction in range(10)]
+    models = [experiment.with_similar_items(0.9, 10).similar.model(direction) for direction in range(10)]
     for prompt in experiment.dataset(**options):
         hits.append(int(models[prompt.cluster % 10]([prompt.ids])[0, -1].argmax()) == prompt.correct_id)
     assert alike.accuracy == pytest.approx(sum(hits) / len(hits))
     assert alike.accuracy_high < plain.accuracy_low
     assert list(result.figures) == ["by-similarity"]
+
+
+def test_a_sweep_over_draws_runs_each_prompt_on_its_own_draw_and_takes_its_mean_there(abstract):
+    experiment = Experiment.alone(abstract).with_similar_items(0.7, 3)
+    prompts = experiment.dataset(2, 6)
+    others = experiment.split(prompts).discovery
+    swept = sweep(experiment, prompts, [Mean(At("z", 2, 5, "final"))], reference=others.prompts)
+    assert swept.trials["set"].tolist() == [0, 0, 1, 1, 2, 2] * 2
+
+    name = "blocks.2.attn.hook_z"
+    for prompt, value in zip(prompts, swept.values[:, 1, 0], strict=True):
+        model = experiment.similar.model(prompt.cluster % 3)
+        of_draw = [other.ids for other in others if other.cluster % 3 == prompt.cluster % 3]
+        mean = model.run_with_cache(of_draw)[1][name][:, -1, 5].mean(0)
+
+        def ablate(z, hook, mean=mean):
+            z[:, -1, 5] = mean
+
+        logits = model.run_with_hooks([prompt.ids], fwd_hooks=[(name, ablate)])[0, -1]
+        assert value == pytest.approx(float(logits[prompt.correct_id] - logits[prompt.wrong_id]), abs=1e-4)
+
+
+@pytest.mark.slow
+def test_every_claim_of_a_study_has_the_draws_as_its_clusters(monkeypatch):
+    findings = []
+    judge = study_module.judge
+    monkeypatch.setattr(study_module, "judge", lambda judged: findings.extend(judged) or judge(judged))
+    models = ["dat-abstract", "transformer-abstract"]
+    result = interp.study(model=models, similarity=0.8, draws=4, shots=2, prompts=120, pairs=24, controls=2)
+
+    tested = [finding for finding in findings if finding.statistics]
+    assert {finding.claim for finding in tested} == set(range(1, 8))
+    assert max(estimate.clusters.count for finding in tested for estimate in finding.statistics.values()) == 4
+    cited = result.tables["routing_errors"].query("rule == 'all' and outcome == 'wrong_copy'").set_index("model").n
+    for finding in tested:
+        if finding.claim == 4:
+            assert next(iter(finding.statistics.values())).trials == cited[finding.subject]
+    curve = result.tables["similarity"].query("rule == 'all' and similarity == 0.8")
+    judged = result.tables["behaviour"].query("rule == 'all' and shots == 2")
+    assert curve.accuracy.tolist() == judged.accuracy.tolist()
+
+
+def test_a_size_that_the_user_gives_replaces_the_presets_for_every_model():
+    usual = read_plan(None, None, {}).plan
+    assert [usual.sized_for(name).prompts for name in usual.models] == [200, 2000, 2000]
+    small = read_plan(None, None, {"prompts": 10}).plan.sized_for("dat-abstract")
+    assert (small.prompts, small.judged_pairs, small.draws) == (10, 100, 50)
+    assert read_plan(None, None, {"models": ["dat-abstract"]}).plan.sized_for("dat-abstract").prompts == 200
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def test_screening_makes_the_largest_effects_exact(dat, located):
     assert 3 * 10 <= exact.sum() < len(exact)
     assert "stages_roles" not in screened.tables
     assert screened.table.effect[exact].to_numpy() == pytest.approx(located.table.effect[exact], abs=1e-3)
-    assert exact[located.table.significant].all()
+    assert exact[located.table.effect_normalised.abs() > 0.1].all()
 
 
 def test_the_figures_show_roles_for_each_stream(located):

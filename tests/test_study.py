@@ -48,7 +48,7 @@ def test_a_study_writes_its_tables_and_manifest(saved):
         assert set(columns.split()) <= set(pd.read_csv(saved / f"{name}.csv").columns)
         assert len(pd.read_csv(saved / f"{name}_prompts.csv"))
     run = json.loads((saved / "run.json").read_text())
-    assert (run["format_version"], run["seed"], run["arguments"]["bos"], run["arguments"]["pairs"]) == (2, 0, None, 12)
+    assert (run["format_version"], run["seed"], run["arguments"]["bos"], run["arguments"]["pairs"]) == (3, 0, None, 12)
     assert run["models"]["dat-tiny"]["fingerprint"] != run["models"]["dat-tiny-early"]["fingerprint"]
     assert sorted(file.name for file in saved.iterdir()) == sorted([*run["files"], "run.json", ".interp-checksums"])
 
@@ -98,7 +98,7 @@ def test_the_report_explains_itself(saved):
     assert run.tables["behaviour_prompts"].query("shots == 2").prompt.iloc[0] in text
     assert "It has no relational heads" not in text
     assert "GPT-2" not in text
-    assert (text.count("Supported if"), run.manifest["verdict_rules"]) == (7, 4)
+    assert (text.count("Supported if"), run.manifest["verdict_rules"]) == (7, 5)
     assert all(sentence and sentence in text for sentence in run.table.decided_by[run.table.applies])
     assert "must be above −0.1 and below 0.1" in text
     assert "dat-tiny-early is a checkpoint that was picked for its accuracy" in text
@@ -219,7 +219,7 @@ def test_a_study_file_declares_pairs_and_a_robustness_grid(tmp_path):
         ("[robustness]\nseperator = ['-']", "Did you mean 'separator'"),
         ("shots = 0", "shots: Input should be greater than 0"),
         ("shots = ", "not valid TOML"),
-        ("format_version = 3", "Upgrade"),
+        ("format_version = 99", "Upgrade"),
         ("preset = 'huge'", "preset must be one of"),
         ("models = ['dat-tiny']\ncomparable = [['dat-tiny', 'other']]", "'other', which is not among the models"),
     ],

@@ -107,7 +107,9 @@ def test_mediate_and_sweep_have_one_test(dat, patched):
     mediated = interp.mediate(dat, stage="retrieval", pairs=24, shots=2).table
     assert 0 < mediated.significant.sum() < len(mediated)
     for column in ("p", "p_fwer", "half_from", "effect_normalised", "effect_normalised_low"):
-        assert mediated[column].tolist() == pytest.approx(pooled(patched)[column].tolist(), abs=1e-4, nan_ok=True)
+        assert mediated[column].astype(float).tolist() == pytest.approx(
+            pooled(patched)[column].astype(float).tolist(), abs=1e-4, nan_ok=True
+        )
 
 
 def test_a_sweep_draws_the_prompts_that_were_asked_for_and_that_activations_sees(dat):

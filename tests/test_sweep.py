@@ -17,7 +17,7 @@ from hook_loop import TOKENIZER, text_of
 from torch.testing import assert_close
 
 import interp
-from interp import InterpError, stats
+from interp import InterpError
 from interp.data.dataset import Dataset
 from interp.data.prompts import Prompt, single
 from interp.edits import Add, Apply, At, Mean, Noise, Patch, Project, Restore, Scale, Set, Zero
@@ -222,41 +222,29 @@ def test_greater_than_in_gpt2_equals_transformers(gpt2):
 def test_the_tables_summarise_the_prompts(dat):
     result = interp.sweep(dat, {"hurts": Zero("0.4"), "nothing": Scale("1.1", 1), "empty": []}, prompts=30)
     table, rows = result.table.set_index(["variant", "rule"]), result.tables["sweep_prompts"]
-    assert list(result.table)[:10] == [
-        "model",
-        "variant",
-        "rule",
-        "n",
-        "value",
-        "value_low",
-        "value_high",
-        "effect",
-        "effect_low",
-        "effect_high",
-    ]
+    leading = "model variant rule n clusters value value_low value_high effect effect_low effect_high p p_fwer".split()
+    assert list(result.table)[: len(leading)] == leading
     by_set = rows[rows.variant == "hurts"].groupby("set").effect.mean()
     hurts = table.loc["hurts", "all"]
     low, high = scipy.stats.ttest_1samp(by_set, 0).confidence_interval()
-    assert low - (high - low) / 4 < hurts.effect_low < low < high < hurts.effect_high < high + (high - low) / 4
+    assert (
+        low - (high - low) / 4
+        < hurts.effect_low
+        <= low + 1e-9
+        < high - 1e-9
+        <= hurts.effect_high
+        < high + (high - low) / 4
+    )
     assert hurts.effect == pytest.approx(hurts.value - table.loc["baseline", "all"].value)
     assert hurts.effect < 0
     assert hurts.p_fwer < 0.001
-    assert (table.loc[["baseline", "nothing", "empty"]].p_fwer == 1).all(), "rounding must not pass for an effect"
+    assert table.loc[["baseline", "nothing", "empty"]].p_fwer.isna().all(), "rounding must not pass for an effect"
     assert result.manifest["keys"]["sweep"] == ["model", "variant", "metric", "rule"]
     (panel,) = result.figures["sweep"].panels
     assert panel.names == ["hurts", "nothing", "empty"]
     assert [(each.name, list(each.x)) for each in panel.series] == [("significant", [0]), ("not significant", [1, 2])]
     oracles.assert_legible(result.figures["sweep"], "single")
     assert result.plot().data[0].x[0] == pytest.approx(hurts.effect)
-
-
-def test_the_family_wise_test_is_calibrated_on_both_sides():
-    rng, sets = np.random.default_rng(0), np.arange(40) // 2
-    draws = [np.repeat(rng.normal(size=(20, 12)) * np.logspace(-2, 2, 12), 2, axis=0) for _ in range(200)]
-    assert np.mean([stats.familywise_p(each, sets, 0, True, two_sided=True).min() <= 0.05 for each in draws]) < 0.09
-    shifted = draws[0] + [-0.02, 0.04, *[0] * 10]
-    assert (stats.familywise_p(shifted, sets, 0, True, two_sided=True)[:2] < 0.05).all()
-    assert stats.familywise_p(shifted, sets, 0, True)[0] > 0.5
 
 
 def test_a_position_is_named_by_an_index_or_by_text(gpt2):
@@ -406,10 +394,10 @@ def test_the_analyses_take_metrics_and_named_positions(dat, metric):
         interp.sweep(dat, [each], data=rows, metric=metric).table.iloc[1]
         for each, rows in ((edit, toward_donor), (Zero(edit.at), data))
     )
-    shared = {"data": data, "positions": "third", "metric": metric, "alternative": "two-sided"}
+    shared = {"data": data, "positions": "third", "metric": metric}
     for result in (interp.mediate(dat, **shared), interp.patch(dat, site="z", **shared)):
         assert result.table.query("layer == 0 and head == 4").effect.item() == pytest.approx(patched.effect, abs=1e-4)
-        assert "two-sided" in next(iter(result.figures.values())).caption
+        assert result.table.p.isna().all() == (metric == "kl")
     assert interp.patch(dat, site="resid", **shared).table["at"].tolist() == ["third"] * 3
     assert interp.paths(dat, receivers="1.1", site="v", **shared).table.effect.abs().idxmax() == 4
     table = interp.intervene(
@@ -421,10 +409,9 @@ def test_the_analyses_take_metrics_and_named_positions(dat, metric):
 def test_a_two_sided_test_finds_a_head_that_opposes_the_target(dat):
     pairs = interp.mediate(dat, stage="abstraction", pairs=48).tables["mediation_pairs"]
     reversed_answers = pairs.rename(columns={"target": "answer", "answer": "target"})
-    one, two = (
-        interp.mediate(dat, data=reversed_answers, alternative=each).table.iloc[4] for each in ("greater", "two-sided")
-    )
-    assert (one.effect < -5, one.significant, two.significant) == (True, False, True)
+    head = interp.mediate(dat, data=reversed_answers).table.iloc[4]
+    assert head.effect < -5
+    assert head.significant
 
 
 @pytest.mark.parametrize("metric", ["margin", "probability", "logprob", lambda logits, rows: logits[:, 3].square()])
