@@ -129,7 +129,7 @@ REJUDGED = ("verdicts", "verdicts_evidence", "joint_patching")
 def test_a_released_script_gives_the_same_tables(call, released_runs):
     before = interp.open_run(released_runs / call)
     assert before.figures
-    with pytest.raises(InterpError, match="saved without checksums|--overwrite"):
+    with pytest.raises(InterpError, match=r"saved without checksums|--overwrite"):
         released.run(call, out=released_runs / call)
     released.run(call, out=released_runs / call, overwrite=True)
     assert_same_tables(interp.open_run(released_runs / call), before)

@@ -63,7 +63,7 @@ def summarise(
         >>> interp.summarise(scores, "effect", by="head")[["head", "effect", "effect_low", "significant"]].round(1)
           head  effect  effect_low  significant
         0    a     3.0         1.7         True
-        1    b     0.1        -1.9        False
+        1    b     0.1        -1.7        False
     """
     keys = _names("by", by)
     ways = _names("cluster", cluster)
