@@ -26,12 +26,16 @@ def read_chat(tokenizer: Tokenizer, column: str, text: str, as_it_stands: bool) 
     messages = _parsed(text)
     if is_chat(messages):
         return Wording(list(messages), tokenizer)
-    if not as_it_stands and _OPENING.match(text[:300]) and _SPEAKER.search(text) and _WORDS.search(text):
+    if not as_it_stands and _looks_like_chat(text):
         raise InterpError(
             f"{column} looks like a chat, but is not a whole list of messages. Write it as "
             '[{"role": "user", "content": "Hi"}]. To run the text itself, put it in a table with verbatim set to yes.'
         )
     return None
+
+
+def _looks_like_chat(text: str) -> bool:
+    return bool(_OPENING.match(text[:300]) and _SPEAKER.search(text) and _WORDS.search(text))
 
 
 def _parsed(text: str) -> Any:

@@ -27,7 +27,7 @@ class PromptOptions(Schema):
 
 
 class Options(PromptOptions):
-    """Those, and the options that say where the work runs and where it is saved."""
+    """All shared options: those that change the prompts, and those that say where the work runs and is saved."""
 
     stack: Literal["encoder", "decoder", "cross"] | None = None
     device: str = "auto"
@@ -51,7 +51,7 @@ class Options(PromptOptions):
 
 
 class Unsaved(TypedDict, total=False):
-    """The same options as keywords, for editors and type checkers: those of a function that saves nothing."""
+    """The keywords of an analysis that saves nothing, declared for editors and type checkers."""
 
     seed: int
     bos: bool | None
@@ -68,7 +68,7 @@ class Unsaved(TypedDict, total=False):
 
 
 class Shared(Unsaved, total=False):
-    """All of them."""
+    """The keywords of an analysis that can save its results."""
 
     out: PathLike | None
     overwrite: bool

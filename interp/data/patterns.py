@@ -13,25 +13,38 @@ Items = dict[str, str]  # by variable
 
 
 def is_ruleless(pattern: str) -> bool:
-    """Whether no item repeats, as in ABC."""
+    """Return whether no item repeats in the pattern, as in ABC."""
     return len(set(pattern)) == len(pattern)
 
 
+def repeat_places(pattern: str) -> list[int]:
+    """Return the places of the letters that have already occurred: 2 and 3 in ABBA."""
+    return [place for place, letter in enumerate(pattern) if letter in pattern[:place]]
+
+
 class Patterns(Task):
-    """A line for ABBA is `a^b^b^a`. The query stops before the last repeat, as only repeats can be predicted."""
+    """A task whose rules are patterns of repeats. A line for ABBA is `a^b^b^a`.
+
+    The query stops before the last repeat, since only repeats can be predicted.
+    """
 
     def __init__(self, rules: Sequence[str], separator: str = "^", items: Sequence[str] | None = None) -> None:
-        self.rules, self._separator, self._items = tuple(dict.fromkeys(rules)), separator, items
+        self.rules = tuple(dict.fromkeys(rules))
+        self._separator = separator
+        self._items = items
         for rule in self.rules:
             if not re.fullmatch("[A-Z]+", rule) or len(set(rule)) == 1 or is_ruleless(rule):
                 raise InterpError(
                     f"{rule!r} is not a pattern. Use two or more capital letters with a repeat, such as ABBA."
                 )
         self._variables = sorted(set("".join(self.rules)))
-        self.asked = {rule: max(at for at, letter in enumerate(rule) if letter in rule[:at]) for rule in self.rules}
-        stems = {rule[:at] for rule, at in self.asked.items()}
-        answers = [rule[at] for rule, at in self.asked.items()]
-        self._rivals = answers if len(stems) == 1 and len(set(answers)) == len(answers) == 2 else None
+        self.asked = {rule: repeat_places(rule)[-1] for rule in self.rules}  # the place of each rule's answer
+
+        # Two rules are rivals if they ask the same question, and answer it with different variables.
+        questions = {rule[:place] for rule, place in self.asked.items()}
+        answers = [rule[place] for rule, place in self.asked.items()]
+        are_rivals = len(questions) == 1 and len(answers) == 2 and answers[0] != answers[1]
+        self._rivals = answers if are_rivals else None
 
     def draw(self, rng: np.random.Generator, count: int, vocabulary: Vocabulary) -> list[Items]:
         if not vocabulary.is_token(self._separator, after=vocabulary.words[0]):
@@ -39,39 +52,46 @@ class Patterns(Task):
         for item in self._items or ():
             if not vocabulary.is_token(item):
                 raise InterpError(f"The item {item!r} is not one token of this model. Remove or change it.")
-        items = iter(distinct(rng, self.pool(vocabulary), count * len(self._variables), "items"))
+        needed = count * len(self._variables)
+        items = iter(distinct(rng, self.pool(vocabulary), needed, "items"))
         return [{variable: next(items) for variable in self._variables} for _ in range(count)]
 
     def pool(self, vocabulary: Vocabulary) -> list[str]:
-        """The tokens that can be items."""
-        pool = list(dict.fromkeys(map(vocabulary.as_word, self._items))) if self._items else vocabulary.words
+        """Return the tokens that can be items."""
+        pool = vocabulary.words
+        if self._items:
+            pool = list(dict.fromkeys(vocabulary.as_word(item) for item in self._items))
         if not self._separator.strip().isalpha():
             return pool
         separator = vocabulary.as_word(self._separator)
         return [item for item in pool if item != separator]
 
     def question(self, problem: Items, rule: str) -> list[str]:
-        return [piece for letter in rule[: self.asked[rule]] for piece in (problem[letter], self._separator)]
+        pieces = []
+        for letter in rule[: self.asked[rule]]:
+            pieces += [problem[letter], self._separator]
+        return pieces
 
     def answer(self, problem: Items, rule: str) -> str:
         return problem[rule[self.asked[rule]]]
 
     def rest(self, problem: Items, rule: str) -> list[str]:
-        return [
-            *(piece for letter in rule[self.asked[rule] + 1 :] for piece in (self._separator, problem[letter])),
-            "\n",
-        ]
+        pieces = []
+        for letter in rule[self.asked[rule] + 1 :]:
+            pieces += [self._separator, problem[letter]]
+        return [*pieces, "\n"]
 
     def mirror(self, problem: Items) -> Items | None:
-        """Swapping the first two items turns a^b^a into b^a^a: the other rule, with the same third item."""
+        """Swap the two rules' answers. This turns a^b^a into b^a^a: the other rule, with the same third item."""
         if self._rivals is None:
             return None
         first, second = self._rivals
         return problem | {first: problem[second], second: problem[first]}
 
     def wrong(self, problem: Items, rule: str, previous: Items) -> str:
-        """The rival rule's answer, or else the most recent other item."""
+        """Return the rival rule's answer, or else the most recent other item."""
         if self._rivals:
             return super().wrong(problem, rule, previous)
-        others = [letter for letter in rule[: self.asked[rule]] if letter != rule[self.asked[rule]]]
+        asked = self.asked[rule]
+        others = [letter for letter in rule[:asked] if letter != rule[asked]]
         return problem[others[-1]] if others else previous[rule[-1]]

@@ -39,7 +39,11 @@ class PositionColumns:
             if name in _BUILT_IN or name in columns_of_side:
                 raise InterpError(f"{name} already names positions. Give the column {column} another name.")
             columns_of_side[name] = column
+        self._require_prompts_positions(wordings)
+        self._of_indices = {column for column in self.columns if _holds_indices(column, records, wordings)}
 
+    def _require_prompts_positions(self, wordings: Sequence[Wordings]) -> None:
+        """Refuse a name that has a place in the donor and none in the prompt."""
         slots = {name for row in wordings for name in row["prompt"].slots}
         for name, column in self._by_name["donor"].items():
             if name not in self._by_name["prompt"] and name not in slots:
@@ -47,7 +51,6 @@ class PositionColumns:
                     f"{column} says where {name} is in the donor, and nothing says where it is in the prompt. "
                     f"Add the column {column.removeprefix(OF_THE_DONOR)}."
                 )
-        self._of_indices = {column for column in self.columns if _holds_indices(column, records, wordings)}
 
     def named(self, prompt: Prompt, wordings: Wordings, cells: Cells) -> Prompt:
         """Return the prompt with its named positions, and its donor with its own."""
@@ -65,7 +68,10 @@ class PositionColumns:
         return replace(prompt, donor=self._named_donor(prompt, prompt.donor, donor_places))
 
     def _named_donor(self, prompt: Prompt, donor: Prompt, stated: Mapping[str, Ids]) -> Prompt:
-        """A donor is never searched for its prompt's words. Unless its row says otherwise, it has the same indices."""
+        """Return the donor with the positions that its row has `stated`, or else with the prompt's indices.
+
+        A donor is never searched for its prompt's words.
+        """
         places = {}
         refusals = dict(prompt.refusals)
         for name, indices in prompt.named:
@@ -99,6 +105,7 @@ class PositionColumns:
         return places
 
     def _find(self, wording: Wording, length: int, column: str, cell: str | Listed) -> Ids:
+        """Return the indices that a cell gives, as numbers or as words of the text, whose last occurrence counts."""
         numbers = self._indices_in(wording, column, cell)
         if numbers:
             return tuple(in_prompt(index, length) for index in numbers)
@@ -108,22 +115,24 @@ class PositionColumns:
             raise InterpError(f"{column} {cell!r} is neither an index nor a part of the {side}'s text.")
         spans = wording.matches(_whole_word(cell))
         if not spans:
-            _, ends = encode_with_ends(self._model.tokenizer, wording.text)
-            spans = [span for span in wording.matches(re.escape(cell)) if span[1] in ends]
+            _, token_ends = encode_with_ends(self._model.tokenizer, wording.text)
+            spans = [(start, end) for start, end in wording.matches(re.escape(cell)) if end in token_ends]
         if not spans:
             raise InterpError(f"{column} {cell!r} is in the {side} only as a part of a token. Give the whole word.")
         indices = _tokens_of(self._model, wording.text, length, spans[-1])
-        return indices if column.removeprefix(OF_THE_DONOR).startswith("span_") else indices[-1:]
+        is_span = column.removeprefix(OF_THE_DONOR).startswith("span_")
+        return indices if is_span else indices[-1:]
 
     def _indices_in(self, wording: Wording, column: str, cell: str | Listed) -> list[int]:
         """Return the cell's indices, or none if it holds text."""
         if not isinstance(cell, str) or re.fullmatch(r"\s*\[[-0-9,\s]+\]\s*", cell):
-            if not (numbers := _numbers(",".join(as_listed(cell)))):
+            numbers = _numbers(",".join(as_listed(cell)))
+            if not numbers:
                 raise InterpError(f"{column} holds a list, which must be of indices, not {cell!r}.")
             return numbers
         numbers = _numbers(cell)
         as_text = wording.matches(_whole_word(cell)) if numbers and self._model.reads_text else []
-        if as_text and cell != cell.strip():
+        if as_text and cell != cell.strip():  # with a space beside it, the number is a piece of the text
             return []
         if as_text and column not in self._of_indices:
             start, end = as_text[-1]
@@ -153,7 +162,9 @@ def _holds_indices(column: str, records: Sequence[Record], wordings: Sequence[Wo
     for record, row in zip(records, wordings, strict=True):
         cell = record.values.get(column)
         wording = row.get(_side_of(column))
-        if wording and isinstance(cell, str) and _numbers(cell) and not wording.matches(_whole_word(cell.strip())):
+        if not wording or not isinstance(cell, str):
+            continue
+        if _numbers(cell) and not wording.matches(_whole_word(cell.strip())):
             return True
     return False
 
@@ -176,12 +187,16 @@ def _tokens_of(model: HookedModel, text: str, length: int, span: Span) -> Ids:
     last = min(bisect.bisect_left(ends, end), len(ends) - 1)
     last = bisect.bisect_right(ends, ends[last]) - 1  # one character can take several tokens, which all end with it
     first = min(bisect.bisect_right(ends, start), last)
-    return tuple(length - len(ends) + index for index in range(first, last + 1))
+    tokens_before_text = length - len(ends)
+    return tuple(tokens_before_text + index for index in range(first, last + 1))
 
 
 def _numbers(cell: str) -> list[int]:
+    """Return the whole numbers in a text such as `4, 10`, or none if it holds anything else."""
     tidied = cell.strip().replace(", ", ",").removesuffix(".0")
-    return list(map(int, tidied.split(","))) if _INDICES.fullmatch(tidied) else []
+    if not _INDICES.fullmatch(tidied):
+        return []
+    return [int(number) for number in tidied.split(",")]
 
 
 def _whole_word(text: str) -> str:

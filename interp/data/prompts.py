@@ -19,7 +19,10 @@ Answers: TypeAlias = tuple[Ids, ...]  # alternatives, each of one token or sever
 
 @dataclass(frozen=True)
 class Prompt:
-    """A prompt that has a donor is also called a pair. Its `wrong` answer is then the target of a patch."""
+    """One row of a dataset.
+
+    A prompt that has a donor is also called a pair. Its `wrong` answer is then the target of a patch.
+    """
 
     tokens: AnyPrompt
     correct: Answers = ()
@@ -46,17 +49,18 @@ class Prompt:
 
     @property
     def sequence(self) -> AnyPrompt:
-        """What the model is run on."""
+        """The input that the model is run on: the prompt, and any continuation."""
         return self.ids + self.continuation if self.continuation else self.tokens
 
     @property
     def correct_id(self) -> int:
-        """In an analysis whose answers are single tokens, as is `wrong_id`."""
+        """The correct token, in an analysis whose answers are single tokens."""
         ((token,),) = self.correct
         return token
 
     @property
     def wrong_id(self) -> int:
+        """The wrong token, in an analysis whose answers are single tokens."""
         ((token,),) = self.wrong
         return token
 
@@ -66,19 +70,20 @@ class Prompt:
         return dict(self.named)["third_items"]
 
     def continued(self, tokens: Ids) -> "Prompt":
-        """With more tokens after it, and after the prompts that are run beside it."""
+        """Return this prompt with more tokens after it, and after its donor and its counterfactual."""
         if not tokens:
             return self
-        donor, counterfactual = (each and each.continued(tokens) for each in (self.donor, self.counterfactual))
+        donor = self.donor.continued(tokens) if self.donor else None
+        counterfactual = self.counterfactual.continued(tokens) if self.counterfactual else None
         return replace(self, continuation=tokens, donor=donor, counterfactual=counterfactual)
 
     def naming(self, name: str, indices: Ids) -> "Prompt":
-        """With a further named position, in its donor too."""
-        donor = self.donor and self.donor.naming(name, indices)
+        """Return this prompt with a further named position, which its donor gets too."""
+        donor = self.donor.naming(name, indices) if self.donor else None
         return replace(self, named=(*self.named, (name, indices)), donor=donor)
 
     def resolve(self, positions: Positions) -> list[int]:
-        """Indices from 0, in the order given. Negative ones count from the end of the prompt itself."""
+        """Return the positions as indices from 0, in their order. Negative ones count from the prompt's own end."""
         length = len(self.tokens)
         end = length + len(self.continuation)
         names = {"all": range(end), "final": (length - 1,), "continuation": range(length, end), **dict(self.named)}
@@ -86,24 +91,28 @@ class Prompt:
         for place in positions:
             if isinstance(place, int):
                 indices.append(in_prompt(place, length))
-            elif place.casefold() in dict(self.refusals):
-                raise InterpError(dict(self.refusals)[place.casefold()])
-            elif place.casefold() in names:
-                indices += names[place.casefold()]
-            else:
-                known = [name for name in names if name != "continuation"]
+                continue
+            name = place.casefold()
+            refusals = dict(self.refusals)
+            if name in refusals:
+                raise InterpError(refusals[name])
+            if name not in names:
+                known = [known_name for known_name in names if known_name != "continuation"]
                 raise InterpError(
-                    f"No position is named {place!r}.{suggest(place.casefold(), known)} Give indices, such as 4,10, "
+                    f"No position is named {place!r}.{suggest(name, known)} Give indices, such as 4,10, "
                     f"or {' or '.join(known)}. In your own data, a column at_{place} or span_{place} would name it."
                 )
+            indices += names[name]
         return indices
 
 
 def single(token: int) -> Answers:
+    """Return one token as the only answer."""
     return ((token,),)
 
 
 def in_prompt(position: int, length: int) -> int:
+    """Return the position as an index from 0, and refuse one that lies outside the prompt."""
     if not -length <= position < length:
         raise InterpError(
             f"Position {position} is out of range for a prompt of {length} tokens. "
@@ -113,23 +122,25 @@ def in_prompt(position: int, length: int) -> int:
 
 
 def parse_positions(positions: PositionsLike) -> Positions:
-    """From an index, a name, a list of those, or text such as `4,10`. Each prompt then resolves them for itself."""
-    given: Any = positions.tolist() if hasattr(positions, "tolist") else positions
+    """Read an index, a name, a list of those, or text such as `4,10`. Each prompt then resolves them for itself."""
     if is_array(positions):
         raise InterpError(
             "An array of positions could be one for each prompt, or one set for all. For the first, give your data a "
             "column at_NAME. For the second, give a list: positions.tolist()."
         )
-    if isinstance(given, str):
-        given = given.split(",")
-    parsed = [_place(each) for each in (given if isinstance(given, Iterable) else [given])]
+    places: Any = positions.tolist() if hasattr(positions, "tolist") else positions
+    if isinstance(places, str):
+        places = places.split(",")
+    elif not isinstance(places, Iterable):
+        places = [places]
+    parsed = [_parse_place(place) for place in places]
     if not parsed or None in parsed:
         raise InterpError(f"{positions!r} names no positions. Give indices, such as 4,10, or final, all or a name.")
     return tuple(place for place in dict.fromkeys(parsed) if place is not None)
 
 
 def is_array(positions: Any) -> bool:
-    """Whether these are several positions in one row, from torch, NumPy or pandas."""
+    """Return whether these are several positions in one row, from torch, NumPy or pandas."""
     return getattr(positions, "ndim", 0) == 1 and len(positions) > 1
 
 
@@ -137,9 +148,13 @@ def format_positions(positions: Iterable[int | str]) -> str:
     return ",".join(map(str, positions))
 
 
-def _place(given: object) -> int | str | None:
-    if isinstance(given, numbers.Integral) and not isinstance(given, bool):
-        return int(given)
-    if isinstance(given, str) and re.fullmatch(r"\s*[+-]?[0-9]{1,18}\s*", given):
-        return int(given)
-    return given.strip() if isinstance(given, str) and re.search(r"[^\W\d]", given) else None
+def _parse_place(place: object) -> int | str | None:
+    """Return an index or a name, or None for what is neither."""
+    if isinstance(place, numbers.Integral) and not isinstance(place, bool):
+        return int(place)
+    if not isinstance(place, str):
+        return None
+    if re.fullmatch(r"\s*[+-]?[0-9]{1,18}\s*", place):
+        return int(place)
+    has_a_letter = re.search(r"[^\W\d]", place)
+    return place.strip() if has_a_letter else None

@@ -1,4 +1,8 @@
-"""Whether an answer that was typed without a leading space is a new word, or goes on where the prompt stops."""
+"""Whether an answer that was typed without a leading space is a new word, or goes on where the prompt stops.
+
+The rules here see a prompt in two parts. Its `stem` is its last word, or its last run of marks, and `earlier` is all
+that comes before. A mark is any character but a letter, a digit or a space.
+"""
 
 import functools
 import re
@@ -18,6 +22,8 @@ _QUOTES = "\"'`"
 _BRACKET = r"[()\[\]{}]"
 _OPERATOR = r"[-+*/=<>^|&~\\×÷−]"
 _SIGNED = r"[-+−±]\.?\d"
+_CONTRACTION = r"['’](s|t|d|m|re|ve|ll)(?![\w'])"
+_OPEN_SINGLE_QUOTE = r"(?<!\w)'\w[^']*$"  # a quotation that is still open where the text ends
 _WORD_START = rf"[-+−±{re.escape(_OPENING + _QUOTES)}]*[^\W_]"  # a word, with any marks that open it
 
 
@@ -25,14 +31,17 @@ def spacing(prompt: str, answer: str, tokenizer: Tokenizer) -> Spacing:
     """Decide by the prompt's own habits first, and then by those of running text, whatever the answer starts with."""
     if not _may_lack_a_space(prompt, answer, tokenizer):
         return "given"
-    last, first = prompt[-1], answer[0]
+    last = prompt[-1]
+    first = answer[0]
     stem = re.findall(r"[^\W_]+$|[^\w\s]+$|_+$", prompt[-100:])[-1]
     earlier = prompt[: -len(stem)]
     if not first.isalnum():
         return _of_mark(earlier, stem, answer)
     if last.isdigit() and first.isdigit():
         return _of_digits(earlier, stem, answer)
-    return _after_word(earlier, stem, answer, tokenizer) if last.isalnum() else _after_mark(earlier, stem, answer)
+    if last.isalnum():
+        return _after_word(earlier, stem, answer, tokenizer)
+    return _after_mark(earlier, stem, answer)
 
 
 def usual_spacing(cases: Sequence[tuple[str, str]], tokenizer: Tokenizer) -> Spacing:
@@ -45,7 +54,9 @@ def usual_spacing(cases: Sequence[tuple[str, str]], tokenizer: Tokenizer) -> Spa
 
 
 def _may_lack_a_space(prompt: str, answer: str, tokenizer: Tokenizer) -> bool:
-    last, first = prompt[-1:], answer[:1]
+    """Return whether a space could belong between the prompt and the answer, and is not there."""
+    last = prompt[-1:]
+    first = answer[:1]
     if not last.strip() or not first.strip() or not _has_spaces(tokenizer):
         return False
     if any(character.isalpha() and character >= _UNSPACED_SCRIPTS for character in (last, first)):
@@ -59,33 +70,39 @@ def _may_lack_a_space(prompt: str, answer: str, tokenizer: Tokenizer) -> bool:
 def _habit(text: str, before: str, after: str) -> Spacing | None:
     """Return how the text spaces these two patterns where they meet, or None if they never do."""
     gaps = set(re.findall(rf"(?:{before})( ?)(?={after})", text))
-    if len(gaps) == 1:
-        return "apart" if gaps == {" "} else "joined"
-    return "unclear" if gaps else None
+    if not gaps:
+        return None
+    return _verdict(apart=" " in gaps, joined="" in gaps)
+
+
+def _verdict(apart: bool, joined: bool) -> Spacing:
+    """Return the spacing that has evidence for it, unless both have, or neither has."""
+    if apart == joined:
+        return "unclear"
+    return "apart" if apart else "joined"
 
 
 def _of_mark(earlier: str, stem: str, answer: str) -> Spacing:
     """Decide for an answer that starts with a mark, such as `-4`, `(A)` or a comma."""
     prompt = earlier + stem
-    habit = _habit(prompt, *_same_place(earlier, stem, answer))
-    if habit in ("apart", "joined"):
-        return habit
-    if _opens_a_word(prompt, answer) and not stem[-1].isalnum() and stem[-1] not in ")]":
+    habit_here = _habit(prompt, *_same_place(earlier, stem, answer))
+    if habit_here in ("apart", "joined"):
+        return habit_here
+    ends_with_mark = not stem[-1].isalnum() and stem[-1] not in ")]"
+    if _opens_a_word(prompt, answer) and ends_with_mark:
         return _after_mark(earlier, stem, answer)
 
+    # Where the custom of running text and the prompt's habit after other words disagree, neither decides.
     custom = _custom(earlier, stem, answer)
     habit = _habit(prompt, r"[^\W_]|[)\]]", _marks_like(answer))
-    if habit is None or habit == custom:
-        return custom
-    if custom == "unclear":
-        return habit
-    return custom if habit == "unclear" else "unclear"
+    return _verdict(apart="apart" in (custom, habit), joined="joined" in (custom, habit))
 
 
 def _same_place(earlier: str, stem: str, answer: str) -> tuple[str, str]:
     """Return patterns for the prompt's end and for what follows it, to find where the prompt has been here before."""
     if stem.endswith((":", "=", "->", "=>", "→")):  # a cue, such as `Answer:`, is spaced alike whatever follows it
-        return r"(?<!\w)" + re.escape(re.findall(r"\w*$", earlier[-100:])[0] + stem), r"\S"
+        cue = re.findall(r"\w*$", earlier[-100:])[0] + stem
+        return r"(?<!\w)" + re.escape(cue), r"\S"
     return r"(?<![^\W_])" + re.escape(stem), _shape_of(answer)
 
 
@@ -93,9 +110,13 @@ def _shape_of(answer: str) -> str:
     """Return a pattern for the answer's first mark. The dash of `-4` is not that of `well-known`."""
     mark = re.escape(answer[0])
     following = answer[1:2]
+    if following.isdigit():
+        return mark + r"\d"
     if following.isalnum():
-        return mark + (r"\d" if following.isdigit() else r"[^\W\d_]")
-    return mark + r"(?![^\W_])" if answer[0] in _CLOSING else mark
+        return mark + r"[^\W\d_]"  # a letter
+    if answer[0] in _CLOSING:
+        return mark + r"(?![^\W_])"  # neither a letter nor a digit
+    return mark
 
 
 def _marks_like(answer: str) -> str:
@@ -108,24 +129,32 @@ def _marks_like(answer: str) -> str:
 def _opens_a_word(prompt: str, answer: str) -> bool:
     """Return whether the answer's first mark belongs to what follows it, as a sign or an opening bracket does."""
     first = answer[0]
-    if re.match(r"['’](s|t|d|m|re|ve|ll)(?![\w'])", answer):
+    if re.match(_CONTRACTION, answer):
         return False
     if first == "'":
-        is_open = re.search(r"(?<!\w)'\w[^']*$", prompt)
+        closes_a_quote = re.search(_OPEN_SINGLE_QUOTE, prompt)
         ends_a_word = answer.count("'") == 1 and prompt[-1].isalnum()
-        return not is_open and not ends_a_word
-    if first in _QUOTES or re.match(r"\*+\w", answer):
-        mark = re.findall(rf"{re.escape(first)}+", answer)[0] if first == "*" else first
-        return prompt.count(mark) % 2 == 0 and (first != "*" or answer.endswith("*"))
+        return not closes_a_quote and not ends_a_word
+    if first in _QUOTES:
+        return prompt.count(first) % 2 == 0
+    if re.match(r"\*+\w", answer):
+        return not _has_unpaired_stars(prompt, answer) and answer.endswith("*")
     if re.match(r"\.\d", answer):
         return not prompt[-1].isalnum()
     is_picture = unicodedata.category(first) in ("So", "Sc") and first not in _CLOSING
     return first in _OPENING or is_picture or bool(re.match(rf"{_SIGNED}|[-+−]$", answer))
 
 
+def _has_unpaired_stars(prompt: str, answer: str) -> bool:
+    """Return whether the stars that the answer starts with occur an odd number of times in the prompt."""
+    stars = re.findall(r"\*+", answer)[0]
+    return prompt.count(stars) % 2 == 1
+
+
 def _custom(earlier: str, stem: str, answer: str) -> Spacing:
     """Return how running text and code space a mark after this stem."""
-    prompt, first = earlier + stem, answer[0]
+    prompt = earlier + stem
+    first = answer[0]
     if re.search(f"{_BRACKET} {_BRACKET}$", prompt) and re.match(_BRACKET, first):
         return "apart"  # a row of brackets, each on its own
     if _opens_a_word(prompt, answer):
@@ -134,13 +163,16 @@ def _custom(earlier: str, stem: str, answer: str) -> Spacing:
         return "joined"
     if stem[-1].isalnum() and re.match(r"[-_][^\W\d_]|_$", answer):
         return "joined"  # as in well-known and snake_case
-    if first == "*" and prompt.count(re.findall(r"\*+", answer)[0]) % 2 and re.search(r"(?<![\w*])\*+\w", prompt):
+    if first == "*" and _has_unpaired_stars(prompt, answer) and re.search(r"(?<![\w*])\*+\w", prompt):
         return "joined"  # the end of an emphasis
     return "unclear"
 
 
 def _opening_after_word(earlier: str, stem: str, answer: str) -> Spacing:
-    """`The answer is` goes on with a new word `(A)` or `-4`, but `print` with `(`, and `GPT` with `-2`."""
+    """Decide for an answer that starts with an opening mark.
+
+    `The answer is` goes on with a new word `(A)` or `-4`, but `print` with `(`, and `GPT` with `-2`.
+    """
     if stem.isdigit():
         in_a_row = re.search(r"\d $", earlier)
         return "apart" if in_a_row and re.match(_SIGNED, answer) else "unclear"
@@ -148,40 +180,63 @@ def _opening_after_word(earlier: str, stem: str, answer: str) -> Spacing:
     is_plain_word = in_a_sentence and stem.islower() and len(stem) > 1
     if answer[0] in "([":
         is_label = re.match(r".[A-Z1-9][)\]]", answer)
-        if is_label and is_plain_word and not re.search(r"\b(def|in|return) $", earlier):
+        is_in_code = re.search(r"\b(def|in|return) $", earlier)
+        if is_label and is_plain_word and not is_in_code:
             return "apart"
-        return "unclear" if is_label or in_a_sentence or not stem[-1].isalnum() else "joined"
+        if is_label or in_a_sentence or not stem[-1].isalnum():
+            return "unclear"
+        return "joined"
     if re.match(_SIGNED, answer):
         return "apart" if is_plain_word else "unclear"
-    if answer[0] in "-+−{#@" or not stem[-1].isalnum() or (len(stem) == 1 and answer[0] in _QUOTES):
-        return "unclear"  # as in C#, and f"
+    may_open_a_string = len(stem) == 1 and answer[0] in _QUOTES  # as in f"
+    if answer[0] in "-+−{#@" or not stem[-1].isalnum() or may_open_a_string:
+        return "unclear"  # as in C#
     return "apart"
 
 
 def _of_digits(earlier: str, stem: str, answer: str) -> Spacing:
-    """`1 2 3` goes on with a new number, and `from 1732 to 17` with the rest of one."""
+    """Decide for digits after digits. `1 2 3` goes on with a new number, and `1732 to 17` with the rest of one."""
     in_a_row = re.search(r"\d $", earlier)
-    begun = re.search(rf"(?<!\d){stem}\d{{{len(answer)}}}(?!\d)", earlier) or re.match(r"0\d", answer)
-    return "unclear" if bool(in_a_row) == bool(begun) else "apart" if in_a_row else "joined"
+    has_number_like_it = re.search(rf"(?<!\d){stem}\d{{{len(answer)}}}(?!\d)", earlier)
+    has_leading_zero = re.match(r"0\d", answer)
+    return _verdict(apart=bool(in_a_row), joined=bool(has_number_like_it or has_leading_zero))
 
 
 def _after_word(earlier: str, stem: str, answer: str, tokenizer: Tokenizer) -> Spacing:
-    joined, apart = (re.search(rf"(?<![^\W_]){re.escape(stem + gap + answer)}", earlier) for gap in ("", " "))
-    if joined or apart:
-        return "unclear" if joined and apart else "joined" if joined else "apart"
-    together, alone = (len(encode(tokenizer, f" {stem}{gap}{answer}")) for gap in ("", " "))
-    numbered = re.search(rf"(?<![^\W_]){re.escape(stem)}\d", earlier) and answer[0].isdigit()  # as in A1 A2 A
-    ending = stem[-1].isdigit() and len(answer) <= 2  # as in 5th
-    return "unclear" if together < alone or numbered or ending else "apart"
+    """Decide for a word after a word. It is a new one, unless something suggests that the two are one."""
+    joined = stem + answer
+    apart = f"{stem} {answer}"
+    seen_joined = bool(re.search(rf"(?<![^\W_]){re.escape(joined)}", earlier))
+    seen_apart = bool(re.search(rf"(?<![^\W_]){re.escape(apart)}", earlier))
+    if seen_joined or seen_apart:
+        return _verdict(apart=seen_apart, joined=seen_joined)
+
+    is_shorter_joined = len(encode(tokenizer, f" {joined}")) < len(encode(tokenizer, f" {apart}"))
+    is_numbered = re.search(rf"(?<![^\W_]){re.escape(stem)}\d", earlier) and answer[0].isdigit()  # as in A1 A2 A
+    is_ending = stem[-1].isdigit() and len(answer) <= 2  # as in 5th
+    return "unclear" if is_shorter_joined or is_numbered or is_ending else "apart"
+
+
+def _after_quote(earlier: str, marks: str) -> Spacing | None:
+    """Decide for a word after a quote or a star, which can open or close. Return None for a star that is neither."""
+    last = marks[-1]
+    before = earlier[-1:]
+    if marks == "'" and before.isalpha() and not re.search(_OPEN_SINGLE_QUOTE, earlier):
+        return "unclear"  # an apostrophe
+    if last == "*" and before == " " and f"{marks} " in earlier:
+        return None  # a bullet, or a product
+    opens = not before.strip() or marks[-2:-1] in ("(", "[", "{", "=")
+    return "joined" if opens else "apart"
 
 
 def _after_mark(earlier: str, marks: str, answer: str) -> Spacing:
-    last, before = marks[-1], earlier[-1:]
-    if last in "\"'`*":  # the same mark opens and closes
-        if last == "'" and before.isalpha() and marks == last and not re.search(r"(?<!\w)'\w[^']*$", earlier):
-            return "unclear"  # an apostrophe
-        if last != "*" or before != " " or f"{marks} " not in earlier:
-            return "joined" if not before.strip() or marks[-2:-1] in ("(", "[", "{", "=") else "apart"
+    """Decide for a word after the marks that end the prompt."""
+    last = marks[-1]
+    before = earlier[-1:]
+    if last in _QUOTES or last == "*":
+        verdict = _after_quote(earlier, marks)
+        if verdict is not None:
+            return verdict
     habit = _habit(earlier, re.escape(marks), _WORD_START)
     if habit in ("apart", "joined"):
         return habit

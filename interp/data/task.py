@@ -26,31 +26,33 @@ class Task(ABC):
 
     @abstractmethod
     def draw(self, rng: np.random.Generator, count: int, vocabulary: Vocabulary) -> Sequence[Any]:
-        """`count` problems, of any type. The first becomes the query."""
+        """Draw `count` problems, of any type. The first becomes the query."""
 
     @abstractmethod
     def question(self, problem: Any, rule: str) -> str | Sequence[str]:
-        """The text before the answer. Given as a list, each piece must stay one token."""
+        """Return the text before the answer. If it is a list, each piece must stay one token."""
 
     @abstractmethod
     def answer(self, problem: Any, rule: str) -> str:
-        """One token in context, with its leading space if it has one."""
+        """Return the answer, which must be one token in context, with its leading space if it has one."""
 
     def mirror(self, problem: Any) -> Any:
-        """A problem that the second rule answers as the first rule answers this one, or None.
+        """Return a problem that the second rule answers as the first rule answers this one, or None.
 
-        Donors are mirrors, so that a patch carries the rule and no new answer. Without, they ask another question.
+        Donors are mirrors, so that a patch carries the rule and no new answer. If a task has no mirrors, its donors
+        ask another question.
         """
         return None
 
     def wrong(self, problem: Any, rule: str, previous: Any) -> str:
-        """The correct answer's rival: by default, the next rule's. `previous` is the last example."""
+        """Return the correct answer's rival: by default, the next rule's answer. `previous` is the last example."""
         if len(self.rules) < 2:
             raise InterpError(f"{self!r} has one rule, so it must say which answer is wrong. Give it a method `wrong`.")
-        return self.answer(problem, self.rules[(list(self.rules).index(rule) + 1) % len(self.rules)])
+        next_index = (list(self.rules).index(rule) + 1) % len(self.rules)
+        return self.answer(problem, self.rules[next_index])
 
     def rest(self, problem: Any, rule: str) -> str | Sequence[str]:
-        """The text after the answer."""
+        """Return the text after the answer."""
         return self.ending
 
     def __repr__(self) -> str:

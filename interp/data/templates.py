@@ -1,5 +1,6 @@
 """Prompts that are templates, such as CounterFact's `The capital of {} is`. They are filled in from their row."""
 
+import itertools
 import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -42,6 +43,7 @@ def fill_template(wording: Wording, column: str, heading: str, record: Record, t
         return wording
     slots = {}
     for name in fields.used:
+        # Filling it in again with this field masked shows where the field stands, even after a chat template.
         hidden = wording.changed(partial(_filled, fields=fields, hidden=name))
         end = filled.masked_places(hidden)[-1] + 1
         slots[name] = (end - len(fields.used[name]), end)
@@ -65,13 +67,15 @@ class _Fields:
         prefixes = [f"{parent}.", ""]
         if self.column == "donor":
             prefixes = ["donor_", f"{self._heading}_", *prefixes]
-        for heading in (prefix + field for prefix in prefixes for field in names):
+        for prefix, name_of_field in itertools.product(prefixes, names):
+            heading = prefix + name_of_field
             if heading in self._cells and heading not in (self.column, self._heading):
                 return heading
         nested = [heading for heading in self._cells if heading.rpartition(".")[2] in names and "." in heading]
         return nested[0] if len(nested) == 1 else None
 
     def text_for(self, name: str, slot: str) -> str:
+        """Return the text that fills a slot, and note that it was used."""
         heading = self.heading_for(name)
         text = self._tidy(heading, self._cells[heading]).strip() if heading else ""
         if not text:
@@ -85,8 +89,9 @@ class _Fields:
 
 def _filled(text: str, fields: _Fields, hidden: str | None = None) -> str:
     """Return the text with its slots filled in, and with the field `hidden` masked."""
-    if other := _OTHER_SLOT.search(text):
-        raise InterpError(f"{fields.column} is a template, with the slot {other[0]}. Write it out. {_AS_IT_STANDS}")
+    unknown = _OTHER_SLOT.search(text)
+    if unknown:
+        raise InterpError(f"{fields.column} is a template, with the slot {unknown[0]}. Write it out. {_AS_IT_STANDS}")
     slots = list(_SLOT.finditer(text))
     if not slots or not _is_template(text, slots, fields):
         return text
@@ -106,19 +111,25 @@ def _is_template(text: str, slots: Collection[re.Match[str]], fields: _Fields) -
         return False  # a ticked box, or the key for yes
     if _CODE.search(_SLOT.sub("¤", text)):
         for slot in slots:
-            if slot.lastindex and fields.heading_for(_name_of(slot)):
+            heading = fields.heading_for(_name_of(slot)) if _is_named(slot) else None
+            if heading:
                 raise InterpError(
-                    f"{slot[0]} in the {fields.column} could be code, or a slot for the column "
-                    f"{fields.heading_for(_name_of(slot))}. For a slot, write the {fields.column} out. {_AS_IT_STANDS}"
+                    f"{slot[0]} in the {fields.column} could be code, or a slot for the column {heading}. "
+                    f"For a slot, write the {fields.column} out. {_AS_IT_STANDS}"
                 )
         return False
-    unnamed = [slot[0] for slot in slots if not slot.lastindex]
+    unnamed = [slot[0] for slot in slots if not _is_named(slot)]
     if len(unnamed) > 1 or _OBJECT in unnamed:
         raise InterpError(
             f"{fields.column} is a template, and only one slot can stand for the subject, not {' and '.join(unnamed)}. "
             f"Name each after its column, as in {{subject}}, and end the text before the answer. {_AS_IT_STANDS}"
         )
     return True
+
+
+def _is_named(slot: re.Match[str]) -> bool:
+    """Return whether the slot says its field, which is all that the groups of `_SLOT` capture."""
+    return slot.lastindex is not None
 
 
 def _name_of(slot: re.Match[str]) -> str:

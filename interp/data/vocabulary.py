@@ -10,7 +10,7 @@ from interp.models.text import Tokenizer, encode, encode_unfinished, spaces_line
 
 
 class Vocabulary:
-    """What `Task.draw` is given to draw on.
+    """The words that `Task.draw` can draw on.
 
     `words` are the tokenizer's tokens that are ASCII letters alone, with no leading space: all of them, the common or
     the rare, as the option `tokens` says. `is_token` tells whether any other text is one token.
@@ -24,9 +24,11 @@ class Vocabulary:
         self._spaces_lines = spaces_lines(tokenizer)
         words = _spaced_words(tokenizer) if self._spaces_lines else letter_tokens(tokenizer)
         third = len(words) // 3  # byte-pair vocabularies are in order of merging, which follows frequency
-        self.words = {"all": words, "common": words[:third], "rare": words[len(words) - third :]}[pool]
-        if at_most and at_most < len(self.words):  # evenly through the order of frequency
-            self.words = self.words[:: len(self.words) // at_most][:at_most]
+        pools = {"all": words, "common": words[:third], "rare": words[len(words) - third :]}
+        self.words = pools[pool]
+        if at_most and at_most < len(self.words):
+            stride = len(self.words) // at_most  # evenly through the order of frequency
+            self.words = self.words[::stride][:at_most]
         self._single: dict[tuple[str, str], bool] = {}
 
     @property
@@ -48,7 +50,7 @@ class Vocabulary:
         return text.removeprefix(" ") if self._spaces_lines and starts_line else text
 
     def is_token(self, text: str, after: str = "\n") -> bool:
-        """Whether `text` is one token after `after`. Some tokenizers treat the start of a text differently."""
+        """Return whether `text` is one token after `after`. Some tokenizers treat the start of a text differently."""
         if (text, after) not in self._single:
             try:
                 before = encode_unfinished(self._tokenizer, after)
@@ -60,6 +62,7 @@ class Vocabulary:
 
 
 def distinct(rng: np.random.Generator, choices: list, count: int, what: str) -> list:
+    """Draw `count` of the choices, with none twice. `what` names them if there are too few."""
     if count > len(choices):
         raise InterpError(f"These prompts need {count} distinct {what}, and there are {len(choices)}. Use fewer shots.")
     return [choices[index] for index in rng.choice(len(choices), count, replace=False)]
@@ -67,13 +70,17 @@ def distinct(rng: np.random.Generator, choices: list, count: int, what: str) -> 
 
 @functools.lru_cache(maxsize=8)
 def letter_tokens(tokenizer: Tokenizer) -> list[str]:
-    vocabulary = tokenizer.get_vocab()
-    return sorted((token for token in vocabulary if re.fullmatch("[A-Za-z]+", token)), key=vocabulary.get)
+    """Return the tokens that are ASCII letters alone, in the vocabulary's order."""
+    return _tokens_matching(tokenizer, "[A-Za-z]+")
 
 
 @functools.lru_cache(maxsize=8)
 def _spaced_words(tokenizer: Tokenizer) -> list[str]:
     """Return the text of each token that is a space and then ASCII letters, in the vocabulary's order."""
-    vocabulary = tokenizer.get_vocab()
-    tokens = sorted((token for token in vocabulary if re.fullmatch("[Ġ▁ ][A-Za-z]+", token)), key=vocabulary.get)
-    return [" " + token[1:] for token in tokens]
+    return [" " + token[1:] for token in _tokens_matching(tokenizer, "[Ġ▁ ][A-Za-z]+")]
+
+
+def _tokens_matching(tokenizer: Tokenizer, pattern: str) -> list[str]:
+    ids = tokenizer.get_vocab()
+    tokens = [token for token in ids if re.fullmatch(pattern, token)]
+    return sorted(tokens, key=ids.get)

@@ -42,9 +42,13 @@ class Wording:
         spans = [match.span() for match in re.finditer(pattern, self.text)]
         if not self.is_chat or not spans:
             return spans
-        hidden = self.changed(lambda words: re.sub(pattern, lambda match: masked(match[0]), words))
-        places = set(self.masked_places(hidden))
-        return [span for span in spans if places.intersection(range(*span))] or spans
+
+        def mask_matches(words: str) -> str:
+            return re.sub(pattern, lambda match: masked(match[0]), words)
+
+        users_places = set(self.masked_places(self.changed(mask_matches)))
+        in_messages = [span for span in spans if users_places.intersection(range(*span))]
+        return in_messages or spans
 
     def masked_places(self, hidden: "Wording") -> list[int]:
         """Return the characters of `text` that are `masked` in `hidden`, which is otherwise the same wording."""
@@ -59,7 +63,7 @@ def masked(words: str) -> str:
 
 
 def _changed_content(content: Any, change: Callable[[str], str]) -> Any:
-    """A message's content is a text, or a list of parts such as `{"type": "text", "text": "Hi"}`."""
+    """Change a message's content, which is a text or a list of parts such as `{"type": "text", "text": "Hi"}`."""
     if isinstance(content, str):
         return change(content)
     if isinstance(content, list):
