@@ -13,7 +13,8 @@ from interp.io.schemas import Schema
 from interp.models.model import HookedModel
 from interp.training.data import Data
 
-TOLERANCE = 0.02
+TOLERANCE = 0.02  # of the number of parameters
+_DEFAULT_SYMBOLS = 16
 _OPTIONS = {
     "transformer": (),
     "tied-query-key": (),
@@ -26,6 +27,8 @@ _DECIDED_HERE = ("sensory", "relational", "symbols", "graph_filter", "role_fille
 
 
 class Architecture(Schema):
+    """One architecture of a comparison. `_OPTIONS` says which of the options apply to which kind."""
+
     name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.+-]{0,63}$")  # also a folder's
     kind: str
     relational_share: float = Field(0.5, gt=0, le=1)
@@ -44,20 +47,24 @@ class Architecture(Schema):
     @model_validator(mode="before")
     @classmethod
     def _kind_from_name(cls, values: Any) -> Any:
-        values = {"name": values} if isinstance(values, str) else values
-        return {"kind": values.get("name"), **values} if isinstance(values, dict) else values
+        if isinstance(values, str):
+            values = {"name": values}
+        if not isinstance(values, dict):
+            return values
+        return {"kind": values.get("name"), **values}
 
     @model_validator(mode="after")
     def _options_apply(self) -> Self:
         if self.kind not in _OPTIONS:
             nearest = suggest(self.kind, _OPTIONS)
             raise ValueError(f"Unknown architecture {self.kind!r}.{nearest} Give a kind among {', '.join(_OPTIONS)}")
-        for key in sorted(self.model_fields_set - {"name", "kind", *_OPTIONS[self.kind]}):
-            raise ValueError(f"{key} does not apply to a {self.kind}")
+        misplaced = self.model_fields_set - {"name", "kind", *_OPTIONS[self.kind]}
+        if misplaced:
+            raise ValueError(f"{min(misplaced)} does not apply to a {self.kind}")
         return self
 
     def model(self, shared: Mapping[str, Any]) -> dict[str, Any]:
-        """A recipe's `[model]`, from a comparison's, which gives `n_heads` in place of the streams."""
+        """Make a recipe's `[model]` from a comparison's, which gives `n_heads` in place of the streams."""
         values = dict(shared)
         heads = values.pop("n_heads", None)
         if not isinstance(heads, int) or heads < 1 or values.keys() & _DECIDED_HERE:
@@ -82,22 +89,32 @@ class Architecture(Schema):
         return values
 
     def _dual(self, heads: int, context: int | None) -> dict[str, Any]:
-        relational = round(heads * self.relational_share)
-        if abs(relational - heads * self.relational_share) > 0.01 or not relational:
+        """Return the two streams and the symbols of a DAT that has `heads` heads in all."""
+        unrounded = heads * self.relational_share
+        relational = round(unrounded)
+        if abs(relational - unrounded) > 0.01 or not relational:
             raise InterpError(f"{self.name}: a share of {self.relational_share:g} of {heads} heads is not whole.")
-        size = self.n_symbols or {"symbolic_attention": 16, "position_relative": 16}.get(self.symbols, context or 16)
-        stream = {"n_heads": relational, "kind": self.attention, "n_relations": self.relations}
-        symbol_heads = self.symbol_heads or (relational if heads % relational == 0 else 1)
+        default_size = context if self.symbols == "positional_symbols" and context else _DEFAULT_SYMBOLS
+        size = self.n_symbols or default_size
+        default_symbol_heads = relational if heads % relational == 0 else 1
+        symbol_heads = self.symbol_heads or default_symbol_heads
         return {
             "sensory": {"n_heads": heads - relational},
-            "relational": stream | {"symmetric": self.symmetric},
+            "relational": {
+                "n_heads": relational,
+                "kind": self.attention,
+                "n_relations": self.relations,
+                "symmetric": self.symmetric,
+            },
             "symbols": {"kind": self.symbols, "size": size, "n_heads": symbol_heads},
         }
 
 
 def match_mlp_width(name: str, wanted: int, count: Callable[[int], int]) -> int:
-    """The width that brings the parameters, which `count` gives for any width, nearest to `wanted`."""
-    width = max(1, 1 + round((wanted - count(1)) / (count(2) - count(1))))
+    """Return the MLP width that brings the parameters nearest to `wanted`. `count` counts them for any width."""
+    at_width_one = count(1)
+    per_neuron = count(2) - at_width_one
+    width = max(1, 1 + round((wanted - at_width_one) / per_neuron))
     if abs(count(width) - wanted) > TOLERANCE * wanted:
         raise InterpError(
             f"No MLP width brings {name} within {TOLERANCE:.0%} of the first architecture's {wanted:,} parameters: "
@@ -108,9 +125,10 @@ def match_mlp_width(name: str, wanted: int, count: Callable[[int], int]) -> int:
 
 @torch.enable_grad()
 def flops_per_token(model: HookedModel, data: Data) -> float:
-    """Of the matrix products in training, forward and backward, with attention counted over its whole square."""
+    """Count the FLOPs of training's matrix products, forward and backward, with attention over its whole square."""
     before = data.counts["tokens"]
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         for _ in range(data.cycle):
             data.loss(model).backward()
-    return float(counter.get_total_flops() / (data.counts["tokens"] - before))
+    tokens = data.counts["tokens"] - before
+    return float(counter.get_total_flops() / tokens)

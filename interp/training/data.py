@@ -15,11 +15,14 @@ Measures = dict[str, float]
 
 
 class Data(ABC):
-    """Batches depend on the seed alone, so every architecture sees the same ones in the same order."""
+    """The batches, the validation and the final test of one task.
+
+    Batches depend on the seed alone, so every architecture sees the same ones in the same order.
+    """
 
     task: str
     tokenizer: Tokenizer | None = None
-    cycle = 1  # so many batches hold every kind and size of batch
+    cycle = 1  # this many batches in a row hold every kind and size of batch
 
     def __init__(self, seed: int) -> None:
         self.seed = seed
@@ -29,33 +32,33 @@ class Data(ABC):
 
     @abstractmethod
     def complete(self, model: dict[str, Any]) -> dict[str, Any]:
-        """A recipe's `[model]`, with the sizes that the data decides."""
+        """Return a recipe's `[model]`, with the sizes that the data decides."""
 
     def apart(self, purpose: str) -> torch.Generator:
-        """A stream of its own, for what must neither move nor repeat the one that the batches come from."""
+        """Return a separate random stream, for draws that must neither advance nor repeat the stream of batches."""
         # Adding a large number to the seed would not do: torch's CPU generator reads only the lowest 32 bits.
         mixed = np.random.SeedSequence([self.seed, *purpose.encode()]).generate_state(1)
         return torch.Generator().manual_seed(int(mixed[0]))
 
     def begin_step(self, model: HookedModel, step: int) -> None:  # noqa: B027
-        """Before each step of training, counted from 1."""
+        """Prepare for a step of training. Steps are counted from 1."""
 
     @abstractmethod
     def loss(self, model: HookedModel) -> Tensor:
-        """On the next batch, whose size is added to `counts["tokens"]`."""
+        """Return the loss on the next batch, and add its size to `counts["tokens"]`."""
 
     @abstractmethod
     def validate(self, model: HookedModel) -> Measures:
-        """During training, always on the same held-out data."""
+        """Measure the model during training, always on the same held-out data."""
 
     @abstractmethod
     def test(self, model: HookedModel) -> Measures:
-        """After training."""
+        """Measure the model after training."""
 
     @abstractmethod
     def require_fit(self, model: HookedModel) -> None:
         """Refuse a model whose context is too short, before it is trained."""
 
     def record(self) -> dict[str, Any]:
-        """What a checkpoint says of its data."""
+        """Return what a checkpoint says of its data."""
         return {"task": self.task}

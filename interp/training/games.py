@@ -13,15 +13,20 @@ from interp.training.data import Data, Measures
 from interp.training.recipe import Game, Validation
 
 _TEST_IMAGES = 2000
-_TRAINING, _VALIDATION, _TEST = range(10, 13)  # apart from the analyses' splits
+_IMAGES_AT_ONCE = 512
+_TRAINING, _VALIDATION, _TEST = range(10, 13)  # random streams, apart from those of the analyses' splits
 
 
 class GameData(Data):
-    """A larger training set begins with a smaller one. Validation has the training shapes, and the test has others."""
+    """Images of one game. A larger training set begins with a smaller one.
+
+    Validation uses the shapes of training, and the test uses others too.
+    """
 
     def __init__(self, source: Game, check: Validation, seed: int) -> None:
         super().__init__(seed)
-        self._source, self.task = source, source.game
+        self._source = source
+        self.task = source.game
         self._images, self._answers = self._draw(_TRAINING, source.examples)
         self._held_out = self._draw(_VALIDATION, 2 * check.prompts)
 
@@ -37,10 +42,12 @@ class GameData(Data):
     def loss(self, model: HookedModel) -> Tensor:
         chosen = torch.randint(len(self._images), (self._source.images,), generator=self.generator)
         self.counts["tokens"] += len(chosen) * model.cfg.n_ctx
-        return F.cross_entropy(model(self._images[chosen]), self._answers[chosen].to(model.device))
+        logits = model(self._images[chosen])
+        return F.cross_entropy(logits, self._answers[chosen].to(model.device))
 
     def validate(self, model: HookedModel) -> Measures:
-        return dict.fromkeys(("accuracy", "lowest_accuracy"), _accuracy(model, *self._held_out))
+        accuracy = _accuracy(model, *self._held_out)
+        return {"accuracy": accuracy, "lowest_accuracy": accuracy}
 
     def test(self, model: HookedModel) -> Measures:
         return {
@@ -50,19 +57,28 @@ class GameData(Data):
         }
 
     def _draw(self, split: int, count: int, held_out: bool = False) -> tuple[Tensor, Tensor]:
-        """No and yes in turn, each from a pair of its own, so that the examples are independent."""
-        rng, answers = np.random.default_rng([self.seed, split]), np.arange(count) % 2
-        images = [games.render(games.draw_pair(self.task, rng, held_out)[answer]) for answer in answers]
+        """Draw images [image, channel, height, width] and their answers, which are no and yes in turn.
+
+        Each image comes from a pair of its own, so that the examples are independent.
+        """
+        rng = np.random.default_rng([self.seed, split])
+        answers = np.arange(count) % 2
+        images = []
+        for answer in answers:
+            scenes = games.draw_pair(self.task, rng, held_out)
+            images.append(games.render(scenes[answer]))
         return torch.from_numpy(np.stack(images)), torch.from_numpy(answers)
 
 
 def game_model(model: dict[str, Any]) -> dict[str, Any]:
-    """A recipe's `[model]`, with the sizes that the games decide."""
+    """Return a recipe's `[model]`, with the sizes that the games decide."""
     image = {"height": games.SIDE, "width": games.SIDE, "patch_height": games.CELL, "patch_width": games.CELL}
     decided = {"d_vocab": len(games.CLASSES), "masked": False, "tie_embeddings": False}
-    return {"n_ctx": 10, "unembed_bias": True} | model | decided | {"image": image | model.get("image", {})}
+    defaults = {"n_ctx": 10, "unembed_bias": True}
+    return defaults | model | decided | {"image": image | model.get("image", {})}
 
 
 def _accuracy(model: HookedModel, images: Tensor, answers: Tensor) -> float:
-    predicted = torch.cat([model(part).argmax(-1).cpu() for part in images.split(512)])
+    """Return the share of `images`, [image, channel, height, width], that get their answer."""
+    predicted = torch.cat([model(batch).argmax(-1).cpu() for batch in images.split(_IMAGES_AT_ONCE)])
     return float((predicted == answers).double().mean())

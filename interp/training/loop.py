@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,7 +21,7 @@ from interp.results.migration import upgrade_optimisers
 from interp.results.run import Run, damaged_work
 from interp.training.data import Data
 from interp.training.optimisers import make_optimisers
-from interp.training.recipe import Schedule
+from interp.training.recipe import Optimiser, Schedule
 
 SAVE_SECONDS = 10.0  # or longer, so that saving takes at most a fiftieth of the time
 Row = dict[str, Any]
@@ -29,11 +29,12 @@ Row = dict[str, Any]
 
 @dataclass
 class History:
+    """What training has done so far."""
+
     step: int = 0
     log: list[Row] = field(default_factory=list)  # a row for each validation
-    early: tuple[float, Row, dict[str, Tensor]] | None = (
-        None  # the early checkpoint: `_room`, its log entry, its weights
-    )
+    # The early checkpoint: its `_room`, its row of the log, and its weights. Saved states hold it as a plain tuple.
+    early: tuple[float, Row, dict[str, Tensor]] | None = None
 
 
 def fit(
@@ -54,8 +55,8 @@ def fit(
 
     if 0 in plan.checkpoints and not history.step:
         at_checkpoint({"step": 0, "tokens": 0})
-    for history.step in bar.track(remaining, len(remaining), "training"):
-        step = history.step
+    for step in bar.track(remaining, len(remaining), "training"):
+        history.step = step
         with _device_errors(model.device):
             loss = _step(model, data, optimisers, plan, step)
         if step % check.every == 0 or step == plan.steps or step in plan.checkpoints:
@@ -64,21 +65,31 @@ def fit(
             history.log.append(row)
             if step in plan.checkpoints and step < plan.steps:
                 at_checkpoint(row)
-            if check.early and (room := _room(row, *check.early)) >= (history.early[0] if history.early else 0):
-                history.early = room, row, {name: weight.clone() for name, weight in model.state_dict().items()}
+            if check.early:
+                _keep_if_best_early(history, model, row, check.early)
             if check.stop_at is not None and row.get("lowest_accuracy", 0) >= check.stop_at:
                 break
-        if run and (started := time.monotonic()) >= next_save:
-            moments = [optimiser.state_dict() for optimiser in optimisers]
-            state = (trained, moments, data.generator.get_state(), dict(data.counts), vars(history))
-            run.save(TRAINING_STATE, partial(_write_state, state))
-            next_save = time.monotonic() + max(SAVE_SECONDS, 50 * (time.monotonic() - started))
+        if run and time.monotonic() >= next_save:
+            seconds = _save(trained, optimisers, data, history, run)
+            next_save = time.monotonic() + max(SAVE_SECONDS, 50 * seconds)
     return history
+
+
+def _keep_if_best_early(history: History, model: HookedModel, row: Row, bounds: tuple[float, float]) -> None:
+    """Make this the early checkpoint if its accuracies lie within the bounds, and no less deeply than the last's."""
+    room = _room(row, *bounds)
+    best_room = history.early[0] if history.early else 0
+    if room >= best_room:
+        weights = {name: weight.clone() for name, weight in model.state_dict().items()}
+        history.early = (room, row, weights)
 
 
 @contextmanager
 def _device_errors(device: torch.device) -> Iterator[None]:
-    """A device's self-check covers the forward pass alone, and MPS lacks some types and operations of training."""
+    """Explain a lack of memory, or a failure on MPS.
+
+    A device's self-check covers the forward pass alone, and MPS lacks some types and operations of training.
+    """
     try:
         yield
     except (RuntimeError, TypeError, MemoryError) as error:
@@ -92,17 +103,20 @@ def _device_errors(device: torch.device) -> Iterator[None]:
 
 @torch.enable_grad()
 def _step(model: HookedModel, data: Data, optimisers: Sequence[Optimizer], plan: Schedule, step: int) -> float:
-    settings, groups = plan.optimiser, [group for each in optimisers for group in each.param_groups]
-    decay = (plan.steps - step + 1) / max(1.0, settings.decay_share * plan.steps)
+    """Take one step of the optimisers, and return the loss before it."""
+    settings = plan.optimiser
+    groups = [group for optimiser in optimisers for group in optimiser.param_groups]
+    rate = _learning_rate(settings, step, plan.steps)
     for group in groups:
-        group["lr"] = settings.learning_rate * min(1.0, decay, step / max(1, settings.warmup_steps))
+        group["lr"] = rate
     parameters = [parameter for group in groups for parameter in group["params"]]
     for parameter in parameters:
         parameter.grad = None
     data.begin_step(model, step)
     losses = []
+    in_bfloat16 = settings.precision == "bfloat16"
     for _ in range(settings.accumulate):
-        with torch.autocast(model.device.type, torch.bfloat16) if settings.precision == "bfloat16" else nullcontext():
+        with torch.autocast(model.device.type, torch.bfloat16) if in_bfloat16 else nullcontext():
             loss = data.loss(model) / settings.accumulate
         loss.backward()
         losses.append(loss.detach())
@@ -116,8 +130,26 @@ def _step(model: HookedModel, data: Data, optimisers: Sequence[Optimizer], plan:
     return float(total)
 
 
+def _learning_rate(settings: Optimiser, step: int, steps: int) -> float:
+    """Return the rate at a step. It rises linearly, stays level, and then falls linearly."""
+    warmup = step / max(1, settings.warmup_steps)
+    decay = (steps - step + 1) / max(1.0, settings.decay_share * steps)
+    return settings.learning_rate * min(1.0, decay, warmup)
+
+
+def _save(
+    trained: Mapping[str, Tensor], optimisers: Sequence[Optimizer], data: Data, history: History, run: Run
+) -> float:
+    """Save all that `_restore` needs, and return how many seconds that took."""
+    started = time.monotonic()
+    moments = [optimiser.state_dict() for optimiser in optimisers]
+    state = (trained, moments, data.generator.get_state(), dict(data.counts), vars(history))
+    run.save(TRAINING_STATE, partial(_write_state, state))
+    return time.monotonic() - started
+
+
 def _write_state(state: object, file: BinaryIO) -> None:
-    """Straight to the file, since a copy in memory would be three times as large as the model."""
+    """Write straight to the file, since a copy in memory would be three times as large as the model."""
     try:
         torch.save(state, file)
     except RuntimeError as error:
@@ -133,7 +165,9 @@ def _restore(model: HookedModel, optimisers: Sequence[Optimizer], data: Data, ru
     try:
         saved = torch.load(run.scratch.path / TRAINING_STATE, "cpu", weights_only=True)
         weights, moments, generator, counts, history = saved
-    except Exception as error:  # an earlier release kept no checksum by which the damage would have shown sooner
+    except Exception as error:
+        # Unpickling a damaged file can raise almost anything. An earlier release kept no checksum, by which the
+        # damage would have shown sooner.
         if is_out_of_memory(error):
             raise
         if run.overwrite:
@@ -148,6 +182,7 @@ def _restore(model: HookedModel, optimisers: Sequence[Optimizer], data: Data, ru
 
 
 def _room(row: Row, low: float, high: float) -> float:
-    """How far inside the range the worst-placed accuracy lies."""
+    """Return how far inside the range the worst-placed accuracy lies. It is negative if one lies outside."""
     accuracies = [value for name, value in row.items() if name.endswith(("_shots", "accuracy"))]
-    return min((min(accuracy - low, high - accuracy) for accuracy in accuracies), default=-1.0)
+    margins = [min(accuracy - low, high - accuracy) for accuracy in accuracies]
+    return min(margins, default=-1.0)

@@ -8,20 +8,31 @@ from torch import Tensor, nn
 
 from interp.training.recipe import Optimiser
 
-_POLYNOMIAL, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5  # Jordan et al.'s, which torch.optim.Muon uses too
+# The Newton-Schulz iteration of Jordan et al., which torch.optim.Muon uses too.
+_POLYNOMIAL = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
 _ADAM_RMS = 0.2  # Liu et al., arXiv 2502.16982: updates of this size let one learning rate serve both optimisers
 
 
 def make_optimisers(trained: Mapping[str, nn.Parameter], settings: Optimiser) -> list[torch.optim.Optimizer]:
-    """Together they update every trained parameter once. Muon takes the blocks' matrices, and AdamW the rest."""
-    matrices = {
-        name: each
-        for name, each in trained.items()
-        if settings.kind == "muon" and each.ndim == 2 and name.endswith("weight") and "blocks." in name
-    }
-    rest, rate = [each for name, each in trained.items() if name not in matrices], settings.learning_rate
-    adam = torch.optim.AdamW(rest, rate, settings.betas, weight_decay=settings.weight_decay, fused=True)
-    return [adam, Muon(matrices.values(), rate, settings.betas[0], settings.weight_decay)] if matrices else [adam]
+    """Return optimisers that together update every trained parameter once.
+
+    If the recipe chooses Muon, that takes the blocks' matrices. AdamW takes the rest.
+    """
+    for_muon = []
+    for_adam = []
+    for name, parameter in trained.items():
+        is_block_matrix = parameter.ndim == 2 and name.endswith("weight") and "blocks." in name
+        if settings.kind == "muon" and is_block_matrix:
+            for_muon.append(parameter)
+        else:
+            for_adam.append(parameter)
+
+    rate = settings.learning_rate
+    adam = torch.optim.AdamW(for_adam, rate, settings.betas, weight_decay=settings.weight_decay, fused=True)
+    if not for_muon:
+        return [adam]
+    return [adam, Muon(for_muon, rate, momentum=settings.betas[0], weight_decay=settings.weight_decay)]
 
 
 class Muon(torch.optim.Optimizer):
@@ -42,8 +53,10 @@ class Muon(torch.optim.Optimizer):
             if matrix.grad is not None:
                 by_shape[matrix.shape].append(matrix)
         for shape, matrices in by_shape.items():
-            gradients, state = torch.stack([matrix.grad for matrix in matrices]), self.state[matrices[0]]
-            averages = state.setdefault("momentum", torch.zeros_like(gradients)).lerp_(gradients, 1 - group["momentum"])
+            gradients = torch.stack([matrix.grad for matrix in matrices])
+            state = self.state[matrices[0]]  # the first matrix of a shape holds the momentum of all
+            averages = state.setdefault("momentum", torch.zeros_like(gradients))
+            averages.lerp_(gradients, 1 - group["momentum"])
             updates = _orthogonalised(gradients.lerp(averages, group["momentum"]))
             for matrix, update in zip(matrices, updates, strict=True):
                 matrix.mul_(1 - group["lr"] * group["weight_decay"])
@@ -51,12 +64,14 @@ class Muon(torch.optim.Optimizer):
 
 
 def _orthogonalised(matrices: Tensor) -> Tensor:
-    """A Newton-Schulz iteration, which moves every singular value near to one."""
+    """Move every singular value of `matrices`, [matrix, row, column], near to one, by a Newton-Schulz iteration."""
     if matrices.shape[1] > matrices.shape[2]:
         return _orthogonalised(matrices.mT).mT
     linear, cubic, quintic = _POLYNOMIAL
-    x = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-7)
+    estimate = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-7)
     for _ in range(_ITERATIONS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
-    return x
+        # With G = X Xᵀ, X becomes linear X + (cubic G + quintic G²) X.
+        gram = estimate @ estimate.mT
+        higher_terms = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        estimate = torch.baddbmm(estimate, higher_terms, estimate, beta=linear)
+    return estimate

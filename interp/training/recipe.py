@@ -1,4 +1,4 @@
-"""What `interp train` reads."""
+"""A training recipe: the TOML file that `interp train` reads. Each class here is one of its tables."""
 
 import re
 from pathlib import Path
@@ -32,12 +32,14 @@ Count = Annotated[int, Field(gt=0, le=limits.ROWS)]
 
 
 class Batch(Schema):
+    """The size of one batch of identity rules."""
+
     shots: int = Field(gt=0, le=limits.SHOTS)
     prompts: Count
 
 
 class Start(Schema):
-    """Before items are redrawn, a few fixed ones let the circuit form sooner."""
+    """The first steps of training, on a few fixed items. These let the circuit form sooner than redrawn items do."""
 
     steps: NonNegativeInt
     fade: NonNegativeInt = 0  # further steps, over which each fixed item turns into a redrawn one
@@ -46,6 +48,8 @@ class Start(Schema):
 
 
 class Rules(Schema):
+    """The `[data]` of a recipe that trains on identity rules."""
+
     items: Count = 64
     new_items: int = Field(0, ge=0, le=1000)  # in the vocabulary, and never in a rule while training
     batches: tuple[Batch, ...] = Field(min_length=1)  # taken in turn
@@ -71,14 +75,23 @@ class Rules(Schema):
             raise ValueError("A start with fixed items needs redraw = true. Without it, items are fixed throughout")
         if self.start and (self.start.items or 0) > self.items:
             raise ValueError(f"start.items cannot be more than items, which is {self.items}")
-        for batch in (*self.batches, *(self.start.batches or () if self.start else ())):
+        for batch in self.all_batches:
             # The second of two patterns was always allowed to go unseen, and released recipes must still run.
-            if batch.prompts < len(self.patterns) > 2:
+            if len(self.patterns) > 2 and batch.prompts < len(self.patterns):
                 raise ValueError(f"A batch of {batch.prompts} prompts cannot hold all {len(self.patterns)} patterns")
         return self
 
+    @property
+    def all_batches(self) -> tuple[Batch, ...]:
+        """The usual batches, and then those of the start."""
+        if self.start and self.start.batches:
+            return self.batches + self.start.batches
+        return self.batches
+
 
 class Text(Rules):
+    """The `[data]` of a recipe that trains on text, into which identity rules may be mixed."""
+
     text: tuple[UserPath, ...] = Field(min_length=1)
     tokenizer: str | None = None  # a hub id or a folder; by default one is trained on the text
     vocabulary: int = Field(4096, ge=300, le=limits.VOCABULARY)  # of a trained tokenizer
@@ -101,12 +114,16 @@ class Text(Rules):
 
 
 class Game(Schema):
+    """The `[data]` of a recipe that trains on a relational game."""
+
     game: Literal["same", "occurs", "xoccurs", "between", "match-pattern"]
     examples: int = Field(1000, ge=2, le=100_000)
     images: Count = 64  # in a batch
 
 
 class Sorting(Schema):
+    """The `[data]` of a recipe that trains an encoder-decoder to sort."""
+
     sort: int = Field(ge=2)  # how many items
     items: Count = 32
     sequences: Count = 64
@@ -119,8 +136,12 @@ class Sorting(Schema):
 
 
 def _kind(data: object) -> str:
+    """Tell which kind of `[data]` this is, by the key that only that kind has."""
     keys = dict(data) if isinstance(data, dict | Schema) else {}
-    return next((f"<{key}>" for key in ("text", "game", "sort") if key in keys), "<rules>")
+    for key in ("text", "game", "sort"):
+        if key in keys:
+            return f"<{key}>"
+    return "<rules>"
 
 
 Source = Annotated[
@@ -147,14 +168,14 @@ class Optimiser(Schema):
 class Validation(Schema):
     every: PositiveInt = 100
     shots: tuple[PositiveInt, ...] = Field((4, 10), min_length=1)
-    prompts: Count = 256  # a rule; or images, sequences, or windows of text
+    prompts: Count = 256  # for each rule; or images, sequences, or windows of text
     early: tuple[Share, Share] | None = None  # also keep the checkpoint whose accuracies lie deepest in this range
     stop_at: Share | None = None  # end once every accuracy reaches this
     similarity: tuple[Similarity, ...] | None = None  # the final test also makes the items this alike
 
 
 class Schedule(Schema):
-    """How to train, whatever the model and data."""
+    """The settings of training that apply whatever the model and the data are."""
 
     seed: Seed = 0
     steps: int = Field(gt=0, le=limits.STEPS)
@@ -165,6 +186,8 @@ class Schedule(Schema):
 
 
 class Recipe(Schedule):
+    """A whole recipe: a schedule, with its model and its data."""
+
     format_version: int = FORMAT_VERSION
     model: dict[str, Any]  # a ModelConfig, less what the data decides
     data: Source
@@ -187,27 +210,37 @@ class Recipe(Schedule):
 
     @property
     def files(self) -> tuple[Path, ...]:
-        """What training reads: the text, and the tokenizer if that is a folder."""
-        if not isinstance(data := self.data, Text):
+        """The files that training reads: the text, and the tokenizer's if that is a folder."""
+        data = self.data
+        if not isinstance(data, Text):
             return ()
-        beside = sorted(Path(data.tokenizer).glob("*")) if data.tokenizer else []
-        return (*data.text, *(path for path in beside if _TOKENIZER_FILES.fullmatch(path.name)))
+        in_folder = sorted(Path(data.tokenizer).glob("*")) if data.tokenizer else []
+        tokenizer_files = [path for path in in_folder if _TOKENIZER_FILES.fullmatch(path.name)]
+        return (*data.text, *tokenizer_files)
 
     @classmethod
     def read(cls, path: Path, **overrides: int | None) -> Self:
-        """The file's values, or else the `overrides` that are given. Its paths are relative to it."""
+        """Read a recipe, whose paths are relative to its file. `overrides` replace its values, unless they are None."""
         values = read_toml(path)
         require_format(values.get("format_version", 1), FORMAT_VERSION, path)
-        parsed = cls.parse(values | {key: value for key, value in overrides.items() if value is not None}, path)
-        if not isinstance(data := parsed.data, Text):
-            return parsed
-        located: dict[str, Any] = {"text": tuple((path.parent / file).resolve() for file in data.text)}
-        if data.tokenizer and as_path(data.tokenizer, path.parent).is_dir():
-            located["tokenizer"] = str(as_path(data.tokenizer, path.parent).resolve())
-        return parsed.model_copy(update={"data": data.model_copy(update=located)})
+        values |= {key: value for key, value in overrides.items() if value is not None}
+        recipe = cls.parse(values, path)
+        if not isinstance(recipe.data, Text):
+            return recipe
+        return recipe.model_copy(update={"data": _with_absolute_paths(recipe.data, path.parent)})
+
+
+def _with_absolute_paths(data: Text, folder: Path) -> Text:
+    paths: dict[str, Any] = {"text": tuple((folder / file).resolve() for file in data.text)}
+    if data.tokenizer:
+        tokenizer_folder = as_path(data.tokenizer, folder)
+        if tokenizer_folder.is_dir():  # otherwise it is a hub id
+            paths["tokenizer"] = str(tokenizer_folder.resolve())
+    return data.model_copy(update=paths)
 
 
 def find_recipe(name: object) -> Path:
+    """Return the file of a recipe that is given by its path, or by a bundled recipe's name."""
     path = as_path(name)
     if path.is_file() or path.suffix:
         return path

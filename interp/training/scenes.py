@@ -13,34 +13,58 @@ from interp.models.nn.sites import NO_EDITS, Recorder, Tap
 from interp.models.nn.stack import Stack
 from interp.training.data import Data, Measures
 
-ROLES, VALUES, OBJECTS = 3, 8, 6  # colour, shape and position; the fillers of each; the objects in a scene
+ROLES = 3  # colour, shape and position
+VALUES = 8  # the fillers of each role
+OBJECTS = 6  # in a scene
 _FILLERS = ROLES * VALUES
-_MATCH, _TARGET = slice(_FILLERS, _FILLERS + ROLES), slice(_FILLERS + ROLES, None)
-_BATCH, _TEST_SCENES = 128, 4000
+# A token's features are the fillers, then the role in which to look for a filler, and then the role to report.
+_MATCH = slice(_FILLERS, _FILLERS + ROLES)
+_TARGET = slice(_FILLERS + ROLES, None)
+_BATCH = 128
+_TEST_SCENES = 4000
 
 
 def is_held_out(objects: Tensor) -> Tensor:
-    """A quarter of the combinations of colour and shape: two shapes for each colour."""
-    return (objects[..., 0] + objects[..., 1]) % 4 == 0
+    """Return which `objects`, [..., role], training never shows.
+
+    They are a quarter of the combinations of colour and shape: two shapes for each colour.
+    """
+    colours = objects[..., 0]
+    shapes = objects[..., 1]
+    return (colours + shapes) % 4 == 0
 
 
 def draw_scenes(count: int, generator: torch.Generator, held_out: bool = False) -> tuple[Tensor, Tensor]:
-    """Vectors [scene, token, feature], and the answers.
+    """Draw scenes [scene, token, feature], and their answers [scene].
 
     A token is an object, with its three fillers switched on. The last is the question: a filler, the role in which to
     look for it, and the role to report. With `held_out`, the object that is asked about is a new combination.
     """
+    objects = _draw_objects(count, generator, held_out)
+    fillers = objects + VALUES * torch.arange(ROLES)  # numbered across the roles
+    rows = torch.arange(count)
+
+    # The question is about the first object, before the objects are shuffled.
+    match, target, _ = torch.rand(count, ROLES, generator=generator).argsort().T
+    cue = fillers[rows, 0, match]
+    answers = fillers[rows, 0, target]
+    question = torch.cat([F.one_hot(cue, _FILLERS), F.one_hot(match, ROLES), F.one_hot(target, ROLES)], dim=1)
+
+    order = torch.rand(count, OBJECTS, generator=generator).argsort()
+    shuffled = fillers[rows[:, None], order]
+    object_tokens = F.pad(F.one_hot(shuffled, _FILLERS).sum(2), (0, 2 * ROLES))
+    return torch.cat([object_tokens, question[:, None]], dim=1).float(), answers
+
+
+def _draw_objects(count: int, generator: torch.Generator, held_out: bool) -> Tensor:
+    """Draw values [scene, object, role], with none twice in a role. Only a scene's first object can be held out."""
     objects = torch.empty(0, OBJECTS, ROLES, dtype=torch.long)
     while len(objects) < count:
-        drawn = torch.rand(8 * count, VALUES, ROLES, generator=generator).argsort(1)[:, :OBJECTS]
-        new = is_held_out(drawn)
-        objects = torch.cat([objects, drawn[(new[:, 0] == held_out) & ~new[:, 1:].any(1)]])
-    fillers, rows = objects[:count] + VALUES * torch.arange(ROLES), torch.arange(count)
-    match, target, _ = torch.rand(count, ROLES, generator=generator).argsort().T
-    question = [F.one_hot(fillers[rows, 0, match], _FILLERS), F.one_hot(match, ROLES), F.one_hot(target, ROLES)]
-    order = torch.rand(count, OBJECTS, generator=generator).argsort()
-    things = F.pad(F.one_hot(fillers[rows[:, None], order], _FILLERS).sum(2), (0, 2 * ROLES))
-    return torch.cat([things, torch.cat(question, dim=1)[:, None]], dim=1).float(), fillers[rows, 0, target]
+        candidates = torch.rand(8 * count, VALUES, ROLES, generator=generator).argsort(1)[:, :OBJECTS]
+        is_new = is_held_out(candidates)
+        is_usable = (is_new[:, 0] == held_out) & ~is_new[:, 1:].any(1)
+        objects = torch.cat([objects, candidates[is_usable]])
+    return objects[:count]
 
 
 class PooledMLP(HookedModel):
@@ -51,14 +75,19 @@ class PooledMLP(HookedModel):
     """
 
     def build(self, cfg: ModelConfig, retriever: object = None) -> Stack:
-        self.embed, self.blocks = Linear(2 * (cfg.d_input or 0), cfg.d_model), []
-        self.first, self.second = MLP(cfg), MLP(cfg)
+        self.embed = Linear(2 * (cfg.d_input or 0), cfg.d_model)
+        self.blocks = []
+        self.first = MLP(cfg)
+        self.second = MLP(cfg)
         return self
 
     def final(self, inputs: Any, tap: Tap = NO_EDITS) -> Tensor:
-        x = self.embed(torch.cat([inputs[0], inputs[0][:, -1:].expand_as(inputs[0])], dim=-1))
-        x = x + self.first(x)
-        return (x + self.second(x)).mean(1)
+        scenes = inputs[0]  # [scene, token, feature]
+        question = scenes[:, -1:].expand_as(scenes)
+        hidden = self.embed(torch.cat([scenes, question], dim=-1))
+        hidden = hidden + self.first(hidden)
+        hidden = hidden + self.second(hidden)
+        return hidden.mean(1)
 
 
 class SceneData(Data):
@@ -80,30 +109,42 @@ class SceneData(Data):
         return {}
 
     def test(self, model: HookedModel) -> Measures:
-        generator, measures = self.apart("test"), {}
-        for name in ("held_out", "seen"):
-            scenes, answers = draw_scenes(_TEST_SCENES, generator, name == "held_out")
-            measures[f"accuracy_{name}"] = float((_logits(model, scenes).argmax(-1).cpu() == answers).double().mean())
+        generator = self.apart("test")
+        held_out_accuracy = _accuracy(model, *draw_scenes(_TEST_SCENES, generator, held_out=True))
+        scenes, answers = draw_scenes(_TEST_SCENES, generator)
+        measures = {"accuracy_held_out": held_out_accuracy, "accuracy_seen": _accuracy(model, scenes, answers)}
         if model.blocks:
-            mismatched = scenes.clone()
+            mismatched = scenes.clone()  # the question looks for its filler in a role that never has it
             mismatched[..., _MATCH] = scenes[..., _MATCH].roll(1, -1)
-            exact, other = _entropy(model, scenes), _entropy(model, mismatched)
-            measures |= {"entropy_exact": exact, "entropy_mismatched": other, "entropy_gap": other - exact}
+            measures["entropy_exact"] = _entropy(model, scenes)
+            measures["entropy_mismatched"] = _entropy(model, mismatched)
+            measures["entropy_gap"] = measures["entropy_mismatched"] - measures["entropy_exact"]
         return measures
 
 
 def _logits(model: HookedModel, scenes: Tensor, tap: Tap = NO_EDITS) -> Tensor:
-    """A role-filler head is told the question's roles at its hooks. The other models read them in the last token."""
-    scenes, edits = scenes.to(model.device), dict(tap.edits)
+    """Return the logits [scene, filler] for `scenes`, [scene, token, feature].
+
+    A role-filler head is told the question's roles at its hooks. The other models read them in the last token.
+    """
+    scenes = scenes.to(model.device)
+    edits = dict(tap.edits)
     for attention in model.attentions:
-        for site, named in ((attention.hook_role_match, _MATCH), (attention.hook_role_target, _TARGET)):
+        for site, features in ((attention.hook_role_match, _MATCH), (attention.hook_role_target, _TARGET)):
             if site:
-                edits[site] = scenes[:, -1:, None, named].expand_as
-    return model.unembed(model.ln_final(model.final([scenes], Tap(edits))))
+                role = scenes[:, -1:, None, features]
+                edits[site] = role.expand_as  # which replaces the activation with the role, in its shape
+    final = model.final([scenes], Tap(edits))
+    return model.unembed(model.ln_final(final))
+
+
+def _accuracy(model: HookedModel, scenes: Tensor, answers: Tensor) -> float:
+    predicted = _logits(model, scenes).argmax(-1).cpu()
+    return float((predicted == answers).double().mean())
 
 
 def _entropy(model: HookedModel, scenes: Tensor) -> float:
-    """Of the question's attention, in nats."""
+    """Return the mean entropy of the question's attention in the first layer, in nats."""
     site = model.attentions[0].hook_pattern
     recorder = Recorder([site], torch.tensor([OBJECTS], device=model.device))
     _logits(model, scenes, recorder)

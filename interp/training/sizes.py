@@ -29,7 +29,8 @@ class BatchShape:
 
 def require_memory_for_data(plan: Recipe, with_rules: bool) -> None:
     """Refuse data that cannot be drawn. `with_rules` says whether prompts of identity rules are drawn at all."""
-    source, held_out = plan.data, plan.validation.prompts
+    source = plan.data
+    held_out = plan.validation.prompts
     needs: dict[str, int] = {}  # by the keys that decide them
     if isinstance(source, Game):
         needs["data.examples or validation.prompts"] = (source.examples + 2 * held_out) * _IMAGE
@@ -60,20 +61,22 @@ def require_memory_for_training(model: HookedModel, plan: Recipe, device: torch.
     value_size = FLOAT if plan.optimiser.precision == "float32" else torch.bfloat16.itemsize
     scores_all = isinstance(plan.data, Text) and not plan.data.rule_share  # a rule's loss reads only some tokens
     for batch in batch_shapes(plan, model.whole_cfg):
-        # The backward pass starts with the gradients of the log-probabilities and of the logits.
-        values = values_kept(model.whole_cfg, batch) + (2 * _logits(model.whole_cfg, batch) if scores_all else 0)
+        values = values_kept(model.whole_cfg, batch)
+        if scores_all:  # the backward pass starts with the gradients of the log-probabilities and of the logits
+            values += 2 * _logits(model.whole_cfg, batch)
         needed = weights + moments + values * value_size
         require_memory(needed, device, f"{what} on {batch.rows:,} × {batch.length:,} tokens", _SMALLER_BATCHES)
 
 
 def require_memory_for_logits(model: HookedModel, source: Text) -> None:
-    """For a model that is mostly frozen, of which little else is certain to be kept."""
+    """Refuse a batch whose logits do not fit. Of a model that is mostly frozen, little else is certain to be kept."""
     needed = 2 * source.sequences * source.length * model.cfg.d_vocab * model.dtype.itemsize
     what = f"A step on {source.sequences:,} × {source.length:,} tokens"
     require_memory(needed, model.device, what, "Lower sequences or length")
 
 
 def batch_shapes(plan: Recipe, cfg: ModelConfig) -> list[BatchShape]:
+    """Return the shape of each kind of batch that the recipe trains on."""
     source = plan.data
     if isinstance(source, Game):
         return [BatchShape(source.images, cfg.image.n_patches if cfg.image else 1)]
@@ -88,14 +91,15 @@ def batch_shapes(plan: Recipe, cfg: ModelConfig) -> list[BatchShape]:
 
 
 def _rule_batches(source: Rules) -> list[BatchShape]:
-    batches = list(source.batches)
-    if source.start and source.start.batches:
-        batches += source.start.batches
-    return [BatchShape(batch.prompts, lines.length(source.patterns, batch.shots) - 1) for batch in batches]
+    shapes = []
+    for batch in source.all_batches:
+        length = lines.length(source.patterns, batch.shots) - 1  # the last token is only predicted
+        shapes.append(BatchShape(batch.prompts, length))
+    return shapes
 
 
 def values_kept(cfg: ModelConfig, batch: BatchShape) -> int:
-    """How many numbers a forward pass on one batch keeps for the backward pass."""
+    """Return how many numbers a forward pass on one batch keeps for the backward pass."""
     per_token = _values_in_blocks(cfg)
     if cfg.encoder:
         per_token += _values_in_blocks(cfg.encoder)
@@ -108,6 +112,6 @@ def _logits(cfg: ModelConfig, batch: BatchShape) -> int:
 
 
 def _values_in_blocks(cfg: ModelConfig) -> int:
-    """For one token: each layer's inputs, queries, keys, values and neurons. Attention is computed again if need be."""
+    """Count one token's inputs, queries, keys, values and neurons in all layers. Attention can be computed again."""
     neurons = cfg.d_mlp * (1 if cfg.activation == "relu" else 2)
     return cfg.n_layers * (4 * cfg.d_model + 3 * cfg.n_heads * cfg.d_head + neurons)

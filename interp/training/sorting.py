@@ -37,23 +37,31 @@ class SortData(Data):
     def loss(self, model: HookedModel) -> Tensor:
         sources, targets = self._draw(self._source.sequences, self.generator)
         self.counts["tokens"] += 2 * sources.numel()
-        return F.cross_entropy(model(sources, targets[:, :-1]).flatten(0, 1), targets[:, 1:].flatten().to(model.device))
+        logits = model(sources, targets[:, :-1])
+        next_tokens = targets[:, 1:].flatten().to(model.device)
+        return F.cross_entropy(logits.flatten(0, 1), next_tokens)
 
     def validate(self, model: HookedModel) -> Measures:
-        return dict.fromkeys(("accuracy", "lowest_accuracy"), _accuracy(model, *self._held_out))
+        accuracy = _accuracy(model, *self._held_out)
+        return {"accuracy": accuracy, "lowest_accuracy": accuracy}
 
     def test(self, model: HookedModel) -> Measures:
         fresh = self._draw(_TEST_SEQUENCES, self.apart("test"))
         return {"accuracy": _accuracy(model, *fresh)}
 
     def _draw(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        rng = np.random.default_rng(int(torch.randint(2**62, (), generator=generator)))
+        """Draw sources [sequence, position], and targets that have one more position, for the start token."""
+        seed = int(torch.randint(2**62, (), generator=generator))
+        rng = np.random.default_rng(seed)
         sources = draw_unsorted(rng, count, self._source.sort, self._source.items)
         return torch.from_numpy(sources), torch.from_numpy(sorting_target(sources))
 
 
 def sorting_model(source: Sorting, model: dict[str, Any]) -> dict[str, Any]:
-    """Both stacks are as `[model]` says, but for what `[model.encoder]` changes."""
+    """Return a recipe's `[model]`, with the sizes that sorting decides.
+
+    Both stacks are as `[model]` says, but for what `[model.encoder]` changes.
+    """
     length = source.sort
     both = {"n_ctx": length} | {key: value for key, value in model.items() if key not in ("encoder", "cross")}
     both["tie_embeddings"] = False
@@ -64,7 +72,11 @@ def sorting_model(source: Sorting, model: dict[str, Any]) -> dict[str, Any]:
 
 
 def _accuracy(model: HookedModel, sources: Tensor, targets: Tensor) -> float:
-    """The share of whole sequences that are right, which is also what greedy decoding would get."""
+    """Return the share of whole sequences that are right, which is also what greedy decoding would get.
+
+    `sources` and `targets` are [sequence, position].
+    """
     batches = zip(sources.split(_SEQUENCES_AT_ONCE), targets.split(_SEQUENCES_AT_ONCE), strict=True)
     predicted = torch.cat([model(source, target[:, :-1]).argmax(-1).cpu() for source, target in batches])
-    return float((predicted == targets[:, 1:]).all(-1).double().mean())
+    is_right = (predicted == targets[:, 1:]).all(-1)
+    return float(is_right.double().mean())

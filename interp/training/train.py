@@ -48,8 +48,8 @@ def train(
     Args:
         recipe: A TOML file, or a bundled recipe's name, such as `dat-tiny`.
         out: The folder for the model, which `interp.load` opens. After a stop, the same call goes on there.
-        steps: In place of the recipe's.
-        seed: In place of the recipe's.
+        steps: The number of steps, in place of the recipe's.
+        seed: The seed, in place of the recipe's.
         device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
         overwrite: Train again, and replace what that folder holds. Otherwise a finished model is only opened.
         progress: Show a progress bar, with the time left.
@@ -81,8 +81,11 @@ def training_run(plan: Recipe, out: PathLike, overwrite: bool) -> Run:
 def train_recipe(
     plan: Recipe, run: Run, source: str, device: str | torch.device, progress: bool, with_rules: bool = True
 ) -> None:
-    """`source` names the recipe's model in messages, and `with_rules` is as for `open_data`."""
-    # Before a corpus is tokenized, which can take hours, and again once its vocabulary is known.
+    """Check that the recipe can run, open its data, and train a new model into `run`.
+
+    `source` names the recipe's model in messages, and `with_rules` is as for `open_data`.
+    """
+    # Room is checked before a corpus is tokenized, which can take hours, and again once its vocabulary is known.
     _require_room(ModelConfig.parse(smallest_model(plan), source), plan, run, device)
     with memory_errors("Training", "Make the model, its batches or validation.prompts smaller"):
         data = open_data(plan, with_rules)
@@ -92,9 +95,7 @@ def train_recipe(
         if data.tokenizer is not None:
             model.tokenizer = data.tokenizer
         data.require_fit(model)
-        folders = ["", *(f"step-{step}/" for step in _checkpoint_steps(plan))]
-        if plan.validation.early:
-            folders.append("early/")
+        folders = _model_folders(plan)
         run.check_folder(f"{folder}{name}" for name in model.files({}) for folder in folders)
         with run:
             train_into(run, model, data, plan, progress)
@@ -103,10 +104,13 @@ def train_recipe(
 def _require_room(cfg: ModelConfig, plan: Recipe, run: Run, device: str | torch.device) -> None:
     """Refuse a model that cannot be trained in the memory that is free, or saved on the disk."""
     model = outline(cfg)
-    likely_device = parse_device(next(iter(accelerators()), "cpu") if device == "auto" else device)
-    require_memory_for_training(model, plan, likely_device)
+    if device == "auto":
+        device = next(iter(accelerators()), "cpu")  # the one that training is likely to get
+    require_memory_for_training(model, plan, parse_device(device))
     if run.folder:
-        copies = 1 if plan.validation.stop_at is not None else 1 + len(_checkpoint_steps(plan))
+        copies = 1
+        if plan.validation.stop_at is None:  # otherwise training may end before any checkpoint
+            copies += len(_checkpoint_steps(plan))
         require_disk_space(run.folder.path, copies * model.n_parameters * FLOAT, "The trained model")
 
 
@@ -114,26 +118,39 @@ def _checkpoint_steps(plan: Recipe) -> set[int]:
     return {step for step in plan.checkpoints if step < plan.steps}
 
 
+def _model_folders(plan: Recipe) -> list[str]:
+    """Return the prefix of each copy of the model that training may save, beginning with the final one's."""
+    folders = [""]
+    folders += [f"step-{step}/" for step in _checkpoint_steps(plan)]
+    if plan.validation.early:
+        folders.append("early/")
+    return folders
+
+
 def train_into(run: Run, model: HookedModel, data: Data, plan: Recipe, progress: bool) -> None:
     """Train, test, and write the model, its checkpoints and its log."""
 
-    def contents(row: Row, prefix: str = "", picked: bool = False) -> dict[str, bytes]:
+    def model_files(row: Row, prefix: str = "", picked: bool = False) -> dict[str, bytes]:
+        """Return the files of the model as it is now, at this row of the log."""
         record = {"seed": plan.seed, "steps": row["step"], "tokens": row["tokens"], "picked_by_accuracy": picked}
-        return {f"{prefix}{name}": content for name, content in model.files(data.record() | record).items()}
+        contents = model.files(data.record() | record)
+        return {f"{prefix}{name}": content for name, content in contents.items()}
 
     def save_checkpoint(row: Row) -> None:
-        for name, content in contents(row, f"step-{row['step']}/").items():
+        for name, content in model_files(row, f"step-{row['step']}/").items():
             run.save(name, content)
 
     history = fit(model, data, plan, Progress(progress), run, save_checkpoint)
     with torch.no_grad():
         tested = {"steps": history.step, "tokens": data.counts["tokens"], **data.test(model)}
-    files: dict[str, bytes | Path] = dict(contents(history.log[-1]))
-    files |= {name: run.scratch.path / name for name in sorted(run.scratch.names) if name.startswith("step-")}
+    files: dict[str, bytes | Path] = dict(model_files(history.log[-1]))
+    for name in sorted(run.scratch.names):
+        if name.startswith("step-"):
+            files[name] = run.scratch.path / name
     if history.early:
         _, row, weights = history.early
         model.load_state_dict(weights)
-        files |= contents(row, "early/", picked=True)
+        files |= model_files(row, "early/", picked=True)
     elif plan.validation.early:
         warn("No early checkpoint was saved: the accuracies never all lay in the range of validation.early.")
     tables = {"training": pd.DataFrame(history.log), "training_test": pd.DataFrame([tested])}
@@ -154,7 +171,7 @@ class _WithoutDraws(TorchFunctionMode):
 
 
 def outline(cfg: ModelConfig, build: Builder = build_model) -> HookedModel:
-    """A model with shapes and no numbers, which takes no memory."""
+    """Build a model with shapes and no numbers, which takes no memory."""
     with torch.device("meta"), _WithoutDraws():
         model = build(cfg).to("meta")
     if model.n_parameters > limits.TRAINED_PARAMETERS:
@@ -165,5 +182,6 @@ def outline(cfg: ModelConfig, build: Builder = build_model) -> HookedModel:
 
 
 def initial_model(cfg: ModelConfig, plan: Schedule, build: Builder = build_model) -> HookedModel:
-    outline(cfg, build)
+    """Build a model with the initial weights that the plan's seed decides."""
+    outline(cfg, build)  # which refuses one that is too large, before it takes any memory
     return initialised(cfg, plan.seed, plan.init_std, build)
