@@ -32,10 +32,13 @@ from interp.models.heads import Head, parse_head
 
 __all__ = ["Add", "Apply", "At", "Edit", "Mean", "Noise", "Patch", "Project", "Restore", "Scale", "Set", "Zero", "each"]
 
+_NUMBERS = r"(?::(all|-?\d{1,9}(?:,-?\d{1,9})*))?"  # such as :2 or :17,40, which may be left out
+_SITE_LAYER_UNITS = re.compile(rf"\s*([A-Za-z][\w.]*){_NUMBERS}{_NUMBERS}\s*")
+
 
 @dataclass(frozen=True, repr=False)
 class At:
-    """Where in a model: one site, and some of its layers, units and positions.
+    """A place in a model: one site, and some of its layers, units and positions.
 
     Args:
         site: A hook's last name, such as `z`, `q`, `pattern`, `relations`, `symbols`, `resid_pre`, `mlp_out` or `post`;
@@ -69,30 +72,35 @@ class At:
 
     @classmethod
     def of(cls, given: "AtLike", **beside: Any) -> "At":
-        """From a head such as `9.6`, which means its output `z`, from text such as `post:2:17@final`, or from a table.
+        """Make an `At` from a head such as `9.6`, from text such as `post:2:17@final`, or from a table of arguments.
 
-        `beside` are further arguments of `At`, which must not be given twice.
+        A head means its output, `z`. `beside` are further arguments of `At`, which must not be given twice.
         """
         if isinstance(given, At):
             return given
         parts = dict(given) if isinstance(given, Mapping) else _parse_at(given)
         known = [field.name for field in fields(cls)]
-        for key in parts.keys() - set(known):
-            raise InterpError(f"at has no key {key!r}.{suggest(key, known)}")
-        for key in parts.keys() & beside.keys():
-            raise InterpError(f"{given!r} already says the {key}, so leave out the key {key}.")
-        if isinstance(given, Mapping) and "site" not in parts | beside:
+        for key in parts:
+            if key not in known:
+                raise InterpError(f"at has no key {key!r}.{suggest(key, known)}")
+        for key in parts:
+            if key in beside:
+                raise InterpError(f"{given!r} already says the {key}, so leave out the key {key}.")
+        arguments = parts | beside
+        if isinstance(given, Mapping) and "site" not in arguments:
             raise InterpError("Say where, with the key 'site', or with a head as at.")
-        named: dict[str, Any] = {"site": "z"} | parts | beside
-        return cls(**named)
+        arguments.setdefault("site", "z")
+        return cls(**arguments)
 
     def __repr__(self) -> str:
-        def shortest(several: Any) -> object:
-            return several if not isinstance(several, tuple) else list(several) if len(several) > 1 else several[0]
-
-        numbers = [self.layer, self.units][: 2 if self.units else int(self.layer is not None)]
-        positions = "" if self.positions == ("all",) else f", positions={shortest(self.positions)!r}"
-        return f"At({', '.join(map(repr, [self.site, *map(shortest, numbers)]))}{positions})"
+        arguments = [repr(self.site)]
+        if self.layer is not None or self.units:
+            arguments.append(_shortest_repr(self.layer))
+        if self.units:
+            arguments.append(_shortest_repr(self.units))
+        if self.positions != ("all",):
+            arguments.append(f"positions={_shortest_repr(self.positions)}")
+        return f"At({', '.join(arguments)})"
 
 
 AtLike: TypeAlias = At | Head | str | Mapping[str, Any]
@@ -100,7 +108,7 @@ AtLike: TypeAlias = At | Head | str | Mapping[str, Any]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Edit:
-    """What all edits share. Two edits are equal if they do the same thing at the same place."""
+    """The base class of all edits. Two edits are equal if they do the same thing at the same place."""
 
     at: AtLike
     share = 1.0  # how far it goes; see `partly`
@@ -109,7 +117,7 @@ class Edit:
         _keep(self, at=At.of(self.at))
 
     def partly(self, share: float) -> Self:
-        """The same edit, with the change that it makes multiplied by a number.
+        """Return the same edit, with the change that it makes multiplied by a number.
 
         Args:
             share: 0.5 goes halfway, and 2 twice as far.
@@ -118,18 +126,20 @@ class Edit:
             The new edit.
         """
         edit = self.narrowed()
-        _keep(edit, share=self.share * float(_array(share, "A share", "one number", (0,))))
+        _keep(edit, share=self.share * _number(share, "A share"))
         return edit
 
     @functools.cached_property
     def action(self) -> tuple[object, ...]:
         """What the edit does, wherever that is. Arrays and tables stand here as checksums of their contents."""
-        return type(self).__name__, *(_summary(getattr(self, field.name)) for field in fields(self)[1:])
+        settings = [getattr(self, field.name) for field in fields(self) if field.name != "at"]
+        return type(self).__name__, *map(_summary, settings)
 
     def narrowed(self, **where: Any) -> Self:
-        """The same edit at other layers, units or positions. It shares its values, which are not checked again."""
-        edit, at = copy.copy(self), copy.copy(self.at)
+        """Return the same edit at other layers, units or positions. It shares its values, which are not rechecked."""
+        at = copy.copy(self.at)
         _keep(at, **where)
+        edit = copy.copy(self)
         _keep(edit, at=at, action=self.action)
         return edit
 
@@ -141,8 +151,10 @@ class Edit:
 
     def __repr__(self) -> str:
         name, *settings = self.action
-        whole = f"{name}({', '.join([repr(self.at), *(str(one) for one in settings if one is not None)])})"
-        return whole + f".partly({self.share})" * (self.share != 1)
+        arguments = [repr(self.at)]
+        arguments += [str(setting) for setting in settings if setting is not None]
+        call = f"{name}({', '.join(arguments)})"
+        return call if self.share == 1 else f"{call}.partly({self.share})"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -177,7 +189,7 @@ class Scale(Edit):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _keep(self, factor=float(_array(self.factor, "A factor", "one number", (0,))))
+        _keep(self, factor=_number(self.factor, "A factor"))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -222,7 +234,8 @@ class Patch(Edit):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _keep(self, basis=None if self.basis is None else _basis(self.basis))
+        if self.basis is not None:
+            _keep(self, basis=_basis(self.basis))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -314,11 +327,12 @@ class Apply(Edit):
 class Noise(Edit):
     """Add Gaussian noise to an activation.
 
-    The noise follows `seed`. A prompt gets the same noise in every variant, and a repeat of it in the data gets other.
+    The noise follows `seed`. A prompt gets the same noise in every variant. If the data repeats a prompt, the repeat
+    gets other noise.
 
     Args:
         at: An `At`, or a head such as `"9.6"`.
-        std: Its standard deviation.
+        std: The noise's standard deviation.
 
     Example:
         >>> from interp.edits import At, Noise
@@ -330,7 +344,7 @@ class Noise(Edit):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _keep(self, std=float(_array(self.std, "std", "one number", (0,))))
+        _keep(self, std=_number(self.std, "std"))
         if self.std < 0:
             raise InterpError(f"std must be at least 0, not {self.std}.")
 
@@ -350,14 +364,14 @@ class Restore(Edit):
 
 @dataclass(frozen=True)
 class Each:
-    """What `each` gives. It becomes variants once the model and the prompts are known."""
+    """An edit with the axes along which `each` varies it. It becomes variants once model and prompts are known."""
 
     edit: Edit
     axes: tuple[str, ...]
 
 
 def each(edit: Edit, *axes: str) -> Each:
-    """A variant for each layer, unit or position of an edit. The axes become columns of the sweep's tables.
+    """Make a variant for each layer, unit or position of an edit. The axes become columns of the sweep's tables.
 
     Args:
         edit: Its `At` says which layers, units and positions there are.
@@ -386,56 +400,93 @@ _BY_NAME = {kind.__name__.lower(): kind for kind in (Zero, Scale, Mean, Patch, S
 
 
 def parse_variant(given: object) -> list[Edit] | Each:
-    """The one parser of edits. It takes an edit, a table such as TOML holds, that table as text, or a list of those."""
+    """Read an edit, a table such as TOML holds, that table as text, or a list of those. All edits are parsed here."""
+    variant = given
     if isinstance(given, str) and given.lstrip().startswith(("{", "[")):
-        try:
-            given = tomllib.loads(f"variant = {given}")["variant"]
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
-            raise InterpError(f"{given[:80]!r} is not an edit in TOML ({first_line(error)}).") from None
-    if isinstance(given, Mapping) and "each" in given:
-        axes, rest = given["each"], {key: value for key, value in given.items() if key != "each"}
-        return each(_parse_edit(rest), *(axes if isinstance(axes, list) else [axes]))
-    if isinstance(given, Each):
-        return given
-    return [_parse_edit(one) for one in (given if isinstance(given, list | tuple) else [given])]
+        variant = _parse_toml(given)
+    if isinstance(variant, Each):
+        return variant
+    if isinstance(variant, Mapping) and "each" in variant:
+        table = dict(variant)
+        axes = table.pop("each")
+        if not isinstance(axes, list):
+            axes = [axes]
+        return each(_parse_edit(table), *axes)
+    edits = variant if isinstance(variant, list | tuple) else [variant]
+    return [_parse_edit(edit) for edit in edits]
 
 
 def as_edits(given: object) -> list[Edit]:
-    """For where one variant belongs."""
-    if isinstance(parsed := parse_variant(given), Each):
+    """Read the edits of a single variant, and refuse the many variants that `each` makes."""
+    parsed = parse_variant(given)
+    if isinstance(parsed, Each):
         raise InterpError("each makes many variants, and one is wanted here. Give an edit, or a list of edits.")
     return parsed
 
 
-def _parse_edit(given: object) -> Edit:
-    if isinstance(given, Edit) and type(given) is not Edit:
-        return given
-    if not isinstance(given, Mapping):
-        raise InterpError(f"A variant is an edit or a list of edits, such as Zero('9.6'), not {given!r:.80}.")
-    if "edit" not in given:
+def _parse_toml(text: str) -> object:
+    try:
+        return tomllib.loads(f"variant = {text}")["variant"]
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InterpError(f"{text[:80]!r} is not an edit in TOML ({first_line(error)}).") from None
+
+
+def _parse_edit(edit: object) -> Edit:
+    if isinstance(edit, Edit) and type(edit) is not Edit:
+        return edit
+    if not isinstance(edit, Mapping):
+        raise InterpError(f"A variant is an edit or a list of edits, such as Zero('9.6'), not {edit!r:.80}.")
+    if "edit" not in edit:
         raise InterpError('Write an edit as { edit = "zero", at = "9.6" }, and put a name that has a dot in quotes.')
-    settings, of_at = dict(given), [field.name for field in fields(At)]
-    require_choice("edit", name := str(settings.pop("edit")).lower(), _BY_NAME)
-    beside = {key: settings.pop(key) for key in of_at if key in settings}
-    own = {field.name: field.default is MISSING for field in fields(_BY_NAME[name])}
-    for key in settings.keys() - own.keys():
-        raise InterpError(f"{name} has no key {key!r}.{suggest(key, [*own, *of_at, 'each'])}")
-    settings["at"] = At.of(settings.get("at", {}), **beside)
-    for key in (key for key, required in own.items() if required and key not in settings):
-        raise InterpError(f"{name} needs the key {key!r}.")
-    return _BY_NAME[name](**settings)
+    return _edit_from_table(edit)
 
 
-def _parse_at(given: object) -> dict[str, Any]:
-    """The arguments of `At` that a text gives: `layer.head` or `site:layer:unit`, and then `@positions`."""
-    where, at, positions = given.partition("@") if isinstance(given, str) else (given, "", "")
-    parts: dict[str, Any] = {"positions": positions} if at else {}
-    numbers = r"(?::(all|-?\d{1,9}(?:,-?\d{1,9})*))?"
-    if not (isinstance(where, str) and (match := re.fullmatch(rf"\s*([A-Za-z][\w.]*){numbers}{numbers}\s*", where))):
-        return parts | dict(zip(("layer", "units"), parse_head(where), strict=True))
-    for key, text in zip(("layer", "units"), match.groups()[1:], strict=True):
-        parts |= {key: text if text == "all" else list(map(int, text.split(",")))} if text else {}
-    return parts | {"site": match[1]}
+def _edit_from_table(table: Mapping[str, Any]) -> Edit:
+    """Build the edit that the key `edit` names. The other keys are its arguments, or those of its `At`."""
+    settings = dict(table)
+    name = str(settings.pop("edit")).lower()
+    require_choice("edit", name, _BY_NAME)
+    kind = _BY_NAME[name]
+
+    at_keys = [field.name for field in fields(At)]
+    at_settings = {key: settings.pop(key) for key in at_keys if key in settings}
+    edit_keys = [field.name for field in fields(kind)]
+    for key in settings:
+        if key not in edit_keys:
+            raise InterpError(f"{name} has no key {key!r}.{suggest(key, [*edit_keys, *at_keys, 'each'])}")
+    settings["at"] = At.of(settings.get("at", {}), **at_settings)
+    for field in fields(kind):
+        if field.default is MISSING and field.name not in settings:
+            raise InterpError(f"{name} needs the key {field.name!r}.")
+    return kind(**settings)
+
+
+def _parse_at(place: object) -> dict[str, Any]:
+    """Return the arguments of `At` that a head or a text gives: `layer.head` or `site:layer:unit`, and `@positions`."""
+    parts: dict[str, Any] = {}
+    if isinstance(place, str) and "@" in place:
+        place, parts["positions"] = place.split("@", 1)
+    match = _SITE_LAYER_UNITS.fullmatch(place) if isinstance(place, str) else None
+    if not match:
+        parts["layer"], parts["units"] = parse_head(place)
+        return parts
+    parts["site"], layers, units = match.groups()
+    if layers:
+        parts["layer"] = _parse_numbers(layers)
+    if units:
+        parts["units"] = _parse_numbers(units)
+    return parts
+
+
+def _parse_numbers(text: str) -> str | list[int]:
+    return text if text == "all" else [int(number) for number in text.split(",")]
+
+
+def _shortest_repr(value: object) -> str:
+    """Write a field of `At` as a user would: a tuple as a list, or as its only member."""
+    if not isinstance(value, tuple):
+        return repr(value)
+    return repr(list(value) if len(value) > 1 else value[0])
 
 
 @dataclass(frozen=True)
@@ -450,15 +501,22 @@ class _Function:
 
 
 def _summary(setting: object) -> object:
+    """Return a stand-in for one of an edit's settings, which can be compared, hashed and printed."""
     if callable(setting):
-        return _Function(id(setting), getattr(setting, "__name__", type(setting).__name__))
+        name = getattr(setting, "__name__", type(setting).__name__)
+        return _Function(id(setting), name)
     if isinstance(setting, Tensor):
-        digest = hashlib.sha256(setting.numpy().tobytes()).hexdigest()[:16]
-        return f"<{list(setting.shape)} {digest}>" if setting.ndim else float(setting)
+        if setting.ndim == 0:
+            return float(setting)
+        return f"<{list(setting.shape)} {_checksum(setting.numpy().tobytes())}>"
     if isinstance(setting, pd.DataFrame | tuple):
         text = setting.to_csv(index=False) if isinstance(setting, pd.DataFrame) else repr(setting)
-        return f"<{len(setting)} prompts {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+        return f"<{len(setting)} prompts {_checksum(text.encode())}>"
     return setting if isinstance(setting, float | None) else str(setting)
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def _keep(frozen: object, /, **checked: object) -> None:
@@ -473,6 +531,7 @@ def _require_few(name: str, indices: object, most: int) -> None:
 
 
 def _indices(name: str, argument: Any) -> tuple[int, ...] | None:
+    """Return the layers or units as a tuple, or None for all of them."""
     if isinstance(argument, range) and argument:
         return tuple(argument)
     listed = argument.tolist() if hasattr(argument, "tolist") else argument
@@ -485,18 +544,24 @@ def _indices(name: str, argument: Any) -> tuple[int, ...] | None:
     return tuple(map(int, listed))
 
 
-def _array(given: Any, what: str, shapes: str, dimensions: Sequence[int]) -> Tensor:
-    """A copy on the CPU, so that the edit does not change when the caller's array does."""
+def _number(value: object, what: str) -> float:
+    return float(_array(value, what, "one number", dimensions=(0,)))
+
+
+def _array(values: Any, what: str, shapes: str, dimensions: Sequence[int]) -> Tensor:
+    """Return a checked copy on the CPU, so that the edit does not change when the caller's array does.
+
+    `dimensions` are the numbers of axes that it may have. `what` and `shapes` describe it in messages.
+    """
     try:
-        if isinstance(given, list | tuple) and given and isinstance(given[0], Tensor):
-            given = torch.stack(list(given))
-        array = (
-            given.detach().cpu().double().clone()
-            if isinstance(given, Tensor)
-            else torch.tensor(given, dtype=torch.float64)
-        )
+        if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
+            values = torch.stack(list(values))
+        if isinstance(values, Tensor):
+            array = values.detach().cpu().double().clone()
+        else:
+            array = torch.tensor(values, dtype=torch.float64)
     except (TypeError, ValueError, RuntimeError):
-        raise InterpError(f"{what} must be {shapes}, not {type(given).__name__}.") from None
+        raise InterpError(f"{what} must be {shapes}, not {type(values).__name__}.") from None
     if array.ndim not in dimensions or not array.numel():
         raise InterpError(f"{what} must be {shapes}, and this one has the shape {list(array.shape)}.")
     if not array.isfinite().all():
@@ -504,8 +569,8 @@ def _array(given: Any, what: str, shapes: str, dimensions: Sequence[int]) -> Ten
     return array
 
 
-def _basis(given: ArrayLike) -> Tensor:
-    basis = _array(given, "A basis", "[rank, width]", (1, 2))
+def _basis(directions: ArrayLike) -> Tensor:
+    basis = _array(directions, "A basis", "[rank, width]", dimensions=(1, 2))
     if not basis.any():
         raise InterpError("A basis of zeros spans nothing. Give at least one direction.")
     return torch.atleast_2d(basis)
