@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.machinery import ModuleSpec
@@ -42,7 +42,7 @@ class _Job:
 
 
 class Cluster:
-    """A Dask scheduler at `address`, or a local cluster of `workers` processes."""
+    """A connection to a Dask scheduler at `address`, or to a new local cluster of `workers` processes."""
 
     def __init__(self, address: str | None, workers: int | None, device: str) -> None:
         try:
@@ -56,11 +56,7 @@ class Cluster:
             ) from None
         with ExitStack() as held:
             if workers:
-                # A worker would import the user's script before Dask assigns its GPU, and so could take the first.
-                # `multiprocessing` imports no script of this name, and Dask sends the script's functions by value.
-                main = sys.modules["__main__"]
-                held.callback(setattr, main, "__spec__", getattr(main, "__spec__", None))
-                main.__spec__ = ModuleSpec("__main__", None)
+                held.enter_context(_main_script_hidden())
                 address = held.enter_context(closing(_local_cluster(workers, device, security)))
             try:
                 self._client = distributed.Client(
@@ -76,10 +72,11 @@ class Cluster:
 
     @property
     def width(self) -> int:
+        """The number of jobs that run at once."""
         return max(1, len(self._client.nthreads()))
 
     def run(self, jobs: Sequence[Callable[[], Output]]) -> Iterator[Output]:
-        """Each job's result, in order."""
+        """Yield each job's result, in order."""
         try:
             futures = [self._client.submit(_call, _Opaque(job), pure=False) for job in jobs]
         except TypeError as error:  # how Dask says that it cannot pickle something
@@ -100,8 +97,8 @@ class Cluster:
         from distributed import KilledWorker
         from distributed.client import FutureCancelledError
 
-        idle = 0
-        while idle < WORKER_SECONDS:
+        idle_seconds = 0
+        while idle_seconds < WORKER_SECONDS:
             try:
                 # The wait's TimeoutError looks just like a job's own, so only a job that is done is asked again.
                 with suppress(TimeoutError):
@@ -114,19 +111,26 @@ class Cluster:
                 ) from None
             except FutureCancelledError:
                 raise InterpError(_LOST) from None
-            try:
-                idle = 0 if self._client.nthreads() else idle + CONNECT_SECONDS
-            except OSError:
-                raise InterpError(_LOST) from None
-            if idle == CONNECT_SECONDS:
+            idle_seconds = 0 if self._has_workers() else idle_seconds + CONNECT_SECONDS
+            if idle_seconds == CONNECT_SECONDS:
                 logging.getLogger("interp").warning("The scheduler has no workers. Waiting for one.")
         raise InterpError(f"The scheduler had no workers for {WORKER_SECONDS} s. Start some with `dask worker`.")
 
+    def _has_workers(self) -> bool:
+        try:
+            return bool(self._client.nthreads())
+        except OSError:
+            raise InterpError(_LOST) from None
+
 
 class ClusterExecutor(Cluster):
+    """Runs shards on a cluster's workers, each of which loads the model for itself."""
+
     def __init__(self, address: str | None, workers: int | None, device: str, memory: int | None, reuse: int) -> None:
         super().__init__(address, workers, device)
-        self._settings = device, memory, reuse
+        self._device = device
+        self._memory = memory
+        self._reuse = reuse
         self._jobs: dict[HookedModel, _Job] = {}
 
     def map(
@@ -141,8 +145,17 @@ class ClusterExecutor(Cluster):
                 "Save it to a folder that they can read, or run without a cluster."
             )
         if model not in self._jobs:
-            weights = model.origin.source, model.origin.similar_items, model.fingerprint()
-            self._jobs[model] = _Job(*weights, model.stack, model.dtype, *self._settings, version("interp"))
+            self._jobs[model] = _Job(
+                source=model.origin.source,
+                similar_items=model.origin.similar_items,
+                fingerprint=model.fingerprint(),
+                stack=model.stack,
+                dtype=model.dtype,
+                device=self._device,
+                memory=self._memory,
+                reuse=self._reuse,
+                version=version("interp"),
+            )
         return self._jobs[model]
 
 
@@ -167,21 +180,26 @@ def _call(job: _Opaque) -> Any:
 
 
 def _run(job: _Job, work: Callable[..., Any], shard: object) -> Any:
-    key = job.fingerprint, job.stack, job.device
-    if key not in _Worker.models:
-        _Worker.models[key] = _load_same(job).within(job.stack)
-    if (job.memory, job.reuse) not in _Worker.executors:
-        _Worker.executors = {(job.memory, job.reuse): LocalExecutor(job.memory, job.reuse)}
-    return work(_Worker.executors[job.memory, job.reuse].engine(_Worker.models[key]), shard)
+    """Run one shard on this worker, with the model and the engine that it already has, if they fit."""
+    model_key = (job.fingerprint, job.stack, job.device)
+    if model_key not in _Worker.models:
+        _Worker.models[model_key] = _load_same(job).within(job.stack)
+    budget = (job.memory, job.reuse)
+    if budget not in _Worker.executors:
+        _Worker.executors = {budget: LocalExecutor(job.memory, job.reuse)}
+    engine = _Worker.executors[budget].engine(_Worker.models[model_key])
+    return work(engine, shard)
 
 
 def _load_same(job: _Job) -> HookedModel:
+    """Load the client's model on a worker, and refuse other weights or another version of interp."""
     if version("interp") != job.version:
         raise InterpError(
             f"A worker has interp {version('interp')}, and this process {job.version}. Install one version."
         )
     model = load(job.source, device=job.device, dtype=job.dtype)
-    model = job.similar_items.applied_to(model) if job.similar_items else model
+    if job.similar_items:
+        model = job.similar_items.applied_to(model)
     if model.fingerprint() != job.fingerprint:
         raise InterpError(
             f"A worker's copy of {job.source} has other weights than the one loaded here. "
@@ -191,14 +209,44 @@ def _load_same(job: _Job) -> HookedModel:
 
 
 def worker_environments(workers: int, gpus: Sequence[str], cores: int) -> list[dict[str, str]]:
-    """For each local worker: its share of the cores and, where there are GPUs, one of them."""
+    """Return the variables that give each local worker its share of the cores and, if there are GPUs, one of them."""
     if gpus and workers > len(gpus):
         raise InterpError(
             f"{workers} workers need {workers} GPUs, and there are {len(gpus)}. Use fewer, or the device cpu."
         )
     threads = str(max(1, cores // workers))
-    shared = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
-    return [shared | ({"CUDA_VISIBLE_DEVICES": gpus[index]} if gpus else {}) for index in range(workers)]
+    environments = []
+    for index in range(workers):
+        environment = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
+        if gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = gpus[index]
+        environments.append(environment)
+    return environments
+
+
+@contextmanager
+def _main_script_hidden() -> Iterator[None]:
+    """Keep new workers from importing the user's script.
+
+    A worker would import it before Dask assigns its GPU, and so could take the first. `multiprocessing` imports no
+    script that is named `__main__`, and Dask sends the script's functions by value.
+    """
+    main = sys.modules["__main__"]
+    original_spec = getattr(main, "__spec__", None)
+    main.__spec__ = ModuleSpec("__main__", None)
+    try:
+        yield
+    finally:
+        main.__spec__ = original_spec
+
+
+def _usable_gpus(device: str) -> list[str]:
+    """Return the GPUs that workers may take, as `CUDA_VISIBLE_DEVICES` names them."""
+    count = torch.cuda.device_count() if device in ("auto", "cuda") else 0
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible:
+        return visible.split(",")[:count]
+    return [str(index) for index in range(count)]
 
 
 def _local_cluster(workers: int, device: str, security: Any) -> Any:
@@ -207,21 +255,23 @@ def _local_cluster(workers: int, device: str, security: Any) -> Any:
 
     from interp.engine.private_nodes import PrivateScheduler, PrivateWorker
 
-    count = torch.cuda.device_count() if device in ("auto", "cuda") else 0
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = visible.split(",") if visible else [str(index) for index in range(count)]
-    environments = worker_environments(workers, gpus[:count], torch.get_num_threads())
+    environments = worker_environments(workers, _usable_gpus(device), torch.get_num_threads())
     connection = {"host": "127.0.0.1", "protocol": "tls", "security": security}
-    options = connection | {"worker_class": PrivateWorker, "nthreads": 1, "memory_limit": 0}
-    options["silence_logs"] = logging.ERROR
+    options = connection | {
+        "worker_class": PrivateWorker,
+        "nthreads": 1,
+        "memory_limit": 0,
+        "silence_logs": logging.ERROR,
+    }
+    worker_specs = {}
+    for index, environment in enumerate(environments):
+        worker_specs[index] = {"cls": Nanny, "options": options | {"env": environment}}
     # Dask's defaults here would pin one thread, and have malloc return every freed tensor to the system.
     defaults = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "MALLOC_TRIM_THRESHOLD_"))
     with dask.config.set({"distributed.nanny.pre-spawn-environ": defaults}):
         return SpecCluster(
             scheduler={"cls": PrivateScheduler, "options": connection | {"dashboard": False}},
-            workers={
-                index: {"cls": Nanny, "options": options | {"env": env}} for index, env in enumerate(environments)
-            },
+            workers=worker_specs,
             security=security,
             silence_logs=logging.ERROR,
         )

@@ -13,37 +13,44 @@ import torch
 from interp.errors import InterpError
 from interp.models.model import HookedModel
 
-MIB, GIB = 2**20, 2**30
+MIB = 2**20
+GIB = 2**30
 # Beyond these, larger batches are no faster. Being fixed, they also keep the rounding the same from run to run.
 _USEFUL_ROWS = {"cpu": 2304}
 _USEFUL_ROWS_ON_ACCELERATORS = 2**16
-_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_OWN_GROUPS = Path("/proc/self/cgroup")  # lists the control groups that this process is in
+_GROUPS = Path("/sys/fs/cgroup")
 _MOST_KEPT_TOKENS = 2**16  # binds only for a tiny model, whose clean runs are cheap to make again
 
 
 def parse_memory(memory: int | float | str) -> int:
-    """Bytes, from a number of bytes or from text such as `512MB` or `2GB`."""
+    """Return a size in bytes, from a number of bytes or from text such as `512MB` or `2GB`."""
     if isinstance(memory, int | float) and memory >= MIB:
         return int(memory)
     match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([MG])i?B?\s*", str(memory), re.IGNORECASE)
-    size = int(float(match[1]) * (MIB if match[2] in "mM" else GIB)) if match else 0
+    size = 0
+    if match:
+        unit = MIB if match[2] in "mM" else GIB
+        size = int(float(match[1]) * unit)
     if size < MIB:
         raise InterpError(f"memory must be at least 1MB, written like 512MB or 2GB, not {memory!r}.")
     return size
 
 
 def default_budget(device: torch.device) -> int:
-    """Half of what is free, rounded down to a power of two so that it seldom changes between runs."""
-    return 1 << (max(free_memory(device) // 2, MIB).bit_length() - 1)
+    """Return half of the free memory, rounded down to a power of two so that it seldom changes between runs."""
+    half = max(free_memory(device) // 2, MIB)
+    return 2 ** (half.bit_length() - 1)
 
 
 def free_memory(device: torch.device) -> int:
-    """How many more bytes this process can take on a device."""
+    """Return how many more bytes this process can take on a device."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     process = psutil.Process()
     used = process.memory_info()
-    room = [psutil.virtual_memory().available, *(limit - used.rss for limit in _limits())]
+    room = [psutil.virtual_memory().available]
+    room += [limit - used.rss for limit in _limits()]
     if hasattr(psutil, "RLIMIT_AS"):  # as `ulimit -v` sets it, and some batch queues
         address_space = process.rlimit(psutil.RLIMIT_AS)[0]
         if address_space != psutil.RLIM_INFINITY:
@@ -75,13 +82,18 @@ def memory_errors(what: str, advice: str) -> Iterator[None]:
 
 
 def _limits() -> Iterator[int]:
-    """In bytes, those of a container or a Slurm job. The machine's own figure ignores them."""
-    if (megabytes := os.environ.get("SLURM_MEM_PER_NODE", "")).isdigit() and int(megabytes):
+    """Yield the memory limits of a container or a Slurm job, in bytes. The machine's own figure ignores them."""
+    megabytes = os.environ.get("SLURM_MEM_PER_NODE", "")
+    if megabytes.isdigit() and int(megabytes):
         yield int(megabytes) * MIB
-    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
+    if not _OWN_GROUPS.exists():
+        return
+    for line in _OWN_GROUPS.read_text().splitlines():
         _, controllers, name = line.split(":", 2)
-        for group in (Path(name.lstrip("/")), *Path(name.lstrip("/")).parents):  # a group is bound by those above it
-            file = _GROUPS / controllers / group / ("memory.limit_in_bytes" if controllers else "memory.max")
+        file_name = "memory.limit_in_bytes" if controllers else "memory.max"  # in version 1 of cgroups, and in 2
+        own_group = Path(name.lstrip("/"))
+        for group in (own_group, *own_group.parents):  # a group is bound by those above it
+            file = _GROUPS / controllers / group / file_name
             with suppress(OSError, ValueError):  # there is no such file, or it says "max"
                 yield int(file.read_text())
 
@@ -101,36 +113,47 @@ class Footprint:
     backward: int  # what every block keeps for the backward pass
     per_key: int  # one block's attention to one key
     n_layers: int
-    useful_rows: int
+    useful_rows: int  # the number of tokens beyond which a larger batch is no faster
 
     @classmethod
     def of(cls, model: HookedModel) -> "Footprint":
-        cfg, size = model.cfg, max(4, model.activation_dtype.itemsize)
+        cfg = model.cfg
+        heads_width = cfg.n_heads * cfg.d_head
         relation_width = cfg.relational.n_heads * cfg.d_head
-        block = 16 * cfg.d_model + 3 * cfg.d_mlp + 2 * cfg.relational.n_heads * relation_width
-        block += 4 * max((each.n_features for each in model.dictionaries.values()), default=0)
+        most_features = max((dictionary.n_features for dictionary in model.dictionaries.values()), default=0)
+
+        # These count numbers for one token, in one layer.
+        stored_per_head = 4 if cfg.graph_filter else 3
+        stored = cfg.d_model + stored_per_head * heads_width + relation_width
+        block = 16 * cfg.d_model + 3 * cfg.d_mlp + 2 * cfg.relational.n_heads * relation_width + 4 * most_features
+        per_key = 4 * cfg.n_heads + 2 * cfg.n_relations
+        if not model.native:  # a bridged model copies the keys and values for each variant
+            per_key += 4 * heads_width
+
+        useful_rows = _USEFUL_ROWS.get(model.device.type, _USEFUL_ROWS_ON_ACCELERATORS)
+        narrowness = max(1, 256 // cfg.d_model)  # a narrow model needs more rows to keep as much data in flight
+        number_size = max(4, model.activation_dtype.itemsize)
         return cls(
-            stored=size
-            * cfg.n_layers
-            * (cfg.d_model + (4 if cfg.graph_filter else 3) * cfg.n_heads * cfg.d_head + relation_width),
-            working=size * (block + cfg.n_layers * cfg.d_model),
-            backward=size * cfg.n_layers * block,
-            # A bridged model copies the keys and values for each variant.
-            per_key=size * (4 * cfg.n_heads + 2 * cfg.n_relations + 4 * cfg.n_heads * cfg.d_head * (not model.native)),
+            stored=number_size * cfg.n_layers * stored,
+            working=number_size * (block + cfg.n_layers * cfg.d_model),
+            backward=number_size * cfg.n_layers * block,
+            per_key=number_size * per_key,
             n_layers=cfg.n_layers,
-            # A narrow model needs more rows to keep the same amount of data in flight.
-            useful_rows=_USEFUL_ROWS.get(model.device.type, _USEFUL_ROWS_ON_ACCELERATORS) * max(1, 256 // cfg.d_model),
+            useful_rows=useful_rows * narrowness,
         )
 
     def rows(self, budget: int, length: int, every_layer: bool = False, runs_each: int = 1) -> int:
-        """How many tokens to run at once, if each takes the memory of so many runs.
+        """Return how many tokens to run at once, if each token takes the memory of `runs_each` runs.
 
         With `every_layer`, all blocks' intermediate results are kept.
         """
-        each = self.stored + self.working + length * self.per_key
+        bytes_per_token = self.stored + self.working + length * self.per_key
         if every_layer:
-            each += self.backward + length * self.per_key * self.n_layers
-        return max(1, min(self.useful_rows // (4 if every_layer else runs_each), budget // (each * runs_each)))
+            bytes_per_token += self.backward + length * self.per_key * self.n_layers
+        affordable = budget // (bytes_per_token * runs_each)
+        useful = self.useful_rows // (4 if every_layer else runs_each)
+        return max(1, min(useful, affordable))
 
     def kept_tokens(self, budget: int) -> int:
+        """Return how many tokens' clean runs may be kept for reuse."""
         return min(_MOST_KEPT_TOKENS, budget // self.stored)

@@ -14,27 +14,28 @@ SHARD_SIZE = 32  # prompts or pairs; fixed, so that results do not depend on who
 
 
 class Executor(Protocol):
-    """Where shards run."""
+    """Runs shards, in this process or on a cluster."""
 
     def map(
         self, model: HookedModel, work: Callable[[Engine, Shard], Output], shards: Sequence[Shard]
     ) -> Iterator[Output]:
-        """`work(engine, shard)` for each shard, in order."""
+        """Yield `work(engine, shard)` for each shard, in order."""
 
     @property
     def width(self) -> int:
-        """How many shards run at once."""
+        """The number of shards that run at once."""
 
     def close(self) -> None: ...
 
 
 class LocalExecutor:
-    """This process. It keeps one engine at a time, so that only one model's clean runs are in memory."""
+    """Runs shards in this process. It keeps one engine at a time, so that only one model's clean runs are in memory."""
 
     width = 1
 
     def __init__(self, memory: int | None, reuse: int) -> None:
-        self._memory, self._reuse = memory, reuse
+        self._memory = memory
+        self._reuse = reuse
         self._engine: Engine | None = None
 
     def engine(self, model: HookedModel) -> Engine:
@@ -53,4 +54,5 @@ class LocalExecutor:
 
 
 def split(items: Sequence[Item], size: int = SHARD_SIZE) -> list[Sequence[Item]]:
+    """Cut a sequence into shards of `size`, of which the last may be shorter."""
     return [items[start : start + size] for start in range(0, len(items), size)]
