@@ -29,91 +29,123 @@ Controls = Annotated[int, Interval(ge=0, le=limits.CONTROLS)]
 Seed = Annotated[int, Interval(ge=0, le=2**63 - 1)]
 Similarity = Annotated[float, Interval(ge=0, lt=1)]  # of items: the cosine between their embeddings
 
-_PLAIN = {int: "a whole number", float: "a finite number", bool: "True or False", str: "text"}
+_TYPES_IN_WORDS = {int: "a whole number", float: "a finite number", bool: "True or False", str: "text"}
 
 
 def checked(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
-    """A decorator that checks and converts each call's arguments, and keeps torch's global settings out of the call."""
+    """Make a function check and convert its arguments, and keep torch's global settings out of its calls."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Returned:
         with standard_arithmetic():
-            return function(**check_values(function, by_name(call, args, kwargs)))  # type: ignore[call-arg]
+            arguments = check_values(function, by_name(call, args, kwargs))
+            return function(**arguments)  # type: ignore[call-arg]
 
     call.__signature__ = plain_signature(function)  # type: ignore[attr-defined]
     return call
 
 
 def plain_signature(function: Callable[..., Any]) -> inspect.Signature:
-    """The signature without the bounds on its numbers, which would clutter `help()`."""
-    signature, types = inspect.signature(function), get_type_hints(function)
-    plain = [each.replace(annotation=types.get(name, each.empty)) for name, each in signature.parameters.items()]
-    return signature.replace(parameters=plain)
+    """Return a function's signature without the bounds on its numbers, which would clutter `help()`."""
+    signature = inspect.signature(function)
+    types = get_type_hints(function)
+    parameters = [
+        parameter.replace(annotation=types.get(name, parameter.empty))
+        for name, parameter in signature.parameters.items()
+    ]
+    return signature.replace(parameters=parameters)
 
 
 def by_name(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments that a call gave, without the defaults of the others."""
+    """Return the arguments that a call gave, by name, without the defaults of the other parameters."""
     signature = inspect.signature(function)
-    for name in kwargs.keys() - signature.parameters.keys():
-        raise InterpError(f"{function.__name__} has no argument {name!r}.{suggest(name, signature.parameters)}")
+    for name in kwargs:
+        if name not in signature.parameters:
+            raise InterpError(f"{function.__name__} has no argument {name!r}.{suggest(name, signature.parameters)}")
     return dict(signature.bind(*args, **kwargs).arguments)
 
 
 def check_values(function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Check the given arguments against the function's annotations, and return them converted to those types."""
     checks = _checks(function)
     return {name: checks[name](value) if name in checks else value for name, value in given.items()}
 
 
 @functools.cache
 def _checks(function: Callable[..., Any]) -> dict[str, Callable[[Any], Any]]:
-    return {
-        name: functools.partial(_check, name, TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False)), expected)
-        for name, kind in get_type_hints(function, include_extras=True).items()
-        if (expected := _in_words(kind))
-    }
+    """Build a check for each parameter whose type is checked here."""
+    checks: dict[str, Callable[[Any], Any]] = {}
+    for name, annotation in get_type_hints(function, include_extras=True).items():
+        expected = _in_words(annotation)
+        if expected:
+            adapter = TypeAdapter(annotation, config=ConfigDict(allow_inf_nan=False))
+            checks[name] = functools.partial(_check, name, adapter, expected)
+    return checks
 
 
-def _check(name: str, adapter: TypeAdapter[Any], expected: str, given: Any) -> Any:
-    value = given.tolist() if hasattr(given, "tolist") else given  # from NumPy, pandas or torch
-    several = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
-    value = list(value) if several else value
+def _check(name: str, adapter: TypeAdapter[Any], expected: str, argument: Any) -> Any:
+    """Return one argument, converted to its type. `expected` is that type in words."""
+    value = argument.tolist() if hasattr(argument, "tolist") else argument  # from NumPy, pandas or torch
+    if isinstance(value, Iterable) and not isinstance(value, str | Mapping):
+        value = list(value)
+    elements = value if isinstance(value, list) else [value]
     # pydantic would read True as the number 1.
-    if "number" not in expected or not any(isinstance(each, bool) for each in (value if several else [value])):
+    has_bool_for_number = "number" in expected and any(isinstance(element, bool) for element in elements)
+    if not has_bool_for_number:
         try:
             return adapter.validate_python(value)
         except ValidationError as error:
-            for problem in error.errors():
-                if problem["type"] == "less_than_equal":
-                    limit = problem["ctx"]["le"]
-                    raise InterpError(f"{name} is {int(problem['input']):,}, above the limit of {limit:,}.") from None
-    raise InterpError(f"{name} must be {expected}, not {given!r}.")
+            _refuse_if_above_limit(name, error)
+    raise InterpError(f"{name} must be {expected}, not {argument!r}.")
 
 
-def _in_words(kind: Any) -> str | None:
-    """What a value of this type is, for a message. None for a type that is not checked here."""
-    origin, parts = get_origin(kind), get_args(kind)
+def _refuse_if_above_limit(name: str, error: ValidationError) -> None:
+    for problem in error.errors():
+        if problem["type"] == "less_than_equal":
+            limit = problem["ctx"]["le"]
+            raise InterpError(f"{name} is {int(problem['input']):,}, above the limit of {limit:,}.") from None
+
+
+def _in_words(annotation: Any) -> str | None:
+    """Describe the values of a type, for a message. Return None for a type that is not checked here."""
+    origin = get_origin(annotation)
+    parts = get_args(annotation)
     if origin is Annotated:
-        return f"{_in_words(parts[0])} of at least {parts[1].ge}" + f" and below {parts[1].lt}" * bool(parts[1].lt)
+        return _bounded_in_words(parts[0], parts[1])
     if origin is os.PathLike:
         return "a path"
     if origin is Literal:
         return f"one of {', '.join(parts)}"
     if origin is Sequence:
-        return (each := _in_words(parts[0])) and f"a list, each item {each}"
+        element = _in_words(parts[0])
+        return f"a list, each item {element}" if element else None
     if origin in (Union, UnionType):
-        options = [_in_words(part) for part in parts if part is not NoneType]
-        if None in options:
-            return None
-        if "a path" in options:  # which may be given as text
-            options.remove("text")
-        return ", or ".join(map(str, options)).replace(f", or a list, each item {options[0]}", ", or a list of such")
-    return _PLAIN.get(kind)
+        return _union_in_words(parts)
+    return _TYPES_IN_WORDS.get(annotation)
+
+
+def _bounded_in_words(number_type: type, bounds: Interval) -> str:
+    words = f"{_in_words(number_type)} of at least {bounds.ge}"
+    if bounds.lt:
+        words += f" and below {bounds.lt}"
+    return words
+
+
+def _union_in_words(members: Sequence[Any]) -> str | None:
+    options = [_in_words(member) for member in members if member is not NoneType]
+    if None in options:
+        return None
+    if "a path" in options:  # a path may be given as text
+        options.remove("text")
+    words = ", or ".join(map(str, options))
+    return words.replace(f", or a list, each item {options[0]}", ", or a list of such")
 
 
 def require_two_arguments(function: Any, what: str) -> None:
-    """For a user's function, which would otherwise fail only once the work reaches it."""
+    """Refuse a user's function that cannot take two arguments. It would otherwise fail only in the midst of work."""
+    called = getattr(function, "forward", function)  # a torch module accepts anything, and passes it to `forward`
     try:
-        inspect.signature(getattr(function, "forward", function)).bind(None, None)
+        inspect.signature(called).bind(None, None)
     except ValueError:  # it is built in, and has no signature
         pass
     except TypeError as error:

@@ -9,7 +9,7 @@ from interp import limits
 
 
 class InterpError(ValueError):
-    """A problem with the input. The message names the cause and says what to do."""
+    """The input has a problem. The message names the cause and says what to do."""
 
 
 class UnavailableError(InterpError):
@@ -37,14 +37,18 @@ def warn(message: str) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, short enough to quote."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+    """Shorten another library's error so that a message can quote it."""
+    lines = str(error).strip().splitlines()
+    summary = lines[0] if lines else type(error).__name__
+    return summary[:200]
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known names, or nothing if none is near."""
+    """Return a sentence that offers the known names nearest to `name`, or empty text if none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=3)
-    return f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
+    if not nearest:
+        return ""
+    return f" Did you mean {' or '.join(map(repr, nearest))}?"
 
 
 def require_choice(option: str, value: object, choices: Collection[str]) -> None:
