@@ -13,17 +13,8 @@ _INTERRUPTED = 130  # what typer exits with on Ctrl-C
 
 
 def main() -> None:
-    show_other = warnings.showwarning
-
-    def show(message: Warning | str, category: type[Warning], *where: Any, **rest: Any) -> None:
-        from tqdm import tqdm
-
-        if issubclass(category, InterpWarning):
-            tqdm.write(f"Warning: {message}", file=sys.stderr)
-        else:
-            show_other(message, category, *where, **rest)
-
-    warnings.showwarning = show
+    """Run the command line, and show the errors and warnings that are meant for users without a traceback."""
+    _show_warnings_plainly()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a token may be outside the terminal's encoding
     try:
@@ -34,3 +25,18 @@ def main() -> None:
         if stop.code == _INTERRUPTED:
             print("\nStopped. Run the same command again to go on from here.", file=sys.stderr)
         raise
+
+
+def _show_warnings_plainly() -> None:
+    """Print each of our warnings as one line, above any progress bar. Other warnings are shown as before."""
+    show_as_before = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any) -> None:
+        from tqdm import tqdm
+
+        if issubclass(category, InterpWarning):
+            tqdm.write(f"Warning: {message}", file=sys.stderr)
+        else:
+            show_as_before(message, category, *args, **kwargs)
+
+    warnings.showwarning = show

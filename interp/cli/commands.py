@@ -2,6 +2,7 @@
 
 import webbrowser
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,35 +12,34 @@ _MOST_ROWS = 60
 
 
 def analysis(name: str, **arguments: Any) -> None:
+    """Run the analysis of this name, and print its main table, its remarks and where it was saved."""
     from interp.results.overview import Overview
 
     result = getattr(interp, name)(**arguments)
     print(Overview.of(result, _MOST_ROWS))
-    for line in result.remarks:
-        print(f"\n{line}")
+    for remark in result.remarks:
+        print(f"\n{remark}")
     print(f"\nAll tables: {arguments['out']}")
 
 
 def study(open: bool = False, **arguments: Any) -> None:
     if "comparable" in arguments:
-        arguments["comparable"] = [_pair(text) for text in arguments["comparable"]]
+        arguments["comparable"] = [_parse_model_pair(text) for text in arguments["comparable"]]
     analysis("study", **arguments)
     report = _announce_report(arguments["out"])
-    try:
-        # A text browser would hold the terminal, and draw no figure.
-        if open and type(browser := webbrowser.get()) is not webbrowser.GenericBrowser:
-            browser.open(report.as_uri())
-    except webbrowser.Error:  # there is none
-        pass
+    if open:
+        _open_in_browser(report)
 
 
 def check(model: list[str], **arguments: Any) -> None:
-    for each in model:
-        print(interp.check(each, **arguments), end="\n\n")
+    for name in model:
+        print(interp.check(name, **arguments), end="\n\n")
 
 
 def explore(**arguments: Any) -> None:
-    print(f"Wrote {arguments['out']} ({len(interp.explore(**arguments).html) / 1e6:.1f} MB)")
+    explorer = interp.explore(**arguments)
+    megabytes = len(explorer.html) / 1e6
+    print(f"Wrote {arguments['out']} ({megabytes:.1f} MB)")
 
 
 def figures(**arguments: Any) -> None:
@@ -47,14 +47,16 @@ def figures(**arguments: Any) -> None:
 
 
 def train(**arguments: Any) -> None:
-    parameters = interp.train(**arguments).n_parameters
-    _print_table(interp.open_run(arguments["out"]).tables["training_test"])
-    print(f"\nThe model, of {parameters:,} parameters, is in {arguments['out']}")
+    n_parameters = interp.train(**arguments).n_parameters
+    run = interp.open_run(arguments["out"])
+    _print_table(run.tables["training_test"])
+    print(f"\nThe model, of {n_parameters:,} parameters, is in {arguments['out']}")
 
 
 def compare(**arguments: Any) -> None:
-    table = interp.compare(**arguments).tables["comparison_differences"]
-    _print_table(table[table.measure == table.measure.iloc[0]].drop(columns="p"))
+    differences = interp.compare(**arguments).tables["comparison_differences"]
+    is_first_measure = differences.measure == differences.measure.iloc[0]
+    _print_table(differences[is_first_measure].drop(columns="p"))
     _announce_report(arguments["out"])
 
 
@@ -65,20 +67,21 @@ def retrofit(**arguments: Any) -> None:
 
 def binding(**arguments: Any) -> None:
     tables = interp.binding(**arguments).tables
-    print(tables["binding_retrieval"].filter(regex="(error|filler|dense)$").iloc[0].map("{:.3g}".format).to_string())
+    retrieval = tables["binding_retrieval"].filter(regex="(error|filler|dense)$").iloc[0]
+    print(retrieval.map("{:.3g}".format).to_string())
     print()
-    _print_table(
-        tables["binding"], ["prediction", "against", "difference", "difference_low", "difference_high", "outcome"]
-    )
+    columns = ["prediction", "against", "difference", "difference_low", "difference_high", "outcome"]
+    _print_table(tables["binding"], columns)
     print(f"\nAll tables: {arguments['out']}")
 
 
-OTHERS: dict[str, Callable[..., None]] = {
-    each.__name__: each for each in (study, check, explore, figures, train, compare, retrofit, binding)
+# The commands that do something else than `analysis` does, by name.
+SPECIAL: dict[str, Callable[..., None]] = {
+    command.__name__: command for command in (study, check, explore, figures, train, compare, retrofit, binding)
 }
 
 
-def _pair(text: str) -> list[str]:
+def _parse_model_pair(text: str) -> list[str]:
     names = [name.strip() for name in text.split(",")]
     if len(names) != 2 or not all(names):
         raise interp.InterpError(f"--comparable takes two models with a comma between them, not {text!r}.")
@@ -86,8 +89,18 @@ def _pair(text: str) -> list[str]:
 
 
 def _print_table(table: Any, columns: list[str] | None = None) -> None:
-    shown = table[[column for column in columns or table if column in table]]
-    print(shown.to_string(index=False, float_format="{:.3f}".format, na_rep=""))
+    """Print those of `columns` that the DataFrame has, or by default all of its columns."""
+    if columns:
+        table = table[[column for column in columns if column in table]]
+    print(table.to_string(index=False, float_format="{:.3f}".format, na_rep=""))
+
+
+def _open_in_browser(page: Path) -> None:
+    with suppress(webbrowser.Error):  # there is no browser
+        browser = webbrowser.get()
+        # A text browser would hold the terminal, and draw no figure.
+        if type(browser) is not webbrowser.GenericBrowser:
+            browser.open(page.as_uri())
 
 
 def _announce_report(folder: str) -> Path:

@@ -15,8 +15,9 @@ from interp.cli.source import Function, Parameter, public_functions
 from interp.errors import InterpError
 
 _POSITIONAL = ("file", "recipe")
+_TAKES_SEVERAL = re.compile(r"Models|Renaming|EdgesLike|Variants|.*\bSequence\[")  # matches a parameter's annotation
 # Flags that a command has besides its function's arguments, or in another form.
-_OWN_FLAGS = {
+_EXTRA_FLAGS = {
     "study": [Parameter("open", "bool", "False", "Open the report in a browser.")],
     "check": [Parameter("model", "Models", None, "A bundled model's name, a hub id, a folder or a .pt file.")],
     "explore": [Parameter("out", "PathLike", "'explorer.html'", "The HTML file to write.")],
@@ -25,8 +26,9 @@ _OWN_FLAGS = {
 
 class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Of a flag that is given twice, the parser would keep only the last value."""
-        for flag, count in Counter(self.make_parser(ctx).parse_args(list(args))[2]).items():
+        """Refuse a flag that takes one value and is given twice. The parser would keep only the last value."""
+        _, _, flags_in_order = self.make_parser(ctx).parse_args(list(args))
+        for flag, count in Counter(flags_in_order).items():
             if count > 1 and not flag.multiple:
                 raise InterpError(f"{flag.opts[0]} is given {count} times, and takes one value. Give it once.")
         return super().parse_args(ctx, args)
@@ -40,50 +42,81 @@ def build_program() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for function in sorted(public_functions(), key=lambda each: each.name):
-        if function.prints_a_table or function.name in commands.OTHERS:
-            program.command(function.name.replace("_", "-"), cls=_Command, help=function.summary)(_command(function))
+    for function in sorted(public_functions(), key=lambda function: function.name):
+        if function.prints_a_table or function.name in commands.SPECIAL:
+            register = program.command(function.name.replace("_", "-"), cls=_Command, help=function.summary)
+            register(_command(function))
     return program
 
 
 def _command(function: Function) -> Callable[..., None]:
-    """Values are passed on as text, and only if they were given. The function converts them, and has the defaults."""
-    parameters = {each.name: each for each in function.parameters}
-    if "out" in parameters and function.name != "figures":  # in a terminal, a result that is not saved is lost
-        parameters["out"] = Parameter("out", "PathLike", f"'runs/{function.name}'", parameters["out"].description)
-    parameters |= {each.name: each for each in _OWN_FLAGS.get(function.name, ())}
-    run = commands.OTHERS.get(function.name, partial(commands.analysis, function.name))
-    out = {"out": _bare(parameters["out"].default)} if "out" in parameters and function.name != "figures" else {}
+    """Build the callable that typer runs for a function.
 
-    def command(**given: Any) -> None:
-        run(**out | {name: value for name, value in given.items() if value not in (None, [])})
+    It passes values on as text, and only if they were given. The function converts them, and has the defaults.
+    """
+    parameters = _command_parameters(function)
+    run = commands.SPECIAL.get(function.name, partial(commands.analysis, function.name))
+    defaults = {}
+    if _needs_default_out(function, parameters):
+        defaults["out"] = _as_typed(parameters["out"].default)
 
-    vars(command)["__signature__"] = inspect.Signature([_flag(function, each) for each in parameters.values()])
+    def command(**flags: Any) -> None:
+        arguments = {name: value for name, value in flags.items() if value not in (None, [])}
+        run(**(defaults | arguments))
+
+    # typer reads a command's flags from its signature.
+    signature = inspect.Signature([_flag(function, parameter) for parameter in parameters.values()])
+    vars(command)["__signature__"] = signature
     return command
 
 
+def _command_parameters(function: Function) -> dict[str, Parameter]:
+    """Return the function's parameters by name, with those that its command adds or changes."""
+    parameters = {parameter.name: parameter for parameter in function.parameters}
+    if _needs_default_out(function, parameters):
+        parameters["out"] = Parameter("out", "PathLike", f"'runs/{function.name}'", parameters["out"].description)
+    for parameter in _EXTRA_FLAGS.get(function.name, ()):
+        parameters[parameter.name] = parameter
+    return parameters
+
+
+def _needs_default_out(function: Function, parameters: dict[str, Parameter]) -> bool:
+    # In a terminal, a result that is not saved is lost. `figures` saves into the run that it draws.
+    return "out" in parameters and function.name != "figures"
+
+
 def _flag(function: Function, parameter: Parameter) -> inspect.Parameter:
-    name, text = parameter.name, " ".join(parameter.description.replace("`", "").split())
-    repeats = re.match(r"Models|Renaming|EdgesLike|Variants|.*\bSequence\[", parameter.annotation)
-    kind: Any = bool if parameter.annotation.startswith("bool") else list[str] if repeats else str
-    if name in _POSITIONAL or (function.name, name) == ("figures", "run"):
-        form = typer.Argument(help=text, show_default=False)
-    else:
-        default = "" if parameter.default in (None, "None", "False") else f" [default: {_bare(parameter.default)}]"
-        form = typer.Option(
-            help=f"{text}{' May repeat.' * bool(repeats)}{default}",
-            metavar=None if kind is bool else name.upper(),
-            show_default=False,
-        )
-    required = parameter.default is None
-    return inspect.Parameter(
-        name,
-        inspect.Parameter.KEYWORD_ONLY,
-        default=inspect.Parameter.empty if required else None,
-        annotation=Annotated[kind if required else kind | None, form],
-    )
+    """Describe one flag or positional argument in the form that typer reads."""
+    value_type = _value_type(parameter)
+    declaration = _declaration(function, parameter)
+    if parameter.default is None:  # it is required; a default of None is the text "None"
+        annotation: Any = Annotated[value_type, declaration]
+        return inspect.Parameter(parameter.name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation)
+    annotation = Annotated[value_type | None, declaration]
+    return inspect.Parameter(parameter.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def _bare(default: str | None) -> str:
-    """A default as it would be typed: without the quotes of a text, or the brackets of a tuple."""
+def _value_type(parameter: Parameter) -> Any:
+    if parameter.annotation.startswith("bool"):
+        return bool
+    if _TAKES_SEVERAL.match(parameter.annotation):
+        return list[str]
+    return str
+
+
+def _declaration(function: Function, parameter: Parameter) -> Any:
+    """Return the `typer.Argument` or `typer.Option` for a parameter, with its help."""
+    help_text = " ".join(parameter.description.replace("`", "").split())
+    if parameter.name in _POSITIONAL or (function.name, parameter.name) == ("figures", "run"):
+        return typer.Argument(help=help_text, show_default=False)
+    if _TAKES_SEVERAL.match(parameter.annotation):
+        help_text += " May repeat."
+    if parameter.default not in (None, "None", "False"):
+        help_text += f" [default: {_as_typed(parameter.default)}]"
+    metavar = None if _value_type(parameter) is bool else parameter.name.upper()
+    return typer.Option(help=help_text, metavar=metavar, show_default=False)
+
+
+def _as_typed(default: str | None) -> str:
+    """Write a default as it would be typed: without the quotes of a text, or the brackets of a tuple."""
     return str(default).strip("'()")

@@ -15,8 +15,8 @@ PACKAGE = Path(__file__).parents[1]
 @dataclass(frozen=True)
 class Parameter:
     name: str
-    annotation: str  # as it is written, and so is the default
-    default: str | None
+    annotation: str  # as it is written in the source
+    default: str | None  # as it is written in the source, or None if the parameter is required
     description: str
 
 
@@ -29,45 +29,68 @@ class Function:
 
 
 def public_functions() -> list[Function]:
-    """Those that `__init__.pyi` exports."""
+    """Describe each function that `__init__.pyi` exports."""
     functions = []
-    for line in _parse("__init__.pyi"):
-        if isinstance(line, ast.ImportFrom) and line.module:
-            definitions = _parse(f"{line.module.replace('.', '/')}.py")
-            exported = {alias.name for alias in line.names}
-            functions += [
-                _function(each) for each in definitions if isinstance(each, ast.FunctionDef) and each.name in exported
-            ]
+    for statement in _parse("__init__.pyi"):
+        if isinstance(statement, ast.ImportFrom) and statement.module:
+            exported = {alias.name for alias in statement.names}
+            functions += _functions_in(statement.module, exported)
     return functions
 
 
+def _functions_in(module: str, names: set[str]) -> list[Function]:
+    statements = _parse(f"{module.replace('.', '/')}.py")
+    return [_function(node) for node in statements if isinstance(node, ast.FunctionDef) and node.name in names]
+
+
 def _function(node: ast.FunctionDef) -> Function:
-    given, documented = node.args, _docstring(node)
-    defaults = [*[None] * (len(given.args) - len(given.defaults)), *given.defaults, *given.kw_defaults]
-    parameters = [
-        _parameter(each.arg, each.annotation, default, documented)
-        for each, default in zip([*given.args, *given.kwonlyargs], defaults, strict=True)
+    docstring = _docstring(node)
+    paragraphs = filter(None, (docstring.short_description, docstring.long_description))
+    parameters = _named_parameters(node.args, docstring)
+    if node.args.kwarg:
+        parameters += _shared_options()
+    return Function(node.name, "\n\n".join(paragraphs), parameters, _prints_a_table(node))
+
+
+def _named_parameters(signature: ast.arguments, docstring: docstring_parser.Docstring) -> list[Parameter]:
+    # The tree lists defaults only for the last positional parameters, but has an entry for every keyword-only one.
+    n_required = len(signature.args) - len(signature.defaults)
+    no_defaults = [None] * n_required
+    defaults = [*no_defaults, *signature.defaults, *signature.kw_defaults]
+    arguments = [*signature.args, *signature.kwonlyargs]
+    return [
+        _parameter(argument.arg, argument.annotation, default, docstring)
+        for argument, default in zip(arguments, defaults, strict=True)
     ]
-    summary = "\n\n".join(filter(None, (documented.short_description, documented.long_description)))
-    printed = any(each.arg == "printed" for call in node.decorator_list for each in getattr(call, "keywords", ()))
-    return Function(node.name, summary, parameters + (_shared_options() if given.kwarg else []), printed)
+
+
+def _prints_a_table(node: ast.FunctionDef) -> bool:
+    for decorator in node.decorator_list:
+        if isinstance(decorator, ast.Call) and any(keyword.arg == "printed" for keyword in decorator.keywords):
+            return True
+    return False
 
 
 @functools.cache
 def _shared_options() -> list[Parameter]:
-    return [
-        _parameter(ast.unparse(field.target), field.annotation, field.value, _docstring(options))
-        for options in _parse("data/options.py")
-        if isinstance(options, ast.ClassDef) and options.name in ("PromptOptions", "Options")
-        for field in options.body
-        if isinstance(field, ast.AnnAssign)
-    ]
+    """Describe the options that every analysis takes through `**options`."""
+    parameters = []
+    for node in _parse("data/options.py"):
+        if isinstance(node, ast.ClassDef) and node.name in ("PromptOptions", "Options"):
+            parameters += _fields(node)
+    return parameters
+
+
+def _fields(node: ast.ClassDef) -> list[Parameter]:
+    docstring = _docstring(node)
+    fields = [statement for statement in node.body if isinstance(statement, ast.AnnAssign)]
+    return [_parameter(ast.unparse(field.target), field.annotation, field.value, docstring) for field in fields]
 
 
 def _parameter(
-    name: str, annotation: ast.expr | None, default: ast.expr | None, documented: docstring_parser.Docstring
+    name: str, annotation: ast.expr | None, default: ast.expr | None, docstring: docstring_parser.Docstring
 ) -> Parameter:
-    description = next((each.description for each in documented.params if each.arg_name == name), None)
+    description = next((entry.description for entry in docstring.params if entry.arg_name == name), None)
     return Parameter(
         name,
         ast.unparse(annotation) if annotation else "",
@@ -82,4 +105,5 @@ def _docstring(node: ast.FunctionDef | ast.ClassDef) -> docstring_parser.Docstri
 
 @functools.cache
 def _parse(name: str) -> list[ast.stmt]:
+    """Return the top-level statements of a file, whose name is relative to the package."""
     return ast.parse((PACKAGE / name).read_bytes()).body
