@@ -25,7 +25,7 @@ def held_for_writing(folder: Path) -> AbstractContextManager[None]:
 
 @contextmanager
 def _locked(folder: Path, name: str, wait: bool) -> Iterator[None]:
-    """The folder is made if need be, and removed again if nothing is put into it."""
+    """Lock a folder. It is made if need be, and then removed again if nothing is put into it."""
     new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
     lock = FileLock(folder / name, blocking=wait)
     try:

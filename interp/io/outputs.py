@@ -22,7 +22,7 @@ _DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def partial_path(path: Path) -> Path:
-    """Where a file is written until it is complete."""
+    """Return the path to which a file is written until it is complete."""
     return path.with_name(f".{path.name}.partial")
 
 
@@ -49,6 +49,7 @@ def staged(files: Mapping[Path, Content]) -> Iterator[None]:
 
 
 def write_error(path: Path, error: OSError) -> InterpError:
+    """Return the error for a failed write, with advice if the disk is full."""
     message = f"Cannot write {path}: {error.strerror}."
     if error.errno in _DISK_IS_FULL:
         message += " What was saved earlier is unchanged. Free some space, and run the same command again."
@@ -56,18 +57,24 @@ def write_error(path: Path, error: OSError) -> InterpError:
 
 
 def write_in_place(path: Path, content: Content) -> None:
+    """Write straight to `path`, and wait until the contents are on the disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
-        if isinstance(content, Path):
-            with content.open("rb") as source:
-                shutil.copyfileobj(source, file)
-        elif callable(content):
-            content(file)
-        else:
-            for piece in [content] if isinstance(content, str | bytes) else content:
-                file.write(piece.encode() if isinstance(piece, str) else piece)
+        _write_content(file, content)
         file.flush()
         os.fsync(file.fileno())  # or a power cut could leave the new name with no contents
+
+
+def _write_content(file: BinaryIO, content: Content) -> None:
+    if isinstance(content, Path):
+        with content.open("rb") as source:
+            shutil.copyfileobj(source, file)
+    elif callable(content):
+        content(file)
+    else:
+        pieces = [content] if isinstance(content, str | bytes) else content
+        for piece in pieces:
+            file.write(piece.encode() if isinstance(piece, str) else piece)
 
 
 def require_disk_space(folder: Path, needed: int, what: str) -> None:
@@ -81,19 +88,22 @@ def require_disk_space(folder: Path, needed: int, what: str) -> None:
 
 
 def nearest_existing(folder: Path) -> Path:
+    """Return the folder if it exists, and otherwise the nearest folder above it that does."""
     return next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
-    """None unless the folder has a manifest that interp wrote. Other tools have files of the same name."""
+    """Return the folder's manifest, or None unless interp wrote it. Other tools have files of the same name."""
     try:
         manifest = read_json(folder / MANIFEST)
     except InterpError:
         return None
-    is_ours = "command" in manifest and isinstance(manifest.get("versions"), dict) and "interp" in manifest["versions"]
+    versions = manifest.get("versions")
+    is_ours = "command" in manifest and isinstance(versions, dict) and "interp" in versions
     return manifest if is_ours else None
 
 
 def unescape(text: str) -> str:
-    """The inverse of what keeps a spreadsheet from running a saved value."""
-    return text[1:] if text.startswith("'") and re.match(NEEDS_GUARD, text[1:]) else text
+    """Remove the apostrophe that was put before a saved value to keep a spreadsheet from running it."""
+    is_guarded = text.startswith("'") and re.match(NEEDS_GUARD, text[1:])
+    return text[1:] if is_guarded else text

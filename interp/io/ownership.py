@@ -18,7 +18,8 @@ from interp.io.outputs import MANIFEST, UNFINISHED, Content, nearest_existing, p
 from interp.io.scratch import TRAINING_STATE, Scratch
 
 LEDGER = ".interp-checksums"
-WEIGHTS, FIGURES = "model.safetensors", "figures"
+WEIGHTS = "model.safetensors"
+FIGURES = "figures"
 MODEL_FILES = ("config.json", WEIGHTS)
 _SWAPPING = "run.swapping.json"  # only its partial file ever exists, which then takes the manifest's place
 # What a file is part of. A drawing is a figure, a page or an export; those of a run go when it does.
@@ -51,50 +52,61 @@ class OutputFolder:
 
     @property
     def lacks_checksums(self) -> bool:
-        """Whether there is a run of which nobody can tell if its files have been changed."""
-        return self.run is not None and not any(entry["name"] == MANIFEST for entry in _ledger(self.path))
+        """Whether the folder holds a run without a ledger, so that nobody can tell if its files have been changed."""
+        return self.run is not None and not _entries_for(self.path / MANIFEST)
 
     @property
     def holds_trained_weights(self) -> bool:
         """Whether the folder's run still has a model, a checkpoint or a dictionary."""
-        return bool(_weights_among(self._listed()))
+        return bool(_weights_among(self._run_files()))
 
     def require_room(self, names: Collection[str]) -> None:
         """Refuse, unless these files can take the place of the folder's run with nothing else being lost."""
         require_writable(self.path)
         self._require_weights_kept(names)
-        listed = self._listed()
-        for name in sorted({*listed, *names}):
-            path = self.path / name
-            if path.exists() and any(source.exists() and source.samefile(path) for source in self.inputs):
-                raise InterpError(f"{path} is read by this run, which would also replace it. Choose another folder.")
-        unchecked = listed if self.lacks_checksums else set()
-        for name in sorted(set(names) - unchecked):
-            path = self.path / name
-            if os.path.lexists(path) and role_of(path) not in ("run", "model"):
-                raise _not_ours(path, "folder")
-        inner_folders = {self.path / parent for name in names for parent in PurePath(name).parents[:-1]}
-        for inner in (*inner_folders, self.unfinished):
-            if os.path.lexists(inner) and not inner.is_dir():
-                raise _not_ours(inner, "folder")
+        run_files = self._run_files()
+        self._require_inputs_kept({*run_files, *names})
+        unchecked = run_files if self.lacks_checksums else set()
+        self._require_free_or_ours(set(names) - unchecked)
+        self._require_room_for_folders(names)
         if unchecked and not self._overwrite:
             raise InterpError(
                 f"{self.path} holds a run that was saved without checksums, so interp cannot tell whether you have "
                 "changed its files. Choose another folder, or pass --overwrite to replace them."
             )
 
+    def _require_inputs_kept(self, names: Collection[str]) -> None:
+        for name in sorted(names):
+            path = self.path / name
+            if path.exists() and any(source.exists() and source.samefile(path) for source in self.inputs):
+                raise InterpError(f"{path} is read by this run, which would also replace it. Choose another folder.")
+
+    def _require_free_or_ours(self, names: Collection[str]) -> None:
+        for name in sorted(names):
+            path = self.path / name
+            if os.path.lexists(path) and role_of(path) not in ("run", "model"):
+                raise _not_ours(path, "folder")
+
+    def _require_room_for_folders(self, names: Collection[str]) -> None:
+        """Refuse a file that lies where these files, or the unfinished work, need a folder."""
+        inner_folders = {self.path / parent for name in names for parent in PurePath(name).parents[:-1]}
+        for folder in (*inner_folders, self.unfinished):
+            if os.path.lexists(folder) and not folder.is_dir():
+                raise _not_ours(folder, "folder")
+
     def _require_weights_kept(self, names: Collection[str]) -> None:
-        """Only a model ever takes a model's place, and only a dictionary a dictionary's."""
+        """Refuse to lose weights. Only a model ever takes a model's place, and only a dictionary a dictionary's."""
         written = _weights_among(names)
-        at_risk = _weights_among(self._listed())
+        at_risk = _weights_among(self._run_files())
         unfinished = Scratch(self.path).names
         at_risk |= _weights_among(unfinished)
         if TRAINING_STATE in unfinished:
             at_risk.add(WEIGHTS)
-        if written:  # an analysis is saved beside these
+        if written:  # an analysis, which writes no weights, is saved beside a model from `model.save`
             at_risk |= _weights_among(path.name for path in _files_with_role(self.path, "model"))
-        if at_risk - written:
-            kind = "model" if WEIGHTS in at_risk - written else "dictionary"
+        lost = at_risk - written
+        if lost:
+            kind = "model" if WEIGHTS in lost else "dictionary"
             raise InterpError(
                 f"{self.path} holds a trained {kind}, which this command never replaces. "
                 f"Choose another folder, such as {self.path / 'analysis'}."
@@ -116,26 +128,37 @@ class OutputFolder:
         """
         names = sorted({*files, *to_come})
         self.require_room([*names, MANIFEST])
-        earlier = self._listed() - {MANIFEST}
+        earlier = self._run_files() - {MANIFEST}
         # While files are swapped, the manifest lists both sets and describes no tables, in case the process dies.
         swapping = {**manifest, "files": sorted({*earlier, *names}), "tables": None}
-        contents = {_SWAPPING: _as_json(swapping), **files, MANIFEST: _as_json({**manifest, "files": names})}
-        with held_for_writing(self.path), staged({self.path / name: content for name, content in contents.items()}):
+        finished = {**manifest, "files": names}
+        contents = {_SWAPPING: _as_json(swapping), **files, MANIFEST: _as_json(finished)}
+        contents_by_path = {self.path / name: content for name, content in contents.items()}
+        with held_for_writing(self.path), staged(contents_by_path):
             if self.lacks_checksums:
-                for name in sorted(self._listed()):
+                for name in sorted(self._run_files()):
                     _record(self.path / name, self.path / name, "run")
             stale = self._stale_files(earlier, files, keep_figures)
-            moves = [(partial_path(self.path / name), self.path / name) for name in (*files, MANIFEST)]
-            moves.insert(0, (partial_path(self.path / _SWAPPING), self.path / MANIFEST))
-            for source, target in moves:
-                _record(target, source, "run")
-            for source, target in moves[:-1]:
-                source.replace(target)
-            _remove(stale)
-            partial_path(self.path / MANIFEST).replace(self.path / MANIFEST)  # only now is the run finished
+            self._swap_in(files, stale)
+
+    def _swap_in(self, names: Collection[str], stale: Collection[Path]) -> None:
+        """Move a run's staged files into place, and remove the `stale` files of the earlier run."""
+        manifest = self.path / MANIFEST
+        swapping_manifest = partial_path(self.path / _SWAPPING)
+        paths = [self.path / name for name in names]
+
+        _record(manifest, swapping_manifest, "run")
+        for path in (*paths, manifest):
+            _record(path, partial_path(path), "run")
+
+        swapping_manifest.replace(manifest)
+        for path in paths:
+            partial_path(path).replace(path)
+        _remove(stale)
+        partial_path(manifest).replace(manifest)  # only now is the run finished
 
     def _stale_files(self, earlier: Collection[str], names: Collection[str], keep_figures: bool) -> list[Path]:
-        """The files that go with the earlier run, and that none of these new ones takes the place of."""
+        """Return the files that go with the earlier run, and that no new file of these `names` replaces."""
         stale = [self.path / name for name in earlier if role_of(self.path / name) == "run"]
         if not keep_figures:
             stale += _files_with_role(self.path / FIGURES, "drawing of the run")
@@ -156,10 +179,13 @@ class OutputFolder:
             stale = [path for path in _files_with_role(self.path, "model") if path.name not in files]
             save_files(self.path, files, "model", stale)
 
-    def _listed(self) -> set[str]:
-        """The files that the folder's run names as its own, whatever has become of their contents."""
-        names = (run := self.run or {}).get("files")
-        return set(filter(self._is_file_inside, [*names, MANIFEST])) if run and isinstance(names, list) else set()
+    def _run_files(self) -> set[str]:
+        """Return the names of the files that the folder's run lists, whatever has become of their contents."""
+        manifest = self.run or {}
+        names = manifest.get("files")
+        if not isinstance(names, list):
+            return set()
+        return {name for name in (*names, MANIFEST) if self._is_file_inside(name)}
 
     def _is_file_inside(self, name: object) -> bool:
         if not isinstance(name, str) or not os.path.isfile(self.path / name):
@@ -168,9 +194,15 @@ class OutputFolder:
 
 
 def role_of(path: Path) -> Role | None:
-    """What a file is part of, if it is unchanged since we wrote it."""
-    entries = [entry for entry in _ledger(path.parent) if entry["name"] == path.name and path.is_file()]
-    return next((entry["role"] for entry in reversed(entries) if entry["checksum"] == checksum(path)), None)
+    """Say what a file is part of. Return None unless the file is unchanged since we wrote it."""
+    entries = _entries_for(path)
+    if not entries or not path.is_file():
+        return None
+    current_checksum = checksum(path)
+    for entry in reversed(entries):
+        if entry["checksum"] == current_checksum:
+            return entry["role"]
+    return None
 
 
 def save_files(folder: Path, files: Mapping[str, str | bytes], role: Role, stale: Collection[Path] = ()) -> None:
@@ -185,12 +217,16 @@ def save_files(folder: Path, files: Mapping[str, str | bytes], role: Role, stale
 
 
 def require_replaceable(path: Path, overwrite: bool = False) -> None:
-    """For a drawing. It may take the place of an earlier one and, with `overwrite`, of a run's report."""
+    """Refuse to draw over a file, unless it is empty, an earlier drawing or, with `overwrite`, part of a run."""
     require_writable(path.parent)
-    if not os.path.lexists(path) or (path.is_file() and not path.stat().st_size):
+    if not os.path.lexists(path):
         return
-    role, folder = role_of(path), OutputFolder(path.parent)
-    if role == "run" or (folder.lacks_checksums and path.name in folder._listed()):
+    if path.is_file() and path.stat().st_size == 0:
+        return
+    role = role_of(path)
+    folder = OutputFolder(path.parent)
+    is_part_of_run = role == "run" or (folder.lacks_checksums and path.name in folder._run_files())
+    if is_part_of_run:
         if not overwrite:
             raise InterpError(f"{path} is part of a saved run. Choose another name, or pass --overwrite to replace it.")
     elif role not in ("drawing", "drawing of the run"):
@@ -200,13 +236,15 @@ def require_replaceable(path: Path, overwrite: bool = False) -> None:
 def save_drawing(path: Path, content: str | bytes, overwrite: bool = False, of_the_run: bool = False) -> Path:
     """Write a figure or a page, unless `require_replaceable` refuses."""
     require_replaceable(path, overwrite)
-    save_files(path.parent, {path.name: content}, "drawing of the run" if of_the_run else "drawing")
+    role: Role = "drawing of the run" if of_the_run else "drawing"
+    save_files(path.parent, {path.name: content}, role)
     return path
 
 
 def adopt_drawings(folder: Path, checksums: Mapping[str, str]) -> None:
     """Enter in the ledger those of a run's figures that still have the checksums that its manifest gives."""
-    for path, digest in ((folder / FIGURES / PurePath(name).name, digest) for name, digest in checksums.items()):
+    for name, digest in checksums.items():
+        path = folder / FIGURES / PurePath(name).name
         if path.is_file() and checksum(path) == digest and not role_of(path):
             _record(path, path, "drawing of the run")
 
@@ -220,24 +258,36 @@ def require_writable(folder: Path) -> None:
 
 
 def _ledger(folder: Path) -> list[dict[str, Any]]:
+    """Read the entries of a folder's ledger, oldest first. Each has a file's name, checksum and role."""
+    try:
+        lines = (folder / LEDGER).read_bytes().splitlines()
+    except OSError:
+        return []
     entries = []
-    with contextlib.suppress(OSError):
-        for line in (folder / LEDGER).read_bytes().splitlines():
-            with contextlib.suppress(ValueError, TypeError, KeyError):  # as when a full disk cut the line short
-                entry = json.loads(line)
-                entries.append(
-                    {"name": PurePath(entry["name"]).name, "checksum": entry["checksum"], "role": entry["role"]}
-                )
+    for line in lines:
+        with contextlib.suppress(ValueError, TypeError, KeyError):  # as when a full disk cut the line short
+            entry = json.loads(line)
+            name = PurePath(entry["name"]).name
+            entries.append({"name": name, "checksum": entry["checksum"], "role": entry["role"]})
     return entries
 
 
+def _entries_for(path: Path) -> list[dict[str, Any]]:
+    return [entry for entry in _ledger(path.parent) if entry["name"] == path.name]
+
+
 def _record(path: Path, source: Path, role: Role) -> None:
-    """Before `source` takes that path. Earlier entries stay, so that either file is ours if the process dies."""
+    """Enter the file `source` in the ledger as `path`, before it is moved there.
+
+    Earlier entries stay, so that either file is ours if the process dies.
+    """
     entry = {"name": path.name, "checksum": checksum(source), "role": role}
     path.parent.mkdir(parents=True, exist_ok=True)
-    if [each for each in _ledger(path.parent) if each["name"] == path.name][-1:] != [entry]:
-        with (path.parent / LEDGER).open("a") as ledger:
-            ledger.write(f"\n{json.dumps(entry)}")
+    earlier_entries = _entries_for(path)
+    if earlier_entries and earlier_entries[-1] == entry:
+        return
+    with (path.parent / LEDGER).open("a") as ledger:
+        ledger.write(f"\n{json.dumps(entry)}")
 
 
 def _remove(paths: Collection[Path]) -> None:
@@ -245,21 +295,26 @@ def _remove(paths: Collection[Path]) -> None:
     for path in paths:
         path.unlink(missing_ok=True)
     for folder in {path.parent for path in paths}:
-        ledger = folder / LEDGER
-        entries = [entry for entry in _ledger(folder) if (folder / entry["name"]).exists()]
-        if entries:
-            lines = "".join(f"{json.dumps(entry)}\n" for entry in entries)
-            # On a full disk the ledger keeps entries for files that are gone, which does no harm.
-            with contextlib.suppress(InterpError), staged({ledger: lines}):
-                partial_path(ledger).replace(ledger)
-        else:
-            ledger.unlink(missing_ok=True)
-            with contextlib.suppress(OSError):  # it holds something else
-                folder.rmdir()
+        _prune_ledger(folder)
+
+
+def _prune_ledger(folder: Path) -> None:
+    """Drop the entries of files that are gone. If none is left, remove the ledger, and the folder if it is empty."""
+    ledger = folder / LEDGER
+    entries = [entry for entry in _ledger(folder) if (folder / entry["name"]).exists()]
+    if entries:
+        lines = "".join(f"{json.dumps(entry)}\n" for entry in entries)
+        # On a full disk the ledger keeps entries for files that are gone, which does no harm.
+        with contextlib.suppress(InterpError), staged({ledger: lines}):
+            partial_path(ledger).replace(ledger)
+    else:
+        ledger.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # it holds something else
+            folder.rmdir()
 
 
 def _weights_among(names: Iterable[str]) -> set[str]:
-    """The names of the files of weights, without their folders."""
+    """Return the names of the files of weights, without their folders."""
     return {PurePath(name).name for name in names if name.endswith(".safetensors")}
 
 
@@ -272,9 +327,9 @@ def _files_with_role(folder: Path, role: Role) -> list[Path]:
     return [path for path in paths if role_of(path) == role]
 
 
-def _not_ours(path: Path, what: str) -> InterpError:
-    known = any(entry["name"] == path.name for entry in _ledger(path.parent))
-    why = (
-        "it has changed since interp wrote it" if known and not role_of(path) else "interp has no record of writing it"
-    )
-    return InterpError(f"{path} is in the way, and {why}. Move it, or choose another {what}.")
+def _not_ours(path: Path, what_to_change: str) -> InterpError:
+    if _entries_for(path) and not role_of(path):
+        reason = "it has changed since interp wrote it"
+    else:
+        reason = "interp has no record of writing it"
+    return InterpError(f"{path} is in the way, and {reason}. Move it, or choose another {what_to_change}.")

@@ -9,24 +9,30 @@ from interp.errors import InterpError, suggest
 
 
 class Schema(BaseModel):
-    """Frozen, and strict about unknown keys, so that a typing mistake cannot pass as a default."""
+    """A frozen document that refuses unknown keys, so that a typing mistake cannot pass as a default."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], source: object, also: Iterable[str] = ()) -> Self:
-        """`also` are keys that the caller has taken out, which a mistyped one may have meant."""
+        """Validate a document, and report all of its problems in one message.
+
+        Args:
+            source: What the message calls the document.
+            also: Keys that the caller has taken out, which a mistyped key may have meant.
+        """
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            problems = " ".join(dict.fromkeys(cls._describe(problem, also) for problem in error.errors()))
-            raise InterpError(f"{source}: {problems}") from None
+            sentences = dict.fromkeys(cls._describe(problem, also) for problem in error.errors())
+            raise InterpError(f"{source}: {' '.join(sentences)}") from None
 
     @classmethod
     def _describe(cls, problem: Mapping[str, Any], also: Iterable[str]) -> str:
         key = ".".join(str(part) for part in problem["loc"] if not str(part).startswith("<"))  # <tags> name no key
         if problem["type"] == "extra_forbidden":
-            name, known = str(problem["loc"][-1]), {*also, *cls._keys(set())}
+            name = str(problem["loc"][-1])
+            known = {*also, *cls._keys(seen=set())}
             advice = " It belongs in another table." if name in known else suggest(name, known)
             return f"Unknown key {key!r}.{advice}"
         if problem["type"] == "missing":
@@ -36,19 +42,19 @@ class Schema(BaseModel):
 
     @classmethod
     def _keys(cls, seen: set[type]) -> set[str]:
-        """Its own, and those of the tables inside it."""
-        keys, kinds = set(), list[Any]()
-        for name, field in cls.model_fields.items():
-            keys.add(field.alias or name)
-            kinds.append(field.annotation)
-        while kinds:
-            kinds += get_args(kind := kinds.pop())
-            if isinstance(kind, type(Schema)) and kind not in seen:
-                keys |= kind._keys(seen | {kind})
+        """Return the keys of this schema and of the tables inside it, other than the tables already `seen`."""
+        keys = {field.alias or name for name, field in cls.model_fields.items()}
+        annotations: list[Any] = [field.annotation for field in cls.model_fields.values()]
+        while annotations:
+            annotation = annotations.pop()
+            annotations += get_args(annotation)  # a table may be inside a list or a union
+            if isinstance(annotation, type(Schema)) and annotation not in seen:
+                keys |= annotation._keys(seen | {annotation})
         return keys
 
 
 def require_format(found: object, newest: int, source: object) -> None:
+    """Refuse a document whose format version, `found`, is invalid or later than this release reads."""
     if type(found) is not int or found < 1:
         raise InterpError(f"{source} has an invalid format version, {found!r}.")
     if found > newest:

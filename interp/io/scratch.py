@@ -40,11 +40,12 @@ class Scratch:
         return {name for name in self._checksums if (self.path / name).is_file()}
 
     def is_whole(self, name: str) -> bool:
-        """Whether this file was saved here, and has not been damaged since."""
+        """Say whether this file was saved here, and has not been damaged since."""
         path = self.path / name
         return name in self._checksums and path.is_file() and checksum(path) in self._checksums[name]
 
     def require_free(self, name: str) -> None:
+        """Refuse a name that is taken by a file which the journal does not list."""
         path = self.path / name
         if os.path.lexists(path) and name not in self._checksums:
             raise InterpError(
@@ -83,21 +84,23 @@ class Scratch:
 
     @cached_property
     def _checksums(self) -> defaultdict[str, set[str]]:
-        """For each file, the checksums of all its versions, since the process may die just before one takes over."""
+        """The checksums of every version of each file, since the process may die just before a version takes over."""
         checksums = defaultdict[str, set[str]](set)
         if (self.path / _JOURNAL).is_file():
             for line in (self.path / _JOURNAL).read_bytes().splitlines():
                 with suppress(ValueError, TypeError):  # as when a full disk cut the line short
                     name, digest = json.loads(line)
-                    if not PurePath(name).is_absolute() and ".." not in PurePath(name).parts:
+                    if _stays_inside(name):
                         checksums[name].add(digest)
         elif read_manifest(self.path):
             for pattern in _WITHOUT_JOURNAL:
                 for path in self.path.glob(pattern):
-                    checksums[path.relative_to(self.path).as_posix()].add(checksum(path))
+                    name = path.relative_to(self.path).as_posix()
+                    checksums[name].add(checksum(path))
         return checksums
 
     def _record(self, checksums: Mapping[str, str]) -> None:
+        """Add these files' checksums to the journal. A new journal also lists the files that were here before it."""
         entries = list(checksums.items())
         if not (self.path / _JOURNAL).exists():
             entries += [(name, digest) for name, digests in self._checksums.items() for digest in digests]
@@ -111,3 +114,9 @@ class Scratch:
             raise write_error(self.path / _JOURNAL, error) from None
         for name, digest in checksums.items():
             self._checksums[name].add(digest)
+
+
+def _stays_inside(name: str) -> bool:
+    """Say whether a name from the journal cannot lead out of the folder."""
+    path = PurePath(name)
+    return not path.is_absolute() and ".." not in path.parts

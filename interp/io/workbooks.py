@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from interp import limits
 from interp.errors import InterpError, first_line
 from interp.io.rows import (
     HEADER_WITHIN,
@@ -20,6 +19,7 @@ from interp.io.rows import (
     SheetNumber,
     no_header,
     require_size,
+    require_unpacked_size,
     under_header,
 )
 
@@ -28,72 +28,100 @@ _LAST_ROW = 2**20  # that a sheet can have
 
 
 def workbook_rows(raw: bytes, path: Path, columns: Columns) -> list[Row]:
+    """Return the rows of the one visible sheet that has the needed columns."""
     try:
-        _require_unpacked_size(raw, path)
+        _require_within_limits(raw, path)
         with warnings.catch_warnings(action="ignore"):  # of styles and extensions, which hold no values
-            sheets = _sheets(raw)
-            tops = {name: list(itertools.islice(_grid(*each, path), HEADER_WITHIN)) for name, each in sheets.items()}
-            names = [name for name, rows in tops.items() if any(columns.is_header(cells) for _, cells in rows)]
-            if not names:
-                raise no_header(path, (cells for rows in tops.values() for _, cells in rows), columns)
-            if len(names) > 1:
-                raise InterpError(f"{path} has the table on several sheets: {', '.join(names)}. Keep or show only one.")
-            return list(under_header(path, _grid(*sheets[names[0]], path), columns))
+            results, formulas = _sheet_with_table(raw, path, columns)
+            return list(under_header(path, _grid(results, formulas, path), columns))
     except InterpError:
         raise
-    except Exception as error:  # a damaged archive fails in many ways
+    except Exception as error:  # noqa: BLE001 - a damaged archive fails in many ways
         raise InterpError(f"{path} is not a readable workbook ({first_line(error)}). Save it as xlsx or CSV.") from None
 
 
-def _require_unpacked_size(raw: bytes, path: Path) -> None:
+def _require_within_limits(raw: bytes, path: Path) -> None:
     with zipfile.ZipFile(io.BytesIO(raw)) as archive:
-        if sum(member.file_size for member in archive.infolist()) > limits.TABLE_BYTES:
-            raise InterpError(f"{path} unpacks to more than the limit of {limits.TABLE_BYTES // limits.MB} MB.")
+        require_unpacked_size(path, sum(member.file_size for member in archive.infolist()))
         for name in archive.namelist():
-            require_size(path, archive.read(name).count(b"</row>") - HEADER_WITHIN)
+            n_rows = archive.read(name).count(b"</row>")
+            require_size(path, n_rows - HEADER_WITHIN)
+
+
+def _sheet_with_table(raw: bytes, path: Path, columns: Columns) -> tuple[Any, Any]:
+    sheets = _sheets(raw)
+    candidates = []
+    names_with_header = []
+    for name, (results, formulas) in sheets.items():
+        first_rows = [cells for _, cells in itertools.islice(_grid(results, formulas, path), HEADER_WITHIN)]
+        candidates += first_rows
+        if any(columns.is_header(cells) for cells in first_rows):
+            names_with_header.append(name)
+    if not names_with_header:
+        raise no_header(path, candidates, columns)
+    if len(names_with_header) > 1:
+        names = ", ".join(names_with_header)
+        raise InterpError(f"{path} has the table on several sheets: {names}. Keep or show only one.")
+    return sheets[names_with_header[0]]
 
 
 def _sheets(raw: bytes) -> dict[str, tuple[Any, Any]]:
-    """Each visible sheet twice: with its formulas' results, and with the formulas."""
+    """Open each visible sheet twice: with its formulas' results, and with the formulas."""
     import openpyxl
 
-    books = [openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=each) for each in (True, False)]
-    both = zip(books[0].worksheets, books[1].worksheets, strict=True)
-    return {pair[0].title: pair for pair in both if pair[0].sheet_state == "visible"}
+    with_results = openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=True)
+    with_formulas = openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=False)
+    return {
+        results.title: (results, formulas)
+        for results, formulas in zip(with_results.worksheets, with_formulas.worksheets, strict=True)
+        if results.sheet_state == "visible"
+    }
 
 
 def _grid(results: Any, formulas: Any, path: Path) -> Iterator[tuple[str, list[Cell]]]:
+    """Yield the place and the cells of each filled row. A cell that is merged downwards fills all of its rows."""
     for sheet in (results, formulas):
         sheet.reset_dimensions()  # a sheet may claim any size
-    merged, held = _merged(results), dict[int, tuple[int, Cell]]()
-    for number, (values, typed) in enumerate(zip(results.rows, formulas.rows, strict=True), 1):
-        require_size(path, number if number > _LAST_ROW else 0, len(values))
-        if any(cell.value is not None for cell in typed):
-            cells = dict(enumerate(map(_cell, values, typed)))
-            held |= {column: (last, cells.get(column)) for column, last in merged.get(number, ())}
-            cells |= {column: cell for column, (last, cell) in held.items() if number <= last}
-            yield f"sheet {results.title}, row {number}", [cells.get(column) for column in range(max(cells) + 1)]
+    merges = _merges_by_first_row(results)
+    merged_cells: dict[int, tuple[int, Cell]] = {}  # by column: the last row of its latest merge, and the value
+    for number, (result_row, formula_row) in enumerate(zip(results.rows, formulas.rows, strict=True), 1):
+        if number > _LAST_ROW:
+            require_size(path, rows=number)
+        require_size(path, columns=len(result_row))
+        if all(cell.value is None for cell in formula_row):
+            continue
+        cells = dict(enumerate(map(_cell, result_row, formula_row)))
+        for column, last_row in merges.get(number, ()):
+            merged_cells[column] = (last_row, cells.get(column))
+        for column, (last_row, cell) in merged_cells.items():
+            if number <= last_row:
+                cells[column] = cell
+        n_columns = max(cells) + 1
+        yield f"sheet {results.title}, row {number}", [cells.get(column) for column in range(n_columns)]
 
 
-def _merged(sheet: Any) -> dict[int, list[tuple[int, int]]]:
-    """For each row in which merged cells start, their column and last row. Only the first of them holds the value."""
+def _merges_by_first_row(sheet: Any) -> dict[int, list[tuple[int, int]]]:
+    """Return the column and the last row of each range of merged cells. Only its first cell holds the value."""
     from openpyxl.utils import range_boundaries
 
     with sheet._get_source() as source:  # a sheet that is read row by row does not list them
-        ranges = re.findall(rb'mergeCell ref="(\w+:\w+)"', source.read())
-    merged: dict[int, list[tuple[int, int]]] = {}
-    for column, first, _, last in (range_boundaries(each.decode()) for each in ranges):
-        merged.setdefault(first, []).append((column - 1, last))
-    return merged
+        cell_ranges = re.findall(rb'mergeCell ref="(\w+:\w+)"', source.read())
+    merges: dict[int, list[tuple[int, int]]] = {}
+    for cell_range in cell_ranges:
+        column, first_row, _, last_row = range_boundaries(cell_range.decode())
+        merges.setdefault(first_row, []).append((column - 1, last_row))
+    return merges
 
 
 def _cell(cell: Any, typed: Any) -> Cell:
+    """Read one cell. `cell` holds its saved result, and `typed` what was typed into it, which may be a formula."""
     from openpyxl.utils.escape import unescape
 
     value = cell.value
     if value is None:
-        unsaved = f"is the formula {typed.value!r}, with no saved result. {_AS_TEXT}"
-        return None if typed.value is None or cell.data_type == "str" else NotText(str(typed.value), unsaved)
+        if typed.value is None or cell.data_type == "str":  # the cell is empty, or its formula gives empty text
+            return None
+        return NotText(str(typed.value), f"is the formula {typed.value!r}, with no saved result. {_AS_TEXT}")
     if cell.data_type == "e":
         return NotText(value, f"is the spreadsheet error {value}. {_AS_TEXT}")
     if isinstance(value, str):
@@ -102,7 +130,10 @@ def _cell(cell: Any, typed: Any) -> Cell:
         return SheetNumber(value)
     if type(value) is int and re.fullmatch("0+", cell.number_format):
         return str(value).zfill(len(cell.number_format))
-    kind = "a date" if cell.is_date else "a formatted number"
     if isinstance(value, bool):
         kind = "a truth value"
+    elif cell.is_date:
+        kind = "a date"
+    else:
+        kind = "a formatted number"
     return NotText(str(value), f"was turned into {kind}, {value}, so its spelling is lost. {_AS_TEXT}")
