@@ -6,6 +6,7 @@ from typing import Any
 from interp.errors import InterpError
 from interp.models.config import ModelConfig
 from interp.models.loading.checkpoint import Checkpoint
+from interp.models.loading.families.constructor_arguments import Arguments
 from interp.models.loading.weights import Blueprint, Stored
 
 NAME = "dual-attention"
@@ -23,6 +24,9 @@ _NORMS_AND_MLP = {
     "mlp.down": "ff_block.linear2",
     "mlp.gated": "ff_block.linear3",
 }
+_NORMS_WITH_CROSS_ATTENTION = {"ln_cross": "norm2", "ln2": "norm3"}
+_POSITIONS = {"pos_emb": "learned", "RoPE": "rotary"}
+# For each kind of symbol: the parameter that holds the library, and the argument that gives its size.
 _LIBRARIES = {
     "symbolic_attention": "symbol_library",
     "positional_symbols": "symbol_library.weight",
@@ -35,41 +39,6 @@ _SYMBOL_SIZES = {
 }
 
 
-class Arguments:
-    """Constructor arguments that remember which were read, so that the rest can be refused."""
-
-    def __init__(self, values: object, source: str, prefix: str = "") -> None:
-        if not isinstance(values, dict | None):
-            raise InterpError(f"In the configuration of {source}, {prefix[:-1]} must be a dictionary.")
-        self._unread = dict(values or {})
-        self._source, self._prefix = source, prefix
-        self._sections: list[Arguments] = []
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._unread
-
-    def take(self, key: str, default: Any = None) -> Any:
-        value = self._unread.pop(key, None)
-        return default if value is None else value
-
-    def need(self, key: str) -> Any:
-        if (value := self.take(key)) is None:
-            raise InterpError(f"The configuration of {self._source} lacks {self._prefix}{key}. Add it as trained.")
-        return value
-
-    def section(self, key: str) -> "Arguments":
-        self._sections.append(Arguments(self.take(key), self._source, f"{self._prefix}{key}."))
-        return self._sections[-1]
-
-    def ignore(self, *keys: str) -> None:
-        for key in keys:
-            self.take(key)
-
-    def unread(self) -> tuple[str, ...]:
-        nested = (key for section in self._sections for key in section.unread())
-        return (*(f"{self._prefix}{key}" for key in self._unread), *nested)
-
-
 def recognises(config: dict[str, Any]) -> bool:
     return "n_heads_ra" in config or {"n_heads", "max_block_size"} <= config.keys()
 
@@ -78,16 +47,19 @@ def read(checkpoint: Checkpoint, source: str) -> Blueprint:
     arguments = Arguments(checkpoint.config, source)
     arguments.ignore("dropout_rate", "use_flash_attention")
     is_dat = "n_heads_ra" in checkpoint.config
-    bias, positions = arguments.take("bias", True), arguments.take("pos_enc_type", "pos_emb")
-    values = block_values(arguments, source, is_dat or bias) | {  # a DAT never passes `bias` on to its blocks
+    bias = arguments.take("bias", True)
+    positions = arguments.take("pos_enc_type", "pos_emb")
+    values = block_values(arguments, source, bias=is_dat or bias)  # a DAT never passes `bias` on to its blocks
+    values |= {
         "d_vocab": arguments.need("vocab_size"),
         "n_layers": arguments.need("n_layers"),
         "n_ctx": arguments.need("max_block_size"),
-        "positions": {"pos_emb": "learned", "RoPE": "rotary"}.get(positions, positions),
+        "positions": _POSITIONS.get(positions, positions),
         "tie_embeddings": arguments.take("tie_embeddings", True),
     }
     cfg = ModelConfig.parse(values, source)
-    if unknown := ", ".join(arguments.unread()):
+    unknown = ", ".join(arguments.unread())
+    if unknown:
         raise InterpError(
             f"The configuration of {source} has keys that dual-attention 0.0.7 lacks, which may make it another "
             f"model: {unknown}. Correct them or, if they change no logit, remove them in a copy."
@@ -96,11 +68,14 @@ def read(checkpoint: Checkpoint, source: str) -> Blueprint:
 
 
 def block_values(arguments: Arguments, source: str, bias: bool) -> dict[str, Any]:
-    d_model, activation = arguments.need("d_model"), arguments.need("activation")
+    """Translate the arguments of a block into the values of a `ModelConfig`."""
+    d_model = arguments.need("d_model")
+    activation = arguments.need("activation")
     gated = activation == "swiglu"
+    default_d_mlp = 8 * d_model // 3 if gated else 4 * d_model
     values = {
         "d_model": d_model,
-        "d_mlp": arguments.take("dff", 8 * d_model // 3 if gated else 4 * d_model),
+        "d_mlp": arguments.take("dff", default_d_mlp),
         "activation": "silu" if gated else activation,
         "gated_mlp": gated,
         "mlp_bias": bias,
@@ -110,10 +85,13 @@ def block_values(arguments: Arguments, source: str, bias: bool) -> dict[str, Any
     if "n_heads_ra" in arguments:
         return values | _dual_heads(arguments, source)
     attention = arguments.section("block_kwargs").section("attn_kwargs")
-    return values | {"sensory": stream_values(arguments.need("n_heads"), attention) | {"out_bias": bias}}
+    sensory = stream_values(arguments.need("n_heads"), attention)
+    sensory["out_bias"] = bias
+    return values | {"sensory": sensory}
 
 
 def stream_values(n_heads: int, arguments: Arguments) -> dict[str, Any]:
+    """Translate the arguments of one stream of heads: sensory, relational or cross-attention."""
     return {
         "n_heads": n_heads,
         "n_kv_heads": arguments.take("n_kv_heads"),
@@ -124,6 +102,7 @@ def stream_values(n_heads: int, arguments: Arguments) -> dict[str, Any]:
 
 
 def _dual_heads(arguments: Arguments, source: str) -> dict[str, Any]:
+    """Translate the arguments of a DAT's two streams of heads, and of its symbols."""
     options = arguments.section("ra_kwargs")
     relational = stream_values(arguments.need("n_heads_ra"), options) | {
         "kind": arguments.take("ra_type", "relational_attention"),
@@ -134,8 +113,9 @@ def _dual_heads(arguments: Arguments, source: str) -> dict[str, Any]:
     }
     options.ignore("rel_proj_dim")  # the package asserts that it is the stream's width over n_relations
     symbols = _symbols(arguments, source)
-    relative = options.take("use_relative_positional_symbols", False)
-    if relational["n_heads"] and relative != (symbols["kind"] == "position_relative"):
+    heads_expect_relative = options.take("use_relative_positional_symbols", False)
+    symbols_are_relative = symbols["kind"] == "position_relative"
+    if relational["n_heads"] and heads_expect_relative != symbols_are_relative:
         raise InterpError(
             f"In {source}, symbol_retrieval='position_relative' and ra_kwargs.use_relative_positional_symbols "
             "must be set together or not at all."
@@ -152,17 +132,26 @@ def _symbols(arguments: Arguments, source: str) -> dict[str, Any]:
     kind = arguments.take("symbol_retrieval", "symbolic_attention")
     if kind not in _SYMBOL_SIZES:
         raise InterpError(f"{source} retrieves symbols by {kind!r}. Supported: {', '.join(_SYMBOL_SIZES)}.")
-    options, sharing = arguments.section("symbol_retrieval_kwargs"), arguments.section("symbol_retriever_config")
+    options = arguments.section("symbol_retrieval_kwargs")
+    sharing = arguments.section("symbol_retriever_config")
     options.ignore("d_model", "symbol_dim", "dropout", "sinusoidal")  # the package ignores `sinusoidal` too
-    one_library = "library" if sharing.take("weight_tie_symbol_library", False) else "nothing"
     return {
         "kind": kind,
         "size": options.need(_SYMBOL_SIZES[kind]),
         "n_heads": options.need("n_heads") if kind == "symbolic_attention" else 1,
         "scale": options.take("scale"),
         "trainable": options.take("trainable_symbols", True),
-        "shared": "retriever" if sharing.take("shared_symbol_retriever", True) else one_library,
+        "shared": _shared_between_layers(sharing),
     }
+
+
+def _shared_between_layers(sharing: Arguments) -> str:
+    # Both are read before either decides, since an unread argument is refused.
+    shares_library = sharing.take("weight_tie_symbol_library", False)
+    shares_retriever = sharing.take("shared_symbol_retriever", True)
+    if shares_retriever:
+        return "retriever"
+    return "library" if shares_library else "nothing"
 
 
 def _locate(cfg: ModelConfig, is_dat: bool, name: str) -> Stored:
@@ -173,20 +162,28 @@ def _locate(cfg: ModelConfig, is_dat: bool, name: str) -> Stored:
 
 
 def locate_in_block(cfg: ModelConfig, is_dat: bool, name: str, blocks: str, retrievers: str) -> Stored:
-    """`blocks` and `retrievers` are where the package keeps those, with a place for the layer."""
+    """Say where the package stores a parameter of one of our blocks.
+
+    `blocks` and `retrievers` are the package's names for its blocks and its symbol retrievers, with `{}` for the layer.
+    """
     module, _, kind = name.rpartition(".")
     _, layer, part = module.split(".", 2)
-    block = blocks.format(layer)
     if cfg.symbols and part.startswith("symbols"):
-        retriever = {"library": _LIBRARIES[cfg.symbols.kind], "templates": "template_features"}
-        return Stored(f"{retrievers.format(layer)}.{retriever.get(kind, f'q_proj.{kind}')}")
+        renamed = {"library": _LIBRARIES[cfg.symbols.kind], "templates": "template_features"}
+        parameter = renamed.get(kind, f"q_proj.{kind}")
+        return Stored(f"{retrievers.format(layer)}.{parameter}")
+    block = blocks.format(layer)
     if part == "attn.relations":
         return Stored(f"{block}.dual_attn.relational_attention.wr")
-    parts = _NORMS_AND_MLP | ({"ln_cross": "norm2", "ln2": "norm3"} if cfg.cross else {})
-    return Stored(f"{block}.{parts.get(part) or _attention_part(cfg, is_dat, part)}.{kind}")
+    norms_and_mlp = _NORMS_AND_MLP
+    if cfg.cross:
+        norms_and_mlp = _NORMS_AND_MLP | _NORMS_WITH_CROSS_ATTENTION
+    stored_part = norms_and_mlp.get(part) or _attention_part(cfg, is_dat, part)
+    return Stored(f"{block}.{stored_part}.{kind}")
 
 
 def _attention_part(cfg: ModelConfig, is_dat: bool, part: str) -> str:
+    """Return the package's name for a projection of attention, such as our `attn.sensory.q`."""
     sublayer, owner, matrix = part.split(".")
     weight = f"w{matrix[0]}"
     if sublayer == "cross":

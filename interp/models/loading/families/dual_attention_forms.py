@@ -12,20 +12,26 @@ from torch import nn
 from interp.errors import InterpError
 from interp.models.config import ModelConfig
 from interp.models.loading.checkpoint import Checkpoint
-from interp.models.loading.families.dual_attention import Arguments, block_values, locate_in_block, stream_values
+from interp.models.loading.families.constructor_arguments import Arguments
+from interp.models.loading.families.dual_attention import block_values, locate_in_block, stream_values
 from interp.models.loading.families.dual_attention_live import STREAM, attributes, block_arguments, class_names
 from interp.models.loading.weights import Blueprint, Stored
 from interp.models.nn.layers import sinusoids
 
 NAME = "dual-attention"
-_KEY = "dual_attention_form"
+_KEY = "dual_attention_form"  # under which `live_config` puts the values of a `ModelConfig`
 _OUTPUT = {"final_norm": False, "unembed_bias": True, "tie_embeddings": False}
-_OF_IMAGES = {"embed.before": "to_patch_embedding.1", "embed.project": "to_patch_embedding.2"}
-_OF_IMAGES |= {"embed.after": "to_patch_embedding.3", "unembed": "final_out"}
+_OUTSIDE_VISION_BLOCKS = {
+    "embed.before": "to_patch_embedding.1",
+    "embed.project": "to_patch_embedding.2",
+    "embed.after": "to_patch_embedding.3",
+    "unembed": "final_out",
+}
 _SIDES = {"encoder": "source", "decoder": "target"}
 
 
 def live_config(module: nn.Module) -> dict[str, Any] | None:
+    """Return the configuration of one of the package's vision models or encoder-decoders, and otherwise None."""
     classes = class_names(module)
     if classes & {"VisionDualAttnTransformer", "VisionTransformer"} and hasattr(module, "encoder_blocks"):
         return {_KEY: _vision(module), "dual": "VisionDualAttnTransformer" in classes}
@@ -39,20 +45,27 @@ def recognises(config: dict[str, Any]) -> bool:
 
 
 def read(checkpoint: Checkpoint, source: str) -> Blueprint:
-    cfg, tensors = ModelConfig.parse(checkpoint.config[_KEY], source), checkpoint.tensors
-    fixed = tuple(name for name in tensors if name.endswith(".pe"))
-    for table in (tensors[name].float().cpu() for name in fixed):
-        if not torch.allclose(table, sinusoids(torch.arange(len(table)), cfg.d_model), atol=1e-2):
+    cfg = ModelConfig.parse(checkpoint.config[_KEY], source)
+    tensors = checkpoint.tensors
+    position_tables = tuple(name for name in tensors if name.endswith(".pe"))
+    for name in position_tables:
+        table = tensors[name].float().cpu()  # [position, d_model]
+        expected = sinusoids(torch.arange(len(table)), cfg.d_model)
+        if not torch.allclose(table, expected, atol=1e-2):
             raise InterpError(f"The sinusoidal position encodings of {source} were changed, which is not supported.")
     # `tie_weights` ties nothing: it only lists the output layer under a second name.
-    twice = tuple(name for name in tensors if ".target_embedder.weights." in name)
-    return Blueprint(cfg, tensors, partial(_locate, cfg, checkpoint.config["dual"]), skipped=fixed + twice)
+    second_names = tuple(name for name in tensors if ".target_embedder.weights." in name)
+    locate = partial(_locate, cfg, checkpoint.config["dual"])
+    return Blueprint(cfg, tensors, locate, skipped=position_tables + second_names)
 
 
 def _stack(model: Any, blocks: Any, retriever: nn.Module | None) -> dict[str, Any]:
-    name, block = type(model).__name__, blocks[0]
-    arguments = Arguments(block_arguments(block, retriever), name)
-    return block_values(arguments, name, block.ff_block.use_bias) | {"n_layers": len(blocks), "masked": block.causal}
+    """Describe a stack of blocks, which are all like the first, by the values of a `ModelConfig`."""
+    source = type(model).__name__
+    block = blocks[0]
+    arguments = Arguments(block_arguments(block, retriever), source)
+    values = block_values(arguments, source, block.ff_block.use_bias)
+    return values | {"n_layers": len(blocks), "masked": block.causal}
 
 
 def _vision(model: Any) -> dict[str, Any]:
@@ -63,33 +76,53 @@ def _vision(model: Any) -> dict[str, Any]:
 
 
 def _encoder_decoder(model: Any) -> dict[str, Any]:
-    layers, stacks = model.layers, {}
-    for name, side in _SIDES.items():
-        embedder, encoding = layers[f"{side}_embedder"], layers[f"{side}_pos_embedder"]
-        stacks[name] = _stack(model, layers[f"{name}_blocks"], getattr(layers, "symbol_retriever", None)) | _OUTPUT
-        stacks[name] |= {"d_vocab": getattr(embedder, "num_embeddings", 1), "n_ctx": len(encoding.pe)}
-        stacks[name] |= {"d_input": getattr(embedder, "in_features", None), "positions": "sinusoidal"}
-    cross = layers.decoder_blocks[0].cross_attn
-    cross_values = stream_values(cross.n_heads, Arguments(attributes(cross, STREAM), type(model).__name__))
-    return stacks["decoder"] | {
-        "encoder": stacks["encoder"],
-        "cross": cross_values,
-        "d_out": layers.final_out.out_features,
+    encoder = _encoder_or_decoder(model, "encoder")
+    decoder = _encoder_or_decoder(model, "decoder")
+    cross_attention = model.layers.decoder_blocks[0].cross_attn
+    cross_arguments = Arguments(attributes(cross_attention, STREAM), type(model).__name__)
+    return decoder | {
+        "encoder": encoder,
+        "cross": stream_values(cross_attention.n_heads, cross_arguments),
+        "d_out": model.layers.final_out.out_features,
+    }
+
+
+def _encoder_or_decoder(model: Any, stack: str) -> dict[str, Any]:
+    layers = model.layers
+    embedder = layers[f"{_SIDES[stack]}_embedder"]  # an embedding of tokens, or a linear layer for vectors
+    position_encoding = layers[f"{_SIDES[stack]}_pos_embedder"]
+    values = _stack(model, layers[f"{stack}_blocks"], getattr(layers, "symbol_retriever", None)) | _OUTPUT
+    return values | {
+        "d_vocab": getattr(embedder, "num_embeddings", 1),
+        "n_ctx": len(position_encoding.pe),
+        "d_input": getattr(embedder, "in_features", None),
+        "positions": "sinusoidal",
     }
 
 
 def _locate(cfg: ModelConfig, is_dat: bool, name: str) -> Stored:
-    module, _, kind = name.rpartition(".")
     if cfg.image:
-        if name in ("embed.class_token", "pos_embed.weight"):
-            return Stored("cls_token") if kind == "class_token" else Stored("pos_embedding", lambda table: table[0])
-        if module in _OF_IMAGES:
-            return Stored(f"{_OF_IMAGES[module]}.{kind}")
-        return locate_in_block(cfg, is_dat, name, "encoder_blocks.{}", "symbol_retriever")
+        return _locate_in_vision_model(cfg, is_dat, name)
+    return _locate_in_encoder_decoder(cfg, is_dat, name)
+
+
+def _locate_in_vision_model(cfg: ModelConfig, is_dat: bool, name: str) -> Stored:
+    if name == "embed.class_token":
+        return Stored("cls_token")
+    if name == "pos_embed.weight":
+        return Stored("pos_embedding", lambda table: table[0])  # stored as [1, position, d_model]
+    module, _, kind = name.rpartition(".")
+    if module in _OUTSIDE_VISION_BLOCKS:
+        return Stored(f"{_OUTSIDE_VISION_BLOCKS[module]}.{kind}")
+    return locate_in_block(cfg, is_dat, name, "encoder_blocks.{}", "symbol_retriever")
+
+
+def _locate_in_encoder_decoder(cfg: ModelConfig, is_dat: bool, name: str) -> Stored:
+    module, _, kind = name.rpartition(".")
     if module == "unembed":
         return Stored(f"layers.final_out.{kind}")
-    stack, inside = name.split(".", 1)
-    if inside.startswith("embed."):
+    stack, name_in_stack = name.split(".", 1)
+    if name_in_stack.startswith("embed."):
         return Stored(f"layers.{_SIDES[stack]}_embedder.{kind}")
-    own = cfg.encoder if cfg.encoder and stack == "encoder" else cfg
-    return locate_in_block(own, is_dat, inside, f"layers.{stack}_blocks.{{}}", "layers.symbol_retriever")
+    stack_cfg = cfg.encoder if cfg.encoder and stack == "encoder" else cfg
+    return locate_in_block(stack_cfg, is_dat, name_in_stack, f"layers.{stack}_blocks.{{}}", "layers.symbol_retriever")

@@ -31,7 +31,8 @@ def recognises(config: dict[str, Any]) -> bool:
 def read(checkpoint: Checkpoint, source: str) -> Blueprint:
     config = _language_config(checkpoint.config, source)
     bias = config.attention_bias
-    values: dict[str, Any] = llama.block_values(config, KEYS, source, qkv_bias=bias, out_bias=bias) | {
+    values = llama.block_values(config, KEYS, source, qkv_bias=bias, out_bias=bias)
+    values |= {
         "activation": activation(config.hidden_activation),
         "mlp_bias": False,
         "norm_outputs": True,
@@ -40,7 +41,10 @@ def read(checkpoint: Checkpoint, source: str) -> Blueprint:
         "score_cap": config.attn_logit_softcapping,
         "logit_cap": config.final_logit_softcapping,
     }
-    values |= _gemma2(config, source) if config.model_type == "gemma2" else _gemma3(config, values["window"], source)
+    if config.model_type == "gemma2":
+        values |= _gemma2_values(config, source)
+    else:
+        values |= _gemma3_values(config, values["window"], source)
     cfg = ModelConfig.parse(values, source)
     tensors = {re.sub(r"^((language_)?model\.)*", "", name): tensor for name, tensor in checkpoint.tensors.items()}
     skipped = tuple(name for name in tensors if name.startswith(_IMAGE_PARTS))
@@ -49,6 +53,7 @@ def read(checkpoint: Checkpoint, source: str) -> Blueprint:
 
 
 def _language_config(config: dict[str, Any], source: str) -> Any:
+    """Return the completed configuration of the language model, which a Gemma 3 may hold inside a wrapper's."""
     if config["model_type"] != "gemma3":
         return complete(config, KEYS, source)
     wrapper = complete(config, WRAPPER_KEYS, source)
@@ -57,22 +62,24 @@ def _language_config(config: dict[str, Any], source: str) -> Any:
     return complete(wrapper.text_config.to_dict() | output, KEYS, source)
 
 
-def _gemma2(config: Any, source: str) -> dict[str, Any]:
+def _gemma2_values(config: Any, source: str) -> dict[str, Any]:
     from transformers.models.gemma2.modeling_gemma2 import Gemma2RotaryEmbedding
 
     return {"rotary": rotation(Gemma2RotaryEmbedding, config, source)}
 
 
-def _gemma3(config: Any, window: dict[str, Any] | None, source: str) -> dict[str, Any]:
+def _gemma3_values(config: Any, window: dict[str, Any] | None, source: str) -> dict[str, Any]:
     from transformers.models.gemma3.modeling_gemma3 import Gemma3RotaryEmbedding
 
     if config.attn_logit_softcapping:  # `transformers` ignores it here, so it is unclear which model is meant
         raise unsupported(source, "is a Gemma 3 that caps its attention scores", "attn_logit_softcapping")
     rotations = {kind: rotation(Gemma3RotaryEmbedding, config, source, kind) for kind in set(config.layer_types)}
+    if window:  # the layers with a window have a rotation of their own
+        window = window | {"rotary": rotations["sliding_attention"]}
     return {
         "query_key_norm": "each_head",
         "rotary": rotations.get("full_attention") or rotations["sliding_attention"],
-        "window": window and window | {"rotary": rotations["sliding_attention"]},
+        "window": window,
     }
 
 

@@ -45,7 +45,8 @@ def read(checkpoint: Checkpoint, source: str) -> Blueprint:
     tensors = {name.removeprefix("transformer."): tensor for name, tensor in checkpoint.tensors.items()}
     masks = tuple(name for name in tensors if re.fullmatch(r"h\.\d+\.attn\.(masked_)?bias", name))
     ends = end_tokens(config["eos_token_id"], source)
-    return Blueprint(ModelConfig.parse(values, source), tensors, _locate, skipped=masks, end_tokens=ends)
+    cfg = ModelConfig.parse(values, source)
+    return Blueprint(cfg, tensors, _locate, skipped=masks, end_tokens=ends)
 
 
 def _locate(name: str) -> Stored:
@@ -58,5 +59,5 @@ def _locate(name: str) -> Stored:
     # Matrices are stored as [in, out], with q, k and v side by side.
     if part in _MATRICES:
         return Stored(f"h.{layer}.{_MATRICES[part]}.{kind}", lambda tensor: tensor.t())
-    third = "qkv".index(part[-1])
-    return Stored(f"h.{layer}.attn.c_attn.{kind}", lambda tensor: tensor.t().unflatten(0, (3, -1))[third])
+    qkv_index = "qkv".index(part[-1])
+    return Stored(f"h.{layer}.attn.c_attn.{kind}", lambda tensor: tensor.t().unflatten(0, (3, -1))[qkv_index])

@@ -58,19 +58,22 @@ def recognises(config: dict[str, Any]) -> bool:
 def read(checkpoint: Checkpoint, source: str) -> Blueprint:
     from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-    kind = checkpoint.config["model_type"]
-    if kind == "mistral" and "layer_types" in checkpoint.config:  # as `transformers` reads such a file
-        kind = "ministral"
-    known = KEYS[kind]
-    config = complete(checkpoint.config | {"model_type": kind}, known, source)
+    model_type = checkpoint.config["model_type"]
+    if model_type == "mistral" and "layer_types" in checkpoint.config:  # as `transformers` reads such a file
+        model_type = "ministral"
+    known = KEYS[model_type]
+    config = complete(checkpoint.config | {"model_type": model_type}, known, source)
     # A key that the family's class lacks may still be in the file, where `transformers` ignores it.
     bias = "attention_bias" in known and config.attention_bias
-    values = block_values(config, known, source, qkv_bias=bias or kind == "qwen2", out_bias=bias) | {
+    qkv_bias = bias or model_type == "qwen2"
+    values = block_values(config, known, source, qkv_bias=qkv_bias, out_bias=bias)
+    values |= {
         "rotary": rotation(LlamaRotaryEmbedding, config, source),
         "activation": activation(config.hidden_act),
         "mlp_bias": "mlp_bias" in known and config.mlp_bias,
     }
-    cfg = ModelConfig.parse(values | _NORMS.get(kind, {}), source)
+    values |= _NORMS.get(model_type, {})
+    cfg = ModelConfig.parse(values, source)
     tensors = {name.removeprefix("model."): tensor for name, tensor in checkpoint.tensors.items()}
     buffers = tuple(name for name in tensors if name.endswith("rotary_emb.inv_freq"))
     ends = end_tokens(config.eos_token_id, source)
@@ -78,7 +81,7 @@ def read(checkpoint: Checkpoint, source: str) -> Blueprint:
 
 
 def block_values(config: Any, known: KnownKeys, source: str, qkv_bias: bool, out_bias: bool) -> dict[str, Any]:
-    """The values of a `ModelConfig` that these families and Gemma name alike."""
+    """Return the values of a `ModelConfig` that these families and Gemma name alike."""
     heads = {"n_heads": config.num_attention_heads, "n_kv_heads": config.num_key_value_heads}
     return rotary_model(config) | {
         "head_width": getattr(config, "head_dim", None),
@@ -96,15 +99,21 @@ def locate(cfg: ModelConfig, name: str) -> Stored:
         return Stored(f"{_OUTSIDE_BLOCKS[module]}.{kind}")
     _, layer, part = module.split(".", 2)
     # Where nothing normalises attention's output, "post attention" names the norm that the MLP reads through.
-    stored = "post_attention_layernorm" if part == "ln2" and not cfg.norm_outputs else _INSIDE_BLOCKS[part]
-    return Stored(f"layers.{layer}.{stored}.{kind}")
+    if part == "ln2" and not cfg.norm_outputs:
+        return Stored(f"layers.{layer}.post_attention_layernorm.{kind}")
+    return Stored(f"layers.{layer}.{_INSIDE_BLOCKS[part]}.{kind}")
 
 
 def _window(config: Any, known: KnownKeys, source: str) -> dict[str, Any] | None:
+    """Return the size of the sliding window and the layers that have it, or None if no layer does."""
     size = config.sliding_window if "sliding_window" in known else None
-    everywhere = ["sliding_attention" if size else "full_attention"] * config.num_hidden_layers
-    types = config.layer_types if "layer_types" in known else everywhere
-    if others := set(types) - {"sliding_attention", "full_attention"}:
-        raise unsupported(source, f"has {min(others)} layers", "layer_types")
-    layers = [layer for layer, kind in enumerate(types) if kind == "sliding_attention"]
+    if "layer_types" in known:
+        layer_types = config.layer_types
+    else:
+        only_type = "sliding_attention" if size else "full_attention"
+        layer_types = [only_type] * config.num_hidden_layers
+    other_types = set(layer_types) - {"sliding_attention", "full_attention"}
+    if other_types:
+        raise unsupported(source, f"has {min(other_types)} layers", "layer_types")
+    layers = [layer for layer, layer_type in enumerate(layer_types) if layer_type == "sliding_attention"]
     return {"size": size, "layers": layers} if layers else None

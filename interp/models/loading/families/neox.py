@@ -50,14 +50,13 @@ def read(checkpoint: Checkpoint, source: str) -> Blueprint:
     }
     # A live module calls its unembedding lm_head, and the files call it embed_out.
     tensors = {
-        name.removeprefix("gpt_neox.").replace("lm_head", "embed_out"): each
-        for name, each in checkpoint.tensors.items()
+        name.removeprefix("gpt_neox.").replace("lm_head", "embed_out"): tensor
+        for name, tensor in checkpoint.tensors.items()
     }
     buffers = tuple(name for name in tensors if name.endswith(_BUFFERS))
     cfg = ModelConfig.parse(values, source)
-    return Blueprint(
-        cfg, tensors, partial(_locate, cfg), skipped=buffers, end_tokens=end_tokens(config.eos_token_id, source)
-    )
+    ends = end_tokens(config.eos_token_id, source)
+    return Blueprint(cfg, tensors, partial(_locate, cfg), skipped=buffers, end_tokens=ends)
 
 
 def _locate(cfg: ModelConfig, name: str) -> Stored:
@@ -67,8 +66,8 @@ def _locate(cfg: ModelConfig, name: str) -> Stored:
     _, layer, part = module.split(".", 2)
     if part in _INSIDE_BLOCKS:
         return Stored(f"layers.{layer}.{_INSIDE_BLOCKS[part]}.{kind}")
-    third = "qkv".index(part[-1])  # stored head by head, each with its q, k and v in turn
+    qkv_index = "qkv".index(part[-1])  # stored head by head, each with its q, k and v in turn
     return Stored(
         f"layers.{layer}.attention.query_key_value.{kind}",
-        lambda tensor: tensor.unflatten(0, (cfg.n_heads, 3, -1))[:, third].flatten(0, 1),
+        lambda tensor: tensor.unflatten(0, (cfg.n_heads, 3, -1))[:, qkv_index].flatten(0, 1),
     )

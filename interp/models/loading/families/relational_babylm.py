@@ -9,7 +9,7 @@ from torch import Tensor
 from interp.errors import InterpError
 from interp.models.config import ModelConfig
 from interp.models.loading.checkpoint import Checkpoint, end_tokens
-from interp.models.loading.families.dual_attention import Arguments
+from interp.models.loading.families.constructor_arguments import Arguments
 from interp.models.loading.families.transformers_common import INERT_IN_ANY_FAMILY, REFUSED
 from interp.models.loading.weights import Blueprint, Stored
 
@@ -29,16 +29,17 @@ _PARTS = {
     "ln2": "norm2",
     "attn.relations.q": "relational_attention.wq_rel",
     "attn.relations.k": "relational_attention.wk_rel",
-    **{
-        f"attn.{stream}.{matrix}": f"{stream}_attention.{matrix[0]}_proj"
-        for stream in ("sensory", "relational")
-        for matrix in ("q", "k", "v", "out")
-    },
+    "attn.sensory.q": "sensory_attention.q_proj",
+    "attn.sensory.k": "sensory_attention.k_proj",
+    "attn.sensory.v": "sensory_attention.v_proj",
+    "attn.sensory.out": "sensory_attention.o_proj",
+    "attn.relational.q": "relational_attention.q_proj",
+    "attn.relational.k": "relational_attention.k_proj",
+    "attn.relational.v": "relational_attention.v_proj",
+    "attn.relational.out": "relational_attention.o_proj",
 }
-_MLPS = {
-    False: {"mlp.up": "feed_forward.linear1", "mlp.down": "feed_forward.linear2"},
-    True: {"mlp.up": "feed_forward.w_gate", "mlp.gated": "feed_forward.w_up", "mlp.down": "feed_forward.w_down"},
-}
+_PLAIN_MLP = {"mlp.up": "feed_forward.linear1", "mlp.down": "feed_forward.linear2"}
+_GATED_MLP = {"mlp.up": "feed_forward.w_gate", "mlp.gated": "feed_forward.w_up", "mlp.down": "feed_forward.w_down"}
 
 
 def recognises(config: dict[str, Any]) -> bool:
@@ -54,7 +55,8 @@ def read(checkpoint: Checkpoint, source: str) -> Blueprint:
 
     values = _model_values(arguments, source)
     cfg = ModelConfig.parse(values, source)
-    if unknown := ", ".join(arguments.unread()):
+    unknown = ", ".join(arguments.unread())
+    if unknown:
         raise InterpError(f"The configuration of {source} has keys that may make it another model: {unknown}.")
     tensors = checkpoint.tensors
     if tensors and not values["symbols"]["trainable"]:
@@ -64,7 +66,7 @@ def read(checkpoint: Checkpoint, source: str) -> Blueprint:
 
 
 def _model_values(arguments: Arguments, source: str) -> dict[str, Any]:
-    """Translate their configuration into the values of a `ModelConfig`."""
+    """Translate a Relational BabyLM's configuration into the values of a `ModelConfig`."""
     one_of = partial(_one_of, arguments, source)
     width = arguments.need("hidden_dim")
     length = arguments.need("max_seq_len")
@@ -121,6 +123,7 @@ def _relational_values(arguments: Arguments, source: str) -> dict[str, Any]:
 
 
 def _one_of(arguments: Arguments, source: str, key: str, default: object, *others: object) -> Any:
+    """Read an argument, and refuse any value but the default and the `others`."""
     value = arguments.take(key, default)
     if value not in (default, *others):
         supported = " or ".join(map(repr, (default, *others)))
@@ -129,8 +132,10 @@ def _one_of(arguments: Arguments, source: str, key: str, default: object, *other
 
 
 def _rotary_symbols(furthest: int, width: int) -> Tensor:
-    """For each offset from query to key: the cosine and the sine, in turn, of the angles that RoPE would turn by."""
-    angles = torch.outer(torch.arange(-furthest, furthest + 1.0), _ROPE_BASE ** -(torch.arange(0, width, 2) / width))
+    """Return symbols as [offset from query to key, width]: the cosine and the sine, in turn, of RoPE's angles."""
+    offsets = torch.arange(-furthest, furthest + 1.0)
+    frequencies = _ROPE_BASE ** -(torch.arange(0, width, 2) / width)
+    angles = torch.outer(offsets, frequencies)
     return torch.stack([angles.cos(), angles.sin()], dim=-1).flatten(1)
 
 
@@ -141,5 +146,7 @@ def _locate(gated: bool, name: str) -> Stored:
     _, layer, part = module.split(".", 2)
     if part == "symbols":
         return Stored(_LIBRARY)
-    own = "relational_attention.wr_proj" if part == "attn.relations" else f"{(_PARTS | _MLPS[gated])[part]}.{kind}"
-    return Stored(f"model.layers.{layer}.{own}")
+    if part == "attn.relations":
+        return Stored(f"model.layers.{layer}.relational_attention.wr_proj")
+    stored_parts = _PARTS | (_GATED_MLP if gated else _PLAIN_MLP)
+    return Stored(f"model.layers.{layer}.{stored_parts[part]}.{kind}")

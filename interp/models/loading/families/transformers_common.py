@@ -13,7 +13,7 @@ _ACTIVATIONS = {
     "gelu": "gelu_exact",
     "swish": "silu",
 }
-# Those that `rotary_model` and `rotation` read.
+# The keys that `rotary_model` and `rotation` read.
 ROTARY_KEYS = """vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads max_position_embeddings
     tie_word_embeddings rope_parameters head_dim"""
 # In any family, these act only on training, on a classifier's head, or on how results are returned.
@@ -29,6 +29,14 @@ REFUSED = {
     "transformers_weights": "keeps its weights in a file of another name",
     "use_bidirectional_attention": "attends to later tokens",
 }
+# With any of these the bridge is not tried either: the model is no decoder, or its weights may be in another file.
+_REFUSED_BY_THE_BRIDGE_TOO = (
+    "add_cross_attention",
+    "is_causal",
+    "is_encoder_decoder",
+    "transformers_weights",
+    "use_bidirectional_attention",
+)
 
 
 @dataclass(frozen=True)
@@ -39,11 +47,12 @@ class KnownKeys:
     inert: str = ""
 
     def __contains__(self, key: str) -> bool:
-        return key in REFUSED or key in f"{self.honoured} eos_token_id {self.inert} {INERT_IN_ANY_FAMILY}".split()
+        accepted = f"{self.honoured} eos_token_id {self.inert} {INERT_IN_ANY_FAMILY}".split()
+        return key in REFUSED or key in accepted
 
 
 def complete(config: dict[str, Any], known: KnownKeys, source: str) -> Any:
-    """The configuration as `transformers` reads it, with its defaults and its translation of older keys.
+    """Return the configuration as `transformers` reads it, with its defaults and its translation of older keys.
 
     A setting that would make it another model than ours is refused. A key that the configuration class does not
     have is passed over, as it is by `transformers`.
@@ -59,28 +68,30 @@ def complete(config: dict[str, Any], known: KnownKeys, source: str) -> Any:
         raise unsupported(source, "runs code of its own", "auto_map")
     try:
         completed = AutoConfig.for_model(**copy.deepcopy(config))  # it writes into the tables that it is given
-    except Exception as error:  # its validators raise several families of error
+    except Exception as error:  # noqa: BLE001 - its validators raise several families of error
         raise InterpError(f"The configuration of {source} is invalid ({first_line(error)}).") from None
     values = completed.to_dict()
-    for key, default in type(completed)().to_dict().items():
+    config_class = type(completed)
+    defaults = config_class().to_dict()
+    for key, default in defaults.items():
         if key not in known and key in config and values.get(key) != default:  # from a later `transformers`
             raise unsupported(source, "sets an option that this release does not know", key)
     return completed
 
 
 def unsupported(source: str, meaning: str, key: str) -> InterpError:
-    """The bridge is tried next, unless the model is no decoder, or its weights might come from another file."""
-    is_final = key in ("add_cross_attention", "is_encoder_decoder", "transformers_weights", "is_causal")
-    refusal = InterpError if is_final or key == "use_bidirectional_attention" else NotNativeError
-    return refusal(f"{source} {meaning} ({key} in its configuration), which interp's own block does not support.")
+    """Return the error for a setting that our block does not follow. After a `NotNativeError`, the bridge is tried."""
+    error_class = InterpError if key in _REFUSED_BY_THE_BRIDGE_TOO else NotNativeError
+    return error_class(f"{source} {meaning} ({key} in its configuration), which interp's own block does not support.")
 
 
 def activation(name: str) -> str:
+    """Return our name for the activation function that `transformers` calls `name`."""
     return _ACTIVATIONS.get(name, name)
 
 
 def rotary_model(config: Any) -> dict[str, Any]:
-    """The values of a `ModelConfig` that all rotary models name alike."""
+    """Return the values of a `ModelConfig` that all rotary models name alike."""
     return {
         "d_vocab": config.vocab_size,
         "d_model": config.hidden_size,
@@ -93,7 +104,7 @@ def rotary_model(config: Any) -> dict[str, Any]:
 
 
 def rotation(embedding_class: Any, config: Any, source: str, layer_type: str | None = None) -> dict[str, Any]:
-    """A `RotaryConfig`, from the frequencies that `transformers` computes, whatever their scaling.
+    """Return the values of a `RotaryConfig`, from the frequencies that `transformers` computes, however scaled.
 
     `layer_type` picks among the rotations of a family that has one for each type of layer.
     """
@@ -101,9 +112,11 @@ def rotation(embedding_class: Any, config: Any, source: str, layer_type: str | N
         embedding = embedding_class(config)
     except (KeyError, ValueError) as error:
         raise InterpError(f"The rope_parameters of {source} are invalid ({first_line(error)}).") from None
+    rope_type = embedding.rope_type[layer_type] if layer_type else embedding.rope_type
     # Dynamic scaling starts only beyond the context length, where a prompt is refused anyway.
-    if (embedding.rope_type[layer_type] if layer_type else embedding.rope_type) == "longrope":
+    if rope_type == "longrope":
         raise NotNativeError(f"{source} uses longrope, whose frequencies change with the prompt, as ours cannot.")
     prefix = f"{layer_type}_" if layer_type else ""
-    frequencies, gain = (getattr(embedding, f"{prefix}{name}") for name in ("inv_freq", "attention_scaling"))
+    frequencies = getattr(embedding, f"{prefix}inv_freq")
+    gain = getattr(embedding, f"{prefix}attention_scaling")
     return {"frequencies": frequencies.tolist(), "gain": gain}
