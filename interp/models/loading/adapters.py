@@ -22,24 +22,27 @@ _TASKS_WITH_OWN_OUTPUT = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 
 
 def base_of(folder: Path, name: str) -> str:
-    """The model that the adapter in this folder adapts: the one beside it, or else the one that it names."""
+    """Name the model that the adapter in this folder adapts: the one beside it, or else the one in its settings."""
     require_package("peft", f"{name} has a PEFT adapter, which")
-    if any((folder / each).is_file() for each in WEIGHT_FILES):
+    if any((folder / file_name).is_file() for file_name in WEIGHT_FILES):
         return str(folder)
     settings = read_json(folder / ADAPTER_CONFIG)
-    if not isinstance(base := settings.get("base_model_name_or_path"), str) or not base:
+    base = settings.get("base_model_name_or_path")
+    if not isinstance(base, str) or not base:
         raise InterpError(f"The adapter {name} names no model. Set base_model_name_or_path in its {ADAPTER_CONFIG}.")
-    return f"{base}@{settings['revision']}" if settings.get("revision") else base
+    revision = settings.get("revision")
+    return f"{base}@{revision}" if revision else base
 
 
 def attach(module: nn.Module, folder: Path, name: str) -> nn.Module:
+    """Return the module with the adapter in `folder` attached, as PEFT wraps it."""
     import peft
 
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", message=".*missing adapter keys")  # those would stay as they were drawn
             return peft.PeftModel.from_pretrained(module, str(folder))
-    except Exception as error:  # each method of adapting fails in its own way
+    except Exception as error:  # noqa: BLE001 - each method of adapting fails in its own way
         raise InterpError(f"The adapter {name} does not fit the model that it names ({first_line(error)}).") from None
 
 
@@ -83,17 +86,20 @@ def require_supported(module: nn.Module, name: str) -> None:
 
 
 def _configs_in_use(module: Any) -> list[Any]:
+    """Return the configurations of the adapters that would act if the module ran now."""
     configs = getattr(module, "peft_config", None)
     if not configs:
         return []
-    layers = adapter_layers(module)
-    names = {name for layer in layers if not layer.disable_adapters for name in layer.active_adapters}
     active = getattr(module, "active_peft_config", None)
     if active is not None and (active.is_prompt_learning or active.peft_type in _METHODS_WITH_OWN_PASS):
         # Inside `disable_adapter()`, PEFT puts the base model's forward in the place of prompt learning's.
         is_disabled = module.forward == module.base_model.forward
         return [] if is_disabled else [active]
-    return [config for name, config in configs.items() if name in names]
+    names_in_use = set()
+    for layer in adapter_layers(module):
+        if not layer.disable_adapters:
+            names_in_use.update(layer.active_adapters)
+    return [config for name, config in configs.items() if name in names_in_use]
 
 
 def is_worth_merging(module: nn.Module) -> bool:
@@ -111,7 +117,7 @@ def try_merging(module: nn.Module, reference: Reference) -> bool:
         _replace_adapted_layers(module)
         _record_untying(module)
         reference.require_same(partial(output_of, module), "Merging changed the model", "")
-    except Exception:  # each method that cannot be merged fails in its own way
+    except Exception:  # noqa: BLE001 - each method that cannot be merged fails in its own way
         return False
     return True
 
@@ -145,6 +151,7 @@ def _untie(layer: nn.Module) -> None:
 
 
 def _record_untying(module: Any) -> None:
+    """Note in the module's configuration if merging has made its embedding and its unembedding differ."""
     config: Any = getattr(module, "config", None)
     if not getattr(config, "tie_word_embeddings", False) or module.get_output_embeddings() is None:
         return

@@ -18,15 +18,15 @@ class Address:
 
     @classmethod
     def parse(cls, text: str, revision: object = None, subfolder: object = None) -> "Address":
-        """From the written form and the two arguments of `load`. A path that exists is taken whole, `@` and all."""
-        name, parts = text, {"revision": revision, "subfolder": subfolder}
-        if "@" in text and not Path(text).expanduser().exists() and not text.startswith((".", "/", "~")):
+        """Combine a written address with the arguments of `load`. A path that exists is taken whole, `@` and all."""
+        name = text
+        if "@" in text and not _is_path(text):
             name, _, suffix = text.partition("@")
-            for part, written in zip(parts, suffix.split(":", 1), strict=False):
-                if parts[part] not in (None, written):
-                    raise InterpError(f"{text} names one {part}, and {part}={parts[part]!r} another. Give only one.")
-                parts[part] = written
-        return cls(name, *(_checked(part, value) for part, value in parts.items()))
+            written_revision, colon, written_subfolder = suffix.partition(":")
+            revision = _agreed(text, "revision", written_revision, revision)
+            if colon:
+                subfolder = _agreed(text, "subfolder", written_subfolder, subfolder)
+        return cls(name, _checked("revision", revision), _checked("subfolder", subfolder))
 
     def __str__(self) -> str:
         if self.subfolder:
@@ -35,12 +35,27 @@ class Address:
 
 
 def step_in(*names: str | None) -> int | None:
-    """The training step in the first of these names of folders or revisions that has one."""
-    steps = (_STEP.findall(name or "") for name in names)
-    return next((int(found[-1]) for found in steps if found), None)
+    """Return the training step in the first of these names of folders or revisions that has one."""
+    for name in names:
+        steps = _STEP.findall(name or "")
+        if steps:
+            return int(steps[-1])
+    return None
+
+
+def _is_path(text: str) -> bool:
+    return Path(text).expanduser().exists() or text.startswith((".", "/", "~"))
+
+
+def _agreed(text: str, part: str, written: str, argument: object) -> str:
+    """Return the revision or subfolder that is written in an address, unless an argument names another."""
+    if argument not in (None, written):
+        raise InterpError(f"{text} names one {part}, and {part}={argument!r} another. Give only one.")
+    return written
 
 
 def _checked(part: str, value: object) -> str | None:
+    """Return a revision or a subfolder as text, and refuse one that could lead out of the repository."""
     if value is None:
         return None
     path = PurePosixPath(value) if isinstance(value, str | Path) else PurePosixPath()

@@ -23,6 +23,7 @@ from interp.models.bridged.runner import Runner, input_device
 from interp.models.bridged.wiring import Wire
 from interp.models.config import ModelConfig
 from interp.models.devices import move_checked
+from interp.models.loading.checkpoint import kind_in_words, weights_mismatch
 from interp.models.loading.live import is_quantised, is_spread, turn_training_off
 from interp.models.loading.reference import Reference, output_of
 from interp.models.nn.sites import has_hooks
@@ -30,53 +31,69 @@ from interp.packages import require_package
 
 
 def architecture_of(config: Mapping[str, Any], name: str, trusted: bool) -> str:
-    """The class by which the bridge knows this model. It refuses before any weights are fetched."""
+    """Return the name of the class by which the bridge knows a model, or refuse it before its weights are fetched."""
     from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
 
-    standard = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.get("model_type", ""))
-    own = {str(each).rpartition(".")[2] for key, each in (config.get("auto_map") or {}).items() if "AutoModel" in key}
+    standard_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.get("model_type", ""))
+    custom_classes = _custom_classes(config)
     # Many repositories still carry code that has since become that of `transformers`, under the same name.
-    if own and standard not in own and not trusted:
+    if custom_classes and standard_class not in custom_classes and not trusted:
         raise InterpError(
             f"{name} runs code of its own (auto_map in its configuration). If you have read and trust that code, "
             "pass trust_remote_code=True to interp.load."
         )
-    found = next((each for each in (*own, standard) if each in SUPPORTED_ARCHITECTURES), None)
+    if _is_decoder_only(config):
+        for class_name in (*custom_classes, standard_class):
+            if class_name is not None and class_name in SUPPORTED_ARCHITECTURES:
+                return class_name
+    raise InterpError(
+        f"{name} is {kind_in_words(config)}, which is no decoder that interp or TransformerLens's bridge knows. "
+        "Besides those, interp opens the models of dual-attention, and the folders that it saved."
+    )
+
+
+def _custom_classes(config: Mapping[str, Any]) -> set[str]:
+    """Return the names of the model classes that a repository defines in code of its own."""
+    auto_map = config.get("auto_map") or {}
+    dotted_names = [str(dotted_name) for key, dotted_name in auto_map.items() if "AutoModel" in key]
+    return {dotted_name.rpartition(".")[2] for dotted_name in dotted_names}
+
+
+def _is_decoder_only(config: Mapping[str, Any]) -> bool:
     is_encoder = config.get("model_type") in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.get("is_decoder")
-    if found is None or is_encoder or config.get("is_encoder_decoder") or config.get("add_cross_attention"):
-        kind = f"a {config['model_type']!r} model" if "model_type" in config else "of an unknown architecture"
-        raise InterpError(
-            f"{name} is {kind}, which is no decoder that interp or TransformerLens's bridge knows. Besides those, "
-            "interp opens the models of dual-attention, and the folders that it saved."
-        )
-    return found
+    return not (is_encoder or config.get("is_encoder_decoder") or config.get("add_cross_attention"))
 
 
 def open_module(place: str, name: str, **options: Any) -> nn.Module:
-    """`transformers` fills a missing tensor with random numbers, and says so only in its log."""
+    """Open the folder or hub id `place` with `transformers`, and refuse weights that do not fit the model."""
     try:
         with _quietly():
             opened: Any = transformers.AutoModelForCausalLM.from_pretrained(
                 place, output_loading_info=True, attn_implementation="eager", **options
             )
-    except Exception as error:  # each family, format and quantiser fails in its own way
+    except Exception as error:  # noqa: BLE001 - each family, format and quantiser fails in its own way
         raise InterpError(f"transformers cannot open {name} ({first_line(error)}).") from None
     module, report = opened
-    # Older checkpoints also hold masks and frequencies, which the module now makes for itself.
-    made = {name for name, _ in module.named_buffers()}
-    report["unexpected_keys"] = [
-        key for key in report["unexpected_keys"] if key not in made and not key.endswith(("masked_bias", "inv_freq"))
-    ]
-    for kind in (kind for kind in ("missing", "unexpected", "mismatched") if report[f"{kind}_keys"]):
-        raise InterpError(
-            f"The weights of {name} do not match its configuration ({kind} tensors: "
-            f"{', '.join(sorted(map(str, report[f'{kind}_keys']))[:4])}). Check that both come from one model."
-        )
+    _require_matching_weights(module, report, name)
     return module
 
 
+def _require_matching_weights(module: nn.Module, report: Mapping[str, Any], name: str) -> None:
+    """Refuse what the report of a load lists. `transformers` fills a missing tensor at random, and only logs that."""
+    # Older checkpoints also hold masks and frequencies, which the module now makes for itself.
+    buffers = {buffer_name for buffer_name, _ in module.named_buffers()}
+    unexpected = [
+        key for key in report["unexpected_keys"] if key not in buffers and not key.endswith(("masked_bias", "inv_freq"))
+    ]
+    problems = {"missing": report["missing_keys"], "unexpected": unexpected, "mismatched": report["mismatched_keys"]}
+    for kind, keys in problems.items():
+        if keys:
+            first_keys = sorted(map(str, keys))[:4]
+            raise weights_mismatch(name, f"{kind} tensors: {', '.join(first_keys)}")
+
+
 def placement(device_map: Any, name: str) -> dict[str, Any]:
-    """The options of `transformers` for a device map. Weights that it converts before offloading need room."""
+    """Return the options of `transformers` for a device map, with a folder for weights that it converts to offload."""
     require_package("accelerate", f"A device_map for {name}")
     scratch = tempfile.TemporaryDirectory(prefix="interp-offload-")
     atexit.register(scratch.cleanup)
@@ -91,13 +108,13 @@ def compute_in_float32(module: Any) -> None:
 
 
 class _Logits(nn.Module):
-    """Gives a module's logits alone, as the self-check of a device expects."""
+    """A wrapper that gives a module's logits alone, as the self-check of a device expects."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor) -> Tensor:  # [prompt, position] to [prompt, position, vocabulary]
         return output_of(self.module, tokens)
 
 
@@ -109,11 +126,11 @@ def settle(
     if is_ours and not is_placed:
         move_checked(_Logits(module), reference.batches[0], device)
         return
-    here = input_device(module)
-    is_elsewhere = device != "auto" and torch.device(device).type != here.type
+    current_device = input_device(module)
+    is_elsewhere = device != "auto" and torch.device(device).type != current_device.type
     if is_elsewhere or dtype not in (None, module.dtype):
         raise InterpError(
-            f"{reference.name} runs through the bridge as it is: on {here}, in {module.dtype}. "
+            f"{reference.name} runs through the bridge as it is: on {current_device}, in {module.dtype}. "
             "Move or cast the module itself."
         )
 
@@ -130,7 +147,8 @@ def bridge(module: Any, architecture: str, reference: Reference) -> BridgedModel
     with _quietly():
         sites = probing.probe_sites(runner)
         shortcuts = probing.probe_shortcuts(runner)
-    cfg = _config(runner, sites, reference.outputs[0].shape[-1], name)
+    d_vocab = reference.outputs[0].shape[-1]
+    cfg = _config(runner, sites, d_vocab, name)
     model = BridgedModel(cfg, runner, sites, shortcuts, n_parameters)
     if has_user_hooks:
         model.inherited.append("attached hooks")
@@ -146,6 +164,7 @@ def _has_user_hooks(module: nn.Module) -> bool:
 
 
 def _checked_runner(module: Any, architecture: str, reference: Reference) -> Runner:
+    """Build the bridge around a module, and refuse it unless it gives the reference's logits."""
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
     name = reference.name
@@ -160,8 +179,8 @@ def _checked_runner(module: Any, architecture: str, reference: Reference) -> Run
         with _quietly():
             module.set_attn_implementation("eager")  # the others show no pattern
             quantised = is_quantised(module)
-            built = build_bridge_from_module(module, architecture, hf_config=module.config, model_name=name)
-            runner = Runner(built, quantised)
+            built_bridge = build_bridge_from_module(module, architecture, hf_config=module.config, model_name=name)
+            runner = Runner(built_bridge, quantised)
             problem = f"Through TransformerLens's bridge, {name} does not compute what it does alone"
             reference.require_same(partial(_logits, runner), problem, advice)
             runner.rounds = quantised and probing.rounds_activations(runner)
@@ -173,42 +192,46 @@ def _checked_runner(module: Any, architecture: str, reference: Reference) -> Run
 
 
 def _logits(runner: Runner, tokens: Tensor) -> Tensor:
+    """Run `tokens`, which are [prompt, position], and return the logits as [prompt, position, vocabulary]."""
     residual = runner.residual(tokens.to(runner.device), {})
     return runner.logits(residual.flatten(0, 1)).unflatten(0, tokens.shape)
 
 
 def _config(runner: Runner, sites: Mapping[Wire, probing.Found], d_vocab: int, name: str) -> ModelConfig:
+    """Describe a bridged model by the sites that probing it has found."""
     layers = range(runner.n_layers)
     present = {(wire.hook, wire.layer) for wire in sites}
-    if not all((hook, layer) in present for hook in ("hook_resid_pre", "hook_resid_post") for layer in layers):
-        raise InterpError(f"{name} has no single residual stream between its blocks, which every analysis follows.")
+    for layer in layers:
+        if ("hook_resid_pre", layer) not in present or ("hook_resid_post", layer) not in present:
+            raise InterpError(f"{name} has no single residual stream between its blocks, which every analysis follows.")
     d_model = runner.bridge.cfg.d_model
-    heads = next((site for wire, site in sites.items() if wire.hook == "attn.hook_z"), probing.Found(1, 1, False))
-    d_mlp = next((site.units for wire, site in sites.items() if wire.hook == "mlp.hook_post"), 4 * d_model)
+    head_sites = [site for wire, site in sites.items() if wire.hook == "attn.hook_z"]
+    neuron_sites = [site for wire, site in sites.items() if wire.hook == "mlp.hook_post"]
     return ModelConfig(
         d_vocab=d_vocab,
         d_model=d_model,
-        d_mlp=d_mlp,
+        d_mlp=neuron_sites[0].units if neuron_sites else 4 * d_model,
         n_layers=runner.n_layers,
         n_ctx=context_length(runner.module),
-        head_width=heads.width,
-        sensory={"n_heads": heads.units},
+        head_width=head_sites[0].width if head_sites else 1,
+        sensory={"n_heads": head_sites[0].units if head_sites else 1},
         headless=tuple(layer for layer in layers if ("attn.hook_z", layer) not in present),
     )
 
 
 def context_length(module: Any) -> int:
+    """Return the most tokens that a module of `transformers` reads, or our own limit if that is lower."""
     stated = getattr(module.config.get_text_config(), "max_position_embeddings", None)
     return min(stated or limits.CONTEXT, limits.CONTEXT)
 
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The probes do on purpose what these libraries warn of."""
-    before = logging.root.manager.disable
+    """Silence the libraries' warnings and logs, since the probes do on purpose what those warn of."""
+    disabled_level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        logging.disable(before)
+        logging.disable(disabled_level)

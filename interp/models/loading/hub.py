@@ -20,7 +20,8 @@ _OTHER_TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
 )
-_ABSENT = (401, 403, 404)  # mirrors say with any of these that they lack a file
+_ADAPTER_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_ABSENT = (401, 403, 404)  # mirrors say with any of these statuses that they lack a file
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,13 @@ class Snapshot:
 
     @classmethod
     def find(cls, address: Address, names: Iterable[str]) -> "Snapshot | None":
-        """The commit that `address` points to now. None if it has none of these files."""
+        """Find the commit that `address` points to now. Return None if that commit has none of these files."""
         outage, denial = _probe(address)
         for name in names:
-            if path := _fetch(address, name, outage):
+            path = _fetch(address, name, outage)
+            if path:
                 # The cache keeps a file at snapshots/COMMIT/SUBFOLDER/NAME.
-                commit = path.parents[len(PurePosixPath(address.subfolder or "").parts)].name
+                commit = path.parents[_subfolder_depth(address)].name
                 return cls(replace(address, revision=commit), path.parent, outage)
         if outage:
             raise _unavailable(address, outage)
@@ -49,15 +51,19 @@ class Snapshot:
     @property
     def root(self) -> "Snapshot":
         """The top folder of the same commit."""
-        depth = len(PurePosixPath(self.address.subfolder or "").parts)
-        return Snapshot(replace(self.address, subfolder=None), (self.folder, *self.folder.parents)[depth], self.outage)
+        folders_upwards = (self.folder, *self.folder.parents)
+        top_folder = folders_upwards[_subfolder_depth(self.address)]
+        return Snapshot(replace(self.address, subfolder=None), top_folder, self.outage)
 
     def fetch(self, name: str) -> Path | None:
-        """None if the commit has no such file or, while the hub is out of reach, if it was never fetched."""
+        """Fetch one file, and return its path in the cache.
+
+        Return None if the commit has no such file or, while the hub is out of reach, if it was never fetched.
+        """
         return _fetch(self.address, name, self.outage)
 
     def fetch_weights(self) -> None:
-        weights = next(filter(None, map(self.fetch, WEIGHT_FILES)), None)
+        weights = self._fetch_first(WEIGHT_FILES)
         if weights is None:
             problem = f"has no weights. Expected one of {', '.join(WEIGHT_FILES)}."
             return self._reconnect_or_refuse(problem).fetch_weights()
@@ -68,13 +74,13 @@ class Snapshot:
         self.fetch(GENERATION_CONFIG)
 
     def fetch_adapter(self) -> None:
-        if not any(map(self.fetch, ("adapter_model.safetensors", "adapter_model.bin"))):
+        if not self._fetch_first(_ADAPTER_WEIGHT_FILES):
             return self._reconnect_or_refuse("has an adapter's configuration, and not its weights.").fetch_adapter()
-        if self.fetch("config.json") and any(map(self.fetch, WEIGHT_FILES)):  # the adapted model lies beside it
+        if self.fetch("config.json") and self._fetch_first(WEIGHT_FILES):  # the adapted model lies beside it
             self.fetch_weights()
 
     def fetch_tokenizer(self) -> Path | None:
-        """The folder, if the commit has a tokenizer there."""
+        """Fetch the tokenizer's files, and return their folder. Return None if the commit has no tokenizer there."""
         vocabularies = [self.fetch(name) for name in VOCABULARY_FILES]
         if any(vocabularies):
             for name in _OTHER_TOKENIZER_FILES:
@@ -83,6 +89,14 @@ class Snapshot:
         # Unless the cache knows that there is none, to say so would let another tokenizer stand in for the model's.
         if self.outage and any(_cached(self.address, name) is None for name in VOCABULARY_FILES):
             return self._reconnect(f"the tokenizer of {self.address.name}").fetch_tokenizer()
+        return None
+
+    def _fetch_first(self, names: Iterable[str]) -> Path | None:
+        """Fetch the first of these files that the commit has, and none of the others."""
+        for name in names:
+            path = self.fetch(name)
+            if path:
+                return path
         return None
 
     def _reconnect_or_refuse(self, problem: str) -> "Snapshot":
@@ -108,8 +122,15 @@ def cached_tokenizer(address: Address) -> Path | None:
     return None
 
 
+def _subfolder_depth(address: Address) -> int:
+    return len(PurePosixPath(address.subfolder or "").parts)
+
+
 def _probe(address: Address, cache_may_serve: bool = True) -> tuple[str | None, str | None]:
-    """Return why the hub is out of reach, and why it denies access. Otherwise each download would retry for 30 s."""
+    """Return why the hub is out of reach, and why it denies access. Each is None where that is not so.
+
+    The hub is asked once in advance, since each download from a hub that is out of reach would retry for 30 s.
+    """
     is_cached = any(isinstance(_cached(address, name), str) for name in ("config.json", ADAPTER_CONFIG))
     error = _ask(address, retry=False)
     if error is not None and _is_worth_retrying(error, is_cached and cache_may_serve):
@@ -120,7 +141,8 @@ def _probe(address: Address, cache_may_serve: bool = True) -> tuple[str | None, 
         return first_line(error), None
     denial = _denial(error)
     # A machine that is denied can still read a cache that another filled.
-    return denial if is_cached else None, denial
+    outage = denial if is_cached else None
+    return outage, denial
 
 
 def _ask(address: Address, retry: bool) -> Exception | None:
@@ -130,22 +152,24 @@ def _ask(address: Address, retry: bool) -> Exception | None:
         get_hf_file_metadata(url, retry_on_errors=retry)
     except errors.HFValidationError:
         return None
-    except Exception as error:  # the hub's HTTP client has its own family of errors
+    except Exception as error:  # noqa: BLE001 - the hub's HTTP client has its own family of errors
         return error
     return None
 
 
 def _is_worth_retrying(error: Exception, cache_serves: bool) -> bool:
-    if _status(error) is not None:
-        return _status(error) not in _ABSENT
+    status = _status(error)
+    if status is not None:
+        return status not in _ABSENT
     # A machine with no network should not wait. The class goes by name, since the client's HTTP library varies.
     return not cache_serves and type(error).__name__ != "ConnectError"
 
 
 def _denial(error: Any) -> str | None:
-    """With no token, 401 is also how the hub says that it has no such model."""
+    """Say why the hub denies access, and what to do about it. Return None if the error is no denial."""
     if isinstance(error, errors.GatedRepoError):
         return "It is gated. Accept its terms on the hub, then run `hf auth login`."
+    # With no token, 401 is also how the hub says that it has no such model.
     if _status(error) == 401 and "authorization" in error.response.request.headers:
         return "The hub rejects your token (401). Run `hf auth login --force`, and correct or unset HF_TOKEN."
     if _status(error) == 403:
@@ -157,6 +181,7 @@ def _denial(error: Any) -> str | None:
 
 
 def _fetch(address: Address, name: str, outage: str | None) -> Path | None:
+    """Download a file, or during an outage look for it in the cache. Return None if it is not there."""
     repo = address.name
     try:
         if outage:
@@ -169,7 +194,7 @@ def _fetch(address: Address, name: str, outage: str | None) -> Path | None:
         raise InterpError(f"{repo} has no revision {address.revision!r}. Give a branch, a tag or a commit.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError, errors.RemoteEntryNotFoundError):
         return None
-    except Exception as error:
+    except Exception as error:  # noqa: BLE001 - the hub's HTTP client has its own family of errors
         cause = error.__cause__ or error
         if _status(cause) in _ABSENT:
             return None
@@ -180,7 +205,7 @@ def _fetch(address: Address, name: str, outage: str | None) -> Path | None:
 
 
 def _cached(address: Address, name: str) -> object:
-    """The file's path in the cache, a marker if it is known not to exist, or None if nothing is known."""
+    """Return a file's path in the cache, a marker if it is known not to exist, or None if nothing is known."""
     path = str(PurePosixPath(address.subfolder or "", name))
     try:
         return try_to_load_from_cache(address.name, path, revision=address.revision)
@@ -189,7 +214,8 @@ def _cached(address: Address, name: str) -> object:
 
 
 def _status(error: BaseException) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
+    response = getattr(error, "response", None)
+    return getattr(response, "status_code", None)
 
 
 def _unavailable(what: object, cause: str) -> UnavailableError:

@@ -13,7 +13,7 @@ from interp.models.loading.families import dual_attention_forms, dual_attention_
 
 
 def config_of(module: nn.Module) -> dict[str, Any] | None:
-    """None if it is of no kind that has a configuration."""
+    """Return a module's configuration, or None if it is from neither `dual-attention` nor `transformers`."""
     config = dual_attention_live.live_config(module) or dual_attention_forms.live_config(module)
     if config is None and hasattr(getattr(module, "config", None), "to_dict"):
         # Whether its own code or the standard code was loaded shows in its logits.
@@ -22,33 +22,50 @@ def config_of(module: nn.Module) -> dict[str, Any] | None:
 
 
 def read_module(module: nn.Module) -> Checkpoint:
-    return Checkpoint(config_of(module) or {}, dict(module.state_dict()), settings_of(module, "generation_config"))
+    config = config_of(module) or {}
+    tensors = dict(module.state_dict())
+    return Checkpoint(config, tensors, settings_of(module, "generation_config"))
 
 
 def rounded_like(module: nn.Module, cfg: ModelConfig) -> ModelConfig:
-    """Casting a module rounds the constants in its buffers too, and rounded frequencies drift along a prompt."""
-    named = module.named_buffers()
-    buffers = [x.float().cpu() for name, x in named if name.endswith(("inv_freq", "embed_scale")) and not x.is_meta]
+    """Return `cfg` with its rotary frequencies and its embedding's scale rounded as the module has them.
 
-    def kept(value: Any) -> Any:
-        exact = torch.tensor(value).float()
-        near = next((x for x in buffers if x.shape == exact.shape and x.allclose(exact, rtol=2**-8, atol=1e-7)), exact)
-        return value if near.equal(exact) else near.tolist()
-
-    values, scale = cfg.model_dump(), kept(cfg.embedding_scale)
-    values["scale_embedding"] = cfg.scale_embedding if scale == cfg.embedding_scale else scale
-    for rotary in filter(None, (values["rotary"], (values["window"] or {}).get("rotary"))):
-        rotary["frequencies"] = kept(rotary["frequencies"])
+    Casting a module rounds the constants in its buffers too, and rounded frequencies drift along a prompt.
+    """
+    buffers = [
+        buffer.float().cpu()
+        for name, buffer in module.named_buffers()
+        if name.endswith(("inv_freq", "embed_scale")) and not buffer.is_meta
+    ]
+    values = cfg.model_dump()
+    scale = _as_buffered(cfg.embedding_scale, buffers)
+    if scale != cfg.embedding_scale:
+        values["scale_embedding"] = scale
+    window = values["window"] or {}
+    for rotary in (values["rotary"], window.get("rotary")):
+        if rotary:
+            rotary["frequencies"] = _as_buffered(rotary["frequencies"], buffers)
     return ModelConfig(**values)
 
 
+def _as_buffered(constant: Any, buffers: list[torch.Tensor]) -> Any:
+    """Return a constant's rounded copy from among the buffers. If none holds one, return the constant unchanged."""
+    exact = torch.tensor(constant).float()
+    for buffer in buffers:
+        if buffer.shape == exact.shape and buffer.allclose(exact, rtol=2**-8, atol=1e-7):
+            return constant if buffer.equal(exact) else buffer.tolist()
+    return constant
+
+
 def settings_of(module: nn.Module, attribute: str) -> dict[str, Any]:
+    """Return a module's `config` or `generation_config` as a dictionary, which is empty if it has none."""
     settings = getattr(module, attribute, None)
     return settings.to_dict() if settings is not None else {}
 
 
 def is_quantised(module: nn.Module) -> bool:
-    if getattr(getattr(module, "config", None), "quantization_config", None) is not None:
+    config = getattr(module, "config", None)
+    if getattr(config, "quantization_config", None) is not None:
         return True
     matrices = [parameter for parameter in module.parameters() if parameter.ndim > 1]
     if any(type(matrix) is not nn.Parameter or matrix.dtype.itemsize == 1 for matrix in matrices):
@@ -75,20 +92,26 @@ def turn_training_off(module: nn.Module) -> None:
 
 
 def sharing_weights(module: nn.Module) -> Any:
-    """Return a copy whose parts can be replaced, and whose tensors take no more memory."""
+    """Return a copy of a module whose parts can be replaced, and whose tensors take no more memory."""
+    duplicate = copy.deepcopy(module, _objects_to_share(module))
+    unmerge_disabled(duplicate)
+    return duplicate
+
+
+def _objects_to_share(module: nn.Module) -> dict[int, Any]:
+    """Return a memo for `deepcopy`: by the id of each object that is not to be copied, what stands in its place."""
     shared: dict[int, Any] = {id(buffer): buffer for buffer in module.buffers() if not buffer.is_inference()}
     for parameter in module.parameters():
         if not parameter.is_inference():  # those made in inference mode give no gradients, so they are copied
             shared[id(parameter)] = _on_same_memory(parameter)
     for part in module.modules():
-        offloaded = getattr(getattr(part, "_hf_hook", None), "weights_map", None)
-        shared[id(offloaded)] = offloaded
-    for layer in filter(unmerges_when_run, adapter_layers(module)):
+        dispatch_hook = getattr(part, "_hf_hook", None)
+        offloaded_weights = getattr(dispatch_hook, "weights_map", None)
+        shared[id(offloaded_weights)] = offloaded_weights
+    for layer in filter(unmerges_when_run, adapter_layers(module)):  # these rewrite their weights, so they are copied
         for parameter in layer.parameters():
             shared.pop(id(parameter), None)
-    duplicate = copy.deepcopy(module, shared)
-    unmerge_disabled(duplicate)
-    return duplicate
+    return shared
 
 
 def _on_same_memory(parameter: nn.Parameter) -> nn.Parameter:

@@ -29,11 +29,12 @@ class Reference:
 
     name: str
     batches: Sequence[Inputs]
-    outputs: Sequence[Tensor]  # one for each batch
+    outputs: Sequence[Tensor]  # one for each batch; a language model's are [prompt, position, vocabulary]
     tolerance: float
 
     @classmethod
     def take(cls, module: nn.Module, name: str, batches: Sequence[Inputs]) -> "Reference":
+        """Run a module on the batches, and keep its outputs."""
         tolerance = _TOLERANCE_WITH_ADAPTER if adapter_layers(module) else _TOLERANCE
         return cls(name, batches, _outputs_of(module, name, batches), tolerance)
 
@@ -42,6 +43,7 @@ class Reference:
         return replace(self, outputs=_outputs_of(module, self.name, self.batches, dtype), tolerance=_TOLERANCE)
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Reference":
+        """Return the reference with `function` applied to each output."""
         return replace(self, outputs=[function(output) for output in self.outputs])
 
     @torch.no_grad()
@@ -53,15 +55,18 @@ class Reference:
                 logits = logits[:, -1:]  # some modules give only the last position
             if not (expected.isfinite().all() and logits.isfinite().all()):
                 raise InterpError(f"{problem}: its logits are not finite. Use another checkpoint.")
-            difference = float((logits - expected).abs().max()) if logits.shape == expected.shape else torch.inf
+            difference = torch.inf
+            if logits.shape == expected.shape:
+                difference = float((logits - expected).abs().max())
             if difference > self._allowance(expected):
                 raise InterpError(f"{problem}: its logits differ by {difference:.3g}. {advice}")
 
     def _allowance(self, logits: Tensor) -> float:
+        """Return the largest difference that is allowed from these logits, which are [..., vocabulary]."""
         # The spread is taken between quartiles, since the unused ids of a padded vocabulary lie far from the rest.
         ordered = logits.sort(-1).values
-        size = logits.shape[-1]
-        spread = (ordered[..., 3 * size // 4] - ordered[..., size // 4]).mean()
+        d_vocab = logits.shape[-1]
+        spread = (ordered[..., 3 * d_vocab // 4] - ordered[..., d_vocab // 4]).mean()
         # Logits with a large offset, such as Pythia's, are rounded at that size.
         rounding = 256 * torch.finfo(torch.float32).eps * logits.abs().max()
         return float(self.tolerance * spread + rounding)
@@ -107,13 +112,14 @@ def _outputs_of(
     try:
         runnable = _runnable(module)
         return [output_of(runnable, *inputs, stored=stored) for inputs in batches]
-    except Exception as error:  # a user's module can fail in any way
+    except Exception as error:  # noqa: BLE001 - a user's module can fail in any way
         raise InterpError(f"{name} failed on a test prompt ({first_line(error)}), so no copy can be checked.") from None
 
 
 def _runnable(module: Any) -> nn.Module:
     """Return the module itself, or a copy where running it would change it or would round its attention."""
-    attention = getattr(getattr(module, "config", None), "_attn_implementation", None) or ""
+    config = getattr(module, "config", None)
+    attention = getattr(config, "_attn_implementation", None) or ""
     quantised = is_quantised(module)
     # Flash attention has no float32, and a quantised module may compute in 16 bits, where kernels disagree.
     needs_eager = "flash" in attention or (attention == "sdpa" and quantised)
@@ -127,6 +133,7 @@ def _runnable(module: Any) -> nn.Module:
 
 
 def _arithmetic(module: nn.Module, stored: torch.dtype | None) -> AbstractContextManager[Any]:
+    """Return a context in which the module computes in float32, unless it is quantised or already does."""
     has_sixteen_bits = any(parameter.dtype in SIXTEEN_BITS for parameter in module.parameters())
     if stored is not None or (has_sixteen_bits and not is_quantised(module)):
         return InFloat32(stored)

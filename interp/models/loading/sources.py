@@ -17,16 +17,17 @@ from interp.models.loading.checkpoint import ADAPTER_CONFIG, Checkpoint, read_co
 from interp.models.loading.tokenizer import Home
 
 BUNDLED = Path(__file__).parents[1] / "bundled"
+_Vet = Callable[[dict[str, Any], str], object]  # given a model's configuration and name, it raises to refuse the model
 
 
 @dataclass(frozen=True)
-class Found:
+class LocatedModel:
     """A model whose weights are yet to be read, with the fields of an `Origin` that its place decides."""
 
     config: dict[str, Any]
     read: Callable[[], Checkpoint]
     name: str
-    source: str | None = None
+    source: str | None = None  # what `load` can be given to get it again; a user's module has none
     tokenizer_homes: tuple[Home, ...] = ()
     revision: str | None = None
     step: int | None = None
@@ -37,49 +38,60 @@ class Found:
         return self.folder is not None and (self.folder / ADAPTER_CONFIG).is_file()
 
 
-def _in_memory(checkpoint: Checkpoint, *fields: Any, **named: Any) -> Found:
-    return Found(checkpoint.config, lambda: checkpoint, *fields, **named)
-
-
-def _in_folder(folder: Path, *fields: Any, **named: Any) -> Found:
-    return Found(read_config(folder), partial(read_folder, folder), *fields, **dict[str, Any](named, folder=folder))
+def _in_folder(
+    folder: Path, name: str, source: str, tokenizer_homes: tuple[Home, ...], step: int | None = None
+) -> LocatedModel:
+    config = read_config(folder)
+    return LocatedModel(config, partial(read_folder, folder), name, source, tokenizer_homes, step=step, folder=folder)
 
 
 def bundled_names() -> list[str]:
     return sorted(config.parent.name for config in BUNDLED.glob("*/config.json"))
 
 
-def from_module(module: nn.Module) -> Found | None:
+def from_module(module: nn.Module) -> LocatedModel | None:
+    """Describe a module that is in memory. Return None if it has no configuration that we can read."""
     config = live.config_of(module)
     if config is None:
         return None
-    read, name = partial(live.read_module, module), getattr(module, "name_or_path", None)
+    read = partial(live.read_module, module)
+    name = getattr(module, "name_or_path", None)
     if not name:
-        return Found(config, read, type(module).__name__)
-    return Found(config, read, name, tokenizer_homes=(Path(name).resolve() if Path(name).is_dir() else name,))
+        return LocatedModel(config, read, type(module).__name__)
+    tokenizer_home = Path(name).resolve() if Path(name).is_dir() else name
+    return LocatedModel(config, read, name, tokenizer_homes=(tokenizer_home,))
 
 
-def from_name(
-    model: object, revision: object, subfolder: object, vet: Callable[[dict[str, Any], str], object]
-) -> Found:
-    """`vet(config, name)` can refuse a model on the hub before its weights are downloaded."""
+def from_name(model: object, revision: object, subfolder: object, vet: _Vet) -> LocatedModel:
+    """Find the model that a name or a path means: a bundled one, one on this machine, or else one on the hub.
+
+    `vet(config, name)` can refuse a model on the hub before its weights are downloaded.
+    """
     if not isinstance(model, str | os.PathLike) or not str(model):
         raise InterpError(f"Expected a model's name, a path or a module, not {model!r}.")
     address = Address.parse(str(model), revision, subfolder)
-    name, path = address.name, Path(address.name).expanduser()
-    if isinstance(model, str) and name in bundled_names():
-        if (path / (address.subfolder or "") / "config.json").is_file():
-            raise InterpError(
-                f"{name} is both a bundled model and a folder here. Write ./{name} for the folder. "
-                f"For the bundled model, rename the folder, or write {BUNDLED / name}."
-            )
-        if address != Address(name):
-            raise InterpError(f"{name} is bundled, and has only one checkpoint. Leave out revision and subfolder.")
-        return _in_folder(BUNDLED / name, name, name, (BUNDLED / name,))
-    return _from_path(address, path.absolute()) if path.exists() else _from_hub(address, vet)
+    path = Path(address.name).expanduser()
+    if isinstance(model, str) and address.name in bundled_names():
+        return _from_bundled(address)
+    if path.exists():
+        return _from_path(address, path.absolute())
+    return _from_hub(address, vet)
 
 
-def _from_path(address: Address, top: Path) -> Found:
+def _from_bundled(address: Address) -> LocatedModel:
+    name = address.name
+    folder = BUNDLED / name
+    if Path(name, address.subfolder or "", "config.json").is_file():
+        raise InterpError(
+            f"{name} is both a bundled model and a folder here. Write ./{name} for the folder. "
+            f"For the bundled model, rename the folder, or write {folder}."
+        )
+    if address != Address(name):
+        raise InterpError(f"{name} is bundled, and has only one checkpoint. Leave out revision and subfolder.")
+    return _in_folder(folder, name, source=name, tokenizer_homes=(folder,))
+
+
+def _from_path(address: Address, top: Path) -> LocatedModel:
     if address.revision:
         raise InterpError(
             f"{address.name} is on this machine, and only the hub has revisions. "
@@ -90,13 +102,37 @@ def _from_path(address: Address, top: Path) -> Found:
     if not path.exists():
         raise InterpError(f"{address.name} has no subfolder {address.subfolder!r}.")
     if not path.is_dir():
-        return _in_memory(read_training_file(path), name, str(path), step=step_in(path.name))
+        checkpoint = read_training_file(path)
+        return LocatedModel(checkpoint.config, lambda: checkpoint, name, str(path), step=step_in(path.name))
     homes = tuple(dict.fromkeys([path, top]))  # a run's checkpoints often share one tokenizer, at its top
     return _in_folder(path, name, str(path), homes, step=step_in(address.subfolder, path.name))
 
 
-def _from_hub(address: Address, vet: Callable[[dict[str, Any], str], object]) -> Found:
-    name, bundled = str(address), bundled_names()
+def _from_hub(address: Address, vet: _Vet) -> LocatedModel:
+    name = str(address)
+    snapshot = _find_snapshot(address)
+    if snapshot.fetch(ADAPTER_CONFIG):
+        snapshot.fetch_adapter()
+    else:
+        vet(read_config(snapshot.folder), name)
+        snapshot.fetch_weights()
+    tokenizer_homes = _fetch_tokenizer_homes(snapshot)
+    return LocatedModel(
+        config=read_config(snapshot.folder),
+        read=partial(_read_download, snapshot.folder, address),
+        name=name,
+        source=str(snapshot.address),  # which names the commit
+        tokenizer_homes=tokenizer_homes,
+        revision=snapshot.address.revision,
+        step=step_in(address.subfolder, address.revision),
+        folder=snapshot.folder,
+    )
+
+
+def _find_snapshot(address: Address) -> hub.Snapshot:
+    """Find a model's commit on the hub, or refuse with advice on what else the user may have meant."""
+    name = str(address)
+    bundled = bundled_names()
     advice = f"{suggest(name, bundled)} Give a hub id, a folder, a .pt file, or one of {', '.join(bundled)}."
     if name.startswith((".", "/", "~")) or name.endswith((".pt", ".pth")):
         raise InterpError(f"Unknown model {name!r}: there is no such file or folder.{advice}")
@@ -107,31 +143,33 @@ def _from_hub(address: Address, vet: Callable[[dict[str, Any], str], object]) ->
     if snapshot is None:
         problem = "it is not a path, and the hub does not offer it. If it is private, run `hf auth login`"
         raise UnavailableError(f"Unknown model {name!r}: {problem}.{advice}")
-    if snapshot.fetch(ADAPTER_CONFIG):
-        snapshot.fetch_adapter()
-    else:
-        vet(read_config(snapshot.folder), name)
-        snapshot.fetch_weights()
+    return snapshot
 
-    def read() -> Checkpoint:
-        try:
-            return read_folder(snapshot.folder)
-        except InterpError as error:
-            option = f" --revision {address.revision}" if address.revision else ""
-            again = f"hf download {address.name}{option} --force-download"
-            raise InterpError(f"{error} To download it afresh, run `{again}`.") from None
 
-    homes: tuple[Home, ...] = tuple(dict.fromkeys([snapshot, snapshot.root]))
-    if not snapshot.outage:  # now, so that the tokenizer is there offline, and whatever becomes of the repository
-        folder = snapshot.fetch_tokenizer() or (snapshot.root.fetch_tokenizer() if address.subfolder else None)
-        homes = (folder,) if folder else ()
-    pinned = snapshot.address
-    step = step_in(address.subfolder, address.revision)
-    return Found(read_config(snapshot.folder), read, name, str(pinned), homes, pinned.revision, step, snapshot.folder)
+def _fetch_tokenizer_homes(snapshot: hub.Snapshot) -> tuple[Home, ...]:
+    """Return where a snapshot's tokenizer is or, while the hub is out of reach, where to look for it later.
+
+    It is fetched now, so that it is there offline, and whatever becomes of the repository.
+    """
+    if snapshot.outage:
+        return tuple(dict.fromkeys([snapshot, snapshot.root]))
+    folder = snapshot.fetch_tokenizer()
+    if folder is None and snapshot.address.subfolder:
+        folder = snapshot.root.fetch_tokenizer()
+    return (folder,) if folder else ()
+
+
+def _read_download(folder: Path, address: Address) -> Checkpoint:
+    try:
+        return read_folder(folder)
+    except InterpError as error:
+        option = f" --revision {address.revision}" if address.revision else ""
+        command = f"hf download {address.name}{option} --force-download"
+        raise InterpError(f"{error} To download it afresh, run `{command}`.") from None
 
 
 def beside(file: Path, name: str) -> str:
-    """The model that a TOML file means by this name: what lies beside the file, if anything does."""
+    """Return the model that a TOML file means by this name: what lies beside the file, if anything does."""
     path = as_path(name, file.parent).absolute()
     if name not in bundled_names():
         return str(path) if path.exists() else name

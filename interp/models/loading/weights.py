@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from interp.errors import InterpError
 from interp.models.config import ModelConfig
 from interp.models.encoder_decoder import EncoderDecoder
+from interp.models.loading.checkpoint import weights_mismatch
 from interp.models.model import HookedModel
 from interp.models.vision import VisionModel
 
@@ -29,27 +30,28 @@ class Blueprint:
 
     cfg: ModelConfig
     tensors: dict[str, Tensor]
-    locate: Callable[[str], Stored]
-    skipped: tuple[str, ...] = ()
+    locate: Callable[[str], Stored]  # from the name of one of our parameters
+    skipped: tuple[str, ...] = ()  # stored tensors that are not weights of the model
     training: dict[str, Any] = field(default_factory=dict)
     end_tokens: frozenset[int] = frozenset()
 
 
 def assemble(blueprint: Blueprint, source: str, dtype: torch.dtype) -> HookedModel:
-    """A model with its own copy of the tensors. A missing, surplus, misshapen or non-finite one is an error."""
+    """Build a model with its own copy of the tensors. A missing, surplus, misshapen or non-finite one is an error."""
     with torch.device("meta"):
         model = build(blueprint.cfg)
-    tied: dict[nn.Parameter, list[str]] = defaultdict(list)
+    names_of: dict[nn.Parameter, list[str]] = defaultdict(list)  # a tied parameter has several names
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        tied[parameter].append(name)
-    places = {parameter: [blueprint.locate(name) for name in names] for parameter, names in tied.items()}
-    _require_same_names(places.values(), blueprint, source)
+        names_of[parameter].append(name)
+    places_of = {parameter: list(map(blueprint.locate, names)) for parameter, names in names_of.items()}
+    _require_same_names(places_of.values(), blueprint, source)
 
-    for parameter, names in tied.items():
-        present = [place for place in places[parameter] if place.name in blueprint.tensors]
-        value = _read_tied(present, blueprint.tensors, parameter.shape, source)
-        kept = dtype if value.ndim > 1 else torch.promote_types(dtype, torch.float32)
-        copy = value.detach().to("cpu", kept, copy=True, memory_format=torch.contiguous_format)
+    for parameter, names in names_of.items():
+        places = [place for place in places_of[parameter] if place.name in blueprint.tensors]
+        value = _read_tied(places, blueprint.tensors, parameter.shape, source)
+        # Vectors, such as biases and gains, keep at least the precision of float32.
+        kept_dtype = dtype if value.ndim > 1 else torch.promote_types(dtype, torch.float32)
+        copy = value.detach().to("cpu", kept_dtype, copy=True, memory_format=torch.contiguous_format)
         loaded = nn.Parameter(copy, requires_grad=parameter.requires_grad)
         for name in names:
             owner, _, attribute = name.rpartition(".")
@@ -58,22 +60,34 @@ def assemble(blueprint: Blueprint, source: str, dtype: torch.dtype) -> HookedMod
 
 
 def _require_same_names(places: Iterable[list[Stored]], blueprint: Blueprint, source: str) -> None:
-    missing, expected = [], set(blueprint.skipped)
+    """Refuse a checkpoint that lacks a parameter, or has a tensor too many. `places` has a list for each parameter."""
+    missing = []
+    expected = set(blueprint.skipped)
     for aliases in places:
         expected.update(place.name for place in aliases)
         if not any(place.name in blueprint.tensors for place in aliases):
             missing.append(aliases[0].name)
+    missing = list(dict.fromkeys(missing))  # several parameters may be cut from one tensor
     surplus = [name for name in blueprint.tensors if name not in expected]
-    problems = [
-        f"{kind}: {', '.join(names[:4])}{f' and {len(names) - 4} more' if len(names) > 4 else ''}"
-        for kind, names in (("missing tensors", list(dict.fromkeys(missing))), ("unexpected tensors", surplus))
-        if names
-    ]
+
+    problems = []
+    if missing:
+        problems.append(f"missing tensors: {_first_few(missing)}")
+    if surplus:
+        problems.append(f"unexpected tensors: {_first_few(surplus)}")
     if problems:
-        raise _mismatch(source, "; ".join(problems))
+        raise weights_mismatch(source, "; ".join(problems))
+
+
+def _first_few(names: list[str], most: int = 4) -> str:
+    listed = ", ".join(names[:most])
+    if len(names) > most:
+        listed += f" and {len(names) - most} more"
+    return listed
 
 
 def _read_tied(places: list[Stored], tensors: dict[str, Tensor], shape: torch.Size, source: str) -> Tensor:
+    """Cut a parameter out of the first of its `places`, and check that the other places hold the same tensor."""
     first, *aliases = places
     stored = tensors[first.name]
     if stored.is_meta:
@@ -88,30 +102,30 @@ def _read_tied(places: list[Stored], tensors: dict[str, Tensor], shape: torch.Si
     except (RuntimeError, IndexError):  # too misshapen even to cut up
         value = None
     if value is None or value.shape != shape:
-        raise _mismatch(source, f"{first.name} has shape {list(stored.shape)}, which does not give {list(shape)}")
+        raise weights_mismatch(
+            source, f"{first.name} has shape {list(stored.shape)}, which does not give {list(shape)}"
+        )
     if not stored.is_floating_point() or not all(bound.isfinite() for bound in stored.aminmax()):
         raise InterpError(f"{source} is corrupt: {first.name} is not all finite floats. Use another checkpoint.")
     for alias in aliases:
         if tensors[alias.name] is not stored and not torch.equal(tensors[alias.name], stored):
-            raise _mismatch(source, f"{first.name} and {alias.name} should be tied, but differ")
+            raise weights_mismatch(source, f"{first.name} and {alias.name} should be tied, but differ")
     return value
 
 
-def _mismatch(source: str, problem: str) -> InterpError:
-    return InterpError(
-        f"The weights of {source} do not match its configuration ({problem}). Check that both come from one model."
-    )
-
-
 def build(cfg: ModelConfig) -> HookedModel:
-    """A model with fresh weights, in whichever of the three forms the configuration describes."""
-    return (VisionModel if cfg.image else EncoderDecoder if cfg.encoder else HookedModel)(cfg)
+    """Build a model with fresh weights, in whichever of the three forms the configuration describes."""
+    if cfg.image:
+        return VisionModel(cfg)
+    if cfg.encoder:
+        return EncoderDecoder(cfg)
+    return HookedModel(cfg)
 
 
 def initialised(
     cfg: ModelConfig, seed: int, scale: float, make: Callable[[ModelConfig], HookedModel] = build
 ) -> HookedModel:
-    """An untrained model, whose matrices are drawn with the deviation `scale`."""
+    """Build an untrained model, whose matrices are drawn with the standard deviation `scale`."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(seed)
         model = make(cfg)
