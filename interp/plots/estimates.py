@@ -1,7 +1,7 @@
 """Figures that any table with keys and intervals can have: its estimates row by row, or over training."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -13,121 +13,162 @@ from interp.plots.panels import BLUE, GREY, Intervals, Marker, Plot, Series
 from interp.plots.series import counts, curve, points, styles_of
 from interp.plots.wording import words
 
-_MOST_ROWS, _NAME_WIDTH = 25, 26
+_MOST_ROWS = 25
+_NAME_WIDTH = 26  # characters
 _MOST_LINES = 6
-_PANELS = ("run", "model", "stack", "entry", "metric")
+_MODEL_KEYS = ("run", "model", "stack", "entry")
+_PANEL_KEYS = (*_MODEL_KEYS, "metric")
+_TRAINING_PANEL_KEYS = ("stage", "shots", "metric")
 METRIC_UNITS = {"margin": "logits", "logprob": "nats", "kl": "nats", "loss": "nats", "kl_text": "nats"}
-_NAMES = {"logprob": "log-probability", "kl": "KL", "kl_text": "KL over the text"}
+_METRIC_NAMES = {"logprob": "log-probability", "kl": "KL", "kl_text": "KL over the text"}
 
 
 def estimated_column(table: pd.DataFrame) -> str | None:
-    """`effect`, or else the first column that has an interval."""
+    """Name the first column that has an interval, preferring `effect`."""
     return next((name for name in ("effect", *table) if f"{name}_low" in table), None)
 
 
 def estimates(name: str, table: pd.DataFrame, keys: Sequence[str], column: str) -> Figure:
-    """A panel for each model, with a row for each value of the table's other keys. Rules are pooled."""
-    table = _without_baseline(table[table.rule == "all"] if "rule" in keys else table, column)
+    """Draw a panel for each model, with a row for each value of the table's other keys. Rules are pooled."""
+    if "rule" in keys:
+        table = table[table.rule == "all"]
+    table = _without_baseline(table, column)
     was_tested = column == estimated_column(table) and "p_fwer" in table and table.p_fwer.notna().any()
     if not was_tested:
         table = table.drop(columns="significant", errors="ignore")
-    by = [key for key in keys if key in _PANELS]
-    naming = [key for key in keys if key not in (*_PANELS, "rule")] or list(keys[-1:])
-    groups = table.groupby(by, sort=False, dropna=False)
-    panels = [_panel(rows, naming, column) for _, rows in groups]
 
-    caption = "Bars are 95% intervals. " * (f"{column}_low" in table)
-    caption += f"n = {counts(table.n)} prompts." if "n" in table else ""
+    panel_keys = [key for key in keys if key in _PANEL_KEYS]
+    row_keys = [key for key in keys if key not in (*_PANEL_KEYS, "rule")] or list(keys[-1:])
+    groups = table.groupby(panel_keys, sort=False, dropna=False)
+    panels = [_intervals_panel(rows, row_keys, column) for _, rows in groups]
+    caption = _estimates_caption(table, column, most_rows=groups.size().max())
+    return Figure(words(name).capitalize(), caption, panels, min(2, len(panels)))
+
+
+def _estimates_caption(table: pd.DataFrame, column: str, most_rows: int) -> str:
+    caption = ""
+    if f"{column}_low" in table:
+        caption += "Bars are 95% intervals. "
+    if "n" in table:
+        caption += f"n = {counts(table.n)} prompts."
     if "significant" in table:
         caption += f" Significant means {name_of_test(table)}, for each model."
     caption += estimates_note(table)
-    if groups.size().max() > _MOST_ROWS:
-        caption += f" Of {groups.size().max():,} rows, the {_MOST_ROWS} largest in size are shown."
-    return Figure(words(name).capitalize(), caption.strip(), panels, min(2, len(panels)))
+    if most_rows > _MOST_ROWS:
+        caption += f" Of {most_rows:,} rows, the {_MOST_ROWS} largest in size are shown."
+    return caption.strip()
 
 
-def metric_label(rows: pd.DataFrame, column: str) -> str:
-    """For rows of one metric: what the column holds, with its unit."""
-    metric = rows.metric.iloc[0] if "metric" in rows and column in ("effect", "value") else None
-    label = "change in " * (column == "effect") + _NAMES.get(metric, metric) if metric else words(column)
-    return f"{label} ({METRIC_UNITS[metric]})" if metric in METRIC_UNITS else label
-
-
-def _without_baseline(table: pd.DataFrame, column: str) -> pd.DataFrame:
-    """Its effect is zero by definition."""
-    return (
-        table[table.variant != "baseline"]
-        if "variant" in table and column.startswith(("effect", "p", "half"))
-        else table
-    )
-
-
-def over_training(table: pd.DataFrame, keys: Sequence[str], column: str) -> Figure:
-    """For checkpoints of one model: a line for each row of the table, and a panel for each stage or number of shots."""
-    table = _without_baseline(table, column)
-    varying = [key for key in keys if key not in _PANELS[:-1] and table[key].nunique(dropna=False) > 1]
-    by = [key for key in varying if key in ("stage", "shots", "metric")]
-    naming = [key for key in varying if key not in ("stage", "shots", "metric", "place")]
-    if "rule" in naming and len(naming) > 1:
-        table, naming = table[table.rule == "all"], [key for key in naming if key != "rule"]
-    table = table.assign(line=_names(table, naming) if naming else words(column)).sort_values("step", kind="stable")
-    panels = []
-    groups = list(table.groupby(by, sort=False)) if by else [((), table)]
-    # Panels that have different lines share the colours.
-    most = _MOST_LINES if table.line.nunique() <= _MOST_LINES else max(2, _MOST_LINES // len(groups))
-    for _, rows in groups:
-        largest = rows[column].abs().groupby(rows.line, sort=False).max().nlargest(most).index
-        title = ", ".join(f"{key} {rows[key].iloc[0]}".removeprefix("stage ") for key in by)
-        panels.append((title, rows[rows.line.isin(largest)]))
-    styles = styles_of(pd.concat([rows.line for _, rows in panels]))
-    plots = []
-    for title, rows in panels:
-        series = [curve(name, own, "step", column, *styles[name]) for name, own in rows.groupby("line", sort=False)]
-        if len(estimated := rows[is_estimated(rows)]):
-            series.append(Series(ESTIMATE, estimated.step, estimated[column], GREY, marker="cross"))
-        plots.append(Plot(title=title, x_label="training step", y_label=words(column), series=series))
-    caption = f"Each point is a checkpoint{', with its 95% interval' * (f'{column}_low' in table)}."
-    if table.line.nunique() > _MOST_LINES:
-        caption += f" Each panel has the {most} lines that reach the largest size."
-    return Figure("Over training", caption + estimates_note(table), plots, grid_columns(len(plots)))
-
-
-def _names(rows: pd.DataFrame, keys: Sequence[str]) -> list[str]:
-    """Each row's keys in words, with a head written as `9.6`."""
-
-    def name(row: dict[str, object]) -> str:
-        known = {key: value for key, value in row.items() if pd.notna(value)}
-        head = [f"{known.pop('layer')}.{known.pop('head')}"] if "head" in known and "layer" in known else []
-        return " ".join(
-            [*head, *(value if isinstance(value, str) else f"{key} {value}" for key, value in known.items())]
-        )
-
-    return [name(row) for row in rows[list(keys)].to_dict("records")]
-
-
-def _panel(rows: pd.DataFrame, naming: Sequence[str], column: str) -> Intervals:
+def _intervals_panel(rows: pd.DataFrame, row_keys: Sequence[str], column: str) -> Intervals:
     if len(rows) > _MOST_ROWS:
-        rows = rows.loc[rows[column].abs().nlargest(_MOST_ROWS).index].sort_values(column)
-    names = np.array(_names(rows, naming))
-    estimated = is_estimated(rows)
-    significant = is_significant(rows)
-    kinds: list[tuple[str, str, Marker, np.ndarray]]
-    if "significant" in rows:
-        kinds = [
-            ("significant", BLUE, "circle", significant),
-            ("not significant", GREY, "ring", ~significant & ~estimated),
-        ]
-    else:
-        kinds = [("measured" if estimated.any() else "", BLUE, "circle", ~estimated)]
-    kinds.append((ESTIMATE, GREY, "cross", estimated))
+        largest = rows[column].abs().nlargest(_MOST_ROWS).index
+        rows = rows.loc[largest].sort_values(column)
+    names = np.array(_row_names(rows, row_keys))
     series = [
         points(label, rows[chosen], np.flatnonzero(chosen), column, colour, marker, labels=list(names[chosen]))
-        for label, colour, marker, chosen in kinds
+        for label, colour, marker, chosen in _kinds_of_evidence(rows)
         if chosen.any()
     ]
     return Intervals(
         title=rows.model.iloc[0],
         x_label=metric_label(rows, column),
         series=series,
-        names=[textwrap.fill(each, _NAME_WIDTH, max_lines=2, placeholder="…") for each in names.tolist()],
+        names=[textwrap.fill(name, _NAME_WIDTH, max_lines=2, placeholder="…") for name in names.tolist()],
     )
+
+
+def _kinds_of_evidence(rows: pd.DataFrame) -> Iterator[tuple[str, str, Marker, np.ndarray]]:
+    """Yield each kind's name in the legend, its colour, its marker, and a mask of the rows that are of that kind."""
+    estimated = is_estimated(rows)
+    if "significant" in rows:
+        significant = is_significant(rows)
+        yield "significant", BLUE, "circle", significant
+        yield "not significant", GREY, "ring", ~significant & ~estimated
+    else:
+        label = "measured" if estimated.any() else ""
+        yield label, BLUE, "circle", ~estimated
+    yield ESTIMATE, GREY, "cross", estimated
+
+
+def metric_label(rows: pd.DataFrame, column: str) -> str:
+    """Say what a column holds, with its unit, for rows that are all of one metric."""
+    metric = rows.metric.iloc[0] if "metric" in rows and column in ("effect", "value") else None
+    if not metric:
+        return words(column)
+    label = _METRIC_NAMES.get(metric, metric)
+    if column == "effect":
+        label = f"change in {label}"
+    if metric in METRIC_UNITS:
+        label += f" ({METRIC_UNITS[metric]})"
+    return label
+
+
+def over_training(table: pd.DataFrame, keys: Sequence[str], column: str) -> Figure:
+    """Draw one model's checkpoints: a line for each row of the table, and a panel for each stage or number of shots."""
+    table = _without_baseline(table, column)
+    varying_keys = [key for key in keys if key not in _MODEL_KEYS and table[key].nunique(dropna=False) > 1]
+    panel_keys = [key for key in varying_keys if key in _TRAINING_PANEL_KEYS]
+    line_keys = [key for key in varying_keys if key not in (*_TRAINING_PANEL_KEYS, "place")]
+    if "rule" in line_keys and len(line_keys) > 1:
+        table = table[table.rule == "all"]
+        line_keys = [key for key in line_keys if key != "rule"]
+    line_names = _row_names(table, line_keys) if line_keys else words(column)
+    table = table.assign(line=line_names).sort_values("step", kind="stable")
+
+    groups = [rows for _, rows in table.groupby(panel_keys, sort=False)] if panel_keys else [table]
+    has_too_many_lines = table.line.nunique() > _MOST_LINES
+    # Panels that have different lines share the colours.
+    most_lines = max(2, _MOST_LINES // len(groups)) if has_too_many_lines else _MOST_LINES
+    titles = [_training_title(rows, panel_keys) for rows in groups]
+    shown = [_largest_lines(rows, column, most_lines) for rows in groups]
+    styles = styles_of(pd.concat([rows.line for rows in shown]))
+    plots = [_training_plot(title, rows, column, styles) for title, rows in zip(titles, shown, strict=True)]
+
+    interval = ", with its 95% interval" if f"{column}_low" in table else ""
+    caption = f"Each point is a checkpoint{interval}."
+    if has_too_many_lines:
+        caption += f" Each panel has the {most_lines} lines that reach the largest size."
+    return Figure("Over training", caption + estimates_note(table), plots, grid_columns(len(plots)))
+
+
+def _training_title(rows: pd.DataFrame, panel_keys: Sequence[str]) -> str:
+    return ", ".join(f"{key} {rows[key].iloc[0]}".removeprefix("stage ") for key in panel_keys)
+
+
+def _largest_lines(rows: pd.DataFrame, column: str, count: int) -> pd.DataFrame:
+    """Keep the rows of the `count` lines that reach the largest size."""
+    peaks = rows[column].abs().groupby(rows.line, sort=False).max()
+    return rows[rows.line.isin(peaks.nlargest(count).index)]
+
+
+def _training_plot(title: str, rows: pd.DataFrame, column: str, styles: Mapping[str, tuple[str, Marker]]) -> Plot:
+    lines = rows.groupby("line", sort=False)
+    series = [curve(name, of_line, "step", column, *styles[name]) for name, of_line in lines]
+    estimated = rows[is_estimated(rows)]
+    if len(estimated):
+        series.append(Series(ESTIMATE, estimated.step, estimated[column], GREY, marker="cross"))
+    return Plot(title=title, x_label="training step", y_label=words(column), series=series)
+
+
+def _without_baseline(table: pd.DataFrame, column: str) -> pd.DataFrame:
+    """Leave the baseline out of a figure of effects or their tests, since its effect is zero by definition."""
+    if "variant" in table and column.startswith(("effect", "p", "half")):
+        return table[table.variant != "baseline"]
+    return table
+
+
+def _row_names(rows: pd.DataFrame, keys: Sequence[str]) -> list[str]:
+    return [_row_name(row) for row in rows[list(keys)].to_dict("records")]
+
+
+def _row_name(row: Mapping[str, object]) -> str:
+    """Put a row's keys in words, with a head written as `9.6`."""
+    known = {key: value for key, value in row.items() if pd.notna(value)}
+    parts = []
+    if "head" in known and "layer" in known:
+        layer = known.pop("layer")
+        head = known.pop("head")
+        parts.append(f"{layer}.{head}")
+    for key, value in known.items():
+        parts.append(value if isinstance(value, str) else f"{key} {value}")
+    return " ".join(parts)

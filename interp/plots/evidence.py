@@ -28,9 +28,11 @@ def cell_marks(rows: pd.DataFrame, x: ArrayLike, y: ArrayLike) -> list[Series]:
     columns = np.asarray(x, dtype=int)
     lines = np.asarray(y, dtype=int)
     marks = []
-    if (significant := is_significant(rows)).any():
+    significant = is_significant(rows)
+    if significant.any():
         marks.append(Series("significant", columns[significant], lines[significant], BLACK, marker="square"))
-    if (estimated := is_estimated(rows)).any():
+    estimated = is_estimated(rows)
+    if estimated.any():
         marks.append(Series(ESTIMATE, columns[estimated], lines[estimated], GREY, marker="cross"))
     return marks
 
@@ -50,6 +52,7 @@ def how_it_is_tested(table: pd.DataFrame) -> str:
 
 
 def estimates_note(table: pd.DataFrame) -> str:
+    """Give a caption's sentence on the crosses, after a space, or nothing if no row was estimated."""
     estimated = int(is_estimated(table).sum())
     if not estimated:
         return ""

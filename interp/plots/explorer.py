@@ -43,37 +43,50 @@ class Explorer:
 
 
 def destination(path: PathLike, overwrite: bool) -> Path:
-    """The file, if a page may be written there."""
-    if as_path(path).suffix.lower() not in (".html", ".htm"):
+    """Give the page's file, after checking that a page may be written there."""
+    file = as_path(path)
+    if file.suffix.lower() not in (".html", ".htm"):
         raise InterpError(f"The explorer is one HTML file, so its name must end in .html, unlike {path}.")
-    require_replaceable(as_path(path), overwrite)
-    return as_path(path)
+    require_replaceable(file, overwrite)
+    return file
 
 
 def render_explorer(overview: Mapping[str, Any], layers: Mapping[int, Mapping[str, NDArray[np.floating]]]) -> Explorer:
-    palettes = {"signed": ColourScale("", -1, 1).colours(), "unsigned": ColourScale("", 0, 1).colours()}
-    # Colours of its own, since red and blue also show the signs of relations, which say nothing of the answer.
-    palettes["support"] = [colors.to_hex(each) for each in colormaps["BrBG"](np.linspace(0.05, 0.95, 17))]
+    """Make the page from what it says of the whole model, and from each included layer's arrays, by name."""
+    packed_layers = {}
+    for layer, arrays in layers.items():
+        packed_layers[layer] = {name: _pack(values) for name, values in arrays.items()}
     folder = Path(__file__).parent
-    page = templates(folder).get_template("explorer.jinja")
-    return Explorer(
-        page.render(
-            overview={**overview, "palettes": palettes, "included": list(layers)},
-            layers={
-                layer: {name: _pack(values) for name, values in arrays.items()} for layer, arrays in layers.items()
-            },
-            script=Markup("\n".join((folder / name).read_text(encoding="utf-8") for name in _SCRIPTS)),
-        )
+    script = "\n".join((folder / name).read_text(encoding="utf-8") for name in _SCRIPTS)
+    template = templates(folder).get_template("explorer.jinja")
+    page = template.render(
+        overview={**overview, "palettes": _palettes(), "included": list(layers)},
+        layers=packed_layers,
+        script=Markup(script),
     )
+    return Explorer(page)
+
+
+def _palettes() -> dict[str, list[str]]:
+    # Support has colours of its own, since red and blue show the signs of relations, which say nothing of the answer.
+    brown_to_green = colormaps["BrBG"](np.linspace(0.05, 0.95, 17))
+    return {
+        "signed": ColourScale("", -1, 1).colours(),
+        "unsigned": ColourScale("", 0, 1).colours(),
+        "support": [colors.to_hex(colour) for colour in brown_to_green],
+    }
 
 
 def image_address(image: NDArray[np.uint8]) -> str:
+    """Give a URL that holds an image, which is [height, width, RGB], as a PNG."""
     content = io.BytesIO()
     Image.fromarray(image).save(content, "png")
     return f"data:image/png;base64,{base64.b64encode(content.getvalue()).decode()}"
 
 
 def _pack(values: NDArray[np.floating]) -> dict[str, Any]:
-    """Three significant digits, scaled into the top of half precision's range so that neither end is lost."""
-    unit = (float(np.abs(values).max()) or 1.0) / 2**15
-    return {"unit": unit, "data": base64.b64encode((values / unit).astype("<f2").tobytes()).decode()}
+    """Keep three significant digits, scaled into the top of half precision's range so that neither end is lost."""
+    largest = float(np.abs(values).max()) or 1.0
+    unit = largest / 2**15
+    halves = (values / unit).astype("<f2")
+    return {"unit": unit, "data": base64.b64encode(halves.tobytes()).decode()}

@@ -1,4 +1,5 @@
 // The explorer's numbers. The scripts named explorer*.js are joined into one, which begins here.
+// A map is a flat array of [query, key], with NaN in its blank cells.
 "use strict";
 
 const byId = (id) => document.getElementById(id);
@@ -6,59 +7,95 @@ const range = (count) => [...Array(count).keys()];
 const model = JSON.parse(byId("overview").textContent);
 const length = model.tokens.length;
 const TRANSFORMS = ["raw", "sign", "sigmoid", "softmax"];
+const DONOR = "donor_"; // the prefix of the names of the donor's arrays
 
 const stream = (head) => (head < model.sensory ? "sensory" : "relational");
 const hasRelationalHeads = model.sensory < model.heads;
-const headName = (layer, head) => `${hasRelationalHeads ? `${stream(head)} ` : ""}head ${layer}.${head}`;
+const isIncluded = (layer) => model.included.includes(layer);
 const isWeighted = () => view.weighted && stream(view.head) === "relational";
+const areRelationsSigned = () => view.transform === "raw" || view.transform === "sign";
 
-// A layer's maps are decoded when it is first shown.
+function headName(layer, head) {
+  const name = `head ${layer}.${head}`;
+  return hasRelationalHeads ? `${stream(head)} ${name}` : name;
+}
+
+// Half precision has a sign bit, five bits of exponent, and ten of fraction.
+function fromHalfPrecision(bits) {
+  const isNegative = bits >> 15;
+  const exponent = (bits >> 10) & 31;
+  const fraction = bits & 1023;
+  const size = exponent ? (1024 + fraction) * 2 ** (exponent - 25) : fraction * 2 ** -24;
+  return isNegative ? -size : size;
+}
 
 function unpack({ unit, data }) {
   const bytes = atob(data);
   const values = new Float32Array(bytes.length / 2);
   for (let index = 0; index < values.length; index++) {
-    const half = bytes.charCodeAt(2 * index) | (bytes.charCodeAt(2 * index + 1) << 8);
-    const exponent = (half >> 10) & 31;
-    const size = exponent ? (1024 + (half & 1023)) * 2 ** (exponent - 25) : (half & 1023) * 2 ** -24;
-    values[index] = (half >> 15 ? -size : size) * unit;
+    const lowByte = bytes.charCodeAt(2 * index);
+    const highByte = bytes.charCodeAt(2 * index + 1);
+    values[index] = fromHalfPrecision(lowByte | (highByte << 8)) * unit;
   }
   return values;
 }
 
-const decoded = new Map();
-function arrays(layer) {
-  if (!decoded.has(layer)) {
-    const packed = Object.entries(JSON.parse(byId(`layer-${layer}`).textContent));
-    decoded.set(layer, Object.fromEntries(packed.map(([name, each]) => [name, unpack(each)])));
+// A layer's arrays are decoded when it is first shown.
+const decodedLayers = new Map();
+function layerArrays(layer) {
+  if (!decodedLayers.has(layer)) {
+    const packedArrays = JSON.parse(byId(`layer-${layer}`).textContent);
+    const arrays = {};
+    for (const [name, packed] of Object.entries(packedArrays)) arrays[name] = unpack(packed);
+    decodedLayers.set(layer, arrays);
   }
-  return decoded.get(layer);
+  return decodedLayers.get(layer);
 }
 
-const square = (values, index) => values.slice(index * length * length, (index + 1) * length * length);
-const blankFuture = (values) => values.map((value, cell) => (model.masked && cell % length > cell / length ? NaN : value));
-const attention = (prefix = "") => blankFuture(square(arrays(view.layer)[`${prefix}patterns`], view.head));
+// Copy one head's or one relation's map out of an array of the chosen layer.
+function copyMap(name, index) {
+  const cells = length * length;
+  return layerArrays(view.layer)[name].slice(index * cells, (index + 1) * cells);
+}
+
+function blankFuture(map) {
+  if (!model.masked) return map;
+  return map.map((value, cell) => {
+    const query = Math.floor(cell / length);
+    const key = cell % length;
+    return key > query ? NaN : value;
+  });
+}
+
+const attention = (prefix = "") => blankFuture(copyMap(`${prefix}patterns`, view.head));
 const fromQuery = (map) => map.subarray(view.query * length, (view.query + 1) * length);
 
-function relation(index, prefix = "") {
-  let values = square(arrays(view.layer)[`${prefix}relations`], index);
-  if (view.masked) values = blankFuture(values);
-  if (view.transform === "sign") values = values.map(Math.sign);
-  if (view.transform === "sigmoid") values = values.map((value) => 1 / (1 + Math.exp(-value)));
-  for (const query of view.transform === "softmax" ? range(length) : []) {
-    const row = values.subarray(query * length, query * length + (view.masked && model.masked ? query + 1 : length));
+// Replace each row of a map by its softmax over the keys that are shown.
+function softmaxInPlace(map) {
+  for (const query of range(length)) {
+    const shownKeys = view.masked && model.masked ? query + 1 : length;
+    const row = map.subarray(query * length, query * length + shownKeys);
     const top = Math.max(...row);
     const total = row.reduce((sum, value) => sum + Math.exp(value - top), 0);
     row.set(row.map((value) => Math.exp(value - top) / total));
   }
-  if (isWeighted()) {
-    const pattern = square(arrays(view.layer)[`${prefix}patterns`], view.head);
-    values = values.map((value, cell) => value * pattern[cell]);
-  }
-  return values;
 }
 
-// What `relation` does to the values, in words.
+// Give a relation's map, masked, transformed and weighted as the view says.
+function relation(index, prefix = "") {
+  let map = copyMap(`${prefix}relations`, index);
+  if (view.masked) map = blankFuture(map);
+  if (view.transform === "sign") map = map.map(Math.sign);
+  if (view.transform === "sigmoid") map = map.map((value) => 1 / (1 + Math.exp(-value)));
+  if (view.transform === "softmax") softmaxInPlace(map);
+  if (isWeighted()) {
+    const pattern = copyMap(`${prefix}patterns`, view.head);
+    map = map.map((value, cell) => value * pattern[cell]);
+  }
+  return map;
+}
+
+// Say in words what `relation` does to the values.
 function relationName(index, place = "") {
   const transform = view.transform === "raw" ? "" : `${view.transform} of `;
   const mask = model.masked && !view.masked ? ", unmasked" : "";

@@ -13,13 +13,17 @@ def grid_columns(n_panels: int) -> int:
 
 
 def by_model(title: str, caption: str, panels: Sequence[Panel], columns: int | None = None) -> Figure:
-    """A panel's title is its model's name and, on a second line, what else tells it apart.
+    """Make a figure of panels whose titles have a model's name and, on a second line, what else tells them apart.
 
     Unless `columns` is given, each model has a row of its own if it has two or three panels.
     """
-    models, _, details = zip(*(panel.title.partition("\n") for panel in panels), strict=True)
-    most = max(Counter(models).values())
-    if most == 1 < len(panels) and len(set(details)) == 1 and details[0]:  # which then tells nothing apart
+    split_titles = [panel.title.partition("\n") for panel in panels]
+    models, _, details = zip(*split_titles, strict=True)
+    most_per_model = max(Counter(models).values())
+    share_one_detail = len(panels) > 1 and len(set(details)) == 1 and details[0] != ""
+    if most_per_model == 1 and share_one_detail:  # which then tells nothing apart
         title = f"{title}: {details[0]}"
         panels = [replace(panel, title=model) for panel, model in zip(panels, models, strict=True)]
-    return Figure(title, caption, panels, columns or (most if most in (2, 3) else grid_columns(len(panels))))
+    if not columns:
+        columns = most_per_model if most_per_model in (2, 3) else grid_columns(len(panels))
+    return Figure(title, caption, panels, columns)

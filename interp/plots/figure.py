@@ -33,7 +33,7 @@ class Figure(Layout):
     """
 
     def plotly(self) -> "plotly.graph_objects.Figure":
-        """The interactive form, which is yours to edit."""
+        """Draw the interactive form, which is yours to edit."""
         from interp.plots.interactive import draw
 
         return draw(self)
@@ -41,7 +41,7 @@ class Figure(Layout):
     def matplotlib(
         self, *, width: str | float = "double", captions: bool = True, ax: "Axes | Iterable[Axes | None] | None" = None
     ) -> "matplotlib.figure.Figure":
-        """The print form, as a new Matplotlib figure or in axes of your own.
+        """Draw the print form, as a new Matplotlib figure or in axes of your own.
 
         Args:
             width: `single` column (3.3 inches), `double` column (6.9), or inches.
@@ -68,13 +68,16 @@ class Figure(Layout):
         Returns:
             The file's path.
         """
-        require_replaceable(file := as_path(path))
+        file = as_path(path)
+        require_replaceable(file)
         return save_drawing(file, self.printed(file, width, captions))
 
     def printed(self, file: Path, width: str | float, captions: bool) -> bytes:
+        """Give the print form's bytes, in the format that the ending of `file` names."""
         from interp.plots.printed import export
 
-        require_choice("A figure's file ending", kind := file.suffix.lower().lstrip("."), FORMATS)
+        kind = file.suffix.lower().lstrip(".")
+        require_choice("A figure's file ending", kind, FORMATS)
         return export(self.matplotlib(width=width, captions=captions), kind, dpi=200)
 
     def show(self) -> None:
@@ -85,10 +88,9 @@ class Figure(Layout):
         return f"Figure({self.title!r})"
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        """Interactive where the notebook runs plotly, and a picture where it does not, as on GitHub."""
+        """Offer the interactive form, and a picture for where the notebook cannot run plotly, as on GitHub."""
         from interp.plots.printed import export
 
-        return {
-            "application/vnd.plotly.v1+json": json.loads(self.plotly().to_json()),
-            "image/png": base64.b64encode(export(self.matplotlib(), "png", dpi=130)).decode(),
-        }
+        interactive = json.loads(self.plotly().to_json())
+        picture = export(self.matplotlib(), "png", dpi=130)
+        return {"application/vnd.plotly.v1+json": interactive, "image/png": base64.b64encode(picture).decode()}

@@ -29,20 +29,28 @@ def what_is_measured(table: pd.DataFrame) -> str:
 
 
 def stage_title(rows: pd.DataFrame, table: pd.DataFrame) -> str:
-    """The stage, with the positions where they are known, and the number of pairs if the panels differ in it."""
+    """Name the stage, with the positions where they are known, and the number of pairs if the panels differ in it."""
+    title = f"{rows.stage.iloc[0]}"
     place = rows.place.iloc[0] if "place" in rows else None
-    where = f" at {'all tokens' if place == 'all' else place.replace('_', ' ')}" if isinstance(place, str) else ""
-    return f"{rows.stage.iloc[0]}{where}" + f", {rows.n.iloc[0]} pairs" * (table.n.nunique() > 1)
+    if isinstance(place, str):
+        positions = "all tokens" if place == "all" else place.replace("_", " ")
+        title += f" at {positions}"
+    if table.n.nunique() > 1:
+        title += f", {rows.n.iloc[0]} pairs"
+    return title
 
 
 def by_stream(rows: pd.DataFrame, table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame, str, Marker]]:
-    """Each stream's name for a head, its rows and its style. Where the whole table has one stream, it goes unnamed."""
+    """Yield each stream's name for a head, its rows and its style. A table's only stream goes unnamed."""
     for stream, (colour, marker) in STREAM_STYLES.items():
-        if len(part := rows[rows.stream == stream]):
-            yield f"{stream} head" if has_streams(table) else "head", part, colour, marker
+        of_stream = rows[rows.stream == stream]
+        if len(of_stream):
+            name = f"{stream} head" if has_streams(table) else "head"
+            yield name, of_stream, colour, marker
 
 
 def has_streams(rows: pd.DataFrame) -> bool:
+    """Say whether the rows include both sensory and relational heads."""
     return "stream" in rows and rows.stream[rows.stream.isin(STREAM_STYLES)].nunique() > 1
 
 
@@ -55,35 +63,43 @@ def head_labels(rows: pd.DataFrame) -> list[str]:
 
 
 def describe_cells(rows: pd.DataFrame, names: Sequence[str], column: str, scale: ColourScale) -> list[str]:
-    """For hover text: each row's name, the column that is shown, and the effect and its test where it has them."""
-    # On an ordinary scale, a panel of tiny values is rounding error, and its digits would mislead.
-    lines, fine = [list(names)], are_tiny([scale.low, scale.high])
-    for name in filter(rows.__contains__, dict.fromkeys([column, "effect", "effect_normalised", "p_fwer"])):
-        tiny = fine and are_tiny(rows[name])
-        values = map(p_value, rows[name]) if is_p_value(name) else with_interval(rows, name, tiny)
-        lines.append(
-            [f"{words(name)}: {value}" * known for value, known in zip(values, rows[name].notna(), strict=True)]
-        )
+    """Write each row's hover text: its name, the column that is shown, and the effect and its test if it has them."""
+    lines = [list(names)]  # [line of the text, row]
+    for quantity in dict.fromkeys([column, "effect", "effect_normalised", "p_fwer"]):
+        if quantity in rows:
+            lines.append(_describe_quantity(rows, quantity, scale))
     if "effect_low" in rows:
-        lines.append(["no interval" * unknown for unknown in rows.effect_low.isna()])
+        lines.append(["no interval" if is_missing else "" for is_missing in rows.effect_low.isna()])
     if "method" in rows:
-        lines.append(["estimated from gradients" * (method != "exact") for method in rows.method])
-    return ["\n".join(filter(None, each)) for each in zip(*lines, strict=True)]
+        lines.append(["" if method == "exact" else "estimated from gradients" for method in rows.method])
+    return ["\n".join(filter(None, lines_of_row)) for lines_of_row in zip(*lines, strict=True)]
+
+
+def _describe_quantity(rows: pd.DataFrame, column: str, scale: ColourScale) -> list[str]:
+    """Write a line on one column for each row. It is empty where the row has no value."""
+    if is_p_value(column):
+        texts = [p_value(p) for p in rows[column]]
+    else:
+        # On an ordinary scale, a panel of tiny values is rounding error, and its digits would mislead.
+        tiny = are_tiny([scale.low, scale.high]) and are_tiny(rows[column])
+        texts = with_interval(rows, column, tiny)
+    are_known = rows[column].notna()
+    return [f"{words(column)}: {text}" if is_known else "" for text, is_known in zip(texts, are_known, strict=True)]
 
 
 def layer_map(
     rows: pd.DataFrame, column: str, title: str, scale: ColourScale, unit: str = "head", marks: Sequence[Series] = ()
 ) -> Heatmap:
-    """One value for each head, relation or position of each layer, with a line between the streams."""
+    """Map one value for each head, relation or position of each layer, with a line between the streams."""
     grid = rows.pivot(index="layer", columns=unit, values=column)
-    label, ticks, divider = unit, [str(int(each)) for each in grid.columns], None
-    names = [f"layer {layer}, {unit} {each:.0f}" for layer, each in zip(rows.layer, rows[unit], strict=True)]
+    label = unit
+    ticks = [str(int(index)) for index in grid.columns]
+    names = [f"layer {layer}, {unit} {index:.0f}" for layer, index in zip(rows.layer, rows[unit], strict=True)]
+    divider = None
     if unit == "position":
         label = "position, with the first prompt's tokens"
-        ticks = [
-            f"{visible(token)} {tick}"
-            for tick, token in zip(ticks, rows.groupby("position").token.first(), strict=True)
-        ]
+        tokens = rows.groupby("position").token.first()
+        ticks = [f"{visible(token)} {tick}" for tick, token in zip(ticks, tokens, strict=True)]
     elif unit == "head":
         names = head_labels(rows)
         if has_streams(rows):
@@ -108,15 +124,19 @@ def layer_map(
 
 
 def effect_scale(table: pd.DataFrame, column: str | None = None) -> tuple[str, ColourScale]:
-    """The column to show, which by default is the normalised effect if every row has one, and its scale."""
-    column = column or ("effect_normalised" if table.effect_normalised.notna().all() else "effect")
-    label = words(column) + " (logits)" * (column == "effect" and set(table.get("metric", ())) == {"margin"})
+    """Give the column to show, which by default is the normalised effect if every row has one, and its scale."""
+    if not column:
+        column = "effect_normalised" if table.effect_normalised.notna().all() else "effect"
+    label = words(column)
+    if column == "effect" and set(table.get("metric", ())) == {"margin"}:
+        label += " (logits)"
     values = table.filter([column, f"layer_{column}"]).to_numpy(dtype=float)
-    return column, ColourScale.fitted(label, [values], signed=column.startswith("effect") or bool(np.any(values < 0)))
+    is_signed = column.startswith("effect") or bool(np.any(values < 0))
+    return column, ColourScale.fitted(label, [values], is_signed)
 
 
 def what_is_shown(column: str) -> str:
-    """For a caption that has said what the effect is."""
+    """Say what the colours show, in a caption that has already said what the effect is."""
     if column == "effect_normalised":
         return "It is shown as a share of the change when the whole prompt is replaced. "
     return "" if column == "effect" else f"Colours show the {words(column)}. "
@@ -124,19 +144,24 @@ def what_is_shown(column: str) -> str:
 
 def significance_marks(rows: pd.DataFrame, unit: str = "head") -> list[Series]:
     """Mark the cells of a `layer_map` of these rows."""
-    return cell_marks(rows, rows[unit].rank(method="dense") - 1, rows.layer.rank(method="dense") - 1)
+    x = rows[unit].rank(method="dense") - 1
+    y = rows.layer.rank(method="dense") - 1
+    return cell_marks(rows, x, y)
 
 
 def one_column(table: pd.DataFrame, column: str) -> Figure:
-    """Any column of a table that has a row for each head or relation."""
+    """Draw any column of a table that has a row for each head or relation."""
     _, scale = effect_scale(table, column)
+    panel_keys = [key for key in ("model", "site") if key in table]
     panels = [
-        layer_map(rows, column, "\n".join(names), scale, unit_of(rows))
-        for names, rows in table.groupby(list(table.filter(["model", "site"])), sort=False)
+        layer_map(rows, column, "\n".join(title_lines), scale, unit_of(rows))
+        for title_lines, rows in table.groupby(panel_keys, sort=False)
     ]
     name = words(column)
-    return by_model(name[0].upper() + name[1:], f"n = {counts(table.n)} prompts.", panels)
+    title = name[0].upper() + name[1:]
+    return by_model(title, f"n = {counts(table.n)} prompts.", panels)
 
 
 def unit_of(rows: pd.DataFrame) -> str:
+    """Name the column that tells one layer's rows apart."""
     return next(name for name in ("position", "relation", "head") if name in rows and rows[name].notna().all())

@@ -1,44 +1,20 @@
-"""Drawing a figure with plotly."""
+"""Drawing a figure with plotly: the page around its panels. Lengths are in pixels."""
 
-import html
-import textwrap
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
-from PIL import Image
 from plotly.subplots import make_subplots
 
-from interp.plots import hover
-from interp.plots.grid import Cell, Grid, arrange
-from interp.plots.panels import (
-    BLACK,
-    GREEN,
-    Bars,
-    Coloured,
-    Heatmap,
-    Intervals,
-    Layout,
-    Network,
-    Overlay,
-    Panel,
-    Plot,
-    Series,
-    Text,
-)
-from interp.plots.wording import are_tiny
+from interp.plots.grid import Grid, arrange
+from interp.plots.interactive_layout import COLOUR_BAR_ROOM, Sizes, as_markup
+from interp.plots.interactive_panels import Subplot, draw_panel
+from interp.plots.panels import BLACK, Coloured, ColourScale, Heatmap, Layout
 
-_SYMBOLS = {
-    "circle": "circle",
-    "square": "square",
-    "diamond": "diamond",
-    "triangle": "triangle-up",
-    "ring": "circle-open",
-    "cross": "x",
-    "none": "circle",
-}
-_WIDTH, _BAR, _LINE, _CHARACTER = 960, 85, 26, 8.0  # pixels
+_WIDTH_OF_SEVERAL_COLUMNS = 960
+_WIDTH_OF_ONE_COLUMN = 690
 _MOST_DESCRIBED = 20_000  # cells of a figure; beyond that, a hover text for each would run to megabytes
 _AXIS = {
     "showgrid": False,
@@ -54,331 +30,151 @@ _TEMPLATE = {"layout": {"xaxis": _AXIS, "yaxis": _AXIS, "font": {"size": 12, "co
 
 
 def draw(figure: Layout, width: int | None = None) -> go.Figure:
-    grid, scales = arrange(figure.panels, figure.columns), figure.scales
-    rows, columns = len(grid.rows), len(grid.columns)
-    width = width or (_WIDTH if columns > 1 else 690)
-    beside = [max(map(_room_beside, column)) for column in grid.columns]
-    left = 15 + beside[0] + 22 * bool(grid.y_label)
-    right = 20 + _BAR * len(scales)
-    column_gap = 16 + max(beside[1:] or [0])
-    across = width - left - right
-    widths = np.multiply(grid.shares, across - column_gap * (columns - 1))
-    titles = [
-        [_text(cell.title, int(room / 6.2)) for cell, room in zip(row, widths, strict=False)] for row in grid.rows
-    ]
-    titled = [max(17 * (title.count("<br>") + 1) if title else 0 for title in row) for row in titles]
-    above = [room + 22 * bool(row[0].heading) for room, row in zip(titled, grid.rows, strict=True)]
-    under = [max(_room_under(cell, room) for cell, room in zip(row, widths, strict=False)) for row in grid.rows]
-    row_gap = 18 + max(map(sum, zip(under, above[1:], strict=False)), default=0)
-    heights = [max(_height(cell.panel, room) for cell, room in zip(row, widths, strict=False)) for row in grid.rows]
-    inner = sum(heights) + row_gap * (rows - 1)
+    grid = arrange(figure.panels, figure.columns)
+    if not width:
+        width = _WIDTH_OF_SEVERAL_COLUMNS if len(grid.columns) > 1 else _WIDTH_OF_ONE_COLUMN
+    sizes = Sizes(grid, width, len(figure.scales))
+    drawing = _empty_subplots(grid, sizes)
+    _draw_panels(drawing, figure, grid, sizes)
+
+    # Each of these parts goes under the one before.
+    below = sizes.under_rows[-1]
+    below += _add_shared_labels(drawing, grid, sizes, below)
+    below += _add_legend(drawing, sizes, below)
+    below += _add_caption(drawing, figure.caption, sizes, below)
+
+    _set_up_page(drawing, figure.title, sizes, below)
+    _add_colour_bars(drawing, figure.scales, sizes)
+    return drawing
+
+
+def _empty_subplots(grid: Grid, sizes: Sizes) -> go.Figure:
+    n_rows = len(grid.rows)
+    n_columns = len(grid.columns)
     drawing = make_subplots(
-        rows,
-        columns,
-        subplot_titles=[title for row in titles for title in row],
-        row_heights=heights,
+        n_rows,
+        n_columns,
+        subplot_titles=[title for row in sizes.titles for title in row],
+        row_heights=sizes.row_heights,
         column_widths=grid.shares,
-        vertical_spacing=row_gap / inner if rows > 1 else 0,
-        horizontal_spacing=column_gap / across if columns > 1 else 0,
+        vertical_spacing=sizes.row_gap / sizes.inner_height if n_rows > 1 else 0,
+        horizontal_spacing=sizes.column_gap / sizes.inner_width if n_columns > 1 else 0,
     )
     drawing.update_annotations(font_size=12)
-    described = sum(panel.values.size for panel in figure.panels if isinstance(panel, Heatmap)) <= _MOST_DESCRIBED
+    return drawing
+
+
+def _draw_panels(drawing: go.Figure, figure: Layout, grid: Grid, sizes: Sizes) -> None:
+    """Draw every panel, and the heading of each row that has one."""
+    scales = figure.scales
+    n_map_cells = sum(panel.values.size for panel in figure.panels if isinstance(panel, Heatmap))
     for row, cells in enumerate(grid.rows):
         for column, cell in enumerate(cells):
-            colours = _colour_axis(scales.index(cell.panel.scale)) if isinstance(cell.panel, Coloured) else ""
-            _panel(drawing, cell, {"row": row + 1, "col": column + 1}, colours, widths[column], described)
-        top = drawing.get_subplot(row + 1, 1).yaxis.domain[1]
+            panel = cell.panel
+            subplot = Subplot(
+                drawing,
+                place={"row": row + 1, "col": column + 1},
+                width=sizes.column_widths[column],
+                colour_axis=_colour_axis(scales.index(panel.scale)) if isinstance(panel, Coloured) else "",
+                describes_cells=n_map_cells <= _MOST_DESCRIBED,
+            )
+            draw_panel(subplot, cell)
         if cells[0].heading:
-            _note(drawing, f"<b>{_text(cells[0].heading)}</b>", 0, top, yanchor="bottom", yshift=titled[row] + 2)
+            heading = f"<b>{as_markup(cells[0].heading)}</b>"
+            top = drawing.get_subplot(row + 1, 1).yaxis.domain[1]
+            _add_note(drawing, heading, 0, top, yanchor="bottom", yshift=sizes.title_heights[row] + 2)
 
-    below = _shared_parts(drawing, grid, beside[0], under[-1], inner, across)
-    if caption := _text(figure.caption, int((width - 30) / 6)):
-        look = {"align": "left", "font": {"size": 11, "color": "#555"}}
-        _note(drawing, caption, 0, 0, xshift=10 - left, yshift=-below - 6, **look)
-        below += 25 + 15 * caption.count("<br>")
-    title = _text(figure.title, int(width / 9))
-    header = 45 + 22 * title.count("<br>") + above[0]
+
+def _add_shared_labels(drawing: go.Figure, grid: Grid, sizes: Sizes, below: int) -> int:
+    """Add the axis labels that all panels share, and return the height that they take under the panels."""
+    if grid.y_label:
+        anchor = {"xanchor": "right", "yanchor": "middle", "xshift": -sizes.beside_columns[0] - 2}
+        _add_note(drawing, as_markup(grid.y_label), 0, 0.5, textangle=-90, font_size=14, **anchor)
+    if not grid.x_label:
+        return 0
+    _add_note(drawing, as_markup(grid.x_label), 0.5, 0, xanchor="center", yshift=-below, font_size=14)
+    return 24
+
+
+def _add_legend(drawing: go.Figure, sizes: Sizes, below: int) -> int:
+    """Add one legend for all panels, which lists each name once, and return its height."""
+    names: set[str] = set()
+    for trace in drawing.data:
+        if trace.type == "heatmap":
+            continue
+        has_new_name = trace.name != "" and trace.name not in names
+        trace.showlegend = trace.showlegend is not False and has_new_name
+        if trace.showlegend:
+            names.add(trace.name)
+    legend = {
+        "orientation": "h",
+        "x": 0.5,
+        "xanchor": "center",
+        "y": -below / sizes.inner_height,
+        "yanchor": "top",
+        "tracegroupgap": 0,
+    }
+    drawing.update_layout(legend=legend, showlegend=bool(names))
+    if not names:
+        return 0
+    entry_width = 50 + 7 * max(map(len, names))
+    entries_per_line = max(1, sizes.inner_width // entry_width)
+    return 10 + 20 * math.ceil(len(names) / entries_per_line)
+
+
+def _add_caption(drawing: go.Figure, caption: str, sizes: Sizes, below: int) -> int:
+    """Add the caption, if there is one, and return its height."""
+    markup = as_markup(caption, int((sizes.width - 30) / 6))
+    if not markup:
+        return 0
+    font = {"size": 11, "color": "#555"}
+    _add_note(drawing, markup, 0, 0, xshift=10 - sizes.left_margin, yshift=-below - 6, align="left", font=font)
+    return 25 + 15 * markup.count("<br>")
+
+
+def _set_up_page(drawing: go.Figure, title: str, sizes: Sizes, below: int) -> None:
+    """Set the figure's title, its size and margins, and how it answers the pointer."""
+    markup = as_markup(title, int(sizes.width / 9))
+    top_margin = 45 + 22 * markup.count("<br>") + sizes.above_rows[0]
+    bottom_margin = below + 10
+    title_padding = 28 if "<br>" in markup else 14
     drawing.update_layout(
         template=_TEMPLATE,
-        title={
-            "text": title,
-            "x": 0.01,
-            "y": 1,
-            "yanchor": "top",
-            "pad": {"t": 14 + 14 * ("<br>" in title)},
-            "font_size": 16,
-        },
-        width=width,
-        height=inner + header + below + 10,
-        margin={"t": header, "b": below + 10, "l": left, "r": right},
+        title={"text": markup, "x": 0.01, "y": 1, "yanchor": "top", "pad": {"t": title_padding}, "font_size": 16},
+        width=sizes.width,
+        height=sizes.inner_height + top_margin + bottom_margin,
+        margin={"t": top_margin, "b": bottom_margin, "l": sizes.left_margin, "r": sizes.right_margin},
         hovermode="closest",
         hoverlabel={"align": "left", "bgcolor": "white", "namelength": -1, "font_color": BLACK},
         # In the layout, and not in a page's settings, so that it goes wherever the figure does.
         modebar_remove=["sendChartToCloud", "sendDataToCloud", "editInChartStudio"],
     )
+
+
+def _add_colour_bars(drawing: go.Figure, scales: Sequence[ColourScale], sizes: Sizes) -> None:
     for index, scale in enumerate(scales):
-        bar = {"title": {"text": _text(scale.label, 36), "side": "right"}, "thickness": 12, "outlinewidth": 0.5}
-        bar |= {"x": 1 + (6 + _BAR * index) / across, "y": 1, "yanchor": "top", "ypad": 0, "exponentformat": "e"}
-        bar |= {"lenmode": "pixels", "len": np.clip(inner, 120, 320)}
+        bar = {
+            "title": {"text": as_markup(scale.label, 36), "side": "right"},
+            "thickness": 12,
+            "outlinewidth": 0.5,
+            "x": 1 + (6 + COLOUR_BAR_ROOM * index) / sizes.inner_width,
+            "y": 1,
+            "yanchor": "top",
+            "ypad": 0,
+            "exponentformat": "e",
+            "lenmode": "pixels",
+            "len": np.clip(sizes.inner_height, 120, 320),
+        }
         axis = {"colorscale": scale.colours(), "cmin": scale.low, "cmax": scale.high, "colorbar": bar}
         drawing.update_layout({_colour_axis(index): axis})
-    return drawing
 
 
-def _shared_parts(drawing: go.Figure, grid: Grid, beside: int, below: int, inner: int, across: int) -> int:
-    """The axis labels of all panels, and their legend. Returns the pixels that are then taken below the panels."""
-    if grid.y_label:
-        at = {"xanchor": "right", "yanchor": "middle", "xshift": -beside - 2}
-        _note(drawing, _text(grid.y_label), 0, 0.5, textangle=-90, font_size=14, **at)
-    if grid.x_label:
-        _note(drawing, _text(grid.x_label), 0.5, 0, xanchor="center", yshift=-below, font_size=14)
-        below += 24
-    seen: set[str] = set()
-    for trace in drawing.data:
-        if trace.type != "heatmap":
-            trace.showlegend = trace.showlegend is not False and trace.name not in {"", *seen}
-            seen |= {trace.name} if trace.showlegend else set()
-    legend = {
-        "orientation": "h",
-        "x": 0.5,
-        "xanchor": "center",
-        "y": -below / inner,
-        "yanchor": "top",
-        "tracegroupgap": 0,
-    }
-    drawing.update_layout(legend=legend, showlegend=bool(seen))
-    in_a_line = max(1, across // (50 + 7 * max(map(len, seen), default=0)))
-    return below + (10 + 20 * -(-len(seen) // in_a_line) if seen else 0)
-
-
-def _note(drawing: go.Figure, text: str, x: float, y: float, **style: Any) -> None:
-    style = {"xref": "paper", "yref": "paper", "xanchor": "left", "yanchor": "top", "showarrow": False} | style
-    drawing.add_annotation(text=text, x=x, y=y, **style)
+def _add_note(drawing: go.Figure, markup: str, x: float, y: float, **style: Any) -> None:
+    """Add a text at `x` and `y`, which run from 0 to 1 across all the panels together."""
+    defaults = {"xref": "paper", "yref": "paper", "xanchor": "left", "yanchor": "top", "showarrow": False}
+    drawing.add_annotation(text=markup, x=x, y=y, **(defaults | style))
 
 
 def _colour_axis(index: int) -> str:
-    return f"coloraxis{index + 1 if index else ''}"
-
-
-def _longest(labels: Sequence[str]) -> int:
-    """In pixels."""
-    return 7 * min(30, max((len(line) for label in labels for line in label.split("\n")), default=0))
-
-
-def _room_beside(cell: Cell) -> int:
-    """The pixels to the left of a panel that its tick labels and axis title take."""
-    panel = cell.panel
-    labels = panel.names if isinstance(panel, Intervals) else panel.y_ticks if isinstance(panel, Heatmap) else ["−0.00"]
-    return (10 + _longest(labels)) * (cell.y_ticks and not isinstance(panel, Text | Network)) + 26 * bool(cell.y_label)
-
-
-def _room_under(cell: Cell, width: float) -> int:
-    """The same, below it."""
-    panel, ticks = cell.panel, 26
-    if isinstance(panel, Heatmap):
-        ticks = 12 + _longest(panel.x_ticks) if _upright(panel, width) else ticks + 16 * bool(panel.sides)
-    elif isinstance(panel, Bars):
-        ticks += 15 * max(name.count("\n") for name in panel.categories)
-    return ticks * (cell.x_ticks and not isinstance(panel, Text | Network)) + 26 * bool(cell.x_label)
-
-
-def _upright(panel: Heatmap, width: float) -> bool:
-    return panel.has_names("x") and (_longest(panel.x_ticks) + 4) * len(panel.x_ticks) > width
-
-
-def _hover(texts: Any) -> dict[str, Any]:
-    """With nothing in the box beside it, where plotly would cut the trace's name short."""
-    lines = np.vectorize(lambda text: _text(text, 60), otypes=[object])(np.asarray(texts, dtype=object))
-    return {"hovertext": lines.tolist(), "hovertemplate": "%{hovertext}<extra></extra>"}
-
-
-def _text(text: str, wrap: int = 10**6) -> str:
-    """Plotly reads a subset of HTML, and TeX between dollar signs. Users' text must stay text."""
-    lines = [
-        part for line in text.split("\n") for part in textwrap.wrap(line, wrap, drop_whitespace=wrap < 10**6) or [""]
-    ]
-    return "<br>".join(html.escape(line, quote=False).replace("$", "&#36;") for line in lines)
-
-
-def _height(panel: Panel, width: float) -> int:
-    if isinstance(panel, Text):
-        return max(80, _LINE * (panel.layout(int(width / _CHARACTER))[2][-1] + 1))
-    if isinstance(panel, Network):
-        return max(300, 40 * panel.rows)
-    if isinstance(panel, Intervals):
-        return max(90, (34 if "\n" in "".join(panel.names) else 24) * len(panel.names))
-    if not isinstance(panel, Heatmap):
-        return 220
-    rows, columns = panel.values.shape
-    if isinstance(panel, Overlay):
-        return int(width * rows / columns)
-    least, most = (
-        (max(80, 14 * min(rows, 40) * bool(panel.named)), 640)
-        if panel.has_names("y")
-        else (110, min(400, 130 + 15 * rows))
-    )
-    return int(np.clip(width * rows / columns, least, most))
-
-
-def _panel(drawing: go.Figure, cell: Cell, at: dict[str, int], colours: str, width: float, described: bool) -> None:
-    panel = cell.panel
-    if isinstance(panel, Heatmap):
-        _heatmap(drawing, panel, at, colours, width, described)
-        for centre, side in zip(panel.side_centres(), panel.sides if cell.x_ticks else (), strict=False):
-            place = {"x": centre, "y": len(panel.values) - 0.5, "yanchor": "top", "yshift": -20}
-            drawing.add_annotation(text=_text(side), showarrow=False, **place, **at)
-    elif isinstance(panel, Text):
-        _running_text(drawing, panel, at, colours, width)
-    elif isinstance(panel, Network):
-        _network(drawing, panel, at)
-    elif isinstance(panel, Intervals):
-        _intervals(drawing, panel, at)
-    elif isinstance(panel, Bars):
-        for series in panel.crosses:
-            _series(drawing, series, at, **_hover(hover.of_points(panel, series)))
-        for series in panel.bars:
-            look = {"marker_color": series.colour, "offsetgroup": series.name, **_hover(hover.of_points(panel, series))}
-            drawing.add_trace(go.Bar(x=series.x, y=series.y, **look, **_shared(series)), **at)
-        drawing.update_xaxes(
-            tickvals=list(range(len(panel.categories))), ticktext=list(map(_text, panel.categories)), tickangle=0, **at
-        )
-        drawing.update_yaxes(range=panel.y_range, **at)
-    elif isinstance(panel, Plot):
-        for series in panel.series:
-            _series(drawing, series, at, **_hover(hover.of_points(panel, series)))
-        zero = {"zeroline": panel.zero_lines, "zerolinecolor": "#ccc", "zerolinewidth": 1}
-        ticks = {"tickvals": list(panel.x_ticks) or None, "ticktext": list(map(_text, panel.tick_labels)) or None}
-        drawing.update_xaxes(type="log" if panel.log_x else "linear", **ticks, **{} if panel.x_ticks else zero, **at)
-        drawing.update_yaxes(range=panel.y_range, **zero, **at)
-    x_axis, y_axis = drawing.get_subplot(**at)
-    sides = 16 * bool(isinstance(panel, Heatmap) and panel.sides)
-    x_axis.update(title={"text": _text(cell.x_label), "standoff": 6 + sides}, showticklabels=cell.x_ticks)
-    y_axis.update(title={"text": _text(cell.y_label), "standoff": 6}, showticklabels=cell.y_ticks)
-
-
-def _shared(series: Series) -> dict[str, Any]:
-    shared: dict[str, Any] = {"name": _text(series.name), "legendgroup": series.name}
-    errors = series.errors()
-    if errors is not None and not series.band:
-        colour = BLACK if series.marker == "none" else series.colour
-        shared["error_y"] = {"array": errors[1], "arrayminus": errors[0], "color": colour, "thickness": 1, "width": 2}
-    return shared
-
-
-def _series(drawing: go.Figure, series: Series, at: dict[str, int], **extra: Any) -> None:
-    if series.band and series.low is not None and series.high is not None:
-        x, low, high = map(np.asarray, (series.x, series.low, series.high))
-        band = go.Scatter(
-            x=np.r_[x, x[::-1]], y=np.r_[low, high[::-1]], fill="toself", fillcolor=series.colour, opacity=0.18,
-            mode="none", hoverinfo="skip", showlegend=False, legendgroup=series.name,
-        )  # fmt: skip
-        drawing.add_trace(band, **at)
-    modes = {"lines": series.line != "none", "markers": series.marker != "none"}
-    marker = {"color": series.colour, "symbol": _SYMBOLS[series.marker], "size": 11 if series.marker == "ring" else 6}
-    trace = go.Scatter(
-        x=series.x,
-        y=series.y,
-        mode="+".join(mode for mode, wanted in modes.items() if wanted),
-        marker=marker | extra.pop("marker", {}),
-        line={"color": series.colour, "dash": "dash" if series.line == "dashed" else "solid", "width": 1.5},
-        cliponaxis=False,
-        **_shared(series),
-        **extra,
-    )
-    drawing.add_trace(trace, **at)
-
-
-def _network(drawing: go.Figure, panel: Network, at: dict[str, int]) -> None:
-    for link, x, y in panel.paths():
-        line = {"color": link.colour, "width": 6 * link.strength, "dash": "dash" if link.dashed else "solid"}
-        said = {"hovertemplate": f"{_text(link.label or link.kind)}<extra></extra>"}
-        drawing.add_trace(
-            go.Scatter(x=x, y=y, mode="lines", line=line, name=link.kind, legendgroup=link.kind, **said), **at
-        )
-    for node in panel.nodes:
-        box = {"bgcolor": node.colour, "font": {"color": "white"}, "borderpad": 2, "showarrow": False}
-        drawing.add_annotation(x=node.at[0], y=node.at[1], text=_text(node.text), **box, **at)
-    for kind, colour in {node.kind: node.colour for node in panel.nodes if node.kind}.items():
-        marker = {"color": colour, "symbol": "square", "size": 10}
-        drawing.add_trace(go.Scatter(x=[None], y=[None], mode="markers", marker=marker, name=kind), **at)
-    drawing.update_xaxes(visible=False, range=(0, 1), **at)
-    drawing.update_yaxes(visible=False, range=(-0.4, panel.rows - 0.6), **at)
-
-
-def _intervals(drawing: go.Figure, panel: Intervals, at: dict[str, int]) -> None:
-    for series in panel.series:
-        shared = _shared(series)
-        points = go.Scatter(
-            x=series.y, y=series.x, error_x=shared.pop("error_y", None), mode="markers",
-            marker={"color": series.colour, "symbol": _SYMBOLS[series.marker], "size": 7},
-            **_hover(hover.of_points(panel, series)), **shared,
-        )  # fmt: skip
-        drawing.add_trace(points, **at)
-    rows = len(panel.names)
-    drawing.update_yaxes(
-        tickvals=list(range(rows)), ticktext=list(map(_text, panel.names)), range=(rows - 0.5, -0.5), **at
-    )
-    drawing.update_xaxes(zeroline=True, zerolinecolor="#ccc", zerolinewidth=1, rangemode="tozero", **at)
-
-
-def _heatmap(
-    drawing: go.Figure, panel: Heatmap, at: dict[str, int], colours: str, width: float, described: bool
-) -> None:
-    if described or panel.descriptions is not None:
-        said = _hover(hover.of_cells(panel))
-    else:
-        row, column, value = (
-            _text(each).replace("%", "&#37;")
-            for each in (panel.y_label or "row", panel.x_label or "column", panel.scale.label)
-        )
-        form = ".2e" if are_tiny(panel.values) else ",.3f"
-        said = {"hovertemplate": f"{row}: %{{y}}<br>{column}: %{{x}}<br>{value}: %{{z:{form}}}<extra></extra>"}
-    cells = go.Heatmap(z=panel.values.astype(np.float32), coloraxis=colours, hoverongaps=False, **said)
-    drawing.add_trace(cells, **at)
-    for series in panel.marks:
-        _series(drawing, series, at, hoverinfo="skip", marker={"size": 7, "line": {"color": "white", "width": 1}})
-    if panel.divider is not None:
-        drawing.add_vline(panel.divider - 0.5, line={"color": BLACK, "width": 1}, opacity=1, **at)
-    rows, columns = panel.values.shape
-    if isinstance(panel, Overlay):
-        _tiles(drawing, panel, at)
-    x_axis, y_axis = drawing.get_subplot(**at)
-    for name, axis, span in (("x", x_axis, (-0.5, columns - 0.5)), ("y", y_axis, (rows - 0.5, -0.5))):
-        length = width if name == "x" else _height(panel, width)
-        shown, text = panel.ticks(name, int(length / (8 if panel.has_names(name) else 10)))
-        axis.update(tickvals=shown, ticktext=list(map(_text, text)), range=span, mirror=True, ticklen=3)
-        axis.tickfont.size = int(np.clip(length / len(shown), 8, 12))
-    x_axis.tickangle = -90 if _upright(panel, width) else 0
-
-
-def _tiles(drawing: go.Figure, panel: Overlay, at: dict[str, int]) -> None:
-    tiles, (rows, columns) = panel.tiles(), panel.values.shape
-    times = max(1, 300 // max(tiles.shape))  # a browser would blur a few pixels as it enlarged them
-    picture = Image.fromarray(tiles.repeat(times, 0).repeat(times, 1))
-    drawing.add_layout_image(source=picture, x=-0.5, y=-0.5, sizex=columns, sizey=rows, sizing="stretch", **at)
-    if panel.focus:
-        row, column = panel.focus
-        box = {"x0": column - 0.48, "x1": column + 0.48, "y0": row - 0.48, "y1": row + 0.48}
-        drawing.add_shape(type="rect", line={"color": GREEN, "width": 4}, fillcolor="rgba(0,0,0,0)", **box, **at)
-
-
-def _running_text(drawing: go.Figure, panel: Text, at: dict[str, int], colours: str, width: float) -> None:
-    characters = int(width / _CHARACTER)
-    lefts, widths, lines = panel.layout(characters)
-    outline = {"color": BLACK, "width": [2 * (index in panel.focus) for index in range(len(lines))]}
-    for shown in (np.isfinite(panel.values), np.isnan(panel.values)):
-        fill = (
-            {"color": panel.values, "coloraxis": colours}
-            if np.isfinite(panel.values[shown]).all()
-            else {"color": "white"}
-        )
-        boxes = go.Bar(
-            orientation="h", base=lefts, x=np.where(shown, widths, np.nan), y=lines, width=0.85, offset=-0.425,
-            marker=fill | {"line": outline}, text=list(map(_text, panel.tokens)), textposition="inside",
-            insidetextanchor="middle", constraintext="none", textangle=0,
-            textfont={"family": "DejaVu Sans Mono, monospace", "size": 13, "color": panel.inks()},
-            showlegend=False, **_hover(hover.of_tokens(panel)),
-        )  # fmt: skip
-        drawing.add_trace(boxes, **at)
-    drawing.update_xaxes(visible=False, range=(-0.3, characters), **at)
-    drawing.update_yaxes(visible=False, range=(_height(panel, width) / _LINE - 0.5, -0.5), **at)
+    """Give plotly's name for a figure's colour scale, counted from 0."""
+    return f"coloraxis{index + 1}" if index else "coloraxis"

@@ -13,12 +13,20 @@ _VISIBLE = {" ": "␣", "\n": "↵", "\t": "⇥"}
 
 
 def visible(token: str) -> str:
-    """The token with its white space and control characters shown."""
-    return "".join(_VISIBLE.get(each, each if each.isprintable() else ascii(each)[1:-1]) for each in token)
+    """Show a token's white space and control characters."""
+    return "".join(map(_visible_character, token))
+
+
+def _visible_character(character: str) -> str:
+    if character in _VISIBLE:
+        return _VISIBLE[character]
+    if character.isprintable():
+        return character
+    return ascii(character)[1:-1]  # its escape, without the quotes
 
 
 def token_map(title: str, values: Array, queries: Sequence[str], keys: Sequence[str], scale: ColourScale) -> Heatmap:
-    """`values` is [query, key]."""
+    """Make a map of `values`, which are [query, key]."""
     return Heatmap(
         title=title,
         x_label="key",
@@ -32,14 +40,15 @@ def token_map(title: str, values: Array, queries: Sequence[str], keys: Sequence[
 
 
 def small_multiples(title: str, caption: str, panels: Sequence[Heatmap]) -> Figure:
-    columns = 2 if len(panels) == 4 else min(len(panels), 4 if len(panels) <= 16 else 8)
+    most_columns = 4 if len(panels) <= 16 else 8
+    columns = 2 if len(panels) == 4 else min(len(panels), most_columns)
     return Figure(title, caption, panels, columns)
 
 
 def picture(pixels: NDArray[np.floating]) -> NDArray[np.uint8]:
-    """[height, width, RGB] from [channel, height, width]. Pixels outside 0 to 1 were normalised, and are stretched."""
+    """Turn a model's pixels, which are [channel, height, width], into a picture that is [height, width, RGB]."""
     shown = pixels[:3] if len(pixels) >= 3 else pixels[:1].repeat(3, 0)
-    if shown.min() < 0 or shown.max() > 1:
+    if shown.min() < 0 or shown.max() > 1:  # they were normalised, so they are stretched to fit
         shown = (shown - shown.min()) / (np.ptp(shown) or 1)
     return (255 * shown).round().astype(np.uint8).transpose(1, 2, 0)
 
@@ -47,8 +56,9 @@ def picture(pixels: NDArray[np.floating]) -> NDArray[np.uint8]:
 def overlay(
     title: str, values: Array, image: NDArray[np.uint8], focus: tuple[int, int] | None, scale: ColourScale
 ) -> Overlay:
-    """`values` is [row, column] of patches."""
-    rows, columns = (list(map(str, range(size))) for size in values.shape)
+    """Lay `values`, which are [row, column] of patches, over an image."""
+    rows = [str(row) for row in range(values.shape[0])]
+    columns = [str(column) for column in range(values.shape[1])]
     return Overlay(title=title, values=values, x_ticks=columns, y_ticks=rows, scale=scale, image=image, focus=focus)
 
 

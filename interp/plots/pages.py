@@ -6,7 +6,7 @@ import jinja2
 
 
 def templates(folder: Path) -> jinja2.Environment:
-    """Everything is escaped unless it is marked as markup, so users' text stays text."""
+    """Open a folder's templates. They escape all that is not marked as markup, so users' text stays text."""
     return jinja2.Environment(
         loader=jinja2.FileSystemLoader(folder),
         autoescape=True,

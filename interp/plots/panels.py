@@ -1,6 +1,7 @@
 """The kinds of panel. They hold data alone, and each renderer draws all of them."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -9,15 +10,21 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 # Okabe and Ito's palette, which readers with colour blindness can tell apart.
-BLUE, VERMILION, GREEN, ORANGE, SKY, PURPLE = "#0072B2", "#D55E00", "#009E73", "#E69F00", "#56B4E9", "#CC79A7"
-BLACK, GREY = "#222222", "#8A8A8A"
+BLUE = "#0072B2"
+VERMILION = "#D55E00"
+GREEN = "#009E73"
+ORANGE = "#E69F00"
+SKY = "#56B4E9"
+PURPLE = "#CC79A7"
+BLACK = "#222222"
+GREY = "#8A8A8A"
 
 Marker = Literal["circle", "square", "diamond", "triangle", "ring", "cross", "none"]
 
 
 @dataclass(frozen=True)
 class Series:
-    """Points, with an interval on y. Series of one name share a legend entry."""
+    """A series is some points, with an interval on y. Series of one name share a legend entry."""
 
     name: str
     x: ArrayLike
@@ -31,10 +38,12 @@ class Series:
     labels: Sequence[str] = ()  # each point's own name on hover, such as "head 9.6" or "seed 3"
 
     def errors(self) -> NDArray[np.float64] | None:
-        """The interval's reach below and above y, [2, point]."""
+        """Give the interval's reach below and above y, as [2, point]."""
         if self.low is None or self.high is None:
             return None
-        y, low, high = (np.asarray(values, dtype=float) for values in (self.y, self.low, self.high))
+        y = np.asarray(self.y, dtype=float)
+        low = np.asarray(self.low, dtype=float)
+        high = np.asarray(self.high, dtype=float)
         return np.nan_to_num(np.stack([y - low, high - y])).clip(min=0)
 
 
@@ -47,7 +56,7 @@ class Panel:
 
 @dataclass(frozen=True, kw_only=True)
 class Plot(Panel):
-    """Lines or a scatter, as its series say."""
+    """A plot has lines or a scatter, as its series say."""
 
     series: Sequence[Series]
     x_ticks: Sequence[float] = ()
@@ -63,7 +72,7 @@ class Plot(Panel):
 
 @dataclass(frozen=True, kw_only=True)
 class Bars(Panel):
-    """Grouped bars. A series's x indexes the categories. One whose marker is a cross is drawn as crosses."""
+    """Bars stand in groups. A series's x indexes the categories. One whose marker is a cross is drawn as crosses."""
 
     series: Sequence[Series]
     categories: Sequence[str]
@@ -80,7 +89,7 @@ class Bars(Panel):
 
 @dataclass(frozen=True, kw_only=True)
 class Intervals(Panel):
-    """Estimates drawn across the page, one named row each. A series's x is its row, from the top, and y its value."""
+    """Estimates lie across the page, one named row each. A series's x is its row, from the top, and y its value."""
 
     series: Sequence[Series]
     names: Sequence[str]
@@ -94,7 +103,7 @@ class Node:
     colour: str
 
 
-_BENDS = sorted((0.03 * step for step in range(-8, 9)), key=abs)
+_BENDS = sorted((0.03 * step for step in range(-8, 9)), key=abs)  # the straightest first
 
 
 @dataclass(frozen=True)
@@ -108,14 +117,16 @@ class Link:
     label: str = ""  # shown on hover
 
     def path(self, bend: float) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Give the x and y of points along the link, when its middle is moved sideways by `bend`."""
         along = np.linspace(0, 1, 49)
-        x, y = (start + (end - start) * along for start, end in zip(self.start, self.end, strict=True))
+        x = self.start[0] + (self.end[0] - self.start[0]) * along
+        y = self.start[1] + (self.end[1] - self.start[1]) * along
         return x + bend * np.sin(np.pi * along), y
 
 
 @dataclass(frozen=True, kw_only=True)
 class Network(Panel):
-    """A graph in rows."""
+    """A network is a graph whose nodes lie in rows."""
 
     nodes: Sequence[Node]
     links: Sequence[Link]
@@ -125,20 +136,28 @@ class Network(Panel):
         return 1 + int(max((node.at[1] for node in self.nodes), default=0))
 
     def paths(self) -> list[tuple[Link, NDArray[np.float64], NDArray[np.float64]]]:
-        """Each link as a curve, bent no more than it takes to miss other nodes and links between the same two."""
-        taken: dict[tuple[tuple[float, float], ...], list[float]] = {}
+        """Give each link's curve, bent no more than it takes to miss other nodes and links between the same two."""
+        bends_by_ends: dict[tuple[tuple[float, float], ...], list[float]] = {}
+        paths = []
         for link in self.links:
-            bends = taken.setdefault((link.start, link.end), [])
-            free = (bend for bend in _BENDS if bend not in bends)
-            bends.append(min(free, key=lambda bend: self._nodes_hit(link, bend)))
-        return [(link, *link.path(taken[link.start, link.end].pop(0))) for link in self.links]
+            taken_bends = bends_by_ends.setdefault((link.start, link.end), [])
+            free_bends = [bend for bend in _BENDS if bend not in taken_bends]
+            best_bend = min(free_bends, key=lambda bend: self._nodes_hit(link, bend))
+            taken_bends.append(best_bend)
+            x, y = link.path(best_bend)
+            paths.append((link, x, y))
+        return paths
 
     def _nodes_hit(self, link: Link, bend: float) -> float:
+        """Count the other nodes that a link would cross. Leaving the panel is worse than any number of those."""
         x, y = link.path(bend)
         if x.min() < 0 or x.max() > 1:
             return np.inf
         others = np.array([node.at for node in self.nodes if node.at not in (link.start, link.end)]).reshape(-1, 2)
-        return float(((np.abs(x - others[:, :1]) < 0.055) & (np.abs(y - others[:, 1:]) < 0.3)).any(1).sum())
+        is_near_across = np.abs(x - others[:, :1]) < 0.055  # [node, point of the path]
+        is_near_in_height = np.abs(y - others[:, 1:]) < 0.3
+        is_hit = (is_near_across & is_near_in_height).any(1)
+        return float(is_hit.sum())
 
 
 @dataclass(frozen=True)
@@ -151,18 +170,22 @@ class ColourScale:
 
     @classmethod
     def fitted(cls, label: str, arrays: Sequence[NDArray[np.float64]], signed: bool) -> "ColourScale":
-        """Centred on zero if the values are `signed`, and from zero otherwise."""
-        reach = max(float(np.abs(array[np.isfinite(array)]).max(initial=0)) for array in arrays) or 1.0
+        """Make a scale that holds every value. It is centred on zero if they are `signed`, and else starts there."""
+        reaches = [float(np.abs(array[np.isfinite(array)]).max(initial=0)) for array in arrays]
+        reach = max(reaches) or 1.0
         return cls(label, -reach if signed else 0.0, reach)
 
     def colours(self) -> list[str]:
-        """Evenly spaced, from low to high. On a scale with negative values, zero is white."""
+        """List evenly spaced colours, from low to high. On a scale with negative values, zero is white."""
         from matplotlib import colormaps, colors
 
         if self.low >= 0:
-            return [colors.to_hex(each) for each in colormaps["Purples"](np.linspace(0, 1, 17))]
-        steps = np.linspace(self.low, self.high, 17 if self.low == -self.high else 129) / max(-self.low, self.high)
-        return [colors.to_hex(each) for each in colormaps["RdBu_r"]((1 + steps) / 2)]
+            shades = colormaps["Purples"](np.linspace(0, 1, 17))
+        else:
+            count = 17 if self.low == -self.high else 129
+            steps = np.linspace(self.low, self.high, count) / max(-self.low, self.high)
+            shades = colormaps["RdBu_r"]((1 + steps) / 2)
+        return [colors.to_hex(shade) for shade in shades]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,7 +196,7 @@ class Coloured(Panel):
 
 @dataclass(frozen=True, kw_only=True)
 class Heatmap(Coloured):
-    """Row 0 is at the top. Cells are placed by index, so a repeated label keeps its own row or column."""
+    """A map has row 0 at the top. Cells are placed by index, so a repeated label keeps its own row or column."""
 
     x_ticks: Sequence[str]
     y_ticks: Sequence[str]
@@ -186,77 +209,99 @@ class Heatmap(Coloured):
 
     @property
     def by_position(self) -> bool:
-        """Whether positions stand in for the tokens where those do not fit."""
+        """Say whether positions stand in for the tokens where those do not fit."""
         return self.tokens == "xy"
 
     def has_names(self, axis: str) -> bool:
         return axis in self.tokens + self.named
 
     def ticks(self, axis: str, room: int) -> tuple[list[int], list[str]]:
-        """Which cells to label, and how, where `room` labels fit."""
+        """Choose the cells to label along an axis that has room for `room` labels, and give their labels."""
         labels = self.x_ticks if axis == "x" else self.y_ticks
         all_fit = self.has_names(axis) and len(labels) <= room
-        shown = list(range(0, len(labels), 1 if all_fit else round_step(len(labels) / max(2, min(16, room // 2)))))
+        most_labels = max(2, min(16, room // 2))
+        step = 1 if all_fit else round_step(len(labels) / most_labels)
+        shown = list(range(0, len(labels), step))
         if self.by_position and not all_fit:
             return shown, list(map(str, shown))
         longest = 14 if self.by_position else 30
-        return shown, [labels[at] if len(labels[at]) <= longest else f"{labels[at][: longest - 1]}…" for at in shown]
+        return shown, [_cut_short(labels[index], longest) for index in shown]
 
     def side_centres(self) -> list[float]:
         edges = [0, self.divider or 0, self.values.shape[1]]
         return [(start + end - 1) / 2 for start, end in itertools.pairwise(edges)]
 
 
+def _cut_short(label: str, longest: int) -> str:
+    return label if len(label) <= longest else f"{label[: longest - 1]}…"
+
+
 def round_step(least: float) -> int:
-    """The smallest step between ticks, of at least this size, that is easy to count in."""
-    return next(step for power in itertools.count() for each in (1, 2, 4, 5) if (step := each * 10**power) >= least)
+    """Give the smallest step between ticks, of at least this size, that is easy to count in."""
+    power_of_ten = 1
+    while True:
+        for multiple in (1, 2, 4, 5):
+            if multiple * power_of_ten >= least:
+                return multiple * power_of_ten
+        power_of_ten *= 10
 
 
 @dataclass(frozen=True, kw_only=True)
 class Overlay(Heatmap):
-    """An image's patches, each framed and tinted by its value."""
+    """An overlay shows an image's patches, each framed and tinted by its value."""
 
     image: NDArray[np.uint8]  # [height, width, RGB]
     focus: tuple[int, int] | None  # the row and column of the patch that is outlined
 
     def tiles(self) -> NDArray[np.uint8]:
-        """What lies over the cells: the image in RGBA, cut apart so that each cell shows around its patch."""
+        """Give what lies over the cells: the image in RGBA, cut apart so that each cell shows around its patch."""
         rows, columns = self.values.shape
-        patches = self.image.reshape(rows, -1, columns, self.image.shape[1] // columns, 3)
-        patches = np.concatenate([patches, np.full_like(patches[..., :1], 215)], axis=-1)
-        height, width = (-(-patches.shape[axis] // 4) for axis in (1, 3))
-        framed = np.pad(patches, ((0, 0), (height, height), (0, 0), (width, width), (0, 0)))
+        patch_width = self.image.shape[1] // columns
+        patches = self.image.reshape(rows, -1, columns, patch_width, 3)  # [row, y, column, x, RGB]
+        opacity = np.full_like(patches[..., :1], 215)
+        patches = np.concatenate([patches, opacity], axis=-1)
+        frame_height = math.ceil(patches.shape[1] / 4)
+        frame_width = math.ceil(patch_width / 4)
+        framed = np.pad(patches, ((0, 0), (frame_height, frame_height), (0, 0), (frame_width, frame_width), (0, 0)))
         return framed.reshape(rows * framed.shape[1], -1, 4)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Text(Coloured):
-    """Running text, each token on the colour of its value."""
+    """Running text has each token on the colour of its value."""
 
     tokens: Sequence[str]
     breaks: Sequence[int]  # a line ends after these
     focus: Sequence[int]  # these are outlined
 
     def layout(self, characters: int) -> tuple[list[float], list[float], list[int]]:
-        """Each token's left edge and width, in characters, and its line."""
-        lefts, lines, left, line = [], [], 0.0, 0
+        """Give each token's left edge and width, in characters, and its line, where a line has this many."""
+        lefts = []
+        lines = []
+        left = 0.0
+        line = 0
         widths = [min(len(token) + 0.7, characters) for token in self.tokens]
         for index, width in enumerate(widths):
             if left + width > characters or index - 1 in self.breaks:
-                left, line = 0.0, line + 1
+                left = 0.0
+                line += 1
             lefts.append(left)
             lines.append(line)
             left += width + 0.2
         return lefts, widths, lines
 
+    def count_lines(self, characters: int) -> int:
+        _, _, lines = self.layout(characters)
+        return lines[-1] + 1
+
     def inks(self) -> list[str]:
-        """White on the dark ends of the scale."""
+        """Give the colour of each token's letters, which is white on the dark ends of the scale."""
         return ["#FFFFFF" if abs(value) > 0.6 * self.scale.high else BLACK for value in self.values]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Layout:
-    """All that a renderer needs of a figure."""
+    """A layout holds all that a renderer needs of a figure."""
 
     title: str
     caption: str
@@ -269,4 +314,4 @@ class Layout:
 
     @property
     def rows(self) -> int:
-        return -(-len(self.panels) // self.columns)
+        return math.ceil(len(self.panels) / self.columns)

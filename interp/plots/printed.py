@@ -1,6 +1,7 @@
 """Drawing a figure for print, with Matplotlib: the page around its panels. Lengths are in inches."""
 
 import io
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -16,18 +17,32 @@ from matplotlib.legend import Legend
 from interp.errors import InterpError
 from interp.plots.grid import Cell, Grid, arrange
 from interp.plots.panels import Coloured, ColourScale, Heatmap, Intervals, Layout, Network, Panel, Text
-from interp.plots.printed_layout import Page
-from interp.plots.printed_panels import AS_TEXT, LISTED, colour_map, draw_panel, height_of, text_width, wrap
+from interp.plots.printed_layout import COLOUR_BAR_THICKNESS, LONGEST_COLOUR_BAR, Page
+from interp.plots.printed_panels import LISTED, colour_map, draw_panel, height_of
+from interp.plots.printed_text import AS_TEXT, text_width, wrap
 
 WIDTHS = {"single": 3.3, "double": 6.9}
 
-_TEXT, _SMALL, _TITLE = 7, 6, 8.5  # points
+# The sizes of fonts, in points.
+_TEXT = 7
+_SMALL = 6
+_TITLE = 8.5
+
 _PLAIN_TEXT: dict[Any, Any] = {f"text.{name}": value for name, value in AS_TEXT.items()}
 _STYLE: dict[Any, Any] = {
     **_PLAIN_TEXT,
-    **dict.fromkeys(("font.size", "axes.titlesize", "axes.labelsize", "legend.fontsize"), _TEXT),
-    **{f"{axis}tick.{name}": value for axis in "xy" for name, value in (("labelsize", _SMALL), ("major.size", 2))},
-    **{f"{axis}tick.major.{name}": value for axis in "xy" for name, value in (("width", 0.5), ("pad", 1.5))},
+    "font.size": _TEXT,
+    "legend.fontsize": _TEXT,
+    "xtick.labelsize": _SMALL,
+    "xtick.major.size": 2,
+    "xtick.major.width": 0.5,
+    "xtick.major.pad": 1.5,
+    "ytick.labelsize": _SMALL,
+    "ytick.major.size": 2,
+    "ytick.major.width": 0.5,
+    "ytick.major.pad": 1.5,
+    "axes.titlesize": _TEXT,
+    "axes.labelsize": _TEXT,
     "axes.linewidth": 0.5,
     "axes.labelpad": 2,
     "axes.titlepad": 3,
@@ -36,15 +51,22 @@ _STYLE: dict[Any, Any] = {
     "svg.fonttype": "path",
     "svg.hashsalt": "interp",
 }
-_LEGEND: dict[str, Any] = {"frameon": False, "borderpad": 0, "borderaxespad": 0, "handlelength": 1.3}
-_LEGEND |= {"handletextpad": 0.4, "columnspacing": 1.2, "labelspacing": 0.3}
+_LEGEND: dict[str, Any] = {
+    "frameon": False,
+    "borderpad": 0,
+    "borderaxespad": 0,
+    "handlelength": 1.3,
+    "handletextpad": 0.4,
+    "columnspacing": 1.2,
+    "labelspacing": 0.3,
+}
+_UNDATED = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
 
 @mpl.rc_context(_STYLE)
 def export(drawing: Drawing, kind: str, dpi: int) -> bytes:
     content = io.BytesIO()
-    undated = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}.get(kind)
-    drawing.savefig(content, format=kind, dpi=dpi, metadata=undated)
+    drawing.savefig(content, format=kind, dpi=dpi, metadata=_UNDATED.get(kind))
     return content.getvalue()
 
 
@@ -53,90 +75,136 @@ def draw(figure: Layout, width: str | float, captions: bool) -> Drawing:
     inches = _inches(width)
     grid = _fitting_grid(figure, inches)
     # How many labels fit depends on the panels' widths, and those on the labels. So a first drawing is measured.
-    _, page = _draw(figure, grid, inches, captions, np.multiply(grid.shares, 0.8 * inches).tolist())
-    drawing, page = _draw(figure, grid, inches, captions, [inches * axes.get_position().width for axes in page.rows[0]])
+    guessed_widths = np.multiply(grid.shares, 0.8 * inches).tolist()
+    _, page = _draw(figure, grid, inches, captions, guessed_widths)
+    measured_widths = [inches * axes.get_position().width for axes in page.rows[0]]
+    drawing, page = _draw(figure, grid, inches, captions, measured_widths)
     page.execute(drawing)
     drawing.set_layout_engine(page)
     return drawing
 
 
 def _draw(figure: Layout, grid: Grid, inches: float, captions: bool, widths: Sequence[float]) -> tuple[Drawing, Page]:
-    names_width = min(1.7, 0.4 * inches / max(1, sum(any(cell.y_ticks for cell in each) for each in grid.columns)))
-    heights = [
-        max(height_of(cell.panel, width, names_width) for cell, width in zip(row, widths, strict=False))
-        for row in grid.rows
-    ]
-    drawing = Drawing(figsize=(inches, sum(heights) + 1), layout="none")  # type: ignore[arg-type]
-    rows: list[list[Axes]] = []
+    """Draw the whole figure, with labels that suit columns of these widths."""
+    names_width = _room_for_row_names(grid, inches)
+    heights = [_row_height(row, widths, names_width) for row in grid.rows]
+    page_height = sum(heights) + 1  # until everything is placed
+    drawing = Drawing(figsize=(inches, page_height), layout="none")  # type: ignore[arg-type]
     FigureCanvasAgg(drawing)
-    for row, height in zip(grid.rows, heights, strict=True):
-        rows.append(
-            [drawing.add_axes((0, 0, width / inches, height / (sum(heights) + 1))) for width in widths[: len(row)]]
-        )
-        for axes, cell, width in zip(rows[-1], row, widths, strict=False):
+    rows = []
+    for cells, height in zip(grid.rows, heights, strict=True):
+        row = [drawing.add_axes((0, 0, width / inches, height / page_height)) for width in widths[: len(cells)]]
+        for axes, cell, width in zip(row, cells, widths, strict=False):
             draw_panel(axes, cell, width, height, names_width)
+        rows.append(row)
 
-    def text(content: str, room: float, size: float, **style: Any) -> Any:
-        room *= 0.85 if "weight" in style else 0.9  # bold letters, and hinted ones, are wider than `wrap` reckons
-        return drawing.text(0, 0, wrap(content, room, size), size=size, **{"va": "top", **style}) if content else None
-
-    widest = min(
-        _widest(cell.panel) / share
-        for share, column in zip(grid.shares, grid.columns, strict=True)
-        for cell in column[:1]
-    )
-    page = Page(rows, np.multiply(grid.shares, min(50, widest)).tolist(), heights)
-    page.headings = {
-        index: text(row[0].heading, sum(widths), _TEXT, weight="bold")
-        for index, row in enumerate(grid.rows)
-        if row[0].heading
-    }
-    page.x_label = text(grid.x_label, sum(widths), _TEXT, ha="center")
-    page.y_label = text(
-        grid.y_label, sum(heights) + 0.2 * len(heights), _TEXT, rotation=90, ha="right", va="center", ma="center"
-    )
+    page = Page(rows, _widest_columns(grid), heights)
+    _add_shared_labels(drawing, page, grid, sum(widths))
     if captions:
-        page.title = text(figure.title, inches - 0.06, _TITLE, weight="bold")
-        page.caption = text(figure.caption, inches - 0.06, _SMALL, color="#444")
-    placed = [axes for row in rows for axes in row]
-    page.legend = _legend(drawing, _entries(placed), sum(widths[len(rows[-1]) :]), inches)
-    page.bars_beside = len(figure.scales) == 1 and (inches > 4.5 or len(widths) == 1) and sum(heights) > 0.6
-    for scale in figure.scales:
-        room = sum(heights) + 0.2 if page.bars_beside else 0.8 * inches / len(figure.scales)
-        size = (0.07, min(1.7, sum(heights))) if page.bars_beside else (min(1.7, 0.7 * room), 0.07)
-        axes = drawing.add_axes((0, 0, size[0] / inches, size[1] / drawing.get_figheight()))
-        direction = "vertical" if page.bars_beside else "horizontal"
-        _finish(drawing.colorbar(colour_map(scale), cax=axes, orientation=direction), wrap(scale.label, room, _TEXT))
-        page.bars = [*page.bars, (axes, _served(scale, placed, figure.panels))]
+        page.title = _add_text(drawing, figure.title, inches - 0.06, _TITLE, weight="bold")
+        page.caption = _add_text(drawing, figure.caption, inches - 0.06, _SMALL, color="#444")
+    all_axes = [axes for row in rows for axes in row]
+    spare_width = sum(widths[len(rows[-1]) :])
+    page.legend = _add_legend(drawing, _legend_entries(all_axes), spare_width, inches)
+    _add_colour_bars(drawing, page, figure, all_axes, inches)
     drawing.set_figheight(page.place(drawing, heights))
     return drawing, page
 
 
-def draw_into(figure: Layout, given: object) -> Drawing:
-    """Each panel keeps all its labels, since the user's axes may be anywhere."""
-    slots = list(np.array(list(given) if isinstance(given, Iterable) else [given], dtype=object).flat)
-    placed = [axes for axes in slots if axes is not None]
-    if not placed or not all(isinstance(axes, Axes) for axes in placed):
-        raise InterpError("ax must be Matplotlib axes, or a list or array of them, as from plt.subplots().")
-    if len(slots) != len(figure.panels):
-        titles = "; ".join(panel.title.replace("\n", ", ") or "untitled" for panel in figure.panels[:12])
-        raise InterpError(
-            f"ax has {len(slots)} axes, and the figure needs {len(figure.panels)}, one for each panel ({titles}). "
-            "Give None in place of the axes of a panel to leave it out."
-        )
-    before = {id(handle) for axes in placed for handle in axes.get_legend_handles_labels()[0]}
+def _room_for_row_names(grid: Grid, inches: float) -> float:
+    labelled_columns = [column for column in grid.columns if any(cell.y_ticks for cell in column)]
+    return min(1.7, 0.4 * inches / max(1, len(labelled_columns)))
+
+
+def _row_height(cells: Sequence[Cell], widths: Sequence[float], names_width: float) -> float:
+    return max(height_of(cell.panel, width, names_width) for cell, width in zip(cells, widths, strict=False))
+
+
+def _widest_columns(grid: Grid) -> list[float]:
+    """Give the widths that the columns would have, if there were room."""
+    useful_totals = [_widest(cell.panel) / share for cell, share in zip(grid.rows[0], grid.shares, strict=True)]
+    total = min(50, *useful_totals)
+    return np.multiply(grid.shares, total).tolist()
+
+
+def _add_text(drawing: Drawing, text: str, room: float, size: float, **style: Any) -> Any:
+    """Add a text, wrapped to `room`, for the page to place. Return None if it is empty."""
+    if not text:
+        return None
+    room *= 0.85 if "weight" in style else 0.9  # bold letters, and hinted ones, are wider than `wrap` reckons
+    style = {"va": "top", **style}
+    return drawing.text(0, 0, wrap(text, room, size), size=size, **style)
+
+
+def _add_shared_labels(drawing: Drawing, page: Page, grid: Grid, width: float) -> None:
+    """Add the rows' headings, and the axis labels that all panels share."""
+    for row, cells in enumerate(grid.rows):
+        if cells[0].heading:
+            page.headings[row] = _add_text(drawing, cells[0].heading, width, _TEXT, weight="bold")
+    page.x_label = _add_text(drawing, grid.x_label, width, _TEXT, ha="center")
+    height = sum(page.heights) + 0.2 * len(page.heights)
+    page.y_label = _add_text(drawing, grid.y_label, height, _TEXT, rotation=90, ha="right", va="center", ma="center")
+
+
+def _add_colour_bars(drawing: Drawing, page: Page, figure: Layout, all_axes: Sequence[Axes], inches: float) -> None:
+    """Add a bar for each colour scale. A single one goes beside the panels if there is room, and others below."""
+    scales = figure.scales
+    panels_height = sum(page.heights)
+    has_room_beside = inches > 4.5 or len(page.widths) == 1
+    page.bars_beside = len(scales) == 1 and has_room_beside and panels_height > 0.6
+    for scale in scales:
+        if page.bars_beside:
+            orientation = "vertical"
+            label_room = panels_height + 0.2
+            width = COLOUR_BAR_THICKNESS
+            height = min(LONGEST_COLOUR_BAR, panels_height)
+        else:
+            orientation = "horizontal"
+            label_room = 0.8 * inches / len(scales)
+            width = min(LONGEST_COLOUR_BAR, 0.7 * label_room)
+            height = COLOUR_BAR_THICKNESS
+        axes = drawing.add_axes((0, 0, width / inches, height / drawing.get_figheight()))
+        bar = drawing.colorbar(colour_map(scale), cax=axes, orientation=orientation)
+        _finish_colour_bar(bar, wrap(scale.label, label_room, _TEXT))
+        served = _axes_on_scale(scale, all_axes, figure.panels)
+        page.bars = [*page.bars, (axes, served)]
+
+
+def draw_into(figure: Layout, ax: object) -> Drawing:
+    """Draw the panels into a user's axes. Each panel keeps all its labels, since those axes may be anywhere."""
+    slots = _slots_for_panels(ax, figure.panels)
+    all_axes = [axes for axes in slots if axes is not None]
+    users_handles = {id(handle) for axes in all_axes for handle in axes.get_legend_handles_labels()[0]}
     with mpl.rc_context(_PLAIN_TEXT):
         for axes, panel in zip(slots, figure.panels, strict=True):
             if axes is not None:
                 width, height = axes.bbox.size / axes.figure.dpi
-                draw_panel(axes, Cell.alone(panel), width, height, max(1, width / 2))
+                draw_panel(axes, Cell.alone(panel), width, height, names_width=max(1, width / 2))
         for scale in figure.scales:
-            if served := _served(scale, slots, figure.panels):
-                _finish(served[0].figure.colorbar(colour_map(scale), ax=served, pad=0.03), scale.label)
-        if any(id(handle) not in before for handle in _entries(placed).values()):
-            entries = _entries(placed)
-            placed[-1].legend(list(entries.values()), list(entries), fontsize="small", handlelength=1.3)
-    return placed[0].figure.figure  # of a subfigure, that is the whole
+            served = _axes_on_scale(scale, slots, figure.panels)
+            if served:
+                bar = served[0].figure.colorbar(colour_map(scale), ax=served, pad=0.03)
+                _finish_colour_bar(bar, scale.label)
+        entries = _legend_entries(all_axes)
+        if any(id(handle) not in users_handles for handle in entries.values()):
+            all_axes[-1].legend(list(entries.values()), list(entries), fontsize="small", handlelength=1.3)
+    return all_axes[0].figure.figure  # of a subfigure, that is the whole
+
+
+def _slots_for_panels(ax: object, panels: Sequence[Panel]) -> list[Any]:
+    """Flatten a user's axes into a list that has, for each panel, its axes or None."""
+    nested = list(ax) if isinstance(ax, Iterable) else [ax]
+    slots = list(np.array(nested, dtype=object).flat)
+    filled = [axes for axes in slots if axes is not None]
+    if not filled or not all(isinstance(axes, Axes) for axes in filled):
+        raise InterpError("ax must be Matplotlib axes, or a list or array of them, as from plt.subplots().")
+    if len(slots) != len(panels):
+        titles = "; ".join(panel.title.replace("\n", ", ") or "untitled" for panel in panels[:12])
+        raise InterpError(
+            f"ax has {len(slots)} axes, and the figure needs {len(panels)}, one for each panel ({titles}). "
+            "Give None in place of the axes of a panel to leave it out."
+        )
+    return slots
 
 
 def _inches(width: str | float) -> float:
@@ -150,57 +218,67 @@ def _inches(width: str | float) -> float:
 
 
 def _fitting_grid(figure: Layout, inches: float) -> Grid:
-    """The figure's own columns, or as many as can be read. Rows that have headings stay together."""
-    own = arrange(figure.panels, figure.columns)
-    headed, labelled = bool(own.rows[0][0].heading), any(cell.y_label for row in own.rows for cell in row[1:])
-    fitting = max(1, int((inches - 0.3) / (max(map(_narrowest, figure.panels)) + 0.3 * (labelled and not headed))))
-    counts = [
-        count for count in range(1, min(fitting, figure.columns) + 1) if not headed or figure.columns % count == 0
-    ]
-    return arrange(figure.panels, max(counts))
+    """Arrange the panels in the figure's own columns, or in as many as can be read."""
+    preferred = arrange(figure.panels, figure.columns)
+    has_headings = bool(preferred.rows[0][0].heading)
+    has_inner_labels = any(cell.y_label for row in preferred.rows for cell in row[1:])
+    column_width = max(map(_narrowest, figure.panels))
+    if has_inner_labels and not has_headings:
+        column_width += 0.3
+    fitting_columns = max(1, int((inches - 0.3) / column_width))
+    columns = min(fitting_columns, figure.columns)
+    while has_headings and figure.columns % columns != 0:  # the panels under one heading stay together
+        columns -= 1
+    return arrange(figure.panels, columns)
 
 
 def _narrowest(panel: Panel) -> float:
-    """With its labels."""
+    """Give the least width at which a panel, with its labels, can be read."""
     if isinstance(panel, Network | Intervals | Text):
         return 1.4
     return 0.65 if isinstance(panel, Heatmap) else 0.95
 
 
 def _widest(panel: Panel) -> float:
-    """A map of a few cells gains nothing from a whole page."""
+    """Give the most width that a panel can use. A map of a few cells gains nothing from a whole page."""
     return max(2.4, 0.3 * panel.values.shape[1]) if isinstance(panel, Heatmap) else np.inf
 
 
-def _served(scale: ColourScale, slots: Sequence[Any], panels: Sequence[Panel]) -> list[Any]:
+def _axes_on_scale(scale: ColourScale, slots: Sequence[Any], panels: Sequence[Panel]) -> list[Any]:
     pairs = zip(slots, panels, strict=True)
     return [axes for axes, panel in pairs if axes is not None and isinstance(panel, Coloured) and panel.scale == scale]
 
 
-def _finish(bar: Colorbar, label: str) -> None:
+def _finish_colour_bar(bar: Colorbar, label: str) -> None:
     bar.set_label(label, **AS_TEXT)
     if bar.solids:
         bar.solids.set(rasterized=False, edgecolor="face")
 
 
-def _entries(placed: Sequence[Axes]) -> dict[str, Artist]:
-    return {
-        label.removeprefix(LISTED): handle
-        for axes in placed
-        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
-    }
+def _legend_entries(all_axes: Sequence[Axes]) -> dict[str, Artist]:
+    entries = {}
+    for axes in all_axes:
+        handles, labels = axes.get_legend_handles_labels()
+        for handle, label in zip(handles, labels, strict=True):
+            entries[label.removeprefix(LISTED)] = handle
+    return entries
 
 
-def _legend(drawing: Drawing, entries: dict[str, Artist], spare: float, inches: float) -> Legend | None:
-    """One for all panels: a column if it fits in the `spare` width of the last row, or else as few lines as will do."""
+def _add_legend(drawing: Drawing, entries: dict[str, Artist], spare_width: float, inches: float) -> Legend | None:
+    """Add one legend for all panels. It is a single column if that fits in the spare width of the last row."""
     if not entries:
         return None
     labels = [wrap(label, inches - 0.4, _TEXT) for label in entries]
     widths = np.array([text_width(label, _TEXT) + 0.29 for label in labels])
-    fitting = [
-        count
-        for count in range(1, len(labels) + 1)
-        if sum(column.max() for column in np.array_split(widths, count)) <= inches
-    ]
-    across = 1 if widths.max() < spare else min(fitting or [1], key=lambda count: -(-len(labels) // count))
-    return drawing.legend(list(entries.values()), labels, loc="upper center", ncols=across, **_LEGEND)
+    columns = 1 if widths.max() < spare_width else _legend_columns(widths, inches)
+    return drawing.legend(list(entries.values()), labels, loc="upper center", ncols=columns, **_LEGEND)
+
+
+def _legend_columns(entry_widths: np.ndarray, inches: float) -> int:
+    """Choose the number of columns that fits the page and takes the fewest lines."""
+    fitting_counts = []
+    for count in range(1, len(entry_widths) + 1):
+        legend_width = sum(column.max() for column in np.array_split(entry_widths, count))
+        if legend_width <= inches:
+            fitting_counts.append(count)
+    return min(fitting_counts, key=lambda count: math.ceil(len(entry_widths) / count), default=1)

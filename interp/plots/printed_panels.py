@@ -1,18 +1,13 @@
-"""Drawing one panel into Matplotlib's axes, with vector cells."""
+"""Drawing one panel into Matplotlib's axes, with vector cells. Lengths are in inches."""
 
-import functools
-import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap, Normalize
-from matplotlib.font_manager import FontProperties
 from matplotlib.patches import Rectangle
-from matplotlib.textpath import text_to_path
 
 from interp.plots.grid import Cell
 from interp.plots.panels import (
@@ -29,56 +24,22 @@ from interp.plots.panels import (
     Series,
     Text,
 )
+from interp.plots.printed_text import AS_TEXT, POINTS_PER_INCH, font_size, text_width, wrap
 
-AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # users' text stays text
 LISTED = " "  # before a series's name, since Matplotlib leaves one that starts with _ out of the legend
 
 _MARKERS = {"circle": "o", "square": "s", "diamond": "D", "triangle": "^", "ring": "o", "cross": "X", "none": ""}
 _LINES = {"solid": "-", "dashed": "--", "none": ""}
-_RULE: dict[str, Any] = {"color": "#ccc", "linewidth": 0.6, "zorder": 0}
-_LINE, _CHARACTER = 0.2, 0.07  # of running text, in inches
-_SMALLEST_TYPE, _LEADING = 4.5, 1.15  # of a map's labels: points, and the room that one takes as a multiple of that
-
-
-def font_size(kind: str = "font.size") -> float:
-    """One of Matplotlib's current sizes, in points."""
-    return FontProperties(size=mpl.rcParams[kind]).get_size_in_points()  # type: ignore[index]
-
-
-def text_width(text: str, size: float) -> float:
-    """Of its longest line, in inches."""
-    return max(sum(map(_character_width, line)) for line in text.split("\n")) * size / 72
-
-
-@functools.cache
-def _character_width(character: str) -> float:
-    """As a share of the font's size. It is measured between two bars, because a space alone has no ink."""
-    font = FontProperties(family="DejaVu Sans", size=100)
-    between, bars = (
-        text_to_path.get_text_width_height_descent(f"|{each}|", font, False)[0] for each in (character, "")
-    )
-    return (between - bars) / 100
-
-
-def wrap(text: str, inches: float, size: float) -> str:
-    """The text, broken into lines that fit."""
-
-    def fill(line: str) -> str:
-        """An equation, such as n = 32, stays on one line."""
-        most = int(1.3 * len(line) * inches / text_width(line, size))
-        tries = (
-            textwrap.fill(line.replace(" = ", "\0=\0"), characters).replace("\0", " ")
-            for characters in range(most, 3, -1)
-        )
-        return next((each for each in tries if text_width(each, size) <= inches), line)
-
-    return "\n".join(fill(line) if text_width(line, size) > inches else line for line in text.split("\n"))
+_ZERO_LINE: dict[str, Any] = {"color": "#ccc", "linewidth": 0.6, "zorder": 0}
+_LINE_HEIGHT = 0.2  # of running text
+_CHARACTER_WIDTH = 0.07  # of running text
+_SMALLEST_TYPE = 4.5  # of a map's labels, in points
+_LEADING = 1.15  # the room that one of a map's labels takes, as a multiple of its size
 
 
 def colour_map(scale: ColourScale) -> ScalarMappable:
-    return ScalarMappable(
-        Normalize(scale.low, scale.high), LinearSegmentedColormap.from_list("interp", scale.colours())
-    )
+    colours = LinearSegmentedColormap.from_list("interp", scale.colours())
+    return ScalarMappable(Normalize(scale.low, scale.high), colours)
 
 
 def row_names(panel: Intervals, inches: float) -> list[str]:
@@ -86,36 +47,39 @@ def row_names(panel: Intervals, inches: float) -> list[str]:
 
 
 def height_of(panel: Panel, width: float, names_width: float) -> float:
-    """In inches, for a panel of this width whose rows' names, if it has any, take at most `names_width`."""
+    """Choose the height of a panel of this width, whose rows' names, if it has any, take at most `names_width`."""
     if isinstance(panel, Text):
-        return max(0.5, _LINE * (panel.layout(int(width / _CHARACTER))[2][-1] + 1))
+        return max(0.5, _LINE_HEIGHT * panel.count_lines(int(width / _CHARACTER_WIDTH)))
     if isinstance(panel, Network):
-        return max(2, (0.25 if width > 1.8 else 0.19) * panel.rows)
+        row_height = 0.25 if width > 1.8 else 0.19
+        return max(2, row_height * panel.rows)
     if isinstance(panel, Intervals):
         lines = 1 + max((name.count("\n") for name in row_names(panel, names_width)), default=0)
-        return max(0.5, (0.03 + 0.1 * lines) * len(panel.names))
-    if not isinstance(panel, Heatmap):
-        return float(np.clip(0.68 * width, 0.75, 1.8))
+        row_height = 0.03 + 0.1 * lines
+        return max(0.5, row_height * len(panel.names))
+    if isinstance(panel, Heatmap):
+        return _map_height(panel, width)
+    return float(np.clip(0.68 * width, 0.75, 1.8))
+
+
+def _map_height(panel: Heatmap, width: float) -> float:
     rows, columns = panel.values.shape
-    square_cells = width * rows / columns
+    with_square_cells = width * rows / columns
     if isinstance(panel, Overlay):
-        return square_cells
+        return with_square_cells
     if panel.has_names("y"):
-        return float(
-            np.clip(square_cells, 0.3 if panel.by_position else min(6, 0.08 * rows + 0.15), min(6, 0.5 + 0.17 * rows))
-        )
-    return float(np.clip(square_cells, min(0.7, 0.1 + 0.1 * rows), min(3, 0.3 + 0.17 * rows)))
+        least = 0.3 if panel.by_position else min(6, 0.08 * rows + 0.15)
+        most = min(6, 0.5 + 0.17 * rows)
+    else:
+        least = min(0.7, 0.1 + 0.1 * rows)
+        most = min(3, 0.3 + 0.17 * rows)
+    return float(np.clip(with_square_cells, least, most))
 
 
 def draw_panel(axes: Axes, cell: Cell, width: float, height: float, names_width: float) -> None:
-    """The sizes, in inches, decide how many labels fit."""
+    """Draw a panel with its labels. The sizes decide how many of those fit."""
     panel = cell.panel
-    if cell.title:
-        axes.set_title(wrap(cell.title, width + 0.05, font_size("axes.titlesize")), **AS_TEXT)
-    if cell.x_label:
-        axes.set_xlabel(wrap(cell.x_label, width + 0.05, font_size("axes.labelsize")), **AS_TEXT)
-    if cell.y_label:
-        axes.set_ylabel(wrap(cell.y_label, height + 0.05, font_size("axes.labelsize")), **AS_TEXT)
+    _add_title_and_labels(axes, cell, width, height)
     if isinstance(panel, Plot | Bars | Intervals):
         axes.spines[["top", "right"]].set_visible(False)
     if isinstance(panel, Heatmap):
@@ -130,24 +94,39 @@ def draw_panel(axes: Axes, cell: Cell, width: float, height: float, names_width:
         _intervals(axes, panel, width, names_width)
     elif isinstance(panel, Plot):
         _plot(axes, panel, width)
+    _hide_shared_ticks(axes, cell)
+
+
+def _add_title_and_labels(axes: Axes, cell: Cell, width: float, height: float) -> None:
+    if cell.title:
+        axes.set_title(wrap(cell.title, width + 0.05, font_size("axes.titlesize")), **AS_TEXT)
+    if cell.x_label:
+        axes.set_xlabel(wrap(cell.x_label, width + 0.05, font_size("axes.labelsize")), **AS_TEXT)
+    if cell.y_label:
+        axes.set_ylabel(wrap(cell.y_label, height + 0.05, font_size("axes.labelsize")), **AS_TEXT)
+
+
+def _hide_shared_ticks(axes: Axes, cell: Cell) -> None:
+    """Hide the tick labels that a neighbour shows. A map loses the ticks themselves too."""
+    keeps_ticks = not isinstance(cell.panel, Heatmap)
     if not cell.x_ticks:
-        axes.tick_params("x", which="both", labelbottom=False, bottom=not isinstance(panel, Heatmap))
+        axes.tick_params("x", which="both", labelbottom=False, bottom=keeps_ticks)
     if not cell.y_ticks:
-        axes.tick_params("y", labelleft=False, left=not isinstance(panel, Heatmap))
+        axes.tick_params("y", labelleft=False, left=keeps_ticks)
 
 
-def _listed(series: Series) -> str:
-    return series.name and LISTED + series.name
+def _legend_label(series: Series) -> str:
+    return LISTED + series.name if series.name else ""
 
 
-def _fit(labels: Sequence[str], places: Sequence[float], size: float) -> bool:
-    """Whether labels that are centred on these places, in inches, keep clear of each other."""
+def _labels_fit(labels: Sequence[str], places: Sequence[float], size: float) -> bool:
+    """Say whether labels that are centred on these places keep clear of each other."""
     halves = np.array([text_width(label, size) for label in labels]) / 2
     return bool((np.diff(places) >= halves[1:] + halves[:-1] + 0.03).all())
 
 
 def _few_ticks(axes: Axes, width: float) -> None:
-    """Matplotlib leaves room for numbers of three or four characters, and ours can be longer."""
+    """Thin out the x ticks. Matplotlib leaves room for numbers of three or four characters, and ours can be longer."""
     longest = max(len(f"{tick:g}") for tick in axes.get_xticks())
     room = int(width / text_width("0" * (longest + 2), font_size("xtick.labelsize")))
     axes.locator_params("x", nbins=int(np.clip(room, 1, 7)))
@@ -155,9 +134,9 @@ def _few_ticks(axes: Axes, width: float) -> None:
 
 def _plot(axes: Axes, panel: Plot, width: float) -> None:
     if panel.zero_lines:
-        axes.axhline(0, **_RULE)
+        axes.axhline(0, **_ZERO_LINE)
     if panel.zero_lines and not panel.x_ticks:  # where x is a layer or a unit, its zero is like any other
-        axes.axvline(0, **_RULE)
+        axes.axvline(0, **_ZERO_LINE)
     for series in panel.series:
         _series(axes, series)
     axes.set_ylim(panel.y_range)
@@ -165,80 +144,101 @@ def _plot(axes: Axes, panel: Plot, width: float) -> None:
         axes.set_xscale("log")
         axes.minorticks_off()
     if panel.x_ticks:
-        axes.set_xticks(panel.x_ticks)
-        axes.get_xlim()  # which settles the limits
-        places = width * (axes.transScale + axes.transLimits).transform([(tick, 0) for tick in panel.x_ticks])[:, 0]
-        labels, last = list(panel.tick_labels), 0
-        for at in range(1, len(labels)):
-            if _fit([labels[last], labels[at]], [places[last], places[at]], font_size("xtick.labelsize")):
-                last = at
-            else:
-                labels[at] = ""
-        axes.set_xticklabels(labels, **AS_TEXT)
+        _set_chosen_ticks(axes, panel, width)
     elif not panel.log_x:
         _few_ticks(axes, width)
+
+
+def _set_chosen_ticks(axes: Axes, panel: Plot, width: float) -> None:
+    """Set a plot's own x ticks, and leave out each label that would run into the one before."""
+    axes.set_xticks(panel.x_ticks)
+    axes.get_xlim()  # which settles the limits
+    to_share_of_axes = axes.transScale + axes.transLimits
+    places = width * to_share_of_axes.transform([(tick, 0) for tick in panel.x_ticks])[:, 0]
+    size = font_size("xtick.labelsize")
+    labels = list(panel.tick_labels)
+    last_shown = 0
+    for index in range(1, len(labels)):
+        if _labels_fit([labels[last_shown], labels[index]], [places[last_shown], places[index]], size):
+            last_shown = index
+        else:
+            labels[index] = ""
+    axes.set_xticklabels(labels, **AS_TEXT)
 
 
 def _bars(axes: Axes, panel: Bars, width: float) -> None:
     for series in panel.crosses:
         _series(axes, series, markersize=4)
-    step = 0.8 / max(1, len(panel.bars))
+    bar_width = 0.8 / max(1, len(panel.bars))
     whiskers = {"ecolor": BLACK, "elinewidth": 0.6}
     for index, series in enumerate(panel.bars):
-        x = np.asarray(series.x) - 0.4 + step * (index + 0.5)
-        axes.bar(x, series.y, step, yerr=series.errors(), color=series.colour, label=_listed(series), error_kw=whiskers)
-    names, places = list(panel.categories), range(len(panel.categories))
-    upright = not _fit(names, [width * place / len(names) for place in places], font_size("xtick.labelsize"))
-    if upright and width / len(names) < 0.11 * max(len(name.splitlines()) for name in names):
+        x = np.asarray(series.x) - 0.4 + bar_width * (index + 0.5)
+        label = _legend_label(series)
+        axes.bar(x, series.y, bar_width, yerr=series.errors(), color=series.colour, label=label, error_kw=whiskers)
+
+    names = list(panel.categories)
+    ticks = range(len(names))
+    places = [width * tick / len(names) for tick in ticks]
+    are_upright = not _labels_fit(names, places, font_size("xtick.labelsize"))
+    if are_upright and width / len(names) < 0.11 * max(len(name.splitlines()) for name in names):
         names = [name.replace("\n", " ") for name in names]
-    axes.set_xticks(places, names, rotation=90 * upright, **AS_TEXT)
+    axes.set_xticks(ticks, names, rotation=90 if are_upright else 0, **AS_TEXT)
     axes.set(xlim=(-0.55, len(names) - 0.45), ylim=panel.y_range)
 
 
 def _intervals(axes: Axes, panel: Intervals, width: float, names_width: float) -> None:
-    axes.axvline(0, **_RULE)
+    axes.axvline(0, **_ZERO_LINE)
     for series in panel.series:
-        face = "white" if series.marker == "ring" else series.colour
-        look: dict[str, Any] = {"markersize": 3, "markerfacecolor": face, "markeredgewidth": 0.6, "elinewidth": 0.7}
         axes.errorbar(
-            series.y, series.x, xerr=series.errors(), fmt=_MARKERS[series.marker], color=series.colour,
-            label=_listed(series), **look,
-        )  # fmt: skip
+            series.y,
+            series.x,
+            xerr=series.errors(),
+            fmt=_MARKERS[series.marker],
+            color=series.colour,
+            label=_legend_label(series),
+            markersize=3,
+            markerfacecolor="white" if series.marker == "ring" else series.colour,
+            markeredgewidth=0.6,
+            elinewidth=0.7,
+        )
     axes.set_yticks(range(len(panel.names)), row_names(panel, names_width), **AS_TEXT)
     axes.set_ylim(len(panel.names) - 0.5, -0.5)
     _few_ticks(axes, width)
 
 
 def _series(axes: Axes, series: Series, **style: Any) -> None:
-    x, y = np.asarray(series.x), np.asarray(series.y)
+    x = np.asarray(series.x)
+    y = np.asarray(series.y)
     if series.band and series.low is not None and series.high is not None:
         axes.fill_between(x, series.low, series.high, color=series.colour, alpha=0.18, linewidth=0)
     elif series.errors() is not None:
         axes.errorbar(x, y, series.errors(), fmt="none", ecolor=series.colour, elinewidth=0.6)
-    ring: dict[str, Any] = (
-        {"markersize": 6, "markerfacecolor": "none", "markeredgewidth": 0.6} if series.marker == "ring" else {}
-    )
     look: dict[str, Any] = {
         "marker": _MARKERS[series.marker],
         "linestyle": _LINES[series.line],
         "markersize": 2.5,
         "linewidth": 1,
     }
-    axes.plot(x, y, color=series.colour, label=_listed(series), **(look | ring | style))
+    if series.marker == "ring":
+        look |= {"markersize": 6, "markerfacecolor": "none", "markeredgewidth": 0.6}
+    axes.plot(x, y, color=series.colour, label=_legend_label(series), **(look | style))
 
 
 def _network(axes: Axes, panel: Network, width: float) -> None:
     size = 6.5 if width > 1.8 else 5
     for link, x, y in panel.paths():
-        axes.plot(
-            x, y, "--" if link.dashed else "-", color=link.colour, linewidth=0.4 * size * link.strength, alpha=0.85
-        )
+        line_style = "--" if link.dashed else "-"
+        axes.plot(x, y, line_style, color=link.colour, linewidth=0.4 * size * link.strength, alpha=0.85)
     for node in panel.nodes:
         box = {"boxstyle": "round,pad=0.25", "facecolor": node.colour, "edgecolor": "white", "linewidth": 0.5}
         axes.text(*node.at, node.text, color="white", size=size, weight="bold", ha="center", va="center", bbox=box)
-    for kind, colour in {link.kind: link.colour for link in panel.links}.items():
+
+    # An empty line puts each kind of link and node in the legend.
+    link_colours = {link.kind: link.colour for link in panel.links}
+    for kind, colour in link_colours.items():
         axes.plot([], [], color=colour, label=kind)
-    for kind, colour in {node.kind: node.colour for node in panel.nodes if node.kind}.items():
+    node_colours = {node.kind: node.colour for node in panel.nodes if node.kind}
+    for kind, colour in node_colours.items():
         axes.plot([], [], "s", color=colour, label=kind)
     axes.set(xlim=(0, 1), ylim=(-0.4, panel.rows - 0.6), xticks=[], yticks=[])
     axes.set_axis_off()
@@ -246,52 +246,65 @@ def _network(axes: Axes, panel: Network, width: float) -> None:
 
 def _heatmap(axes: Axes, panel: Heatmap, width: float, height: float) -> None:
     rows, columns = panel.values.shape
-    edges = np.arange(columns + 1) - 0.5, np.arange(rows + 1) - 0.5
+    x_edges = np.arange(columns + 1) - 0.5
+    y_edges = np.arange(rows + 1) - 0.5
     colours = colour_map(panel.scale)
     norm = Normalize(*colours.get_clim())
-    # Edges in the cells' own colour hide the hairlines that PDF viewers draw between neighbours.
     values = np.ma.masked_invalid(panel.values)
-    axes.pcolormesh(*edges, values, cmap=colours.cmap, norm=norm, edgecolors="face", linewidth=0.1)
-    dot = min(3.5, 0.48 * 72 * min(width / columns, height / rows))
+    # Edges in the cells' own colour hide the hairlines that PDF viewers draw between neighbours.
+    axes.pcolormesh(x_edges, y_edges, values, cmap=colours.cmap, norm=norm, edgecolors="face", linewidth=0.1)
+
+    cell_size = min(width / columns, height / rows)
+    mark_size = min(3.5, 0.48 * POINTS_PER_INCH * cell_size)
     for series in panel.marks:
-        _series(axes, series, markersize=dot, markeredgecolor="white", markeredgewidth=dot / 7)
+        _series(axes, series, markersize=mark_size, markeredgecolor="white", markeredgewidth=mark_size / 7)
     if panel.divider is not None:
         axes.axvline(panel.divider - 0.5, color=BLACK, linewidth=0.6)
     if isinstance(panel, Overlay):
-        axes.imshow(panel.tiles(), extent=(-0.5, columns - 0.5, rows - 0.5, -0.5), interpolation="none", zorder=2)
-        if panel.focus:
-            corner = panel.focus[1] - 0.5, panel.focus[0] - 0.5
-            axes.add_patch(Rectangle(corner, 1, 1, fill=False, color=GREEN, linewidth=2, zorder=4, clip_on=False))
+        _tiles(axes, panel)
     axes.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5))
-    for name, axis, length, cells in (("x", axes.xaxis, width, columns), ("y", axes.yaxis, height, rows)):
-        shown, labels, size = map_ticks(panel, name, length)
-        upright = name == "x" and not _fit(labels, [length * at / cells for at in shown], size)
-        axis.set_ticks(shown, labels, size=size, rotation=90 * upright, **AS_TEXT)
+
+    shown, labels, size = map_ticks(panel, "x", width)
+    places = [width * column / columns for column in shown]
+    rotation = 0 if _labels_fit(labels, places, size) else 90
+    axes.xaxis.set_ticks(shown, labels, size=size, rotation=rotation, **AS_TEXT)
+    shown, labels, size = map_ticks(panel, "y", height)
+    axes.yaxis.set_ticks(shown, labels, size=size, rotation=0, **AS_TEXT)
     if panel.sides:
-        _sides(axes, panel, width)
+        _side_names(axes, panel, width)
+
+
+def _tiles(axes: Axes, panel: Overlay) -> None:
+    rows, columns = panel.values.shape
+    axes.imshow(panel.tiles(), extent=(-0.5, columns - 0.5, rows - 0.5, -0.5), interpolation="none", zorder=2)
+    if panel.focus:
+        row, column = panel.focus
+        corner = column - 0.5, row - 0.5
+        axes.add_patch(Rectangle(corner, 1, 1, fill=False, color=GREEN, linewidth=2, zorder=4, clip_on=False))
 
 
 def map_ticks(panel: Heatmap, axis: str, inches: float) -> tuple[list[int], list[str], float]:
-    """The cells that are labelled along an axis of this length, their labels, and the size of those in points."""
-    usual = font_size(f"{axis}tick.labelsize")
-    room = int(72 * inches / _LEADING / (_SMALLEST_TYPE if panel.has_names(axis) else 0.7 * usual))
-    shown, labels = panel.ticks(axis, room)
-    return shown, labels, min(usual, 72 * inches / _LEADING / len(shown))
+    """Choose the cells to label along an axis of this length. Give them, their labels, and the size of the font."""
+    usual_size = font_size(f"{axis}tick.labelsize")
+    smallest_size = _SMALLEST_TYPE if panel.has_names(axis) else 0.7 * usual_size
+    points_for_labels = POINTS_PER_INCH * inches / _LEADING
+    shown, labels = panel.ticks(axis, int(points_for_labels / smallest_size))
+    return shown, labels, min(usual_size, points_for_labels / len(shown))
 
 
-def _sides(axes: Axes, panel: Heatmap, width: float) -> None:
-    """As a second row of tick labels."""
-    usual, centres = font_size("xtick.labelsize"), panel.side_centres()
-    size = min(usual, (width - 0.12) / text_width("".join(panel.sides), 1))
+def _side_names(axes: Axes, panel: Heatmap, width: float) -> None:
+    """Name what lies on each side of a map's divider, in a second row of tick labels."""
+    usual_size = font_size("xtick.labelsize")
+    size = min(usual_size, (width - 0.12) / text_width("".join(panel.sides), 1))
     axes.xaxis.remove_overlapping_locs = False
-    axes.tick_params("x", which="minor", length=0, pad=usual + 5.5)
-    axes.set_xticks(centres, panel.sides, minor=True, size=size, **AS_TEXT)
+    axes.tick_params("x", which="minor", length=0, pad=usual_size + 5.5)
+    axes.set_xticks(panel.side_centres(), panel.sides, minor=True, size=size, **AS_TEXT)
 
 
 def _running_text(axes: Axes, panel: Text, width: float) -> None:
-    characters = int(width / _CHARACTER)
+    characters = int(width / _CHARACTER_WIDTH)
     lefts, widths, lines = panel.layout(characters)
-    outlines = [0.9 * (index in panel.focus) for index in range(len(lines))]
+    outlines = [0.9 if index in panel.focus else 0.0 for index in range(len(lines))]
     fills = colour_map(panel.scale).to_rgba(np.ma.masked_invalid(panel.values))
     axes.barh(lines, widths, 0.85, lefts, color=fills, edgecolor=BLACK, linewidth=outlines)
     font: dict[str, Any] = {"family": "DejaVu Sans Mono", "size": 8, **AS_TEXT}

@@ -1,6 +1,7 @@
 """Lines, styles and labels that many figures share."""
 
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -12,25 +13,27 @@ UNIT_RANGE = (-0.03, 1.03)
 
 
 def styles_of(names: pd.Series) -> dict[str, tuple[str, Marker]]:
-    """A colour and marker for each name."""
+    """Give each name a colour and a marker."""
     markers: list[Marker] = ["circle", "square", "diamond", "triangle"]
-    styles = zip(itertools.cycle([BLUE, ORANGE, GREEN, VERMILION, SKY, PURPLE]), itertools.cycle(markers))
+    colours = [BLUE, ORANGE, GREEN, VERMILION, SKY, PURPLE]
+    styles = zip(itertools.cycle(colours), itertools.cycle(markers))
     return dict(zip(names.unique(), styles, strict=False))
 
 
 def rule_styles(rules: pd.Series) -> dict[str, tuple[str, Marker]]:
-    """The pooled rule is drawn only where there is no other."""
+    """Give each rule a colour and a marker. The pooled rule is drawn only where there is no other."""
     return styles_of(rules[rules != "all"]) or {"all": (BLACK, "circle")}
 
 
 def counts(n: pd.Series) -> str:
+    """Write sample sizes as one number or, if they differ, as a range."""
     return f"{n.min()}" if n.min() == n.max() else f"{n.min()} to {n.max()}"
 
 
 def points(
     name: str, rows: pd.DataFrame, x: Any, y: str, colour: str, marker: Marker = "circle", **style: Any
 ) -> Series:
-    """A column, with its interval if the table has one. `x` is another column, or the places themselves."""
+    """Make a series of a column, with its interval if it has one. `x` is another column, or the places themselves."""
     places = rows[x].astype(float) if isinstance(x, str) else x
     return Series(name, places, rows[y], colour, rows.get(f"{y}_low"), rows.get(f"{y}_high"), marker, **style)
 
@@ -46,13 +49,15 @@ def bars(name: str, rows: pd.DataFrame, y: str, colour: str) -> Series:
 
 
 def spread(name: str, rows: pd.DataFrame, x: str, y: str) -> list[Series]:
-    over = rows.groupby(x)[y].agg(["mean", "min", "max"])
-    series = Series(
-        name, over.index.astype(float), over["mean"], GREY, over["min"], over["max"], "none", "dashed", True
-    )
-    return [series] if len(over) else []
+    """Make a dashed line of the mean of `y` at each `x`, in a band over its range. Without rows, there is no series."""
+    summary = rows.groupby(x)[y].agg(["mean", "min", "max"])
+    if summary.empty:
+        return []
+    places = summary.index.astype(float)
+    low, high = summary["min"], summary["max"]
+    return [Series(name, places, summary["mean"], GREY, low, high, marker="none", line="dashed", band=True)]
 
 
 def layer_ticks(rows: pd.DataFrame) -> list[float]:
-    count = int(rows.layer.max()) + 1
-    return list(range(0, count, -(-count // 8)))
+    n_layers = int(rows.layer.max()) + 1
+    return list(range(0, n_layers, math.ceil(n_layers / 8)))

@@ -68,17 +68,17 @@ _WORDS = {
 
 
 def words(column: str) -> str:
-    """A column's name in words. A name that is not one of code, such as `rule my_rule`, stays as it is."""
+    """Put a column's name in words. A name that is not one of code, such as `rule my_rule`, stays as it is."""
     return _WORDS.get(column, column.replace("_", " ")) if column.isidentifier() else column
 
 
 def number(value: float, tiny: bool = False) -> str:
-    """Three decimals, and none for a count or from 100 up. Among `tiny` numbers, three digits and a power of ten."""
+    """Write three decimals, and none for a count or from 100 up. A `tiny` number has three digits and an exponent."""
     return _written(value, _form([value], tiny))
 
 
 def estimate(value: float, low: float, high: float, tiny: bool = False) -> str:
-    """As `0.400 [0.350, 0.450]`, or the value alone where it has no interval."""
+    """Write an estimate as `0.400 [0.350, 0.450]`, or its value alone where it has no interval."""
     if pd.isna(low) or pd.isna(high):
         return number(value, tiny)
     form = _form([value, low, high], tiny)
@@ -86,14 +86,18 @@ def estimate(value: float, low: float, high: float, tiny: bool = False) -> str:
 
 
 def are_tiny(values: ArrayLike) -> bool:
-    """Whether three decimals would say next to nothing about any of them."""
+    """Say whether three decimals would show next to nothing of any of these values."""
     sizes = np.abs(np.asarray(values, dtype=float))
-    return bool(0 < sizes[np.isfinite(sizes)].max(initial=0) < 0.01)
+    largest = sizes[np.isfinite(sizes)].max(initial=0)
+    return bool(0 < largest < 0.01)
 
 
 def _form(values: Sequence[float], tiny: bool) -> str:
-    whole = isinstance(values[0], numbers.Integral) or any(abs(each) >= 99.9995 for each in values if pd.notna(each))
-    return "z,.0f" if whole else "z.2e" if tiny else "z.3f"
+    """Choose one format for a value and the ends of its interval."""
+    is_count = isinstance(values[0], numbers.Integral)
+    if is_count or any(abs(value) >= 99.9995 for value in values if pd.notna(value)):
+        return "z,.0f"
+    return "z.2e" if tiny else "z.3f"
 
 
 def _written(value: float, form: str) -> str:
@@ -101,11 +105,9 @@ def _written(value: float, form: str) -> str:
 
 
 def with_interval(rows: pd.DataFrame, column: str, tiny: bool = False) -> list[str]:
-    """Each row's value in this column, with its interval if the table has one."""
-    return [
-        estimate(value, low, high, tiny)
-        for value, low, high in rows.reindex(columns=[column, f"{column}_low", f"{column}_high"]).to_numpy(float)
-    ]
+    """Write each row's value in this column, with its interval if the table has one."""
+    values_and_ends = rows.reindex(columns=[column, f"{column}_low", f"{column}_high"]).to_numpy(float)
+    return [estimate(value, low, high, tiny) for value, low, high in values_and_ends]
 
 
 def is_p_value(column: str) -> bool:
@@ -113,4 +115,6 @@ def is_p_value(column: str) -> bool:
 
 
 def p_value(p: float) -> str:
-    return "" if pd.isna(p) else "< 0.001" if p < 0.001 else number(p)
+    if pd.isna(p):
+        return ""
+    return "< 0.001" if p < 0.001 else number(p)
