@@ -3,30 +3,30 @@
 import re
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from interp.arguments import checked
 from interp.data.answers import read_answers
 from interp.data.columns import require_no_file_name
 from interp.data.prompts import Prompt, single
-from interp.data.spacing import usual_spacing
+from interp.data.spacing import Spacing, usual_spacing
 from interp.edits import At, Patch, Zero
 from interp.engine.variants import Target
 from interp.errors import InterpError
 from interp.io.files import PathLike
 from interp.models.heads import all_heads
 from interp.models.loading.load import ModelSource, load
-from interp.models.model import Cache, HookedModel
+from interp.models.model import HookedModel
 from interp.models.tokens import refuse_image
 from interp.plots.explorer import BYTES_PER_VALUE, Explorer, destination, image_address, render_explorer
 from interp.plots.maps import picture, visible
 from interp.results.result import Result
 from interp.results.saved import open_run
+from interp.views.colourings import contribution_colouring, run_colourings
+from interp.views.explored_run import run_for_explorer
 from interp.views.outcomes import BYTES_PER_OUTCOME, Effects, editable, measure_outcomes
 
 BUDGET = 29_000_000  # bytes of data, which with the rest of the page stays under the 30 MB that can be mailed
@@ -86,7 +86,65 @@ def explore(
         >>> interp.explore("dat-tiny", "la^li^la\\nbo^bu^").save("explorer.html").name
         'explorer.html'
     """
-    if isinstance(text, str) == (image is not None) or not isinstance(text, str | None):
+    _require_compatible(text, donor, image, correct, wrong, verbatim, out, overwrite)
+    if out is not None:
+        destination(out, overwrite)
+    hooked = load(model, device=device)
+    inputs = _input(hooked, text, image, bos)
+    _require_patterns(hooked)
+    (tokens,) = hooked.split([inputs])
+    labels = hooked.position_labels(tokens)
+    chosen_layers = _parse_layers(layers, hooked.cfg.n_layers)
+    donor_ids = None if donor is None else _donor_ids(hooked, donor, inputs, bos)
+    _require_budget(hooked, len(labels), chosen_layers, effects, prompts=1 if donor is None else 2)
+    answers = None
+    if correct is not None and wrong is not None:
+        answers = _answer_ids(hooked, text or "", str(correct), str(wrong), verbatim)
+    colourings = []
+    if run is not None:
+        result = run if isinstance(run, Result) else open_run(run)
+        colourings = run_colourings(result, hooked)
+
+    explored = run_for_explorer(hooked, inputs, donor_ids, answers, chosen_layers, len(labels))
+    answer, rival = explored.rivals[-1].tolist()
+    prompt = Prompt(tokens, correct=single(answer), wrong=single(rival))
+    if donor_ids is not None:
+        (donor_tokens,) = hooked.split([donor_ids])
+        prompt = replace(prompt, donor=Prompt(donor_tokens))
+    places = editable(hooked, effects, chosen_layers)
+    rival_names = [_answer_names(hooked, pair) for pair in explored.rivals.tolist()]
+    by_contribution = contribution_colouring(explored.output_contributions(hooked), rival_names[-1])
+
+    overview = {
+        **_describe_model(hooked),
+        "tokens": list(map(visible, labels)),
+        "image": _describe_image(hooked, inputs),
+        "rivals": rival_names,
+        "answer_given": answers is not None,
+        "outcomes": measure_outcomes(hooked, prompt, Zero, places, progress),
+        "donor": _describe_donor(hooked, prompt, places, progress),
+        "colourings": [by_contribution, *colourings],
+    }
+    page = render_explorer(overview, {layer: explored.arrays(layer) for layer in chosen_layers})
+    if out is not None:
+        page.save(out, overwrite=overwrite)
+    return page
+
+
+def _require_compatible(
+    text: str | None,
+    donor: str | None,
+    image: Any,
+    correct: str | int | None,
+    wrong: str | int | None,
+    verbatim: bool,
+    out: PathLike | None,
+    overwrite: bool,
+) -> None:
+    """Refuse arguments that cannot go together, before the model is loaded."""
+    is_one_text = isinstance(text, str) and image is None
+    is_one_image = text is None and image is not None
+    if not (is_one_text or is_one_image):
         raise InterpError("The explorer takes one text, or one image.")
     if (correct is None) != (wrong is None):
         raise InterpError("Give both correct and wrong, or neither.")
@@ -94,94 +152,19 @@ def explore(
         raise InterpError("verbatim needs correct and wrong, and overwrite needs out. Give those, or leave it out.")
     if donor is not None and image is not None:
         raise InterpError("A donor is another text, so it cannot go with an image. For images, use interp.patch_heads.")
-    for each in (text, donor):
-        require_no_file_name(each)
-    if out is not None:
-        destination(out, overwrite)
-    hooked = load(model, device=device)
-    cfg, given = hooked.cfg, _input(hooked, text, image, bos)
-    if cfg.headless:
-        raise InterpError(f"The explorer shows heads in every layer, and {hooked.origin.name} has layers without any.")
-    Target.of(At("pattern", all_heads(cfg)[0].layer), hooked)
-    (tokens,) = hooked.split([given])
-    labels = hooked.position_labels(tokens)
-    chosen = _parse_layers(layers, cfg.n_layers)
-    other = None if donor is None else _donor(hooked, donor, given, bos)
-    _require_budget(hooked, len(labels), chosen, effects, prompts=1 + (other is not None))
-    answers = None if correct is None or wrong is None else _answers(hooked, text or "", correct, wrong, verbatim)
-    colourings = [] if run is None else _run_colourings(run if isinstance(run, Result) else open_run(run), hooked)
+    require_no_file_name(text)
+    require_no_file_name(donor)
 
-    hooked.require_analysable()
-    if hooked.is_hooked:
-        hooked.final([given])  # refuses a hook on the output, which the direct contributions would leave out
-    direct = {site.name for site in hooked.direct_sites()}
 
-    def wanted(name: str) -> bool:
-        if name.endswith(("hook_pattern", "hook_filter", "hook_relations", "hook_symbols")):
-            return int(name.split(".")[1]) in chosen
-        return name in direct
-
-    logits, cache = hooked.run_with_cache(given, names_filter=wanted)
-    if not logits.isfinite().all():
-        raise InterpError(f"{hooked.origin.name} gave non-finite logits. Check its weights and any attached hooks.")
-    rivals = logits[0].topk(2).indices.expand(len(labels), 2).clone()
-    output = slice(-1, None) if hooked.reads_text else slice(None)
-    of_donor = None if other is None else hooked.run_with_cache(other, names_filter=wanted)
-    if answers:
-        rivals[output] = rivals.new_tensor(answers)
-    elif of_donor and (its_own := of_donor[0][0, -1].argmax()) != rivals[-1, 0]:
-        rivals[-1, 1] = its_own
-    answer, rival = rivals[-1].tolist()
-    prompt = Prompt(tokens, correct=single(answer), wrong=single(rival))
-    prompt = prompt if other is None else replace(prompt, donor=Prompt(hooked.split([other])[0]))
-    places = editable(hooked, effects, chosen)
-    contributions = _contributions(hooked, cache, rivals)
-    names = [[visible(hooked.answer_label(index)) for index in pair] for pair in rivals.tolist()]
-    caption = f"direct contribution to “{names[-1][0]}” over “{names[-1][1]}” in the output (logits)"
-    totals = contributions["total"][:, :, output].sum(-1)
-    colourings.insert(0, {"key": "contribution", "label": caption, "values": totals.flatten().tolist()})
-
-    overview = {
-        "model": hooked.origin.name,
-        "tokens": list(map(visible, labels)),
-        "masked": cfg.masked,
-        "image": cfg.image
-        and {
-            "address": image_address(picture(given[0].float().numpy(force=True))),
-            "columns": given.shape[-1] // cfg.image.patch_width,
-        },
-        "rivals": names,
-        "answer_given": answers is not None,
-        "outcomes": measure_outcomes(hooked, prompt, Zero, places, progress),
-        "donor": prompt.donor
-        and {
-            "tokens": list(map(visible, hooked.position_labels(prompt.donor.tokens))),
-            "outcomes": measure_outcomes(hooked, prompt, Patch, places, progress),
-        },
-        "layers": cfg.n_layers,
-        "heads": cfg.n_heads,
-        "sensory": cfg.sensory.n_heads,
-        "relations": cfg.n_relations,
-        "relative": cfg.relative_symbols,
-        "colourings": colourings,
-    }
-    arrays = {
-        layer: _layer_arrays(cache, layer) | {name: each[layer] for name, each in contributions.items()}
-        for layer in chosen
-    }
-    for layer in chosen if of_donor else ():
-        donated = _layer_arrays(of_donor[1], layer)  # type: ignore[index]
-        arrays[layer] |= {f"donor_{name}": donated[name] for name in donated.keys() - {"symbols"}}
-    page = render_explorer(
-        overview,
-        {layer: {name: each.float().cpu().numpy() for name, each in parts.items()} for layer, parts in arrays.items()},
-    )
-    if out is not None:
-        page.save(out, overwrite=overwrite)
-    return page
+def _require_patterns(model: HookedModel) -> None:
+    if model.cfg.headless:
+        raise InterpError(f"The explorer shows heads in every layer, and {model.origin.name} has layers without any.")
+    first_layer = all_heads(model.cfg)[0].layer
+    Target.of(At("pattern", first_layer), model)  # refuses a model whose attention patterns cannot be read
 
 
 def _input(model: HookedModel, text: str | None, image: Any, bos: bool | None) -> Tensor:
+    """Give the text as [1, position], or the image as [1, channel, height, width]."""
     if model.stack:
         raise InterpError(f"The explorer shows one stack, and {model.origin.name} has two. Use interp.relation_map.")
     if text is not None:
@@ -194,127 +177,116 @@ def _input(model: HookedModel, text: str | None, image: Any, bos: bool | None) -
     return pixels
 
 
-def _donor(model: HookedModel, text: str, prompt: Tensor, bos: bool | None) -> Tensor:
-    donor = model.to_tokens(text, prepend_bos=bos)
-    if donor.shape != prompt.shape:
+def _donor_ids(model: HookedModel, donor: str, text_ids: Tensor, bos: bool | None) -> Tensor:
+    """Give the donor's tokens. They are [1, position], as `text_ids` are."""
+    donor_ids = model.to_tokens(donor, prepend_bos=bos)
+    if donor_ids.shape != text_ids.shape:
         raise InterpError(
-            f"The donor has {donor.shape[1]} tokens and the text {prompt.shape[1]}, and a patch needs as many in both. "
-            f"The donor's are {model.to_str_tokens(donor[0])}."
+            f"The donor has {donor_ids.shape[1]} tokens and the text {text_ids.shape[1]}, "
+            f"and a patch needs as many in both. The donor's are {model.to_str_tokens(donor_ids[0])}."
         )
-    if donor.equal(prompt):
+    if donor_ids.equal(text_ids):
         raise InterpError("The donor is the same as the text, so no patch would change anything. Give another.")
-    return donor
+    return donor_ids
 
 
-def _answers(model: HookedModel, text: str, correct: str | int, wrong: str | int, verbatim: bool) -> tuple[int, int]:
-    both = [str(correct), str(wrong)]
-    usual = partial(usual_spacing, [(text, each) for each in both])
-    first, second = (
-        read_answers(model, text, name, (each,), verbatim, True, lambda: usual(model.tokenizer))[0][0]
-        for name, each in zip(("correct", "wrong"), both, strict=True)
-    )
-    ids = first, second
-    if ids[0] == ids[1]:
+def _answer_ids(model: HookedModel, text: str, correct: str, wrong: str, verbatim: bool) -> tuple[int, int]:
+    def spacing() -> Spacing:
+        return usual_spacing([(text, correct), (text, wrong)], model.tokenizer)
+
+    def first_id(name: str, answer: str) -> int:
+        answers = read_answers(model, text, name, (answer,), verbatim, single=True, usual=spacing)
+        return answers[0][0]
+
+    correct_id = first_id("correct", correct)
+    wrong_id = first_id("wrong", wrong)
+    if correct_id == wrong_id:
         raise InterpError(
-            f"correct and wrong are both {model.answer_label(ids[0])!r}, so every effect would be zero. "
+            f"correct and wrong are both {model.answer_label(correct_id)!r}, so every effect would be zero. "
             "Give two different answers."
         )
-    return ids
+    return correct_id, wrong_id
 
 
 def _parse_layers(layers: str | int | Iterable[int] | None, n_layers: int) -> list[int]:
     if layers is None:
         return list(range(n_layers))
-    parts = (
-        layers.split(",") if isinstance(layers, str) else map(str, layers if isinstance(layers, Iterable) else [layers])
-    )
+    if isinstance(layers, str):
+        parts = layers.split(",")
+    elif isinstance(layers, Iterable):
+        parts = [str(layer) for layer in layers] or [""]  # so that an empty list is refused, as an empty text is
+    else:
+        parts = [str(layers)]
     chosen: set[int] = set()
-    for part in list(parts) or [""]:
-        match = re.fullmatch(r"\s*(\d{1,9})(?:-(\d{1,9}))?\s*", part)
-        if not match or not int(match[1]) <= int(match[2] or match[1]) < n_layers:
-            raise InterpError(f"{part!r} is not among the layers 0 to {n_layers - 1}. Write layers like 0,2 or 0-2.")
-        chosen.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    for part in parts:
+        chosen.update(_parse_range(part, n_layers))
     return sorted(chosen)
+
+
+def _parse_range(part: str, n_layers: int) -> range:
+    """Read one layer, such as `5`, or a range of them, such as `10-12`."""
+    match = re.fullmatch(r"\s*(\d{1,9})(?:-(\d{1,9}))?\s*", part)
+    if match:
+        first = int(match[1])
+        last = int(match[2] or match[1])
+        if first <= last < n_layers:
+            return range(first, last + 1)
+    raise InterpError(f"{part!r} is not among the layers 0 to {n_layers - 1}. Write layers like 0,2 or 0-2.")
 
 
 def _require_budget(model: HookedModel, length: int, layers: list[int], effects: Effects, prompts: int) -> None:
     cfg = model.cfg
-    maps = cfg.n_heads + cfg.n_relations + bool(cfg.relational.n_heads)
-    per_layer = BYTES_PER_VALUE * (maps * length**2 + 3 * cfg.n_heads * length)
+    symbol_maps = 1 if cfg.relational.n_heads else 0
+    maps = cfg.n_heads + cfg.n_relations + symbol_maps
+    contributions = 3 * cfg.n_heads * length  # the total, and its two terms
+    bytes_per_layer = BYTES_PER_VALUE * (maps * length**2 + contributions)
 
-    def size(count: int) -> float:
-        return prompts * (per_layer * count + BYTES_PER_OUTCOME * len(editable(model, effects, layers[:count])))
+    def page_size(n_layers: int) -> float:
+        outcomes = len(editable(model, effects, layers[:n_layers]))
+        return prompts * (bytes_per_layer * n_layers + BYTES_PER_OUTCOME * outcomes)
 
-    if size(len(layers)) > BUDGET:
-        room = sum(size(count) <= BUDGET for count in range(1, len(layers)))
-        advice = (
-            f"Choose up to {room} of them, such as --layers 0-{room - 1}, or shorten"
-            if room
-            else "Not even one layer fits: shorten"
-        )
-        raise InterpError(
-            f"{len(layers)} layers at {length} tokens would make a page of {size(len(layers)) / 1e6:.0f} MB, "
-            f"and the budget is 30 MB. {advice} the text."
-        )
-
-
-def _contributions(model: HookedModel, cache: Cache, rivals: Tensor) -> dict[str, Tensor]:
-    """Each head's direct contribution at each position, [layer, head, position], whole and by term."""
-    seen = {site: cache[site.name][0].float() for site in model.direct_sites()}
-    share = torch.ones(len(rivals), device=rivals.device)
-    if model.cfg.image:  # there is one output, from the class token or from the mean of all positions
-        share = share / len(share) if model.read_positions is None else F.pad(share[:1], (0, len(share) - 1))
-        last = model.blocks[-1].hook_resid_post
-        seen[last] = (share @ seen[last]).expand_as(seen[last])
-    attribution = model.attribute(seen, *rivals.T)
-    terms = {"total": attribution.heads}
-    if model.cfg.splits_relations:
-        terms |= {"relation_term": attribution.relation_terms, "symbol_term": attribution.symbol_terms}
-    return {name: share * values.permute(1, 2, 0) for name, values in terms.items()}
+    size = page_size(len(layers))
+    if size <= BUDGET:
+        return
+    layers_that_fit = sum(page_size(n_layers) <= BUDGET for n_layers in range(1, len(layers)))
+    if layers_that_fit:
+        advice = f"Choose up to {layers_that_fit} of them, such as --layers 0-{layers_that_fit - 1}, or shorten"
+    else:
+        advice = "Not even one layer fits: shorten"
+    raise InterpError(
+        f"{len(layers)} layers at {length} tokens would make a page of {size / 1e6:.0f} MB, "
+        f"and the budget is 30 MB. {advice} the text."
+    )
 
 
-def _layer_arrays(cache: Cache, layer: int) -> dict[str, Tensor]:
-    arrays = {"patterns": cache[cache.owner.hook_name(layer, cache.owner.mixing)][0]}
-    if (relations := cache.cache_dict.get(f"blocks.{layer}.attn.hook_relations")) is not None:
-        arrays["relations"] = relations[0].permute(2, 0, 1)
-    if (symbols := cache.cache_dict.get(f"blocks.{layer}.hook_symbols")) is not None:
-        unit = F.normalize(symbols.float(), dim=-1)
-        arrays["symbols"] = unit @ unit[0, 0] if cache.owner.cfg.relative_symbols else unit[0] @ unit[0].T
-    return arrays
+def _answer_names(model: HookedModel, answer_ids: Iterable[int]) -> list[str]:
+    return [visible(model.answer_label(answer_id)) for answer_id in answer_ids]
 
 
-def _run_colourings(result: Result, model: HookedModel) -> list[dict[str, Any]]:
-    fingerprints, described = (model.quick_fingerprint(), model.fingerprint()), result.manifest.get("models")
-    if not described:
-        raise InterpError("The run has neither mediation nor routing. Give one from mediate, route or study.")
-    name = next((name for name, each in described.items() if each["fingerprint"] in fingerprints), None)
-    if name is None:
-        raise InterpError(
-            f"The run has no results for the weights of {model.origin.name}. It holds {', '.join(described)}."
-        )
+def _describe_model(model: HookedModel) -> dict[str, Any]:
+    cfg = model.cfg
+    return {
+        "model": model.origin.name,
+        "masked": cfg.masked,
+        "layers": cfg.n_layers,
+        "heads": cfg.n_heads,
+        "sensory": cfg.sensory.n_heads,
+        "relations": cfg.n_relations,
+        "relative": cfg.relative_symbols,
+    }
 
-    def colouring(key: str, label: str, rows: Any, column: str, marks: str, meaning: str) -> dict[str, Any]:
-        ordered = rows.set_index(["layer", "head"]).loc[all_heads(model.cfg)]
-        return {
-            "key": key,
-            "label": label,
-            "values": ordered[column].tolist(),
-            "marks": ordered[marks].tolist(),
-            "marked": meaning,
-        }
 
-    colourings = []
-    if (table := result.tables.get("mediation")) is not None:
-        for stage, rows in table[table.model == name].groupby("stage", sort=False):
-            estimated = "" if (rows.method == "exact").all() else "; with gradient estimates"
-            label = f"{stage}: mediation effect (logits; {rows.n.iloc[0]} pairs{estimated})"
-            colourings.append(colouring(stage, label, rows, "effect", "significant", "significant"))
-    if (table := result.tables.get("routing")) is not None:
-        rows = table[(table.model == name) & (table.rule == "all")]
-        label = f"routing: attention to the correct source minus the wrong one ({rows.n.iloc[0]} prompts)"
-        colourings.append(colouring("routing", label, rows, "routing", "positive_routing", "positive-routing"))
-    if not colourings:
-        raise InterpError(
-            f"The run has neither mediation nor routing for {name}. Give one from mediate, route or study."
-        )
-    return colourings
+def _describe_image(model: HookedModel, pixels: Tensor) -> dict[str, Any] | None:
+    """Give a vision model's picture, and its width in patches. `pixels` are [1, channel, height, width]."""
+    if model.cfg.image is None:
+        return None
+    image = picture(pixels[0].float().numpy(force=True))
+    return {"address": image_address(image), "columns": pixels.shape[-1] // model.cfg.image.patch_width}
+
+
+def _describe_donor(model: HookedModel, prompt: Prompt, places: list[At], progress: bool) -> dict[str, Any] | None:
+    """Give the tokens of the prompt's donor, if it has one, and the outcome of patching each place from it."""
+    if prompt.donor is None:
+        return None
+    labels = model.position_labels(prompt.donor.tokens)
+    return {"tokens": list(map(visible, labels)), "outcomes": measure_outcomes(model, prompt, Patch, places, progress)}

@@ -13,7 +13,8 @@ from interp.plots.figure import Figure
 from interp.plots.maps import Array, small_multiples, visible
 from interp.plots.panels import ColourScale, Heatmap
 
-_MOST_PANELS, _MOST_CELLS = 144, 2**21
+_MOST_PANELS = 144
+_MOST_CELLS = 2**21
 
 
 @checked
@@ -30,21 +31,21 @@ def heatmap(
     title: str = "",
     caption: str = "",
 ) -> Figure:
-    """Your own numbers as a map, with row 0 at the top.
+    """Draw your own numbers as a map, with row 0 at the top.
 
     Args:
         array: A tensor, array, nested list or DataFrame: `[row, column]`, or `[panel, row, column]` for several maps
             on one colour scale. Cells that are NaN or infinite are left blank.
         x: A label for each column. By default their numbers, or a DataFrame's own. One text alone names the axis.
-        y: The same for the rows.
+        y: A label for each row, in the same way.
         x_label: The name of the horizontal axis.
         y_label: The name of the vertical axis.
         label: The name of the colour bar.
         limits: The colour scale's lowest and highest value. By default it holds every value, and is centred on zero
             if any is negative.
         panels: A title for each panel. By default their numbers.
-        title: Of the figure.
-        caption: Of the figure.
+        title: The figure's title.
+        caption: The figure's caption.
 
     Returns:
         A figure, which shows itself in a notebook, and has `save`.
@@ -55,34 +56,58 @@ def heatmap(
         Figure('My scores')
     """
     values = _numbers(array)
-    if isinstance(x, str):
-        x_label, x = x_label or x, None
-    if isinstance(y, str):
-        y_label, y = y_label or y, None
-    if isinstance(array, pd.DataFrame):
-        x, x_label = array.columns if x is None else x, x_label or str(array.columns.name or "")
-        y, y_label = array.index if y is None else y, y_label or str(array.index.name or "")
+    is_table = isinstance(array, pd.DataFrame)
+    x, x_label = _axis(x, x_label, array.columns if is_table else None)
+    y, y_label = _axis(y, y_label, array.index if is_table else None)
     stack = values.reshape(-1, *values.shape[-2:])
-    titles = [""] if panels is None and values.ndim == 2 else _labels("panels", panels, len(stack), "panel")
-    ticks = {"x": _labels("x", x, stack.shape[2], "column"), "y": _labels("y", y, stack.shape[1], "row")}
-    named = "".join(axis for axis, labels in ticks.items() if not _count_up(labels))
-    shared: dict[str, Any] = {"x_label": x_label, "y_label": y_label, "x_ticks": ticks["x"], "y_ticks": ticks["y"]}
-    shared |= {"named": named, "scale": _scale(label, stack, limits)}
-    maps = [Heatmap(title=name, values=each, **shared) for name, each in zip(titles, stack, strict=True)]
+    n_panels, n_rows, n_columns = stack.shape
+    titles = [""] if panels is None and values.ndim == 2 else _labels("panels", panels, n_panels, "panel")
+    x_ticks = _labels("x", x, n_columns, "column")
+    y_ticks = _labels("y", y, n_rows, "row")
+    named_axes = "".join(axis for axis, ticks in (("x", x_ticks), ("y", y_ticks)) if not _count_up(ticks))
+    scale = _scale(label, stack, limits)
+    maps = [
+        Heatmap(
+            title=panel_title,
+            x_label=x_label,
+            y_label=y_label,
+            values=panel_values,
+            x_ticks=x_ticks,
+            y_ticks=y_ticks,
+            scale=scale,
+            named=named_axes,
+        )
+        for panel_title, panel_values in zip(titles, stack, strict=True)
+    ]
     return small_multiples(title, caption, maps)
 
 
+def _axis(labels: Iterable[object] | None, name: str, index: pd.Index | None) -> tuple[Iterable[object] | None, str]:
+    """Settle an axis's labels and its name. A DataFrame's `index` gives whichever of them the user did not."""
+    if isinstance(labels, str):
+        name = name or labels
+        labels = None
+    if index is not None:
+        name = name or str(index.name or "")
+        if labels is None:
+            labels = index
+    return labels, name
+
+
 def _numbers(array: Any) -> Array:
-    """A copy, since the figure is drawn later."""
+    """Copy a user's array as floats, with NaN for blank cells. It is copied because the figure is drawn later."""
     try:
         if hasattr(array, "detach") and not isinstance(array, pd.DataFrame):  # a tensor, of any device and precision
-            array = array.detach().cpu()
-            array = (array.double() if array.is_floating_point() else array).numpy()
+            tensor = array.detach().cpu()
+            if tensor.is_floating_point():
+                tensor = tensor.double()
+            array = tensor.numpy()
         if np.iscomplexobj(array):
             raise TypeError
         if isinstance(array, pd.DataFrame):
             array = array.astype("Float64").to_numpy(dtype=float, na_value=np.nan)
-        values: Array = np.ma.masked_invalid(np.ma.array(array, dtype=float, copy=True)).filled(np.nan)
+        copied: Array = np.ma.array(array, dtype=float, copy=True)
+        values: Array = np.ma.masked_invalid(copied).filled(np.nan)
     except (TypeError, ValueError, RuntimeError):
         raise InterpError("array must hold real numbers, with as many in each row.") from None
     if values.ndim not in (2, 3) or not values.size:
@@ -95,20 +120,32 @@ def _numbers(array: Any) -> Array:
     return values
 
 
-def _labels(name: str, given: Any, count: int, kind: str) -> list[str]:
-    given = range(count) if given is None else given.tolist() if hasattr(given, "tolist") else given
-    if isinstance(given, str) or not isinstance(given, Iterable):
-        raise InterpError(f"{name} must be a list with a label for each {kind}, not {given!r}.")
-    texts = [f"{each:g}" if isinstance(each, float) else str(each) for each in given]
+def _labels(name: str, labels: Any, count: int, kind: str) -> list[str]:
+    """Turn the argument `name` into a text for each of `count` panels, rows or columns, as `kind` says."""
+    if labels is None:
+        labels = range(count)
+    elif hasattr(labels, "tolist"):
+        labels = labels.tolist()
+    if isinstance(labels, str) or not isinstance(labels, Iterable):
+        raise InterpError(f"{name} must be a list with a label for each {kind}, not {labels!r}.")
+    texts = [f"{label:g}" if isinstance(label, float) else str(label) for label in labels]
     if len(texts) != count:
         raise InterpError(f"{name} has {len(texts)} labels, but the array has {count} {kind}s.")
-    # A token's leading space must show, but a space between words need not.
-    return [" ".join(map(visible, re.split(r"(?<=\S) (?=\S)", text))) for text in texts]
+    return [_visible_label(text) for text in texts]
+
+
+def _visible_label(text: str) -> str:
+    """Show a label's white space. A token's leading space must show, but a space between words need not."""
+    words = re.split(r"(?<=\S) (?=\S)", text)
+    return " ".join(map(visible, words))
 
 
 def _count_up(labels: Sequence[str]) -> bool:
-    """Whether a reader can tell the labels that are left out from those that are shown."""
-    return all(map(str.isdecimal, labels)) and bool((np.diff(list(map(int, labels))) == 1).all())
+    """Say whether the labels count up by one, so that a reader can tell any that are left out from the others."""
+    if not all(label.isdecimal() for label in labels):
+        return False
+    steps = np.diff([int(label) for label in labels])
+    return bool((steps == 1).all())
 
 
 def _scale(label: str, values: Array, limits: Sequence[float] | None) -> ColourScale:

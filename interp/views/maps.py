@@ -27,17 +27,17 @@ def relation_map(
     prompt: int = 0,
     stack: str | None = None,
 ) -> Figure:
-    """One of a layer's relations as a token-by-token map or, by default, all of them on one colour scale.
+    """Draw one of a layer's relations as a token-by-token map or, by default, all of them on one colour scale.
 
     Args:
         cache: From `model.run_with_cache`.
         layer: Counted from 0.
-        relation: Which one.
+        relation: Which of the layer's relations. By default all.
         transform: `raw`, `sign`, `sigmoid`, or `softmax` over the keys that are shown.
         masked: Leave out the keys that a causal mask hides.
         head: Weight each value by the attention of this relational head of the layer.
         prompt: Which prompt of the batch.
-        stack: Of an encoder-decoder: `encoder` (the default), `decoder` or `cross`.
+        stack: Which stack of an encoder-decoder: `encoder` (the default), `decoder` or `cross`.
 
     Returns:
         A figure, which shows itself in a notebook, and has `save`.
@@ -48,12 +48,12 @@ def relation_map(
         >>> interp.relation_map(cache, layer=0)
         Figure('Relations in layer 0 of dat-tiny')
     """
-    seen = Layer(cache, layer, prompt, stack)
-    values, label, signed = seen.relations(transform, masked, head)
-    chosen = range(len(values)) if relation is None else [in_range("relation", relation, len(values))]
+    view = Layer(cache, layer, prompt, stack)
+    values, label, signed = view.relations(transform, masked, head)
+    chosen = _chosen_relations(relation, len(values))
     scale = ColourScale.fitted(label, [values[chosen]], signed)
-    panels = [_map(seen, label.replace("relation", f"relation {index}"), values[index], scale) for index in chosen]
-    return small_multiples(_title("relations", seen, transform, head), _caption(seen, masked), panels)
+    panels = [_map(view, _relation_title(label, index), values[index], scale) for index in chosen]
+    return small_multiples(_title("relations", view, transform, head), _caption(view, masked), panels)
 
 
 @checked
@@ -69,7 +69,7 @@ def relation_text(
     prompt: int = 0,
     stack: str | None = None,
 ) -> Figure:
-    """The text, with each token coloured by one token's relation to it.
+    """Draw the text, with each token coloured by one token's relation to it.
 
     Args:
         cache: From `model.run_with_cache`.
@@ -80,7 +80,7 @@ def relation_text(
         masked: Leave out the keys that a causal mask hides.
         head: Weight each value by the attention of this relational head of the layer.
         prompt: Which prompt of the batch.
-        stack: Of an encoder-decoder: `encoder` (the default), `decoder` or `cross`.
+        stack: Which stack of an encoder-decoder: `encoder` (the default), `decoder` or `cross`.
 
     Returns:
         A figure, which shows itself in a notebook, and has `save`.
@@ -91,14 +91,16 @@ def relation_text(
         >>> interp.relation_text(cache, layer=0, relation=1)
         Figure('Relation 1 in layer 0 of dat-tiny')
     """
-    seen = Layer(cache, layer, prompt, stack)
-    values, label, signed = seen.relations(transform, masked, head)
-    relation, query = in_range("relation", relation, len(values)), in_range("token", token, len(seen.queries))
+    view = Layer(cache, layer, prompt, stack)
+    values, label, signed = view.relations(transform, masked, head)
+    relation = in_range("relation", relation, len(values))
+    query = in_range("token", token, len(view.queries))
     row = values[relation, query]
-    caption = f"The query is the outlined token, “{visible(seen.queries[query])}” at position {query}."
-    caption += _MASKED * (masked and seen.cfg.masked)
+    caption = f"The query is the outlined token, “{visible(view.queries[query])}” at position {query}."
+    caption += _mask_note(view, masked)
     scale = ColourScale.fitted(label, [row], signed)
-    return coloured_text(_title(f"relation {relation}", seen, transform, head), caption, row, seen.keys, query, scale)
+    title = _title(f"relation {relation}", view, transform, head)
+    return coloured_text(title, caption, row, view.keys, query, scale)
 
 
 @checked
@@ -111,7 +113,7 @@ def attention_map(
     prompt: int = 0,
     stack: str | None = None,
 ) -> Figure:
-    """One head's attention pattern or, by default, those of the whole layer.
+    """Draw one head's attention pattern or, by default, those of the whole layer.
 
     Args:
         cache: From `model.run_with_cache`.
@@ -119,7 +121,7 @@ def attention_map(
         head: Its number in the layer.
         scores: Show the scores, before the softmax.
         prompt: Which prompt of the batch.
-        stack: Of an encoder-decoder: `encoder` (the default), `decoder` or `cross`.
+        stack: Which stack of an encoder-decoder: `encoder` (the default), `decoder` or `cross`.
 
     Returns:
         A figure, which shows itself in a notebook, and has `save`.
@@ -130,13 +132,17 @@ def attention_map(
         >>> interp.attention_map(cache, layer=0, head=4)
         Figure('Attention patterns in layer 0 of dat-tiny')
     """
-    seen = Layer(cache, layer, prompt, stack)
-    values = seen.attention(scores)
-    heads = range(len(values)) if head is None else [seen.head(head).index]
-    scale = ColourScale.fitted("score", [values[heads]], signed=True) if scores else _attention_scale(values[heads])
-    kind = "scores" if scores else "filters" if seen.cfg.graph_filter else "patterns"
-    panels = [_map(seen, seen.name(index), values[index], scale) for index in heads]
-    return small_multiples(f"Attention {kind} in {seen.place}", _caption(seen), panels)
+    view = Layer(cache, layer, prompt, stack)
+    values = view.attention(scores)
+    heads = range(len(values)) if head is None else [view.head(head).index]
+    if scores:
+        kind = "scores"
+        scale = ColourScale.fitted("score", [values[heads]], signed=True)
+    else:
+        kind = "filters" if view.cfg.graph_filter else "patterns"
+        scale = _attention_scale(values[heads])
+    panels = [_map(view, view.name(index), values[index], scale) for index in heads]
+    return small_multiples(f"Attention {kind} in {view.place}", _caption(view), panels)
 
 
 @checked
@@ -150,7 +156,7 @@ def stream_map(
     prompt: int = 0,
     stack: str | None = None,
 ) -> Figure:
-    """A sensory head's attention, a relational head's and a relation, side by side: selection, and what is sent.
+    """Draw a sensory head's attention, a relational head's and a relation side by side: selection, and what is sent.
 
     Args:
         cache: From `model.run_with_cache`.
@@ -159,7 +165,7 @@ def stream_map(
         relational: Which relational head, by its number in the layer, after the sensory ones. By default the first.
         relation: Which of the layer's relations.
         prompt: Which prompt of the batch.
-        stack: Of an encoder-decoder: `encoder` (the default), `decoder` or `cross`.
+        stack: Which stack of an encoder-decoder: `encoder` (the default), `decoder` or `cross`.
 
     Returns:
         A figure, which shows itself in a notebook, and has `save`.
@@ -170,16 +176,22 @@ def stream_map(
         >>> interp.stream_map(cache, layer=0)
         Figure('Selection and relation in layer 0 of dat-tiny')
     """
-    seen = Layer(cache, layer, prompt, stack)
-    relations, label, _ = seen.relations("raw", True, None)
-    relation, n_sensory = in_range("relation", relation, len(relations)), seen.cfg.sensory.n_heads
-    heads = [seen.head(sensory, "sensory").index] if n_sensory else []
-    heads.append(seen.head(n_sensory if relational is None else relational, "relational").index)
-    patterns, sent = seen.attention(), relations[relation]
-    panels = [_map(seen, seen.name(head), patterns[head], _attention_scale(patterns[heads])) for head in heads]
-    panels.append(_map(seen, f"relation {relation}", sent, ColourScale.fitted(label, [sent], signed=True)))
-    caption = f"Attention selects the keys; a relational head then sends their relations and symbols. {_caption(seen)}"
-    return Figure(f"Selection and relation in {seen.place}", caption, panels, len(panels))
+    view = Layer(cache, layer, prompt, stack)
+    relations, label, _ = view.relations("raw", masked=True, head=None)
+    relation = in_range("relation", relation, len(relations))
+    n_sensory = view.cfg.sensory.n_heads
+    if relational is None:
+        relational = n_sensory
+    heads = [view.head(sensory, "sensory").index] if n_sensory else []
+    heads.append(view.head(relational, "relational").index)
+
+    patterns = view.attention()
+    attention_scale = _attention_scale(patterns[heads])
+    panels = [_map(view, view.name(head), patterns[head], attention_scale) for head in heads]
+    relation_scale = ColourScale.fitted(label, [relations[relation]], signed=True)
+    panels.append(_map(view, f"relation {relation}", relations[relation], relation_scale))
+    caption = f"Attention selects the keys; a relational head then sends their relations and symbols. {_caption(view)}"
+    return Figure(f"Selection and relation in {view.place}", caption, panels, len(panels))
 
 
 @checked
@@ -193,7 +205,7 @@ def image_map(
     transform: str = "raw",
     prompt: int = 0,
 ) -> Figure:
-    """From one patch of an image to every other: each head's attention and each relation, laid over the image.
+    """Draw each head's attention and each relation, from one patch of an image to every other, over the image.
 
     Args:
         cache: From a vision model's `run_with_cache`.
@@ -213,58 +225,79 @@ def image_map(
         >>> interp.image_map(cache, layer=0, patch=(0, 1))
         Figure('An image in layer 0 of dat-vision-tiny')
     """
-    seen = Layer(cache, layer, prompt)
-    if seen.cfg.image is None:
-        raise InterpError(f"{seen.model.origin.name} is {seen.model.form}, so it has no image. Use relation_map.")
-    image = picture(seen.inputs[0][0].float().numpy(force=True))
-    grid = image.shape[0] // seen.cfg.image.patch_height, image.shape[1] // seen.cfg.image.patch_width
-    focus = _source(patch, grid)
-    query = 1 + focus[0] * grid[1] + focus[1] if focus else 0
+    view = Layer(cache, layer, prompt)
+    if view.cfg.image is None:
+        raise InterpError(f"{view.model.origin.name} is {view.model.form}, so it has no image. Use relation_map.")
+    image = picture(view.inputs[0][0].float().numpy(force=True))
+    rows = image.shape[0] // view.cfg.image.patch_height
+    columns = image.shape[1] // view.cfg.image.patch_width
+    focus = _source_patch(patch, rows, columns)
+    if focus is None:
+        query = 0
+        source = "the class token"
+    else:
+        row, column = focus
+        query = 1 + row * columns + column  # the class token comes first
+        source = f"the outlined patch, at row {row} and column {column}"
 
-    def panel(title: str, row: Array, scale: ColourScale) -> Heatmap:
-        return overlay(title, row[1:].reshape(grid), image, focus, scale)
+    def panel(title: str, by_key: Array, scale: ColourScale) -> Heatmap:
+        return overlay(title, by_key[1:].reshape(rows, columns), image, focus, scale)
 
-    attention = seen.attention()[:, query]
-    heads = range(len(attention)) if head is None else [seen.head(head).index]
+    attention = view.attention()[:, query]
+    heads = range(len(attention)) if head is None else [view.head(head).index]
     scale = ColourScale.fitted("attention", [attention[heads, 1:]], signed=bool((attention < 0).any()))
-    panels = [panel(seen.name(index), attention[index], scale) for index in heads]
-    if seen.cfg.n_relations or relation is not None:
-        values, label, signed = seen.relations(transform, True, None)
-        chosen = range(len(values)) if relation is None else [in_range("relation", relation, len(values))]
+    panels = [panel(view.name(index), attention[index], scale) for index in heads]
+    if view.cfg.n_relations or relation is not None:
+        values, label, signed = view.relations(transform, masked=True, head=None)
+        chosen = _chosen_relations(relation, len(values))
         scale = ColourScale.fitted(label, [values[chosen, query, 1:]], signed)
-        panels += [
-            panel(label.replace("relation", f"relation {index}"), values[index, query], scale) for index in chosen
-        ]
-    source = f"the outlined patch, at row {focus[0]} and column {focus[1]}" if focus else "the class token"
+        panels += [panel(_relation_title(label, index), values[index, query], scale) for index in chosen]
     caption = f"The colour around each patch is the value from {source}, to that patch. The class token is not drawn."
-    columns = min(len(panels), 3 if len(panels) in (5, 6, 9) else 4)
-    return Figure(f"An image in {seen.place}", caption, panels, columns)
+    most_across = 3 if len(panels) in (5, 6, 9) else 4
+    return Figure(f"An image in {view.place}", caption, panels, min(len(panels), most_across))
 
 
-def _source(patch: object, grid: tuple[int, int]) -> tuple[int, int] | None:
+def _source_patch(patch: object, rows: int, columns: int) -> tuple[int, int] | None:
+    """Give the row and the column of the source, or None for the class token."""
     if isinstance(patch, tuple | list) and len(patch) == 2:
-        return in_range("row", patch[0], grid[0]), in_range("column", patch[1], grid[1])
+        return in_range("row", patch[0], rows), in_range("column", patch[1], columns)
     if str(patch) != "class":
         raise InterpError(f"patch must be a row and a column, such as (0, 2), or 'class', not {patch!r}.")
     return None
 
 
-def _title(shown: str, seen: Layer, transform: str, head: int | None) -> str:
-    weighted = "" if head is None else f", weighted by the attention of head {seen.head(head)}"
-    return f"{(TRANSFORMS[transform] + shown).capitalize()} in {seen.place}{weighted}"
+def _chosen_relations(relation: int | None, count: int) -> list[int]:
+    if relation is None:
+        return list(range(count))
+    return [in_range("relation", relation, count)]
 
 
-def _map(seen: Layer, title: str, values: Array, scale: ColourScale) -> Heatmap:
-    return token_map(title, values, seen.queries, seen.keys, scale)
+def _relation_title(label: str, index: int) -> str:
+    """Put a relation's number into a label such as `sign of relation`."""
+    return label.replace("relation", f"relation {index}")
 
 
-def _caption(seen: Layer, masked: bool = True) -> str:
-    return _ROWS + _MASKED * (masked and seen.cfg.masked)
+def _title(shown: str, view: Layer, transform: str, head: int | None) -> str:
+    weighted = "" if head is None else f", weighted by the attention of head {view.head(head)}"
+    return f"{(TRANSFORMS[transform] + shown).capitalize()} in {view.place}{weighted}"
+
+
+def _map(view: Layer, title: str, values: Array, scale: ColourScale) -> Heatmap:
+    return token_map(title, values, view.queries, view.keys, scale)
+
+
+def _caption(view: Layer, masked: bool = True) -> str:
+    return _ROWS + _mask_note(view, masked)
+
+
+def _mask_note(view: Layer, masked: bool) -> str:
+    return _MASKED if masked and view.cfg.masked else ""
 
 
 def _attention_scale(patterns: Array) -> ColourScale:
     # Only a graph filter, rca without a softmax, or a hook takes attention outside 0 to 1.
-    low, high = np.nanmin(patterns), np.nanmax(patterns)
+    low = np.nanmin(patterns)
+    high = np.nanmax(patterns)
     if low >= 0 and high <= 1.001:
         return ColourScale("attention", 0, 1)
     return ColourScale.fitted("attention", [patterns], bool(low < 0))
