@@ -20,11 +20,12 @@ _MIB_NODE = re.compile(r"input|logits|m\d+|a\d+\.h\d+")
 def to_networkx(tables: Tables, model: str | None) -> "networkx.MultiDiGraph":
     import networkx
 
-    graph, edges = networkx.MultiDiGraph(), _of_model(tables, "circuit", model).query("in_circuit")
+    graph = networkx.MultiDiGraph()
+    edges = _of_model(tables, "circuit", model).query("in_circuit")
     for edge in edges.to_dict("records"):
         node, part = split_receiver(edge["receiver"])
-        described = {name: edge[name] for name in ("effect", "method", "stability", "score") if name in edge}
-        graph.add_edge(edge["sender"], node, key=part, **described)
+        attributes = {name: edge[name] for name in ("effect", "method", "stability", "score") if name in edge}
+        graph.add_edge(edge["sender"], node, key=part, **attributes)
     return graph
 
 
@@ -63,30 +64,48 @@ def to_mib(tables: Tables, model: str | None) -> str:
 
 
 def from_mib(circuit: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """The edges that are in the graph of a circuit in MIB's JSON, under our names."""
-    edges, nodes = circuit.get("edges"), circuit.get("nodes", {})
-    if not isinstance(edges, dict) or not all(isinstance(each, dict) and "in_graph" in each for each in edges.values()):
+    """List the edges that are in the graph of a circuit in MIB's JSON, under our names."""
+    edges = circuit.get("edges")
+    nodes = circuit.get("nodes", {})
+    if not isinstance(edges, dict) or not all(isinstance(edge, dict) and "in_graph" in edge for edge in edges.values()):
         raise InterpError("A circuit in JSON must be in MIB's form: under edges, each has its name and in_graph.")
-    if any("neurons" in each for each in nodes.values() if isinstance(each, dict)):
+    if any("neurons" in node for node in nodes.values() if isinstance(node, dict)):
         raise InterpError("This circuit chooses among neurons, and only a circuit of edges can be scored.")
-    names = (re.sub(r"\ba(\d+)\.h", r"\1.", name) for name, edge in edges.items() if edge["in_graph"])
-    names = (re.sub(r"<(\w)>", r".\1", re.sub(r"\bm(?=\d)", "mlp", name.replace("input", "embed"))) for name in names)
-    return [name.partition("->")[::2] for name in names]
+    return [_edge_from_mib(name) for name, edge in edges.items() if edge["in_graph"]]
+
+
+def _edge_from_mib(name: str) -> tuple[str, str]:
+    """Turn a name such as `m0->a9.h6<q>` into our sender and receiver, here `mlp0` and `9.6.q`."""
+    name = re.sub(r"\ba(\d+)\.h", r"\1.", name)  # a9.h6 becomes 9.6
+    name = name.replace("input", "embed")
+    name = re.sub(r"\bm(?=\d)", "mlp", name)  # m0 becomes mlp0
+    name = re.sub(r"<(\w)>", r".\1", name)  # <q> becomes .q
+    sender, _, receiver = name.partition("->")
+    return sender, receiver
 
 
 def split_receiver(receiver: str) -> tuple[str, str]:
-    """`9.6.q` is the input `q` of the node `9.6`."""
-    return (receiver[:-2], receiver[-1]) if receiver.endswith((".q", ".k", ".v")) else (receiver, "")
+    """Split a receiver into its node and its input, if it names one: `9.6.q` is the input `q` of the node `9.6`."""
+    if receiver.endswith((".q", ".k", ".v")):
+        return receiver[:-2], receiver[-1]
+    return receiver, ""
 
 
 def _of_model(tables: Tables, name: str, model: str | None) -> pd.DataFrame:
     if name not in tables:
         raise InterpError("This result holds no circuit. Get one from interp.circuit.")
-    rows = tables[name].query("rule == 'all'") if "rule" in tables[name] else tables[name]
-    names = list(rows.model.unique())
-    require_choice("model", names[0] if model is None and len(names) == 1 else model, names)
-    return rows[rows.model == (model or names[0])]
+    rows = tables[name]
+    if "rule" in rows:
+        rows = rows.query("rule == 'all'")
+    models = list(rows.model.unique())
+    if model is None and len(models) == 1:
+        model = models[0]
+    require_choice("model", model, models)
+    return rows[rows.model == model]
 
 
 def _mib_name(node: str) -> str:
-    return "input" if node == "embed" else re.sub(r"^(\d+)\.", r"a\1.h", node.replace("mlp", "m"))
+    """Give MIB's name for a node: `input` for `embed`, `m0` for `mlp0`, and `a9.h6` for `9.6`."""
+    if node == "embed":
+        return "input"
+    return re.sub(r"^(\d+)\.", r"a\1.h", node.replace("mlp", "m"))

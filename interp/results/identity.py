@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from interp.results.result import Result
 from interp.results.storage import to_json
 
 Manifest = Mapping[str, Any]
-NAME_FILES, MAY_NAME_FILES = ("items", "data", "reference", "out"), ("text", "edges")  # arguments, when they are text
-_OF_EDITS = ("edit", "function", "reference")
+NAME_FILES = ("items", "data", "reference", "out")  # arguments that name a file when they are text
+MAY_NAME_FILES = ("text", "edges")  # arguments whose text names a file if there is one of that name
+_EDIT_FIELDS = ("edit", "function", "reference")
 _LONGEST = 50  # items of a list that a manifest spells out
 
 
@@ -23,7 +24,7 @@ def is_same(earlier: Manifest, now: Manifest) -> bool:
 
 
 def why_not_reusable(earlier: Manifest, now: Manifest) -> str:
-    """Why a finished run that `is_same` cannot answer this request all the same. Nothing if it can."""
+    """Say why a finished run cannot answer this request even though it `is_same`, or nothing if it can."""
     if earlier.get("source") != now["source"]:
         return "was saved by another version of interp"
     for library, version in now["versions"].items():
@@ -31,7 +32,8 @@ def why_not_reusable(earlier: Manifest, now: Manifest) -> str:
         # What follows a plus sign names the device, which may differ.
         if library != "python" and before.partition("+")[0] != version.partition("+")[0]:
             return f"was saved with {library} {before}"
-    read_before, read_now = ({os.path.abspath(name) for name in run["inputs"]} for run in (earlier, now))
+    read_before = {os.path.abspath(name) for name in earlier["inputs"]}
+    read_now = {os.path.abspath(name) for name in now["inputs"]}
     if read_before != read_now:
         names = sorted(os.path.basename(name) for name in read_before ^ read_now)
         return f"differs in {', '.join(names)}"
@@ -41,7 +43,7 @@ def why_not_reusable(earlier: Manifest, now: Manifest) -> str:
 
 
 def difference(earlier: Manifest, now: Manifest) -> str:
-    """For a message, in brackets. Nothing if even the commands differ."""
+    """Say in brackets, for a message, how two runs differ. Say nothing if even their commands differ."""
     if earlier.get("command") != now["command"]:
         return ""
     if unrecorded := _unrecorded(earlier, now):
@@ -50,74 +52,110 @@ def difference(earlier: Manifest, now: Manifest) -> str:
 
 
 def recorded(value: Any) -> Any:
-    """An argument as a manifest holds it. A long one stands as its checksum."""
+    """Give an argument as a manifest holds it. A long one stands as its checksum."""
     if isinstance(value, Mapping):
-        return _shortened({str(key): recorded(each) for key, each in value.items()})
-    if isinstance(value, list | tuple | set | frozenset):
-        return _shortened(list(map(recorded, sorted(value, key=repr) if isinstance(value, Set) else value)))
-    return recorded(value.tables) if isinstance(value, Result) else getattr(value, "__name__", value)
+        return _shortened({str(key): recorded(entry) for key, entry in value.items()})
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=repr)
+    if isinstance(value, list | tuple):
+        return _shortened([recorded(element) for element in value])
+    if isinstance(value, Result):
+        return recorded(value.tables)
+    return getattr(value, "__name__", value)
 
 
 def parts_of(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Everything in some arguments, down to an edit's function or reference, each with the name that it is under."""
-    if isinstance(value, Mapping | Edit | Each):
-        named = value if isinstance(value, Mapping) else {name: getattr(value, name, None) for name in _OF_EDITS}
-        yield from (part for name, each in named.items() if each is not None for part in parts_of(each, str(name)))
+    """Yield everything in some arguments, down to an edit's function or reference, with the name that it is under.
+
+    The prompts in a list under `data` have no name, so that they are not taken for the file that `data` can be.
+    """
+    if isinstance(value, Edit | Each):
+        value = {name: getattr(value, name, None) for name in _EDIT_FIELDS}
+    if isinstance(value, Mapping):
+        for name, entry in value.items():
+            if entry is not None:
+                yield from parts_of(entry, str(name))
     elif isinstance(value, list | tuple):
-        yield from (part for each in value for part in parts_of(each, key))
+        element_key = "" if key == "data" else key
+        for element in value:
+            yield from parts_of(element, element_key)
     else:
         yield key, value
 
 
 def with_paths_in(folder: Path, value: Any, key: str = "") -> Any:
-    """Arguments that were read from a file, with the paths among them made relative to its folder."""
+    """Take the paths among some arguments as relative to `folder`, which holds the file that they were read from."""
     if isinstance(value, Mapping):
-        return {name: with_paths_in(folder, each, name) for name, each in value.items()}
+        return {name: with_paths_in(folder, entry, name) for name, entry in value.items()}
     if isinstance(value, list):
-        return [with_paths_in(folder, each, key * (key in MAY_NAME_FILES)) for each in value]
-    is_path = isinstance(value, str) and (
-        key in NAME_FILES or (key in MAY_NAME_FILES and os.path.isfile(as_path(value, folder)))
-    )
+        element_key = key if key in MAY_NAME_FILES else ""
+        return [with_paths_in(folder, element, element_key) for element in value]
+    if not isinstance(value, str):
+        return value
+    is_path = key in NAME_FILES or (key in MAY_NAME_FILES and os.path.isfile(as_path(value, folder)))
     return str(as_path(value, folder)) if is_path else value
 
 
-def _shortened(value: Any) -> Any:
-    text = to_json(value) if len(value) > _LONGEST else ""
-    return f"{len(value)} items {hashlib.sha256(text.encode()).hexdigest()[:16]}" if text else value
+def _shortened(collection: Any) -> Any:
+    if len(collection) <= _LONGEST:
+        return collection
+    return f"{len(collection)} items {_text_checksum(to_json(collection))}"
+
+
+def _text_checksum(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def tokenizer_checksum(tokenizer: Any) -> str:
-    """Of what decides how a text is split, which a model's fingerprint leaves out."""
+    """Give a checksum of what decides how a text is split, which a model's fingerprint leaves out."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     parts = json.loads(backend.to_str()) if backend else {"model": tokenizer.get_vocab()}
     deciding = [parts.get(key) for key in ("model", "normalizer", "pre_tokenizer", "added_tokens", "post_processor")]
     deciding.append(getattr(tokenizer, "chat_template", None))
-    return hashlib.sha256(json.dumps([deciding, tokenizer.bos_token_id], sort_keys=True).encode()).hexdigest()[:16]
+    return _text_checksum(json.dumps([deciding, tokenizer.bos_token_id], sort_keys=True))
 
 
-def _unrecorded(*manifests: Manifest) -> list[str]:
-    return sorted({name for each in manifests for name in each.get("unrecorded", ())})
+def _unrecorded(earlier: Manifest, now: Manifest) -> list[str]:
+    return sorted({*earlier.get("unrecorded", ()), *now.get("unrecorded", ())})
 
 
 def _changed(earlier: Manifest, now: Manifest) -> list[str]:
-    """The arguments that differ, and the inputs that both have a checksum of and that differ in it."""
-    before, after = (_comparable(_given(each.get("arguments", {}))) for each in (earlier, now))
-    arguments = [name for name in after | before if name not in after.keys() & before or before[name] != after[name]]
-    weights = {name: model.get("fingerprint") for name, model in earlier.get("models", {}).items()}
-    checksums = {os.path.abspath(name): digest for name, digest in (weights | earlier.get("inputs", {})).items()}
-    inputs = [name for name, digest in now["inputs"].items() if checksums.get(os.path.abspath(name), digest) != digest]
-    return arguments + inputs
+    return _changed_arguments(earlier, now) + _changed_inputs(earlier, now)
+
+
+def _changed_arguments(earlier: Manifest, now: Manifest) -> list[str]:
+    """Name the arguments that only one run has, or whose values differ."""
+    before = _comparable(_without_none(earlier.get("arguments", {})))
+    after = _comparable(_without_none(now.get("arguments", {})))
+    return [name for name in after | before if before.get(name) != after.get(name)]
+
+
+def _changed_inputs(earlier: Manifest, now: Manifest) -> list[str]:
+    """Name the inputs that both runs have a checksum of, and that differ in it."""
+    fingerprints = {name: model.get("fingerprint") for name, model in earlier.get("models", {}).items()}
+    earlier_inputs = fingerprints | earlier.get("inputs", {})
+    earlier_checksums = {os.path.abspath(name): checksum for name, checksum in earlier_inputs.items()}
+    changed = []
+    for name, checksum in now["inputs"].items():
+        path = os.path.abspath(name)
+        if path in earlier_checksums and earlier_checksums[path] != checksum:
+            changed.append(name)
+    return changed
 
 
 def _comparable(value: Any, key: str = "") -> Any:
-    """The arguments, with each file under one spelling of its path."""
+    """Give some arguments with each file under one spelling of its path."""
     if isinstance(value, dict):
-        return {name: _comparable(each, name) for name, each in value.items()}
+        return {name: _comparable(entry, name) for name, entry in value.items()}
     if isinstance(value, list):
-        return [_comparable(each) for each in value]
-    return os.path.abspath(as_path(value)) if isinstance(value, str) and key in NAME_FILES else value
+        return [_comparable(element) for element in value]
+    if isinstance(value, str) and key in NAME_FILES:
+        return os.path.abspath(as_path(value))
+    return value
 
 
-def _given(value: Any) -> Any:
-    """Without the keys that are None, so that a run is still the same after an optional argument is added."""
-    return {key: _given(each) for key, each in value.items() if each is not None} if isinstance(value, dict) else value
+def _without_none(value: Any) -> Any:
+    """Drop the keys that are None, so that a run is still the same after an optional argument is added."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_none(entry) for key, entry in value.items() if entry is not None}

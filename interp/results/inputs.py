@@ -19,17 +19,19 @@ from interp.models.model import HookedModel
 from interp.models.text import bos_prefix
 from interp.results.result import Result
 
-# Of the package's own code. The source is read on import, which is when the code that will run is read too.
-SOURCE = xxhash.xxh3_128_hexdigest(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py")))))
+_SOURCE_FILES = sorted(Path(__file__).parents[1].rglob("*.py"))
+# The checksum of the package's own code. It is read on import, which is when the code that will run is read too.
+SOURCE = xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in _SOURCE_FILES))
 ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+>")  # how an object prints that does not show its contents
 
 
 def contents_checksum(value: object) -> str:
-    """A checksum of every digit, type and cell of a value. Printing it would round some, and leave others out."""
+    """Give a checksum of every digit, type and cell of a value. Printing it would round some, and leave others out."""
     return hashlib.sha256(json.dumps(value, default=_contents).encode()).hexdigest()[:16]
 
 
 def _contents(value: Any) -> object:
+    """Give what stands for a value that JSON cannot hold."""
     if isinstance(value, Result):
         return value.tables
     if isinstance(value, pd.DataFrame):
@@ -52,7 +54,7 @@ def _contents(value: Any) -> object:
 
 
 def model_settings_checksum(model: HookedModel) -> str:
-    """A checksum of what a model's fingerprint leaves out, and that an analysis may still depend on."""
+    """Give a checksum of what a model's fingerprint leaves out, and that an analysis may still depend on."""
     origin = model.origin
     settings: list[object] = [str(model.dtype), origin.step, origin.training, origin.end_tokens]
     if model.has_tokenizer:
@@ -66,7 +68,7 @@ def model_settings_checksum(model: HookedModel) -> str:
 
 
 def unrecordable_parts(model: HookedModel) -> list[str]:
-    """What a model has of a user's own code, in words. No checksum covers what that does."""
+    """Name what a model has of a user's own code. No checksum covers what that does."""
     if all(map(_is_plain_sae_lens, _dictionaries(model))):
         return list(model.alterations)
     return [*model.alterations, "a dictionary with code of its own"]
@@ -83,7 +85,7 @@ def _is_plain_sae_lens(dictionary: Any) -> bool:
 
 
 def _module_settings(module: nn.Module) -> Iterable[object]:
-    """The configuration of a model of `transformers`, and the numbers that its parts keep outside their weights."""
+    """Yield the configuration of a `transformers` model, and the numbers that its parts keep outside their weights."""
     config: Any = module.config
     yield {key: value for key, value in config.to_dict().items() if not key.startswith("_")}
     yield [buffer for buffer in module.buffers() if buffer.is_floating_point() and not buffer.is_meta]

@@ -1,4 +1,4 @@
-"""What earlier format versions saved, as today's has it. Nothing else in the package knows of the difference."""
+"""Bringing what earlier format versions saved up to today's. Nothing else in the package knows of the difference."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,11 +12,9 @@ from interp.io.ownership import FIGURES, adopt_drawings
 _RENAMED = {"prompts_file": "data", "pairs_file": "data", "text_file": "text"}
 # Options that went when the statistics were replaced, in version 3 of a study file and version 2 of a sweep's file.
 _REMOVED = ("max_growth", "alternative")
+_TASK_OPTIONS = ("shots", "prompts", "pairs", "unfiltered", "stage")
 # For an argument: those that a study file could give beside it, to no effect. They are refused now.
-_INERT = {
-    **dict.fromkeys(("data", "text"), ("shots", "prompts", "pairs", "unfiltered", "stage")),
-    **dict.fromkeys(("heads", "stream"), ("top",)),
-}
+_INERT = {"data": _TASK_OPTIONS, "text": _TASK_OPTIONS, "heads": ("top",), "stream": ("top",)}
 # What the record of a recipe or a comparison left out while it had these values, by the table that it belongs in.
 _OMITTED: dict[str, dict[str, Any]] = {
     "data": {"patterns": ["ABA", "ABB"], "redraw": False, "item_norm": 2.0, "start": None},
@@ -27,23 +25,34 @@ _OMITTED: dict[str, dict[str, Any]] = {
 
 
 def upgrade_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
-    """Its `format_version` stays, and says how it was saved."""
+    """Give a manifest as today's version has it, except that its `format_version` still says how it was saved."""
     if manifest.get("format_version") != 1 or not isinstance(manifest.get("arguments"), dict):
         return manifest
     arguments = _renamed(manifest["arguments"])
     if manifest["command"] == "study":
         arguments = _study_of_version_1(arguments)
-    for table, omitted in _OMITTED.items() if manifest["command"] in ("train", "compare") else ():
-        if isinstance(given := arguments.get(table), list):
-            arguments[table] = [omitted | each for each in given]
-        elif given and (table != "data" or "batches" in given):  # of data, only the identity rules have those keys
-            arguments[table] = omitted | given
-    hooked = any(model.get("hooks_attached") for model in manifest.get("models", {}).values())
-    return ({"unrecorded": ["attached hooks"]} if hooked else {}) | manifest | {"arguments": arguments}
+    if manifest["command"] in ("train", "compare"):
+        arguments = _with_omitted(arguments)
+    upgraded = manifest | {"arguments": arguments}
+    if any(model.get("hooks_attached") for model in manifest.get("models", {}).values()):
+        return {"unrecorded": ["attached hooks"]} | upgraded
+    return upgraded
+
+
+def _with_omitted(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Fill in the values that the record of a recipe or a comparison left out."""
+    completed = dict(arguments)
+    for table, omitted in _OMITTED.items():
+        saved = arguments.get(table)
+        if isinstance(saved, list):
+            completed[table] = [omitted | entry for entry in saved]
+        elif saved and (table != "data" or "batches" in saved):  # of data, only the identity rules have those keys
+            completed[table] = omitted | saved
+    return completed
 
 
 def upgrade_table(table: pd.DataFrame, manifest: Mapping[str, Any]) -> pd.DataFrame:
-    """Effects that were saved without saying so are of the margin, and were tested on one side."""
+    """Fill in what an old table of effects left unsaid: they are of the margin, and were tested on one side."""
     if manifest["format_version"] != 1 or "p_fwer_t" not in table:
         return table
     return table.assign(metric=table.get("metric", "margin"), alternative=table.get("alternative", "greater"))
@@ -55,7 +64,8 @@ def upgrade_study(study: Mapping[str, Any], version: int) -> dict[str, Any]:
     upgraded.pop("format_version", None)
     if version > 2:
         return upgraded
-    if isinstance(entries := upgraded.get("analyses"), list):
+    entries = upgraded.get("analyses")
+    if isinstance(entries, list):
         upgraded["analyses"] = [_without_removed(entry) if isinstance(entry, dict) else entry for entry in entries]
     return _without_removed(upgraded)
 
@@ -70,37 +80,58 @@ def _without_removed(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _study_of_version_1(study: Mapping[str, Any]) -> dict[str, Any]:
-    def upgraded(entry: Any) -> Any:
-        if not isinstance(entry, dict):
-            return entry
-        old, entry = entry.keys() & _RENAMED.keys(), _renamed(entry)
-        inert = {name for key, names in _INERT.items() if key in entry for name in names}
-        inert |= set() if entry.get("name") != "sweep" else {"prompts"} if "stage" in entry else {"pairs", "unfiltered"}
-        # A file that names no version may be a new one, from which nothing must be dropped.
-        return {
-            key: value for key, value in entry.items() if key not in inert or not (old or "format_version" in study)
-        }
+    upgraded = {key: value for key, value in study.items() if key != "format_version"}
+    entries = study.get("analyses")
+    if isinstance(entries, list):
+        names_version = "format_version" in study
+        upgraded["analyses"] = [_entry_of_version_1(entry, names_version) for entry in entries]
+    return upgraded
 
-    entries = {"analyses": list(map(upgraded, study["analyses"]))} if isinstance(study.get("analyses"), list) else {}
-    return {key: value for key, value in study.items() if key != "format_version"} | entries
+
+def _entry_of_version_1(entry: Any, names_version: bool) -> Any:
+    """Upgrade one of a study's analyses. `names_version` says whether its file has a `format_version`."""
+    if not isinstance(entry, dict):
+        return entry
+    has_old_names = any(key in _RENAMED for key in entry)
+    renamed = _renamed(entry)
+    if not names_version and not has_old_names:  # the file may be a new one, from which nothing must be dropped
+        return renamed
+    inert = _inert_arguments(renamed)
+    return {key: value for key, value in renamed.items() if key not in inert}
+
+
+def _inert_arguments(entry: Mapping[str, Any]) -> set[str]:
+    """Name the arguments that would have had no effect in one of a study's analyses."""
+    inert: set[str] = set()
+    for key, names in _INERT.items():
+        if key in entry:
+            inert.update(names)
+    if entry.get("name") == "sweep":
+        inert |= {"prompts"} if "stage" in entry else {"pairs", "unfiltered"}
+    return inert
 
 
 def upgrade_folder(folder: Path) -> None:
-    """The checksums of a run's figures were in its manifest."""
-    if isinstance(drawn := (read_manifest(folder) or {}).get(FIGURES), dict):
-        adopt_drawings(folder, drawn)
+    """Take over the checksums of a run's figures, which used to be in its manifest."""
+    manifest = read_manifest(folder) or {}
+    checksums = manifest.get(FIGURES)
+    if isinstance(checksums, dict):
+        adopt_drawings(folder, checksums)
 
 
 def unfinished_run(scratch: Path) -> dict[str, Any] | None:
-    """An analysis's shards are of use only to the code that made them, so one of version 1 simply starts again."""
+    """Read the manifest of a stopped run, if there is one that can go on."""
     manifest = read_manifest(scratch)
-    if manifest is None or (manifest.get("format_version") == 1 and (scratch / "shards").is_dir()):
+    if manifest is None:
+        return None
+    # An analysis's shards are of use only to the code that made them, so one of version 1 simply starts again.
+    if manifest.get("format_version") == 1 and (scratch / "shards").is_dir():
         return None
     return upgrade_manifest(manifest)
 
 
 def upgrade_optimisers(state: Any) -> list[Any]:
-    """Stopped training may hold the state of its one optimiser, where now there is a list."""
+    """List the optimisers' states. Stopped training may hold that of its one optimiser, where now there is a list."""
     return state if isinstance(state, list) else [state]
 
 

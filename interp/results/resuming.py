@@ -27,7 +27,9 @@ class ResumingExecutor:
     """A result is filed under a checksum of its model, code and prompts, so it can never answer other work."""
 
     def __init__(self, executor: Executor, run: Run, fingerprints: Mapping[HookedModel, str]) -> None:
-        self._executor, self._run, self._fingerprints = executor, run, fingerprints
+        self._executor = executor
+        self._run = run
+        self._fingerprints = fingerprints
 
     @property
     def width(self) -> int:
@@ -47,10 +49,12 @@ class ResumingExecutor:
         missing = [shard for shard, is_saved in zip(shards, saved, strict=True) if not is_saved]
         fresh = self._executor.map(model, work, missing)
         for name, is_saved in zip(names, saved, strict=True):
-            outputs = self._read(name) if is_saved else [next(fresh)]
-            if not is_saved:
-                self._run.save(name, _serialise(outputs))
-            yield outputs[0]
+            if is_saved:
+                output = self._read(name)
+            else:
+                output = next(fresh)
+                self._write(name, output)
+            yield output
 
     def _job_checksum(self, model: HookedModel, work: Callable[[Engine, Shard], Output]) -> str:
         if inputs.unrecordable_parts(model):
@@ -63,8 +67,13 @@ class ResumingExecutor:
     def close(self) -> None:
         self._executor.close()
 
-    def _read(self, name: str) -> list[Any]:
-        return list(torch.load(self._run.scratch.path / name, weights_only=True))
+    # A shard's file holds a list, whose one element is the output.
+
+    def _read(self, name: str) -> Any:
+        return torch.load(self._run.scratch.path / name, weights_only=True)[0]
+
+    def _write(self, name: str, output: object) -> None:
+        self._run.save(name, _serialise([output]))
 
 
 def _serialise(value: object) -> bytes:
@@ -78,24 +87,28 @@ class _NoChecksumError(Exception):
 
 
 class _ByValue(pickle.Pickler):
-    """Pickles equal work to equal bytes. torch's own pickle of a tensor holds its address, which varies."""
+    """This pickler gives equal bytes for equal work. torch's own pickle of a tensor holds its address, which varies."""
 
     def reducer_override(self, value: object) -> Any:
+        """Say what to pickle in place of a value, as a type and its arguments."""
         if isinstance(value, HookedModel) and not value.is_hooked:
             return tuple, ()  # its fingerprint stands for it
         if isinstance(value, HookedModel | Apply) or (isinstance(value, Metric) and value.function):
             raise _NoChecksumError
         if isinstance(value, Tensor):
             contents = value.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
-            return tuple, ((str(value.dtype), tuple(value.shape), xxhash.xxh3_128_hexdigest(contents)),)
+            description = str(value.dtype), tuple(value.shape), xxhash.xxh3_128_hexdigest(contents)
+            return tuple, (description,)
         if isinstance(value, FunctionType):  # by its code, where pickle would take its name
             function = inspect.unwrap(value)
             captured = [cell.cell_contents for cell in function.__closure__ or ()]
-            # Version 2 of marshal has no back references either.
-            return tuple, ((marshal.dumps(function.__code__, 2), function.__defaults__, captured),)
+            code = marshal.dumps(function.__code__, 2)  # version 2 of marshal has no back references either
+            return tuple, ((code, function.__defaults__, captured),)
         if isinstance(value, Edit):
             return str, (repr(value),)
-        return (str, (value.checksum,)) if isinstance(value, Input) else NotImplemented
+        if isinstance(value, Input):
+            return str, (value.checksum,)
+        return NotImplemented
 
 
 def _checksum(value: object) -> str:

@@ -34,7 +34,7 @@ _version = functools.cache(version)
 
 
 class Run:
-    """A piece of work that may be saved. Without a folder, nothing is locked, opened or saved.
+    """A run is a piece of work that may be saved. Without a folder, nothing is locked, opened or saved.
 
     Return `run.stored()` if there is one. Otherwise work inside `with run`, and end there with `run.finish`.
 
@@ -81,11 +81,11 @@ class Run:
 
     @property
     def is_finished(self) -> bool:
-        """Whether the folder holds this very run with all its files, whichever version of interp saved it."""
+        """Say whether the folder holds this very run with all its files, whichever version of interp saved it."""
         return self._was_finished and not self._missing_files()
 
     def stored(self, report: Report | None = None) -> Result | None:
-        """This run's result if the folder already holds it, or None if the work is to be done.
+        """Give this run's result if the folder already holds it, or None if the work is to be done.
 
         Call it once the manifest has all its inputs. Finished work that cannot be vouched for is refused.
 
@@ -147,14 +147,13 @@ class Run:
                 return
             # A call that was refused must not stand in the way of its correction. Its shards stay, and are safe to:
             # each is filed under a checksum of its work.
-            refused = isinstance(error, InterpError) and not isinstance(
-                error.__context__, OSError
-            )  # unlike a full disk
-            if refused and all(name == MANIFEST or name.startswith("shards/") for name in saved):
+            is_system_failure = isinstance(error.__context__, OSError)  # such as a full disk
+            was_refused = isinstance(error, InterpError) and not is_system_failure
+            if was_refused and all(name == MANIFEST or name.startswith("shards/") for name in saved):
                 self.scratch.remove(MANIFEST)
 
     def claim(self) -> None:
-        """From now on there is work to lose, so only the same run may go on here unasked."""
+        """Mark the folder as having work to lose, so that only the same run may go on here unasked."""
         if not self.scratch.is_whole(MANIFEST):
             self.scratch.save(MANIFEST, json.dumps(self.manifest))
 
@@ -170,7 +169,7 @@ class Run:
         files: Mapping[str, Content] | None = None,
         report: Report | None = None,
     ) -> Result:
-        """The result, saved if there is a folder. `files` go beside the tables.
+        """Make the result, and save it if there is a folder. `files` go beside the tables.
 
         `facts` join the manifest. With the fact `incomplete`, the same call later goes on with what is left to do.
         """
@@ -195,11 +194,14 @@ class Run:
 
     @property
     def _earlier(self) -> dict[str, Any]:
-        return upgrade_manifest((self.folder and self.folder.run) or {})
+        """Give the manifest that the folder holds now. It is empty if there is none."""
+        if self.folder is None:
+            return {}
+        return upgrade_manifest(self.folder.run or {})
 
     @property
     def _was_finished(self) -> bool:
-        """Whether this run was once finished in the folder, whatever has become of its files."""
+        """Say whether this run was once finished in the folder, whatever has become of its files."""
         earlier = self._earlier
         if earlier.get("tables") is None or earlier.get("incomplete"):
             return False
@@ -207,16 +209,18 @@ class Run:
 
     @property
     def _is_being_redone(self) -> bool:
-        """Whether an attempt at this run was stopped here. Beside a finished run, it was begun with `overwrite`."""
-        unfinished = self.folder and unfinished_run(self.folder.unfinished)
-        return bool(unfinished and is_same(unfinished, self.manifest))
+        """Say whether an attempt at this run stopped here. Beside a finished run, it was begun with `overwrite`."""
+        if self.folder is None:
+            return False
+        unfinished = unfinished_run(self.folder.unfinished)
+        return unfinished is not None and is_same(unfinished, self.manifest)
 
     def _missing_files(self) -> list[str]:
         assert self.folder is not None
         return [name for name in self._earlier.get("files", ()) if not (self.folder.path / name).is_file()]
 
     def _obstacle_to_opening(self) -> str:
-        """Why the finished run in the folder is no answer to this request. Nothing if it is one."""
+        """Say why the finished run in the folder is no answer to this request, or nothing if it is one."""
         assert self.folder is not None
         if reason := why_not_reusable(self._earlier, self.manifest):
             return f"{reason}, so its numbers may not be those that you ask for"
@@ -242,7 +246,7 @@ class Run:
             raise InterpError(f"{folder.path} holds another model or dictionary. {_WAYS_OUT}")
 
     def _require_not_finished(self, folder: OutputFolder) -> None:
-        """No work starts where it has been done already, whether or not its caller asked for `stored`."""
+        """Refuse to start work that has been done here already, whether or not the caller asked for `stored`."""
         if self.overwrite or not self._was_finished or self._is_being_redone:
             return
         missing = self._missing_files()
@@ -271,7 +275,7 @@ class Run:
         assert self.folder is not None
         try:
             return report(result)
-        except Exception as error:
+        except Exception as error:  # whatever the fault in a figure, the user must hear that the tables are safe
             problem = f"its report could not be drawn ({first_line(error)})"
             raise InterpError(f"The run's tables are saved in {self.folder.path}, but {problem}.") from error
 

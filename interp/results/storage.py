@@ -23,51 +23,69 @@ _TEXTS = ("text", "category")
 
 
 def table_files(tables: Mapping[str, pd.DataFrame]) -> dict[str, Iterator[str]]:
-    """Each table's file, by name, in pieces that are made as they are written."""
+    """Give each table's file, by name, in pieces that are made as they are written."""
     return {f"{name}.csv": _to_csv(table) for name, table in tables.items()}
 
 
 def describe_tables(tables: Mapping[str, pd.DataFrame]) -> dict[str, Any]:
-    """What a manifest needs, for the files to be read back as they were."""
-    return {
-        name: {"rows": len(table), "columns": {column: _kind(values) for column, values in table.items()}}
-        for name, table in tables.items()
-    }
+    """Give what a manifest needs, for the files to be read back as they were."""
+    descriptions = {}
+    for name, table in tables.items():
+        kinds = {column: _kind(values) for column, values in table.items()}
+        descriptions[name] = {"rows": len(table), "columns": kinds}
+    return descriptions
 
 
 def read_run(folder: Path, only: Container[str] | None = None) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
+    """Read a finished run's manifest, and its tables or `only` some of them, as today's version has them."""
+    manifest = _finished_manifest(folder)
+    tables = {}
+    for name, description in manifest["tables"].items():
+        if only is None or name in only:
+            file = folder / f"{Path(name).name}.csv"
+            tables[name] = _from_csv(file, description["rows"], description["columns"])
+    return upgrade_manifest(manifest), {name: upgrade_table(table, manifest) for name, table in tables.items()}
+
+
+def _finished_manifest(folder: Path) -> dict[str, Any]:
+    """Read the manifest of a finished run, or say why the folder does not hold one."""
     manifest = read_manifest(folder)
-    was_begun = manifest is not None and "tables" in manifest
-    was_begun = was_begun or read_manifest(folder / UNFINISHED) is not None or os.path.exists(folder / RUN_LOCK)
-    if was_begun and (manifest or {}).get("tables") is None:
+    if _is_unfinished(folder, manifest or {}):
         raise InterpError(f"The run in {folder} is unfinished. Wait for it or, if it stopped, run its command again.")
     if manifest is None:
         if os.path.isfile(folder / MANIFEST):
             # It may be damaged, or of a later format, which these two then say.
-            require_format(read_json(folder / MANIFEST).get("format_version", 1), FORMAT_VERSION, folder)
+            contents = read_json(folder / MANIFEST)
+            require_format(contents.get("format_version", 1), FORMAT_VERSION, folder)
         raise InterpError(
             f"{folder} is not a saved run: it has no {MANIFEST} that interp wrote. Give the folder that --out named."
         )
     require_format(manifest.get("format_version"), FORMAT_VERSION, folder)
-    if not _describes_tables(manifest.get("tables")):
+    descriptions = manifest.get("tables")
+    if not isinstance(descriptions, dict) or not all(map(_describes_a_table, descriptions.values())):
         raise InterpError(f"{folder / MANIFEST} is corrupt. Run its command again with --overwrite.")
-    wanted = {name: shape for name, shape in manifest["tables"].items() if only is None or name in only}
-    tables = {name: _from_csv(folder / f"{Path(name).name}.csv", **shape) for name, shape in wanted.items()}
-    return upgrade_manifest(manifest), {name: upgrade_table(table, manifest) for name, table in tables.items()}
+    return manifest
+
+
+def _is_unfinished(folder: Path, manifest: Mapping[str, Any]) -> bool:
+    """Say whether a run was begun in this folder, and has not yet listed its tables."""
+    if "tables" in manifest:
+        return manifest["tables"] is None
+    return read_manifest(folder / UNFINISHED) is not None or os.path.exists(folder / RUN_LOCK)
 
 
 def to_json(values: Mapping[str, Any]) -> str:
     return json.dumps(values, indent=2, default=_plain)
 
 
-def _describes_tables(tables: object) -> bool:
-    return isinstance(tables, dict) and all(
-        isinstance(each, dict) and each.keys() == {"rows", "columns"} and isinstance(each["columns"], dict)
-        for each in tables.values()
-    )
+def _describes_a_table(description: object) -> bool:
+    if not isinstance(description, dict):
+        return False
+    return description.keys() == {"rows", "columns"} and isinstance(description["columns"], dict)
 
 
 def _kind(values: pd.Series) -> str:
+    """Name the type that a column is read back as."""
     if pd.api.types.is_numeric_dtype(values) or isinstance(values.dtype, pd.CategoricalDtype):
         return str(values.dtype)
     return "text" if values.notna().any() else "float64"
@@ -79,13 +97,14 @@ def _to_csv(table: pd.DataFrame) -> Iterator[str]:
         rows = table.iloc[start : start + ROWS_AT_ONCE]
         rows = rows.assign(**{name: _escaped(rows[name]) for name in texts})
         # With CRLF between rows, every Python quotes a value that holds either line end.
-        yield rows.to_csv(index=False, header=not start, float_format="%.7g", lineterminator="\r\n")
+        yield rows.to_csv(index=False, header=start == 0, float_format="%.7g", lineterminator="\r\n")
 
 
 def _escaped(values: pd.Series) -> pd.Series:
-    """Text that a spreadsheet would run as a formula gains a leading apostrophe, as does text that starts with one."""
+    """Put an apostrophe before text that a spreadsheet would run as a formula, and before text that starts with one."""
     if isinstance(values.dtype, pd.CategoricalDtype):
-        return values.cat.rename_categories(_escaped(values.cat.categories.to_series()).tolist())
+        categories = _escaped(values.cat.categories.to_series())
+        return values.cat.rename_categories(categories.tolist())
     values = values.astype("string")
     return values.mask(values.str.match(NEEDS_GUARD, na=False), "'" + values)
 
@@ -109,10 +128,12 @@ def _from_csv(path: Path, rows: int, columns: dict[str, str]) -> pd.DataFrame:
 
 
 def _plain(value: object) -> object:
+    """Give what a manifest holds in place of a value that JSON cannot hold."""
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     if isinstance(value, pd.DataFrame):
-        return f"DataFrame {hashlib.sha256(value.to_csv(index=False).encode()).hexdigest()[:16]}"
+        checksum = hashlib.sha256(value.to_csv(index=False).encode()).hexdigest()
+        return f"DataFrame {checksum[:16]}"
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, range):

@@ -13,7 +13,7 @@ DECLARED_KEYS: dict[str, tuple[str, ...]] = {}
 
 
 def checked_keys(tables: Mapping[str, pd.DataFrame]) -> dict[str, list[str]]:
-    """The keys of the declared tables. Two rows with the same keys would be a fault in an analysis."""
+    """Give the keys of the declared tables. Two rows with the same keys would be a fault in an analysis."""
     keys = {}
     for name, table in tables.items():
         if name in DECLARED_KEYS:
@@ -32,12 +32,14 @@ def join_tables(parts: Iterable[Mapping[str, pd.DataFrame]]) -> Tables:
 
 
 def labelled(tables: Mapping[str, pd.DataFrame], **labels: object) -> Tables:
-    """Each table with these columns in front."""
-    return {
-        name: with_labels(table, **labels)[list(dict.fromkeys([*labels, *table]))] for name, table in tables.items()
-    }
+    """Put a column for each label in front of every table."""
+    labelled_tables = {}
+    for name, table in tables.items():
+        labels_first = list(dict.fromkeys([*labels, *table]))
+        labelled_tables[name] = with_labels(table, **labels)[labels_first]
+    return labelled_tables
 
 
 def with_labels(table: pd.DataFrame, **labels: object) -> pd.DataFrame:
-    """The table with a column for each label, which has that value in every row."""
+    """Give the table a column for each label, which has that value in every row."""
     return table.assign(**{name: constant(value, table.index) for name, value in labels.items()})
