@@ -1,4 +1,4 @@
-"""What the arguments that many functions share mean. `help()`, `--help` and the API reference all take it from here."""
+"""The descriptions of the arguments that many functions share, for `help()`, `--help` and the API reference."""
 
 import re
 import textwrap
@@ -40,11 +40,19 @@ SHARED = {
     "**options": "The options of every analysis.",
 }
 
+_SECTIONS = re.compile(r"(.*?)\n\n(?:Args:\n(.*?)\n\n)?(Returns:.*)", re.DOTALL)
+_ENTRY = re.compile(r"^    (\w+):.*(\n        .*)*", re.MULTILINE)  # an argument's first line, and any further ones
+
 
 def completed(docstring: str, arguments: Iterable[str]) -> str:
-    """The docstring with an entry for each argument, in order: its own if it has one, and otherwise the shared one."""
-    summary, listed, rest = re.fullmatch(r"(.*?)\n\n(?:Args:\n(.*?)\n\n)?(Returns:.*)", docstring, re.DOTALL).groups()  # type: ignore[union-attr]
-    own = {match[1]: match[0] for match in re.finditer(r"^    (\w+):.*(\n        .*)*", listed or "", re.MULTILINE)}
-    indents = {"initial_indent": " " * 4, "subsequent_indent": " " * 8}
-    entries = (own.get(name) or textwrap.fill(f"{name}: {SHARED[name]}", 116, **indents) for name in arguments)  # type: ignore[arg-type]
-    return "\n".join([summary, "", "Args:", *entries, "", rest])
+    """Give a docstring an entry for each argument, in order. An entry that it lacks is taken from `SHARED`."""
+    sections = _SECTIONS.fullmatch(docstring)
+    assert sections is not None, "the docstring needs a summary and a section Returns"
+    summary, written_arguments, returns = sections.groups()
+    written = {match[1]: match[0] for match in _ENTRY.finditer(written_arguments or "")}
+    entries = [written.get(name) or _shared_entry(name) for name in arguments]
+    return "\n".join([summary, "", "Args:", *entries, "", returns])
+
+
+def _shared_entry(name: str) -> str:
+    return textwrap.fill(f"{name}: {SHARED[name]}", 116, initial_indent=" " * 4, subsequent_indent=" " * 8)

@@ -16,8 +16,12 @@ from interp.stats import UNBOUNDED, Bounds
 MetricName = Literal["margin", "probability", "logprob", "accuracy", "kl", "loss", "kl_text"]
 MetricLike: TypeAlias = MetricName | Callable[[Tensor, Tensor], Tensor]
 
-_READS = {"margin": ("correct", "wrong"), "probability": ("correct", "wrong"), "logprob": ("correct",)}
-_READS |= {"accuracy": ("correct",)}
+_READS = {
+    "margin": ("correct", "wrong"),
+    "probability": ("correct", "wrong"),
+    "logprob": ("correct",),
+    "accuracy": ("correct",),
+}
 OF_TEXTS = ("loss", "kl_text")
 _BOUNDS = {
     "probability": (-1, 1),
@@ -48,36 +52,37 @@ class Metric:
 
     @property
     def reads(self) -> tuple[str, ...]:
-        """The columns of answers that it needs."""
+        """The columns of answers that the metric needs."""
         return _READS.get(self.name, ())
 
     @property
     def whole_text(self) -> bool:
+        """Whether the metric reads every position of a prompt, and not only the last."""
         return self.name in OF_TEXTS
 
     @property
     def has_slope(self) -> bool:
-        """At the baseline. KL is smallest there, so its gradient is zero, and accuracy is flat everywhere."""
+        """Whether the metric has a gradient at the baseline. KL is smallest there, and accuracy is flat everywhere."""
         return self.name not in ("accuracy", "kl", "kl_text")
 
     def as_harm(self, effects: Any) -> Any:
-        """With the sign turned, where need be, so that more means a worse answer."""
+        """Turn the sign of effects where need be, so that more means a worse answer."""
         return effects if self.name in ("kl", *OF_TEXTS) else -effects
 
     @property
     def bounds(self) -> Bounds:
-        """The lowest and the highest value that it can have."""
+        """The lowest and the highest value that the metric can have."""
         return _BOUNDS.get(self.name, UNBOUNDED)
 
     @property
     def effect_bounds(self) -> Bounds:
-        """The same for a change from the baseline."""
+        """The lowest and the highest change from the baseline that is possible."""
         low, high = self.bounds
         return self.bounds if self._is_divergence else (low - high, high - low)
 
     @property
     def has_test(self) -> bool:
-        """Whether to test its effects. Any change at all makes KL positive, so a test of KL would say nothing."""
+        """Whether effects are tested. Any change at all makes KL positive, so a test of KL would say nothing."""
         return not self._is_divergence
 
     @property
@@ -85,10 +90,15 @@ class Metric:
         return self.name in ("kl", "kl_text")
 
     def rounding(self, baseline: ArrayLike) -> float:
-        """About how far float32 rounding can move it, given its values at the baseline."""
+        """Estimate how far float32 rounding can move the metric, given its values at the baseline."""
         if self.name in ("margin", "logprob"):
             return 1e-4
-        return 1e-5 if self.name in ("kl", *OF_TEXTS) else 1e-5 * float(np.abs(np.asarray(baseline)).max())
+        if self.name in ("kl", *OF_TEXTS):
+            return 1e-5
+        return 1e-5 * float(np.abs(np.asarray(baseline)).max())
 
 
-MARGIN, ACCURACY, LOGPROB, KL = Metric("margin"), Metric("accuracy"), Metric("logprob"), Metric("kl")
+MARGIN = Metric("margin")
+ACCURACY = Metric("accuracy")
+LOGPROB = Metric("logprob")
+KL = Metric("kl")

@@ -29,6 +29,7 @@ PASSAGE = (
 )
 # Far above what a trained model gives, and far below chance, which is the size of the vocabulary.
 _HIGHEST_PLAUSIBLE = {"English passage": 150.0, "identity-rule answers": 5.0}
+_LARGEST_EXPONENT = 700  # a little more would overflow a float
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Fit:
 
 @dataclass(frozen=True, repr=False)
 class Check:
+    """What `interp.check` found about a model. It prints as a short report."""
+
     model: str
     family: str
     shape: str
@@ -66,21 +69,27 @@ class Check:
 
     def __repr__(self) -> str:
         skipped = f", {self.tensors_skipped} stored masks or frequencies skipped" if self.tensors_skipped else ""
-        verdict = "plausible" if self.plausible else "IMPLAUSIBLE"
-        lines = {
-            "model": f"{self.model} ({self.family}; {self.shape})",
-            "keys": f"{self.tensors_loaded} tensors loaded{skipped}; none missing, none left over",
-            "runs": self.runs,
-            "sites": ", ".join(self.sites) + f"; only to be read: {', '.join(self.read_only)}" * bool(self.read_only),
-            "parameters": f"{self.parameters:,}",
-            "perplexity": f"not measured. {self.measured_on}"
-            if self.perplexity is None
-            else f"{self.perplexity:.2f} on the built-in {self.measured_on}: {verdict}",
-        }
-        rows = [*lines.items(), *(("features", str(each)) for each in self.features)]
+        sites = ", ".join(self.sites)
+        if self.read_only:
+            sites += f"; only to be read: {', '.join(self.read_only)}"
+        rows = [
+            ("model", f"{self.model} ({self.family}; {self.shape})"),
+            ("keys", f"{self.tensors_loaded} tensors loaded{skipped}; none missing, none left over"),
+            ("runs", self.runs),
+            ("sites", sites),
+            ("parameters", f"{self.parameters:,}"),
+            ("perplexity", self._describe_perplexity()),
+        ]
+        rows += [("features", str(fit)) for fit in self.features]
         if self.bos_change:
             rows.append(("bos", self.bos_change))
         return "\n".join(f"{label:<12}{text}" for label, text in rows)
+
+    def _describe_perplexity(self) -> str:
+        if self.perplexity is None:
+            return f"not measured. {self.measured_on}"
+        verdict = "plausible" if self.plausible else "IMPLAUSIBLE"
+        return f"{self.perplexity:.2f} on the built-in {self.measured_on}: {verdict}"
 
 
 @checked
@@ -103,7 +112,8 @@ def check(model: ModelSource, *, device: str | torch.device = "auto", bos: bool 
         True
     """
     hooked = load(model, device=device)
-    cfg, origin = hooked.cfg, hooked.origin
+    cfg = hooked.cfg
+    origin = hooked.origin
     perplexity = plausible = None
     fits: list[Fit] = []
     try:
@@ -114,8 +124,8 @@ def check(model: ModelSource, *, device: str | torch.device = "auto", bos: bool 
         if hooked.reads_text:
             warn(f"The load of {origin.name} could not be checked by perplexity. {error}")
     else:
-        fits = [_fit(each, loss_under) for each in dict.fromkeys(hooked.dictionaries.values())]
-        perplexity = math.exp(min(loss, 700))
+        fits = [_fit(spliced, loss_under) for spliced in dict.fromkeys(hooked.dictionaries.values())]
+        perplexity = math.exp(min(loss, _LARGEST_EXPONENT))
         plausible = perplexity <= _HIGHEST_PLAUSIBLE[measured_on]
         if not plausible:
             warn(
@@ -152,31 +162,48 @@ def _how_it_runs(model: HookedModel) -> str:
 
 
 def _loss(model: HookedModel, bos: bool | None, seed: int) -> tuple[str, Callable[[Tap], float]]:
-    """What it is measured on, and the loss there under some edits."""
+    """Return the name of the text that the model is scored on, and a function from edits to its loss there."""
     model.require_text("It")
     try:
         ids = encode(model.tokenizer, PASSAGE, bos)
     except InterpError:  # a closed vocabulary
         prompts = Sampler(Patterns(["ABA", "ABB"]), model.tokenizer, shots=4, seed=seed, bos=bos).prompts(32)
-        name, tokens = "identity-rule answers", model.to_tokens([(*p.ids, p.correct_id) for p in prompts])
+        name = "identity-rule answers"
+        tokens = model.to_tokens([(*prompt.ids, prompt.correct_id) for prompt in prompts])
         scored = slice(-1, None)
     else:
-        name, tokens, scored = "English passage", model.to_tokens(ids[: model.cfg.max_length]), slice(None)
+        name = "English passage"
+        tokens = model.to_tokens(ids[: model.cfg.max_length])
+        scored = slice(None)
 
     @torch.no_grad()
     def loss_under(tap: Tap) -> float:
         logits = model.to_logits(model.residual(tokens[:, :-1], tap)[:, scored])
-        return float(F.cross_entropy(logits.float().flatten(0, 1), tokens[:, 1:][:, scored].flatten()))
+        next_tokens = tokens[:, 1:][:, scored]
+        return float(F.cross_entropy(logits.float().flatten(0, 1), next_tokens.flatten()))
 
     return name, loss_under
 
 
 def _fit(spliced: Spliced, loss_under: Callable[[Tap], float]) -> Fit:
-    (features, error), seen = spliced.sites, dict[Site, Tensor]()
-    intact = loss_under(Tap({site: partial(seen.setdefault, site) for site in (features, error, spliced.host)}))
-    whole, later = spliced.flat(spliced.host, seen[spliced.host]), slice(spliced.skips_first, None)
-    rebuilt, removed = (loss_under(Tap({error: edit})) for edit in (torch.zeros_like, lambda x: x - whole))
-    whole, left, active = (x[:, later].flatten(0, 1) for x in (whole, seen[error], seen[features] != 0))
-    explained = 1 - left.square().sum() / (whole - whole.mean(0)).square().sum()
-    recovered = (removed - rebuilt) / (removed - intact) if removed > intact else math.nan
-    return Fit(str(features.name), float(explained), float(active.sum() / len(active)), recovered)
+    """Measure how well one dictionary reconstructs its site, on the text that `loss_under` scores."""
+    features_site, error_site = spliced.sites
+    seen: dict[Site, Tensor] = {}
+    recorders = {site: partial(seen.setdefault, site) for site in (features_site, error_site, spliced.host)}
+    intact_loss = loss_under(Tap(recorders))
+    original = spliced.flat(spliced.host, seen[spliced.host])  # [text, position, width]
+    # The site is its reconstruction plus the error. So an edit of the error can leave the reconstruction, or nothing.
+    rebuilt_loss = loss_under(Tap({error_site: torch.zeros_like}))
+    removed_loss = loss_under(Tap({error_site: lambda error: error - original}))
+    recovered = math.nan
+    if removed_loss > intact_loss:
+        recovered = (removed_loss - rebuilt_loss) / (removed_loss - intact_loss)
+
+    def by_token(values: Tensor) -> Tensor:
+        return values[:, spliced.skips_first :].flatten(0, 1)
+
+    activations = by_token(original)
+    variance = (activations - activations.mean(0)).square().sum()
+    explained = 1 - by_token(seen[error_site]).square().sum() / variance
+    is_active = by_token(seen[features_site] != 0)
+    return Fit(str(features_site.name), float(explained), float(is_active.sum() / len(is_active)), recovered)

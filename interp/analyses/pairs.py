@@ -1,6 +1,7 @@
 """The pairs that patching runs on: a user's own, or those of a task that the model gets right."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
@@ -40,7 +41,9 @@ def find_pairs(
     others: Sequence[Experiment] = (),
     check: Callable[[Dataset], object] | None = None,
 ) -> Dataset:
-    """The user's table, or else the task's first `count` pairs, in both directions, whose prompts the model gets right.
+    """Give the user's table, or else the task's first `count` pairs whose two prompts the model gets right.
+
+    Each of a task's pairs comes in both directions, and both are counted.
 
     Args:
         needs: The columns that a table must have.
@@ -53,30 +56,43 @@ def find_pairs(
         experiment.model.require_text(f"The stage {stage}")
     if check:
         check(find_pairs(experiment, stage, shots, count, True, split=split))
-    sampler, stage = experiment.source(shots), stage or ("induction" if experiment.model.reads_text else COUNTERFACTUAL)
+    sampler = experiment.source(shots)
+    stage = stage or ("induction" if experiment.model.reads_text else COUNTERFACTUAL)
     judges = [] if unfiltered else [experiment, *others]
     # A retrieval pair stays within one rule, so each rule is searched on its own to keep them balanced.
     rules = sampler.rules if stage == "retrieval" else sampler.rules[:1]
-    quota, limit = -(-count // (2 * len(rules))), max(256, _CANDIDATES_PER_PAIR * count // len(rules))
-    lanes, search = [], []
+    quota = math.ceil(count / (2 * len(rules)))
+    limit = max(256, _CANDIDATES_PER_PAIR * count // len(rules))
+
+    accepted_by_rule = []
+    search = []
     for rule in rules:
         accepted, tried = _search(judges, sampler, stage, split, rule, quota, limit)
-        lanes.append(accepted)
+        accepted_by_rule.append(accepted)
         label = rule if stage == "retrieval" else POOLED
         search.append(
             {"rule": label, "sets_tried": tried, "sets_accepted": len(accepted), "accepted": len(accepted) / tried}
         )
-    pairs = [pair for clusters in zip(*lanes, strict=False) for both in clusters for pair in both][:count]
+    pairs = _in_turn(accepted_by_rule)[:count]
 
     if len(pairs) < count:
         among = f" at {shots} shots, among {limit} draws" if sampler.shots else f", among {limit} draws"
         shortfall = f"only {len(pairs)} of {count} {stage} pairs have both prompts right{among}."
         if len(pairs) < FEWEST_PAIRS:
-            names = " and ".join(each.name for each in judges)
+            names = " and ".join(judge.name for judge in judges)
             advice = f"{'Use more shots, or keep' if sampler.shots else 'Keep'} all pairs with --unfiltered."
             raise NotApplicableError(f"Too few usable pairs for {names}: {shortfall} {advice}")
         experiment.note(f"{shortfall} Those are used.")
     return experiment.clustered(Dataset(pairs, sampler.shots, stage, pd.DataFrame(search)))
+
+
+def _in_turn(accepted_by_rule: Sequence[Sequence[tuple[Prompt, Prompt]]]) -> list[Prompt]:
+    """Take a pair, in both directions, from each rule in turn, until one rule has none left."""
+    pairs: list[Prompt] = []
+    for one_of_each_rule in zip(*accepted_by_rule, strict=False):
+        for both_directions in one_of_each_rule:
+            pairs += both_directions
+    return pairs
 
 
 def pairs_to_patch(
@@ -88,21 +104,32 @@ def pairs_to_patch(
     positions: PositionsLike | None = None,
     metric: Metric = MARGIN,
 ) -> tuple[Dataset, Positions]:
-    """Pairs whose `correct` answer is the patch's target, and where to patch them.
+    """Give pairs whose `correct` answer is the patch's target, and where to patch them.
 
     By default that is at the stage's own positions, or at those that a saved table of pairs names.
     """
 
-    def where(pairs: Dataset) -> Positions:
-        usual = STAGES.get(pairs.stage, "final") if experiment.model.reads_text else "all"
-        usual = SAVED_POSITIONS if SAVED_POSITIONS in dict(pairs[0].named) else usual
-        asked = parse_positions(usual if positions is None else positions)
-        pairs[0].resolve(positions_in(experiment.model, asked))
-        return asked
+    def positions_for(pairs: Dataset) -> Positions:
+        parsed = parse_positions(_usual_positions(experiment, pairs) if positions is None else positions)
+        pairs[0].resolve(positions_in(experiment.model, parsed))  # which refuses positions that the pairs lack
+        return parsed
 
-    needs = ["donor", *({"correct": "wrong", "wrong": "correct"}[column] for column in metric.reads)]
-    pairs = find_pairs(experiment, stage, shots, count, unfiltered, needs, check=where)
-    return pairs.toward_donor(), where(pairs)
+    pairs = find_pairs(experiment, stage, shots, count, unfiltered, columns_for_target(metric), check=positions_for)
+    return pairs.toward_donor(), positions_for(pairs)
+
+
+def _usual_positions(experiment: Experiment, pairs: Dataset) -> str:
+    if SAVED_POSITIONS in dict(pairs[0].named):
+        return SAVED_POSITIONS
+    if experiment.model.reads_text:
+        return STAGES.get(pairs.stage, "final")
+    return "all"
+
+
+def columns_for_target(metric: Metric) -> list[str]:
+    """List the columns that a table needs if the metric scores the donor's target, which is the `wrong` answer."""
+    exchanged = {"correct": "wrong", "wrong": "correct"}
+    return ["donor", *(exchanged[column] for column in metric.reads)]
 
 
 def pairs_or_prompts(
@@ -116,14 +143,14 @@ def pairs_or_prompts(
     check: Callable[[Dataset], object],
     uses_donors: bool,
 ) -> Dataset:
-    """For a user's own edits: their table, a stage's pairs, or else the task's prompts."""
+    """Give the prompts for a user's own edits: their table, a stage's pairs, or else the task's prompts."""
     if stage is None:
-        return experiment.dataset(shots, prompts, needs, uses=["donor"] * uses_donors)
+        return experiment.dataset(shots, prompts, needs, uses=["donor"] if uses_donors else [])
     return find_pairs(experiment, stage, shots, pairs, unfiltered, check=check)
 
 
 def patch_of(heads: Iterable[Head], positions: Positions) -> list[Patch]:
-    """The variant that patches these heads together."""
+    """Make the variant that patches these heads together."""
     return [Patch(At("z", head.layer, head.index, positions)) for head in heads]
 
 
@@ -136,10 +163,10 @@ def _search(
     quota: int,
     limit: int,
 ) -> tuple[list[tuple[Prompt, Prompt]], int]:
-    """The accepted clusters, and how many were tried. Neither depends on how many are tried at once."""
+    """Return the accepted clusters, and how many were tried. Neither depends on how many are tried at once."""
     # Each rule of retrieval takes its own items, since sharing them would halve the independent evidence.
-    lanes = len(sampler.rules)
-    numbers = range(sampler.rules.index(rule), lanes * limit, lanes) if stage == "retrieval" else range(limit)
+    n_rules = len(sampler.rules)
+    numbers = range(sampler.rules.index(rule), n_rules * limit, n_rules) if stage == "retrieval" else range(limit)
     accepted: list[tuple[Prompt, Prompt]] = []
     step = _CLUSTERS_PER_SHARD * _shards_at_once(judges)
     for start in range(0, limit, step):
@@ -148,7 +175,8 @@ def _search(
             candidates = _those_it_gets_right(judge, candidates, stage)
         accepted += candidates
         if len(accepted) >= quota:
-            return accepted[:quota], numbers.index(accepted[quota - 1][0].cluster) + 1
+            last_needed, _ = accepted[quota - 1]
+            return accepted[:quota], numbers.index(last_needed.cluster) + 1
     return accepted, limit
 
 
@@ -171,6 +199,8 @@ def _those_it_gets_right(
 
 
 def _both_right(engine: Engine, pairs: Sequence[Prompt]) -> torch.Tensor:
+    """Say for each pair whether the model's top token is correct in both the recipient and its donor."""
     prompts = [prompt for pair in pairs for prompt in (pair, pair.donor) if prompt]
-    tops = engine.measure(prompts, scoring.top_token(engine))[:, 0]
-    return (tops == torch.tensor([prompt.correct_id for prompt in prompts])).view(-1, 2).all(1)
+    top_tokens = engine.measure(prompts, scoring.top_token(engine))[:, 0]
+    is_right = top_tokens == torch.tensor([prompt.correct_id for prompt in prompts])
+    return is_right.view(-1, 2).all(1)

@@ -27,35 +27,39 @@ _ROUNDING = 1e-6  # of an attention weight in float32
 
 
 def default_top(cfg: ModelConfig) -> int:
-    """Few enough that other heads remain as controls."""
+    """Give the usual number of heads to choose. It is small enough that other heads remain as controls."""
     return max(1, min(5, len(all_heads(cfg)) // 8))
 
 
 @dataclass(frozen=True)
 class Discovery:
+    """The heads that `discover` chose, and the measurements by which it chose them."""
+
     heads: tuple[Head, ...]  # the positive-routing heads, strongest first
     table: pd.DataFrame  # a row for every head
 
 
 def discover(experiment: Experiment, prompts: Dataset, top: int | None) -> Discovery:
-    """The top heads by routing, among those whose routing is significantly above zero and that copy what they see."""
+    """Choose the top heads by routing, among those that route significantly above zero and copy what they see."""
     cfg = experiment.model.cfg
     per_head, _, _ = measure_routing(experiment.for_choosing(), prompts)
     routing = per_head["routing"]
     copying = copying_strength(routing, per_head["contribution"])
     estimate = stats.mean(routing, prompts.clusters)
     strength = estimate.value
-    p = stats.holm(np.where(np.abs(routing).max(0) > _ROUNDING, estimate.p, np.nan))
+    is_above_rounding = np.abs(routing).max(0) > _ROUNDING
+    p = stats.holm(np.where(is_above_rounding, estimate.p, np.nan))
     is_eligible = (p <= stats.ALPHA) & (strength > 0) & (copying > 0)
     ranked = [index for index in np.argsort(-strength, kind="stable") if is_eligible[index]]
     chosen = ranked[: top or default_top(cfg)]
     table = pd.DataFrame({"routing_discovery": strength, "p_fwer_discovery": p, "positive_routing": False})
     table.loc[chosen, "positive_routing"] = True
-    return Discovery(tuple(all_heads(cfg)[index] for index in chosen), table.assign(copying_strength=copying))
+    heads = all_heads(cfg)
+    return Discovery(tuple(heads[index] for index in chosen), table.assign(copying_strength=copying))
 
 
 def copying_strength(routing: stats.Array, contribution: stats.Array) -> stats.Array:
-    """For each head, the slope of its contribution on its routing, from both as [prompt, head].
+    """Give each head's slope of contribution on routing. Both are [prompt, head].
 
     The line passes through zero, as a head that attends equally to both answers copies neither. With a free intercept,
     a head that routes equally well in every prompt would have no slope to estimate.
@@ -67,38 +71,51 @@ def copying_strength(routing: stats.Array, contribution: stats.Array) -> stats.A
 def measure_routing(
     experiment: Experiment, prompts: Sequence[Prompt]
 ) -> tuple[dict[str, stats.Array], dict[str, stats.Array], Tensor]:
-    """By name, the measures of heads [prompt, head] and of the rest of the model; and the predictions."""
+    """Measure every head's attention and direct contribution at the final position.
+
+    Returns:
+        The heads' measures by name, each [prompt, head]; the contributions of the rest of the model by name; and each
+        prompt's margin and top token, [prompt, 2].
+    """
     cfg = experiment.model.cfg
-    Target.of(At("pattern", all_heads(cfg)[0].layer), experiment.model)
+    heads = all_heads(cfg)
+    Target.of(At("pattern", heads[0].layer), experiment.model)  # which refuses a model that has no patterns
     measured = experiment.rows(_read_heads, prompts, "routing")
-    sizes = [len(_PER_HEAD) * len(all_heads(cfg)), len(_REST), cfg.n_layers, 2]
-    of_heads, rest, mlps, predicted = measured.double().split(sizes, dim=1)
-    per_head = dict(zip(_PER_HEAD, of_heads.unflatten(1, (len(_PER_HEAD), -1)).transpose(0, 1).numpy(), strict=True))
+    sizes = [len(_PER_HEAD) * len(heads), len(_REST), cfg.n_layers, 2]
+    of_heads, of_rest, of_mlps, predictions = measured.double().split(sizes, dim=1)
+
+    by_measure = of_heads.unflatten(1, (len(_PER_HEAD), -1)).transpose(0, 1)  # [measure, prompt, head]
+    per_head = dict(zip(_PER_HEAD, by_measure.numpy(), strict=True))
     per_head["routing"] = per_head["attention_correct"] - per_head["attention_wrong"]
-    undivided = (head_columns(cfg).stream != "relational") | (not cfg.splits_relations)
-    per_head["contribution_relation"][:, undivided] = per_head["contribution_symbol"][:, undivided] = np.nan
-    return per_head, dict(zip(_REST, rest.T.numpy(), strict=True), mlp_layers=mlps.numpy()), predicted
+    is_undivided = (head_columns(cfg).stream != "relational") | (not cfg.splits_relations)
+    per_head["contribution_relation"][:, is_undivided] = np.nan
+    per_head["contribution_symbol"][:, is_undivided] = np.nan
+
+    rest = dict(zip(_REST, of_rest.T.numpy(), strict=True))
+    rest["mlp_layers"] = of_mlps.numpy()
+    return per_head, rest, predictions
 
 
 def _read_heads(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
-    """For each prompt, in one row: `_PER_HEAD` for every head, `_REST`, each MLP, the margin and the top token."""
+    """Give each prompt one row: `_PER_HEAD` for every head, `_REST`, each MLP, the margin and the top token."""
     model = engine.model
-    mixing = model.sites(model.mixing)
-    sites = [*model.direct_sites(), *mixing]
+    pattern_sites = model.sites(model.mixing)
+    sites = [*model.direct_sites(), *pattern_sites]
     longest = max(len(prompt.tokens) for prompt in prompts)
-    tokens = torch.tensor(
-        [prompt.ids + (-1,) * (longest - len(prompt.tokens)) for prompt in prompts], device=model.device
-    )
+    padded = [prompt.ids + (-1,) * (longest - len(prompt.tokens)) for prompt in prompts]
+    tokens = torch.tensor(padded, device=model.device)
     answers = torch.tensor([(prompt.correct_id, prompt.wrong_id) for prompt in prompts], device=model.device)
 
-    def reader(units: Mapping[Site, Tensor], rows: Tensor) -> Tensor:
-        seen = {site: site.from_units(x).squeeze(site.pos_dim or 1) for site, x in units.items()}
-        patterns = torch.stack([seen[site] for site in mixing], dim=1)
-        sources = tokens[rows, None, : patterns.shape[-1]] == answers[rows, :, None]
-        columns = list(torch.einsum("blhk,bsk->sblh", patterns, sources.to(patterns.dtype)))
-        attribution = model.attribute(seen, *answers[rows].T)
-        columns += [attribution.heads, attribution.relation_terms, attribution.symbol_terms]
+    def reader(activations: Mapping[Site, Tensor], rows: Tensor) -> Tensor:
+        """Measure a batch, from each site's activations [row, 1, unit, width] and the prompts' numbers [row]."""
+        at_final = {site: site.from_units(units).squeeze(site.pos_dim or 1) for site, units in activations.items()}
+        patterns = torch.stack([at_final[site] for site in pattern_sites], dim=1)  # [row, layer, head, key]
+        holds_answer = tokens[rows, None, : patterns.shape[-1]] == answers[rows, :, None]  # [row, answer, key]
+        on_correct, on_wrong = torch.einsum("blhk,bsk->sblh", patterns, holds_answer.to(patterns.dtype))
+        attribution = model.attribute(at_final, *answers[rows].T)
+        per_head = [on_correct, on_wrong, attribution.heads, attribution.relation_terms, attribution.symbol_terms]
         rest = torch.stack([attribution.embedding, attribution.mlps, attribution.biases], dim=1)
-        return torch.cat([torch.stack(columns, dim=1).flatten(1), rest, attribution.mlp_layers], dim=1)
+        return torch.cat([torch.stack(per_head, dim=1).flatten(1), rest, attribution.mlp_layers], dim=1)
 
-    return torch.cat([engine.read(prompts, sites, (-1,), reader), scoring.predictions(engine, prompts)], dim=1)
+    measures = engine.read(prompts, sites, (-1,), reader)
+    return torch.cat([measures, scoring.predictions(engine, prompts)], dim=1)

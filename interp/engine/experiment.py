@@ -24,6 +24,8 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Experiment(PromptSource):
+    """One model of a run, with the means to draw its prompts and to run work on it."""
+
     name: str  # as the tables give it
     executor: Executor
     progress: Progress
@@ -39,7 +41,7 @@ class Experiment(PromptSource):
 
     @classmethod
     def alone(cls, model: HookedModel, memory: int | None = None, seed: int = 0) -> "Experiment":
-        """For work in this process that is not saved, and so gains nothing from small shards."""
+        """Make an experiment for work in this process that is not saved, and so gains nothing from small shards."""
         return cls(
             model,
             Options(seed=seed),
@@ -50,7 +52,7 @@ class Experiment(PromptSource):
         )
 
     def map(self, work: Callable[[Engine, Shard], Output], shards: Sequence[Shard], what: str) -> Iterator[Output]:
-        """`work(engine, shard)` for each shard, in order. That gives it progress, resuming and clusters.
+        """Yield `work(engine, shard)` for each shard, in order, with progress, resuming and any workers.
 
         `work` must be a module-level function, or a `partial` of one, that depends on its arguments alone.
         """
@@ -62,9 +64,12 @@ class Experiment(PromptSource):
         if not self._has_many_draws:
             return torch.cat(list(self.map(work, split(items, self.shard_size), what)))
         draws = self.by_draw(cast(Sequence[Prompt], items))
-        outputs = [draw.rows(work, [items[row] for row in rows], what) for draw, rows in self.track_draws(draws, what)]
-        order = torch.tensor([row for _, rows in draws for row in rows])
-        return torch.cat(outputs)[order.argsort()]
+        outputs = []
+        order: list[int] = []
+        for draw, rows in self.track_draws(draws, what):
+            outputs.append(draw.rows(work, [items[row] for row in rows], what))
+            order.extend(rows)
+        return torch.cat(outputs)[torch.tensor(order).argsort()]
 
     def note(self, message: str) -> None:
         """Warn now, and keep the message in the manifest."""
@@ -116,6 +121,7 @@ class Experiment(PromptSource):
         return [prompt for prompt in prompts if self.similar.draw_of(prompt.cluster) == self.draw]
 
     def track_draws(self, draws: Sequence[Item], what: str) -> Iterator[Item]:
+        """Iterate over draws, and show the progress through them."""
         return self.progress.track(iter(draws), len(draws), f"{self.name}: {what}")
 
     @property
@@ -123,5 +129,6 @@ class Experiment(PromptSource):
         return self.similar is not None and self.draw is None
 
     def varied(self, **options: Any) -> "Experiment":
+        """Give the same experiment with other options. Its notes say which."""
         changes = ", ".join(f"{name}={value!r}" for name, value in options.items())
         return replace(self, options=self.options.model_copy(update=options), variation=f" ({changes})", samplers={})

@@ -1,5 +1,6 @@
 """The one way to intervene: variants of a model, measured on a dataset. Every analysis calls `sweep`."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -26,12 +27,14 @@ from interp.engine.shards import split
 from interp.engine.variants import Steps, Target, Z, bind, in_running_order, require_donors
 from interp.errors import InterpError
 from interp.metrics import ACCURACY, LOGPROB, MARGIN, Metric
+from interp.models.model import HookedModel
 from interp.stats import Array
 
 Method = Literal["exact", "gradient", "integrated", "screen"]
 # A shard is the unit of progress and of resuming, so a sweep of thousands of variants is split along them too.
 _VARIANTS_PER_SHARD = 512
-_MANY_VARIANTS, _TOO_FEW_TO_SCREEN = 5000, 16
+_TOO_FEW_TO_SCREEN = 16
+_EVERYWHERE = Target(Z, 0, None, ("all",))  # a donor that serves here is as long as its prompt
 
 
 @dataclass(frozen=True)
@@ -150,14 +153,16 @@ class _Part:
             dataset = dataset.take(rows)
         if reference is not None:
             reference = experiment.of_this_draw(reference)
-        return cls(experiment, rows, *prepare(experiment, dataset, variants, metrics, base, reference))
+        prompts, base_steps, variant_steps = prepare(experiment, dataset, variants, metrics, base, reference)
+        return cls(experiment, rows, prompts, base_steps, variant_steps)
 
     def reads_donors(self) -> Mask:
         """Say for the baseline, and then for each variant, whether it depends on the donor."""
         if isinstance(self.variants, Edges | Circuits):
             return np.ones(1 + len(self.variants), dtype=bool)
-        patches = np.array([any(type(step.edit) is Patch for step in steps) for steps in (self.base, *self.variants)])
-        return patches | patches[0]
+        has_patch = np.array([_has_patch(steps) for steps in (self.base, *self.variants)])
+        base_has_patch = has_patch[0]
+        return has_patch | base_has_patch
 
     def together(self, group: Sequence[int]) -> Steps:
         """Merge the variants with these numbers into one."""
@@ -172,6 +177,10 @@ class _Part:
         if not len(of_controls):
             return of_donors
         return of_donors - (of_controls - of_controls[:, :1])
+
+
+def _has_patch(steps: Steps) -> bool:
+    return any(type(step.edit) is Patch for step in steps)
 
 
 @dataclass(frozen=True)
@@ -193,6 +202,8 @@ class _Work:
         return self._over_parts(of_part)
 
     def estimate(self, method: str) -> Array:
+        """Estimate every variant from gradients."""
+
         def of_part(part: _Part) -> Array:
             variants = part.variants.links if isinstance(part.variants, Edges) else part.variants
             work = partial(attribute, variants=variants, base=part.base, integrated=method == "integrated")
@@ -201,7 +212,7 @@ class _Work:
                 ranked_by = LOGPROB if metric == ACCURACY else metric
                 by_metric.append(part.experiment.rows(partial(work, metric=ranked_by), part.prompts, "gradients"))
             values = torch.stack(by_metric, dim=-1).numpy()
-            values[:, 1:] += values[:, :1]
+            values[:, 1:] += values[:, :1]  # the gradients gave changes from the baseline
             return values
 
         return self._over_parts(of_part)
@@ -232,10 +243,14 @@ def _screen(work: _Work, values: Array, estimates: Array, leaders: Callable[[Arr
         measured_first = np.concatenate([leading(of_metric) for of_metric in estimates.mean(0).T])
     groups = [range(len(variants))] if isinstance(variants, Edges) else compatible(variants)
     rounding = np.array([metric.rounding(values[:, 0, index]) for index, metric in enumerate(work.metrics)])
-    layers = [min((step.target.layer for step in variants[number]), default=0) for number in range(len(variants))]
+    layers = [_first_layer(variants[number]) for number in range(len(variants))]
     is_exact = screen(effects, measured_first, groups, effects_of, rounding, layers)
     values[:, 1:] = values[:, :1] + effects
     return is_exact
+
+
+def _first_layer(steps: Steps) -> int:
+    return min((step.target.layer for step in steps), default=0)
 
 
 def full_effects(experiment: Experiment, swept: Swept, metric: Metric | None = None) -> Array:
@@ -245,12 +260,13 @@ def full_effects(experiment: Experiment, swept: Swept, metric: Metric | None = N
     """
     metric = metric or swept.metrics[0]
     if metric.whole_text:
-        require_donors(experiment.model, Target(Z, 0, None, ("all",)), swept.dataset, metric.name)
+        require_donors(experiment.model, _EVERYWHERE, swept.dataset, metric.name)
     ends = experiment.rows(partial(_both_ends, metric=metric), swept.dataset.prompts, "full effects").numpy()
     return ends[:, 1] - ends[:, 0]
 
 
 def require_method(metrics: Sequence[Metric], method: str) -> None:
+    """Refuse a method that cannot estimate one of the metrics."""
     for metric in metrics:
         if (method == "gradient" and not metric.has_slope) or (method == "integrated" and metric == ACCURACY):
             others = "exact, or screen" if metric == ACCURACY else "exact, integrated, or screen"
@@ -258,7 +274,9 @@ def require_method(metrics: Sequence[Metric], method: str) -> None:
 
 
 def require_room(n_prompts: int, n_variants: int, n_metrics: int = 1) -> None:
-    if (count := n_prompts * n_variants * n_metrics) > limits.VALUES:
+    """Refuse a sweep that would give more values than the limit allows."""
+    count = n_prompts * n_variants * n_metrics
+    if count > limits.VALUES:
         raise InterpError(
             f"{n_variants:,} variants on {n_prompts:,} prompts make {count:,} values, above the limit of "
             f"{limits.VALUES:,}. Use fewer of either, or run them in parts."
@@ -273,27 +291,50 @@ def prepare(
     base: Sequence[Edit] = (),
     reference: Sequence[Prompt] | None = None,
 ) -> tuple[list[Prompt], Steps, Sequence[Steps]]:
-    """The prompts to run, the base and the variants, checked against each other and with all that they need."""
+    """Check the base and the variants against the prompts, and give all three with everything that they need to run.
+
+    The prompts are followed by a copy of each with its control donor, if they have those.
+    """
     model = experiment.model
-    for metric in (each for each in metrics if each.whole_text):
-        model.require_text(f"The metric {metric.name}")
-        for prompt in (each for each in dataset if len(each.tokens) < 2 and metric.name == "loss"):
+    for metric in metrics:
+        if metric.whole_text:
+            _require_whole_texts(model, dataset, metric)
+    if isinstance(variants, Edges | Circuits):
+        require_donors(model, _EVERYWHERE, dataset, "An edge")
+        return list(map(with_differing, dataset)), (), variants
+
+    base_steps = bind(model, [base], dataset)[0] if base else ()
+    variant_steps = bind(model, variants, dataset, base_steps)
+    if not base_steps:
+        _refuse_lone_restores(variant_steps)
+    base_steps, *variant_steps = with_means(experiment, [base_steps, *variant_steps], dataset, reference)
+    if any(map(_may_be_random, (base_steps, *variant_steps))):
+        dataset = dataset.seeded(experiment.options.seed)
+    controls = [replace(pair, donor=donor) for pair, donor in zip(dataset, dataset.control_donors, strict=False)]
+    return [*dataset, *controls], base_steps, variant_steps
+
+
+def _require_whole_texts(model: HookedModel, dataset: Dataset, metric: Metric) -> None:
+    model.require_text(f"The metric {metric.name}")
+    if metric.name != "loss":
+        return
+    for prompt in dataset:
+        if len(prompt.tokens) < 2:
             raise InterpError(
                 f"A loss needs at least two tokens, and row {prompt.row} has one. Lengthen it, or add bos."
             )
-    if isinstance(variants, Edges | Circuits):
-        require_donors(model, Target(Z, 0, None, ("all",)), dataset, "An edge")
-        return list(map(with_differing, dataset)), (), variants
 
-    (first,) = bind(model, [base], dataset) if base else [()]
-    bound = bind(model, variants, dataset, first)
-    for steps in (each for each in bound if not first and all(type(step.edit) is Restore for step in each)):
-        raise InterpError(f"{steps[0].edit} has nothing to undo. Give a base, such as Noise, or use Patch with donors.")
-    first, *bound = with_means(experiment, [first, *bound], dataset, reference)
-    if any(type(step.edit) in (Noise, Apply) for steps in (first, *bound) for step in steps):
-        dataset = dataset.seeded(experiment.options.seed)
-    controls = [replace(each, donor=donor) for each, donor in zip(dataset, dataset.control_donors, strict=False)]
-    return [*dataset, *controls], first, bound
+
+def _refuse_lone_restores(variants: Sequence[Steps]) -> None:
+    for steps in variants:
+        if all(type(step.edit) is Restore for step in steps):
+            raise InterpError(
+                f"{steps[0].edit} has nothing to undo. Give a base, such as Noise, or use Patch with donors."
+            )
+
+
+def _may_be_random(steps: Steps) -> bool:
+    return any(type(step.edit) in (Noise, Apply) for step in steps)
 
 
 def _exact(
@@ -304,17 +345,22 @@ def _exact(
     metrics: Sequence[Metric],
     receivers: Receivers | None,
 ) -> Array:
+    """Run every variant on every prompt, in shards, and give the values [prompt, 1 + variant, metric]."""
     variants = list(variants)
     by_length = sorted(range(len(prompts)), key=lambda row: len(prompts[row].tokens))  # only one length shares a batch
-    parts = split(in_running_order(variants), _VARIANTS_PER_SHARD) or [[]]
-    blocks = [(rows, numbers) for rows in split(by_length, experiment.shard_size) for numbers in parts]
-    shards = [([prompts[row] for row in rows], [variants[each] for each in numbers]) for rows, numbers in blocks]
+    row_groups = split(by_length, experiment.shard_size)
+    variant_groups = split(in_running_order(variants), _VARIANTS_PER_SHARD) or [[]]
+    blocks = list(itertools.product(row_groups, variant_groups))
+    shards = []
+    for rows, numbers in blocks:
+        shards.append(([prompts[row] for row in rows], [variants[number] for number in numbers]))
+
     work = partial(_score, metrics=metrics, base=base, receivers=receivers)
     values = np.empty((len(prompts), 1 + len(variants), len(metrics)))
-    for (rows, numbers), scored in zip(
-        blocks, experiment.map(work, shards, f"{len(variants):,} variants"), strict=True
-    ):
-        values[np.ix_(np.array(rows), np.add([-1, *numbers], 1))] = scored.numpy()
+    scored_shards = experiment.map(work, shards, f"{len(variants):,} variants")
+    for (rows, numbers), scored in zip(blocks, scored_shards, strict=True):
+        columns = [0, *(1 + number for number in numbers)]  # every shard measures the baseline too
+        values[np.ix_(rows, columns)] = scored.numpy()
     return values
 
 
@@ -326,10 +372,10 @@ def _score(
     receivers: Receivers | None,
 ) -> Tensor:
     prompts, variants = shard
-    return scoring.score(
-        engine, prompts, metrics, partial(engine.sweep, variants=variants, base=base, receivers=receivers)
-    )
+    run = partial(engine.sweep, variants=variants, base=base, receivers=receivers)
+    return scoring.score(engine, prompts, metrics, run)
 
 
 def _both_ends(engine: Engine, pairs: Sequence[Prompt], metric: Metric) -> Tensor:
+    """Score each prompt as it is, and with its counterfactual run in its place: [pair, 2]."""
     return scoring.score(engine, pairs, [metric], engine.with_counterfactuals)[..., 0]

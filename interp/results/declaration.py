@@ -39,10 +39,12 @@ _EXCLUDES = {
 
 @dataclass(frozen=True)
 class _Call:
+    """The call of a declared function that is under way."""
+
     command: str
     tables: Mapping[str, str]
-    given: Mapping[str, Any]
-    arguments: Mapping[str, Any]  # its own, with their defaults
+    passed: Mapping[str, Any]  # the arguments and options that the caller named
+    arguments: Mapping[str, Any]  # the function's own arguments, with their defaults, and without the shared options
 
 
 _call: ContextVar[_Call] = ContextVar("call")
@@ -55,7 +57,7 @@ def analysis(
     excludes: Excludes | None = None,
     read_file: Callable[[Path], dict[str, Any]] | None = None,
 ) -> Callable[[Callable[Parameters, Returned]], Callable[Parameters, Returned]]:
-    """A decorator for a public function that ends in `**options: Unpack[Shared]`, and calls `run_analysis`.
+    """Make a decorator for a public function that ends in `**options: Unpack[Shared]`, and calls `run_analysis`.
 
     The function gets a signature that spells those options out, and the descriptions of all shared arguments.
 
@@ -65,91 +67,129 @@ def analysis(
         excludes: Its own arguments that cannot go together.
         read_file: Reads the argument `file` into other arguments. Those that a call gives take precedence.
     """
-    DECLARED_KEYS.update({table: tuple(columns.split()) for table, columns in (tables or {}).items()})
+    table_keys = tables or {}
+    DECLARED_KEYS.update({table: tuple(columns.split()) for table, columns in table_keys.items()})
+    all_excludes = _EXCLUDES | dict(excludes or {})
 
     def declare(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
         signature = plain_signature(function)
-        *own, options = signature.parameters.values()
+        *own_parameters, options = signature.parameters.values()
+        defaults = {parameter.name: parameter.default for parameter in own_parameters if parameter.name != "file"}
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Returned:
-            given = {
-                name: list(each) if isinstance(each, Iterator) else each
-                for name, each in by_name(call, args, kwargs).items()
-            }
-            if read_file and (file := given.pop("file", None)) is not None:
-                given = by_name(call, (), read_file(as_path(file)) | given)
-            given = check_values(function, given)
-            given |= {"data": as_table(given["data"])} if given.get("data") is not None else {}
-            for name, unused in without_effect(given, call.excludes).items():  # type: ignore[attr-defined]
-                raise InterpError(f"{name} has no effect {unused}. Leave it out.")
-            arguments = {each.name: given.get(each.name, each.default) for each in own if each.name != "file"}
-            token = _call.set(_Call(function.__name__, tables or {}, given, arguments))
+            passed = _with_iterators_listed(by_name(call, args, kwargs))
+            file = passed.pop("file", None) if read_file else None
+            if read_file and file is not None:
+                passed = by_name(call, (), read_file(as_path(file)) | passed)
+            passed = _checked(function, passed, all_excludes)
+            arguments = {name: passed.get(name, default) for name, default in defaults.items()}
+            token = _call.set(_Call(function.__name__, table_keys, passed, arguments))
             try:
                 with standard_arithmetic():
-                    return function(**given)  # type: ignore[call-arg]
+                    return function(**passed)  # type: ignore[call-arg]
             finally:
                 _call.reset(token)
 
-        shared = [
-            inspect.Parameter(name, options.KEYWORD_ONLY, default=Options.model_fields[name].default, annotation=kind)
-            for name, kind in get_type_hints(get_args(options.annotation)[0]).items()
-        ]
-        call.__doc__ = completed(inspect.getdoc(function) or "", (each.name for each in (*own, *shared)))
-        vars(call).update(__signature__=signature.replace(parameters=[*own, *shared]), tables=tables or {})
-        vars(call).update(printed=printed, excludes=_EXCLUDES | dict(excludes or {}))
+        parameters = [*own_parameters, *_spelled_out(options)]
+        call.__doc__ = completed(inspect.getdoc(function) or "", (parameter.name for parameter in parameters))
+        vars(call).update(
+            __signature__=signature.replace(parameters=parameters),
+            tables=table_keys,
+            printed=printed,
+            excludes=all_excludes,
+        )
         return call
 
     return declare
 
 
+def _with_iterators_listed(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn each iterator into a list, since an argument is read more than once."""
+    return {name: list(value) if isinstance(value, Iterator) else value for name, value in arguments.items()}
+
+
+def _checked(function: Callable[..., Any], passed: dict[str, Any], excludes: Excludes) -> dict[str, Any]:
+    """Convert a call's arguments to their types, and refuse any that would have no effect."""
+    passed = check_values(function, passed)
+    if passed.get("data") is not None:
+        passed["data"] = as_table(passed["data"])
+    unused = without_effect(passed, excludes)
+    if unused:
+        name, reason = next(iter(unused.items()))
+        raise InterpError(f"{name} has no effect {reason}. Leave it out.")
+    return passed
+
+
+def _spelled_out(options: inspect.Parameter) -> list[inspect.Parameter]:
+    """Give a keyword parameter for each option that `**options: Unpack[Shared]` stands for."""
+    (shared,) = get_args(options.annotation)
+    return [
+        inspect.Parameter(name, options.KEYWORD_ONLY, default=Options.model_fields[name].default, annotation=kind)
+        for name, kind in get_type_hints(shared).items()
+    ]
+
+
 def without_effect(given: Mapping[str, Any], excludes: Excludes) -> dict[str, str]:
-    """Those of these arguments that would be dropped, each with the reason."""
+    """Find which of these arguments would be dropped, and give the reason for each."""
     named = {name for name, value in given.items() if value is not None and value is not False}
-    named -= {"unfiltered"} if "data" in named else set()  # which is just how a table is used
-    return {
-        name: f"without {cause.removeprefix('no ')}" if cause.startswith("no ") else f"when {cause} is given"
-        for cause, names in excludes.items()
-        if (cause.removeprefix("no ") in named) != cause.startswith("no ")
-        for name in names.split()
-        if name in named
-    }
+    if "data" in named:
+        named.discard("unfiltered")  # which is just how a table is used
+    reasons: dict[str, str] = {}
+    for condition, excluded in excludes.items():
+        if condition.startswith("no "):
+            absent = condition.removeprefix("no ")
+            holds = absent not in named
+            reason = f"without {absent}"
+        else:
+            holds = condition in named
+            reason = f"when {condition} is given"
+        if holds:
+            reasons |= {name: reason for name in excluded.split() if name in named}
+    return reasons
 
 
 def run_analysis(analyse: Callable[[Experiment], Tables]) -> Result:
-    """For the declared function that is being called: `analyse` each model, join the tables, and save them if asked."""
+    """Run `analyse` on each model of the declared function's call, join the tables, and save them if asked."""
     arguments = _call.get().arguments
-    if isinstance(within := arguments["model"], Experiment):  # a study has the options, the workers and the folder
-        experiment = replace(within, **_data_of(arguments))
+    if isinstance(arguments["model"], Experiment):  # a study has the options, the workers and the folder
+        experiment = replace(arguments["model"], **_data_of(arguments))
         return Result(of_experiment(experiment, analyse(experiment)), {})
     session = open_session()
-    if (stored := session.run.stored()) is not None:
+    stored = session.run.stored()
+    if stored is not None:
         return stored
     with session.experiments() as experiments:
-        steps = [(each, "this model", partial(analyse, each)) for each in experiments]
-        return session.finish(join_tables(of_experiment(*each) for each in those_that_apply(steps)))
+        steps = [(experiment, "this model", partial(analyse, experiment)) for experiment in experiments]
+        finished = those_that_apply(steps)
+        return session.finish(join_tables(of_experiment(experiment, tables) for experiment, tables in finished))
 
 
 def open_session(files: Sequence[str] = ()) -> Session:
-    """For the declared function that is being called, with its models loaded. It saves `files` beside its tables."""
+    """Start the session of the declared function's call, and load its models. It saves `files` beside its tables."""
     call = _call.get()
     model = call.arguments["model"]
-    options = {key: value for key, value in call.given.items() if key not in call.arguments}
     sources = as_sources(model)
     names = [name_of(source) for _, source in sources]
-    named = dict(zip(map(str, model), names, strict=True)) if isinstance(model, Mapping) else names
+    recorded_models = dict(zip(map(str, model), names, strict=True)) if isinstance(model, Mapping) else names
+    options = {key: value for key, value in call.passed.items() if key not in call.arguments}
     writes = [*files, *(f"{name}.csv" for name in call.tables)]
-    session = Session(call.command, {**call.arguments, "model": named}, Options.parse(options, call.command), writes)
+
+    arguments = {**call.arguments, "model": recorded_models}
+    session = Session(call.command, arguments, Options.parse(options, call.command), writes)
     session.data = _data_of(call.arguments)
     for label, source in sources:
         session.add(source, label)
-    if "shots" in call.given and not any(each.reads_text for each in session.models.values()):
-        next(iter(session.models.values())).require_text("shots")
+    loaded = list(session.models.values())
+    if "shots" in call.passed and not any(hooked.reads_text for hooked in loaded):
+        loaded[0].require_text("shots")
     return session
 
 
 def _data_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """`text` is the command line's way to give a list of texts, wherever there is `data` too."""
-    texts = arguments.get("text") if "data" in arguments else None
-    table = arguments.get("data") if texts is None else as_table(list(dict.fromkeys(as_list(texts))))
+    """Give the user's table and its columns. Beside `data`, `text` is the command line's way to give some texts."""
+    table = arguments.get("data")
+    if "data" in arguments and arguments.get("text") is not None:
+        distinct_texts = dict.fromkeys(as_list(arguments["text"]))
+        table = as_table(list(distinct_texts))
     return {"table": table, "columns": arguments.get("columns")}

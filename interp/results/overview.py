@@ -15,6 +15,7 @@ from interp.plots.wording import are_tiny, is_p_value, number, p_value, with_int
 
 _LONGEST_VALUE = 60  # characters of one argument
 _FEW = 10  # an effect is carried by a few clusters if one in this many, or fewer, hold half of it
+_LEADERS = 5  # rows in each group, where an analysis prints only its largest
 _HEADINGS = {"effect_normalised": "share of full effect"}
 
 
@@ -31,12 +32,15 @@ class Printed:
 
 @dataclass(frozen=True)
 class Overview:
+    """The part of a printed result that comes before its remarks."""
+
     question: str
     lines: list[str]  # that stand above the rows
     rows: pd.DataFrame | None  # as text
 
     @classmethod
     def of(cls, result: Any, most: int) -> "Overview":
+        """Lay out at most `most` rows of a result's main table, as its analysis declared."""
         function = getattr(importlib.import_module("interp"), str(result.manifest.get("command")), None)
         printed: Printed | None = getattr(function, "printed", None)
         if printed and printed.in_words and "run" not in result.table:
@@ -45,26 +49,32 @@ class Overview:
         rows, selection = _rows_to_show(result.table, printed, most)
         columns = [name for name in _columns_to_show(rows, printed) if rows[name].notna().any()]
         shown = pd.DataFrame({name: _as_text(rows, name) for name in columns})
-        shared = [name for name in columns if _is_context(rows, name) and len(shown) > 1 and shown[name].nunique() == 1]
+        constant = [name for name in columns if len(shown) > 1 and shown[name].nunique() == 1]
+        shared = [name for name in constant if _is_context(rows, name)]
 
         sentences = [selection] if selection else []
         if shared:
             sentences.append("In each: " + ", ".join(f"{name} {shown[name].iloc[0]}" for name in shared) + ".")
         shown = shown.drop(columns=shared).rename(columns=_HEADINGS)
-        if any(notes := _notes_on_concentration(rows)):
+        notes = _notes_on_concentration(rows)
+        if any(notes):
             shown["note"] = notes
         return cls(question, [" ".join(sentences)] if sentences else [], shown)
 
     def __str__(self) -> str:
-        rows = [] if self.rows is None or self.rows.empty else [self.rows.to_string(index=False)]
-        return "\n".join([*filter(None, [self.question]), *self.lines, *rows])
+        lines = [self.question] if self.question else []
+        lines += self.lines
+        if self.rows is not None and not self.rows.empty:
+            lines.append(self.rows.to_string(index=False))
+        return "\n".join(lines)
 
 
 def _rows_to_show(table: pd.DataFrame, printed: Printed | None, most: int) -> tuple[pd.DataFrame, str]:
     """Choose at most `most` rows, and give a sentence on which they are, unless they are all."""
     rows = _leading(table, printed) if printed else _pooled(table)
     if len(rows) <= most:
-        return rows, f"{len(rows):,} of {len(table):,} rows." if len(rows) < len(table) else ""
+        selection = f"{len(rows):,} of {len(table):,} rows." if len(rows) < len(table) else ""
+        return rows, selection
     if "effect" in rows and not (printed and printed.largest):
         return rows.loc[rows.effect.abs().nlargest(most).index], f"The {most} largest effects of {len(rows):,} rows."
     return rows.head(most), f"The first {most} of {len(rows):,} rows."
@@ -99,30 +109,41 @@ def _notes_on_concentration(rows: pd.DataFrame) -> list[str]:
 
 
 def _question(function: Callable[..., Any], arguments: Mapping[str, Any]) -> str:
-    """The call, without the arguments that have their defaults."""
-    given = []
+    """Write out the call, without the arguments that have their defaults."""
+    written = []
     for name, parameter in inspect.signature(function).parameters.items():
-        value, usual = arguments.get(name), parameter.default
-        value = value[0] if isinstance(value, list) and len(value) == 1 else value
-        if value not in (None, list(usual) if isinstance(usual, tuple) else usual):
+        value = arguments.get(name)
+        if isinstance(value, list) and len(value) == 1:
+            value = value[0]
+        default = parameter.default
+        if isinstance(default, tuple):  # a manifest holds it as a list
+            default = list(default)
+        if value not in (None, default):
             text = f"{name}={value!r}"
-            given.append(text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}…")
-    return f"interp.{function.__name__}({', '.join(given)})"
+            written.append(text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}…")
+    return f"interp.{function.__name__}({', '.join(written)})"
 
 
 def _leading(table: pd.DataFrame, printed: Printed) -> pd.DataFrame:
+    """Select the rows that an analysis has declared for printing."""
     rows = table.query(printed.where) if printed.where else table
     if not printed.largest:
         return rows
-    groups = rows.groupby([*rows.filter(["run"]), *printed.within.split()], sort=False)
+    within = ["run"] if "run" in rows else []
+    groups = rows.groupby(within + printed.within.split(), sort=False)
     places = pd.DataFrame({"group": groups.ngroup(), "place": groups[printed.largest].rank("first", ascending=False)})
-    return rows.loc[places[places.place <= 5].sort_values(["group", "place"]).index]
+    leaders = places[places.place <= _LEADERS].sort_values(["group", "place"])
+    return rows.loc[leaders.index]
 
 
 def _as_text(rows: pd.DataFrame, name: str) -> list[str]:
-    if not pd.api.types.is_float_dtype(rows[name]):
-        return ["" if pd.isna(each) else str(each).replace("\n", "↵") for each in rows[name]]
+    """Format one column. An estimate is followed by its interval."""
+    values = rows[name]
+    if not pd.api.types.is_float_dtype(values):
+        return ["" if pd.isna(value) else str(value).replace("\n", "↵") for value in values]
     if is_p_value(name):
-        return list(map(p_value, rows[name]))
-    tiny = are_tiny(rows[name])
-    return with_interval(rows, name, tiny) if f"{name}_low" in rows else [number(each, tiny) for each in rows[name]]
+        return list(map(p_value, values))
+    tiny = are_tiny(values)
+    if f"{name}_low" in rows:
+        return with_interval(rows, name, tiny)
+    return [number(value, tiny) for value in values]

@@ -11,7 +11,7 @@ _NAMED = 3  # a longer list of estimates would take over a caption
 
 
 def with_reasons_joined(table: pd.DataFrame) -> pd.DataFrame:
-    """Each estimate comes with a reason of its own. A finished table has one column for them all."""
+    """Join the estimates' separate columns of reasons into the one column that a finished table has."""
     names = [name for name in table if name.endswith(f"_{NO_INTERVAL}")]
     if not names:
         return table
@@ -19,23 +19,27 @@ def with_reasons_joined(table: pd.DataFrame) -> pd.DataFrame:
     for name in names:
         reasons = table[name].astype(object).fillna("")
         lacking = reasons != ""
-        joined[lacking] += f"; {name.removesuffix(f'_{NO_INTERVAL}')}: " + reasons[lacking]
+        estimate = name.removesuffix(f"_{NO_INTERVAL}")
+        joined[lacking] += f"; {estimate}: " + reasons[lacking]
     return table.drop(columns=names).assign(**{NO_INTERVAL: joined.astype(str).str.removeprefix("; ")})
 
 
 def missing_intervals(table: pd.DataFrame, *columns: str | None) -> str:
-    """A sentence on the pooled rows that lack an interval, for these columns or for any. Nothing if none does."""
+    """Say which pooled rows lack an interval, for these columns or for any. The text is empty if none does."""
     if NO_INTERVAL not in table:
         return ""
-    rows = table[table.rule == POOLED] if "rule" in table and (table.rule == POOLED).any() else table
-    names = "|".join(map(re.escape, filter(None, columns))) or "[^:;]+"
+    has_pooled_rows = "rule" in table and (table.rule == POOLED).any()
+    rows = table[table.rule == POOLED] if has_pooled_rows else table
+    names = "|".join(re.escape(column) for column in columns if column) or "[^:;]+"
     pattern = rf"(?:^|; )(?P<estimate>{names}): (?P<reason>[^;]+)"
-    found = rows[NO_INTERVAL].dropna().astype(str).str.extractall(pattern)
-    if found.empty:
+    missing = rows[NO_INTERVAL].dropna().astype(str).str.extractall(pattern)
+    if missing.empty:
         return ""
-    counts = found.groupby(found.estimate.str.replace("_", " "), sort=False).size().to_dict()
+
+    counts = missing.groupby(missing.estimate.str.replace("_", " "), sort=False).size().to_dict()
     if len(counts) > _NAMED:
-        counts = {"an estimate": found.index.get_level_values(0).nunique()}
+        counts = {"an estimate": missing.index.get_level_values(0).nunique()}
     (name, count), *others = counts.items()
     more = "".join(f", nor has {other} in {number:,}" for other, number in others)
-    return f"In {count:,} of {len(rows):,} rows, {name} has no interval{more}: {', or '.join(found.reason.unique())}."
+    reasons = ", or ".join(missing.reason.unique())
+    return f"In {count:,} of {len(rows):,} rows, {name} has no interval{more}: {reasons}."

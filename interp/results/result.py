@@ -22,6 +22,7 @@ from interp.results.catalogue import Entry, catalogue
 from interp.results.migration import upgrade_folder, upgrade_manifest
 from interp.results.overview import Overview
 from interp.results.reasons import missing_intervals
+from interp.results.statements import statement
 from interp.results.tables import Tables
 
 if TYPE_CHECKING:
@@ -51,16 +52,24 @@ class Result:
     @property
     def reading(self) -> list[str]:
         """Lines on how your data was read: its first row, any code page, and any BOS that a dictionary changed."""
-        return [
-            f"{name}: {line}"
-            for name, each in self.manifest.get("models", {}).items()
-            for line in each.get("reading", ())
-        ]
+        lines = []
+        for name, model in self.manifest.get("models", {}).items():
+            lines += [f"{name}: {line}" for line in model.get("reading", ())]
+        return lines
 
     @property
     def remarks(self) -> list[str]:
-        """The lines that are printed under the main table: `reading`, and why any interval is missing."""
-        return [*self.reading, *filter(None, [missing_intervals(self.table, estimated_column(self.table))])]
+        """The lines that are printed under the main table.
+
+        They say what was edited and scored, how your data was read, and why any interval is missing.
+        """
+        main = next(iter(self.tables))
+        lines = [
+            statement(self.tables, main, self.table),
+            *self.reading,
+            missing_intervals(self.table, estimated_column(self.table)),
+        ]
+        return [line for line in lines if line]
 
     @cached_property
     def figures(self) -> dict[str, Figure]:
@@ -73,7 +82,7 @@ class Result:
 
     @checked
     def figure(self, name: str | None = None, *, column: str | None = None) -> Figure:
-        """One figure, to show, save, or draw into axes of your own.
+        """Give one figure, to show, save, or draw into axes of your own.
 
         Args:
             name: Its name in `figures`. By default the main one.
@@ -86,7 +95,7 @@ class Result:
         return self.figures[name] if column is None else self._catalogue[name].with_column(column)
 
     def plot(self, name: str | None = None, *, column: str | None = None) -> "plotly.graph_objects.Figure":
-        """One figure, as an editable plotly figure.
+        """Give one figure as an editable plotly figure.
 
         Args:
             name: Its name in `figures`. By default the main one.
@@ -113,26 +122,32 @@ class Result:
             width: `single` or `double` column, or inches.
             captions: Whether to print each figure's title and caption.
         """
-        path = as_path(path)
-        if path.suffix.lower().lstrip(".") in FORMATS:
-            if format not in (None, path.suffix.lower().lstrip(".")):
-                raise InterpError(f"{path.name} is not a {format} file. Leave format out, or name a folder.")
-            chosen = {path: self.figure(figure)}
-        elif path.suffix[1:].isalpha() and not path.is_dir():
-            raise InterpError(f"Cannot write {path.suffix} files. Use .pdf, .svg or .png, or name a folder.")
-        else:
-            require_choice("format", format := format or "pdf", FORMATS)
-            self.figure(figure)
-            chosen = {path / f"{name}.{format}": self.figures[name] for name in ([figure] if figure else self.figures)}
-        folder = next(iter(chosen)).parent.resolve()
-        if of_the_run := folder.name == FIGURES and self._is_saved_in(OutputFolder(folder.parent)):
+        drawings = self._figures_by_file(as_path(path), figure, format)
+        folder = next(iter(drawings)).parent.resolve()
+        of_the_run = folder.name == FIGURES and self._is_saved_in(OutputFolder(folder.parent))
+        if of_the_run:
             upgrade_folder(folder.parent)
-        for file in chosen:  # before any is drawn
+        for file in drawings:  # before any is drawn
             require_replaceable(file)
         return [
-            save_drawing(file, each.printed(file, width, captions), of_the_run=of_the_run)
-            for file, each in chosen.items()
+            save_drawing(file, drawing.printed(file, width, captions), of_the_run=of_the_run)
+            for file, drawing in drawings.items()
         ]
+
+    def _figures_by_file(self, path: Path, figure: str | None, format: str | None) -> dict[Path, Figure]:
+        """Decide from the arguments of `save` which figures are written, and to which files."""
+        ending = path.suffix.lower().lstrip(".")
+        if ending in FORMATS:
+            if format not in (None, ending):
+                raise InterpError(f"{path.name} is not a {format} file. Leave format out, or name a folder.")
+            return {path: self.figure(figure)}
+        if path.suffix[1:].isalpha() and not path.is_dir():
+            raise InterpError(f"Cannot write {path.suffix} files. Use .pdf, .svg or .png, or name a folder.")
+        format = format or "pdf"
+        require_choice("format", format, FORMATS)
+        self.figure(figure)  # which refuses an unknown name, and a result with no figures
+        names = [figure] if figure else list(self.figures)
+        return {path / f"{name}.{format}": self.figures[name] for name in names}
 
     def _is_saved_in(self, folder: OutputFolder) -> bool:
         saved = upgrade_manifest(folder.run or {})
@@ -149,7 +164,7 @@ class Result:
         caption: str | None = None,
         label: str | None = None,
     ) -> str:
-        """A table as LaTeX for `booktabs`, with each interval beside its estimate, and special characters escaped.
+        """Write a table as LaTeX for `booktabs`, with intervals beside estimates, and special characters escaped.
 
         Args:
             table: Its name in `tables`. By default the main one.
@@ -164,13 +179,15 @@ class Result:
         rows = self.table if table is None else self.tables[table]
         for column in columns or ():
             require_choice("A column", column, list(rows))
-        kept = [
-            name for column in columns or rows for name in (column, f"{column}_low", f"{column}_high") if name in rows
-        ]
-        return to_latex((_select(rows, where) if where else rows)[list(dict.fromkeys(kept))], digits, caption, label)
+        kept = []
+        for column in columns or rows:
+            kept += [name for name in (column, f"{column}_low", f"{column}_high") if name in rows]
+        if where:
+            rows = _select(rows, where)
+        return to_latex(rows[list(dict.fromkeys(kept))], digits, caption, label)
 
     def to_networkx(self, model: str | None = None) -> "networkx.MultiDiGraph":
-        """A circuit as a graph. An edge's key is the input that it reaches (`q`, `k`, `v`, or empty).
+        """Give a circuit as a graph. An edge's key is the input that it reaches (`q`, `k`, `v`, or empty).
 
         Args:
             model: Whose, if the result has several.
@@ -190,13 +207,13 @@ class Result:
         return save_drawing(as_path(path), graphs.to_mib(self.tables, model))
 
     def __repr__(self) -> str:
-        return "\n".join([str(Overview.of(self, _MOST_ROWS)), *self._lines()])
+        return "\n".join([str(Overview.of(self, _MOST_ROWS)), *self._closing_lines()])
 
     def _repr_html_(self) -> str:
-        shown = Overview.of(self, _MOST_ROWS)
-        above, below = ("".join(f"<p>{html.escape(x)}</p>" for x in each if x) for each in (shown.lines, self._lines()))
-        table = "" if shown.rows is None else shown.rows.to_html(index=False)
-        return f"<p><code>{html.escape(shown.question)}</code></p>" * bool(shown.question) + above + table + below
+        overview = Overview.of(self, _MOST_ROWS)
+        question = f"<p><code>{html.escape(overview.question)}</code></p>" if overview.question else ""
+        table = "" if overview.rows is None else overview.rows.to_html(index=False)
+        return question + _paragraphs(overview.lines) + table + _paragraphs(self._closing_lines())
 
     def _ipython_display_(self) -> None:
         from IPython.display import display
@@ -205,8 +222,12 @@ class Result:
         if self.figures:
             display(self.figure())
 
-    def _lines(self) -> list[str]:
+    def _closing_lines(self) -> list[str]:
         return [*self.remarks, f"Tables: {', '.join(self.tables)}.", f"Figures: {', '.join(self._catalogue)}."]
+
+
+def _paragraphs(lines: Sequence[str]) -> str:
+    return "".join(f"<p>{html.escape(line)}</p>" for line in lines if line)
 
 
 def _select(rows: pd.DataFrame, where: str) -> pd.DataFrame:
@@ -215,7 +236,7 @@ def _select(rows: pd.DataFrame, where: str) -> pd.DataFrame:
         if not pd.api.types.is_bool_dtype(chosen):  # `query` would take numbers for the labels of rows
             raise ValueError("it is not true or false of each row")
         return rows[chosen]
-    except Exception as error:  # pandas has many ways to refuse an expression
+    except Exception as error:  # noqa: BLE001  pandas has many ways to refuse an expression
         raise InterpError(
             f"where={where!r} does not select rows ({first_line(error)}). "
             f"Write a condition such as \"rule == 'all'\", on the columns {', '.join(map(str, rows))}."

@@ -1,7 +1,8 @@
 """Results after the fact: reopening, combining and redrawing them, with no model."""
 
+import itertools
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -35,7 +36,7 @@ def open_run(folder: PathLike) -> Result:
 
 
 def combine(results: Sequence[Result | PathLike] | Mapping[str, Result | PathLike]) -> Result:
-    """Several results or saved runs as one, so that they share figures and colour scales.
+    """Join several results or saved runs into one, so that they share figures and colour scales.
 
     Args:
         results: Results or the folders of saved runs, in a list or in a dictionary by label.
@@ -53,35 +54,45 @@ def combine(results: Sequence[Result | PathLike] | Mapping[str, Result | PathLik
     """
     if isinstance(results, str) or not isinstance(results, Collection) or not len(results):
         raise InterpError("combine takes a list of results or folders, or a dictionary of them by label.")
-    has_labels = isinstance(results, Mapping)
-    if not isinstance(results, Mapping):
-        labels = [
-            f"run {number}" if isinstance(each, Result) else as_path(each).name
-            for number, each in enumerate(results, 1)
-        ]
-        if len(set(labels)) < len(labels):
-            labels = [f"run {number}" for number in range(1, len(labels) + 1)]
-        results = dict(zip(labels, results, strict=True))
-    opened = {label: each if isinstance(each, Result) else open_run(each) for label, each in results.items()}
-    uses = Counter(
-        (table, model) for each in opened.values() for table in each.tables for model in each.manifest.get("models", ())
-    )
-    clashing = {model for (_, model), count in uses.items() if count > 1}
+    labelled_results = results if isinstance(results, Mapping) else dict(zip(_labels(results), results, strict=True))
+    opened = {label: run if isinstance(run, Result) else open_run(run) for label, run in labelled_results.items()}
+    clashing = _clashing_models(opened.values())
 
     parts = []
     models: dict[str, object] = {}
     titles = {}
+    keys: dict[str, list[str]] = {}
     for label, result in opened.items():
         described = result.manifest.get("models", {})
         names = {model: f"{model} ({label})" if model in clashing else model for model in described}
         models |= {names[model]: description for model, description in described.items()}
         titles[label] = {name: f"{label}: {model}" if len(names) > 1 else str(label) for model, name in names.items()}
+        keys |= {table: ["run", *columns] for table, columns in result.manifest.get("keys", {}).items()}
         parts.append({name: with_labels(_renamed(table, names), run=label) for name, table in result.tables.items()})
-    manifests = {label: each.manifest for label, each in opened.items()}
-    keys = {table: ["run", *own] for each in manifests.values() for table, own in each.get("keys", {}).items()}
-    return Result(
-        join_tables(parts), {"models": models, "keys": keys, "runs": manifests, "titles": titles if has_labels else {}}
-    )
+    manifest = {
+        "models": models,
+        "keys": keys,
+        "runs": {label: result.manifest for label, result in opened.items()},
+        "titles": titles if isinstance(results, Mapping) else {},
+    }
+    return Result(join_tables(parts), manifest)
+
+
+def _labels(runs: Sequence[Result | PathLike]) -> list[str]:
+    """Label each run by its folder's name, or else by its number. If two labels would be the same, all are numbers."""
+    numbers = [f"run {number}" for number in range(1, len(runs) + 1)]
+    labels = []
+    for run, number in zip(runs, numbers, strict=True):
+        labels.append(number if isinstance(run, Result) else as_path(run).name)
+    return labels if len(set(labels)) == len(labels) else numbers
+
+
+def _clashing_models(results: Iterable[Result]) -> set[str]:
+    """Find the models for which two results have the same table."""
+    uses: Counter[tuple[str, str]] = Counter()
+    for result in results:
+        uses.update(itertools.product(result.tables, result.manifest.get("models", ())))
+    return {model for (_, model), count in uses.items() if count > 1}
 
 
 def _renamed(table: pd.DataFrame, models: Mapping[str, str]) -> pd.DataFrame:

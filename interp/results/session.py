@@ -39,7 +39,11 @@ _HASHED_AT_ONCE = 10**7  # parameters whose SHA-256 takes no time worth saving
 
 
 class Session:
-    """Add its models. Unless the result is `run.stored()`, work on them inside `experiments`, and `finish` there."""
+    """One call of an analysis, with its models, its options and its run.
+
+    First `add` the models. Unless `run.stored()` already has the result, work on them inside `experiments`, and call
+    `finish` there.
+    """
 
     def __init__(
         self, command: str, arguments: Mapping[str, Any], options: Options, writes: Iterable[str] = ()
@@ -56,7 +60,8 @@ class Session:
             arguments["stack"] = options.stack
         described = {name: recorded(value) for name, value in arguments.items()}
         # The models have fingerprints of their own.
-        parts = list(parts_of({name: value for name, value in arguments.items() if name not in ("model", "models")}))
+        besides_models = {name: value for name, value in arguments.items() if name not in ("model", "models")}
+        parts = list(parts_of(besides_models))
         self.run = Run(command, described, options.out, options.overwrite, _files_among(parts), writes)
         if isinstance(options.task, Task):
             self.run.depends_on("a Task of its own")
@@ -72,11 +77,7 @@ class Session:
         # With a cluster, the workers need the accelerators; this process only builds prompts.
         remote = (self.options.scheduler or self.options.workers) and not isinstance(source, HookedModel)
         model = load(source, device="cpu" if remote else self.options.device).within(self.options.stack)
-        name = first = called or model.origin.name
-        copies = 1
-        while name in self.models:
-            copies += 1
-            name = f"{first} ({copies})"
+        name = self._unused_name(called or model.origin.name)
         self.models[name] = model
         in_full = self.options.out or model.n_parameters <= _HASHED_AT_ONCE
         self._fingerprints[model] = model.fingerprint() if in_full else model.quick_fingerprint()
@@ -88,8 +89,16 @@ class Session:
             self.run.manifest["inputs"] |= self._further_inputs(model, name)
         return name
 
+    def _unused_name(self, wanted: str) -> str:
+        name = wanted
+        copies = 1
+        while name in self.models:
+            copies += 1
+            name = f"{wanted} ({copies})"
+        return name
+
     def _further_inputs(self, model: HookedModel, name: str) -> dict[str, str]:
-        """The checksums of what turns a table or a task into this model's prompts."""
+        """Give the checksums of what turns a table or a task into this model's prompts."""
         if model.whole_cfg.image and self.data.get("table") is not None:
             images = [checksum(path) for path in images_in(**self.data) if os.path.isfile(path)]
             return {"the images": hashlib.sha256("".join(images).encode()).hexdigest()[:16]}
@@ -100,7 +109,7 @@ class Session:
 
     @contextmanager
     def experiments(self, reuse: int = _REUSE, keep_shards: bool = True) -> Iterator[list[Experiment]]:
-        """The models, while the output folder is held.
+        """Give an experiment for each model, and hold the output folder meanwhile.
 
         Args:
             reuse: How many bytes of clean runs are kept.
@@ -129,11 +138,13 @@ class Session:
             ]
 
     def finish(self, tables: Tables, report: Report | None = None, files: Mapping[str, bytes] | None = None) -> Result:
+        """Make the result, with a manifest that describes the models, and save it if there is a folder."""
+        models = {
+            name: _describe(model, self._fingerprints[model], list(self._readings[name]))
+            for name, model in self.models.items()
+        }
         facts = {
-            "models": {
-                name: _describe(model, self._fingerprints[model], [*self._readings[name]])
-                for name, model in self.models.items()
-            },
+            "models": models,
             "keys": checked_keys(tables),
             "cpu_kernel": cpu_kernel(),
             "threads": torch.get_num_threads(),
@@ -150,39 +161,50 @@ class Session:
 
 
 def _files_among(parts: Iterable[tuple[str, Any]]) -> list[PathLike]:
-    """The parts of some arguments that may name a file, which `Run` then looks for."""
-    return [
-        part
-        for key, part in parts
-        if isinstance(part, os.PathLike)
-        or (isinstance(part, str) and (key in (*NAME_FILES, *MAY_NAME_FILES) or names_image(part)))
-    ]
+    """Pick out the parts of some arguments that may name a file, which `Run` then looks for."""
+    return [part for key, part in parts if _may_name_file(key, part)]
+
+
+def _may_name_file(key: str, part: Any) -> bool:
+    if isinstance(part, os.PathLike):
+        return True
+    return isinstance(part, str) and (key in (*NAME_FILES, *MAY_NAME_FILES) or names_image(part))
 
 
 def those_that_apply(steps: Sequence[tuple[Experiment, str, Callable[[], Tables]]]) -> list[tuple[Experiment, Tables]]:
-    """Run each step, whose text names it. One that does not apply is noted and left out, unless none applies."""
-    done, failed = [], []
+    """Run steps, each an experiment, a name and a function. A step that does not apply is noted and left out.
+
+    If none applies, the first one's error is raised.
+    """
+    done = []
+    failed = []
     for experiment, name, step in steps:
         try:
             done.append((experiment, step()))
         except NotApplicableError as error:
             failed.append((experiment, name, error))
     if not done:
-        raise failed[0][2]
+        _, _, first_error = failed[0]
+        raise first_error
     for experiment, name, reason in failed:
         experiment.note(f"{name} is left out. {reason}")
     return done
 
 
 def of_experiment(experiment: Experiment, tables: Tables) -> Tables:
-    """The tables, with the model's name in front and, where that is known, its training step at the end."""
-    model, step = experiment.model, experiment.model.origin.step
-    tables = labelled(tables, model=experiment.name, **({"stack": model.stack} if model.stack else {}))
-    return tables if step is None else {name: with_labels(table, step=step) for name, table in tables.items()}
+    """Label tables with the model's name in front and, where that is known, its training step at the end."""
+    model = experiment.model
+    labels = {"model": experiment.name}
+    if model.stack:
+        labels["stack"] = model.stack
+    tables = labelled(tables, **labels)
+    if model.origin.step is None:
+        return tables
+    return {name: with_labels(table, step=model.origin.step) for name, table in tables.items()}
 
 
 def as_sources(model: Models) -> list[tuple[str | None, ModelSource]]:
-    """Each model, with its label if it was given one."""
+    """List each model with its label, which is None if it was given none."""
     if isinstance(model, Mapping):
         sources: list[tuple[str | None, ModelSource]] = [(str(label), source) for label, source in model.items()]
     else:
@@ -199,13 +221,14 @@ def name_of(source: ModelSource) -> str:
 
 
 def as_list(value: Any) -> list[Any]:
-    """For options that may repeat."""
+    """Give an option that may repeat as a list, whether it holds one value or several."""
     single = isinstance(value, str | os.PathLike | nn.Module) or not isinstance(value, Iterable)
     return [value] if single else list(value)
 
 
 def _describe(model: HookedModel, fingerprint: str, reading: list[str]) -> dict[str, Any]:
-    cfg, origin = model.cfg, model.origin
+    cfg = model.cfg
+    origin = model.origin
     return {
         "family": origin.family,
         "source": origin.source,

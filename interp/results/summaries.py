@@ -79,6 +79,7 @@ def _as_measure(measure: Measure | NDArray[Any]) -> Measure:
 
 
 def _summarise(measure: Measure, name: str, trials: pd.DataFrame, prompts: Mask, is_tested: bool) -> pd.DataFrame:
+    """Summarise one measure on one rule's prompts, with a row for each unit."""
     parts = []
     for units, clusters in _blocks_of_units(measure, trials):
         estimate = measure.estimate(prompts, units, clusters[prompts])
@@ -111,9 +112,10 @@ def _blocks_of_units(measure: Measure, trials: pd.DataFrame) -> Iterator[tuple[N
     They come a few at a time, since the statistics make several copies of what they are given.
     """
     reads_donors = np.broadcast_to(measure.reads_donors, measure.values.shape[1])
-    for chosen, clusters in ((reads_donors, clusters_of(trials)), (~reads_donors, trials["set"].to_numpy())):
-        units = np.flatnonzero(chosen)
-        at_once = math.ceil(ROWS_AT_ONCE / max(1, len(trials)))
+    at_once = math.ceil(ROWS_AT_ONCE / max(1, len(trials)))
+    clusterings = [(reads_donors, clusters_of(trials)), (~reads_donors, trials["set"].to_numpy())]
+    for is_chosen, clusters in clusterings:
+        units = np.flatnonzero(is_chosen)
         for start in range(0, len(units), at_once):
             yield units[start : start + at_once], clusters
 
@@ -127,6 +129,7 @@ def by_rule(rules: Sequence[str] | pd.Series) -> Iterator[tuple[str, Mask]]:
 
 
 def mean_by_rule(trials: pd.DataFrame, values: stats.Array) -> dict[str, float]:
+    """Average values [prompt] within each rule, and over all the prompts."""
     return {rule: float(values[prompts].mean()) for rule, prompts in by_rule(trials.rule)}
 
 
@@ -147,10 +150,12 @@ def per_prompt(trials: pd.DataFrame, units: pd.DataFrame, measures: Mapping[str,
 
 
 def head_columns(cfg: ModelConfig) -> pd.DataFrame:
+    """Make a row for each head of a model, with its layer, its number and its stream."""
     return pd.DataFrame([(*head, head.stream(cfg)) for head in all_heads(cfg)], columns=["layer", "head", "stream"])
 
 
 def heads_of(rows: pd.DataFrame) -> tuple[Head, ...]:
+    """Give the heads that the columns `layer` and `head` name."""
     return tuple(map(Head._make, rows[["layer", "head"]].to_numpy().tolist()))
 
 

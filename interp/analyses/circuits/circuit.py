@@ -1,6 +1,6 @@
 """Which edges carry a behaviour, and how much of it do they give alone?"""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Unpack
 
 import numpy as np
@@ -12,8 +12,10 @@ from interp.analyses.circuits.curves import curves, random_order, score_circuits
 from interp.analyses.circuits.diagram import diagram
 from interp.analyses.circuits.edge_lists import EdgesLike, parse_edges
 from interp.analyses.pairs import find_pairs
+from interp.analyses.wording import describe_donors, describe_scores
 from interp.arguments import Count, Pairs, Shots
 from interp.data.columns import Data, Renaming
+from interp.data.dataset import Dataset
 from interp.data.options import Shared
 from interp.data.sampler import Stage
 from interp.engine.edges import Graph
@@ -30,10 +32,13 @@ from interp.results.effects import effects_table
 from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models
+from interp.results.statements import setup_table
 from interp.results.summaries import per_prompt, with_unit_columns
 from interp.results.tables import Tables
 
 _DRAWN_EDGES = 30
+_ONE_EDGE = "each edge is patched in turn, at all positions: its receiver reads its sender's output from the donor"
+_OTHER_EDGES = "every edge outside the circuit is patched, at all positions"
 
 
 @analysis(
@@ -43,6 +48,8 @@ _DRAWN_EDGES = 30
         "circuit_growth": "rule pairs",
         "circuit_mib": "rule share",
         "circuit_summary": "",
+        "circuit_setup": "",
+        "circuit_faithfulness_setup": "",
     },
     printed=Printed(
         "model sender receiver metric n clusters baseline effect effect_normalised p_fwer method stability score",
@@ -98,7 +105,8 @@ def circuit(
         `circuit_faithfulness`: by the number of `edges`, the `faithfulness`, the `kl` from the whole model, and the
         faithfulness of as many `random` edges. `circuit_growth`: faithfulness by the number of `pairs` that ranked
         them. `circuit_mib`: the same at MIB's sizes. `circuit_summary`: MIB's `cmd` and `cpr`, the model's shape and,
-        for a screen, how many of the circuit's edges it may have `missed`. The result has `to_networkx` and `to_mib`.
+        for a screen, how many of the circuit's edges it may have `missed`. `circuit_setup` and
+        `circuit_faithfulness_setup`: what was patched and scored, in words. The result has `to_networkx` and `to_mib`.
 
     Example:
         >>> import interp
@@ -106,49 +114,43 @@ def circuit(
         >>> result.to_networkx().number_of_edges()
         20
     """
-    measured, named = Metric.of(metric), None if edges is None else parse_edges(edges)
-    method = method or ("integrated" if named is None and measured != ACCURACY else "screen")
+    measured = Metric.of(metric)
+    named = None if edges is None else parse_edges(edges)
+    if not method:
+        method = "integrated" if named is None and measured != ACCURACY else "screen"
     learns = method == "learned"
     require_method([measured], "integrated" if learns else method)
-    for name in ("edges", "greedy") if learns else ("steps",):
-        if {"edges": named, "greedy": greedy, "steps": steps}[name]:
-            raise InterpError(f"{name} has no effect with the method {method}. Leave it out.")
+    _refuse_unused(method, {"edges": named, "greedy": greedy} if learns else {"steps": steps})
 
     def analyse(experiment: Experiment) -> Tables:
         graph = Graph(experiment.model)
         links = graph.links if named is None else named.links(graph)
-        given = find_pairs(
-            experiment, stage, shots, pairs, unfiltered, ("donor", *measured.reads)
-        ).with_counterfactual_donors()
-        count = min(len(links), size or (len(links) if named else min(1000, max(30, len(links) // 30))))
-        choice = (
-            by_learning(experiment, graph, given, measured, count, steps or STEPS)
-            if learns
-            else by_effects(experiment, graph, links, given, measured, count, method, greedy)
-        )
-        swept, senders, receivers = choice.swept, *np.transpose(links)
-        names = pd.DataFrame({"sender": np.array(graph.senders, dtype=object)[senders]})
-        names["receiver"] = np.array([each.name for each in graph.receivers], dtype=object)[receivers]
-        of_edges: dict[str, Any] = {"method": swept.methods, "rank": choice.ranks}
-        of_edges |= {"in_circuit": np.isin(np.arange(len(links)), choice.chosen), **choice.columns}
-        table = with_unit_columns(effects_table(swept, names, full_effects(experiment, swept)), **of_edges)
-        tables, areas = dict[str, pd.DataFrame](), dict[str, Any]()
+        dataset = _pairs_for_edges(experiment, stage, shots, pairs, unfiltered, measured)
+        usual_size = len(links) if named else min(1000, max(30, len(links) // 30))
+        count = min(len(links), size or usual_size)
+        if learns:
+            choice = by_learning(experiment, graph, dataset, measured, count, steps or STEPS)
+        else:
+            choice = by_effects(experiment, graph, links, dataset, measured, count, method, greedy)
+
+        tables = {"circuit": _edge_table(experiment, graph, links, choice)}
+        setups = _setup("circuit", _ONE_EDGE, dataset, measured)
+        areas: dict[str, Any] = {}
         if curve and named is None:
             if folds := choice.folds():
-                tables, areas = curves(experiment, graph, given, measured, folds, count)
+                curve_tables, areas = curves(experiment, graph, dataset, measured, folds, count)
+                tables |= curve_tables
+                setups |= _setup("circuit_faithfulness", _OTHER_EDGES, dataset, measured)
             else:
                 experiment.note("faithfulness needs at least two independent pairs, so that one can be held out.")
-        return {
-            "circuit": table.sort_values("rank", kind="stable", ignore_index=True),
-            **tables,
-            "circuit_summary": _summary(experiment, choice).assign(**areas),
-        }
+        tables["circuit_summary"] = _summary(experiment, choice).assign(**areas)
+        return tables | setups
 
     return run_analysis(analyse)
 
 
 @analysis(
-    tables={"faithfulness": "rule", "faithfulness_prompts": "trial"},
+    tables={"faithfulness": "rule", "faithfulness_prompts": "trial", "faithfulness_setup": ""},
     printed=Printed("model rule edges n faithfulness kl random circuit whole empty"),
 )
 def faithfulness(
@@ -179,67 +181,111 @@ def faithfulness(
     Returns:
         `faithfulness`: for each rule, the metric of the `circuit`, the `whole` model and the `empty` circuit; the
         `faithfulness`, and that of as many `random` edges; and the circuit's `kl` from the whole model.
-        `faithfulness_prompts`: the metrics and KL for each pair.
+        `faithfulness_prompts`: the metrics and KL for each pair. `faithfulness_setup`: what was patched and scored,
+        in words.
 
     Example:
         >>> import interp
         >>> interp.faithfulness("dat-tiny", edges=[("embed", "logits")], pairs=8).table.edges.tolist()
         [1, 1, 1]
     """
-    measured, named = Metric.of(metric), parse_edges(edges, may_be_empty=True)
+    measured = Metric.of(metric)
+    named = parse_edges(edges, may_be_empty=True)
 
     def analyse(experiment: Experiment) -> Tables:
         graph = Graph(experiment.model)
         links = named.links(graph)
-        given = find_pairs(
-            experiment, stage, shots, pairs, unfiltered, ("donor", *measured.reads)
-        ).with_counterfactual_donors()
-        circuits = {"given": [np.reshape(links, (-1, 2)).astype(int)]}
-        circuits["random"] = [random_order(graph, experiment.options.seed)[: len(links)]]
-        scored = score_circuits(experiment, graph, given, measured, [(np.ones(len(given), dtype=bool), circuits)])
-        units, (own, kl) = pd.DataFrame({"edges": [len(links)]}), scored.circuits["given"][:, 0].T
-        values = {"whole": scored.whole, "empty": scored.empty, "circuit": own, "kl": kl}
+        dataset = _pairs_for_edges(experiment, stage, shots, pairs, unfiltered, measured)
+        circuits = {
+            "given": [np.reshape(links, (-1, 2)).astype(int)],
+            "random": [random_order(graph, experiment.options.seed)[: len(links)]],
+        }
+        every_pair = np.ones(len(dataset), dtype=bool)
+        scored = score_circuits(experiment, graph, dataset, measured, [(every_pair, circuits)])
+
+        units = pd.DataFrame({"edges": [len(links)]})
+        of_circuit, kl = scored.circuits["given"][:, 0].T
+        values = {"whole": scored.whole, "empty": scored.empty, "circuit": of_circuit, "kl": kl}
         return {
             "faithfulness": scored.table("given", units, random="random"),
-            "faithfulness_prompts": per_prompt(given.trials, units, values),
+            "faithfulness_prompts": per_prompt(dataset.trials, units, values),
+            **_setup("faithfulness", _OTHER_EDGES, dataset, measured),
         }
 
     return run_analysis(analyse)
 
 
+def _refuse_unused(method: str, arguments: Mapping[str, object]) -> None:
+    """Refuse any of these arguments that was given, since the method has no use for them."""
+    for name, value in arguments.items():
+        if value:
+            raise InterpError(f"{name} has no effect with the method {method}. Leave it out.")
+
+
+def _pairs_for_edges(
+    experiment: Experiment, stage: str | None, shots: int, count: int, unfiltered: bool, metric: Metric
+) -> Dataset:
+    """Find pairs whose donors have another answer, so that a circuit with no edges gives that answer."""
+    pairs = find_pairs(experiment, stage, shots, count, unfiltered, ("donor", *metric.reads))
+    return pairs.with_counterfactual_donors()
+
+
+def _setup(described: str, edit: str, pairs: Dataset, metric: Metric) -> Tables:
+    return setup_table(described, edit=edit, donor=describe_donors(pairs), score=describe_scores([metric]))
+
+
+def _edge_table(experiment: Experiment, graph: Graph, links: Sequence[tuple[int, int]], choice: Choice) -> pd.DataFrame:
+    """Make a row for each rule and edge, in the order of the edges' ranks."""
+    senders, receivers = np.transpose(links)
+    sender_names = np.array(graph.senders, dtype=object)
+    receiver_names = np.array([receiver.name for receiver in graph.receivers], dtype=object)
+    names = pd.DataFrame({"sender": sender_names[senders], "receiver": receiver_names[receivers]})
+    swept = choice.swept
+    table = effects_table(swept, names, full_effects(experiment, swept))
+    in_circuit = np.isin(np.arange(len(links)), choice.chosen)
+    table = with_unit_columns(table, method=swept.methods, rank=choice.ranks, in_circuit=in_circuit, **choice.columns)
+    return table.sort_values("rank", kind="stable", ignore_index=True)
+
+
 def _summary(experiment: Experiment, choice: Choice) -> pd.DataFrame:
-    swept, chosen, sample = choice.swept, choice.chosen, choice.sample
-    cfg, sizes = experiment.model.cfg, np.abs(swept.effects.mean(0))
-    row: dict[str, Any] = {"layers": cfg.n_layers, "heads": cfg.n_heads, "sensory_heads": cfg.sensory.n_heads}
-    row |= {
+    """Describe the model and its circuit in one row. For a screen, estimate how many edges it missed."""
+    cfg = experiment.model.cfg
+    swept = choice.swept
+    strengths = np.abs(swept.effects.mean(0))
+    weakest = strengths[choice.chosen].min(initial=np.inf)
+    n_exact = int(swept.is_measured.sum())
+    row: dict[str, Any] = {
+        "layers": cfg.n_layers,
+        "heads": cfg.n_heads,
+        "sensory_heads": cfg.sensory.n_heads,
         "d_model": cfg.d_model,
         "parallel": cfg.parallel,
         "metric": swept.metrics[0].name,
         "n": len(swept.dataset),
-        "edges": len(sizes),
+        "edges": len(strengths),
+        "size": len(choice.chosen),
+        "weakest": weakest,
+        "exact": n_exact,
     }
-    row |= {
-        "size": len(chosen),
-        "weakest": sizes[chosen].min(initial=np.inf),
-        "exact": int((swept.methods == "exact").sum()),
-    }
-    if sample:
+    if choice.sample:
         # The share of the sample that is as strong as the circuit's weakest edge, applied to the unchecked edges.
-        share = stats.proportion(sizes[sample] >= row["weakest"], sample)
-        missed = np.multiply([share.value, *share.interval()], row["edges"] - row["exact"])
-        row |= dict(zip(("missed", "missed_low", "missed_high"), missed, strict=True), checked=len(sample))
+        share = stats.proportion(strengths[choice.sample] >= weakest, choice.sample)
+        missed, low, high = np.multiply([share.value, *share.interval()], len(strengths) - n_exact)
+        row |= {"missed": missed, "missed_low": low, "missed_high": high, "checked": len(choice.sample)}
     return pd.DataFrame([row])
 
 
 @chart("circuit", "circuit")
 def draw_circuit(tables: Mapping[str, pd.DataFrame]) -> Figure:
-    edges, panels = tables["circuit"].query("rule == 'all'"), []
-    streams = bool(tables["circuit_summary"].eval("sensory_heads < heads").any())
+    """Draw a diagram of each model's strongest edges."""
+    edges = tables["circuit"].query("rule == 'all'")
+    has_streams = bool(tables["circuit_summary"].eval("sensory_heads < heads").any())
+    panels = []
     for summary in tables["circuit_summary"].itertuples():
         rows = edges[(edges.model == summary.model) & edges.in_circuit]
         strongest = rows.loc[rows.effect.abs().nlargest(_DRAWN_EDGES).index]
         title = f"{summary.model}\n{len(strongest)} of {summary.edges:,} edges, {summary.n} pairs"
-        panels.append(diagram(strongest, title, summary.layers, summary.sensory_heads, streams))
+        panels.append(diagram(strongest, title, summary.layers, summary.sensory_heads, has_streams))
     caption = (
         "The circuit's strongest edges, from the embedding at the bottom to the logits. Width is the size of the "
         "effect when the receiver reads that sender from the donor prompt. Dashed edges raise the metric when patched, "

@@ -34,9 +34,9 @@ from interp.results.tables import Tables, labelled, with_labels
 
 
 def effect_keys(name: str, labels: str, units: str) -> dict[str, str]:
-    """The keys of the tables that `effect_tables` makes, for an analysis's declaration."""
-    own = {"": units, "_rules": f"rule {units}", "_pairs": "pair", "_prompts": f"pair {units}", "_search": "rule"}
-    return {f"{name}{suffix}": f"stage shots place {labels} {keys}" for suffix, keys in own.items()}
+    """Give the keys of the tables that `effect_tables` makes, for an analysis's declaration."""
+    by_suffix = {"": units, "_rules": f"rule {units}", "_pairs": "pair", "_prompts": f"pair {units}", "_search": "rule"}
+    return {f"{name}{suffix}": f"stage shots place {labels} {keys}" for suffix, keys in by_suffix.items()}
 
 
 def effect_tables(
@@ -60,19 +60,21 @@ def effect_tables(
 
 
 def summarise_effects(pairs: pd.DataFrame, units: pd.DataFrame, effect: Measure) -> pd.DataFrame:
-    """Summarise further effects on the pairs of that table, with their shares of the full effect and with no test."""
+    """Summarise further effects on a table of pairs, with their shares of the full effect and with no test."""
     share = share_measure(effect, pairs.swing.to_numpy())
     return summarise_by_rule(pairs, units, {"effect": effect, "effect_normalised": share})
 
 
 def label_patching(tables: Tables, pairs: Dataset, positions: Positions, **labels: Any) -> Tables:
+    """Label tables with the pairs' stage and shots, with `labels`, and with the `place` that was patched."""
     tables = labelled(tables, stage=pairs.stage, shots=pairs.shots, **labels)
     return {name: with_labels(table, place=format_positions(positions)) for name, table in tables.items()}
 
 
 def _describe_pairs(experiment: Experiment, swept: Swept, positions: Positions, labels: list[str]) -> pd.DataFrame:
     """Describe the pairs in a form that can be given back as data. The column `swing` is each pair's full effect."""
-    model, pairs = experiment.model, swept.dataset
+    model = experiment.model
+    pairs = swept.dataset
     table = pd.DataFrame(
         {
             "pair": pair.row,
@@ -97,39 +99,42 @@ def _patched_places(pair: Prompt, positions: Positions) -> dict[str, str]:
     places = sorted(sources)
     return {
         "positions": format_positions(places),
-        "donor_positions": format_positions(map(sources.__getitem__, places)),
+        "donor_positions": format_positions(sources[place] for place in places),
     }
 
 
 def draw_patching(table: pd.DataFrame, column: str | None, heading: str, what: str, sites: pd.Series) -> Figure:
-    """A map for each model, stage and site. `what` is patched, and `sites` names each row's for a title."""
+    """Draw a map for each model, stage and site. `what` is patched, and `sites` names each row's site for a title."""
     column, scale = effect_scale(table, column)
     panels = []
     for (model, _, site), rows in table.groupby(["model", "stage", sites], sort=False):
-        unit, title = unit_of(rows), f"{model}\n{site}; {stage_title(rows, table)}"
-        panels.append(
-            _beside_layers(layer_map(rows, column, title, scale, unit, significance_marks(rows, unit)), rows, column)
-        )
+        unit = unit_of(rows)
+        title = f"{model}\n{site}; {stage_title(rows, table)}"
+        panel = layer_map(rows, column, title, scale, unit, significance_marks(rows, unit))
+        panels.append(_with_whole_layers(panel, rows, column))
     caption = (
         f"The effect is the mean change in {what_is_measured(table)} with {what} from the donor prompt "
         f"(n = {counts(table.n)} pairs). {what_is_shown(column)}{how_it_is_tested(table)}"
     )
-    caption += " The last column patches all of a layer's cells together." * (f"layer_{column}" in table)
+    if f"layer_{column}" in table:
+        caption += " The last column patches all of a layer's cells together."
     columns = 1 if "position" in table else None
     return by_model(heading, caption, panels, columns)
 
 
-def _beside_layers(panel: Heatmap, rows: pd.DataFrame, column: str) -> Heatmap:
-    """Units that stand in for each other do nothing alone, and show only in their layer as a whole."""
-    layers, name = rows.drop_duplicates("layer"), f"layer_{column}"
-    if name not in rows or layers[name].isna().all():
+def _with_whole_layers(panel: Heatmap, rows: pd.DataFrame, column: str) -> Heatmap:
+    """Add a column for each layer as a whole. Units that stand in for each other do nothing alone, and show there."""
+    layers = rows.drop_duplicates("layer")
+    layer_column = f"layer_{column}"
+    if layer_column not in rows or layers[layer_column].isna().all():
         return panel
-    whole = describe_cells(
-        layers.filter(like=name), [f"all of layer {each}" for each in layers.layer], name, panel.scale
-    )
-    values = np.column_stack([panel.values, layers[name]])
-    texts = np.column_stack([np.asarray(panel.descriptions), whole])
-    divider = panel.divider or len(panel.x_ticks)
+    names = [f"all of layer {layer}" for layer in layers.layer]
+    layer_texts = describe_cells(layers.filter(like=layer_column), names, layer_column, panel.scale)
     return replace(
-        panel, values=values, descriptions=texts, x_ticks=[*panel.x_ticks, "all"], divider=divider, named="x"
+        panel,
+        values=np.column_stack([panel.values, layers[layer_column]]),
+        descriptions=np.column_stack([np.asarray(panel.descriptions), layer_texts]),
+        x_ticks=[*panel.x_ticks, "all"],
+        divider=panel.divider or len(panel.x_ticks),
+        named="x",
     )

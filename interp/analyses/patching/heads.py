@@ -33,7 +33,7 @@ def patch_heads(
     memory: int | str | None = None,
     stack: str | None = None,
 ) -> Tensor:
-    """The change in logit(target) − logit(answer) when one head's output comes from the donor, for every head.
+    """Measure, for every head, the change in logit(target) − logit(answer) when its output comes from the donor.
 
     This is `interp.mediate` for tensors, without its tables and tests.
 
@@ -61,33 +61,49 @@ def patch_heads(
         torch.Size([1, 3, 8])
     """
     hooked = load(model).within(stack)
-    donors, recipients = hooked.prepare(donor), hooked.prepare(recipient)
-    for given, taking in zip(donors, recipients, strict=True):
-        if given.shape != taking.shape:
-            raise InterpError(
-                f"donor has shape {list(given.shape)} and recipient {list(taking.shape)}. Both must be [pair, pos]."
-            )
-    targets, answers = (
-        _one_each(hooked, name, ids, len(donors[0])) for name, ids in (("target", target), ("answer", answer))
-    )
-    rows = zip(hooked.split(recipients), targets, answers, hooked.split(donors), strict=True)
-    pairs = [Prompt(own, single(toward), single(away), donor=Prompt(other)) for own, toward, away, other in rows]
+    pairs = _make_pairs(hooked, donor, recipient, target, answer)
     pairs, where = _with_positions(pairs, positions)
     experiment = Experiment.alone(hooked, None if memory is None else parse_memory(memory))
-    swept = sweep(
-        experiment, Dataset(pairs), [patch_of([head], where) for head in all_heads(hooked.cfg)], method=method
-    )
-    cfg, found = hooked.cfg, torch.from_numpy(swept.effects).float()
-    effects = found.new_full((len(pairs), cfg.n_layers, cfg.n_heads), torch.nan)
-    effects[:, cfg.attention_layers] = found.view(len(pairs), -1, cfg.n_heads)
+    cfg = hooked.cfg
+    variants = [patch_of([head], where) for head in all_heads(cfg)]
+    swept = sweep(experiment, Dataset(pairs), variants, method=method)
+
+    by_head = torch.from_numpy(swept.effects).float()  # [pair, head of any layer]
+    effects = by_head.new_full((len(pairs), cfg.n_layers, cfg.n_heads), torch.nan)
+    effects[:, cfg.attention_layers] = by_head.view(len(pairs), -1, cfg.n_heads)
     return effects
 
 
+def _make_pairs(
+    model: HookedModel, donor: Any, recipient: Any, target: Tokens | int, answer: Tokens | int
+) -> list[Prompt]:
+    """Turn the arguments of `patch_heads` into pairs whose correct answer is the target."""
+    donor_inputs = model.prepare(donor)
+    recipient_inputs = model.prepare(recipient)
+    for of_donor, of_recipient in zip(donor_inputs, recipient_inputs, strict=True):
+        if of_donor.shape != of_recipient.shape:
+            raise InterpError(
+                f"donor has shape {list(of_donor.shape)} and recipient {list(of_recipient.shape)}. "
+                "Both must be [pair, pos]."
+            )
+    n_pairs = len(donor_inputs[0])
+    target_ids = _id_for_each_pair(model, "target", target, n_pairs)
+    answer_ids = _id_for_each_pair(model, "answer", answer, n_pairs)
+    rows = zip(model.split(recipient_inputs), model.split(donor_inputs), target_ids, answer_ids, strict=True)
+    return [
+        Prompt(tokens, single(target_id), single(answer_id), donor=Prompt(donor_tokens))
+        for tokens, donor_tokens, target_id, answer_id in rows
+    ]
+
+
 def _with_positions(pairs: list[Prompt], positions: Any) -> tuple[list[Prompt], Positions]:
-    """A tensor [pair, k] becomes a position that each pair names for itself."""
+    """Parse the positions. A tensor [pair, k] becomes a named position, which each pair has at its own indices."""
     if getattr(positions, "ndim", 0) == 2 and len(positions) == len(pairs):
-        own = [tuple(pair.resolve(parse_positions(row))) for pair, row in zip(pairs, positions.tolist(), strict=True)]
-        return [pair.naming("own", each) for pair, each in zip(pairs, own, strict=True)], ("own",)
+        named_pairs = []
+        for pair, row in zip(pairs, positions.tolist(), strict=True):
+            indices = pair.resolve(parse_positions(row))
+            named_pairs.append(pair.naming("own", tuple(indices)))
+        return named_pairs, ("own",)
     if is_array(positions) and len(positions) == len(pairs):
         raise InterpError(
             "There are as many positions as pairs, which can be read in two ways. For one in each pair, give "
@@ -96,15 +112,16 @@ def _with_positions(pairs: list[Prompt], positions: Any) -> tuple[list[Prompt], 
     return pairs, parse_positions(positions.tolist() if is_array(positions) else positions)
 
 
-def _one_each(model: HookedModel, name: str, ids: Tokens | int, n_pairs: int) -> list[int]:
+def _id_for_each_pair(model: HookedModel, name: str, ids: Tokens | int, n_pairs: int) -> list[int]:
     try:
         column = torch.as_tensor(ids).reshape(-1, 1)
     except (TypeError, ValueError, RuntimeError):
         raise InterpError(f"{name} must be token ids, one for each pair.") from None
     if len(column) != n_pairs:
         raise InterpError(f"{name} has {len(column)} ids for {n_pairs} pairs. Give one for each pair.")
-    ids, count = as_ids(column, model.origin.name).flatten().tolist(), model.n_outputs
-    for index in (min(ids), max(ids)):
-        if not 0 <= index < count:
-            raise InterpError(f"{name} {index} is out of range: {model.origin.name} has ids 0 to {count - 1}.")
-    return ids
+    listed = as_ids(column, model.origin.name).flatten().tolist()
+    last_id = model.n_outputs - 1
+    for extreme in (min(listed), max(listed)):
+        if not 0 <= extreme <= last_id:
+            raise InterpError(f"{name} {extreme} is out of range: {model.origin.name} has ids 0 to {last_id}.")
+    return listed

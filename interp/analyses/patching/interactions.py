@@ -8,17 +8,20 @@ import numpy as np
 import pandas as pd
 
 from interp.analyses.pairs import find_pairs
+from interp.analyses.wording import NO_DONOR, describe_donors, describe_mean, describe_positions, describe_scores
 from interp.arguments import Pairs, Shots
 from interp.data.columns import Data, Renaming
+from interp.data.dataset import Dataset
 from interp.data.options import Shared
-from interp.data.prompts import POOLED, PositionsLike, parse_positions
+from interp.data.prompts import POOLED, Positions, PositionsLike, parse_positions
 from interp.data.sampler import Stage
-from interp.edits import At, Edit, Mean, Patch, Variant, Zero
+from interp.edits import At, Edit, Mean, Patch, Zero
 from interp.engine.experiment import Experiment
 from interp.engine.sweep import Swept, prepare, sweep
 from interp.errors import InterpError
 from interp.metrics import Metric, MetricLike
 from interp.models.heads import HeadNames, all_heads, parse_heads
+from interp.models.model import HookedModel
 from interp.plots.evidence import how_it_is_tested
 from interp.plots.facets import by_model
 from interp.plots.figure import Figure
@@ -31,14 +34,17 @@ from interp.results.effects import effect_measure, with_baseline
 from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models
+from interp.results.statements import setup_table
 from interp.results.summaries import Measure, ranks_by_size, summarise_by_rule, with_unit_columns
 from interp.results.tables import Tables
 
 _DRAWN_HEADS = 24
+_EDITS = {"patch": Patch, "mean": Mean, "zero": Zero}
+_DONE_TO_HEADS = {"patch": "patched", "mean": "replaced with their means", "zero": "set to zero"}
 
 
 @analysis(
-    tables={"interactions": "rule first second", "interactions_heads": "rule head"},
+    tables={"interactions": "rule first second", "interactions_heads": "rule head", "interactions_setup": ""},
     printed=Printed("model first second metric n clusters baseline interaction p_fwer", "rule == 'all' and rank <= 20"),
 )
 def interactions(
@@ -71,7 +77,7 @@ def interactions(
     Returns:
         `interactions`: for each pair of heads, `first` and `second`, the `effect` of removing both, the `interaction`
         (that less their separate effects), its `rank` by size, and its two-sided, family-wise `p_fwer`.
-        `interactions_heads`: each head's `effect` alone.
+        `interactions_heads`: each head's `effect` alone. `interactions_setup`: what was edited and scored, in words.
 
     Example:
         >>> import interp
@@ -79,30 +85,42 @@ def interactions(
         >>> sorted(table["first"] + "+" + table.second)
         ['2.0+2.1', '2.0+2.4', '2.1+2.4']
     """
-    measured, where = Metric.of(metric), parse_positions(positions)
+    measured = Metric.of(metric)
+    where = parse_positions(positions)
 
     def analyse(experiment: Experiment) -> Tables:
-        chosen = sorted(all_heads(experiment.model.cfg) if heads is None else parse_heads(heads, experiment.model.cfg))
+        cfg = experiment.model.cfg
+        chosen = sorted(all_heads(cfg) if heads is None else parse_heads(heads, cfg))
         if len(chosen) < 2:
             raise InterpError("An interaction needs at least two heads.")
-        ats = [At("z", *head, where) for head in chosen]
-        check = partial(prepare, experiment, variants=[Zero(ats[0])])
-        prompts = find_pairs(
-            experiment, stage, shots, pairs, unfiltered, measured.reads, check=check
-        ).with_counterfactual_donors()
+        places = [At("z", head.layer, head.index, where) for head in chosen]
+        check = partial(prepare, experiment, variants=[Zero(places[0])])
+        prompts = find_pairs(experiment, stage, shots, pairs, unfiltered, measured.reads, check=check)
+        prompts = prompts.with_counterfactual_donors()
         removal = mode or ("patch" if any(prompt.donor for prompt in prompts) else "mean")
-        edits: list[Edit] = [{"patch": Patch, "mean": Mean, "zero": Zero}[removal](at) for at in ats]
-        first, second = np.triu_indices(len(chosen), 1)
-        variants: list[Variant] = [
-            *edits,
-            *([edits[one], edits[other]] for one, other in zip(first, second, strict=True)),
-        ]
-        swept = sweep(experiment, prompts, variants, [measured])
 
-        tables = _interaction_tables(swept, np.array(list(map(str, chosen))), first, second)
-        return {name: with_baseline(table, swept, measured).assign(mode=removal) for name, table in tables.items()}
+        alone: list[Edit] = [_EDITS[removal](at) for at in places]
+        firsts, seconds = np.triu_indices(len(chosen), 1)
+        together = [[alone[first], alone[second]] for first, second in zip(firsts, seconds, strict=True)]
+        swept = sweep(experiment, prompts, [*alone, *together], [measured])
+
+        names = np.array(list(map(str, chosen)))
+        tables = _interaction_tables(swept, names, firsts, seconds)
+        tables = {name: with_baseline(table, swept, measured).assign(mode=removal) for name, table in tables.items()}
+        return tables | _setup(experiment.model, prompts, removal, where, measured)
 
     return run_analysis(analyse)
+
+
+def _setup(model: HookedModel, prompts: Dataset, mode: str, positions: Positions, metric: Metric) -> Tables:
+    donor = NO_DONOR
+    if mode == "patch":
+        donor = describe_donors(prompts)
+    elif mode == "mean":
+        donor = describe_mean(prompts)
+    where = describe_positions(model, prompts, positions)
+    edit = f"heads' outputs are {_DONE_TO_HEADS[mode]}, alone and two at a time, at {where}"
+    return setup_table("interactions", edit=edit, donor=donor, score=describe_scores([metric]))
 
 
 def _interaction_tables(swept: Swept, names: np.ndarray, first: np.ndarray, second: np.ndarray) -> Tables:
@@ -127,38 +145,40 @@ def _interaction_tables(swept: Swept, names: np.ndarray, first: np.ndarray, seco
 
 @chart("interactions", "interactions")
 def draw_interactions(table: pd.DataFrame) -> Figure:
-    pooled, panels = table[table.rule == POOLED], []
+    """Draw a map of heads against heads for each model."""
+    pooled = table[table.rule == POOLED]
     scale = ColourScale.fitted("interaction", [pooled.interaction.to_numpy(dtype=float)], signed=True)
-    for model, rows in pooled.groupby("model", sort=False):
-        both = pd.concat([rows, rows.rename(columns={"first": "second", "second": "first"})])
-        strongest = both.interaction.abs().groupby(both["first"]).max().nlargest(_DRAWN_HEADS).index
-        heads = sorted(strongest, key=lambda head: tuple(map(int, head.split("."))))
-        names = [f"heads {first} and {second}" for first, second in zip(both["first"], both.second, strict=True)]
-        both["text"] = describe_cells(both, names, "interaction", scale)
-        grid, marked, texts = (
-            both.pivot(index="first", columns="second", values=name).reindex(index=heads, columns=heads)
-            for name in ("interaction", "significant", "text")
-        )
-        y, x = np.nonzero(marked.eq(True).to_numpy())
-        marks = [Series("significant", x, y, BLACK, marker="square")] if len(x) else []
-        title = f"{model}\n{len(heads)} of {both['first'].nunique()} heads"
-        panels.append(
-            Heatmap(
-                title=title,
-                x_label="head",
-                y_label="head",
-                values=grid.to_numpy(dtype=float),
-                x_ticks=heads,
-                y_ticks=heads,
-                scale=scale,
-                marks=marks,
-                named="xy",
-                descriptions=texts.to_numpy(dtype=object),
-            )
-        )
+    panels = [_map_of_pairs(model, rows, scale) for model, rows in pooled.groupby("model", sort=False)]
     caption = (
         "The effect of removing two heads together, less their separate effects, for the heads with the largest "
         "interactions. On the margin, a negative value means that one stands in for the other. "
         f"{how_it_is_tested(pooled)} n = {counts(pooled.n)} prompts."
     )
     return by_model("Interactions between heads", caption, panels)
+
+
+def _map_of_pairs(model: str, rows: pd.DataFrame, scale: ColourScale) -> Heatmap:
+    """Map one model's interactions, among the heads that have the largest."""
+    mirrored = rows.rename(columns={"first": "second", "second": "first"})
+    cells = pd.concat([rows, mirrored])
+    largest_by_head = cells.interaction.abs().groupby(cells["first"]).max()
+    heads = sorted(largest_by_head.nlargest(_DRAWN_HEADS).index, key=lambda head: tuple(map(int, head.split("."))))
+    names = [f"heads {first} and {second}" for first, second in zip(cells["first"], cells.second, strict=True)]
+    cells["text"] = describe_cells(cells, names, "interaction", scale)
+
+    def grid_of(column: str) -> pd.DataFrame:
+        return cells.pivot(index="first", columns="second", values=column).reindex(index=heads, columns=heads)
+
+    y, x = np.nonzero(grid_of("significant").eq(True).to_numpy())
+    return Heatmap(
+        title=f"{model}\n{len(heads)} of {cells['first'].nunique()} heads",
+        x_label="head",
+        y_label="head",
+        values=grid_of("interaction").to_numpy(dtype=float),
+        x_ticks=heads,
+        y_ticks=heads,
+        scale=scale,
+        marks=[Series("significant", x, y, BLACK, marker="square")] if len(x) else [],
+        named="xy",
+        descriptions=grid_of("text").to_numpy(dtype=object),
+    )

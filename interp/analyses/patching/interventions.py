@@ -8,7 +8,9 @@ import numpy as np
 import pandas as pd
 
 from interp import stats
+from interp.analyses.patching import intervention_figures  # noqa: F401  (it declares the figures of these tables)
 from interp.analyses.routing import discover
+from interp.analyses.wording import NO_DONOR, describe_positions, describe_scores
 from interp.arguments import Controls, Count, Shots
 from interp.data.columns import ANSWERS, Data, Renaming
 from interp.data.dataset import Dataset
@@ -18,27 +20,25 @@ from interp.edits import At, Edit, Mean, Patch, Scale
 from interp.engine.controls import Control, equalising_shares, matched_controls, output_norms
 from interp.engine.experiment import Experiment
 from interp.engine.means import with_random_donors
-from interp.engine.sweep import sweep
+from interp.engine.sweep import Swept, sweep
 from interp.engine.variants import positions_in
 from interp.errors import InterpError, NotApplicableError
 from interp.metrics import ACCURACY, MARGIN, Metric, MetricLike
 from interp.models.heads import Head, HeadNames, all_heads, format_heads, parse_heads
-from interp.plots.facets import by_model
-from interp.plots.figure import Figure
-from interp.plots.panels import SKY, VERMILION, Bars, Plot, Series
-from interp.plots.series import UNIT_RANGE, bars, counts, curve, rule_styles, spread
-from interp.results.catalogue import chart
+from interp.models.model import HookedModel
 from interp.results.compact import narrowed
 from interp.results.declaration import analysis, run_analysis
 from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models, as_list
+from interp.results.statements import listed, setup_table
 from interp.results.summaries import Measure, by_rule, clusters_of, per_prompt, summarise_by_rule
 from interp.results.tables import Tables, labelled
 
 Mode = Literal["zero", "mean", "resample", "scale"]
 SCALES = (0.0, 0.5, 1.5, 2.0, 4.0)
 _LABELS = "shots selection positions"
+_DONE_TO_HEADS = {"zero": "set to zero", "mean": "replaced with its mean", "resample": "resampled", "scale": "scaled"}
 
 
 @dataclass(frozen=True)
@@ -48,16 +48,25 @@ class Condition:
     mode: str
     scale: float | None = None  # None where z is replaced
 
+    @property
+    def replaces(self) -> bool:
+        """Whether the heads' outputs are replaced with those of other prompts, and not scaled."""
+        return self.scale is None
+
     def variant(self, heads: Sequence[Head], positions: Positions, shares: Sequence[float] = ()) -> list[Edit]:
-        """`shares` say how far each head's edit goes."""
-        where = [At("z", head.layer, head.index, positions) for head in heads]
-        replaced = Mean if self.mode == "mean" else Patch
-        edits = [replaced(at) if self.scale is None else Scale(at, self.scale) for at in where]
-        return [edit.partly(share) for edit, share in zip(edits, shares or [1] * len(edits), strict=True)]
+        """Make the edits that do this to the heads. `shares` say how far each head's edit goes."""
+        edits = [self._edit(At("z", head.layer, head.index, positions)) for head in heads]
+        shares = shares or [1] * len(edits)
+        return [edit.partly(share) for edit, share in zip(edits, shares, strict=True)]
+
+    def _edit(self, at: At) -> Edit:
+        if self.scale is not None:
+            return Scale(at, self.scale)
+        return Mean(at) if self.mode == "mean" else Patch(at)
 
     def norms(self, experiment: Experiment, prompts: Dataset, positions: Positions) -> dict[Head, float]:
-        """For each head, a multiple of how large a change this makes."""
-        return output_norms(experiment, prompts, positions, centred=self.scale is None)
+        """Give for each head a number that is proportional to the size of the change that this condition makes."""
+        return output_norms(experiment, prompts, positions, centred=self.replaces)
 
 
 @analysis(
@@ -65,6 +74,9 @@ class Condition:
         "interventions": f"{_LABELS} rule condition control mode scale",
         "interventions_tests": f"{_LABELS} rule mode scale measure",
         "interventions_prompts": f"{_LABELS} trial condition control mode scale",
+        "interventions_setup": "selection",
+        "interventions_data": "trial",
+        "interventions_reference": "trial",
     },
     printed=Printed(
         "model rule condition mode scale n clusters accuracy forced_choice margin value", "condition != 'control'"
@@ -105,7 +117,9 @@ def intervene(
     Returns:
         `interventions`: `accuracy`, `forced_choice` and `margin` at baseline, and for the target and each control set
         under each condition. `interventions_tests`: the target's `change`, how far that is `beyond_controls`, and its
-        rank among them. `interventions_prompts`: each prompt's values.
+        rank among them. `interventions_prompts`: each prompt's values. `interventions_setup`: what was edited and
+        scored, in words. `interventions_data`: the prompts; in the mode `resample`, each has the donor that it drew.
+        `interventions_reference`: in the mode `mean`, the prompts that were averaged.
 
     Example:
         >>> import interp
@@ -113,54 +127,79 @@ def intervene(
         >>> result.table.condition.unique().tolist()
         ['baseline', 'target', 'control']
     """
-    conditions, measured, where = parse_conditions(mode, scale), Metric.of(metric), parse_positions(positions)
+    conditions = parse_conditions(mode, scale)
+    measured = Metric.of(metric)
+    where = parse_positions(positions)
+    modes = {condition.mode for condition in conditions}
+    uses = ["donor"] if any(condition.replaces for condition in conditions) else []
 
     def analyse(experiment: Experiment) -> Tables:
         named = _named_heads(experiment, heads, stream)
         if not named and not experiment.model.reads_text:
             raise NotApplicableError(f"{experiment.name} has no tokens to route. Name the heads, or a stream.")
-        uses = ["donor"] * any(each.scale is None for each in conditions)
-        dataset = experiment.dataset(
-            shots, prompts, measured.reads if named else ANSWERS, uses, single_tokens=not named
-        )
+        needs = measured.reads if named else ANSWERS
+        dataset = experiment.dataset(shots, prompts, needs, uses, single_tokens=not named)
         for prompt in dataset:
-            prompt.resolve(where)
-        # Where nothing is chosen, no row of a table need be held out.
-        discovery, test = (dataset, dataset) if named and not dataset.drawn else experiment.split(dataset)[:2]
-        target = named or discover(experiment, discovery, top).heads
-        if not target:
-            raise NotApplicableError(
-                f"No head of {experiment.name} routes significantly above zero. Use more prompts, or name the heads."
-            )
+            prompt.resolve(where)  # which refuses positions that the prompt lacks
+        if named and not dataset.drawn:  # where nothing is chosen, no row of a table need be held out
+            discovery = test = dataset
+        else:
+            discovery, test, _ = experiment.split(dataset)
+        target = named or _routing_heads(experiment, discovery, top)
+        if "resample" in modes:
+            test = with_random_donors(experiment, test, discovery, positions_in(experiment.model, where))
+
         selection = stream or ("named" if named else "positive_routing")
-        return intervention_tables(
+        tables = intervention_tables(
             experiment, discovery, test, target, selection, conditions, controls, where, measured
         )
+        tables["interventions_data"] = test.describe(experiment.model)
+        if "mean" in modes:
+            texts = [experiment.model.describe(prompt.tokens) for prompt in discovery.reference]
+            tables["interventions_reference"] = pd.DataFrame({"trial": range(len(texts)), "prompt": texts})
+        return tables
 
     return run_analysis(analyse)
 
 
 def parse_conditions(mode: str | Sequence[str] | None, scale: float | Sequence[float] | None) -> list[Condition]:
-    modes = as_list(mode or (("mean", "scale") if scale is None else "scale"))
+    """Turn the arguments `mode` and `scale` into a list of distinct conditions."""
+    default_modes = ["mean", "scale"] if scale is None else ["scale"]
+    modes = as_list(mode or default_modes)
     scales = as_list(SCALES if scale is None else scale)
     if not scales:
         raise InterpError("scale is empty. Give one or more finite numbers.")
     if scale is not None and "scale" not in modes:
         raise InterpError(f"A scale has no effect in the mode {modes[0]}. Add the mode scale, or leave the scale out.")
-    factors: dict[str, list[float | None]] = {"scale": [float(each) for each in scales], "zero": [0.0]}
-    return list(dict.fromkeys(Condition(each, factor) for each in modes for factor in factors.get(each, [None])))
+    conditions = []
+    for name in modes:
+        if name == "scale":
+            conditions += [Condition(name, float(factor)) for factor in scales]
+        else:
+            conditions.append(Condition(name, 0.0 if name == "zero" else None))
+    return list(dict.fromkeys(conditions))
 
 
 def _named_heads(experiment: Experiment, heads: HeadNames | None, stream: str | None) -> tuple[Head, ...]:
+    """Give the heads that the user named, one by one or by their stream. There may be none."""
     cfg = experiment.model.cfg
     if stream is None:
         return () if heads is None else parse_heads(heads, cfg)
-    found = tuple(head for head in all_heads(cfg) if head.stream(cfg) == stream)
-    if not found:
+    of_stream = tuple(head for head in all_heads(cfg) if head.stream(cfg) == stream)
+    if not of_stream:
         raise NotApplicableError(
             f"{experiment.name} has no {stream} heads. Choose the other stream, or name the heads."
         )
-    return found
+    return of_stream
+
+
+def _routing_heads(experiment: Experiment, discovery: Dataset, top: int | None) -> tuple[Head, ...]:
+    heads = discover(experiment, discovery, top).heads
+    if not heads:
+        raise NotApplicableError(
+            f"No head of {experiment.name} routes significantly above zero. Use more prompts, or name the heads."
+        )
+    return heads
 
 
 def intervention_tables(
@@ -174,40 +213,22 @@ def intervention_tables(
     positions: Positions = ("final",),
     metric: Metric = MARGIN,
 ) -> Tables:
-    """Measured on `prompts`. The discovery prompts match the controls, and they or their donors give the means."""
-    where = positions_in(experiment.model, positions)
-    norms = output_norms(experiment, discovery, where) if n_controls else {}
-    controls = matched_controls(target, norms, experiment.model.cfg, n_controls)
-    if len(controls) < n_controls:
-        experiment.note(
-            f"{len(controls)} matched control sets exist, of {n_controls} asked for, "
-            f"so no rank can give a p below {1 / (len(controls) + 1):.2g}."
-        )
-    if any(condition.mode == "resample" for condition in conditions):
-        prompts = with_random_donors(experiment, prompts, discovery, where)
-    replacing = next((each for each in conditions if each.scale is None and controls), None)
-    centred, variants = replacing.norms(experiment, discovery, where) if replacing else {}, []
-    for condition in conditions:  # damage grows with the size of a change, so a control's is made the target's
-        shares = [
-            equalising_shares(each.heads, target, centred if condition.scale is None else norms) for each in controls
-        ]
-        variants.append(condition.variant(target, where))
-        variants += [condition.variant(each.heads, where, own) for each, own in zip(controls, shares, strict=True)]
-    usual = [each for each in (ACCURACY, MARGIN) if all(getattr(p, name) for p in prompts for name in each.reads)]
-    metrics = usual if metric in usual else [*usual, metric]
-    swept = sweep(experiment, prompts, variants, metrics, reference=discovery.reference)
-    measured, trials, reads_donors = swept.values, swept.trials, swept.reads_donors
+    """Edit the target heads and their controls under each condition, and measure that on `prompts`.
 
-    # One column for each run: the baseline once, then every set under every condition.
-    found = {each.name if each in usual else "value": measured[..., index] for index, each in enumerate(metrics)}
-    values = {"accuracy": found["accuracy"] > 0} if "accuracy" in found else {}
-    values |= {"forced_choice": found["margin"] > 0} if "margin" in found else {}
-    values |= {name: narrowed(each) for name, each in found.items() if name != "accuracy"}
-    del swept, measured, found  # they take several times the room of `values`
+    The discovery prompts match the controls, and they or their donors give the means. For the mode `resample`, the
+    prompts must already have their random donors.
+    """
+    where = positions_in(experiment.model, positions)
+    controls, variants = _controls_and_variants(experiment, discovery, target, conditions, n_controls, where)
+    usual_metrics = [usual for usual in (ACCURACY, MARGIN) if _have_answers_for(prompts, usual)]
+    metrics = usual_metrics if metric in usual_metrics else [*usual_metrics, metric]
+    swept = sweep(experiment, prompts, variants, metrics, reference=discovery.reference)
+    trials = swept.trials
+    reads_donors = swept.reads_donors
+    values = _values_by_measure(swept, usual_metrics)
+    del swept  # it takes several times the room of `values`
+
     runs = _describe_runs(target, controls, conditions)
-    saved = {
-        "correct" if name == "accuracy" else name: each for name, each in values.items() if name != "forced_choice"
-    }
     measures = {name: Measure(of_runs, reads_donors=reads_donors) for name, of_runs in values.items()}
     if "value" in measures:
         measures["value"] = replace(measures["value"], bounds=metric.bounds)
@@ -215,20 +236,82 @@ def intervention_tables(
     tables = {
         "interventions": summary.assign(metric=metric.name) if "value" in values else summary,
         "interventions_tests": _against_controls(conditions, trials, values, metric).assign(heads=format_heads(target)),
-        "interventions_prompts": per_prompt(trials, runs[["condition", "control", "mode", "scale"]], saved),
+        "interventions_prompts": _by_prompt(trials, runs, values),
     }
     label = "all" if where == ("all",) else format_positions(positions)
-    return labelled(tables, shots=prompts.shots, selection=selection, positions=label)
+    tables = labelled(tables, shots=prompts.shots, selection=selection, positions=label)
+    return tables | setup_table(
+        "interventions",
+        selection=selection,
+        edit=_describe_edits(experiment.model, prompts, target, selection, conditions, positions),
+        donor=_describe_sources(discovery, selection, conditions),
+        score=describe_scores(metrics),
+    )
+
+
+def _controls_and_variants(
+    experiment: Experiment,
+    discovery: Dataset,
+    target: tuple[Head, ...],
+    conditions: Sequence[Condition],
+    n_controls: int,
+    positions: Positions,
+) -> tuple[list[Control], list[list[Edit]]]:
+    """Match control sets to the target. For each condition, the variants are the target's and then each control's."""
+    norms = output_norms(experiment, discovery, positions) if n_controls else {}
+    controls = matched_controls(target, norms, experiment.model.cfg, n_controls)
+    if len(controls) < n_controls:
+        experiment.note(
+            f"{len(controls)} matched control sets exist, of {n_controls} asked for, "
+            f"so no rank can give a p below {1 / (len(controls) + 1):.2g}."
+        )
+    centred_norms = {}
+    if controls and any(condition.replaces for condition in conditions):
+        centred_norms = output_norms(experiment, discovery, positions, centred=True)
+
+    variants = []
+    for condition in conditions:
+        variants.append(condition.variant(target, positions))
+        sizes = centred_norms if condition.replaces else norms
+        for control in controls:  # damage grows with the size of a change, so a control's is made the target's
+            shares = equalising_shares(control.heads, target, sizes)
+            variants.append(condition.variant(control.heads, positions, shares))
+    return controls, variants
+
+
+def _have_answers_for(prompts: Dataset, metric: Metric) -> bool:
+    return all(getattr(prompt, column) for prompt in prompts for column in metric.reads)
+
+
+def _values_by_measure(swept: Swept, usual_metrics: Sequence[Metric]) -> dict[str, np.ndarray]:
+    """Give each measure's values [prompt, run]. The runs are the baseline, and then every set under every condition."""
+    values = {}
+    if ACCURACY in usual_metrics:
+        values["accuracy"] = swept.of(ACCURACY)
+    if MARGIN in usual_metrics:
+        values["forced_choice"] = swept.of(MARGIN) > 0
+        values["margin"] = narrowed(swept.of(MARGIN))
+    if len(swept.metrics) > len(usual_metrics):
+        values["value"] = narrowed(swept.values[..., -1])
+    return values
+
+
+def _by_prompt(trials: pd.DataFrame, runs: pd.DataFrame, values: Mapping[str, np.ndarray]) -> pd.DataFrame:
+    columns = {"accuracy": "correct", "margin": "margin", "value": "value"}  # a forced choice is the margin's sign
+    kept = {column: values[measure] for measure, column in columns.items() if measure in values}
+    return per_prompt(trials, runs[["condition", "control", "mode", "scale"]], kept)
 
 
 def _describe_runs(target: tuple[Head, ...], controls: list[Control], conditions: Sequence[Condition]) -> pd.DataFrame:
-    sets: list[dict[str, Any]] = [{"condition": "target", "heads": format_heads(target)}]
-    sets += [
+    """Make a row for the baseline, and then for every set of heads under every condition."""
+    head_sets: list[dict[str, Any]] = [{"condition": "target", "heads": format_heads(target)}]
+    head_sets += [
         {"condition": "control", "control": number, **asdict(control), "heads": format_heads(control.heads)}
         for number, control in enumerate(controls)
     ]
     rows = [{"condition": "baseline", "heads": "", "mode": "none", "scale": 1.0}]
-    rows += [each | asdict(condition) for condition in conditions for each in sets]
+    for condition in conditions:
+        rows += [head_set | asdict(condition) for head_set in head_sets]
     names = ["condition", "control", "heads", "mode", "scale", "same_layer", "same_stream", "norm_ratio"]
     return pd.DataFrame(rows, columns=names).astype({"control": "Int64", "scale": float})
 
@@ -241,67 +324,54 @@ def _against_controls(
     for rule, prompts in by_rule(trials.rule):
         for index, condition in enumerate(conditions):
             reads_donors = condition.mode == "resample"
-            clusters = (clusters_of(trials) if reads_donors else trials["set"].to_numpy())[prompts]
+            all_clusters = clusters_of(trials) if reads_donors else trials["set"].to_numpy()
+            clusters = all_clusters[prompts]
             for measure, of_runs in values.items():
                 baseline = of_runs[prompts, 0]
-                runs = np.split(of_runs[:, 1:], len(conditions), axis=1)[index][prompts]
-                target = runs[:, 0]
+                by_condition = np.split(of_runs[:, 1:], len(conditions), axis=1)
+                of_sets = by_condition[index][prompts]  # [prompt, the target and then each control]
+                target = of_sets[:, 0]
                 change = stats.average(target, clusters) - stats.average(baseline, clusters)
                 if measure == "value":
                     change = replace(change, bounds=metric.effect_bounds)
                 rows.append(
                     {"rule": rule, **asdict(condition), "measure": measure, "n": len(clusters)}
                     | change.columns("change")
-                    | stats.against_controls(target, runs[:, 1:], clusters)
+                    | stats.against_controls(target, of_sets[:, 1:], clusters)
                 )
     return pd.DataFrame(rows).astype({"scale": float})
 
 
-@chart("dose-response", "interventions", when=lambda table: "margin" in table and "scale" in set(table["mode"]))
-def draw_dose_response(table: pd.DataFrame) -> Figure:
-    """For a table that has the mode `scale`."""
-    rules, panels = list(rule_styles(table.rule)), []
-    scaled = table[table["mode"] == "scale"]
-    for (model, selection), rows in scaled.groupby(["model", "selection"], sort=False):
-        baselines = table[(table.model == model) & (table.selection == selection) & (table.condition == "baseline")]
-        for rule in dict.fromkeys([*rules, "all"]):
-            part, baseline = rows[rows.rule == rule], baselines[baselines.rule == rule]
-            target, controls = (
-                pd.concat([part[part.condition == condition], baseline]).sort_values("scale")
-                for condition in ("target", "control")
-            )
-            series = (
-                spread("controls: mean and range", controls, "scale", "forced_choice") if part.control.nunique() else []
-            )
-            series.append(curve("target heads", target, "scale", "forced_choice", VERMILION))
-            title, axis = f"{model}\n{'all rules' if rule == 'all' else rule}", "scale of the heads' output"
-            panels.append(Plot(title=title, x_label=axis, y_label="forced choice", series=series, y_range=UNIT_RANGE))
-    sets = scaled.groupby(["model", "selection"]).control.nunique()
-    caption = (
-        "The share of prompts in which the correct token beats the wrong one, as the heads' outputs are scaled; 1 "
-        f"leaves the model as it is. Bars are 95% intervals; n = {counts(scaled[scaled.rule.isin(rules)].n)} a rule, "
-        f"and there are {counts(sets)} control sets."
-    )
-    return Figure("Dose and response", caption, panels, min(3, len({*rules, "all"})))
+def _describe_edits(
+    model: HookedModel,
+    prompts: Dataset,
+    target: Sequence[Head],
+    selection: str,
+    conditions: Sequence[Condition],
+    positions: Positions,
+) -> str:
+    if selection != "named":
+        heads = f"the {selection.replace('_', '-')} heads"
+    elif len(target) == 1:
+        heads = f"head {target[0]}"
+    else:
+        heads = f"heads {listed([str(head) for head in target])}"
+    actions = dict.fromkeys(_DONE_TO_HEADS[condition.mode] for condition in conditions)
+    return f"the output of {heads} is {' or '.join(actions)} at {describe_positions(model, prompts, positions)}"
 
 
-@chart("ablation", "interventions", when=lambda table: "margin" in table and set(table["mode"]) - {"scale", "none"})
-def draw_ablation(table: pd.DataFrame) -> Figure:
-    """For a table that has any of the modes that ablate."""
-    panels = []
-    ablated = table[~table["mode"].isin(["scale", "none"])]
-    for (model, selection, mode), rows in ablated.groupby(["model", "selection", "mode"], sort=False):
-        baseline = table[(table.model == model) & (table.selection == selection) & (table.condition == "baseline")]
-        target, controls = rows[rows.condition == "target"], rows[rows.condition == "control"]
-        x = np.arange(len(target))
-        series = [bars("baseline", baseline, "margin", SKY), bars("target ablated", target, "margin", VERMILION)]
-        if len(controls):
-            over = controls.groupby("rule", sort=False).margin.agg(["mean", "min", "max"])
-            series.append(Series("controls ablated", x, over["mean"], "#BBBBBB", over["min"], over["max"], "none"))
-        title = f"{model}\n{selection.replace('_', '-')} heads, {mode}"
-        panels.append(Bars(title=title, y_label="margin (logits)", series=series, categories=list(target.rule)))
-    caption = (
-        "The mean of logit(correct) − logit(wrong). Whiskers are 95% intervals, and for the controls the range over "
-        f"their sets. n = {counts(ablated[ablated.rule == 'all'].n)} prompts in all."
-    )
-    return by_model("Ablation", caption, panels)
+def _describe_sources(discovery: Dataset, selection: str, conditions: Sequence[Condition]) -> str:
+    """Say where the means and the resampled outputs come from."""
+    if discovery.drawn:
+        pool = "a separate draw of the task's prompts"
+    else:
+        pool = "the data's prompts" if discovery[0].donor is None else "the data's donors"
+        if selection == "positive_routing":
+            pool += ", in the half of the rows that chose the heads"
+    modes = {condition.mode for condition in conditions}
+    clauses = []
+    if "mean" in modes:
+        clauses.append(f"the mean is over {pool}")
+    if "resample" in modes:
+        clauses.append(f"a resample's donor is chosen at random from {pool}")
+    return "; ".join(clauses) or NO_DONOR

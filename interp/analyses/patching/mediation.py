@@ -9,6 +9,7 @@ import pandas as pd
 
 from interp.analyses.pairs import pairs_to_patch, patch_of
 from interp.analyses.patching.effects import effect_keys, effect_tables, label_patching, summarise_effects
+from interp.analyses.wording import patching_setup
 from interp.arguments import Pairs, Shots
 from interp.data.columns import Data, Renaming
 from interp.data.dataset import Dataset
@@ -40,7 +41,11 @@ from interp.results.tables import Tables, join_tables
 
 
 @analysis(
-    tables=effect_keys("mediation", "", "layer head") | {"mediation_streams": "stage shots place rule stream"},
+    tables={
+        **effect_keys("mediation", "", "layer head"),
+        "mediation_streams": "stage shots place rule stream",
+        "mediation_setup": "stage",
+    },
     printed=Printed(
         "model stage layer head stream metric n clusters baseline effect effect_normalised p_fwer method",
         largest="effect",
@@ -80,6 +85,7 @@ def mediate(
         prompt is replaced) and the family-wise `p_fwer`. `mediation_rules`: the same for each rule.
         `mediation_streams`: sums over the sensory and the relational heads. `mediation_prompts`: each pair's effects.
         `mediation_pairs`: the pairs. `mediation_search`: how many were tried to find ones that the model gets right.
+        `mediation_setup`: what was patched and scored, in words.
 
     Example:
         >>> import interp
@@ -91,22 +97,25 @@ def mediate(
     require_method([measured], method)
 
     def analyse(experiment: Experiment) -> Tables:
-        stages = list(dict.fromkeys(as_list(stage or None)))
-        if stage is None and data is None and experiment.model.reads_text:
-            stages = list(STAGES) if experiment.sampler(shots).has_rivals else ["retrieval"]
-            if len(stages) == 1:
-                experiment.note(
-                    "only retrieval is measured: the other stages need two rules that answer the same questions."
-                )
-
         def of_stage(name: str | None) -> Tables:
-            found, where = pairs_to_patch(experiment, name, shots, pairs, unfiltered, positions, measured)
-            return mediation_tables(experiment, found, where, method, measured)
+            dataset, where = pairs_to_patch(experiment, name, shots, pairs, unfiltered, positions, measured)
+            return mediation_tables(experiment, dataset, where, method, measured)
 
+        if stage is None and data is None and experiment.model.reads_text:
+            stages = _stages_of_the_task(experiment, shots)
+        else:
+            stages = list(dict.fromkeys(as_list(stage or None)))
         steps = [(experiment, name, partial(of_stage, name)) for name in stages]
         return join_tables(tables for _, tables in those_that_apply(steps))
 
     return run_analysis(analyse)
+
+
+def _stages_of_the_task(experiment: Experiment, shots: int) -> list[str]:
+    if experiment.sampler(shots).has_rivals:
+        return list(STAGES)
+    experiment.note("only retrieval is measured: the other stages need two rules that answer the same questions.")
+    return ["retrieval"]
 
 
 def mediation_tables(
@@ -116,23 +125,22 @@ def mediation_tables(
     method: str,
     metric: Metric = MARGIN,
 ) -> Tables:
-    heads = head_columns(experiment.model.cfg)
-    swept = sweep(experiment, pairs, [patch_of([head], positions) for head in heads_of(heads)], [metric], method)
+    """Patch each head on pairs whose correct answer is the target, and make the tables of `interp.mediate`."""
+    model = experiment.model
+    heads = head_columns(model.cfg)
+    variants = [patch_of([head], positions) for head in heads_of(heads)]
+    swept = sweep(experiment, pairs, variants, [metric], method)
     tables = effect_tables(experiment, "mediation", swept, positions, heads.assign(method=swept.methods))
-    return tables | label_patching({"mediation_streams": _by_stream(tables, heads, swept)}, pairs, positions)
+    tables |= label_patching({"mediation_streams": _by_stream(tables, heads, swept)}, pairs, positions)
+    return tables | patching_setup(
+        "mediation", model, pairs, "each head's output is patched in turn", positions, metric
+    )
 
 
 def _by_stream(tables: Tables, heads: pd.DataFrame, swept: Swept) -> pd.DataFrame:
-    """The sum of a stream's single-head effects, which is not the effect of patching them together."""
-    tallies = (
-        tables["mediation_rules"]
-        .groupby(["rule", "stream"], sort=False)
-        .agg(
-            heads=("head", "size"),
-            significant=("significant", "sum"),
-            method=("method", lambda methods: next((each for each in methods if each != "exact"), "exact")),
-        )
-    )
+    """Sum each stream's single-head effects. That sum is not the effect of patching the heads together."""
+    groups = tables["mediation_rules"].groupby(["rule", "stream"], sort=False)
+    tallies = groups.agg(heads=("head", "size"), significant=("significant", "sum"), method=("method", _method_of_sum))
     streams = heads[["stream"]].drop_duplicates()
     members = [(heads.stream == stream).to_numpy() for stream in streams.stream]
     summed = Measure(
@@ -143,8 +151,14 @@ def _by_stream(tables: Tables, heads: pd.DataFrame, swept: Swept) -> pd.DataFram
     return tallies.reset_index().merge(summarise_effects(tables["mediation_pairs"], streams, summed))
 
 
+def _method_of_sum(methods: pd.Series) -> str:
+    """Name the method of a sum of effects, which is exact only if all of them are."""
+    return next((method for method in methods if method != "exact"), "exact")
+
+
 @chart("mediation", "mediation", each_model=True)
 def draw_mediation(table: pd.DataFrame, column: str | None = None) -> Figure:
+    """Draw a map of the heads for each model and stage."""
     column, scale = effect_scale(table, column)
     panels = [
         layer_map(rows, column, f"{model}\n{stage_title(rows, table)}", scale, marks=significance_marks(rows))

@@ -6,6 +6,7 @@ import pandas as pd
 
 from interp.analyses.pairs import pairs_to_patch, patch_of
 from interp.analyses.patching.effects import draw_patching, effect_keys, effect_tables
+from interp.analyses.wording import patching_setup
 from interp.arguments import Pairs, Shots
 from interp.data.columns import Data, Renaming
 from interp.data.options import Shared
@@ -28,7 +29,7 @@ from interp.results.tables import Tables
 
 
 @analysis(
-    tables=effect_keys("paths", "to", "layer head"),
+    tables=effect_keys("paths", "to", "layer head") | {"paths_setup": "stage"},
     printed=Printed(
         "model to layer head stream metric n clusters baseline effect effect_normalised p_fwer", largest="effect"
     ),
@@ -64,28 +65,38 @@ def paths(
     Returns:
         `paths`: for each sending head, `effect`, `effect_normalised` and `p_fwer`. `paths_rules`: the same for each
         rule. `paths_prompts`: each pair's effects. `paths_pairs`: the pairs. `paths_search`: how many were tried to
-        find them.
+        find them. `paths_setup`: what was patched and scored, in words.
 
     Example:
         >>> import interp
         >>> interp.paths("dat-tiny", receivers="2.0,2.1", site="q", pairs=12).table.layer.unique().tolist()
         [0, 1]
     """
-    measured, asked = Metric.of(metric), "all" if positions is None and site in ("k", "v") else positions
+    measured = Metric.of(metric)
+    if positions is None and site in ("k", "v"):
+        positions = "all"
+    receiving_site = site or "q"
 
     def analyse(experiment: Experiment) -> Tables:
-        cfg = experiment.model.cfg
-        if experiment.model.stack:
+        model = experiment.model
+        if model.stack:
             raise NotApplicableError(f"Direct paths are defined within one stack, and {experiment.name} has two.")
-        ends = Receivers() if receivers is None else Receivers(parse_heads(receivers, cfg), f"attn.hook_{site or 'q'}")
-        senders = head_columns(cfg).query(f"layer < {max((head.layer for head in ends.heads), default=cfg.n_layers)}")
+        ends = Receivers()
+        if receivers is not None:
+            ends = Receivers(parse_heads(receivers, model.cfg), f"attn.hook_{receiving_site}")
+        last_layer = max((head.layer for head in ends.heads), default=model.cfg.n_layers)
+        heads = head_columns(model.cfg)
+        senders = heads[heads.layer < last_layer]
         if senders.empty:
             raise InterpError("No head comes before layer 0. Choose later receivers.")
-        found, where = pairs_to_patch(experiment, stage, shots, pairs, unfiltered, asked, measured)
+
+        dataset, where = pairs_to_patch(experiment, stage, shots, pairs, unfiltered, positions, measured)
         variants = [patch_of([head], where) for head in heads_of(senders)]
-        swept = sweep(experiment, found, variants, [measured], receivers=ends)
-        to = f"{site or 'q'} of {format_heads(ends.heads)}" if ends.heads else "logits"
-        return effect_tables(experiment, "paths", swept, where, senders, to=to)
+        swept = sweep(experiment, dataset, variants, [measured], receivers=ends)
+        destination = f"{receiving_site} of {format_heads(ends.heads)}" if ends.heads else "logits"
+        tables = effect_tables(experiment, "paths", swept, where, senders, to=destination)
+        patched = f"each head's output is patched in turn, along only its direct paths to the {destination}"
+        return tables | patching_setup("paths", model, dataset, patched, where, measured)
 
     return run_analysis(analyse)
 

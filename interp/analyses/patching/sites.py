@@ -1,20 +1,22 @@
 """Through which sites does an effect travel?"""
 
+import itertools
 from typing import Literal, Unpack
 
 import pandas as pd
 
 from interp.analyses.pairs import pairs_to_patch
 from interp.analyses.patching.effects import draw_patching, effect_keys, effect_tables, summarise_effects
+from interp.analyses.wording import patching_setup
 from interp.arguments import Pairs, Shots
 from interp.data.columns import Data, Renaming
 from interp.data.dataset import Dataset
 from interp.data.options import Shared
-from interp.data.prompts import Positions, PositionsLike
+from interp.data.prompts import POOLED, Positions, PositionsLike
 from interp.data.sampler import Stage
 from interp.edits import At, Edit, Patch, each
 from interp.engine.experiment import Experiment
-from interp.engine.sweep import sweep
+from interp.engine.sweep import Swept, sweep
 from interp.engine.variants import Target, expand, positions_in
 from interp.errors import InterpError
 from interp.metrics import Metric, MetricLike
@@ -38,7 +40,7 @@ PatchSite = Literal[
 
 
 @analysis(
-    tables=effect_keys("patching", "site", "layer head relation position"),
+    tables=effect_keys("patching", "site", "layer head relation position") | {"patching_setup": "stage"},
     printed=Printed(
         "model site layer head relation position metric n clusters baseline effect effect_normalised p_fwer "
         "layer_effect",
@@ -74,7 +76,7 @@ def patch(
         `patching`: for each layer and unit, `effect`, `effect_normalised` and `p_fwer`, and for heads and relations
         `layer_effect`, that of all the layer's together. `patching_rules`: the units' effects for each rule.
         `patching_prompts`: each pair's effects. `patching_pairs`: the pairs. `patching_search`: how many
-        were tried to find them.
+        were tried to find them. `patching_setup`: what was patched and scored, in words.
 
     Example:
         >>> import interp
@@ -82,65 +84,96 @@ def patch(
         >>> table.nlargest(1, "effect").layer.tolist()
         [0]
     """
-    measured, name = Metric.of(metric), _BY_POSITION.get(site, site)
-    asked = "all" if positions is None and site in (*_BY_POSITION, "k", "v") else positions
+    measured = Metric.of(metric)
+    hook = _BY_POSITION.get(site, site)
+    if positions is None and site in (*_BY_POSITION, "k", "v"):
+        positions = "all"
 
     def analyse(experiment: Experiment) -> Tables:
-        Target.of(At(name, 0), experiment.model)  # before the search for pairs, which is slow
-        found, where = pairs_to_patch(experiment, stage, shots, pairs, unfiltered, asked, measured)
-        units, variants = (_by_position if site in _BY_POSITION else _by_unit)(experiment, found, name, where)
-        swept = sweep(experiment, found, variants, [measured])
+        model = experiment.model
+        Target.of(At(hook, 0), model)  # an unknown site is refused before the search for pairs, which is slow
+        dataset, where = pairs_to_patch(experiment, stage, shots, pairs, unfiltered, positions, measured)
+        lay_out = _by_position if site in _BY_POSITION else _by_unit
+        units, variants = lay_out(experiment, dataset, hook, where)
+        swept = sweep(experiment, dataset, variants, [measured])
         tables = effect_tables(experiment, "patching", swept, where, units, site=site)
-        if site in _BY_POSITION:
-            return tables
-        layers = units[["layer"]].drop_duplicates()
-        together = sweep(experiment, found, [Patch(At(name, layer, None, where)) for layer in layers.layer], [measured])
-        whole = summarise_effects(tables["patching_pairs"], layers, effect_measure(together, measured))
-        whole = whole.query("rule == 'all'").set_index("layer").filter(like="effect").add_prefix("layer_")
-        return tables | {"patching": tables["patching"].join(whole, on="layer")}
+        if site not in _BY_POSITION:
+            layers = units[["layer"]].drop_duplicates()
+            whole_layers = [Patch(At(hook, layer, None, where)) for layer in layers.layer]
+            tables["patching"] = _with_layer_effects(
+                tables, layers, sweep(experiment, dataset, whole_layers, [measured])
+            )
+        return tables | patching_setup("patching", model, dataset, _describe_patches(site), where, measured)
 
     return run_analysis(analyse)
+
+
+def _describe_patches(site: str) -> str:
+    if site in _BY_POSITION:
+        return f"the site {_BY_POSITION[site]} is patched for one layer and one position at a time"
+    unit = "relation" if site == "relations" else "head"
+    return f"the site {site} is patched for one {unit} at a time"
+
+
+def _with_layer_effects(tables: Tables, layers: pd.DataFrame, swept: Swept) -> pd.DataFrame:
+    """Give the main table with the columns `layer_effect`, from a sweep that patched each layer's units together."""
+    summary = summarise_effects(tables["patching_pairs"], layers, effect_measure(swept, swept.metrics[0]))
+    pooled = summary[summary.rule == POOLED].set_index("layer")
+    return tables["patching"].join(pooled.filter(like="effect").add_prefix("layer_"), on="layer")
 
 
 def _by_unit(
     experiment: Experiment, pairs: Dataset, site: str, positions: Positions
 ) -> tuple[pd.DataFrame, list[Edit]]:
-    cells = list(expand(experiment.model, each(Patch(At(site, positions=positions)), "layer", "unit"), pairs))
-    units = pd.DataFrame(cell for cell, _ in cells).rename(
-        columns={"unit": "relation" if site == "relations" else "head"}
-    )
-    return units if site == "relations" else units.merge(head_columns(experiment.model.cfg)), [
-        edit for _, edit in cells
-    ]
+    """Give a row and a patch for each head or relation of each layer."""
+    grid = each(Patch(At(site, positions=positions)), "layer", "unit")
+    cells = list(expand(experiment.model, grid, pairs))
+    units = pd.DataFrame(place for place, _ in cells)
+    patches = [edit for _, edit in cells]
+    if site == "relations":
+        return units.rename(columns={"unit": "relation"}), patches
+    return units.rename(columns={"unit": "head"}).merge(head_columns(experiment.model.cfg)), patches
 
 
 def _by_position(
-    experiment: Experiment, pairs: Dataset, site: str, asked: Positions
+    experiment: Experiment, pairs: Dataset, site: str, positions: Positions
 ) -> tuple[pd.DataFrame, list[Edit]]:
-    """Where positions differ among the pairs, a cell is one name or index, and is shown as in the first pair."""
-    positions = positions_in(experiment.model, asked)
-    first, lengths = pairs[0], sorted({len(pair.tokens) for pair in pairs})
+    """Give a row and a patch for each position of each layer. The rows show the first pair's tokens."""
+    model = experiment.model
+    places = _places_by_column(pairs, positions_in(model, positions))
+    labels = model.position_labels(pairs[0].tokens)
+    grid = list(itertools.product(range(model.cfg.n_layers), sorted(places)))
+    units = pd.DataFrame(
+        {"layer": layer, "position": position, "token": labels[position], "at": str(places[position])}
+        for layer, position in grid
+    )
+    return units, [Patch(At(site, layer, positions=places[position])) for layer, position in grid]
+
+
+def _places_by_column(pairs: Dataset, positions: Positions) -> dict[int, int | str]:
+    """Decide the columns of a map. For the index at which each is shown, give the index or name that it patches.
+
+    Where positions differ among the pairs, a column is one name or index, and a name is shown as in the first pair.
+    """
+    lengths = sorted({len(pair.tokens) for pair in pairs})
     resolved = {tuple(pair.resolve(positions)) for pair in pairs}
-    cells: dict[int, int | str] = {}
+    places: dict[int, int | str] = {}
     if len(resolved) == len(lengths) == 1:
-        cells = {index: index for index in resolved.pop()}
+        places = {index: index for index in resolved.pop()}
     elif all(len(pair.resolve((place,))) == 1 for pair in pairs for place in positions):
-        cells = {place if isinstance(place, int) else first.resolve((place,))[0]: place for place in positions}
-    if not cells or len(cells) < len(positions) * (len(lengths) > 1):
+        for place in positions:
+            index = place if isinstance(place, int) else pairs[0].resolve((place,))[0]
+            places[index] = place
+    some_coincide = len(places) < len(positions)
+    if not places or (some_coincide and len(lengths) > 1):
         raise InterpError(
             f"The pairs differ in length ({lengths[0]} to {lengths[-1]} tokens), so their positions do not correspond. "
             "Name distinct positions with columns at_NAME, or count from the end, such as --positions=-2,-1."
         )
-    labels = experiment.model.position_labels(first.tokens)
-    grid = [(layer, position) for layer in range(experiment.model.cfg.n_layers) for position in sorted(cells)]
-    units = pd.DataFrame(
-        {"layer": layer, "position": position, "token": labels[position], "at": str(cells[position])}
-        for layer, position in grid
-    )
-    return units, [Patch(At(site, layer, positions=cells[position])) for layer, position in grid]
+    return places
 
 
 @chart("patching", "patching")
 def draw_sites(table: pd.DataFrame, column: str | None = None) -> Figure:
-    what = "one cell's activations"
-    return draw_patching(table, column, "Patching", what, table.site.map(lambda site: _SITES.get(site, site)))
+    site_names = table.site.map(lambda site: _SITES.get(site, site))
+    return draw_patching(table, column, "Patching", "one cell's activations", site_names)

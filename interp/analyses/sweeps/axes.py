@@ -3,8 +3,8 @@
 import math
 import numbers
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias, cast
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import pandas as pd
 
@@ -22,7 +22,6 @@ from interp.stats import NO_INTERVAL
 
 BASELINE = "baseline"
 Variants: TypeAlias = Each | Mapping[Any, Variant | Each] | Sequence[Variant | Each | str]
-Entry: TypeAlias = tuple[str, dict[str, Any], list[Edit] | Each]  # a name, a value on each axis, and the edits
 # The columns of a sweep's tables that are not axes.
 _TAKEN = [
     *"model stack step run entry variant edits token unit_is rule metric method set donor_set trial".split(),
@@ -30,44 +29,94 @@ _TAKEN = [
     *(f"{name}{end}" for name in ("value", "effect", "effect_normalised") for end in ("", "_low", "_high")),
     NO_INTERVAL,
 ]
+_KINDS_OF_UNIT = ("head", "relation", "neuron", "expert", "feature")
+
+
+class Entry(NamedTuple):
+    """One of the variants that a user gave, or a grid of them that `each` made."""
+
+    name: str  # empty where its place on the axes names it
+    place: dict[str, Any]  # its value on each axis
+    edits: list[Edit] | Each
 
 
 def name_variants(variants: Variants, axes: str | Sequence[str] | None) -> list[Entry]:
-    names = [] if axes is None else [name.strip() for each in as_list(axes) for name in each.split(",")]
-    if not isinstance(variants, Mapping):
-        if names:
-            raise InterpError(
-                "axes names the parts of keys, so variants must be a dictionary. each names its own axes."
-            )
-        parsed = map(parse_variant, as_list(variants))
-        entries: list[Entry] = [("" if isinstance(each, Each) else _describe(each), {}, each) for each in parsed]
+    """Parse the arguments `variants` and `axes` of a sweep."""
+    axis_names = _axis_names(axes)
+    if isinstance(variants, Mapping):
+        entries = [_entry_of_key(key, variant, axis_names) for key, variant in variants.items()]
+    elif axis_names:
+        raise InterpError("axes names the parts of keys, so variants must be a dictionary. each names its own axes.")
     else:
-        entries = [_entry(key, variant, names) for key, variant in variants.items()]
+        entries = [_entry_named_after_its_edits(variant) for variant in as_list(variants)]
     if not entries:
         raise InterpError("There are no variants. Give some, such as {'without 9.6': Zero('9.6')}.")
-    for own in {(*names, *getattr(each, "axes", ())) for *_, each in entries}:
-        for name in (name for name in own if name in _TAKEN or own.count(name) > 1 or not name):
-            raise InterpError(f"The axis {name!r} has the name of another column. Choose another.")
+    for axes_of_grid in {getattr(entry.edits, "axes", ()) for entry in entries}:
+        _require_free_names([*axis_names, *axes_of_grid])
     return entries
 
 
-def _entry(key: Any, variant: object, axes: Sequence[str]) -> Entry:
+def _axis_names(axes: str | Sequence[str] | None) -> list[str]:
+    if axes is None:
+        return []
+    return [name.strip() for text in as_list(axes) for name in text.split(",")]
+
+
+def _require_free_names(axes: Sequence[str]) -> None:
+    for name in axes:
+        if not name or name in _TAKEN or axes.count(name) > 1:
+            raise InterpError(f"The axis {name!r} has the name of another column. Choose another.")
+
+
+def _entry_named_after_its_edits(variant: object) -> Entry:
+    edits = parse_variant(variant)
+    return Entry("" if isinstance(edits, Each) else _describe(edits), {}, edits)
+
+
+def _entry_of_key(key: Any, variant: object, axes: Sequence[str]) -> Entry:
     try:
-        parsed, parts = parse_variant(variant), key if isinstance(key, tuple) else (key,)
+        edits = parse_variant(variant)
     except InterpError as error:
         raise InterpError(f"In the variant {key!r}: {error}") from None
-    if not axes:  # sweeps of each that are named make a further axis
-        return ("", {"name": str(key)}, parsed) if isinstance(parsed, Each) else (str(key), {}, parsed)
+    if not axes and isinstance(edits, Each):  # the names of grids make a further axis
+        return Entry("", {"name": str(key)}, edits)
+    if not axes:
+        return Entry(str(key), {}, edits)
+    parts = key if isinstance(key, tuple) else (key,)
     if len(parts) != len(axes):
         raise InterpError(f"The key {key!r} has {len(parts)} parts, and axes names {len(axes)}: {', '.join(axes)}.")
-    values = (part.item() if getattr(part, "ndim", 1) == 0 else part for part in parts)
-    return "", dict(zip(axes, values, strict=True)), parsed
+    return Entry("", dict(zip(axes, map(_plain_number, parts), strict=True)), edits)
+
+
+def _plain_number(value: Any) -> Any:
+    """Turn a scalar of NumPy or torch into Python's, and leave anything else as it is."""
+    return value.item() if getattr(value, "ndim", 1) == 0 else value
+
+
+def edits_of(entries: Sequence[Entry]) -> list[Edit | Each]:
+    """List the edits of all the entries. A grid stays one item."""
+    edits: list[Edit | Each] = []
+    for entry in entries:
+        edits += [entry.edits] if isinstance(entry.edits, Each) else entry.edits
+    return edits
 
 
 def count_variants(model: HookedModel, entries: Sequence[Entry], prompts: Sequence[Prompt] = ()) -> int:
-    """Without prompts, the axis of all positions counts as one."""
-    sizes = (axis_values(model, each, prompts).values() if isinstance(each, Each) else () for *_, each in entries)
-    return sum(math.prod(len(values) or 1 for values in own) for own in sizes)
+    """Count the variants that the entries make. Without prompts, the axis of all positions counts as one."""
+    count = 0
+    for entry in entries:
+        if isinstance(entry.edits, Each):
+            axes = axis_values(model, entry.edits, prompts)
+            count += math.prod(len(values) or 1 for values in axes.values())
+        else:
+            count += 1
+    return count
+
+
+def is_over_all_features(model: HookedModel, grid: Each) -> bool:
+    """Say whether a grid has a variant for each of a dictionary's features, without naming which."""
+    at = cast(At, grid.edit.at)
+    return "unit" in grid.axes and not at.units and is_of_features(model, at)
 
 
 def with_active_features(
@@ -77,69 +126,97 @@ def with_active_features(
     metrics: Sequence[Metric] = (),
     base: Sequence[Edit] = (),
 ) -> list[Entry]:
-    """`each` over a dictionary's features covers only those that are active, which are few."""
+    """Narrow each grid over a dictionary's features to those that are active, which are few."""
     narrowed: list[Entry] = []
-    for name, values, each in entries:
-        at = cast(At, each.edit.at) if isinstance(each, Each) and "unit" in each.axes else None
-        if not isinstance(each, Each) or at is None or at.units or not is_of_features(experiment.model, at):
-            narrowed.append((name, values, each))
-            continue
-        targets = targets_of(experiment.model, at)
-        active = active_features(experiment, each.edit, dataset, metrics, base)
-        if not active.any():
-            raise InterpError(f"No feature is active at {at} in these prompts. Choose other positions, or name some.")
-        layers = [target.layer for target in targets]
-        for layer, own in zip(layers, active, strict=True) if "layer" in each.axes else [(at.layer, active.any(0))]:
-            edit = each.edit.narrowed(layer=layer, units=tuple(own.nonzero().flatten().tolist()))
-            narrowed += [(name, values, Each(edit, each.axes))] * bool(own.any())
+    for entry in entries:
+        if isinstance(entry.edits, Each) and is_over_all_features(experiment.model, entry.edits):
+            grids = _grids_of_active_features(experiment, entry.edits, dataset, metrics, base)
+            narrowed += [entry._replace(edits=grid) for grid in grids]
+        else:
+            narrowed.append(entry)
     return narrowed
 
 
+def _grids_of_active_features(
+    experiment: Experiment, grid: Each, dataset: Dataset, metrics: Sequence[Metric], base: Sequence[Edit]
+) -> Iterator[Each]:
+    """Yield a grid for each layer that has active features or, if the layers are no axis, one grid for them all."""
+    at = cast(At, grid.edit.at)
+    layers = [target.layer for target in targets_of(experiment.model, at)]
+    is_active = active_features(experiment, grid.edit, dataset, metrics, base)  # [layer, feature]
+    if not is_active.any():
+        raise InterpError(f"No feature is active at {at} in these prompts. Choose other positions, or name some.")
+    by_layer = zip(layers, is_active, strict=True) if "layer" in grid.axes else [(at.layer, is_active.any(0))]
+    for layer, is_active_here in by_layer:
+        features = tuple(is_active_here.nonzero().flatten().tolist())
+        if features:
+            yield Each(grid.edit.narrowed(layer=layer, units=features), grid.axes)
+
+
 def lay_out(model: HookedModel, entries: Sequence[Entry], dataset: Dataset) -> tuple[pd.DataFrame, list[list[Edit]]]:
-    """A row that describes the baseline and then each variant, and the variants."""
-    cells: list[tuple[str, dict[str, Any], list[Edit]]] = []
-    for name, values, each in entries:
-        cells += (
-            [("", values | own, [edit]) for own, edit in expand(model, each, dataset)]
-            if isinstance(each, Each)
-            else [(name, values, each)]
-        )
-    names = [
-        BASELINE,
-        *(", ".join(f"{axis} {value}" for axis, value in values.items()) or name for name, values, _ in cells),
-    ]
-    for name in (name for name, count in Counter(names).items() if count > 1):
-        taken = "is that of the baseline" if name == BASELINE else "is given twice"
-        raise InterpError(f"The variant's name {name!r} {taken}. Choose another.")
+    """Spell the grids out. Return a table with a row for the baseline and each variant, and the variants' edits."""
+    cells = list(_spelled_out(model, entries, dataset))
+    variants = [cast(list[Edit], cell.edits) for cell in cells]
+    names = [BASELINE, *map(_name_of, cells)]
+    _require_distinct(names)
+
     table = pd.DataFrame({"variant": names})
-    for axis in dict.fromkeys(axis for _, values, _ in cells for axis in values):
-        table[axis] = _column([None, *(values.get(axis) for _, values, _ in cells)])
-    if "position" in table and table.position.dtype == "Int64" and any(isinstance(each, Each) for *_, each in entries):
+    for axis in dict.fromkeys(axis for cell in cells for axis in cell.place):
+        table[axis] = _column([None, *(cell.place.get(axis) for cell in cells)])
+    has_grid = any(isinstance(entry.edits, Each) for entry in entries)
+    if has_grid and "position" in table and table.position.dtype == "Int64":
         labels = model.position_labels(dataset[0].tokens)
-        table["token"] = table.position.map(dict(enumerate(labels, -len(labels))) | dict(enumerate(labels)))
-    if "unit" in table and len(kinds := {_kind_of_unit(model, each) for *_, each in entries}) == 1:
-        table["unit_is"] = kinds.pop()
-    return table.assign(edits=["", *(_describe(edits) for *_, edits in cells)]), [edits for *_, edits in cells]
+        from_the_end = dict(enumerate(labels, -len(labels)))
+        table["token"] = table.position.map(from_the_end | dict(enumerate(labels)))
+    if "unit" in table:
+        kinds = {_kind_of_unit(model, entry.edits) for entry in entries}
+        if len(kinds) == 1:
+            table["unit_is"] = kinds.pop()
+    return table.assign(edits=["", *map(_describe, variants)]), variants
 
 
-def _kind_of_unit(model: HookedModel, variants: object) -> str:
-    """What a figure calls the axis `unit`."""
-    if not isinstance(variants, Each) or "unit" not in variants.axes:
+def _spelled_out(model: HookedModel, entries: Sequence[Entry], dataset: Dataset) -> Iterator[Entry]:
+    """Yield an entry for every single variant."""
+    for entry in entries:
+        if isinstance(entry.edits, Each):
+            for place, edit in expand(model, entry.edits, dataset):
+                yield Entry("", entry.place | place, [edit])
+        else:
+            yield entry
+
+
+def _name_of(entry: Entry) -> str:
+    return ", ".join(f"{axis} {value}" for axis, value in entry.place.items()) or entry.name
+
+
+def _require_distinct(names: Sequence[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            problem = "is that of the baseline" if name == BASELINE else "is given twice"
+            raise InterpError(f"The variant's name {name!r} {problem}. Choose another.")
+
+
+def _kind_of_unit(model: HookedModel, edits: list[Edit] | Each) -> str:
+    """Give the word by which a figure calls the axis `unit`."""
+    if not isinstance(edits, Each) or "unit" not in edits.axes:
         return "unit"
-    axes = targets_of(model, cast(At, variants.edit.at))[0].site(model).axes
-    return next((each for each in ("head", "relation", "neuron", "expert", "feature") if each in axes), "unit")
+    target = targets_of(model, cast(At, edits.edit.at))[0]
+    axes = target.site(model).axes
+    return next((kind for kind in _KINDS_OF_UNIT if kind in axes), "unit")
 
 
 def axes_of(table: pd.DataFrame) -> list[str]:
-    """Those on which these rows of a sweep's table lie."""
+    """List the axes on which these rows of a sweep's table lie."""
     return [name for name in table if name not in _TAKEN and table[name].notna().any()]
 
 
 def _column(values: list[Any]) -> pd.Series:
+    """Make an axis's column: of whole numbers or of floats if all its values allow that, and otherwise of text."""
     kinds = {type(value) for value in values if value is not None}
-    if bool not in kinds and all(issubclass(kind, numbers.Real) for kind in kinds):
-        return pd.Series(values, dtype="Int64" if all(issubclass(kind, numbers.Integral) for kind in kinds) else float)
-    return pd.Series([value if value is None else str(value) for value in values])
+    if bool in kinds or not all(issubclass(kind, numbers.Real) for kind in kinds):
+        return pd.Series([value if value is None else str(value) for value in values])
+    are_whole = all(issubclass(kind, numbers.Integral) for kind in kinds)
+    return pd.Series(values, dtype="Int64" if are_whole else float)
 
 
 def _describe(edits: Sequence[Edit]) -> str:

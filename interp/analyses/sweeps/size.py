@@ -7,14 +7,13 @@ from typing import cast
 
 from interp import limits
 from interp.analyses.pairs import find_pairs
-from interp.analyses.sweeps.axes import Entry, count_variants, with_active_features
+from interp.analyses.sweeps.axes import Entry, count_variants, is_over_all_features, with_active_features
 from interp.data.columns import Data, Renaming, as_table
 from interp.data.dataset import Dataset
 from interp.data.tables import preview_table
 from interp.edits import At, Each
 from interp.engine.experiment import Experiment
 from interp.engine.sweep import require_room
-from interp.engine.variants import is_of_features
 from interp.errors import InterpError
 from interp.models.model import HookedModel
 
@@ -22,6 +21,7 @@ _FIRST_ROWS = 16
 
 
 def require_size(n_variants: int, n_rows: int = 1, n_metrics: int = 1) -> None:
+    """Refuse a sweep with more variants, or more values, than the limits allow."""
     if n_variants > limits.VARIANTS:
         raise InterpError(
             f"There are {n_variants:,} variants, above the limit of {limits.VARIANTS:,}. Run them in parts."
@@ -49,7 +49,7 @@ def require_size_early(
     model = experiment.model
     n_variants = count_variants(model, entries)
     require_size(n_variants)
-    grids = [variants for *_, variants in entries if isinstance(variants, Each)]
+    grids = [entry.edits for entry in entries if isinstance(entry.edits, Each)]
     has_position_axis = any("position" in grid.axes for grid in grids)
     most_features = max((_count_features(model, grid) for grid in grids), default=1)
     if not has_position_axis and not _might_be_too_many(n_variants * most_features * n_metrics):
@@ -72,10 +72,10 @@ def _might_be_too_many(values_a_row: int) -> bool:
 
 def _count_features(model: HookedModel, grid: Each) -> int:
     """Return the most that choosing the active features can multiply this grid's variants by."""
-    at = cast(At, grid.edit.at)
-    if "unit" not in grid.axes or at.units or not is_of_features(model, at):
+    if not is_over_all_features(model, grid):
         return 1
-    return len(model.find_site(at.site)[1])
+    _, features = model.find_site(cast(At, grid.edit.at).site)
+    return len(features)
 
 
 def _preview(

@@ -5,23 +5,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
-from interp.analyses.pairs import PAIRS_OR_PROMPTS, pairs_or_prompts
+from interp.analyses.pairs import PAIRS_OR_PROMPTS, columns_for_target, pairs_or_prompts
 from interp.analyses.sweeps import figures as sweep_figures  # noqa: F401  (it declares the figures of these tables)
 from interp.analyses.sweeps.axes import (
+    Entry,
     Variants,
     count_variants,
+    edits_of,
     lay_out,
     name_variants,
     with_active_features,
 )
 from interp.analyses.sweeps.size import require_size, require_size_early, require_size_of_list
 from interp.analyses.sweeps.tables import sweep_tables
+from interp.analyses.sweeps.wording import edit_of, sweep_setup
 from interp.arguments import Count, Pairs, Shots
 from interp.data.columns import Data, Renaming
 from interp.data.dataset import Dataset
 from interp.data.options import Shared
 from interp.data.sampler import Stage
-from interp.edits import Each, Mean, Patch, Variant, as_edits
+from interp.edits import Edit, Mean, Patch, Variant, as_edits
 from interp.engine import sweep as engine
 from interp.engine.experiment import Experiment
 from interp.engine.sweep import Method, require_method
@@ -43,7 +46,7 @@ FORMAT_VERSION = 2
 
 
 def read_sweep(file: Path) -> dict[str, Any]:
-    """The arguments of `interp.sweep` in a TOML file. The paths among them are relative to it."""
+    """Read the arguments of `interp.sweep` from a TOML file. The paths among them are relative to it."""
     arguments = with_paths_in(file.parent, read_toml(file))
     version = arguments.pop("format_version", 1)
     require_format(version, FORMAT_VERSION, file)
@@ -61,12 +64,13 @@ def read_sweep(file: Path) -> dict[str, Any]:
         "sweep_prompts": "variant metric trial",
         "sweep_variants": "variant",
         "sweep_data": "trial",
+        "sweep_setup": "",
     },
     printed=Printed(
         "model variant metric n clusters baseline value effect effect_normalised p_fwer method",
         "rule == 'all' and variant != 'baseline'",
     ),
-    excludes=PAIRS_OR_PROMPTS,
+    excludes=PAIRS_OR_PROMPTS | {"no stage": "pairs unfiltered same_query"},
     read_file=read_sweep,
 )
 def sweep(
@@ -85,6 +89,8 @@ def sweep(
     prompts: Count = 200,
     pairs: Pairs = 32,
     unfiltered: bool = False,
+    same_query: bool = False,
+    toward_donor: bool = False,
     **options: Unpack[Shared],
 ) -> Result:
     """Measure the effect of your own edits: ablations, patches, steering, or any mix of them.
@@ -106,6 +112,10 @@ def sweep(
             in the data. May be several.
         stage: Use the task's pairs for `abstraction`, `induction` or `retrieval`, which have donors. See
             `interp.mediate`.
+        same_query: For the stages `abstraction` and `induction`, take as donor the same query under the other rule, as
+            `interp.circuit` and `interp.interactions` do. Otherwise the donor has the other rule and the same answer.
+        toward_donor: Score the answer that the donor implies (`wrong`) in place of the prompt's own (`correct`), as
+            `interp.mediate` and `interp.patch` do.
 
     Returns:
         `sweep`: for each variant, metric and rule, the mean `value`, and its `effect`, which is the value less that of
@@ -114,7 +124,7 @@ def sweep(
         `effect_normalised` is the effect's share of the change when the whole prompt is replaced by its donor. `method`
         says how the row was found, and a row that gradients estimated has only its effect.
         `sweep_prompts`: each variant on each prompt, whose place in the data is `trial`. `sweep_variants`: each
-        variant's edits. `sweep_data`: the prompts.
+        variant's edits. `sweep_data`: the prompts. `sweep_setup`: what was edited and scored, in words.
 
     Example:
         >>> import interp
@@ -126,16 +136,20 @@ def sweep(
     """
     if model is None or variants is None:
         raise InterpError("A sweep needs a model and variants. Give both, or a TOML file that holds them.")
-    metrics, first = _metrics(metric), [] if base is None else as_edits(base)
+    if same_query and stage == "retrieval":
+        raise InterpError("same_query has no effect in the stage retrieval, whose donors ask another query.")
+    metrics = _parse_metrics(metric)
+    base_edits = [] if base is None else as_edits(base)
     require_method(metrics, method)
 
     count = pairs if stage else prompts
     if isinstance(variants, Mapping | list):
         require_size_of_list(len(variants), len(metrics), data, columns, count)
     entries = name_variants(variants, axes)
-    edits = [*first, *(edit for *_, each in entries for edit in ([each.edit] if isinstance(each, Each) else each))]
-    uses_donors = any(type(edit) is Patch or (type(edit) is Mean and edit.reference is None) for edit in edits)
-    needs = list(dict.fromkeys(column for each in metrics for column in each.reads))
+    variant_edits = edits_of(entries)
+    edits = [*base_edits, *map(edit_of, variant_edits)]
+    uses_donors = any(map(_reads_donors, edits))
+    needs = _needed_columns(metrics, toward_donor)
 
     def analyse(experiment: Experiment) -> Tables:
         def check(dataset: Dataset) -> None:
@@ -143,23 +157,61 @@ def sweep(
 
         require_size_early(experiment, entries, len(metrics), stage, shots, count)
         dataset = pairs_or_prompts(experiment, stage, shots, prompts, pairs, unfiltered, needs, check, uses_donors)
-        own = with_active_features(experiment, entries, dataset, metrics, first)
-        require_size(count_variants(experiment.model, own, dataset), len(dataset), len(metrics))
-        described, listed = lay_out(experiment.model, own, dataset)
-        swept = engine.sweep(experiment, dataset, listed, metrics, method, base=first)
-        described.loc[0, "edits"], names = ", ".join(map(repr, first)), described.drop(columns="edits")
-        tables = join_tables(sweep_tables(experiment, swept, metric, names) for metric in metrics)
-        return tables | {"sweep_variants": described, "sweep_data": dataset.describe(experiment.model)}
+        if same_query:
+            dataset = dataset.with_counterfactual_donors()
+        scored = _toward_donor(dataset) if toward_donor else dataset
+        return {
+            **_measure(experiment, scored, entries, base_edits, metrics, method),
+            "sweep_data": dataset.describe(experiment.model),
+            **sweep_setup(experiment.model, dataset, base_edits, variant_edits, metrics, toward_donor),
+        }
 
     return run_analysis(analyse)
 
 
-def _metrics(given: MetricLike | Sequence[MetricLike]) -> list[Metric]:
-    metrics = [Metric.of(each) for each in ([given] if callable(given) else as_list(given))]
+def _measure(
+    experiment: Experiment,
+    dataset: Dataset,
+    entries: Sequence[Entry],
+    base: Sequence[Edit],
+    metrics: Sequence[Metric],
+    method: str,
+) -> Tables:
+    """Run the variants, and make the tables that describe them and their effects."""
+    entries = with_active_features(experiment, entries, dataset, metrics, base)
+    require_size(count_variants(experiment.model, entries, dataset), len(dataset), len(metrics))
+    described, variants = lay_out(experiment.model, entries, dataset)
+    swept = engine.sweep(experiment, dataset, variants, metrics, method, base=base)
+    described.loc[0, "edits"] = ", ".join(map(repr, base))  # the first row is the baseline
+    names = described.drop(columns="edits")
+    tables = join_tables(sweep_tables(experiment, swept, metric, names) for metric in metrics)
+    return tables | {"sweep_variants": described}
+
+
+def _reads_donors(edit: Edit) -> bool:
+    return type(edit) is Patch or (type(edit) is Mean and edit.reference is None)
+
+
+def _needed_columns(metrics: Sequence[Metric], toward_donor: bool) -> list[str]:
+    """List the columns that a user's table must have, besides its prompts."""
+    columns: list[str] = []
+    for metric in metrics:
+        columns += columns_for_target(metric) if toward_donor else metric.reads
+    return list(dict.fromkeys(columns))
+
+
+def _toward_donor(dataset: Dataset) -> Dataset:
+    if dataset[0].donor is None:
+        raise InterpError("toward_donor needs donors. Name a stage, such as stage='induction', or give data with them.")
+    return dataset.toward_donor()
+
+
+def _parse_metrics(argument: MetricLike | Sequence[MetricLike]) -> list[Metric]:
+    metrics = list(map(Metric.of, [argument] if callable(argument) else as_list(argument)))
     if not metrics or len(set(metrics)) < len(metrics):
         raise InterpError("metric must name one or more metrics, each once.")
-    names = [each.name for each in metrics]  # functions may share one
-    return [
-        replace(each, name=f"{each.name} {number}") if names.count(each.name) > 1 else each
-        for number, each in enumerate(metrics, 1)
-    ]
+    names = [metric.name for metric in metrics]
+    for index, metric in enumerate(metrics):
+        if names.count(metric.name) > 1:  # functions may share a name
+            metrics[index] = replace(metric, name=f"{metric.name} {index + 1}")
+    return metrics
