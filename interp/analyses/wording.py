@@ -1,10 +1,12 @@
-"""Words for an experiment's positions, donors and metric, from which each analysis builds its `setup_table`."""
+"""Words for an experiment's sites, positions, donors and metric, from which each analysis builds its `setup_table`."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from interp.data.dataset import Dataset
 from interp.data.positions import SAVED_POSITIONS
 from interp.data.prompts import Positions, Prompt
+from interp.edits import At
 from interp.engine.variants import positions_in
 from interp.metrics import Metric
 from interp.models.model import HookedModel
@@ -13,6 +15,7 @@ from interp.results.tables import Tables
 
 NO_DONOR = "no donor is used"
 
+_MOST_NUMBERS = 3  # of layers or units
 _MOST_POSITIONS = 6
 _POSITIONS_OF_A_TASK = {
     "examples": "all of the examples' tokens",
@@ -44,6 +47,34 @@ def patching_setup(
         donor=describe_donors(pairs),
         score=describe_scores([metric], toward_donor=True),
     )
+
+
+def describe_site(site: str) -> str:
+    """Name a site. Only `z` needs other words than its own name."""
+    return "the heads' outputs" if site == "z" else site
+
+
+def describe_part(at: At) -> str:
+    """Name the site, layers and units of an `At`."""
+    units = cast(tuple[int, ...], at.units or ())
+    if at.site == "z" and isinstance(at.layer, int) and at.layer >= 0 and len(units) == 1:
+        return f"the output of head {at.layer}.{units[0]}"
+    part = describe_site(at.site)
+    if units:
+        part = f"{_numbered('unit', units)} of {part}"
+    if at.layer is not None:
+        layers = [at.layer] if isinstance(at.layer, int) else at.layer
+        part = f"{part} in {_numbered('layer', layers)}"
+    return part
+
+
+def _numbered(noun: str, numbers: Sequence[int]) -> str:
+    """Write `layer 2`, or `layers 0 and 2`, or for a long list, `12 layers`."""
+    if len(numbers) == 1:
+        return f"{noun} {numbers[0]}"
+    if len(numbers) > _MOST_NUMBERS:
+        return f"{len(numbers):,} {noun}s"
+    return f"{noun}s {listed([str(number) for number in numbers])}"
 
 
 def describe_positions(model: HookedModel, prompts: Dataset, positions: Positions) -> str:

@@ -3,7 +3,15 @@
 from collections.abc import Iterable, Sequence
 from typing import cast
 
-from interp.analyses.wording import NO_DONOR, describe_donors, describe_mean, describe_positions, describe_scores
+from interp.analyses.wording import (
+    NO_DONOR,
+    describe_donors,
+    describe_mean,
+    describe_part,
+    describe_positions,
+    describe_scores,
+    describe_site,
+)
 from interp.data.dataset import Dataset
 from interp.data.prompts import Positions
 from interp.edits import Add, Apply, At, Each, Edit, Mean, Noise, Patch, Project, Restore, Scale, Set, Zero
@@ -12,7 +20,7 @@ from interp.models.model import HookedModel
 from interp.results.statements import listed, setup_table
 from interp.results.tables import Tables
 
-_MOST_NAMED = 3  # actions, places or numbers. The table `sweep_variants` lists them all
+_MOST_NAMED = 3  # actions or places. The table `sweep_variants` lists them all
 _ACTIONS = {
     Zero: "set {} to zero",
     Scale: "scale {}",
@@ -76,13 +84,13 @@ def _describe_edits(model: HookedModel, dataset: Dataset, edits: Sequence[Edit |
         if len(places) <= _MOST_NAMED:
             parts_by_positions: dict[Positions, list[str]] = {}
             for at in places:
-                parts_by_positions.setdefault(cast(Positions, at.positions), []).append(_describe_part(at))
+                parts_by_positions.setdefault(cast(Positions, at.positions), []).append(describe_part(at))
             for positions, parts in parts_by_positions.items():
                 where = describe_positions(model, dataset, positions)
                 phrases.append(f"{action.format(listed(parts))} at {where}{in_turn}")
         else:
             where = _describe_many_positions(model, dataset, places)
-            phrases.append(f"{action.format(f'parts of {_describe_site(site)}')} at {where}{in_turn}")
+            phrases.append(f"{action.format(f'parts of {describe_site(site)}')} at {where}{in_turn}")
     if len(phrases) > _MOST_NAMED:
         phrases = [*phrases[:_MOST_NAMED], "do more that the table sweep_variants lists"]
     return ", and ".join(phrases)
@@ -101,30 +109,3 @@ def _describe_many_positions(model: HookedModel, dataset: Dataset, places: Itera
     if len(distinct) > _MOST_NAMED:
         return "the positions that the table sweep_variants lists"
     return " or ".join(describe_positions(model, dataset, positions) for positions in distinct)
-
-
-def _describe_site(site: str) -> str:
-    return "the heads' outputs" if site == "z" else site
-
-
-def _describe_part(at: At) -> str:
-    """Name the site, layers and units of an `At`."""
-    units = cast(tuple[int, ...], at.units or ())
-    if at.site == "z" and isinstance(at.layer, int) and at.layer >= 0 and len(units) == 1:
-        return f"the output of head {at.layer}.{units[0]}"
-    part = _describe_site(at.site)
-    if units:
-        part = f"{_numbered('unit', units)} of {part}"
-    if at.layer is not None:
-        layers = [at.layer] if isinstance(at.layer, int) else at.layer
-        part = f"{part} in {_numbered('layer', layers)}"
-    return part
-
-
-def _numbered(noun: str, numbers: Sequence[int]) -> str:
-    """Write `layer 2`, or `layers 0 and 2`, or for a long list, `12 layers`."""
-    if len(numbers) == 1:
-        return f"{noun} {numbers[0]}"
-    if len(numbers) > _MOST_NAMED:
-        return f"{len(numbers):,} {noun}s"
-    return f"{noun}s {listed([str(number) for number in numbers])}"
