@@ -1,6 +1,6 @@
 """A layer's heads, sensory and relational, behind one set of hooks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -23,6 +23,8 @@ from interp.models.nn.streams import Relations, Stream
 PerPosition = dict[str, Tensor]
 # Position-relative symbol values, [query, key, head, d_head], for given query and key positions.
 PairValues = Callable[[Tensor, Tensor], Tensor]
+# The mixed values [batch, query, head, d_head] and, if heads send any, the relations [batch, query, head, relation].
+Mixed = tuple[Tensor, Tensor | None]
 
 QUERY_BLOCK = 128
 
@@ -32,10 +34,12 @@ class Attention(nn.Module):
 
     def __init__(self, cfg: ModelConfig, layer: int, output_norm: Norm | None = None) -> None:
         super().__init__()
-        self.cfg, window = cfg, cfg.window_of(layer)
+        self.cfg = cfg
+        window = cfg.window_of(layer)
         self.mask = Mask(cfg.masked, window.size if window else None)
         self._output_norm = (output_norm,)  # in a tuple, so that torch does not list it here as well
-        self.scale = _score_scale(cfg) / (layer + 1 if cfg.scale_by_depth else 1)
+        depth_divisor = layer + 1 if cfg.scale_by_depth else 1
+        self.scale = _score_scale(cfg) / depth_divisor
         self.sensory = _sensory_stream(cfg) if cfg.sensory.n_heads else None
         self.relational = Stream(cfg, cfg.relational) if cfg.relational.n_heads else None
         self.relations = Relations(cfg) if cfg.n_relations else None
@@ -47,8 +51,12 @@ class Attention(nn.Module):
         self.streams = [stream for stream in (self.sensory, self.relational) if stream]
         if cfg.share_attention:
             sensory, relational = self.streams
-            sensory.q, sensory.k, sensory.key_dim = relational.q, relational.k, relational.key_dim
+            sensory.q = relational.q
+            sensory.k = relational.k
+            sensory.key_dim = relational.key_dim
+        self._add_sites(cfg)
 
+    def _add_sites(self, cfg: ModelConfig) -> None:
         self.hook_role_match = Site(AXES["hook_role_match"]) if cfg.role_filler else None
         self.hook_role_target = Site(AXES["hook_role_target"]) if cfg.role_filler else None
         self.hook_role_output = Site(AXES["hook_role_output"]) if cfg.role_filler else None
@@ -70,111 +78,146 @@ class Attention(nn.Module):
         self.hook_result = Site(AXES["hook_result"])
 
     def queries(self, x: Tensor, positions: Tensor, tap: Tap) -> PerPosition:
-        """What each position asks."""
-        queries, stream = {}, self.sensory
-        if isinstance(stream, RoleFillerStream):
-            sites = self.hook_role_match, self.hook_role_target, self.hook_role_output
-            match, queries["target"], queries["output"] = map(stream.role, map(tap, sites, stream.choices(x)))
-            q = bind(match, stream.fillers(x))
+        """Compute what each position asks, from the normed residual stream [batch, pos, d_model]."""
+        queries = {}
+        if isinstance(self.sensory, RoleFillerStream):
+            match_choice, target_choice, output_choice = self.sensory.choices(x)
+            role_to_match = self.sensory.role(tap(self.hook_role_match, match_choice))
+            queries["target"] = self.sensory.role(tap(self.hook_role_target, target_choice))
+            queries["output"] = self.sensory.role(tap(self.hook_role_output, output_choice))
+            q = bind(role_to_match, self.sensory.fillers(x))
         else:
             q = _join_heads([stream.queries(x) for stream in self.streams])
-        queries["q"] = tap(self.hook_rot_q, self._for_scores("q", tap(self.hook_q, q), positions))
+        q = tap(self.hook_q, q)
+        queries["q"] = tap(self.hook_rot_q, self._for_scores("q", q, positions))
         if self.relations:
             queries["relation"] = tap(self.hook_relation_q, self.relations.queries(x))
         return queries
 
     def state(self, x: Tensor, symbols: Tensor | None, positions: Tensor, tap: Tap) -> PerPosition:
-        """What each position offers to later ones."""
-        k = tap(self.hook_k, _join_heads([stream.keys(x) for stream in self.streams]))
-        values = [self.sensory.values(x)] if self.sensory else []
-        if self.relational:
-            shape = (*x.shape[:2], self.relational.n_heads, self.cfg.d_head)
-            values.append(x.new_zeros(shape) if symbols is None else self.relational.values(symbols))
-        v = tap(self.hook_v, _join_heads(values))
-        state = {"k": tap(self.hook_rot_k, self._for_scores("k", k, positions)), "v": v}
+        """Compute the keys and values that each position offers. `x` and `symbols` are [batch, pos, d_model]."""
+        k = _join_heads([stream.keys(x) for stream in self.streams])
+        k = tap(self.hook_k, k)
+        v = tap(self.hook_v, self._values(x, symbols))
+        k = tap(self.hook_rot_k, self._for_scores("k", k, positions))
+        state = {"k": k, "v": v}
         if self.relations:
             state["relation"] = tap(self.hook_relation_k, self.relations.keys(x))
         return state
 
+    def _values(self, x: Tensor, symbols: Tensor | None) -> Tensor:
+        values = []
+        if self.sensory:
+            values.append(self.sensory.values(x))
+        if self.relational and symbols is not None:
+            values.append(self.relational.values(symbols))
+        elif self.relational:  # position-relative symbols belong to pairs of positions, and come as `PairValues`
+            values.append(x.new_zeros(*x.shape[:2], self.relational.n_heads, self.cfg.d_head))
+        return _join_heads(values)
+
     def attend(self, queries: PerPosition, state: dict[str, Keys], pair_values: PairValues | None, tap: Tap) -> Tensor:
-        """Each head's output z. The queries are those of the last positions in `state`."""
+        """Compute the heads' outputs z, [batch, query, head, d_head]. The queries are the last positions of `state`."""
         z = self._filtered(queries, state, tap) if self.filter else self._mix(queries, state, pair_values, tap)
         if self.hook_filler:
-            z = bind(queries["output"], tap(self.hook_filler, unbind(z, queries["target"])))
+            filler = tap(self.hook_filler, unbind(z, queries["target"]))
+            z = bind(queries["output"], filler)
         return tap(self.hook_z, z)
 
-    def _exposed(self, tap: Tap) -> bool:
-        """Whether a whole query-by-key tensor is wanted."""
-        return any(map(tap.wants, (self.hook_attn_scores, self.hook_pattern, self.hook_filter, self.hook_relations)))
+    def _is_exposed(self, tap: Tap) -> bool:
+        """Say whether a hook or an edit wants a whole query-by-key tensor."""
+        sites = self.hook_attn_scores, self.hook_pattern, self.hook_filter, self.hook_relations
+        return any(map(tap.wants, sites))
 
     def _mix(self, queries: PerPosition, state: dict[str, Keys], pair_values: PairValues | None, tap: Tap) -> Tensor:
-        """Sensory heads go through torch's fused kernel where it applies, and the rest a block of queries at a time."""
-        exposed = self._exposed(tap)
-        fusable = not (exposed or self.cfg.score_cap) and state["k"].past is None
-        n_fused = self.cfg.sensory.n_heads if fusable else 0
+        """Mix the heads' values: by torch's fused kernel where it applies, and else a block of queries at a time."""
+        is_exposed = self._is_exposed(tap)
+        can_fuse = not is_exposed and not self.cfg.score_cap and state["k"].past is None
+        n_fused = self.cfg.sensory.n_heads if can_fuse else 0
         outputs = []
         if n_fused:
-            q, v = queries["q"][:, :, :n_fused], state["v"].own[:, :, :n_fused]
+            q = queries["q"][:, :, :n_fused]
+            v = state["v"].later[:, :, :n_fused]
             outputs.append(fused_attention(q, state["k"].heads_before(n_fused), v, self.scale, self.mask))
-        if n_fused < self.cfg.n_heads:
-            queries = {**queries, "q": queries["q"][:, :, n_fused:]}
-            state = {**state, "k": state["k"].heads_from(n_fused), "v": state["v"].heads_from(n_fused)}
-            if not (fusable and pair_values is None and self._fuses_relational_heads(queries["q"].device)):
-                mixed, *relations = self._by_query_blocks(queries, state, pair_values, exposed, tap)
-            elif self.relations:
-                mixed, *relations = self.relations.fused(queries, state, self.scale, self.mask)
-            else:
-                mixed, relations = fused_attention(queries["q"], state["k"], state["v"].own, self.scale, self.mask), []
-            if self.relations and relations:
-                n_sensory = self.cfg.sensory.n_heads - n_fused
-                relation_term = tap(self.hook_z_relation, self.relations.write(relations[0]))
-                symbol_term = tap(self.hook_z_symbol, mixed[:, :, n_sensory:])
-                outputs += [mixed[:, :, :n_sensory], relation_term + symbol_term]
-            else:
-                outputs.append(mixed)
-        return _join_heads(outputs)
+        if n_fused == self.cfg.n_heads:
+            return _join_heads(outputs)
+
+        queries = {**queries, "q": queries["q"][:, :, n_fused:]}
+        state = {**state, "k": state["k"].heads_from(n_fused), "v": state["v"].heads_from(n_fused)}
+        if can_fuse and pair_values is None and self._fuses_relational_heads(queries["q"].device):
+            mixed, attended = self._attend_fused(queries, state)
+        else:
+            mixed, attended = self._by_query_blocks(queries, state, pair_values, is_exposed, tap)
+        if self.relations is None or attended is None:
+            return _join_heads([*outputs, mixed])
+
+        n_sensory = self.cfg.sensory.n_heads - n_fused
+        relation_term = tap(self.hook_z_relation, self.relations.write(attended))
+        symbol_term = tap(self.hook_z_symbol, mixed[:, :, n_sensory:])
+        return _join_heads([*outputs, mixed[:, :, :n_sensory], relation_term + symbol_term])
 
     def _fuses_relational_heads(self, device: torch.device) -> bool:
         """The fused kernel is a softmax and a sum of values, so relations fit it only while they are linear."""
         stream = self.cfg.relational
-        linear = self.relations is None or (self.cfg.splits_relations and stream.relation_activation == "identity")
-        return linear and stream.score_activation == "softmax" and fuses_relational_heads(device)
+        is_linear = self.relations is None or (self.cfg.splits_relations and stream.relation_activation == "identity")
+        return is_linear and stream.score_activation == "softmax" and fuses_relational_heads(device)
+
+    def _attend_fused(self, queries: PerPosition, state: dict[str, Keys]) -> Mixed:
+        """Run the relational heads through the fused kernel."""
+        if self.relations:
+            return self.relations.fused(queries, state, self.scale, self.mask)
+        return fused_attention(queries["q"], state["k"], state["v"].later, self.scale, self.mask), None
 
     def _filtered(self, queries: PerPosition, state: dict[str, Keys], tap: Tap) -> Tensor:
-        """`H·V`, as `A·(A·V)` unless `H` is wanted. The second step needs `A·V` at the earlier positions too."""
+        """Apply the graph filter to the values. `H·V` is computed by way of `A·(A·V)`, unless `H` itself is wanted."""
         assert self.filter is not None
-        keys, values, n_queries = state["k"], state["v"], queries["q"].shape[1]
+        q = queries["q"]
+        keys = state["k"]
+        values = state["v"]
+        n_queries = q.shape[1]
         first = len(keys) - n_queries
-        pattern = self._pattern(queries["q"], keys, first, tap) if self._exposed(tap) else None
+        pattern = self._pattern(q, keys, first, tap) if self._is_exposed(tap) else None
         if pattern is not None and tap.wants(self.hook_filter):
-            earlier = self._pattern(state["q"].joined()[:, :first], keys, 0, NO_EDITS) if first else pattern[:, :, :0]
-            return values.mix(tap(self.hook_filter, self.filter.matrix(pattern, earlier)))
+            if first:
+                earlier_rows = self._pattern(state["q"].joined()[:, :first], keys, 0, NO_EDITS)
+            else:
+                earlier_rows = pattern[:, :, :0]
+            filter_matrix = tap(self.hook_filter, self.filter.matrix(pattern, earlier_rows))
+            return values.mix(filter_matrix)
 
-        def mix(q: Tensor, keys: Keys, values: Keys) -> Tensor:
-            return self._mix({"q": q}, {"k": keys, "v": values}, None, NO_EDITS)
+        def apply_pattern(operand: Keys) -> Tensor:
+            return self._mix_unedited(q, keys, operand) if pattern is None else operand.mix(pattern)
 
-        def smooth(values: Keys) -> Tensor:
-            return mix(queries["q"], keys, values) if pattern is None else values.mix(pattern)
+        once = apply_pattern(values)
+        twice = apply_pattern(self._with_earlier_positions(once, state, first))
+        return self.filter(values.later[:, -n_queries:], once, twice)
 
-        own = once = smooth(values)
+    def _with_earlier_positions(self, once: Tensor, state: dict[str, Keys], first: int) -> Keys:
+        """Extend `A·V` from the queries' positions to those before `first`, which the filter's second step reads."""
+        queries, keys, values = state["q"], state["k"], state["v"]
+        later = once
         if first > keys.n_past:
-            own = torch.cat([mix(state["q"].first(first).own, keys.first(first), values.first(first)), once], dim=1)
-        q, k, v = (state[name].past for name in "qkv")
-        past = None if q is None or k is None or v is None else mix(q, Keys(k), Keys(v))  # once for all variants
-        return self.filter(values.own[:, -n_queries:], once, smooth(Keys(own, past)))
+            earlier = self._mix_unedited(queries.first(first).later, keys.first(first), values.first(first))
+            later = torch.cat([earlier, once], dim=1)
+        if queries.past is None or keys.past is None or values.past is None:
+            return Keys(later)
+        past = self._mix_unedited(queries.past, Keys(keys.past), Keys(values.past))  # once for all variants
+        return Keys(later, past)
+
+    def _mix_unedited(self, q: Tensor, keys: Keys, values: Keys) -> Tensor:
+        return self._mix({"q": q}, {"k": keys, "v": values}, None, NO_EDITS)
 
     def output_weights(self) -> tuple[Tensor, Tensor]:
-        """Each head's map into the residual stream, [head, d_head, d_model], and the layer's bias, [d_model].
+        """Return each head's map into the residual stream, [head, d_head, d_model], and the layer's bias, [d_model].
 
         A DAT's streams write to separate parts of the residual stream, so a head's map is zero outside its own part.
         """
-        outs = [stream.out for stream in self.streams]
-        weight = outs[0].weight if len(outs) == 1 else torch.block_diag(*(out.weight for out in outs))
-        bias = torch.cat([out.bias_or_zeros() for out in outs])
+        weights = [stream.out.weight for stream in self.streams]
+        weight = weights[0] if len(weights) == 1 else torch.block_diag(*weights)
+        bias = torch.cat([stream.out.bias_or_zeros() for stream in self.streams])
         return at_least_float32(weight).T.unflatten(0, (self.cfg.n_heads, -1)), bias
 
     def write(self, z: Tensor, tap: Tap = NO_EDITS) -> Tensor:
-        """The heads' joint output, before any norm of it."""
+        """Project z [..., head, d_head] to the heads' joint output [..., d_model], before any norm of it."""
         if not tap.wants(self.hook_result):
             return self._project_out(z)
         weights, bias = self.output_weights()
@@ -184,87 +227,114 @@ class Attention(nn.Module):
         return tap(self.hook_result, by_head).sum(-2) + bias
 
     def _project_out(self, z: Tensor) -> Tensor:
-        parts = z.split([stream.n_heads for stream in self.streams], dim=-2)
-        written = [stream.out(part.flatten(-2)) for stream, part in zip(self.streams, parts, strict=True)]
+        written = [stream.out(stream_z.flatten(-2)) for stream, stream_z in self._by_stream(z)]
         return written[0] if len(written) == 1 else torch.cat(written, dim=-1)
 
+    def _by_stream(self, x: Tensor) -> Iterator[tuple[Stream, Tensor]]:
+        """Pair each stream with its heads of `x`, which is [..., head, width]."""
+        parts = x.split([stream.n_heads for stream in self.streams], dim=-2)
+        return zip(self.streams, parts, strict=True)
+
     def pull_back(self, direction: Tensor) -> tuple[Tensor, Tensor]:
-        """(d, c) such that `direction · write(z) = (d * z).sum() + c`."""
+        """Carry a direction [..., d_model] back through the output projection.
+
+        Returns:
+            A slope and a constant, such that `direction · write(z) = (slope * z).sum() + constant`.
+        """
         parts = direction.split([stream.out.out_features for stream in self.streams], dim=-1)
-        pulled, constant = [], direction.new_zeros(direction.shape[:-1])
+        slopes = []
+        constant = direction.new_zeros(direction.shape[:-1])
         for stream, part in zip(self.streams, parts, strict=True):
-            pulled.append(part @ stream.out.weight.to(part.dtype))
+            slopes.append(part @ stream.out.weight.to(part.dtype))
             if stream.out.bias is not None:
                 constant = constant + (part * stream.out.bias).sum(-1)
-        return torch.cat(pulled, dim=-1).unflatten(-1, (self.cfg.n_heads, -1)), constant
+        slope = torch.cat(slopes, dim=-1).unflatten(-1, (self.cfg.n_heads, -1))
+        return slope, constant
 
     def output_norms(self, z: Tensor) -> Tensor:
-        """The length of what each head writes, [..., head], for z [..., head, d_head]."""
-        weights, bias = (each.detach().to(z) for each in self.output_weights())
-        (norm,), scale = self._output_norm, z.new_ones(())
+        """Measure the length of what each head writes, [..., head], for z [..., head, d_head]."""
+        weights, bias = self.output_weights()
+        weights = weights.detach().to(z)
+        bias = bias.detach().to(z)
+        (norm,) = self._output_norm
+        scale = z.new_ones(())
         if norm is not None and norm.weight is not None:
             scale = norm.scale(z.flatten(-2) @ weights.flatten(0, 1) + bias)
             weights = weights * norm.weight.detach().to(z)
-        return torch.einsum("...hd,hde,...he->...h", z, weights @ weights.mT, z).clamp(min=0).sqrt() / scale
+        squared_lengths = torch.einsum("...hd,hde,...he->...h", z, weights @ weights.mT, z)
+        return squared_lengths.clamp(min=0).sqrt() / scale
 
     def _for_scores(self, part: str, x: Tensor, positions: Tensor) -> Tensor:
-        """Queries or keys, normalised and then rotated, where the model does either."""
+        """Normalise and then rotate queries or keys [batch, pos, head, width], where the model does either."""
         if self.cfg.query_key_norm:
-            own = x.split([stream.n_heads for stream in self.streams], dim=-2)
-            x = _join_heads([stream.normed(part, each) for stream, each in zip(self.streams, own, strict=True)])
+            x = _join_heads([stream.normed(part, heads) for stream, heads in self._by_stream(x)])
         return self.rotary(x, positions) if self.rotary else x
 
     def _by_query_blocks(
-        self, queries: PerPosition, state: dict[str, Keys], pair_values: PairValues | None, exposed: bool, tap: Tap
-    ) -> Sequence[Tensor]:
-        """Unless a hook wants a whole query-by-key tensor, only a block of it exists at a time."""
+        self, queries: PerPosition, state: dict[str, Keys], pair_values: PairValues | None, is_exposed: bool, tap: Tap
+    ) -> Mixed:
+        """Attend a block of queries at a time, so that no whole query-by-key tensor exists unless a hook wants one."""
         n_queries = queries["q"].shape[1]
         first = len(state["k"]) - n_queries
-        if exposed or n_queries <= QUERY_BLOCK:
+        if is_exposed or n_queries <= QUERY_BLOCK:
             return self._attend_block(queries, state, first, pair_values, tap)
-        # Keeping every block for the backward pass would make memory quadratic again.
-        run = partial(checkpoint, self._attend_block, use_reentrant=False)
-        attend = run if torch.is_grad_enabled() else self._attend_block
-        blocks = []
+
+        attend: Callable[..., Mixed] = self._attend_block
+        if torch.is_grad_enabled():  # keeping every block for the backward pass would make memory quadratic again
+            attend = partial(checkpoint, self._attend_block, use_reentrant=False)
+        mixed_blocks = []
+        attended_blocks = []
         for start in range(0, n_queries, QUERY_BLOCK):
             end = start + QUERY_BLOCK
-            visible = {name: keys.first(first + end) for name, keys in state.items()} if self.cfg.causal else state
+            visible = state
+            if self.cfg.causal:
+                visible = {name: keys.first(first + end) for name, keys in state.items()}
             block = {name: part[:, start:end] for name, part in queries.items()}
-            blocks.append(attend(block, visible, first + start, pair_values, tap))
-        return [torch.cat(parts, dim=1) for parts in zip(*blocks, strict=True)]
+            mixed, attended = attend(block, visible, first + start, pair_values, tap)
+            mixed_blocks.append(mixed)
+            if attended is not None:
+                attended_blocks.append(attended)
+        mixed = torch.cat(mixed_blocks, dim=1)
+        attended = torch.cat(attended_blocks, dim=1) if attended_blocks else None
+        return mixed, attended
 
     def _attend_block(
         self, queries: PerPosition, state: dict[str, Keys], first: int, pair_values: PairValues | None, tap: Tap
-    ) -> tuple[Tensor, ...]:
-        """The mixed values, and the attended relations if heads send any, for queries from position `first`."""
+    ) -> Mixed:
+        """Attend with an explicit pattern, for the queries at position `first` and after."""
         q = queries["q"]
-        key_positions = torch.arange(len(state["k"]), device=q.device)
-        query_positions = key_positions[first : first + q.shape[1]]
-        pattern = tap(self.hook_filter, self._pattern(q, state["k"], first, tap))  # with no filter here, H is A
+        pattern = self._pattern(q, state["k"], first, tap)
+        pattern = tap(self.hook_filter, pattern)  # with no filter here, H is A
         n_sensory = q.shape[2] - self.cfg.relational.n_heads
 
-        attended: tuple[Tensor, ...] = ()
-        if self.relations:
-            linear = self.cfg.splits_relations and self.relations.activation == "identity"
-            if linear and not tap.wants(self.hook_relations):
-                attended = (self.relations.attended(pattern[:, n_sensory:], queries["relation"], state["relation"]),)
-            else:
-                relations = tap(self.hook_relations, self.relations.tensor(queries["relation"], state["relation"]))
-                if self.cfg.splits_relations:
-                    attended = (torch.einsum("bhqk,bqkr->bqhr", pattern[:, n_sensory:], relations),)
-                else:  # disrca: each head's relation weights the symbols
-                    weighted = pattern[:, n_sensory:] * relations.permute(0, 3, 1, 2)
-                    pattern = torch.cat([pattern[:, :n_sensory], weighted], dim=1)
+        attended = None
+        if self.relations and self.cfg.splits_relations:
+            attended = self._attended_relations(pattern[:, n_sensory:], queries["relation"], state["relation"], tap)
+        elif self.relations:  # disrca: each head's relation weights the symbols
+            relations = tap(self.hook_relations, self.relations.tensor(queries["relation"], state["relation"]))
+            weighted = pattern[:, n_sensory:] * relations.permute(0, 3, 1, 2)
+            pattern = torch.cat([pattern[:, :n_sensory], weighted], dim=1)
 
         mixed = state["v"].mix(pattern)
         if pair_values:
-            relative = torch.einsum(
-                "bhqk,qkhd->bqhd", pattern[:, n_sensory:], pair_values(query_positions, key_positions)
-            )
-            mixed = mixed + F.pad(relative, (0, 0, n_sensory, 0))
-        return mixed, *attended
+            key_positions = torch.arange(len(state["k"]), device=q.device)
+            query_positions = key_positions[first : first + q.shape[1]]
+            symbol_values = pair_values(query_positions, key_positions)
+            mixed_symbols = torch.einsum("bhqk,qkhd->bqhd", pattern[:, n_sensory:], symbol_values)
+            del symbol_values
+            mixed = mixed + F.pad(mixed_symbols, (0, 0, n_sensory, 0))
+        return mixed, attended
+
+    def _attended_relations(self, pattern: Tensor, queries: Tensor, keys: Keys, tap: Tap) -> Tensor:
+        """Sum the relations under the relational heads' pattern, to give [batch, query, head, relation]."""
+        assert self.relations is not None
+        if self.relations.activation == "identity" and not tap.wants(self.hook_relations):
+            return self.relations.attended(pattern, queries, keys)
+        relations = tap(self.hook_relations, self.relations.tensor(queries, keys))
+        return torch.einsum("bhqk,bqkr->bqhr", pattern, relations)
 
     def _pattern(self, q: Tensor, keys: Keys, first: int, tap: Tap) -> Tensor:
+        """Compute the pattern [batch, head, query, key], for `q` [batch, query, head, width] from position `first`."""
         # Under autocast too, scores are float32, as in the fused kernel.
         scores = keys.map(at_least_float32).dot(at_least_float32(q) * self.scale)
         scores = tap(self.hook_attn_scores, soft_cap(scores, self.cfg.score_cap))
@@ -275,12 +345,15 @@ class Attention(nn.Module):
         return tap(self.hook_pattern, pattern.to(q.dtype))
 
     def _normalise(self, scores: Tensor, hidden: Tensor) -> Tensor:
+        """Turn scores [batch, head, query, key] into a pattern: by a softmax, or the relational heads' activation."""
         pattern = scores.masked_fill(hidden, -torch.inf).softmax(-1)
         stream = self.cfg.relational
         if not stream.n_heads or stream.score_activation == "softmax":
             return pattern
-        relational = ACTIVATIONS[stream.score_activation](scores[:, -stream.n_heads :]).masked_fill(hidden, 0)
-        return torch.cat([pattern[:, : -stream.n_heads], relational], dim=1)
+        activate = ACTIVATIONS[stream.score_activation]
+        relational_pattern = activate(scores[:, -stream.n_heads :]).masked_fill(hidden, 0)
+        sensory_pattern = pattern[:, : -stream.n_heads]
+        return torch.cat([sensory_pattern, relational_pattern], dim=1)
 
 
 def _sensory_stream(cfg: ModelConfig) -> Stream:
@@ -293,15 +366,22 @@ def _score_scale(cfg: ModelConfig) -> float:
     if cfg.score_scale:
         return cfg.score_scale
     if cfg.role_filler:
-        return 1 / (cfg.role_filler.temperature or (cfg.d_head // cfg.role_filler.roles) ** 0.5)
+        filler_width = cfg.d_head // cfg.role_filler.roles
+        temperature = cfg.role_filler.temperature or filler_width**0.5
+        return 1 / temperature
     return cfg.learned_head_width**-0.5 if cfg.scale_by_width else 1.0
 
 
 def _join_heads(parts: list[Tensor]) -> Tensor:
-    """Concatenate along heads. Narrower keys are padded with zeros, which leaves their scores as they were."""
+    """Concatenate tensors [batch, pos, head, width] along their heads.
+
+    Narrower keys are padded with zeros, which leaves their scores as they were.
+    """
     if len(parts) == 1:
         return parts[0]
     width = max(part.shape[-1] for part in parts)
-    return torch.cat(
-        [part if part.shape[-1] == width else F.pad(part, (0, width - part.shape[-1])) for part in parts], 2
-    )
+    padded = []
+    for part in parts:
+        missing = width - part.shape[-1]
+        padded.append(F.pad(part, (0, missing)) if missing else part)
+    return torch.cat(padded, dim=2)

@@ -12,7 +12,7 @@ from interp.models.nn.symbols import RelativeSymbols, Retriever
 
 
 class Block(nn.Module):
-    """Attention, a decoder's cross-attention, then an MLP, in three steps: `project`, `attend`, `finish`.
+    """A block runs attention, a decoder's cross-attention and an MLP, in the steps `project`, `attend` and `finish`.
 
     Only `attend` looks across positions. The engine runs the other two, which hold nearly all of the
     arithmetic, on just the positions that it has not computed before.
@@ -52,7 +52,7 @@ class Block(nn.Module):
         context: Tensor | None = None,
         segments: Tensor | None = None,
     ) -> Tensor:
-        """The residual stream after this block.
+        """Compute the residual stream after this block.
 
         Args:
             x: The residual stream before it, [batch, pos, d_model].
@@ -64,19 +64,21 @@ class Block(nn.Module):
         """
         x = tap(self.hook_resid_pre, x)
         queries, state = self.project(x, positions, tap)
-        return self.finish(x, self.attend(queries, state, past, tap, segments), tap, context)
+        z = self.attend(queries, state, past, tap, segments)
+        return self.finish(x, z, tap, context)
 
     def project(
         self, x: Tensor, positions: Tensor, tap: Tap = NO_EDITS, asking: slice = slice(None)
     ) -> tuple[PerPosition, PerPosition]:
-        """The queries of the `asking` positions, and the state of all."""
+        """Compute the queries of the `asking` positions, and the state of all, from `x` [batch, pos, d_model]."""
         symbols = None
         if self.hook_symbols and self.symbols and not isinstance(self.symbols, RelativeSymbols):
             symbols = tap(self.hook_symbols, self.symbols(x, positions))  # from the input before its norm
         normed = _call(self.ln1, x, tap) if self.norm_first else x
         if self.attn.filter:  # its second step passes through other positions' attention, so it keeps their queries
             q = self.attn.queries(normed, positions, tap)["q"]
-            return {"q": q[:, asking]}, {"q": q, **self.attn.state(normed, symbols, positions, tap)}
+            state = self.attn.state(normed, symbols, positions, tap)
+            return {"q": q[:, asking]}, {"q": q, **state}
         queries = self.attn.queries(normed[:, asking], positions[..., asking], tap)
         return queries, self.attn.state(normed, symbols, positions, tap)
 
@@ -88,44 +90,73 @@ class Block(nn.Module):
         tap: Tap = NO_EDITS,
         segments: Tensor | None = None,
     ) -> Tensor:
-        """Each head's output. `past` is the state of earlier positions, once a prompt however many variants it has."""
-        keys = {name: Keys.of(own, past[name] if past else None, segments) for name, own in state.items()}
-        return self.attn.attend(queries, keys, self._pair_values(len(keys["k"]), tap), tap)
+        """Compute the heads' outputs z, [batch, query, head, d_head].
+
+        `past` is the state of earlier positions. It has one row for a prompt, however many variants that has.
+        """
+        keys = {}
+        for name, later in state.items():
+            earlier = past[name] if past else None
+            keys[name] = Keys.of(later, earlier, segments)
+        pair_values = self._pair_values(len(keys["k"]), tap)
+        return self.attn.attend(queries, keys, pair_values, tap)
 
     def finish(self, x: Tensor, z: Tensor, tap: Tap = NO_EDITS, context: Tensor | None = None) -> Tensor:
-        """Add the heads' outputs `z` to the block's input `x`, and then the MLP's."""
+        """Add the heads' outputs `z` to the block's input `x` [batch, pos, d_model], and then the MLP's output."""
         written = self.attn.write(z, tap)
-        middle = x + tap(self.hook_attn_out, _call(self.ln1_post, written, tap) if self.ln1_post else written)
-        middle = tap(self.hook_resid_mid, middle if self.norm_first else _call(self.ln1, middle, tap))
+        if self.ln1_post:
+            written = _call(self.ln1_post, written, tap)
+        middle = x + tap(self.hook_attn_out, written)
+        if not self.norm_first:
+            middle = _call(self.ln1, middle, tap)
+        middle = tap(self.hook_resid_mid, middle)
         if context is not None:
             middle = self._read_context(middle, context, tap)
-        read = tap(self.hook_mlp_in, middle if self.hook_resid_mid else x)  # a parallel block has no middle
-        read = tap(self.hook_mlp_normed, _call(self.ln2, read, tap) if self.norm_first else read)
-        written = _call(self.mlp, read, tap)
-        x = middle + tap(self.hook_mlp_out, _call(self.ln2_post, written, tap) if self.ln2_post else written)
-        return tap(self.hook_resid_post, x if self.norm_first else _call(self.ln2, x, tap))
+
+        mlp_input = middle if self.hook_resid_mid else x  # a parallel block has no middle
+        mlp_input = tap(self.hook_mlp_in, mlp_input)
+        if self.norm_first:
+            mlp_input = _call(self.ln2, mlp_input, tap)
+        mlp_input = tap(self.hook_mlp_normed, mlp_input)
+        written = _call(self.mlp, mlp_input, tap)
+        if self.ln2_post:
+            written = _call(self.ln2_post, written, tap)
+        x = middle + tap(self.hook_mlp_out, written)
+        if not self.norm_first:
+            x = _call(self.ln2, x, tap)
+        return tap(self.hook_resid_post, x)
 
     def _read_context(self, x: Tensor, context: Tensor, tap: Tap) -> Tensor:
+        """Add to `x` what cross-attention reads from `context`. Both are [batch, pos, d_model]."""
         assert self.cross is not None
         assert self.ln_cross is not None
-        unused = x.new_empty(0)  # cross-attention encodes no positions
-        queries = self.cross.queries(_call(self.ln_cross, x, tap) if self.norm_first else x, unused, tap)
-        keys = {name: Keys(own) for name, own in self.cross.state(context, None, unused, tap).items()}
-        x = x + tap(self.hook_cross_out, self.cross.write(self.cross.attend(queries, keys, None, tap), tap))
-        return tap(self.hook_resid_cross, x if self.norm_first else _call(self.ln_cross, x, tap))
+        no_positions = x.new_empty(0)  # cross-attention encodes none
+        normed = _call(self.ln_cross, x, tap) if self.norm_first else x
+        queries = self.cross.queries(normed, no_positions, tap)
+        state = self.cross.state(context, None, no_positions, tap)
+        keys = {name: Keys(part) for name, part in state.items()}
+        z = self.cross.attend(queries, keys, None, tap)
+        x = x + tap(self.hook_cross_out, self.cross.write(z, tap))
+        if not self.norm_first:
+            x = _call(self.ln_cross, x, tap)
+        return tap(self.hook_resid_cross, x)
 
     def _pair_values(self, length: int, tap: Tap) -> PairValues | None:
-        symbols, stream = self.symbols, self.attn.relational
-        if stream is None or not isinstance(symbols, RelativeSymbols):
+        """Return a look-up of the relational heads' values, if the symbols depend on both the query and the key."""
+        retriever = self.symbols
+        stream = self.attn.relational
+        if stream is None or not isinstance(retriever, RelativeSymbols):
             return None
         if tap.wants(self.hook_symbols):
-            positions = torch.arange(length, device=symbols.library.device)
-            edited = stream.values(tap(self.hook_symbols, symbols.library[symbols.rows(positions, positions)]))
-            return lambda queries, keys: edited[queries[:, None], keys]
-        by_offset = stream.values(symbols.library)
-        return lambda queries, keys: by_offset[symbols.rows(queries, keys)]
+            positions = torch.arange(length, device=retriever.library.device)
+            symbols = retriever.library[retriever.rows(positions, positions)]
+            symbols = tap(self.hook_symbols, symbols)
+            by_pair = stream.values(symbols)
+            return lambda queries, keys: by_pair[queries[:, None], keys]
+        by_offset = stream.values(retriever.library)
+        return lambda queries, keys: by_offset[retriever.rows(queries, keys)]
 
 
 def _call(module: nn.Module, x: Tensor, tap: Tap) -> Tensor:
-    """A user may have put a module of their own in the place of a norm or the MLP, and it takes no tap."""
+    """Call a norm or the MLP. A user may have put a module of their own in its place, which takes no tap."""
     return module(x, tap) if isinstance(module, Norm | MLP) else module(x)

@@ -17,13 +17,19 @@ class GraphFilter(nn.Module):
         self.wK = nn.Parameter(torch.zeros(n_heads))
 
     def forward(self, unmixed: Tensor, once: Tensor, twice: Tensor) -> Tensor:
-        """`H·X` from `X`, `A·X` and `A·A·X`, all [batch, pos, head, width]."""
-        w0, w1, high = (each[:, None].to(once.dtype) for each in (self.w0, self.w1, self.wK))
-        return w0 * unmixed + (w1 + high * (2 - self.order)) * once + high * (self.order - 1) * twice
+        """Compute `H·X` from `X`, `A·X` and `A·A·X`, which are all [batch, pos, head, width]."""
+        w0 = self.w0[:, None].to(once.dtype)
+        w1 = self.w1[:, None].to(once.dtype)
+        w_k = self.wK[:, None].to(once.dtype)
+        weight_of_once = w1 + w_k * (2 - self.order)
+        weight_of_twice = w_k * (self.order - 1)
+        return w0 * unmixed + weight_of_once * once + weight_of_twice * twice
 
     def matrix(self, pattern: Tensor, earlier_rows: Tensor) -> Tensor:
-        """The rows of `H` for the last rows of `A`. All are [batch, head, query, key]."""
+        """Compute the rows of `H` for `pattern`, the last rows of `A`. All are [batch, head, query, key]."""
         n_queries, n_keys = pattern.shape[-2:]
-        identity = torch.eye(n_keys, dtype=pattern.dtype, device=pattern.device)[-n_queries:].expand_as(pattern)
-        powers = identity, pattern, pattern @ torch.cat([earlier_rows, pattern], dim=2)
-        return self(*(power.transpose(1, 2) for power in powers)).transpose(1, 2)
+        identity = torch.eye(n_keys, dtype=pattern.dtype, device=pattern.device)
+        identity = identity[-n_queries:].expand_as(pattern)
+        squared = pattern @ torch.cat([earlier_rows, pattern], dim=2)
+        by_query = self(identity.transpose(1, 2), pattern.transpose(1, 2), squared.transpose(1, 2))
+        return by_query.transpose(1, 2)

@@ -14,13 +14,16 @@ from interp.models.nn.streams import Stream
 
 
 class IdentityStream(Stream):
-    """`a` is `q.gain`, and `b` is `out.gain`."""
+    """This stream's heads have identity terms. The paper's `a` is `q.gain`, and its `b` is `out.gain`."""
 
     def __init__(self, cfg: ModelConfig) -> None:
         super().__init__(cfg.model_copy(update={"identity_terms": False}), cfg.sensory)
-        self.d_head = self.key_dim = cfg.d_head
+        self.d_head = cfg.d_head
+        self.key_dim = cfg.d_head
         for name in ("q", "k", "v", "out"):
-            setattr(self, name, Widened(getattr(self, name), self.n_heads, name in ("q", "out"), name == "out"))
+            learned = getattr(self, name)
+            widened = Widened(learned, self.n_heads, gained=name in ("q", "out"), writes=name == "out")
+            setattr(self, name, widened)
 
 
 class Widened(nn.Module):
@@ -28,17 +31,22 @@ class Widened(nn.Module):
 
     def __init__(self, learned: Linear, n_heads: int, gained: bool, writes: bool) -> None:
         super().__init__()
-        self.learned_weight, self.bias = learned.weight, learned.bias
+        self.learned_weight = learned.weight
+        self.bias = learned.bias
         self.gain = nn.Parameter(torch.zeros(n_heads)) if gained else None
-        self.n_heads, self.writes = n_heads, writes
+        self.n_heads = n_heads
+        self.writes = writes
 
     @property
     def weight(self) -> Tensor:
-        learned = (self.learned_weight.T if self.writes else self.learned_weight).unflatten(0, (self.n_heads, -1))
-        width = learned.shape[-1]
-        identity = torch.eye(width, dtype=learned.dtype, device=learned.device).expand(self.n_heads, -1, -1)
-        rows = torch.cat([learned, identity if self.gain is None else self.gain[:, None, None] * identity], dim=1)
-        return rows.flatten(0, 1).T if self.writes else rows.flatten(0, 1)
+        learned = self.learned_weight.T if self.writes else self.learned_weight
+        learned = learned.unflatten(0, (self.n_heads, -1))  # [head, learned width, d_model]
+        d_model = learned.shape[-1]
+        identity = torch.eye(d_model, dtype=learned.dtype, device=learned.device).expand(self.n_heads, -1, -1)
+        if self.gain is not None:
+            identity = self.gain[:, None, None] * identity
+        rows = torch.cat([learned, identity], dim=1).flatten(0, 1)
+        return rows.T if self.writes else rows
 
     @property
     def out_features(self) -> int:

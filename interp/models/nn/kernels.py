@@ -34,7 +34,7 @@ _CACHED_VALUES = 2**16  # float32 values that one core can pass over several tim
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "identity") -> Tensor:
-    """`activation(x @ weight.T + bias)`, by the faster kernel."""
+    """Compute `activation(x @ weight.T + bias)` by the faster kernel, for `x` [..., in] and `weight` [out, in]."""
     product = product_of_differences(x, weight, bias) if weight.dtype == torch.bfloat16 else None
     if product is None:
         if _suits_onednn(x, weight.numel()):
@@ -47,27 +47,35 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: st
 
 
 def matmul(x: Tensor, y: Tensor) -> Tensor:
-    """`x @ y` for equal batches of matrices. Large ones go one at a time, since oneDNN's kernel takes no batch."""
+    """Multiply equal batches of matrices. Large ones go one at a time, since oneDNN's kernel takes no batch."""
     if x.shape[-2] < _FEWEST_ROWS or not _suits_onednn(x, y.shape[-2:].numel()):
         return x @ y
-    products = [
-        linear(left, right.T.contiguous()) for left, right in zip(x.flatten(0, -3), y.flatten(0, -3), strict=True)
-    ]
-    return (products[0] if len(products) == 1 else torch.stack(products)).view(*x.shape[:-1], -1)
+    pairs = zip(x.flatten(0, -3), y.flatten(0, -3), strict=True)
+    products = [linear(left, right.T.contiguous()) for left, right in pairs]
+    del pairs  # flattening may have made copies
+    stacked = products[0] if len(products) == 1 else torch.stack(products)
+    return stacked.view(*x.shape[:-1], -1)
 
 
 def lookup(queries: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
-    """Unmasked attention over one table of keys and values. All are [row, head, width]."""
+    """Attend, with no mask, over one table of keys and values. All are [row, head, width]."""
     if not _suits_onednn(queries, keys[:, 0].numel()):
         q, k, v = (part[None].transpose(1, 2) for part in (queries, keys, values))
         return F.scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2)[0]
-    scaled = queries * (queries.shape[-1] ** -0.5 if scale is None else scale)
-    by_head = zip(scaled.unbind(1), keys.unbind(1), values.unbind(1), strict=True)
-    return torch.stack([linear(linear(q, k.contiguous(), None, "softmax"), v.T.contiguous()) for q, k, v in by_head], 1)
+    if scale is None:
+        scale = queries.shape[-1] ** -0.5
+    scaled = queries * scale
+    heads = zip(scaled.unbind(1), keys.unbind(1), values.unbind(1), strict=True)
+    return torch.stack([_look_up_one_head(q, k, v) for q, k, v in heads], dim=1)
+
+
+def _look_up_one_head(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    pattern = linear(queries, keys.contiguous(), activation="softmax")
+    return linear(pattern, values.T.contiguous())
 
 
 def cpu_kernel() -> str:
-    """`onednn` or `blas`: the value of INTERP_KERNEL, or else the winner of a short race."""
+    """Choose `onednn` or `blas`, by the value of INTERP_KERNEL or else by a short race."""
     choice = os.environ.get("INTERP_KERNEL", "auto")
     require_choice("INTERP_KERNEL", choice, ("auto", "blas", "onednn"))
     return _race() if choice == "auto" else choice
@@ -79,7 +87,7 @@ def fuses_relational_heads(device: torch.device) -> bool:
 
 
 def _gelu_in_place(x: Tensor) -> Tensor:
-    """The tanh form of GELU, as `x * sigmoid(a*x + b*x³)`. On a CPU, torch's sigmoid is much faster than its tanh."""
+    """Apply GELU's tanh form as `x * sigmoid(a*x + b*x³)`. On a CPU, torch's sigmoid is much faster than its tanh."""
     a = x.new_tensor(2 * math.sqrt(2 / math.pi))
     b = 0.044715 * float(a)
     for piece in x.view(-1).split(_CACHED_VALUES * torch.get_num_threads()):
@@ -87,9 +95,9 @@ def _gelu_in_place(x: Tensor) -> Tensor:
     return x
 
 
-def _suits_onednn(x: Tensor, weights: int) -> bool:
-    eligible = x.is_cpu and x.dtype == torch.float32 and weights >= _SMALLEST_WEIGHT and x.numel() > 0
-    return eligible and cpu_kernel() == "onednn"
+def _suits_onednn(x: Tensor, n_weights: int) -> bool:
+    is_eligible = x.is_cpu and x.dtype == torch.float32 and n_weights >= _SMALLEST_WEIGHT and x.numel() > 0
+    return is_eligible and cpu_kernel() == "onednn"
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
@@ -107,15 +115,17 @@ def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: s
 @functools.cache
 @torch.no_grad()
 def _race() -> str:
-    x, weight = torch.ones(512, 768, device="cpu"), torch.ones(1536, 768, device="cpu")
+    """Time both kernels on one product, and name the one to use."""
+    x = torch.ones(512, 768, device="cpu")
+    weight = torch.ones(1536, 768, device="cpu")
     kernels = {"blas": lambda: F.linear(x, weight), "onednn": lambda: _onednn_linear(x, weight, None, "identity")}
-    best = dict.fromkeys(kernels, float("inf"))
+    best_seconds = dict.fromkeys(kernels, float("inf"))
     try:
         for _ in range(12):
             for name, kernel in kernels.items():
                 start = time.perf_counter()
                 kernel()
-                best[name] = min(best[name], time.perf_counter() - start)
+                best_seconds[name] = min(best_seconds[name], time.perf_counter() - start)
     except (AttributeError, RuntimeError):  # this build of torch has no oneDNN
         return "blas"
-    return "onednn" if best["blas"] > _CLEAR_WIN * best["onednn"] else "blas"
+    return "onednn" if best_seconds["blas"] > _CLEAR_WIN * best_seconds["onednn"] else "blas"

@@ -17,7 +17,9 @@ class Linear(nn.Linear):
         return linear(input, self.weight, self.bias, activation)
 
     def bias_or_zeros(self) -> Tensor:
-        return at_least_float32(self.weight.new_zeros(self.out_features)) if self.bias is None else self.bias
+        if self.bias is None:
+            return at_least_float32(self.weight.new_zeros(self.out_features))
+        return self.bias
 
 
 class Norm(nn.Module):
@@ -31,8 +33,10 @@ class Norm(nn.Module):
 
     def __init__(self, cfg: ModelConfig, width: int | None = None, present: bool = True, hooked: bool = True) -> None:
         super().__init__()
-        self.kind, self.eps = cfg.norm if present else "none", cfg.eps
-        width, hooked = width or cfg.d_model, hooked and self.kind != "none"
+        self.kind = cfg.norm if present else "none"
+        self.eps = cfg.eps
+        width = width or cfg.d_model
+        hooked = hooked and self.kind != "none"
         self.weight = nn.Parameter(torch.ones(width)) if self.kind != "none" else None
         self.bias = nn.Parameter(torch.zeros(width)) if self.kind == "layernorm" else None
         self.hook_scale = Site(AXES["hook_scale"]) if hooked else None
@@ -44,25 +48,33 @@ class Norm(nn.Module):
             return x
         if tap.wants(self.hook_scale) or tap.wants(self.hook_normalized):
             output = self.normalized(x, tap) * weight
-            return (output if bias is None else output + bias).to(x.dtype)
+            if bias is not None:
+                output = output + bias
+            return output.to(x.dtype)
         if bias is None:
             return F.rms_norm(x, x.shape[-1:], weight.to(x.dtype), self.eps)
         return F.layer_norm(x, x.shape[-1:], weight.to(x.dtype), bias.to(x.dtype), self.eps)
 
     def normalized(self, x: Tensor, tap: Tap) -> Tensor:
-        """The norm before its gain and bias, step by step so that hooks can reach each step."""
+        """Normalise `x` [..., width] without the gain and bias, step by step so that hooks can reach each step."""
         scale = tap(self.hook_scale, self.scale(x))
-        return tap(self.hook_normalized, (self.centre(at_least_float32(x)) / scale).to(x.dtype))
+        normalized = self.centre(at_least_float32(x)) / scale
+        return tap(self.hook_normalized, normalized.to(x.dtype))
 
     def centre(self, x: Tensor) -> Tensor:
         return x - x.mean(-1, keepdim=True) if self.kind == "layernorm" else x
 
     def scale(self, x: Tensor) -> Tensor:
-        """What the norm divides `x` by, [..., 1]."""
-        return (self.centre(at_least_float32(x)).square().mean(-1, keepdim=True) + self.eps).sqrt()
+        """Compute what the norm divides `x` [..., width] by, as [..., 1]."""
+        mean_square = self.centre(at_least_float32(x)).square().mean(-1, keepdim=True)
+        return (mean_square + self.eps).sqrt()
 
     def pull_back(self, direction: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        """With the scale held at its value for `x`: (d, c) such that `direction · norm(y) = d · y + c`."""
+        """Carry a direction [..., width] back through the norm, with the scale held at its value for `x`.
+
+        Returns:
+            A slope and a constant, such that `direction · norm(y) = slope · y + constant`.
+        """
         constant = direction.new_zeros(direction.shape[:-1])
         if self.weight is None:
             return direction, constant
@@ -72,7 +84,7 @@ class Norm(nn.Module):
 
 
 class MLP(nn.Module):
-    """`down(activation(up(x)))`. In a gated MLP, a second projection, `gated`, multiplies the activations."""
+    """An MLP computes `down(activation(up(x)))`. If it is gated, the projection `gated` multiplies the activations."""
 
     def __init__(self, cfg: ModelConfig) -> None:
         super().__init__()
@@ -99,26 +111,36 @@ class Rotary(nn.Module):
 
     def __init__(self, d_head: int, rotary: RotaryConfig | None) -> None:
         super().__init__()
-        self.halves, self.gain = rotary is not None, rotary.gain if rotary else 1.0
-        standard = (10000 ** (torch.arange(0, d_head, 2, device="cpu") / d_head)).reciprocal()
-        frequencies = torch.tensor(rotary.frequencies, device="cpu") if rotary else standard
+        self.halves = rotary is not None  # whether a dimension turns with one in the other half, or with its neighbour
+        self.gain = rotary.gain if rotary else 1.0
+        if rotary:
+            frequencies = torch.tensor(rotary.frequencies, device="cpu")
+        else:
+            exponents = torch.arange(0, d_head, 2, device="cpu") / d_head
+            frequencies = (10000**exponents).reciprocal()
         # Kept as integer bits, so that moving the model to a lower precision cannot round them.
         self.bits = nn.Buffer(frequencies.float().view(torch.int32), persistent=False)
 
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
         angles = positions[..., None, None] * self.bits.view(torch.float32)
-        cos, sin, wide = angles.cos() * self.gain, angles.sin() * self.gain, at_least_float32(x)
-        half = len(self.bits)
+        cos = angles.cos() * self.gain
+        sin = angles.sin() * self.gain
+        precise = at_least_float32(x)
+        n_pairs = len(self.bits)
+        n_unturned = x.shape[-1] - 2 * n_pairs
         if self.halves:
-            first, second, rest = wide.split([half, half, x.shape[-1] - 2 * half], dim=-1)
-            return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(x.dtype)
-        pairs = torch.view_as_complex(wide[..., : 2 * half].contiguous().unflatten(-1, (-1, 2)))
-        turned = torch.view_as_real(pairs * torch.complex(cos, sin)).flatten(-2).to(x.dtype)
-        return turned if x.shape[-1] == 2 * half else torch.cat([turned, x[..., 2 * half :]], dim=-1)
+            first, second, unturned = precise.split([n_pairs, n_pairs, n_unturned], dim=-1)
+            return torch.cat([first * cos - second * sin, second * cos + first * sin, unturned], dim=-1).to(x.dtype)
+        pairs = precise[..., : 2 * n_pairs].contiguous().unflatten(-1, (-1, 2))
+        turned = torch.view_as_complex(pairs) * torch.complex(cos, sin)
+        turned = torch.view_as_real(turned).flatten(-2).to(x.dtype)
+        if not n_unturned:
+            return turned
+        return torch.cat([turned, x[..., 2 * n_pairs :]], dim=-1)
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:
-    """The original Transformer's position encoding, [..., pos, width]."""
+    """Compute the original Transformer's position encoding, [..., pos, width], for positions [..., pos]."""
     rates = torch.exp(torch.arange(0, width, 2, device=positions.device) * (-math.log(10000) / width))
     angles = positions[..., None] * rates
     return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(-2)

@@ -10,13 +10,14 @@ from interp.models.nn.streams import Stream
 
 
 def bind(role: Tensor, filler: Tensor) -> Tensor:
-    """`role ⊗ filler`. Its inner product with an object is the match between that role's filler and this one."""
+    """Make the object `role ⊗ filler`. Its inner product with another is this filler's match with that role's."""
     return (role[..., :, None] * filler[..., None, :]).flatten(-2)
 
 
 def unbind(objects: Tensor, role: Tensor) -> Tensor:
-    """The filler of a role, exactly so where the roles are orthonormal."""
-    return (role[..., :, None] * objects.unflatten(-1, (role.shape[-1], -1))).sum(-2)
+    """Extract the filler of `role` [..., role] from objects [..., role × filler]. Orthonormal roles make this exact."""
+    fillers = objects.unflatten(-1, (role.shape[-1], -1))
+    return (role[..., :, None] * fillers).sum(-2)
 
 
 class RoleFillerStream(Stream):
@@ -36,12 +37,12 @@ class RoleFillerStream(Stream):
         return self.q(x).unflatten(-1, (self.n_heads, -1))
 
     def choices(self, x: Tensor) -> tuple[Tensor, ...]:
-        """Distributions [batch, pos, head, role] over the role to match, the one to extract, and the one to write."""
+        """Choose the roles to match, to extract and to write. Each choice is a distribution [batch, pos, head, role]."""
         logits = self.choose(x).unflatten(-1, (self.n_roles, 3, self.n_heads))
         return logits.softmax(-3).movedim(-3, -1).unbind(-3)  # a softmax over a short last axis is slow
 
     def role(self, choice: Tensor) -> Tensor:
-        """The role vector of a distribution. Fixed roles are the standard basis, and learned ones a rotation of it."""
+        """Turn a choice into a role vector. Fixed roles are the standard basis, and learned ones a rotation of it."""
         if self.rotation is None:
             return choice
         skew = at_least_float32(self.rotation - self.rotation.mT)

@@ -69,30 +69,32 @@ _OF_TORCH = (nn.Embedding, nn.LayerNorm, nn.ModuleList)
 
 
 def short_name(hook: str) -> str:
-    """As an `At` takes it."""
+    """Shorten a hook's name to the one that an `At` takes: `attn.hook_z` becomes `z`."""
     return re.sub(r"^(attn.|cross.|mlp.)?hook_", "", hook)
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether anything is attached to `module`, through TransformerLens or through torch."""
+    """Say whether anything is attached to `module`, through TransformerLens or through torch."""
     if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
         return True
     return isinstance(module, Site) and bool(module.gradient_hooks)
 
 
 def is_foreign(module: nn.Module) -> bool:
-    """Whether it runs a user's code: it is not of a class that models are built from, or has a new `forward`."""
-    kind = type(module)
-    return "forward" in vars(module) or not (kind.__module__.startswith("interp.") or kind in _OF_TORCH)
+    """Say whether a module runs a user's code: it has a new `forward`, or a class that no model is built from."""
+    if "forward" in vars(module):
+        return True
+    module_class = type(module)
+    return not module_class.__module__.startswith("interp.") and module_class not in _OF_TORCH
 
 
 def is_altered(module: nn.Module) -> bool:
-    """Whether `module` must be called just as it is, where its weights would otherwise do."""
+    """Say whether `module` must be called just as it is, where its weights would otherwise do."""
     return has_hooks(module) or is_foreign(module)
 
 
 class Splice(Protocol):
-    """Further sites that are computed from a site's activation, and whose edits change it: a dictionary's."""
+    """A splice, such as a dictionary, computes further sites from a site's activation. Their edits change it."""
 
     @property
     def sites(self) -> "tuple[Site, Site]": ...
@@ -110,7 +112,9 @@ class Site(HookPoint):
 
     def __init__(self, axes: tuple[str, ...], sizes: tuple[int, int] | None = None, acts: bool = True) -> None:
         super().__init__()
-        self.axes, self.sizes, self.acts = axes, sizes, acts
+        self.axes = axes
+        self.sizes = sizes
+        self.acts = acts
         self.splices: tuple[Splice, ...] = ()
         self.pos_dim = axes.index("pos" if "pos" in axes else "query")
         self.gradient_hooks: OrderedDict[int, Callable[..., Any]] = OrderedDict()
@@ -127,7 +131,7 @@ class Site(HookPoint):
         )
 
     def to_units(self, x: Tensor) -> Tensor:
-        """Any site's tensor as [batch, position, unit, width].
+        """View this site's activation as [batch, position, unit, width].
 
         A unit is a head or a relation, or a neuron, expert or feature, of width 1. Any other site is one unit.
         """
@@ -136,6 +140,7 @@ class Site(HookPoint):
         return x.movedim((self.pos_dim or 1, self._unit_dim), (1, 2))
 
     def from_units(self, x: Tensor) -> Tensor:
+        """View [batch, position, unit, width] in this site's own axes again."""
         if len(self.axes) == 3:
             return x.squeeze(self._absent_dim)
         return x.movedim((1, 2), (self.pos_dim or 1, self._unit_dim))
@@ -154,18 +159,23 @@ class Site(HookPoint):
 
         def checked(tensor: Tensor, *, hook: HookPoint) -> Any:
             result = function(tensor, hook=hook) if by_keyword else function(tensor, hook)
-            returned = result[0] if isinstance(result, tuple) and len(result) == 1 else result  # backward hooks
-            if returned is not None and getattr(returned, "shape", None) != tensor.shape:
-                found = f"shape {tuple(returned.shape)}" if isinstance(returned, Tensor) else type(returned).__name__
-                raise InterpError(
-                    f"A hook on {self.name} returned {found}. "
-                    f"Return None, or a tensor of shape {tuple(tensor.shape)} ({', '.join(self.axes)})."
-                )
+            self._require_same_shape(result, tensor)
             return result
 
         handle = super().add_hook(checked, *args, **kwargs)
         handle.user_hook = function
         return handle
+
+    def _require_same_shape(self, returned: Any, activation: Tensor) -> None:
+        if isinstance(returned, tuple) and len(returned) == 1:  # as a backward hook returns it
+            (returned,) = returned
+        if returned is None or getattr(returned, "shape", None) == activation.shape:
+            return
+        description = f"shape {tuple(returned.shape)}" if isinstance(returned, Tensor) else type(returned).__name__
+        raise InterpError(
+            f"A hook on {self.name} returned {description}. "
+            f"Return None, or a tensor of shape {tuple(activation.shape)} ({', '.join(self.axes)})."
+        )
 
     def register_full_backward_hook(self, hook: Callable[..., Any], prepend: bool = False) -> RemovableHandle:
         """Keep a backward hook, for `run_hooks` to put on the activation itself.
@@ -179,7 +189,7 @@ class Site(HookPoint):
         return handle
 
     def run_hooks(self, x: Tensor) -> Tensor:
-        """The activation as the forward hooks leave it, with the backward hooks waiting for its gradient."""
+        """Pass an activation through the forward hooks, and leave the backward hooks waiting for its gradient."""
         x = self(x.clone())  # a hook may write in place, and x may also be an earlier site's tensor
         if self.gradient_hooks and torch.is_grad_enabled():
             x = x.clone().requires_grad_()  # a copy, because a forward hook may have returned a tensor that it keeps
@@ -203,7 +213,7 @@ def _takes_hook_by_keyword(function: Callable[..., Any]) -> bool:
 
 
 class Tap:
-    """What happens at the sites during one pass: users' hooks first, then the engine's edits.
+    """A tap holds what happens at the sites during one pass: users' hooks first, then the engine's edits.
 
     The edits are an argument of the pass and are never attached, so nothing can be left behind. `positions` are those
     that the pass runs, unless that is all.
@@ -212,11 +222,15 @@ class Tap:
     def __init__(
         self, edits: Mapping[Site, Callable[[Tensor], Tensor]] | None = None, positions: Tensor | None = None
     ) -> None:
-        self.edits, self.positions = edits or {}, positions
+        self.edits = edits or {}
+        self.positions = positions
         self.waiting: dict[Splice, Tensor] = {}  # what a transcoder has read, until it writes
 
     def wants(self, site: Site | None) -> bool:
-        return site is not None and (site in self.edits or has_hooks(site) or any(map(self._needs, site.splices)))
+        """Say whether anything reads or edits this site, so that its activation must be computed."""
+        if site is None:
+            return False
+        return site in self.edits or has_hooks(site) or any(map(self._needs, site.splices))
 
     def _needs(self, splice: Splice) -> bool:
         return any(map(self.wants, splice.sites))
@@ -226,21 +240,22 @@ class Tap:
             return x
         if has_hooks(site):
             x = site.run_hooks(x)
-        x = self.edits[site](x) if site in self.edits else x
+        if site in self.edits:
+            x = self.edits[site](x)
         for splice in filter(self._needs, site.splices):
             x = splice(site, x, self)
         return x
 
     def pieces(self, sites: Sequence[Site], n_rows: int, most: int) -> "Iterator[tuple[Tensor | None, Tap]]":
-        """The rows of the batch in which something happens at these sites, about `most` at a time, each with its tap.
+        """Yield the batch's rows in which something happens at these sites, about `most` at a time, with their tap.
 
-        None is all rows.
+        None stands for all rows.
         """
         yield None, self
 
 
 class Recorder(Tap):
-    """Keeps the sites' activations at some positions, as [batch, position, unit, width]."""
+    """A recorder keeps the sites' activations at some positions, as [batch, position, unit, width]."""
 
     def __init__(self, sites: Sequence[Site], positions: Tensor) -> None:
         self.seen: dict[Site, Tensor] = {}
@@ -254,7 +269,7 @@ class Recorder(Tap):
 
 
 class _NoHooks(Tap):
-    """Passes every site by, for arithmetic on tensors that are not the activations that a user's hook expects."""
+    """This tap passes every site by, for arithmetic on tensors that are not the activations that a hook expects."""
 
     def wants(self, site: Site | None) -> bool:
         return False

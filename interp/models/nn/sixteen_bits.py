@@ -18,36 +18,46 @@ _SIDE_BY_SIDE = ContextVar("side_by_side", default=0)
 
 
 def at_least_float32(x: Tensor) -> Tensor:
+    """Convert a tensor to float32, unless it is at least that precise already."""
     if x.dtype not in SIXTEEN_BITS:
         return x if x.is_floating_point() else x.float()
     raised = x.float()
-    vars(raised)["stored"] = x
+    vars(raised)["stored"] = x  # for `sparing_memory`
     return raised
 
 
 def sparing_memory() -> AbstractContextManager[None]:
-    """A backward pass converts each weight again, where it would otherwise keep a float32 copy of every one."""
+    """Make a backward pass convert each weight again, where it would otherwise keep a float32 copy of every one."""
 
     def pack(x: Tensor) -> Any:
-        stored = getattr(x if x._base is None else x._base, "stored", None)
-        return x.detach() if stored is None else (stored.detach(), x.shape, x.stride(), x.storage_offset())
+        base = x if x._base is None else x._base
+        stored = getattr(base, "stored", None)
+        if stored is None:
+            return x.detach()
+        return stored.detach(), x.shape, x.stride(), x.storage_offset()
 
-    def unpack(kept: Any) -> Tensor:
-        return kept if isinstance(kept, Tensor) else kept[0].float().as_strided(*kept[1:])
+    def unpack(packed: Any) -> Tensor:
+        if isinstance(packed, Tensor):
+            return packed
+        stored, shape, stride, offset = packed
+        return stored.float().as_strided(shape, stride, offset)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
 def multiplies_bfloat16(device: torch.device) -> bool:
-    """Whether the device has instructions for it. Without them, float32 is the faster."""
+    """Say whether the device has instructions for products in bfloat16. Without them, float32 is the faster."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
+    if device.type != "cpu":
+        return False
+    capabilities = torch.cpu.get_capabilities()
+    return any(is_present for name, is_present in capabilities.items() if "bf16" in name)
 
 
 @contextmanager
 def by_differences(side_by_side: int) -> Iterator[None]:
-    """Within this, a batch holds each prompt's unedited run and then its variants, so many rows in all.
+    """Declare that batches hold each prompt's unedited run and then its variants, `side_by_side` rows in all.
 
     Only the unedited row is then multiplied in float32. Each variant's difference from it is multiplied in bfloat16,
     whose rounding is thus a small share of that variant's own effect. With 0, nothing changes.
@@ -60,17 +70,21 @@ def by_differences(side_by_side: int) -> Iterator[None]:
 
 
 def product_of_differences(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    """`x @ weight.T + bias`, or None where `by_differences` does not apply."""
-    if not (side_by_side := _SIDE_BY_SIDE.get()) or x.ndim != 3:
+    """Compute `x @ weight.T + bias` for `x` [batch, pos, in], or return None where `by_differences` does not apply."""
+    side_by_side = _SIDE_BY_SIDE.get()
+    if not side_by_side or x.ndim != 3:
         return None
     rows = x.unflatten(0, (-1, side_by_side))
-    unedited, differences = rows[:, :1], torch.empty_like(rows, dtype=weight.dtype)
+    unedited = rows[:, :1]
+    differences = torch.empty_like(rows, dtype=weight.dtype)
     torch.sub(rows, unedited, out=differences)
-    return F.linear(differences, weight).float().add_(F.linear(unedited, weight.float(), bias)).flatten(0, 1)
+    product = F.linear(differences, weight).float()
+    product.add_(F.linear(unedited, weight.float(), bias))
+    return product.flatten(0, 1)
 
 
 class InFloat32(TorchFunctionMode):
-    """Runs any module in float32, converting one operation's tensors at a time so that no whole copy is needed.
+    """This mode runs any module in float32. It converts one operation's tensors at a time, and needs no whole copy.
 
     With `stored`, matrices are first rounded to that type, as a copy of the module in it would have them.
     """
@@ -87,18 +101,30 @@ class InFloat32(TorchFunctionMode):
         if reads_bytes or (self._stored is None and name in _WITHOUT_ARITHMETIC):
             return function(*args, **kwargs)
         if name in _OVERWRITING and args[0].is_floating_point():  # a write to a converted copy would be lost
-            return function(args[0], *(_in_type_of(args[0], value) for value in args[1:]), **kwargs)
+            target, *operands = args
+            operands = [_in_type_of(target, operand) for operand in operands]
+            return function(target, *operands, **kwargs)
         if self._stored is None and function is F.embedding:
             return self._convert(function(*args, **kwargs))
-        return function(*map(self._convert, args), **{key: self._convert(value) for key, value in kwargs.items()})
+        args = [self._convert(value) for value in args]
+        kwargs = {key: self._convert(value) for key, value in kwargs.items()}
+        return function(*args, **kwargs)
 
     def _convert(self, value: Any) -> Any:
-        if not (isinstance(value, Tensor) and value.is_floating_point()):
-            return torch.float32 if isinstance(value, torch.dtype) and value in SIXTEEN_BITS else value
+        if isinstance(value, torch.dtype) and value in SIXTEEN_BITS:
+            return torch.float32
+        if not _is_float_tensor(value):
+            return value
         if self._stored is None:
             return at_least_float32(value)
-        return (value.to(self._stored) if isinstance(value, nn.Parameter) and value.ndim > 1 else value).float()
+        if isinstance(value, nn.Parameter) and value.ndim > 1:
+            value = value.to(self._stored)
+        return value.float()
+
+
+def _is_float_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
 
 
 def _in_type_of(target: Tensor, value: Any) -> Any:
-    return value.to(target.dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
+    return value.to(target.dtype) if _is_float_tensor(value) else value

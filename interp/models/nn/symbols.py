@@ -25,17 +25,21 @@ class SymbolicAttention(Retriever):
         self.templates = nn.Parameter(torch.randn(cfg.size, d_model))
 
     def weights(self, x: Tensor) -> Tensor:
-        """How much of each library entry each of the retriever's heads takes, [..., head, symbol]."""
-        query, templates = (rows.unflatten(-1, (self.cfg.n_heads, -1)) for rows in (self.query(x), self.templates))
+        """Compute how much of each symbol the retriever's heads take, [..., head, symbol], for `x` [..., d_model]."""
+        query = self._by_head(self.query(x))
+        templates = self._by_head(self.templates)
         scale = query.shape[-1] ** -0.5 if self.cfg.scale is None else self.cfg.scale
-        return (torch.einsum("...hd,shd->...hs", query, templates) * scale).softmax(-1)
+        scores = torch.einsum("...hd,shd->...hs", query, templates) * scale
+        return scores.softmax(-1)
 
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
-        query, templates, library = (
-            rows.flatten(0, -2).unflatten(-1, (self.cfg.n_heads, -1))
-            for rows in (self.query(x), self.templates, self.library)
-        )
+        query = self._by_head(self.query(x).flatten(0, -2))
+        templates = self._by_head(self.templates)
+        library = self._by_head(self.library)
         return lookup(query, templates, library, self.cfg.scale).reshape(x.shape)
+
+    def _by_head(self, vectors: Tensor) -> Tensor:
+        return vectors.unflatten(-1, (self.cfg.n_heads, -1))
 
 
 class PositionalSymbols(Retriever):
@@ -53,8 +57,9 @@ class RelativeSymbols(Retriever):
         super().__init__(cfg, d_model, 2 * cfg.size + 1)
 
     def rows(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """The library row for each (query position, key position)."""
-        return (keys - queries[:, None]).clamp(-self.cfg.size, self.cfg.size) + self.cfg.size
+        """Find the library's row, [query, key], for each pair of a query's position and a key's."""
+        offsets = keys - queries[:, None]
+        return offsets.clamp(-self.cfg.size, self.cfg.size) + self.cfg.size
 
 
 _KINDS = {
@@ -65,7 +70,7 @@ _KINDS = {
 
 
 def build_retrievers(cfg: ModelConfig) -> list[Retriever | None]:
-    """One for each layer, tied as the configuration says."""
+    """Build a retriever for each layer, tied to the others as the configuration says."""
     if cfg.symbols is None:
         return [None] * cfg.n_layers
     build = _KINDS[cfg.symbols.kind]
