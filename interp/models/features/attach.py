@@ -11,7 +11,8 @@ from torch import nn
 from interp.errors import InterpError
 from interp.models.copies import sharing_weights
 from interp.models.features.dictionary import Dictionary
-from interp.models.features.places import Place, find_places, sample_activation
+from interp.models.features.places import Place, sample_activation
+from interp.models.features.placing import find_places
 from interp.models.features.provenance import require_its_model
 from interp.models.features.splice import FEATURE_AXES, Spliced
 from interp.models.nn.sites import AXES, EMBED, Site
@@ -50,6 +51,7 @@ def with_features(model: Any, source: Any, at: Any, reads: Any, name: str, any_m
 
 
 def _splice(model: Any, dictionary: Dictionary, read: Place, written: Place, name: str) -> Spliced:
+    """Try the dictionary on the model's activations, and make the splice that applies it between these places."""
     inputs = sample_activation(model, read)
     outputs = sample_activation(model, written)
     dictionary.head_width = inputs.shape[-1]
@@ -58,11 +60,13 @@ def _splice(model: Any, dictionary: Dictionary, read: Place, written: Place, nam
     error_site = Site(AXES["hook_resid_pre"], (1, rebuilt.shape[-1]))
 
     centres = bool(dictionary.loading_options.get("center_writing_weights")) and _can_be_centred(model)
-    centred = [place for place in (read, written) if centres and place.hook in _IN_THE_STREAM]
+    centred = [place for place in (read, written) if place.hook in _IN_THE_STREAM] if centres else []
     n_skipped = _count_skipped(model, dictionary.metadata)
 
-    label = torch.tensor(list(repr((name, read, written, centred, n_skipped)).encode()))
+    settings = repr((name, read, written, centred, n_skipped))
+    label = torch.tensor(list(settings.encode()))
     weights = list(dictionary.module.state_dict().values()) if isinstance(dictionary.module, nn.Module) else []
+    contents = weights or [features, rebuilt]  # an object that shows no weights is known by what it computes
     return Spliced(
         dictionary,
         source=read.site(model),
@@ -71,12 +75,12 @@ def _splice(model: Any, dictionary: Dictionary, read: Place, written: Place, nam
         centred=tuple(place.site(model) for place in centred),
         skips_first=n_skipped,
         sites=(feature_site, error_site),
-        signature=[label, *(weights or (features, rebuilt))],
+        signature=[label, *contents],
     )
 
 
 def _can_be_centred(model: Any) -> bool:
-    """Whether TransformerLens centres this model when asked to. It does so only where LayerNorm removes the mean."""
+    """Say whether TransformerLens centres a model when asked to. It does so only where LayerNorm removes the mean."""
     if model.native:
         return model.cfg.norm == "layernorm" and model.cfg.norm_first
     bridge = model.runner.bridge
@@ -88,7 +92,8 @@ def _count_skipped(model: Any, metadata: Mapping[str, Any]) -> int:
     """Count the tokens at the start of a text that the dictionary's training left out."""
     if not model.reads_text:
         return 0
-    start = slice(*(metadata.get("seqpos_slice") or [None])).start
+    slice_arguments = metadata.get("seqpos_slice") or [None]
+    start = slice(*slice_arguments).start
     if start:
         return max(start, 1)  # one that is counted from the end leaves out at least the first token
 
@@ -101,7 +106,8 @@ def _count_skipped(model: Any, metadata: Mapping[str, Any]) -> int:
 
 def _add_sites(model: Any, layer: int, name: str, sites: tuple[Site, Site]) -> None:
     hooks = f"hook_{name}", f"hook_{name}_error"
-    if not name.isidentifier() or any(hook in AXES or hasattr(model.blocks[layer], hook) for hook in hooks):
+    is_taken = any(hook in AXES or hasattr(model.blocks[layer], hook) for hook in hooks)
+    if is_taken or not name.isidentifier():
         raise InterpError(f"The name {name!r} is taken in layer {layer}, or is not one word. Give another as name=.")
     for hook, site in zip(hooks, sites, strict=True):
         if hook in model.block_hooks and model.sites(hook)[0].sizes != site.sizes:
@@ -111,7 +117,7 @@ def _add_sites(model: Any, layer: int, name: str, sites: tuple[Site, Site]) -> N
 
 
 def _follow_bos(model: Any, wanted: bool | None) -> None:
-    """Every analysis takes BOS from the tokenizer, so that is where the dictionary's choice goes."""
+    """Make the tokenizer add BOS just if the dictionary's texts had it. Every analysis takes BOS from there."""
     if wanted is None or not model.has_tokenizer or model.tokenizer.bos_token_id is None:
         return
     if bool(bos_prefix(model.tokenizer, None)) == wanted:

@@ -12,12 +12,14 @@ from interp.errors import InterpError, first_line
 from interp.io.files import as_path
 from interp.packages import require_package
 
-WEIGHTS, SETTINGS = "sae_weights.safetensors", "cfg.json"  # as `sae-lens` names them
+# The files of a saved dictionary, as `sae-lens` names them.
+WEIGHTS = "sae_weights.safetensors"
+SETTINGS = "cfg.json"
 _FOLDED_IN_TRAINING = ("expected_average_only_in", "covariance_whitening")
 
 
 class Dictionary:
-    """Its tensors are [row, width] and [row, feature]. Copies of a model share it."""
+    """A dictionary turns vectors [row, width] into features [row, feature] and back. Copies of a model share it."""
 
     def __init__(self, source: Any, device: torch.device) -> None:
         """`source` is an object, which stays where it is, or the address of one, which is opened on `device`."""
@@ -39,7 +41,7 @@ class Dictionary:
         self.head_width = 0  # where it takes heads apart, and not side by side
         weights = self.module.parameters() if isinstance(self.module, nn.Module) else ()
         self._decoder: Tensor | None = None  # [feature, width], once `probe` has seen that decoding is just that
-        self._like: Tensor | None = next(iter(weights), None)
+        self._first_weight: Tensor | None = next(iter(weights), None)
 
     def __deepcopy__(self, _: object) -> Self:
         return self
@@ -47,22 +49,27 @@ class Dictionary:
     def encode(self, x: Tensor) -> Tensor:
         takes_heads_apart = getattr(self.module, "hook_z_reshaping_mode", False) and not self.is_transcoder
         shaped = x.unflatten(-1, (-1, self.head_width)) if takes_heads_apart else x
-        return self.module.encode(self._as_its(shaped)).to_dense().to(x)
+        return self.module.encode(self._to_module(shaped)).to_dense().to(x)
 
     def reconstruct(self, x: Tensor, features: Tensor) -> Tensor:
-        """What it makes of `x`, if that has these features."""
+        """Return the reconstruction of `x` [row, width] that has these features."""
         if not self._is_affine:  # it may keep a scale from `encode` for `decode`
             self.encode(x)
+        decoded = self._decode(features)
         skip = getattr(self.module, "W_skip", None)
-        return self._decode(features) + (0 if skip is None else x @ skip.T.to(x))
+        if skip is None:
+            return decoded
+        return decoded + x @ skip.T.to(x)
 
     def change(self, x: Tensor, features: Tensor, edited: Tensor) -> Tensor:
-        """How far the reconstruction moves when the features are edited."""
-        if self._decoder is not None and not edited.requires_grad:
-            few = (edited - features).abs_().amax(0).nonzero().flatten()
-            return (edited[:, few] - features[:, few]) @ self._decoder[few.to(self._decoder.device)].to(edited)
+        """Compute how far the reconstruction of `x` [row, width] moves when its features become `edited`."""
+        if self._decoder is not None and not edited.requires_grad:  # only the features that moved need decoding
+            largest_changes = (edited - features).abs_().amax(0)
+            moved = largest_changes.nonzero().flatten()
+            directions = self._decoder[moved.to(self._decoder.device)].to(edited)
+            return (edited[:, moved] - features[:, moved]) @ directions
         if self._is_affine:
-            return self._decode(edited - features) - self._decode(torch.zeros_like(features[:1]))
+            return self._decode(edited - features) - self._decoder_bias(features)
         return self.reconstruct(x, edited) - self.reconstruct(x, features)
 
     @torch.no_grad()
@@ -72,7 +79,8 @@ class Dictionary:
         if self.width not in (None, width):
             raise InterpError(f"This dictionary reads vectors of width {self.width}, and that site's have {width}.")
         directions = torch.randn(8, width, generator=torch.Generator().manual_seed(0))
-        x = (directions * torch.arange(1, 9)[:, None]).to(like)
+        lengths = torch.arange(1, 9)[:, None]
+        x = (directions * lengths).to(like)
         try:
             features = self.encode(x)
             features_in_parts = torch.cat([self.encode(part) for part in x.split(2)])
@@ -98,21 +106,28 @@ class Dictionary:
     def _plain_decoder(self, features: Tensor, out_width: int) -> Tensor | None:
         """Return `W_dec`, if these features show that decoding is a product with it, plus a constant."""
         rows = getattr(self.module, "W_dec", None)
-        if not self._is_affine or rows is None or rows.shape != (features.shape[1], out_width) or not features.any():
+        if not self._is_affine or rows is None:
             return None
-        linear = self._decode(features) - self._decode(torch.zeros_like(features[:1]))
-        agrees = (features @ rows.to(features) - linear).norm() <= 1e-4 * linear.norm()
-        return rows.detach() if agrees else None
+        if rows.shape != (features.shape[1], out_width) or not features.any():
+            return None
+        linear = self._decode(features) - self._decoder_bias(features)
+        error = (features @ rows.to(features) - linear).norm()
+        return rows.detach() if error <= 1e-4 * linear.norm() else None
+
+    def _decoder_bias(self, like: Tensor) -> Tensor:
+        """Decode a row with no active feature, to give [1, width]. `like` is any features [row, feature]."""
+        return self._decode(torch.zeros_like(like[:1]))
 
     @property
     def _is_affine(self) -> bool:
         return self._cfg is not None and self._cfg.normalize_activations == "none"
 
     def _decode(self, features: Tensor) -> Tensor:
-        return self.module.decode(self._as_its(features)).flatten(1).to(features)
+        return self.module.decode(self._to_module(features)).flatten(1).to(features)
 
-    def _as_its(self, x: Tensor) -> Tensor:
-        return x if self._like is None else x.to(self._like)
+    def _to_module(self, x: Tensor) -> Tensor:
+        """Convert a tensor to the device and the dtype of the dictionary's weights."""
+        return x if self._first_weight is None else x.to(self._first_weight)
 
 
 def _require_usable(cfg: Any) -> None:
@@ -146,5 +161,5 @@ def _opened(address: str | os.PathLike[str], device: torch.device) -> Any:
             if folder.exists():
                 return SAE.load_from_disk(folder, dtype="float32").to(device)
             return SAE.from_pretrained(release, name, dtype="float32").to(device)
-    except Exception as error:  # each of its loaders fails in its own way
+    except Exception as error:  # noqa: BLE001 - each of its loaders fails in its own way
         raise InterpError(f"sae-lens cannot open {address} ({first_line(error)}).") from None

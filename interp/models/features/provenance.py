@@ -10,6 +10,7 @@ import xxhash
 from torch import Tensor
 
 from interp.errors import InterpError
+from interp.models.saving import raw_bytes
 
 _SAMPLED_A_TENSOR = 8
 _FLOAT16_SPACING = 2**-24  # of its numbers near zero, where its rounding is not relative
@@ -52,7 +53,10 @@ def require_its_model(model: Any, metadata: Mapping[str, Any]) -> None:
 
 
 def _has_weights(model: Any, recorded: Mapping[str, Any]) -> bool:
-    """In one dtype the weights must be equal. Between two, a sample of every tensor must agree to within rounding."""
+    """Say whether a model has the recorded weights.
+
+    In one dtype they must be equal. Between two, a sample of every tensor must agree to within rounding.
+    """
     recorded_dtype = getattr(torch, recorded["dtype"])
     if recorded_dtype == model.dtype and recorded["checksum"] != _checksum(model):
         return False
@@ -63,11 +67,11 @@ def _has_weights(model: Any, recorded: Mapping[str, Any]) -> bool:
 
 
 def _checksum(model: Any) -> str:
-    """Cover the matrices alone, since a 16-bit model's vectors are rounded by some ways of loading and not others."""
+    """Hash the matrices alone, since a 16-bit model's vectors are rounded by some ways of loading and not others."""
     digest = xxhash.xxh3_64()
     for tensor in model.stored_tensors():
         if tensor.ndim > 1 and tensor.dtype == model.dtype:
-            digest.update(tensor.detach().cpu().contiguous().view(torch.uint8).numpy().data)
+            digest.update(raw_bytes(tensor))
     return digest.hexdigest()
 
 
@@ -87,10 +91,16 @@ def _has_name(model: Any, metadata: Mapping[str, Any]) -> bool:
     if os.path.exists(trained_on) and os.path.exists(name):
         return os.path.samefile(trained_on, name)
     options = metadata.get("model_from_pretrained_kwargs") or {}
-    trained_step = options.get("checkpoint_value") or _step_in(options.get("revision") or trained_on.partition("@")[2])
-    if trained_step != _step_in(name.partition("@")[2]):
+    trained_revision = options.get("revision") or _revision_in(trained_on)
+    trained_step = options.get("checkpoint_value") or _step_in(trained_revision)
+    if trained_step != _step_in(_revision_in(name)):
         return False
     return _short_name(trained_on) == _short_name(name)
+
+
+def _revision_in(name: str) -> str:
+    _, _, revision = name.partition("@")
+    return revision
 
 
 def _step_in(revision: str) -> int | None:
