@@ -49,7 +49,7 @@ def describe_adapters(module: nn.Module) -> str:
 
 
 class MergeWatch:
-    """Notices when a user merges or unmerges an adapter, which rewrites the weights that a loaded model shares."""
+    """A watch notices when a user merges or unmerges an adapter, which rewrites weights that a model shares."""
 
     def __init__(self, module: nn.Module) -> None:
         shared_layers = [layer for layer in adapter_layers(module) if not unmerges_when_run(layer)]

@@ -17,18 +17,22 @@ _INSTEAD = "Use model.hooks or, in a sweep, interp.edits.Apply(at, function)"
 
 
 def settings_of(model: nn.Module) -> Settings:
-    """The numbers and switches that the model's parts keep outside their weights, such as an attention's scale."""
+    """Collect the numbers and switches that a model's parts keep outside their weights, such as attention's scale."""
     settings: Settings = {}
     for name, module in model.named_modules():
-        if name and not isinstance(module, Site):
-            plain = {key: value for key, value in vars(module).items() if isinstance(value, int | float | str)}
-            buffers = {key: value.tolist() for key, value in module.named_buffers(recurse=False) if not value.is_meta}
-            settings |= {f"{name}.{key}": value for key, value in (plain | buffers).items() if key != "training"}
+        if not name or isinstance(module, Site):
+            continue
+        for key, value in vars(module).items():
+            if isinstance(value, int | float | str) and key != "training":
+                settings[f"{name}.{key}"] = value
+        for key, buffer in module.named_buffers(recurse=False):
+            if not buffer.is_meta:
+                settings[f"{name}.{key}"] = buffer.tolist()
     return settings
 
 
 def alterations(model: nn.Module, sites: Mapping[str, nn.Module], settings: Settings) -> Iterator[str]:
-    """Each kind that there is, in words. `sites` and `settings` are those that the model was built with."""
+    """Name each kind of alteration that a model has. `sites` and `settings` are those that it was built with."""
     modules = list(model.modules())
     if any(map(has_hooks, modules)):
         yield HOOKS
@@ -39,11 +43,14 @@ def alterations(model: nn.Module, sites: Mapping[str, nn.Module], settings: Sett
 
 
 def is_in_place(model: nn.Module, name: str, site: nn.Module) -> bool:
-    """Whether the site is still where its name says."""
-    found: nn.Module | None = model
+    """Say whether a site is still where its name says."""
+    module = model
     for part in name.split("."):
-        found = None if found is None else found._modules.get(part)
-    return found is site
+        child = module._modules.get(part)
+        if child is None:
+            return False
+        module = child
+    return module is site
 
 
 def refuse_displaced(name: str) -> InterpError:
@@ -60,23 +67,32 @@ def require_called(model: nn.Module) -> None:
             if not isinstance(module, Site):
                 raise InterpError(f"A module that is assigned to {name} would never be called. {_INSTEAD}.")
         elif type(module).forward is nn.Module.forward and (has_hooks(module) or "forward" in vars(module)):
-            inside = [each for each, part in module.named_modules(prefix=name) if isinstance(part, Site)]
-            advice = f"Hook a site, such as {inside[-1]}" if inside else "Hook a site; model.hook_dict lists them"
-            raise InterpError(f"{name} is never called as a whole, so a torch hook on it would do nothing. {advice}.")
+            raise _refuse_uncalled(name, module)
+
+
+def _refuse_uncalled(name: str, module: nn.Module) -> InterpError:
+    site_names = [part_name for part_name, part in module.named_modules(prefix=name) if isinstance(part, Site)]
+    advice = f"Hook a site, such as {site_names[-1]}" if site_names else "Hook a site; model.hook_dict lists them"
+    return InterpError(f"{name} is never called as a whole, so a torch hook on it would do nothing. {advice}.")
 
 
 def require_analysable(model: nn.Module, reads_images: bool) -> None:
-    """Also refuse what only `model(...)` honours. An analysis runs the blocks itself, and reads the logits' weights."""
+    """Refuse any alteration that an analysis would not honour.
+
+    Some hold only in `model(...)`, since an analysis runs the blocks itself, and reads the logits' weights.
+    """
     require_called(model)
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         raise InterpError("A hook is attached to all of torch's modules, and an analysis calls only some. Remove it.")
     if has_hooks(model) or is_foreign(model):
         raise refuse_at_output("the model itself")
-    for name in filter(model._modules.__contains__, ("ln_final", "unembed")):
+    for name in ("ln_final", "unembed"):
+        if name not in model._modules:  # a bridged model has neither
+            continue
         module = model.get_submodule(name)
-        backward = module._backward_hooks or module._backward_pre_hooks
+        has_backward_hooks = module._backward_hooks or module._backward_pre_hooks
         # Where prompts are sequences, `read_at` lets a forward hook be, as long as it only reads.
-        if is_foreign(module) or backward or (reads_images and has_hooks(module)):
+        if is_foreign(module) or has_backward_hooks or (reads_images and has_hooks(module)):
             raise refuse_at_output(name)
 
 

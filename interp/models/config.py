@@ -59,7 +59,7 @@ class RoleFillerConfig(Schema):
 
 
 class RotaryConfig(Schema):
-    """Rotation as `transformers` does it: dimension i turns with i + len(frequencies), and any others stay."""
+    """Rotation is as in `transformers`: dimension i turns with i + len(frequencies), and any others stay."""
 
     frequencies: tuple[float, ...] = Field(min_length=1)
     gain: PositiveFloat = 1.0
@@ -151,8 +151,10 @@ class ModelConfig(Schema):
 
     @property
     def d_head(self) -> int:
-        """As the hooks show it. Under identity terms, the residual stream passes through beside what is learned."""
-        return self.learned_head_width + self.d_model * self.identity_terms
+        """A head's width at its hooks. Identity terms pass the residual stream through beside the learned part."""
+        if self.identity_terms:
+            return self.learned_head_width + self.d_model
+        return self.learned_head_width
 
     @property
     def learned_head_width(self) -> int:
@@ -160,7 +162,7 @@ class ModelConfig(Schema):
 
     @property
     def n_key_value_heads(self) -> int:
-        """As the hooks show them: grouped keys and values are expanded to one per query head."""
+        """The number of keys and values at the hooks, where grouped ones are expanded to one for each query head."""
         return self.n_heads
 
     @property
@@ -181,13 +183,16 @@ class ModelConfig(Schema):
     @property
     def causal(self) -> bool:
         """Whether no later token reaches an earlier one. A softmax over relations normalises over future keys too."""
-        return self.masked and not (self.n_relations and self.relational.relation_activation == "softmax")
+        has_softmax_relations = self.n_relations > 0 and self.relational.relation_activation == "softmax"
+        return self.masked and not has_softmax_relations
 
     @property
     def embedding_scale(self) -> float:
         if isinstance(self.scale_embedding, float):
             return self.scale_embedding
-        return self.d_model**0.5 if self.scale_embedding or self.positions == "sinusoidal" else 1.0
+        if self.scale_embedding or self.positions == "sinusoidal":
+            return self.d_model**0.5
+        return 1.0
 
     def window_of(self, layer: int) -> WindowConfig | None:
         return self.window if self.window and layer in self.window.layers else None
@@ -204,7 +209,9 @@ class ModelConfig(Schema):
 
     @model_validator(mode="after")
     def _form_is_whole(self) -> Self:
-        if (self.encoder is None) != (self.cross is None) or (self.encoder and (self.image or self.parallel)):
+        has_encoder = self.encoder is not None
+        has_cross_attention = self.cross is not None
+        if has_encoder != has_cross_attention or (has_encoder and (self.image or self.parallel)):
             raise ValueError("An encoder and cross-attention go together, without images or parallel blocks")
         if self.encoder and (self.encoder.d_model != self.d_model or self.encoder.encoder or self.encoder.image):
             raise ValueError("The encoder must be one stack, as wide as the decoder")
@@ -222,9 +229,12 @@ class ModelConfig(Schema):
 
     @model_validator(mode="after")
     def _extras_fit(self) -> Self:
-        if self.window and not (self.masked and set(self.window.layers) <= set(range(self.n_layers))):
-            raise ValueError(f"A window needs masked attention, and layers from 0 to {self.n_layers - 1}")
-        if (self.norm_outputs or not self.norm_inputs) and (not self.norm_first or self.cross):
+        if self.window:
+            has_those_layers = all(0 <= layer < self.n_layers for layer in self.window.layers)
+            if not self.masked or not has_those_layers:
+                raise ValueError(f"A window needs masked attention, and layers from 0 to {self.n_layers - 1}")
+        moves_norms = self.norm_outputs or not self.norm_inputs
+        if moves_norms and (not self.norm_first or self.cross):
             raise ValueError("norm_inputs and norm_outputs need norm_first, and no cross-attention")
         if self.norm_outputs and self.norm != "rmsnorm":
             raise ValueError("norm_outputs needs rmsnorm")
@@ -234,7 +244,10 @@ class ModelConfig(Schema):
 
     @model_validator(mode="after")
     def _baselines_are_plain(self) -> Self:
-        stream, name = self.sensory, "identity_terms" if self.identity_terms else "tie_query_key"
+        if not self.identity_terms and not self.tie_query_key:
+            return self
+        baseline = "identity_terms" if self.identity_terms else "tie_query_key"
+        stream = self.sensory
         obstacles = {
             "relational heads": self.relational.n_heads,
             "role_filler": self.role_filler,
@@ -245,24 +258,29 @@ class ModelConfig(Schema):
             "tie_query_key": self.identity_terms and self.tie_query_key,
         }
         for obstacle, holds in obstacles.items():
-            if holds and (self.identity_terms or self.tie_query_key):
-                raise ValueError(f"{name} cannot go with {obstacle}")
+            if holds:
+                raise ValueError(f"{baseline} cannot go with {obstacle}")
         return self
 
     @model_validator(mode="after")
-    def _parts_fit(self) -> Self:
-        sensory, relational = self.sensory, self.relational
+    def _heads_fit(self) -> Self:
         if not self.n_heads or (self.d_model % self.n_heads and not self.head_width):
             raise ValueError(f"A width of {self.d_model} cannot be divided among {self.n_heads} heads")
-        if self.head_width and relational.n_heads:
+        if self.head_width and self.relational.n_heads:
             raise ValueError(
                 "A DAT's streams divide the residual stream, so its heads cannot have a width of their own"
             )
         if self.parallel and not self.norm_first:
             raise ValueError("Parallel blocks need norm_first")
-        rotations = self.rotary, self.window.rotary if self.window else None
-        if any(rotary and 2 * len(rotary.frequencies) > self.learned_head_width for rotary in rotations):
-            raise ValueError("There are more rotary frequencies than pairs of dimensions in a head")
+        window_rotary = self.window.rotary if self.window else None
+        for rotary in (self.rotary, window_rotary):
+            if rotary and 2 * len(rotary.frequencies) > self.learned_head_width:
+                raise ValueError("There are more rotary frequencies than pairs of dimensions in a head")
+        return self
+
+    @model_validator(mode="after")
+    def _relational_stream_fits(self) -> Self:
+        relational = self.relational
         if relational.n_heads and not self.symbols:
             raise ValueError("Relational heads need symbols")
         if self.symbols and self.d_model % self.symbols.n_heads:
@@ -271,9 +289,15 @@ class ModelConfig(Schema):
             raise ValueError(f"{self.n_relations} relations do not divide the relational stream's width")
         if relational.kind == "disrca" and self.n_relations not in (0, relational.n_heads):
             raise ValueError("disrca has one relation a head")
-        if self.share_attention and sensory.n_heads != relational.n_heads:
+        if self.share_attention and self.sensory.n_heads != relational.n_heads:
             raise ValueError("Streams that share queries and keys need the same number of heads")
-        if sum(map(bool, (relational.n_heads, self.graph_filter, self.role_filler))) > 1:
+        return self
+
+    @model_validator(mode="after")
+    def _kind_of_attention_fits(self) -> Self:
+        sensory, relational = self.sensory, self.relational
+        kinds = [kind for kind in (relational.n_heads, self.graph_filter, self.role_filler) if kind]
+        if len(kinds) > 1:
             raise ValueError("Choose one of relational heads, graph_filter and role_filler")
         if self.role_filler and (self.d_head % self.role_filler.roles or sensory.key_dim not in (None, self.d_head)):
             raise ValueError(f"{self.role_filler.roles} roles must divide keys and heads of width {self.d_head}")

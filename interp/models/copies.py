@@ -14,4 +14,6 @@ def sharing_weights(model: Any, but: Container[int] = (), shared: Iterable[objec
     helpers = [vars(model).get(name) for name in ("runner", "tokenizer", "find_tokenizer")]
     signatures = [spliced.signature for spliced in model.dictionaries.values()]
     parts = itertools.chain(helpers, signatures, model.parameters(), shared)
-    return copy.deepcopy(model, {id(part): part for part in parts if id(part) not in but})
+    # `deepcopy` takes whatever is in its memo to have been copied already.
+    memo = {id(part): part for part in parts if id(part) not in but}
+    return copy.deepcopy(model, memo)

@@ -51,6 +51,7 @@ def move_checked(model: nn.Module, inputs: Sequence[torch.Tensor], device: str |
 
 
 def _disagreement(model: nn.Module, inputs: Sequence[torch.Tensor], device: torch.device) -> str | None:
+    """Run the model on the CPU and then on `device`, and describe what went wrong there, if anything did."""
     expected = model(*inputs).float()
     try:
         logits = _logits_on(device, model, inputs)
@@ -58,7 +59,9 @@ def _disagreement(model: nn.Module, inputs: Sequence[torch.Tensor], device: torc
         return first_line(error)
     error_size = float((logits - expected).abs().max())
     allowed = float(expected.std()) * _TOLERANCE
-    return None if error_size <= allowed else f"its logits differ from the CPU's by {error_size:.3g}"
+    if error_size <= allowed:
+        return None
+    return f"its logits differ from the CPU's by {error_size:.3g}"
 
 
 def sample_inputs(cfg: ModelConfig) -> list[torch.Tensor]:

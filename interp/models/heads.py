@@ -38,15 +38,15 @@ def format_heads(heads: Iterable[Head]) -> str:
 
 
 def parse_heads(names: HeadNames, cfg: ModelConfig) -> tuple[Head, ...]:
-    """Heads from `"9.6,9.9"`, or from a list of such names or of (layer, index) pairs."""
+    """Read heads from `"9.6,9.9"`, or from a list of such names or of (layer, index) pairs."""
     if isinstance(names, str):
         names = names.split(",")
     elif isinstance(names, Head) or not isinstance(names, Iterable):
         names = [names]
-    heads = tuple(dict.fromkeys(_in_model(parse_head(name), cfg) for name in names))
+    heads = [_in_model(parse_head(name), cfg) for name in names]
     if not heads:
         raise InterpError("No heads were named. Write them as layer.head, such as '9.6,9.9'.")
-    return heads
+    return tuple(dict.fromkeys(heads))
 
 
 def parse_head(name: object) -> Head:
@@ -69,7 +69,7 @@ def _in_model(head: Head, cfg: ModelConfig) -> Head:
 
 
 def in_range(name: str, index: int, size: int) -> int:
-    """A checked index among `size` layers, relations or the like. A negative one counts from the end."""
+    """Check an index among `size` layers, relations or the like, and return it. A negative one counts from the end."""
     if not isinstance(index, numbers.Integral) or not -size <= index < size:
         raise InterpError(f"{name} {index!r} is out of range. Choose from 0 to {size - 1}.")
     return int(index) % size

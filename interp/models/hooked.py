@@ -22,23 +22,27 @@ class StrictRootModule(HookedRootModule):
 
     @property
     def alterations(self) -> list[str]:
-        """What has been done to the model that its weights do not show, such as `attached hooks`."""
+        """The changes to the model that its weights do not show, such as `attached hooks`."""
         return list(altering.alterations(self, self.hook_dict, self._built_with))
 
     @property
     def is_hooked(self) -> bool:
-        """Whether it has hooks, or any other alteration."""
+        """Whether the model has hooks, or any other alteration."""
         return bool(self.alterations)
 
     def match(self, names: Names) -> list[str]:
-        """The hook names that a name, a list or a filter selects."""
+        """List the hooks that a name, a list of names or a filter selects. None selects all."""
         if names is None:
             return [name for name, site in self.hook_dict.items() if altering.is_in_place(self, name, site)]
-        matched = list(filter(names, self.hook_dict)) if callable(names) else names
-        matched = [matched] if isinstance(matched, str) else list(matched)
+        if callable(names):
+            matched = list(filter(names, self.hook_dict))
+        elif isinstance(names, str):
+            matched = [names]
+        else:
+            matched = list(names)
         if not matched:
-            first = ", ".join(name for name in self.hook_dict if "blocks.0." in name)
-            raise InterpError(f"The filter matched no hook. The hooks of layer 0 are {first}.")
+            first_layer = ", ".join(name for name in self.hook_dict if "blocks.0." in name)
+            raise InterpError(f"The filter matched no hook. The hooks of layer 0 are {first_layer}.")
         for name in matched:
             if name not in self.hook_dict:
                 nearest = suggest(name, self.hook_dict) or " model.hook_dict lists them all."
@@ -66,7 +70,7 @@ class StrictRootModule(HookedRootModule):
 
         Args:
             fwd_hooks: Pairs of a name and a function, each as `add_hook` takes it.
-            bwd_hooks: Likewise, for gradients.
+            bwd_hooks: The same kind of pairs, for gradients.
             reset_hooks_end: False leaves them attached after the block.
             clear_contexts: Also empty each hook's `ctx` at the end.
         """
@@ -94,12 +98,13 @@ class StrictRootModule(HookedRootModule):
         cache: dict[str, Tensor] | None = None,
         pos_slice: Any = None,
     ) -> tuple[dict[str, Tensor], list[Any], list[Any]]:
-        """As TransformerLens's, but each site's declared axes say where its batch and positions are."""
+        """Make caching hooks as TransformerLens does, but find each site's batch and positions by its declared axes."""
         store = {} if cache is None else cache
         positions = Slice.unwrap(pos_slice)
 
         def save(tensor: Tensor, hook: Site, suffix: str = "") -> None:
-            tensor = positions.apply(tensor.detach().to(device), dim=cast(int, hook.pos_dim))
+            tensor = tensor.detach().to(device)
+            tensor = positions.apply(tensor, dim=cast(int, hook.pos_dim))
             if remove_batch_dim and hook.axes[0] == "batch":
                 if len(tensor) != 1:
                     raise InterpError(f"remove_batch_dim needs one prompt, not {len(tensor)}.")
@@ -107,5 +112,6 @@ class StrictRootModule(HookedRootModule):
             store[f"{hook.name}{suffix}"] = tensor
 
         names = self.match(names_filter)
+        forward = [(name, save) for name in names]
         backward = [(name, partial(save, suffix="_grad")) for name in names] if incl_bwd else []
-        return store, [(name, save) for name in names], backward
+        return store, forward, backward

@@ -14,30 +14,37 @@ from interp.models.config import ImageConfig
 
 
 def is_image(value: object) -> bool:
-    """Whether it is a Pillow image, or is meant as the path of one."""
+    """Say whether a value is a Pillow image, or is meant as the path of one."""
     if isinstance(value, str):
-        return os.path.isfile(value) or os.path.splitext(value)[1].lower() in Image.registered_extensions()
+        extension = os.path.splitext(value)[1].lower()
+        return os.path.isfile(value) or extension in Image.registered_extensions()
     return isinstance(value, Image.Image | os.PathLike)
 
 
 def names_image(text: str | Path) -> bool:
-    """Whether it is the path of a picture that exists, and so not meant as text."""
+    """Say whether a text is the path of a picture that exists, and so is not meant as a prompt."""
     return str(text).lower().endswith((".png", ".jpg", ".jpeg")) and os.path.isfile(text)
 
 
 def read_image(source: Image.Image | os.PathLike[str] | str, cfg: ImageConfig) -> NDArray[np.float32]:
-    """[channel, height, width] from 0 to 1: upright, on white where it is transparent, and stretched to fit."""
+    """Read an image as pixels [channel, height, width], from 0 to 1.
+
+    It is turned upright, put on white where it is transparent, and stretched to fit.
+    """
     if cfg.channels not in (1, 3, 4):
         raise InterpError(f"An image file cannot fill {cfg.channels} channels. Give a tensor.")
-    image = _eight_bits(ImageOps.exif_transpose(source) if isinstance(source, Image.Image) else _open(Path(source)))
+    image = ImageOps.exif_transpose(source) if isinstance(source, Image.Image) else _open(Path(source))
+    image = _eight_bits(image)
     image = image.convert("RGBA")
     if cfg.channels != 4:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
         image = image.convert("RGB" if cfg.channels == 3 else "L")
     # Averaging over areas, when shrinking, gives an enlarged pixel drawing back as it was.
     shrinks = image.width >= cfg.width and image.height >= cfg.height
-    image = image.resize((cfg.width, cfg.height), Image.Resampling.BOX if shrinks else Image.Resampling.BICUBIC)
-    return np.atleast_3d(np.asarray(image, dtype=np.float32)).transpose(2, 0, 1) / np.float32(255)
+    resampling = Image.Resampling.BOX if shrinks else Image.Resampling.BICUBIC
+    image = image.resize((cfg.width, cfg.height), resampling)
+    pixels = np.atleast_3d(np.asarray(image, dtype=np.float32))  # [height, width, channel]
+    return pixels.transpose(2, 0, 1) / np.float32(255)
 
 
 def _open(path: Path) -> Image.Image:
@@ -53,13 +60,20 @@ def _open(path: Path) -> Image.Image:
     except Image.UnidentifiedImageError:
         raise InterpError(f"{path} is not an image that can be read. Save it as PNG or JPEG.") from None
     except (OSError, ValueError, SyntaxError) as error:
-        raise InterpError(f"Cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}.") from None
+        reason = getattr(error, "strerror", None) or first_line(error)
+        raise InterpError(f"Cannot read {path}: {reason}.") from None
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips 16-bit grey at 255, which turns nearly all of it white."""
+    """Scale deep grey to 8 bits. Pillow's own conversion clips it at 255, which turns nearly all of it white."""
     if not image.mode.startswith(("I", "F")):
         return image
     values = np.asarray(image, dtype=np.float64)
-    white = 65535 if image.mode.startswith("I;16") or values.max() > 255 else 255 if values.max() > 1 else 1
-    return Image.fromarray((values.clip(0, white) * 255 / white).round().astype(np.uint8))
+    if image.mode.startswith("I;16") or values.max() > 255:
+        white = 65535
+    elif values.max() > 1:
+        white = 255
+    else:
+        white = 1
+    values = values.clip(0, white) * 255 / white
+    return Image.fromarray(values.round().astype(np.uint8))

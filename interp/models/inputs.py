@@ -12,7 +12,7 @@ from interp.models.text import Ids
 
 @dataclass(frozen=True)
 class Input:
-    """Like a tuple of ids it is a value, and its length is the number of positions that can be edited."""
+    """An input is a value, as a tuple of ids is. Its length is the number of positions that can be edited."""
 
     arrays: tuple[NDArray, ...] = field(compare=False, repr=False)
     length: int
@@ -21,7 +21,8 @@ class Input:
 
     @classmethod
     def of(cls, arrays: tuple[NDArray, ...], length: int, text: str = "") -> "Input":
-        digest = hashlib.sha256(repr([(array.shape, array.dtype) for array in arrays]).encode())
+        layouts = [(array.shape, array.dtype) for array in arrays]
+        digest = hashlib.sha256(repr(layouts).encode())
         for array in arrays:
             digest.update(np.ascontiguousarray(array).data)
         return cls(arrays, length, text, digest.hexdigest()[:32])
@@ -34,5 +35,7 @@ AnyPrompt: TypeAlias = Ids | Input
 
 
 def shape_of(prompt: AnyPrompt) -> object:
-    """Prompts of one shape can share a batch."""
-    return tuple(array.shape for array in prompt.arrays) if isinstance(prompt, Input) else len(prompt)
+    """Return a prompt's shape. Prompts of one shape can share a batch."""
+    if isinstance(prompt, Input):
+        return tuple(array.shape for array in prompt.arrays)
+    return len(prompt)

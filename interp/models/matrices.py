@@ -43,8 +43,9 @@ class Matrices:
 
     @property
     def W_E(self) -> Tensor:
-        """[vocab, d_model]: the rows that `hook_embed` shows, so scaled where the model scales them, as Gemma does."""
-        table, scale = self.embeddings[0], self.cfg.embedding_scale
+        """The token embedding, [vocab, d_model]. As at `hook_embed`, it is scaled if the model does so, like Gemma."""
+        table, _ = self.embeddings
+        scale = self.cfg.embedding_scale
         if not isinstance(table, nn.Embedding):
             raise self._lacks("token embedding, since it does not read ids")
         rows = at_least_float32(table.weight.detach())
@@ -52,122 +53,133 @@ class Matrices:
 
     @property
     def W_pos(self) -> Tensor:
-        """[pos, d_model]."""
-        table = self.embeddings[1]
+        """The position embedding, [pos, d_model]."""
+        _, table = self.embeddings
         if table is None:
             raise self._lacks(f"table of positions, since they are {self.cfg.positions}")
         return at_least_float32(table.weight.detach())
 
     @property
     def W_U(self) -> Tensor:
-        """[d_model, vocab]. It reads the output of `ln_final`, gain and bias included."""
+        """The unembedding, [d_model, vocab]. It reads the output of `ln_final`, gain and bias included."""
         return at_least_float32(self.unembed.weight.detach()).T
 
     @property
     def b_U(self) -> Tensor:
-        """[vocab]."""
+        """The logits' bias, [vocab]."""
         return self.unembed.bias_or_zeros().detach()
 
     @property
     def W_Q(self) -> Tensor:
-        """[layer, head, d_model, d_head]."""
+        """The query matrices, [layer, head, d_model, d_head]."""
         return self._by_head("q", _matrix).transpose(1, 2)
 
     @property
     def W_K(self) -> Tensor:
-        """[layer, group, d_model, d_head]. A group is the heads that share keys and values: often just one."""
+        """The key matrices, [layer, group, d_model, d_head]. A group is the one or more heads that share keys."""
         return self._by_head("k", _matrix).transpose(1, 2)
 
     @property
     def W_V(self) -> Tensor:
-        """[layer, group, d_model, d_head]. A relational head's reads symbols, and not the residual stream."""
+        """The value matrices, [layer, group, d_model, d_head]. A relational head's reads symbols, not the stream."""
         return self._by_head("v", _matrix).transpose(1, 2)
 
     @property
     def W_O(self) -> Tensor:
-        """[layer, head, d_head, d_model]. In a DAT it is zero outside the part that the head's stream writes."""
+        """The output matrices, [layer, head, d_head, d_model]. A DAT's are zero outside their stream's part."""
         return _stacked(attention.output_weights()[0] for attention in self.attentions)
 
     @property
     def b_Q(self) -> Tensor:
-        """[layer, head, d_head]."""
+        """The queries' biases, [layer, head, d_head]."""
         return self._by_head("q", Linear.bias_or_zeros)
 
     @property
     def b_K(self) -> Tensor:
-        """[layer, group, d_head]."""
+        """The keys' biases, [layer, group, d_head]."""
         return self._by_head("k", Linear.bias_or_zeros)
 
     @property
     def b_V(self) -> Tensor:
-        """[layer, group, d_head]."""
+        """The values' biases, [layer, group, d_head]."""
         return self._by_head("v", Linear.bias_or_zeros)
 
     @property
     def b_O(self) -> Tensor:
-        """[layer, d_model]."""
+        """The biases of attention's output, [layer, d_model]."""
         return _stacked(attention.output_weights()[1] for attention in self.attentions)
 
     @property
     def QK(self) -> FactoredMatrix:
-        """[layer, head, d_model, d_model], query by key. It leaves out rotation, and any norm of queries and keys."""
-        return FactoredMatrix(self.W_Q, self._by_head("k", _matrix, copies=True).permute(0, 2, 3, 1))
+        """Each head's QK circuit, [layer, head, d_model, d_model], query by key.
+
+        It leaves out rotation, and any norm of queries and keys.
+        """
+        queries = self.W_Q
+        keys = self._by_head("k", _matrix, copies=True)  # [layer, d_model, head, d_head]
+        return FactoredMatrix(queries, keys.permute(0, 2, 3, 1))
 
     @property
     def OV(self) -> FactoredMatrix:
-        """[layer, head, d_model, d_model]: from what a head's values read to what it writes."""
-        return FactoredMatrix(self._by_head("v", _matrix, copies=True).transpose(1, 2), self.W_O)
+        """Each head's OV circuit, [layer, head, d_model, d_model], from what its values read to what it writes."""
+        values = self._by_head("v", _matrix, copies=True)  # [layer, d_model, head, d_head]
+        return FactoredMatrix(values.transpose(1, 2), self.W_O)
 
     @property
     def W_in(self) -> Tensor:
-        """[layer, d_model, neuron]. It gives `mlp.hook_pre` or, in a gated MLP, `mlp.hook_pre_linear`."""
+        """The MLPs' input matrices, [layer, d_model, neuron], for `mlp.hook_pre` or, if gated, `hook_pre_linear`."""
         return _stacked(_matrix(block.mlp.gated or block.mlp.up) for block in self.blocks)
 
     @property
     def b_in(self) -> Tensor:
-        """[layer, neuron]."""
+        """The biases that go with `W_in`, [layer, neuron]."""
         return _stacked((block.mlp.gated or block.mlp.up).bias_or_zeros() for block in self.blocks)
 
     @property
     def W_gate(self) -> Tensor | None:
-        """[layer, d_model, neuron], which gives `mlp.hook_pre` in a gated MLP. None in any other."""
-        return _stacked(_matrix(block.mlp.up) for block in self.blocks) if self.cfg.gated_mlp else None
+        """The gates' matrices, [layer, d_model, neuron], for `mlp.hook_pre`. It is None unless the MLPs are gated."""
+        if not self.cfg.gated_mlp:
+            return None
+        return _stacked(_matrix(block.mlp.up) for block in self.blocks)
 
     @property
     def W_out(self) -> Tensor:
-        """[layer, neuron, d_model]."""
+        """The MLPs' output matrices, [layer, neuron, d_model]."""
         return _stacked(_matrix(block.mlp.down) for block in self.blocks)
 
     @property
     def b_out(self) -> Tensor:
-        """[layer, d_model]."""
+        """The biases of the MLPs' output, [layer, d_model]."""
         return _stacked(block.mlp.down.bias_or_zeros() for block in self.blocks)
 
     @property
     def W_Q_relation(self) -> Tensor:
-        """[layer, relation, d_model, width]. A relation is its query times its key, over `sqrt(width)`."""
-        return _stacked(_matrix(each.q).unflatten(1, (-1, each.width)) for each in self._relations()).transpose(1, 2)
+        """The relations' query matrices, [layer, relation, d_model, width].
+
+        A relation is its query times its key, over `sqrt(width)`.
+        """
+        return _stacked(_by_relation(relations.q, relations.width) for relations in self._relations()).transpose(1, 2)
 
     @property
     def W_K_relation(self) -> Tensor:
-        """[layer, relation, d_model, width]."""
-        return _stacked(_matrix(each.k).unflatten(1, (-1, each.width)) for each in self._relations()).transpose(1, 2)
+        """The relations' key matrices, [layer, relation, d_model, width]."""
+        return _stacked(_by_relation(relations.k, relations.width) for relations in self._relations()).transpose(1, 2)
 
     @property
     def W_R(self) -> Tensor:
-        """[layer, relational head, relation, d_head]: from the relations that a head attends to, to its `z`."""
+        """The maps from a head's attended relations to its `z`, [layer, relational head, relation, d_head]."""
         if not self.cfg.splits_relations:
             raise self._lacks("heads that send relations")
-        return _stacked(each.out.mT for each in self._relations())
+        return _stacked(relations.out.mT for relations in self._relations())
 
     @property
     def symbol_library(self) -> Tensor:
-        """[layer, symbol, d_model]. Layers that share a library each have a copy."""
+        """The symbols, [layer, symbol, d_model]. Layers that share a library each have a copy."""
         return _stacked(self._library(layer) for layer in range(self.cfg.n_layers))
 
     @torch.no_grad()
     def relation_form(self, layer: int, relation: int) -> FactoredMatrix:
-        """A relation between every two tokens of the vocabulary: which does it call alike?
+        """Compute a relation between every two tokens of the vocabulary, to see which it calls alike.
 
         Each token's embedding goes through the layer's norm and the relation's query or key. That is the relation
         itself, before any activation, in layer 0 of a model with rotary positions. Elsewhere it leaves out what
@@ -182,14 +194,16 @@ class Matrices:
             `form.A[token] @ form.B` is one row of it.
         """
         layer = in_range("layer", layer, self.cfg.n_layers)
-        relations, block = self._relations()[layer], self.blocks[layer]
+        relations = self._relations()[layer]
+        block = self.blocks[layer]
         relation = in_range("relation", relation, self.cfg.n_relations)
         tokens = block.ln1(self.W_E, NO_HOOKS) if block.norm_first else self.W_E
-        queries, keys = (part(tokens)[:, relation].clone() for part in (relations.queries, relations.keys))
+        queries = relations.queries(tokens)[:, relation].clone()
+        keys = relations.keys(tokens)[:, relation].clone()
         return FactoredMatrix(at_least_float32(queries), at_least_float32(keys).T)
 
     def relation_logits(self, layer: int, relation: int) -> Tensor:
-        """What one unit of a relation writes straight to the logits, through each relational head that attends to it.
+        """Compute what one unit of a relation writes straight to the logits, through each relational head.
 
         Args:
             layer: The layer, counted from 0.
@@ -200,11 +214,13 @@ class Matrices:
             prompt: divide by `ln_final.hook_scale` to get the logits of one.
         """
         layer = in_range("layer", layer, self.cfg.n_layers)
-        return self._direct_logits(layer, self.W_R[layer][:, in_range("relation", relation, self.cfg.n_relations)])
+        relation_maps = self.W_R[layer]
+        relation = in_range("relation", relation, self.cfg.n_relations)
+        return self._direct_logits(layer, relation_maps[:, relation])
 
     @torch.no_grad()
     def symbol_logits(self, layer: int, symbol: int) -> Tensor:
-        """What a symbol of the library writes straight to the logits, through each relational head that attends to it.
+        """Compute what a symbol of the library writes straight to the logits, through each relational head.
 
         Args:
             layer: The layer, counted from 0.
@@ -215,41 +231,35 @@ class Matrices:
             same for every symbol.
         """
         layer = in_range("layer", layer, self.cfg.n_layers)
-        library, stream = self._library(layer), self.attentions[layer].relational
+        library = self._library(layer)
+        stream = self.attentions[layer].relational
         assert stream is not None
-        values = library[in_range("symbol", symbol, len(library))] @ _matrix(stream.v)
+        symbol = in_range("symbol", symbol, len(library))
+        values = library[symbol] @ _matrix(stream.v)
         return self._direct_logits(layer, stream.per_head(values, stream.d_head))
 
     @torch.no_grad()
     def _direct_logits(self, layer: int, z: Tensor) -> Tensor:
-        """From the relational heads' outputs, [relational head, d_head], to [relational head, vocab]."""
+        """Carry the relational heads' outputs [relational head, d_head] to the logits [relational head, vocab]."""
         if not self.cfg.norm_first or self.cfg.norm_outputs:
             raise self._lacks("direct path to the logits: more norms lie on the way. interp.route follows them")
         if self.stack == "encoder":
             raise self._lacks("direct path from its encoder to the logits. Use model.within('decoder')")
-        maps = self.attentions[layer].output_weights()[0][self.cfg.sensory.n_heads :]
-        written = self.ln_final.centre(torch.einsum("hd,hdm->hm", z, maps))
+        output_maps, _ = self.attentions[layer].output_weights()
+        relational_maps = output_maps[self.cfg.sensory.n_heads :]
+        written = torch.einsum("hd,hdm->hm", z, relational_maps)
+        written = self.ln_final.centre(written)
         gain = 1 if self.ln_final.weight is None else self.ln_final.weight
         return (written * gain) @ self.W_U
 
     def _by_head(self, name: str, read: Callable[[Linear], Tensor], copies: bool = False) -> Tensor:
-        """What `read` takes from each layer's `q`, `k` or `v` projections, as [layer, ..., group, width].
+        """Stack what `read` takes from each layer's `q`, `k` or `v` projections, as [layer, ..., group, width].
 
         With `copies`, each head of a group has its own.
         """
         if name == "q" and self.cfg.role_filler:
             raise self._lacks("query matrix: a role-filler query is a product of two projections. Read attn.hook_q")
-
-        def width(stream: Stream) -> int:
-            return stream.d_head if name == "v" else stream.key_dim
-
-        def layer(streams: list[Stream]) -> Tensor:
-            flat = {stream: read(getattr(stream, name)) for stream in streams}
-            parts = [s.per_head(x, width(s)) if copies else x.unflatten(-1, (-1, width(s))) for s, x in flat.items()]
-            widest = max(map(width, streams))  # narrower keys are padded with zeros, as at their hooks
-            return torch.cat([F.pad(part, (0, widest - part.shape[-1])) for part in parts], dim=-2)
-
-        return _stacked(layer(attention.streams) for attention in self.attentions)
+        return _stacked(_join_streams(attention.streams, name, read, copies) for attention in self.attentions)
 
     def _relations(self) -> list[Relations]:
         if not self.cfg.n_relations:
@@ -268,6 +278,23 @@ class Matrices:
 
 def _matrix(linear: Linear) -> Tensor:
     return at_least_float32(linear.weight).T
+
+
+def _by_relation(projection: Linear, width: int) -> Tensor:
+    """Divide a projection's matrix into [d_model, relation, width]."""
+    return _matrix(projection).unflatten(1, (-1, width))
+
+
+def _join_streams(streams: list[Stream], name: str, read: Callable[[Linear], Tensor], copies: bool) -> Tensor:
+    """Do the work of `Matrices._by_head` for one layer, to give [..., group, width]."""
+    parts = []
+    for stream in streams:
+        flat = read(getattr(stream, name))
+        width = stream.d_head if name == "v" else stream.key_dim
+        parts.append(stream.per_head(flat, width) if copies else flat.unflatten(-1, (-1, width)))
+    widest = max(part.shape[-1] for part in parts)  # narrower keys are padded with zeros, as at their hooks
+    padded = [F.pad(part, (0, widest - part.shape[-1])) for part in parts]
+    return torch.cat(padded, dim=-2)
 
 
 @torch.no_grad()

@@ -14,8 +14,12 @@ _KEPT_BYTES = 2**28  # of all the draws' embeddings. A larger model's are made a
 
 
 def alike(rows: Tensor, similarity: float, shared: Tensor) -> Tensor:
-    """Each row v becomes √ρ·u + √(1−ρ)·v, in directions, and keeps its length. Unrelated rows then have cosine ρ."""
-    mixed = similarity**0.5 * F.normalize(shared, dim=-1) + (1 - similarity) ** 0.5 * F.normalize(rows, dim=-1)
+    """Turn embeddings [item, d_model] toward a `shared` direction u, so that unrelated ones have the cosine ρ.
+
+    A row with the direction v gets the direction of √ρ·u + √(1−ρ)·v, and keeps its length.
+    """
+    shared_part = similarity**0.5 * F.normalize(shared, dim=-1)
+    mixed = shared_part + (1 - similarity) ** 0.5 * F.normalize(rows, dim=-1)
     return rows.norm(dim=-1, keepdim=True) * F.normalize(mixed, dim=-1)
 
 
@@ -29,17 +33,25 @@ class SimilarItems:
 
     @torch.no_grad()
     def applied_to(self, model: Any) -> Any:
-        """A copy with those embeddings, in the output too. It shares every other weight."""
+        """Copy a model, with these tokens alike in its embedding and its output. The copy shares all other weights."""
         model.require_native("Making items alike")
-        tables = {id(each) for each in (model.get_parameter("embed.weight"), model.unembed.weight)}
-        shared = torch.from_numpy(np.random.default_rng(self.seed).normal(size=model.cfg.d_model))
+        table_ids = {id(table) for table in _token_tables(model)}
         blocks = () if model.dictionaries else model.blocks.modules()  # a dictionary ties its block to its model
-        copied = sharing_weights(model, but=tables, shared=blocks)
+        copied = sharing_weights(model, but=table_ids, shared=blocks)
+
+        rng = np.random.default_rng(self.seed)
+        direction = torch.from_numpy(rng.normal(size=model.cfg.d_model))
         ids = list(self.ids)
-        for table in {copied.get_parameter("embed.weight"), copied.unembed.weight}:
-            table[ids] = alike(table[ids].cpu().double(), self.similarity, shared).to(table)
+        for table in _token_tables(copied):
+            rows = table[ids].cpu().double()
+            table[ids] = alike(rows, self.similarity, direction).to(table)
         copied.origin = replace(model.origin, similar_items=self)
         return copied
+
+
+def _token_tables(model: Any) -> set[Tensor]:
+    """Return a model's embedding and unembedding, which are one tensor where they are tied."""
+    return {model.get_parameter("embed.weight"), model.unembed.weight}
 
 
 @dataclass(frozen=True)

@@ -48,14 +48,14 @@ def _added_start(tokenizer: Tokenizer) -> Ids:
 
 
 def chat_text(tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]]) -> str:
-    """Messages in the tokenizer's chat template. The assistant's turn is opened or, if it comes last, left open."""
+    """Put messages in the tokenizer's chat template. The assistant's turn is opened or, if it is last, left open."""
     if not getattr(tokenizer, "chat_template", None):
         raise InterpError("This model's tokenizer has no chat template. Give the prompt as plain text.")
-    goes_on = messages[-1].get("role") == "assistant"
-    turn = {"add_generation_prompt": not goes_on, "continue_final_message": goes_on}
+    assistant_has_begun = messages[-1].get("role") == "assistant"
+    turn = {"add_generation_prompt": not assistant_has_begun, "continue_final_message": assistant_has_begun}
     try:
         return str(tokenizer.apply_chat_template(list(messages), tokenize=False, **turn))
-    except Exception as error:  # a template is a program, and may raise anything
+    except Exception as error:  # noqa: BLE001 - a template is a program, and may raise anything
         raise InterpError(f"The chat template refuses these messages ({first_line(error)}).") from None
 
 
@@ -82,7 +82,7 @@ def encode_all(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
 
 
 def encode_with_ends(tokenizer: Tokenizer, text: str) -> tuple[Ids, list[int]]:
-    """The ids, and where in the text each token ends."""
+    """Encode a text, and return the ids with the place in the text at which each token ends."""
     encoded = _tokenize(tokenizer, text, return_offsets_mapping=True)
     return tuple(encoded.input_ids), [end for _, end in encoded.offset_mapping]
 
@@ -92,9 +92,9 @@ def _tokenize(tokenizer: Tokenizer, text: str | list[str], **options: bool) -> A
         return tokenizer(text, add_special_tokens=False, verbose=False, **options)
     except Exception as error:  # `tokenizers` raises the base class for a word outside a closed vocabulary
         known = ", ".join(repr(decode(tokenizer, [index])) for index in range(min(8, len(tokenizer))))
-        start = (text if isinstance(text, str) else text[0])[:60]
+        first_text = text if isinstance(text, str) else text[0]
         raise InterpError(
-            f"The model's vocabulary cannot spell {start!r}. It has {len(tokenizer)} tokens: {known}, ..."
+            f"The model's vocabulary cannot spell {first_text[:60]!r}. It has {len(tokenizer)} tokens: {known}, ..."
         ) from error
 
 
@@ -106,11 +106,12 @@ def decode(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
     size = len(tokenizer)
     if all(index < size for index in ids):
         return str(tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
-    return "".join(decode(tokenizer, [index]) if index < size else f"<unused {index}>" for index in ids)
+    pieces = [decode(tokenizer, [index]) if index < size else f"<unused {index}>" for index in ids]
+    return "".join(pieces)
 
 
 def label(tokenizer: Tokenizer, token: int) -> str:
-    """One token's text, for people to read. Unlike `decode`, it keeps a leading space and tells bytes apart."""
+    """Return a token's text for people to read. Unlike `decode`, it keeps a leading space and tells bytes apart."""
     text = decode(tokenizer, [token])
     piece = tokenizer.convert_ids_to_tokens(token) if token < len(tokenizer) else None
     if piece is None or piece == text:
@@ -157,7 +158,7 @@ def single_token(tokenizer: Tokenizer, text: str) -> int:
 
 
 def is_word(tokenizer: Tokenizer, token: int) -> bool:
-    """Whether the token is letters or digits, and not a separator."""
+    """Say whether a token is letters or digits, and not a separator."""
     return decode(tokenizer, [token]).strip().isalnum()
 
 

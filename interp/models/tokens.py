@@ -13,19 +13,12 @@ from interp.models.config import ModelConfig
 
 
 def as_ids(rows: Any, reader: str) -> Tensor:
-    """[batch, pos]. `reader` names the model, for the errors."""
+    """Check token ids, and return them as [batch, pos]. `reader` names the model, for the errors."""
     first = rows[0] if isinstance(rows, Sequence) and rows else rows
     if isinstance(first, os.PathLike) or hasattr(first, "getpixel"):
         raise refuse_image(reader)
     if isinstance(first, Sequence) and isinstance(rows, Sequence):
-        lengths = sorted({len(row) for row in rows})
-        if len(lengths) > 1:
-            # With padding, logits[:, -1] or a hook's position would silently mean another token in some rows.
-            raise InterpError(
-                f"These prompts differ in length ({lengths[0]} to {lengths[-1]} tokens), and models never pad. "
-                "Run each length on its own, or pad the ids and give an attention_mask. "
-                "The analyses accept mixed lengths."
-            )
+        _require_one_length(rows)
     try:
         tokens = torch.atleast_2d(torch.as_tensor(rows))
     except (TypeError, ValueError, RuntimeError):
@@ -39,8 +32,19 @@ def as_ids(rows: Any, reader: str) -> Tensor:
     return tokens
 
 
+def _require_one_length(rows: Sequence[Any]) -> None:
+    """Refuse mixed lengths. If we padded, logits[:, -1] or a hook's position would mean another token in some rows."""
+    lengths = sorted({len(row) for row in rows})
+    if len(lengths) > 1:
+        raise InterpError(
+            f"These prompts differ in length ({lengths[0]} to {lengths[-1]} tokens), and models never pad. "
+            "Run each length on its own, or pad the ids and give an attention_mask. "
+            "The analyses accept mixed lengths."
+        )
+
+
 def as_padding(attention_mask: Any, tokens: Tensor) -> Tensor | None:
-    """Where the prompts have no token, [batch, pos], from a mask that is 1 where they have one. None if nowhere."""
+    """Mark the padding, [batch, pos], from a mask that is 1 at each token. Return None if there is no padding."""
     if attention_mask is None:
         return None
     expected = f"attention_mask must hold a 0 or a 1 for each token, in the shape {list(tokens.shape)}."
@@ -48,11 +52,12 @@ def as_padding(attention_mask: Any, tokens: Tensor) -> Tensor | None:
         mask = torch.atleast_2d(torch.as_tensor(attention_mask, device=tokens.device))
     except (TypeError, ValueError, RuntimeError):
         raise InterpError(expected) from None
-    if mask.shape != tokens.shape or not ((mask == 0) | (mask == 1)).all():
+    is_zero_or_one = (mask == 0) | (mask == 1)
+    if mask.shape != tokens.shape or not is_zero_or_one.all():
         raise InterpError(expected)
     # Windows and position-relative symbols count distances along the row, which a gap would lengthen.
-    stretches = (F.pad(mask.long(), (1, 0)).diff() == 1).sum(-1)
-    if (stretches != 1).any():
+    starts_a_run = F.pad(mask.long(), (1, 0)).diff() == 1
+    if (starts_a_run.sum(-1) != 1).any():
         raise InterpError("Each row of attention_mask needs one unbroken run of 1s. Pad on the left or the right.")
     return None if mask.all() else mask == 0
 
@@ -65,8 +70,9 @@ def require_ids(cfg: ModelConfig, reader: str, length: int, lowest: int = 0, hig
             "Use fewer shots or a shorter text."
         )
     if lowest < 0 or highest >= cfg.d_vocab:
+        outside = lowest if lowest < 0 else highest
         raise InterpError(
-            f"Token id {lowest if lowest < 0 else highest} is out of range: {reader} has ids 0 to "
+            f"Token id {outside} is out of range: {reader} has ids 0 to "
             f"{cfg.d_vocab - 1}. Check that the ids come from this model's tokenizer."
         )
 

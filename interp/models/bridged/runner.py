@@ -13,6 +13,7 @@ from transformers import DynamicCache
 from interp.models.adapter_layers import MergeWatch
 from interp.models.bridged.modes import RouterLogits
 from interp.models.nn.sixteen_bits import SIXTEEN_BITS, InFloat32
+from interp.models.nn.stack import padded_positions
 
 Edit = Callable[[Tensor], Tensor]
 KeysAndValues = dict[int, tuple[Tensor, ...]]  # by layer, each [prompt, head, position, width]
@@ -27,6 +28,8 @@ class Past(NamedTuple):
 
 
 class _Recording(DynamicCache):
+    """This cache stores each layer's keys and values in `kept`, and adds no past to them."""
+
     def __init__(self, kept: KeysAndValues) -> None:
         super().__init__()
         self._kept = kept
@@ -37,7 +40,7 @@ class _Recording(DynamicCache):
 
 
 class _Replaying(DynamicCache):
-    """Gives each variant its prompt's past, and keeps nothing, so only one layer's copies exist at a time."""
+    """This cache gives each variant its prompt's past. It keeps nothing, so one layer's copies exist at a time."""
 
     def __init__(self, past: Past) -> None:
         super().__init__()
@@ -50,21 +53,26 @@ class _Replaying(DynamicCache):
         return self._past.length + n_queries, 0
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> Any:  # type: ignore[override]
-        def joined(past: Tensor, own: Tensor) -> Tensor:
-            own = own.unflatten(0, (len(past), -1))
-            past = past[:, None, :, : self._past.length].expand(-1, own.shape[1], -1, -1, -1)
-            return torch.cat([past, own], dim=-2).flatten(0, 1)
+        past_keys, past_values = self._past.kept[layer]
+        return self._joined(past_keys, keys), self._joined(past_values, values)
 
-        return tuple(map(joined, self._past.kept[layer], (keys, values)))
+    def _joined(self, past: Tensor, later: Tensor) -> Tensor:
+        """Put `past` [prompt, head, position, width] before `later` [prompt × variant, head, position, width]."""
+        later = later.unflatten(0, (len(past), -1))
+        n_variants = later.shape[1]
+        past = past[:, None, :, : self._past.length].expand(-1, n_variants, -1, -1, -1)
+        return torch.cat([past, later], dim=-2).flatten(0, 1)
 
 
 class _Stop(Exception):
+    """Raising this ends the module's forward early, and carries the residual stream out."""
+
     def __init__(self, residual: Tensor) -> None:
         self.residual = residual
 
 
 class Runner:
-    """Owns a bridge. The module's loop over its blocks always runs, so that its masks and positions are its own."""
+    """A runner owns a bridge. The module's loop over its blocks always runs, so masks and positions are its own."""
 
     def __init__(self, bridge: Any, is_quantised: bool) -> None:
         self.bridge = bridge
@@ -78,9 +86,13 @@ class Runner:
         self.raises_precision = self.dtype in SIXTEEN_BITS and not is_quantised  # a quantiser's kernel decides its own
         self.rounds = False  # whether its quantised layers were found to compute in 16 bits or fewer
         self.merges: MergeWatch | None = None  # of the user's module, if this one shares its weights
-        self._given: Tensor | None = None
-        self._skipped = 0
-        self._shapes: dict[int, Any] = {}
+        self._output_forms: dict[int, Any] = {}  # by layer: the type and length of the sequence that a block returns
+
+        # The range of the present pass.
+        self._start_layer = 0
+        self._start_residual: Tensor | None = None
+        self._stop_layer: int | None = None
+
         for layer, block in enumerate(bridge.blocks):
             object.__setattr__(block, "forward", functools.partial(self._block, layer, block.forward))
 
@@ -94,41 +106,42 @@ class Runner:
         record: KeysAndValues | None = None,
         padding: Tensor | None = None,
     ) -> Tensor:
-        """The residual stream before the block `stop`, or after the last.
+        """Compute the residual stream before the block `stop`, or after the last, for tokens [batch, pos].
 
         Args:
             edits: By the name of a hook point.
             start: A layer to start from, and the residual stream before it.
             record: Gains this pass's keys and values.
         """
-        cache = _Replaying(past) if past else None if record is None else _Recording(record)
-        options: dict[str, Any] = {"past_key_values": cache, "use_cache": True} if cache is not None else {}
+        options: dict[str, Any] = {}
         if padding is not None:
-            options = {"attention_mask": (~padding).long(), "position_ids": ((~padding).cumsum(-1) - 1).clamp(min=0)}
+            options = {"attention_mask": (~padding).long(), "position_ids": padded_positions(padding)}
+        elif past is not None:
+            options = {"past_key_values": _Replaying(past), "use_cache": True}
+        elif record is not None:
+            options = {"past_key_values": _Recording(record), "use_cache": True}
+        if stop is None:
+            stop = self.n_layers
         try:
-            self._run(tokens, edits, start, self.n_layers if stop is None else stop, options)
+            self._run(tokens, edits, start, stop, options)
         except _Stop as stopped:
             return stopped.residual.to(tokens.device)
         raise RuntimeError("The module's forward does not call its last block.")
 
     def logits(self, residual: Tensor, among: Tensor | None = None) -> Tensor:
-        """From the last residual [row, d_model], by the module's own final norm, scaling and cap.
+        """Compute logits from the last residual stream [row, d_model], by the module's own final norm, scale and cap.
 
         With `among`, ids [row, k], only those logits are computed.
         """
-        tokens, head = torch.zeros(len(residual), 1, dtype=torch.long, device=residual.device), self.output_layer
-
-        def some(x: Tensor) -> Tensor:
-            assert among is not None
-            ids, weight = among.to(x.device), F.embedding(among.to(x.device), head.weight)
-            return x @ weight.mT + (0 if head.bias is None else head.bias[ids][:, None])
-
+        tokens = torch.zeros(len(residual), 1, dtype=torch.long, device=residual.device)
+        head = self.output_layer
+        after_last_block = self.n_layers, residual[:, None]
         with ExitStack() as undo:
             if among is not None:
                 undo.callback(vars(head).pop, "forward")
-                vars(head)["forward"] = some
-            found = self._run(tokens, {}, (self.n_layers, residual[:, None]), None, {})
-        return found.logits[:, 0].to(residual.device)
+                vars(head)["forward"] = functools.partial(_chosen_logits, head, among)
+            output = self._run(tokens, edits={}, start=after_last_block, stop=None, options={})
+        return output.logits[:, 0].to(residual.device)
 
     @property
     def output_layer(self) -> Any:
@@ -137,7 +150,7 @@ class Runner:
 
     @property
     def has_plain_output(self) -> bool:
-        """Whether its last layer is no more than a matrix in memory, whose rows can be read one by one."""
+        """Whether the module's last layer is no more than a matrix in memory, whose rows can be read one by one."""
         head = self.output_layer
         return type(head) is nn.Linear and type(head.weight) is nn.Parameter and "forward" not in vars(head)
 
@@ -158,49 +171,91 @@ class Runner:
     ) -> Any:
         if self.merges is not None:
             self.merges.require_unchanged()
-        self._skipped, self._given = start or (0, None)
-        self._stop = stop
+        self._start_layer, self._start_residual = start or (0, None)
+        self._stop_layer = stop
+        options = {"use_cache": False} | options
         with self.precise() as undo:
-            undo.callback(setattr, self, "_given", None)
+            undo.callback(setattr, self, "_start_residual", None)
             for name, edit in edits.items():
                 self._attach(name, edit, undo)
-            return self.module(input_ids=tokens, **{"use_cache": False} | options)
+            return self.module(input_ids=tokens, **options)
 
     def _attach(self, name: str, edit: Edit, undo: ExitStack) -> None:
+        """Put an edit at a hook point, until `undo` closes."""
         if name.endswith(ROUTER):
-            inside, mlp = ExitStack(), name.removesuffix(ROUTER)
-            undo.push(inside)
-
-            def enter(x: Tensor) -> Tensor:
-                inside.enter_context(RouterLogits(self.bridge.cfg.num_experts, edit))
-                return x
-
-            self._attach(f"{mlp}hook_in", enter, undo)
-            self._attach(f"{mlp}hook_out", lambda x: (inside.close(), x)[1], undo)  # type: ignore[func-returns-value]
+            self._attach_to_router(name.removesuffix(ROUTER), edit, undo)
         else:
             self.points[name].add_hook(lambda x, hook: edit(x))
             undo.callback(self.points[name].remove_hooks)
 
+    def _attach_to_router(self, mlp: str, edit: Edit, undo: ExitStack) -> None:
+        """Edit a router's logits, which have no hook point that acts, by a mode that lasts while its MLP runs."""
+        inside_mlp = ExitStack()
+        undo.push(inside_mlp)
+
+        def enter(x: Tensor) -> Tensor:
+            inside_mlp.enter_context(RouterLogits(self.bridge.cfg.num_experts, edit))
+            return x
+
+        def leave(x: Tensor) -> Tensor:
+            inside_mlp.close()
+            return x
+
+        self._attach(f"{mlp}hook_in", enter, undo)
+        self._attach(f"{mlp}hook_out", leave, undo)
+
     def _block(self, layer: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        x = args[0] if args else kwargs["hidden_states"]
-        if self._given is not None and layer == min(self._skipped, self.n_layers - 1):
-            x = self._given.to(x.device)
-            args, kwargs = ((x, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": x})
-        if layer == self._stop:
-            raise _Stop(x)
-        if layer < self._skipped:  # it hands its input on, in the form that the loop expects of it
-            kind, length = self._shapes[layer]
-            output = kind([x, *[None] * (length - 1)]) if length else x
+        """Stand in for a block's `forward`, so that a pass can start or stop at any layer."""
+        residual = args[0] if args else kwargs["hidden_states"]
+        # A pass that starts after the last block puts its residual stream in at that block, which is then skipped.
+        entry_layer = min(self._start_layer, self.n_layers - 1)
+        if self._start_residual is not None and layer == entry_layer:
+            residual = self._start_residual.to(residual.device)
+            if args:
+                args = (residual, *args[1:])
+            else:
+                kwargs["hidden_states"] = residual
+        if layer == self._stop_layer:
+            raise _Stop(residual)
+
+        if layer < self._start_layer:
+            output = self._as_output_of(layer, residual)
         else:
             output = forward(*args, **kwargs)
-            self._shapes[layer] = (None, 0) if isinstance(output, Tensor) else (type(output), len(output))
-        if layer + 1 == self._stop == self.n_layers:
+            self._output_forms[layer] = (None, 0) if isinstance(output, Tensor) else (type(output), len(output))
+        is_last = layer == self.n_layers - 1
+        if is_last and self._stop_layer == self.n_layers:
             raise _Stop(output if isinstance(output, Tensor) else output[0])
         return output
 
+    def _as_output_of(self, layer: int, residual: Tensor) -> Any:
+        """Hand a skipped block's input on, in the form that the module's loop expects of that block."""
+        sequence_type, length = self._output_forms[layer]
+        if not length:
+            return residual
+        placeholders = [None] * (length - 1)
+        return sequence_type([residual, *placeholders])
+
+
+def _chosen_logits(head: nn.Linear, ids: Tensor, x: Tensor) -> Tensor:
+    """Apply the output layer to `x` [row, 1, d_model], for only the ids [row, k]."""
+    ids = ids.to(x.device)
+    logits = x @ F.embedding(ids, head.weight).mT
+    if head.bias is None:
+        return logits
+    return logits + head.bias[ids][:, None]
+
+
+def accelerate_hook(module: nn.Module) -> Any:
+    """Return the hook by which `accelerate` offloads or places a module's weights, or None."""
+    return getattr(module, "_hf_hook", None)
+
 
 def input_device(module: Any) -> torch.device:
-    """An offloaded weight is on no device until it is used."""
+    """Find the device on which a module embeds its tokens. An offloaded weight is on no device until it is used."""
     embedding = module.get_input_embeddings()
-    places = (getattr(getattr(each, "_hf_hook", None), "execution_device", None) for each in embedding.modules())
-    return torch.device(next((each for each in places if each is not None), next(embedding.parameters()).device))
+    for part in embedding.modules():
+        device = getattr(accelerate_hook(part), "execution_device", None)
+        if device is not None:
+            return torch.device(device)
+    return next(embedding.parameters()).device

@@ -37,7 +37,7 @@ class RoleFillerStream(Stream):
         return self.q(x).unflatten(-1, (self.n_heads, -1))
 
     def choices(self, x: Tensor) -> tuple[Tensor, ...]:
-        """Choose the roles to match, to extract and to write. Each choice is a distribution [batch, pos, head, role]."""
+        """Choose the roles to match, to extract and to write, each as a distribution [batch, pos, head, role]."""
         logits = self.choose(x).unflatten(-1, (self.n_roles, 3, self.n_heads))
         return logits.softmax(-3).movedim(-3, -1).unbind(-3)  # a softmax over a short last axis is slow
 
