@@ -54,6 +54,7 @@ nav:
       - vision.md
   - Script an experiment:
       - sweeps.md
+      - presets.md
       - data.md
       - statistics.md
       - mechanisms.md

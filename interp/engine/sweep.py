@@ -262,7 +262,9 @@ def full_effects(experiment: Experiment, swept: Swept, metric: Metric | None = N
     if metric.whole_text:
         require_donors(experiment.model, _EVERYWHERE, swept.dataset, metric.name)
     ends = experiment.rows(partial(_both_ends, metric=metric), swept.dataset.prompts, "full effects").numpy()
-    return ends[:, 1] - ends[:, 0]
+    changes = ends[:, 1] - ends[:, 0]
+    is_rounding = np.abs(changes).max() <= metric.rounding(ends[:, 0])
+    return np.zeros_like(changes) if is_rounding else changes  # a share of rounding would mean nothing
 
 
 def require_method(metrics: Sequence[Metric], method: str) -> None:
