@@ -4,7 +4,9 @@ import functools
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple, cast
+from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -18,73 +20,94 @@ from interp.engine.edges import Circuit, Edge, Edges, Graph, input_sites, sender
 from interp.engine.memory import Footprint, default_budget, is_out_of_memory
 from interp.engine.paths import Receivers
 from interp.engine.restart import Restart, can_restart
-from interp.engine.resumed import Resumed
+from interp.engine.resumed import Resumed, can_resume, reruns_prefix
 from interp.engine.rewiring import circuit_tap
+from interp.engine.runner import Runner
 from interp.engine.variants import Forks, Step, Steps, Target, Z, in_running_order
 from interp.engine.whole import Whole
 from interp.errors import InterpError
-from interp.models.bridged.model import BridgedModel
 from interp.models.inputs import shape_of
 from interp.models.model import HookedModel
 from interp.models.nn.sites import Site
 from interp.models.nn.sixteen_bits import SIXTEEN_BITS, at_least_float32, multiplies_bfloat16, sparing_memory
 from interp.models.text import Ids
 
+Output = TypeVar("Output")
+
 # Takes the last residual [prompt, variant, d_model], the baseline's [prompt, d_model], and the prompts' indices in the
 # list that the engine was given. Returns [prompt, variant, ...]. For a whole text, d_model has positions before it.
 Readout = Callable[[Tensor, Tensor, Tensor], Tensor]
-# Takes a batch's activations [prompt, position, unit, width] by site, and its prompts' indices. Returns [prompt, ...].
-Reader = Callable[[Mapping[Site, Tensor], Tensor], Tensor]
+# Takes a batch's activations [prompt, position, unit, width] by site, and its prompts' indices.
+Reader = Callable[[Mapping[Site, Tensor], Tensor], Output]
 
 
 class Reads(NamedTuple):
     """What some steps read from unedited runs."""
 
-    taken: list[tuple[type, Site, Positions]]  # as `Sources.taken` has them
-    edges: set[type]  # `Edge`, `Circuit`, or for the slopes of all, `Edges`
+    taken: list[tuple[type, Site, Positions]]  # the keys of `Sources.taken`
+    edges: set[type]  # `Edge`, `Circuit`, or for the slopes of all edges, `Edges`
 
     @classmethod
     def of(cls, model: HookedModel, steps: Iterable[Step]) -> "Reads":
-        kinds = dict.fromkeys(
+        distinct_steps = dict.fromkeys(
             (type(step.edit), step.target.hook, step.target.layer, step.target.positions) for step in steps
         )
-        taken = [
-            (kind, Target(hook, layer, None, at).site(model), at)
-            for kind, hook, layer, at in kinds
-            if kind in (Patch, Restore)
-        ]
-        return cls(list(taken), {kind for kind, *_ in kinds} & {Edge, Circuit})
+        reads = cls(taken=[], edges=set())
+        for kind, hook, layer, positions in distinct_steps:
+            if kind in (Patch, Restore):
+                site = Target(hook, layer, None, positions).site(model)
+                reads.taken.append((kind, site, positions))
+            elif kind in (Edge, Circuit):
+                reads.edges.add(kind)
+        return reads
 
     @property
     def of_donors(self) -> bool:
+        """Whether the donors must be run too."""
         return bool(self.edges) or any(kind is Patch for kind, _, _ in self.taken)
 
 
-class Engine:
-    """Runs prompts of any lengths, in batches that fit a memory budget.
+@dataclass(frozen=True)
+class _Sweep:
+    """What every batch of one sweep runs. A variant's key is its place in the list that the sweep was given."""
 
-    An engine remembers clean runs, in up to `reuse` bytes, so it must not outlive a change to the model's weights.
-    Every method returns one row for each prompt, in order, on the CPU.
+    prompts: Sequence[Prompt]
+    readout: Readout
+    whole_text: bool
+    base: Steps
+    variants: Mapping[int, Steps]  # all but the circuits, each after the steps of the base
+    circuits: Mapping[int, Circuit]
+    receivers: Receivers | None
+    reads: Reads
+
+
+class Engine:
+    """An engine runs prompts of any lengths, in batches that fit a memory budget.
+
+    It remembers clean runs, in up to `reuse` bytes, so it must not outlive a change to the model's weights. A method
+    that returns a tensor gives one row for each prompt, in order, on the CPU.
     """
 
     def __init__(self, model: HookedModel, memory: int | None = None, reuse: int = 0) -> None:
         model.require_analysable()
         self.model = model
         self.budget = memory or default_budget(model.device)
+        self.restarts = can_restart(model)
+        self._resumes = can_resume(model)
         self._reuse = min(reuse, self.budget // 2)
         self._footprint = Footprint.of(model)
         self._halvings = 0  # of the batch size, one for each time that memory ran out
         self._clean: CleanRuns | None = None
-        self.restarts = can_restart(model)
-        self._differences = model.dtype == torch.bfloat16 and multiplies_bfloat16(model.device)
-        self._resumes = isinstance(model, BridgedModel) and model.shortcuts.restarts and not model.is_hooked
+        self._multiplies_differences = model.dtype == torch.bfloat16 and multiplies_bfloat16(model.device)
 
     @functools.cached_property
     def graph(self) -> Graph:
         return Graph(self.model)
 
+    # Measuring the model's output
+
     def measure(self, prompts: Sequence[Prompt], readout: Readout, whole_text: bool = False) -> Tensor:
-        """The readout of each unedited run."""
+        """Return the readout of each unedited run, [prompt, ...]."""
         return self.sweep(prompts, readout, whole_text)[:, 0]
 
     def sweep(
@@ -96,73 +119,231 @@ class Engine:
         base: Steps = (),
         receivers: Receivers | None = None,
     ) -> Tensor:
-        """The readout of the baseline and then of each variant, [prompt, 1 + variant, ...].
+        """Return the readout of the baseline and then of each variant, [prompt, 1 + variant, ...].
 
         Args:
             whole_text: Give the readout every position, and not only the final one.
             base: Steps that come first in every variant, and that make the baseline.
             receivers: Let edits of z act only along their direct paths to these.
         """
-        steps = [*base, *(step for variant in variants for step in variant)]
-        circuits = {number: each[0].edit for number, each in enumerate(variants) if type(each[0].edit) is Circuit}
-        others = {number: base + each for number, each in enumerate(variants) if number not in circuits}
+        circuits: dict[int, Circuit] = {}
+        after_base: dict[int, Steps] = {}
+        for number, variant in enumerate(variants):
+            first_edit = variant[0].edit
+            if type(first_edit) is Circuit:
+                circuits[number] = first_edit
+            else:
+                after_base[number] = base + variant
+        steps = [*base, *chain.from_iterable(variants)]
         reads = Reads.of(self.model, steps)
+        sweep = _Sweep(prompts, readout, whole_text, base, after_base, circuits, receivers, reads)
 
-        def run(indices: list[int]) -> Tensor:
-            chosen, index = [prompts[each] for each in indices], self._as_tensor(indices)
-            if reads.of_donors:
-                self.run_with_donors(chosen)
-            # Under a base, a variant's difference from the unedited run is mostly the base's, and so is its rounding.
-            sources, batch = self.sources(chosen, reads), self.batch(chosen, whole_text, self._differences and not base)
-            baseline = (
-                batch.vary(Changes.of(self.model, Forks.of([base]), chosen, sources))[:, 0] if base else batch.final()
-            )
-            results, order = [readout(baseline[:, None], baseline, index)], [-1]
-            for numbers in self._side_by_side(chosen, others, whole_text):
-                forks = Forks.of([others[each] for each in numbers], share=self.restarts and not receivers)
-                changes = Changes.of(self.model, forks, chosen, sources)
-                outputs = receivers.reach(self.model, batch, changes) if receivers else batch.vary(changes)
-                results.append(readout(outputs[:, forks.asked], baseline, index))
-                order += numbers
-            for number, circuit in circuits.items():
-                tap = circuit_tap(self.model, self.graph, circuit.kept, sources.donated)
-                output = batch.rerun(tap, len(chosen[0].resolve(self.graph.positions)))
-                results.append(readout(output[:, None], baseline, index))
-                order.append(number)
-            return torch.cat(results, dim=1)[:, torch.tensor(order).argsort()]
-
-        large = bool(reads.edges) or any(_is_large(site, at, prompts[0]) for _, site, at in reads.taken)
         positions = list(dict.fromkeys(step.target.positions for step in steps))
         edited_sites = {step.target.site(self.model) for step in steps}
-        pads = not (whole_text or receivers) and self.can_pad(edited_sites, positions, prompts)
-        return self.in_batches(prompts, positions, run, every_layer=large, runs_each=1 + reads.of_donors, pads=pads)
+        takes_much = any(_is_large(site, places, prompts[0]) for _, site, places in reads.taken)
+        return self.in_batches(
+            prompts,
+            positions,
+            functools.partial(self._sweep_batch, sweep),
+            every_layer=bool(reads.edges) or takes_much,
+            runs_each=2 if reads.of_donors else 1,
+            pads=not whole_text and not receivers and self.can_pad(edited_sites, positions, prompts),
+        )
+
+    def _sweep_batch(self, sweep: _Sweep, indices: list[int]) -> Tensor:
+        prompts = [sweep.prompts[index] for index in indices]
+        rows = self._as_tensor(indices)
+        if sweep.reads.of_donors:
+            self.run_with_donors(prompts)
+        sources = self.sources(prompts, sweep.reads)
+        # Under a base, a variant's difference from the unedited run is mostly the base's, and so is its rounding.
+        runner = self.batch(prompts, sweep.whole_text, differences=self._multiplies_differences and not sweep.base)
+        if sweep.base:
+            baseline = runner.vary(Changes.of(self.model, Forks.of([sweep.base]), prompts, sources))[:, 0]
+        else:
+            baseline = runner.final()
+
+        columns = [sweep.readout(baseline[:, None], baseline, rows)]
+        order = [-1]  # the variant of each column; the baseline sorts first
+        shares_prefixes = self.restarts and not sweep.receivers
+        for numbers in self._side_by_side(prompts, sweep.variants, sweep.whole_text):
+            forks = Forks.of([sweep.variants[number] for number in numbers], share=shares_prefixes)
+            changes = Changes.of(self.model, forks, prompts, sources)
+            outputs = sweep.receivers.reach(self.model, runner, changes) if sweep.receivers else runner.vary(changes)
+            columns.append(sweep.readout(outputs[:, forks.asked], baseline, rows))
+            order += numbers
+        for number, circuit in sweep.circuits.items():
+            tap = circuit_tap(self.model, self.graph, circuit.kept, sources.donated)
+            n_positions = len(prompts[0].resolve(self.graph.positions))
+            output = runner.rerun(tap, n_positions)
+            columns.append(sweep.readout(output[:, None], baseline, rows))
+            order.append(number)
+        return torch.cat(columns, dim=1)[:, torch.tensor(order).argsort()]
+
+    def _side_by_side(
+        self, prompts: Sequence[Prompt], variants: Mapping[int, Steps], whole_text: bool
+    ) -> Iterator[list[int]]:
+        """Yield the variants that share a pass: as many as fit of those that start at one position, by their entry."""
+        length = max(len(prompt.sequence) for prompt in prompts)
+
+        @functools.cache
+        def earliest(positions: Positions) -> int:
+            return min(chain.from_iterable(in_batch(prompts, positions)), default=length - 1)
+
+        def start_of(number: int) -> int:
+            return min(earliest(step.target.positions) for step in variants[number])
+
+        numbers = list(variants)
+        by_entry = [numbers[index] for index in in_running_order(list(variants.values()))]
+        runs_every_position = whole_text or reruns_prefix(self.model)
+        for group in grouped(by_entry, start_of):
+            n_positions = length if runs_every_position else length - start_of(group[0])
+            tokens_per_variant = len(prompts) * n_positions
+            yield from even_parts(group, max(1, self._tokens_at_once(length) // tokens_per_variant))
 
     def with_counterfactuals(self, prompts: Sequence[Prompt], readout: Readout, whole_text: bool = False) -> Tensor:
-        """The readout of each prompt, and of a whole prompt that its target answers, [prompt, 2, ...]."""
+        """Return the readout of each prompt, and of a whole prompt that its target answers, [prompt, 2, ...]."""
 
         def run(indices: list[int]) -> Tensor:
-            chosen = [prompts[each] for each in indices]
-            others = [cast(Prompt, each.counterfactual or each.donor) for each in chosen]
-            groups = grouped(range(len(others)), lambda index: shape_of(others[index].sequence))
-            outputs = [self.batch([others[index] for index in group], whole_text).final() for group in groups]
-            own = self.batch(chosen, whole_text).final()
-            return readout(torch.stack([own, in_order(outputs, groups)], dim=1), own, self._as_tensor(indices))
+            pairs = [prompts[index] for index in indices]
+            counterfactuals = [cast(Prompt, pair.counterfactual or pair.donor) for pair in pairs]
+            groups = grouped(range(len(pairs)), lambda row: shape_of(counterfactuals[row].sequence))
+            by_group = [self.batch([counterfactuals[row] for row in group], whole_text).final() for group in groups]
+            baseline = self.batch(pairs, whole_text).final()
+            both = torch.stack([baseline, in_order(by_group, groups)], dim=1)
+            return readout(both, baseline, self._as_tensor(indices))
 
         return self.in_batches(prompts, [], run, runs_each=2)
 
-    def read(self, prompts: Sequence[Prompt], sites: Sequence[Site], positions: Positions, reader: Reader) -> Tensor:
-        """What `reader` makes of the sites' activations in unedited runs."""
+    # Reading activations
 
-        def run(indices: list[int]) -> Tensor:
-            seen = self._read([prompts[each] for each in indices], sites, positions)
-            return reader({site: at_least_float32(x) for site, x in seen.items()}, self._as_tensor(indices))
+    def read_batches(
+        self, prompts: Sequence[Prompt], sites: Sequence[Site], positions: Positions, reader: Reader[Output]
+    ) -> Iterator[tuple[list[int], Output]]:
+        """Yield the indices of each batch's prompts, and what `reader` makes of their activations in unedited runs.
 
-        large = any(_is_large(site, positions, prompts[0]) for site in sites)
+        The reader may return anything, and the batches come in any order. If memory runs out, a batch is split and
+        read again, so the reader must have no side effect. Nothing here checks that the numbers are finite.
+        """
+
+        def run(indices: list[int]) -> Output:
+            stored = self._read([prompts[index] for index in indices], sites, positions)
+            activations = {site: at_least_float32(values) for site, values in stored.items()}
+            return reader(activations, self._as_tensor(indices))
+
+        takes_much = any(_is_large(site, positions, prompts[0]) for site in sites)
         pads = self.can_pad(sites, [positions], prompts)
-        return self.in_batches(prompts, [positions], run, every_layer=large, pads=pads)
+        return self.run_batches(prompts, [positions], run, every_layer=takes_much, pads=pads)
+
+    def read(
+        self, prompts: Sequence[Prompt], sites: Sequence[Site], positions: Positions, reader: Reader[Tensor]
+    ) -> Tensor:
+        """Join the batches of `read_batches`, for a reader that returns [prompt, ...]."""
+        return self._join(self.read_batches(prompts, sites, positions, reader))
+
+    def outputs(self, prompts: Sequence[Prompt], positions: Positions, hook: str = Z) -> Tensor:
+        """Return one site's activations in every layer, [prompt, layer, position, unit, width]."""
+        sites = self.model.sites(hook)
+
+        def stack_layers(activations: Mapping[Site, Tensor], _: Tensor) -> Tensor:
+            return torch.stack([activations[site] for site in sites], dim=1)
+
+        return self.read(prompts, sites, positions, stack_layers)
+
+    # Working on one batch. These methods serve the `run` of `in_batches`, and leave their tensors on the device.
+
+    def batch(self, prompts: Sequence[Prompt], whole_text: bool = False, differences: bool = False) -> Runner:
+        """Return the fastest runner that is right for the model. It is valid until the engine runs other prompts."""
+        sequences = [prompt.sequence for prompt in prompts]
+        if self._resumes:
+            return Resumed(self.model, sequences, whole_text)
+        if not self.restarts:
+            return Whole(self.model, sequences, whole_text)
+        ids = cast(list[Ids], sequences)
+        longest = max(map(len, ids))
+        lowest_id = min(map(min, ids))
+        highest_id = max(map(max, ids))
+        self.model.require_fit(longest, lowest_id, highest_id)
+        return Restart(self.model, self._clean_runs(sum(map(len, ids))), ids, whole_text, differences)
+
+    def _clean_runs(self, n_tokens: int) -> CleanRuns:
+        """Return the store of clean runs, which is made anew if it has no room for a batch of `n_tokens`."""
+        if self._clean is None or self._clean.spare < n_tokens:
+            keep = self._footprint.kept_tokens(self._reuse) >> self._halvings
+            self._clean = CleanRuns(self.model, keep, spare=max(n_tokens, self._tokens_at_once(1)))
+        return self._clean
+
+    def run_with_donors(self, prompts: Sequence[Prompt]) -> None:
+        """Run the prompts and their donors in one pass, so that what they have in common is computed once."""
+        if not self.restarts:
+            return
+        lengths = {len(prompt.sequence) for prompt in prompts}
+        together = []
+        for prompt in prompts:
+            together.append(prompt)
+            if prompt.donor and len(prompt.donor.sequence) in lengths:
+                together.append(prompt.donor)
+        self.batch(together)
+
+    def sources(self, prompts: Sequence[Prompt], reads: Reads) -> Sources:
+        """Gather the activations that a batch's edits read, from unedited runs of the prompts and their donors."""
+        sites_by_pass: dict[tuple[type, Positions], list[Site]] = {}
+        for kind, site, positions in reads.taken:
+            sites_by_pass.setdefault((kind, positions), []).append(site)
+        taken: dict[tuple[type, Site, Positions], Tensor] = {}
+        for (kind, positions), sites in sites_by_pass.items():
+            read = self.from_donors if kind is Patch else self._read
+            for site, activations in read(prompts, sites, positions).items():
+                taken[kind, site, positions] = activations
+        if not reads.edges:
+            return Sources(taken)
+
+        prompt_sites, donor_sites = self._sites_for_edges(reads.edges)
+        clean = self._read(prompts, prompt_sites, self.graph.positions)
+        donated = self.from_donors(prompts, donor_sites, self.graph.positions)
+        self.graph.require_sums(clean, donated)
+        senders = [site for site in sender_sites(self.model) if site in clean]
+        differences = {site: self.graph.difference(site, donated[site], clean[site]) for site in senders}
+        return Sources(taken, self.graph, clean, donated, differences)
+
+    def _sites_for_edges(self, kinds: Collection[type]) -> tuple[list[Site], list[Site]]:
+        """Return the sites that edges of these kinds read in the prompts, and those that they read in the donors."""
+        senders = sender_sites(self.model)
+        senders_and_sums = list(dict.fromkeys([*senders, *input_sites(self.model)]))
+        if not self.restarts:
+            return senders_and_sums, senders_and_sums
+        # Single edges start from the prompt's own sums, circuits from the donor's, and slopes from neither.
+        donor_sites = senders_and_sums if Circuit in kinds else senders
+        if Edge in kinds:
+            return senders_and_sums, donor_sites
+        if Edges in kinds:
+            return senders, donor_sites
+        return [], donor_sites
+
+    def both_sides(
+        self, prompts: Sequence[Prompt], sites: Sequence[Site], positions: Positions
+    ) -> tuple[dict[Site, Tensor], dict[Site, Tensor]]:
+        """Return one batch's activations, and those of its donors."""
+        self.run_with_donors(prompts)
+        return self._read(prompts, sites, positions), self.from_donors(prompts, sites, positions)
+
+    def from_donors(self, prompts: Sequence[Prompt], sites: Sequence[Site], positions: Positions) -> dict[Site, Tensor]:
+        """Return the activations of one batch's donors, [prompt, position, unit, width]."""
+        donors = [cast(Prompt, prompt.donor) for prompt in prompts]
+        groups = alike(donors, [positions], self.can_pad(sites, [positions], donors))
+        by_group = [self._read([donors[index] for index in group], sites, positions) for group in groups]
+        return {site: in_order([activations[site] for activations in by_group], groups) for site in sites}
+
+    def _read(self, prompts: Sequence[Prompt], sites: Sequence[Site], positions: Positions) -> dict[Site, Tensor]:
+        return self.batch(prompts).read(sites, Where.of(prompts, positions, self.model.device))
+
+    def _as_tensor(self, indices: list[int]) -> Tensor:
+        return torch.tensor(indices, device=self.model.device)
+
+    # Splitting prompts into batches
 
     def can_pad(self, sites: Collection[Site], positions: Sequence[Positions], prompts: Sequence[Prompt] = ()) -> bool:
-        """Whether prompts of several lengths may share a batch, when these sites and positions are read or edited."""
+        """Say whether prompts of several lengths may share a batch that reads or edits these sites and positions."""
         if not self.restarts or self.model.whole_cfg.graph_filter:
             return False
         if any("key" in site.axes for site in sites) or any("all" in places for places in positions):
@@ -172,101 +353,9 @@ class Engine:
         n_skipped = max((dictionaries[site].skips_first for site in sites if site in dictionaries), default=0)
         if not n_skipped:
             return True
-        indices = (index for prompt in prompts for places in positions for index in prompt.resolve(places))
-        return all(index >= n_skipped for index in indices)
+        resolved = (prompt.resolve(places) for prompt in prompts for places in positions)
+        return all(index >= n_skipped for index in chain.from_iterable(resolved))
 
-    def outputs(self, prompts: Sequence[Prompt], positions: Positions, hook: str = Z) -> Tensor:
-        """One site's activations in every layer, [prompt, layer, position, unit, width]."""
-        sites = self.model.sites(hook)
-        return self.read(prompts, sites, positions, lambda seen, _: torch.stack([seen[each] for each in sites], dim=1))
-
-    def _side_by_side(
-        self, prompts: Sequence[Prompt], variants: Mapping[int, Steps], whole_text: bool
-    ) -> Iterator[list[int]]:
-        """The variants that share a batch: those that start at one position, in order of entry, as many as fit."""
-        length, keys = max(len(prompt.sequence) for prompt in prompts), list(variants)
-        runs_prefix = isinstance(self.model, BridgedModel) and not self.model.shortcuts.reuses_prefix
-        first = functools.cache(lambda at: min(min(each, default=length - 1) for each in in_batch(prompts, at)))
-        starts = {key: min(first(step.target.positions) for step in steps) for key, steps in variants.items()}
-        for numbers in grouped((keys[each] for each in in_running_order(list(variants.values()))), starts.__getitem__):
-            tokens_each = len(prompts) * (length if whole_text or runs_prefix else length - starts[numbers[0]])
-            yield from even_parts(numbers, max(1, self._tokens_at_once(length) // tokens_each))
-
-    def run_with_donors(self, prompts: Sequence[Prompt]) -> None:
-        """In one pass, so that what prompts and donors have in common is computed once."""
-        lengths = {len(prompt.sequence) for prompt in prompts}
-        if self.restarts:
-            self.batch([each for one in prompts for each in (one, one.donor) if each and len(each.sequence) in lengths])
-
-    # The methods below serve passes that need gradients, which are written as a `run` for `in_batches`.
-
-    def sources(self, prompts: Sequence[Prompt], reads: Reads) -> Sources:
-        taken: dict[Any, Tensor] = {}
-        for group in grouped(reads.taken, lambda each: (each[0], each[2])):
-            (kind, _, at), sites = group[0], [site for _, site, _ in group]
-            seen = (self.from_donors if kind is Patch else self._read)(prompts, sites, at)
-            taken |= {(kind, site, at): x for site, x in seen.items()}
-        if not reads.edges:
-            return Sources(taken)
-        graph, senders = self.graph, sender_sites(self.model)
-        every = list(dict.fromkeys([*senders, *input_sites(self.model)]))
-        # Single edges start from the prompt's own sums, circuits from the donor's, and slopes from neither.
-        own = self._read(
-            prompts,
-            every if Edge in reads.edges or not self.restarts else senders * (Edges in reads.edges),
-            graph.positions,
-        )
-        donated = self.from_donors(
-            prompts, every if Circuit in reads.edges or not self.restarts else senders, graph.positions
-        )
-        graph.require_sums(own, donated)
-        return Sources(
-            taken,
-            graph,
-            own,
-            donated,
-            {site: graph.difference(site, donated[site], own[site]) for site in senders if site in own},
-        )
-
-    def both_sides(
-        self, prompts: Sequence[Prompt], sites: Sequence[Site], positions: Positions
-    ) -> tuple[dict[Site, Tensor], dict[Site, Tensor]]:
-        """One batch's activations, and its donors'."""
-        self.run_with_donors(prompts)
-        return self._read(prompts, sites, positions), self.from_donors(prompts, sites, positions)
-
-    def from_donors(self, prompts: Sequence[Prompt], sites: Sequence[Site], positions: Positions) -> dict[Site, Tensor]:
-        donors = [cast(Prompt, prompt.donor) for prompt in prompts]
-        groups = alike(donors, [positions], self.can_pad(sites, [positions], donors))
-        seen = [self._read([donors[index] for index in group], sites, positions) for group in groups]
-        return {site: in_order([part[site] for part in seen], groups) for site in sites}
-
-    def _read(self, prompts: Sequence[Prompt], sites: Sequence[Site], positions: Positions) -> dict[Site, Tensor]:
-        return self.batch(prompts).read(sites, Where.of(prompts, positions, self.model.device))
-
-    def batch(self, prompts: Sequence[Prompt], whole_text: bool = False, differences: bool = False) -> Restart | Whole:
-        """It is valid until the engine runs other prompts."""
-        sequences = [prompt.sequence for prompt in prompts]
-        if isinstance(self.model, BridgedModel) and self._resumes:
-            return Resumed(self.model, sequences, whole_text)
-        if not self.restarts:
-            return Whole(self.model, sequences, whole_text)
-        ids, n_tokens = cast(list[Ids], sequences), sum(map(len, sequences))
-        self.model.require_fit(max(map(len, ids)), min(map(min, ids)), max(map(max, ids)))
-        if self._clean is None or self._clean.spare < n_tokens:
-            keep = self._footprint.kept_tokens(self._reuse) >> self._halvings
-            self._clean = CleanRuns(self.model, keep, spare=max(n_tokens, self._tokens_at_once(1)))
-        return Restart(self.model, self._clean, ids, whole_text, differences)
-
-    def _tokens_at_once(self, length: int, every_layer: bool = False, runs_each: int = 1) -> int:
-        rows = self._footprint.rows(self.budget - self._reuse, length, every_layer, runs_each)
-        return max(1, rows >> self._halvings)
-
-    def _as_tensor(self, indices: list[int]) -> Tensor:
-        return torch.tensor(indices, device=self.model.device)
-
-    @torch.inference_mode(False)
-    @torch.no_grad()
     def in_batches(
         self,
         prompts: Sequence[Prompt],
@@ -276,31 +365,76 @@ class Engine:
         runs_each: int = 1,
         pads: bool = False,
     ) -> Tensor:
-        """Call `run` on the indices of each batch, whose prompts are `alike`."""
-        batches, results = [], []
+        """Join the batches of `run_batches`, for a `run` that returns [prompt, ...]."""
+        return self._join(self.run_batches(prompts, positions, run, every_layer, runs_each, pads))
+
+    def run_batches(
+        self,
+        prompts: Sequence[Prompt],
+        positions: Sequence[Positions],
+        run: Callable[[list[int]], Output],
+        every_layer: bool = False,
+        runs_each: int = 1,
+        pads: bool = False,
+    ) -> Iterator[tuple[list[int], Output]]:
+        """Call `run` on the indices of each batch, whose prompts are `alike`, and yield the indices and its output.
+
+        A batch that runs out of memory is split, and run again.
+
+        Args:
+            positions: Those that `run` reads or edits.
+            every_layer: Leave room for every block's intermediate results, as a backward pass needs.
+            runs_each: How many runs' worth of memory each prompt takes.
+            pads: Let prompts of several lengths share a batch. See `can_pad`.
+        """
         for group in alike(prompts, positions, pads):
             length = len(prompts[group[-1]].sequence)
-            waiting = deque(even_parts(group, max(1, self._tokens_at_once(length, every_layer, runs_each) // length)))
+            batch_size = max(1, self._tokens_at_once(length, every_layer, runs_each) // length)
+            waiting = deque(even_parts(group, batch_size))
             while waiting:
                 try:
-                    with sparing_memory() if self.model.dtype in SIXTEEN_BITS else nullcontext():
-                        results.append(run(waiting[0]))
-                    batches.append(waiting.popleft())
+                    output = self._run_batch(run, waiting[0])
                 except (RuntimeError, MemoryError) as error:
-                    self._shrink(error, length)
-                    left = [index for batch in waiting for index in batch]
-                    waiting = deque(even_parts(left, max(1, len(waiting[0]) // 2)))
-        result = in_order(results, batches).cpu()  # the only wait for the device
-        if not result.isfinite().all():
+                    if not is_out_of_memory(error):
+                        raise
+                    self._shrink(length)
+                    batch_size = max(1, len(waiting[0]) // 2)
+                    waiting = deque(even_parts(list(chain.from_iterable(waiting)), batch_size))
+                else:
+                    yield waiting.popleft(), output
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _run_batch(self, run: Callable[[list[int]], Output], indices: list[int]) -> Output:
+        with sparing_memory() if self.model.dtype in SIXTEEN_BITS else nullcontext():
+            return run(indices)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _join(self, batches: Iterable[tuple[list[int], Tensor]]) -> Tensor:
+        """Put the batches' rows into one tensor, in the order of their prompts."""
+        groups = []
+        outputs = []
+        for indices, output in batches:
+            groups.append(indices)
+            outputs.append(output)
+        joined = in_order(outputs, groups).cpu()  # the only wait for the device
+        self.require_finite(joined)
+        return joined
+
+    def require_finite(self, values: Tensor) -> None:
+        if not values.isfinite().all():
             raise InterpError(
                 f"{self.model.origin.name} gave a non-finite result. Check its weights, any attached hooks, "
                 "the edits' values and your own functions."
             )
-        return result
 
-    def _shrink(self, error: Exception, length: int) -> None:
-        if not is_out_of_memory(error):
-            raise error
+    def _tokens_at_once(self, length: int, every_layer: bool = False, runs_each: int = 1) -> int:
+        n_tokens = self._footprint.rows(self.budget - self._reuse, length, every_layer, runs_each)
+        return max(1, n_tokens >> self._halvings)
+
+    def _shrink(self, length: int) -> None:
+        """Halve all later batches and drop the clean runs, after memory ran out on prompts of this length."""
         if self._tokens_at_once(length) == 1:
             raise InterpError(
                 f"Out of memory with one prompt of {length} tokens. Free some memory, or use shorter prompts."
@@ -310,5 +444,5 @@ class Engine:
 
 
 def _is_large(site: Site, positions: Positions, prompt: Prompt) -> bool:
-    """Whether keeping this site of every layer may take more than a batch's ordinary working memory."""
+    """Say whether keeping this site of every layer may take more than a batch's ordinary working memory."""
     return len(prompt.resolve(positions)) > 1 and not str(site.name).endswith(Z)

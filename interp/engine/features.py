@@ -60,7 +60,7 @@ def _active_in_sweep(
 
 
 def _has_positions(donor: Prompt, positions: Positions) -> bool:
-    """Unless something is patched from it, a donor need not have its prompt's positions."""
+    """Say whether a donor has its prompt's positions. It need not, unless something is patched from it."""
     try:
         return bool(donor.resolve(positions))
     except InterpError:
@@ -68,35 +68,41 @@ def _has_positions(donor: Prompt, positions: Positions) -> bool:
 
 
 def _active_unedited(engine: Engine, prompts: Sequence[Prompt], targets: Sequence[Target]) -> Tensor:
+    """Return [layer, feature]: whether the feature is nonzero in the unedited run of any of these prompts."""
     sites = [target.site(engine.model) for target in targets]
-    return engine.read(prompts, sites, targets[0].positions, lambda seen, _: _are_nonzero(seen, sites)).any(0)
+    by_prompt = engine.read(prompts, sites, targets[0].positions, lambda features, _: _are_nonzero(features, sites))
+    return by_prompt.any(0)
 
 
 def _active_under(engine: Engine, prompts: Sequence[Prompt], targets: Sequence[Target], base: Steps) -> Tensor:
+    """Return [layer, feature]: whether the feature is nonzero in any of these prompts, under the edits of `base`."""
     model = engine.model
     sites = [target.site(model) for target in targets]
     reads = Reads.of(model, base)
 
     def run(indices: list[int]) -> Tensor:
-        chosen = [prompts[index] for index in indices]
-        where = Where.of(chosen, targets[0].positions, model.device)
-        seen: dict[Site, Tensor] = {}
+        batch = [prompts[index] for index in indices]
+        where = Where.of(batch, targets[0].positions, model.device)
+        is_active: dict[Site, Tensor] = {}
 
-        def record(site: Site, x: Tensor) -> Tensor:
-            seen[site] = where.pick(site.to_units(x)) != 0
-            return x
+        def record(site: Site, features: Tensor) -> Tensor:
+            is_active[site] = where.pick(site.to_units(features)) != 0
+            return features
 
-        batch = Whole(model, [prompt.sequence for prompt in chosen])
-        changes = Changes.of(model, Forks.of([base]), chosen, engine.sources(chosen, reads))
-        editing = changes.tap(changes.select(range(1)), range(1), torch.arange(batch.length, device=model.device))
+        runner = Whole(model, [prompt.sequence for prompt in batch])
+        changes = Changes.of(model, Forks.of([base]), batch, engine.sources(batch, reads))
+        only_variant = range(1)
+        all_positions = torch.arange(runner.length, device=model.device)
+        editing = changes.tap(changes.select(only_variant), only_variant, all_positions)
         recording = Tap({site: partial(record, site) for site in sites})
-        batch.final(chained([editing, recording]))
-        return _are_nonzero(seen, sites)
+        runner.final(chained([editing, recording]))
+        return _are_nonzero(is_active, sites)
 
     positions = [targets[0].positions, *(step.target.positions for step in base)]
-    return engine.in_batches(prompts, positions, run, every_layer=True, runs_each=1 + reads.of_donors).any(0)
+    by_prompt = engine.in_batches(prompts, positions, run, every_layer=True, runs_each=2 if reads.of_donors else 1)
+    return by_prompt.any(0)
 
 
-def _are_nonzero(seen: Mapping[Site, Tensor], sites: Sequence[Site]) -> Tensor:
+def _are_nonzero(features: Mapping[Site, Tensor], sites: Sequence[Site]) -> Tensor:
     """Return [prompt, site, feature], from each site's activations [prompt, position, feature, 1]."""
-    return torch.stack([seen[site].any(dim=(1, 3)) for site in sites], dim=1)
+    return torch.stack([features[site].any(dim=(1, 3)) for site in sites], dim=1)

@@ -17,64 +17,75 @@ from interp.engine.variants import Target
 from interp.errors import InterpError
 
 
-def _key(prompt: Prompt, target: Target) -> list[int]:
-    """Seeds random numbers that are the prompt's own at this site, however the work is split."""
+def _seed_of(prompt: Prompt, target: Target) -> list[int]:
+    """Return the seed of the prompt's own random numbers at this site, which is the same however the work is split."""
     return [prompt.seed, zlib.crc32(target.hook.encode()), target.layer]
 
 
 def draw_noise(prompts: Sequence[Prompt], target: Target, width: int, n_units: int, draw: int) -> Tensor:
-    """[prompt, position, unit, width]. Each position has its own stream, so it gets the same whichever others do."""
-    streams = [
-        np.random.default_rng([*_key(prompt, target), draw, position]).standard_normal((width, n_units), np.float32).T
-        for prompt in prompts
-        for position in prompt.resolve(target.positions)
-    ]
-    return torch.from_numpy(np.array(streams)).view(len(prompts), -1, n_units, width)
+    """Draw standard normal noise, [prompt, position, unit, width].
+
+    Each position has its own stream, so its noise does not depend on which other positions get any.
+    """
+    noise = []
+    for prompt in prompts:
+        for position in prompt.resolve(target.positions):
+            stream = np.random.default_rng([*_seed_of(prompt, target), draw, position])
+            noise.append(stream.standard_normal((width, n_units), np.float32).T)
+    return torch.from_numpy(np.array(noise)).view(len(prompts), -1, n_units, width)
 
 
-def apply_function(edit: Apply, x: Tensor, prompts: Sequence[Prompt], target: Target) -> Tensor:
-    """To x [prompt, variant, position, unit, width]."""
+def apply_function(edit: Apply, activations: Tensor, prompts: Sequence[Prompt], target: Target) -> Tensor:
+    """Apply a user's function to activations [prompt, variant, position, unit, width]."""
+    n_variants = activations.shape[1]
+    runs = activations.flatten(0, 1)
+    prompt_of_run = [prompt for prompt in prompts for _ in range(n_variants)]
+    with _keeping_generators(activations.device) as has_drawn:
+        edited = _call(edit, runs.clone(), prompt_of_run)
+        if has_drawn():  # then each run is done alone, so that its numbers do not depend on what shares its batch
+            one_by_one = []
+            for run, prompt in zip(runs, prompt_of_run, strict=True):
+                _seed_generators(prompt, target)
+                one_by_one.append(_call(edit, run[None], [prompt]))
+            edited = torch.cat(one_by_one)
+    return edited.reshape(activations.shape)
 
-    def call(lines: Tensor, own: Sequence[Prompt]) -> Tensor:
-        result = edit.function(lines, torch.tensor([prompt.row for prompt in own]))
-        if not isinstance(result, Tensor) or result.shape != lines.shape:
-            found = f"the shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
-            raise InterpError(
-                f"The function of {edit} returned {found}. It must return a tensor of the shape that it is given, "
-                f"{list(lines.shape)} (n, position, unit, width)."
-            )
-        return result.to(x.device)
 
-    lines, owners = x.flatten(0, 1), [prompt for prompt in prompts for _ in range(x.shape[1])]
-    with _own_randomness(x.device) as drew:
-        result = call(lines.clone(), owners)
-        if drew():  # then each line is done alone, so that its numbers do not depend on what shares its batch
-            parts = []
-            for line, prompt in zip(lines, owners, strict=True):
-                seed = int(np.random.SeedSequence(_key(prompt, target)).generate_state(1)[0])
-                for reseed in (torch.manual_seed, np.random.seed, random.seed):
-                    reseed(seed)
-                parts.append(call(line[None], [prompt]))
-            result = torch.cat(parts)
-    return result.reshape(x.shape)
+def _call(edit: Apply, runs: Tensor, prompts: Sequence[Prompt]) -> Tensor:
+    """Call the user's function on activations [run, position, unit, width], and check what it returns."""
+    edited = edit.function(runs, torch.tensor([prompt.row for prompt in prompts]))
+    if not isinstance(edited, Tensor) or edited.shape != runs.shape:
+        returned = f"the shape {list(edited.shape)}" if isinstance(edited, Tensor) else type(edited).__name__
+        raise InterpError(
+            f"The function of {edit} returned {returned}. It must return a tensor of the shape that it is given, "
+            f"{list(runs.shape)} (n, position, unit, width)."
+        )
+    return edited.to(runs.device)
+
+
+def _seed_generators(prompt: Prompt, target: Target) -> None:
+    seed = int(np.random.SeedSequence(_seed_of(prompt, target)).generate_state(1)[0])
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
 
 
 @contextmanager
-def _own_randomness(device: torch.device) -> Iterator[Callable[[], bool]]:
-    """Leaves the global generators as they were. Gives a function that tells whether any has been used."""
+def _keeping_generators(device: torch.device) -> Iterator[Callable[[], bool]]:
+    """Restore the global generators afterwards. Meanwhile, give a function that tells whether any has been used."""
+    accelerators = [] if device.type == "cpu" else [device]
 
     def states() -> list[Any]:
-        of_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
-        return [
-            np.random.get_state(),
-            random.getstate(),
-            *(each.numpy() for each in (torch.get_rng_state(), *of_device)),
-        ]
+        of_torch = [torch.get_rng_state()]
+        if accelerators:
+            of_torch.append(torch.get_device_module(device).get_rng_state(device))
+        return [np.random.get_state(), random.getstate(), *(state.numpy() for state in of_torch)]
 
     before = states()
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+    numpy_state, python_state, *_ = before
+    with torch.random.fork_rng(accelerators, device_type=device.type):
         try:
             yield lambda: pickle.dumps(states()) != pickle.dumps(before)
         finally:
-            np.random.set_state(before[0])
-            random.setstate(before[1])
+            np.random.set_state(numpy_state)
+            random.setstate(python_state)

@@ -3,6 +3,7 @@
 import functools
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,207 +23,288 @@ def can_restart(model: HookedModel) -> bool:
     return model.native and model.reads_text and model.cfg.causal and not model.is_hooked
 
 
+class _Attended(NamedTuple):
+    """Some variants in the middle of a block: attention is done, and the MLP is still to come."""
+
+    variants: range
+    positions: frozenset[int]  # those at which the rest of the block must be run
+    residual: Tensor  # the block's input, [prompt, variant, position, d_model]
+    z: Tensor  # [prompt, variant, position, head, d_head]
+
+
 class Restart:
-    """One batch of prompts, which end together. Tensors of variants are [prompt, variant, position, ...].
+    """A `Runner` for a model that `can_restart`. Tensors of variants are [prompt, variant, position, ...].
 
     In a causal model an edit cannot affect earlier layers or earlier positions, so those come from the clean run.
-    A run's output is its last residual at the final position, [d_model], or with `whole_text`, [position, d_model].
     With `differences`, variants are multiplied as `by_differences` says.
     """
 
     def __init__(
         self, model: HookedModel, clean: CleanRuns, prompts: Sequence[Ids], whole_text: bool, differences: bool
     ) -> None:
-        self._model, self._clean, self._whole_text, self._differences = model, clean, whole_text, differences
+        self._model = model
+        self._clean = clean
+        self._whole_text = whole_text
+        self._differences = differences
         self._embed = Target(EMBED, 0, None, ()).site(model)
-        self._nodes, self._tokens = clean.run(prompts), left_padded(prompts)
-        self.length, padding = self._tokens.shape[1], (self._tokens < 0).sum(1, keepdims=True)
+        self._last_layer = len(model.blocks) - 1
+        self._nodes = clean.run(prompts)  # [prompt, position]
+        self._tokens = left_padded(prompts)
+        self.length: int = self._tokens.shape[1]
         self._positions = torch.arange(self.length, device=model.device)
+        padding = (self._tokens < 0).sum(1, keepdims=True)
         self._padding = torch.from_numpy(padding).to(model.device) if padding.any() else None
         self._segments = segments_of(model, self._tokens)
-        self._last = len(model.blocks) - 1
         self._as_tensor = functools.cache(functools.partial(torch.tensor, device=model.device))
 
     def final(self) -> Tensor:
-        """The unedited run's output, [prompt, ...]."""
         return self._clean_output if self._whole_text else self._clean_output[:, 0]
 
     @functools.cached_property
     def _clean_output(self) -> Tensor:
-        nodes, block = self._nodes if self._whole_text else self._nodes[:, -1:], self._model.blocks[-1]
-        return block.finish(self._clean.residual(self._last, nodes), self._clean.z(self._last, nodes))
+        """The clean run's last residual at the positions that are read, [prompt, position, d_model]."""
+        nodes = self._nodes if self._whole_text else self._nodes[:, -1:]
+        residual = self._clean.residual(self._last_layer, nodes)
+        z = self._clean.z(self._last_layer, nodes)
+        return self._model.blocks[-1].finish(residual, z)
 
     def read(self, sites: Sequence[Site], where: Where) -> dict[Site, Tensor]:
-        """Clean activations, [prompt, position, unit, width].
+        """Return each site's clean activations, [prompt, position, unit, width].
 
         The clean runs keep z. For any other site, its block is run again from the first position that is asked for.
         """
         stored = set(self._model.sites(Z))
-        seen = {site: self._clean.z(site.layer(), where.pick(self._nodes)) for site in sites if site in stored}
-        others, start = [site for site in sites if site not in stored], min(where.anywhere, default=self.length - 1)
-        recorder = Recorder(others, self._positions[: self.length - start])
+        activations = {site: self._clean.z(site.layer(), where.pick(self._nodes)) for site in sites if site in stored}
+        missing = [site for site in sites if site not in stored]
+        start = min(where.anywhere, default=self.length - 1)
+        recorder = Recorder(missing, self._positions[: self.length - start])
         recorder.positions = self._positions[start:]
+
         if recorder.wants(self._embed):
             self._embedded(start, 1, recorder)
-            seen |= {site: where.pick(recorder.seen.pop(site), start) for site in list(recorder.seen)}
-            others = [site for site in others if site not in seen]
-        for layer in sorted({site.layer() for site in others}):
-            x, past = self._clean.residual(layer, self._nodes[:, start:]), self._past(layer, start)
-            block, own = self._model.blocks[layer], [site for site in others if site.layer() == layer]
-            z = block.attend(
-                *block.project(recorder(block.hook_resid_pre, x), self._in_prompts(start), recorder),
-                past,
-                recorder,
-                self._segments,
-            )
-            if any(site not in recorder.seen for site in own):  # most of a block's arithmetic comes after attention
-                block.finish(x, z, recorder)
-            while recorder.seen:
-                site, x = recorder.seen.popitem()
-                seen[site] = where.pick(x, start)
-        return seen
+            for site in list(recorder.seen):
+                activations[site] = where.pick(recorder.seen.pop(site), start)
+            missing = [site for site in missing if site not in activations]
+        for layer in sorted({site.layer() for site in missing}):
+            self._record_block(layer, start, [site for site in missing if site.layer() == layer], recorder)
+            for site in reversed(list(recorder.seen)):
+                activations[site] = where.pick(recorder.seen.pop(site), start)
+        return activations
+
+    def _record_block(self, layer: int, start: int, sites: Sequence[Site], recorder: Recorder) -> None:
+        """Run one block on its clean input from the position `start` on, as far as it takes to record the sites."""
+        block = self._model.blocks[layer]
+        residual = self._clean.residual(layer, self._nodes[:, start:])
+        queries, state = block.project(recorder(block.hook_resid_pre, residual), self._in_prompts(start), recorder)
+        z = block.attend(queries, state, self._past(layer, start), recorder, self._segments)
+        del queries, state  # to make room for the MLP
+        if any(site not in recorder.seen for site in sites):  # most of a block's arithmetic comes after attention
+            block.finish(residual, z, recorder)
 
     def rerun(self, tap: Tap, n_positions: int, first_layer: int = 0) -> Tensor:
-        """The output when the last positions are run again through `tap`. Gradients can flow through it."""
         start = self.length - n_positions
         tap.positions = self._positions[start:]
-        x = self._clean.residual(first_layer, self._nodes[:, start:])
-        x = self._embedded(start, 1, tap) if tap.wants(self._embed) else x
-        for layer in range(first_layer, self._last + 1):
-            x = self._model.blocks[layer](
-                x, self._in_prompts(start), self._past(layer, start), tap, segments=self._segments
-            )
-        return self._output(x[:, None])[:, 0]
+        if tap.wants(self._embed):
+            residual = self._embedded(start, 1, tap)
+        else:
+            residual = self._clean.residual(first_layer, self._nodes[:, start:])
+        for layer in range(first_layer, self._last_layer + 1):
+            block = self._model.blocks[layer]
+            residual = block(residual, self._in_prompts(start), self._past(layer, start), tap, segments=self._segments)
+        return self._output(residual[:, None])[:, 0]
 
     def vary(self, changes: Changes) -> Tensor:
-        """The output of each variant, [prompt, variant, ...].
+        """Return the output of each variant, [prompt, variant, ...].
 
         A variant joins the batch where its first edit is, and each layer then multiplies all that have joined at once.
         """
-        start = min(edited_positions(changes.select(range(len(changes)))), default=self.length - 1)
-        x = self._clean_input(0, self._nodes[:, start:], 0)
-        for layer in range(changes.entries[0][0], self._last + 1):
-            x = self._layer(layer, x, changes, start)
-        return self._output(x)
+        start = min(changes.positions(), default=self.length - 1)
+        first_layer, _ = changes.entries[0]
+        residual = self._clean_input(0, self._nodes[:, start:], n_variants=0)
+        for layer in range(first_layer, self._last_layer + 1):
+            residual = self._layer(layer, residual, changes, start)
+        return self._output(residual)
 
     def send(self, changes: Changes, receivers: Sequence[Site]) -> tuple[Tensor, dict[Site, Tensor]]:
-        """Edit z and hold every other head's z clean, so that the change travels by the residual and MLPs alone.
-
-        Returns the output, and what reaches the `receivers` at the edited positions, in
-        rising order. Both are by prompt and variant.
-        """
-        everyone = range(len(changes))
-        edited = edited_positions(changes.select(everyone))
+        variants = range(len(changes))
+        edited = changes.positions()
         positions = self._index(edited)
-        nodes, first = self._nodes[:, positions], changes.entries[0][0]
+        nodes = self._nodes[:, positions]
+        first_layer, _ = changes.entries[0]
         recorder = Recorder(receivers, self._positions[: len(edited)])
-        x = self._clean_input(0, nodes, 0)
+
+        residual = self._clean_input(0, nodes, n_variants=0)
         for layer, block in enumerate(self._model.blocks):
-            if layer <= first:
-                x = self._clean_input(layer, nodes, len(changes))
+            if layer <= first_layer:
+                residual = self._clean_input(layer, nodes, len(variants))
             if any(site.layer() == layer for site in receivers):
-                block.project(x.flatten(0, 1), positions, recorder)
-            if layer >= first:
-                x = self._finish(layer, x, self._clean_z(layer, nodes, len(changes)), changes, everyone, positions)
-        received = {site: seen.unflatten(0, x.shape[:2]) for site, seen in recorder.seen.items()}
-        clean = self._clean_output[:, None].expand(-1, len(changes), -1, -1)
+                block.project(residual.flatten(0, 1), positions, recorder)
+            if layer >= first_layer:
+                clean_z = self._clean_z(layer, nodes, len(variants))
+                residual = self._finish(layer, _Attended(variants, edited, residual, clean_z), changes)
+
+        received = {site: inputs.unflatten(0, residual.shape[:2]) for site, inputs in recorder.seen.items()}
+        clean_output = self._clean_output[:, None].expand(-1, len(variants), -1, -1)
         if self._whole_text:
-            return clean.index_copy(2, positions, x), received
-        return (x if self.length - 1 in edited else clean)[:, :, -1], received
+            return clean_output.index_copy(2, positions, residual), received
+        if self.length - 1 in edited:
+            return residual[:, :, -1], received
+        return clean_output[:, :, -1], received
 
-    def _layer(self, layer: int, x: Tensor, changes: Changes, start: int) -> Tensor:
-        """From the layer's input for the variants that have joined, its output for them and those that join in it."""
-        entries, nodes = changes.entries, self._nodes[:, start:]
-        attending = range(bisect_left(entries, (layer, True)))
+    def _layer(self, layer: int, residual: Tensor, changes: Changes, start: int) -> Tensor:
+        """Run one layer from the position `start` on.
+
+        `residual` is the layer's input for the variants that have joined so far, [prompt, variant, position, d_model].
+        Returns its output for those variants, and for the ones that join in this layer.
+        """
+        nodes = self._nodes[:, start:]
+        attending = range(bisect_left(changes.entries, (layer, True)))
         # These first differ after attention, so the z of the clean run, or of their parent, will do for them.
-        joining = range(attending.stop, bisect_right(entries, (layer, True)))
-        if len(attending) > x.shape[1]:
-            early = range(x.shape[1], len(attending))
-            inputs = self._clean_input(layer, nodes, len(early))
-            x = torch.cat([x, changes.inherit(early, inputs, x) if changes.forks(early) else inputs], dim=1)
-
-        # The last layer's output is needed only where it is read. In an earlier layer, a variant that joins keeps
-        # that run's output wherever it edits nothing. Only the other positions go through the MLP.
-        everywhere, last = frozenset(range(start, self.length)), layer == self._last
-        read = everywhere if last and self._whole_text else frozenset([self.length - 1] * last)
-        of_attending, of_joining = (
-            read | edited_positions(changes.select(each, layer)) for each in (attending, joining)
-        )
-        of_joining, forks = of_joining or everywhere, changes.forks(joining)
-        of_attending = (of_attending | of_joining if forks else of_attending) if last else everywhere
-        parts = [(attending, of_attending, *self._attend(layer, x, changes, start, of_attending))] if attending else []
-        if joining:
-            at = self._nodes[:, self._index(of_joining)]
-            residual, z = self._clean_input(layer, at, len(joining)), self._clean_z(layer, at, len(joining))
-            if forks:
-                columns = torch.searchsorted(self._index(of_attending), self._index(of_joining))
-                residual = changes.inherit(joining, residual, parts[0][2][:, :, columns])
-                z = changes.inherit(joining, z, parts[0][3][:, :, columns])
-            parts.append((joining, of_joining, residual, z))
-        if len(parts) == 2 and parts[0][1] == parts[1][1]:  # one larger product is faster than two
-            _, _, residuals, outputs = zip(*parts, strict=True)
-            parts = [(range(joining.stop), of_joining, torch.cat(residuals, dim=1), torch.cat(outputs, dim=1))]
+        joining = range(attending.stop, bisect_right(changes.entries, (layer, True)))
+        entering = range(residual.shape[1], attending.stop)  # these first differ in this layer's attention
+        if entering:
+            inputs = self._clean_input(layer, nodes, len(entering))
+            if changes.forks(entering):
+                inputs = changes.inherit(entering, inputs, residual)
+            residual = torch.cat([residual, inputs], dim=1)
+            del inputs
 
         finished: list[Tensor] = []
-        for variants, needed, residual, z in parts:
-            output = self._finish(layer, residual, z, changes, variants, self._index(needed))
-            if last:
-                output = output[:, :, -len(read) :]
-            elif needed != everywhere:
-                clean = self._clean_input(layer + 1, nodes, len(variants))
-                unchanged = changes.inherit(variants, clean, finished[0]) if forks else clean
-                output = unchanged.index_copy(2, self._index(needed) - start, output)
+        for part in self._through_attention(layer, residual, changes, start, attending, joining):
+            output = self._finish(layer, part, changes)
+            if layer == self._last_layer:
+                output = output[:, :, -len(self._positions_read(layer, start)) :]
+            elif len(part.positions) < self.length - start:
+                # A variant that joins here keeps the output of the run that it copies, wherever it edits nothing.
+                unchanged = self._clean_input(layer + 1, nodes, len(part.variants))
+                if changes.forks(joining):
+                    unchanged = changes.inherit(part.variants, unchanged, finished[0])
+                output = unchanged.index_copy(2, self._index(part.positions) - start, output)
             finished.append(output)
         return finished[0] if len(finished) == 1 else torch.cat(finished, dim=1)
 
-    def _attend(
-        self, layer: int, x: Tensor, changes: Changes, start: int, needed: frozenset[int]
-    ) -> tuple[Tensor, Tensor]:
-        """The residual and z at the `needed` positions. Every position from `start` on gives its key and value."""
-        block, variants, positions = self._model.blocks[layer], range(x.shape[1]), self._positions[start:]
-        before = [change for change in changes.select(variants, layer) if not change.target.after_attention]
-        first_query = start if before else min(needed)
-        if unedited := self._runs_unedited(variants):
-            x = torch.cat([self._clean_input(layer, self._nodes[:, start:], 1), x], dim=1)
-        tap = changes.tap(before, variants, positions, unedited)
-        inputs = self._embedded(start, x.shape[1], tap) if tap.wants(self._embed) else x.flatten(0, 1)
-        residual, asking = tap(block.hook_resid_pre, inputs), slice(first_query - start, None)
-        with by_differences(unedited * x.shape[1]):
-            queries, state = block.project(residual, self._in_prompts(start, x.shape[1]), tap, asking)
-        z = block.attend(queries, state, self._past(layer, start), tap, self._segments)
-        if len(needed) < len(positions):
-            residual, z = residual[:, self._index(needed) - start], z[:, self._index(needed) - first_query]
-        return residual.unflatten(0, x.shape[:2])[:, unedited:], z.unflatten(0, x.shape[:2])[:, unedited:]
+    def _positions_read(self, layer: int, start: int) -> frozenset[int]:
+        """Return the positions from `start` on at which the readout takes this layer's output."""
+        if layer != self._last_layer:
+            return frozenset()
+        if self._whole_text:
+            return frozenset(range(start, self.length))
+        return frozenset([self.length - 1])
 
-    def _finish(self, layer: int, x: Tensor, z: Tensor, changes: Changes, variants: range, positions: Tensor) -> Tensor:
+    def _through_attention(
+        self, layer: int, residual: Tensor, changes: Changes, start: int, attending: range, joining: range
+    ) -> list[_Attended]:
+        """Bring the attending variants, and then the joining ones, to the point after this layer's attention.
+
+        Few positions need the MLP. The last layer's output is needed only where it is read, and a variant that joins
+        after attention differs only where it edits.
+        """
+        everywhere = frozenset(range(start, self.length))
+        read = self._positions_read(layer, start)
+        joining_positions = (read | edited_positions(changes.select(joining, layer))) or everywhere
+        attending_positions = everywhere
+        if layer == self._last_layer:
+            attending_positions = read | edited_positions(changes.select(attending, layer))
+            if changes.forks(joining):  # a parent must have every position that its children copy
+                attending_positions |= joining_positions
+
+        parts = []
+        if attending:
+            parts.append(self._attend(layer, residual, changes, start, attending_positions))
+        if joining:
+            parents = parts[0] if changes.forks(joining) else None
+            parts.append(self._join(layer, changes, joining, joining_positions, parents))
+        if len(parts) == 2 and attending_positions == joining_positions:  # one larger product is faster than two
+            both_residuals = torch.cat([part.residual for part in parts], dim=1)
+            both_z = torch.cat([part.z for part in parts], dim=1)
+            return [_Attended(range(joining.stop), joining_positions, both_residuals, both_z)]
+        return parts
+
+    def _join(
+        self, layer: int, changes: Changes, variants: range, positions: frozenset[int], parents: _Attended | None
+    ) -> _Attended:
+        """Start variants after attention, each as a copy of its parent or, if it has none, of the clean run."""
+        nodes = self._nodes[:, self._index(positions)]
+        residual = self._clean_input(layer, nodes, len(variants))
+        z = self._clean_z(layer, nodes, len(variants))
+        if parents is not None:
+            columns = torch.searchsorted(self._index(parents.positions), self._index(positions))
+            residual = changes.inherit(variants, residual, parents.residual[:, :, columns])
+            z = changes.inherit(variants, z, parents.z[:, :, columns])
+        return _Attended(variants, positions, residual, z)
+
+    def _attend(self, layer: int, inputs: Tensor, changes: Changes, start: int, needed: frozenset[int]) -> _Attended:
+        """Run attention on `inputs` [prompt, variant, position, d_model], and keep the `needed` positions.
+
+        Every position from `start` on gives its key and value.
+        """
         block = self._model.blocks[layer]
-        if unedited := self._runs_unedited(variants):
-            x = torch.cat([self._clean_input(layer, self._nodes[:, positions], 1), x], dim=1)
-            z = torch.cat([self._clean_z(layer, self._nodes[:, positions], 1), z], dim=1)
-        tap = changes.tap(changes.select(variants, layer), variants, positions, unedited)
-        with by_differences(unedited * x.shape[1]):
-            output = block.finish(x.flatten(0, 1), tap(block.attn.hook_z, z.flatten(0, 1)), tap)
-        return output.unflatten(0, x.shape[:2])[:, unedited:]
+        variants = range(inputs.shape[1])
+        positions = self._positions[start:]
+        early_changes = [change for change in changes.select(variants, layer) if not change.target.after_attention]
+        first_query = start if early_changes else min(needed)
+        n_unedited = self._n_unedited(variants)
+        if n_unedited:
+            inputs = torch.cat([self._clean_input(layer, self._nodes[:, start:], 1), inputs], dim=1)
+        n_prompts, side_by_side = inputs.shape[:2]
 
-    def _runs_unedited(self, variants: range) -> int:
-        return int(self._differences and len(variants) >= _FEWEST_FOR_DIFFERENCES)
+        tap = changes.tap(early_changes, variants, positions, n_unedited)
+        residual = self._embedded(start, side_by_side, tap) if tap.wants(self._embed) else inputs.flatten(0, 1)
+        residual = tap(block.hook_resid_pre, residual)
+        query_positions = slice(first_query - start, None)
+        with by_differences(side_by_side if n_unedited else 0):
+            queries, state = block.project(residual, self._in_prompts(start, side_by_side), tap, query_positions)
+        z = block.attend(queries, state, self._past(layer, start), tap, self._segments)
+
+        if len(needed) < len(positions):
+            residual = residual[:, self._index(needed) - start]
+            z = z[:, self._index(needed) - first_query]
+        residual = residual.unflatten(0, (n_prompts, side_by_side))
+        z = z.unflatten(0, (n_prompts, side_by_side))
+        return _Attended(variants, needed, residual[:, n_unedited:], z[:, n_unedited:])
+
+    def _finish(self, layer: int, part: _Attended, changes: Changes) -> Tensor:
+        """Run the rest of a block after attention, and return its output, [prompt, variant, position, d_model]."""
+        block = self._model.blocks[layer]
+        positions = self._index(part.positions)
+        residual = part.residual
+        z = part.z
+        n_unedited = self._n_unedited(part.variants)
+        if n_unedited:
+            nodes = self._nodes[:, positions]
+            residual = torch.cat([self._clean_input(layer, nodes, 1), residual], dim=1)
+            z = torch.cat([self._clean_z(layer, nodes, 1), z], dim=1)
+        n_prompts, side_by_side = residual.shape[:2]
+
+        tap = changes.tap(changes.select(part.variants, layer), part.variants, positions, n_unedited)
+        with by_differences(side_by_side if n_unedited else 0):
+            output = block.finish(residual.flatten(0, 1), tap(block.attn.hook_z, z.flatten(0, 1)), tap)
+        return output.unflatten(0, (n_prompts, side_by_side))[:, n_unedited:]
+
+    def _n_unedited(self, variants: range) -> int:
+        """Return how many unedited rows run before each prompt's variants: one to multiply by differences, or none."""
+        return 1 if self._differences and len(variants) >= _FEWEST_FOR_DIFFERENCES else 0
 
     def _in_prompts(self, start: int, n_variants: int = 1) -> Tensor:
-        """The batch's positions from `start` on, as each prompt itself counts them."""
+        """Return the batch's positions from `start` on, as each prompt itself counts them."""
         if self._padding is None:
             return self._positions[start:]
-        return (self._positions[start:] - self._padding).clamp(min=0).repeat_interleave(n_variants, 0)
+        unpadded = (self._positions[start:] - self._padding).clamp(min=0)
+        return unpadded.repeat_interleave(n_variants, 0)
 
     def _embedded(self, start: int, n_variants: int, tap: Tap) -> Tensor:
-        """The first residual stream, made again from the tokens, since the clean runs keep only that sum."""
-        tokens = torch.from_numpy(self._tokens[:, start:].clip(0).repeat(n_variants, 0)).to(self._model.device)
-        return self._model.add_positions(self._model.embed(tokens), self._in_prompts(start, n_variants), tap)
+        """Make the first residual stream again from the tokens, since the clean runs keep only that sum."""
+        ids = self._tokens[:, start:].clip(0).repeat(n_variants, 0)
+        embeddings = self._model.embed(torch.from_numpy(ids).to(self._model.device))
+        return self._model.add_positions(embeddings, self._in_prompts(start, n_variants), tap)
 
-    def _output(self, x: Tensor) -> Tensor:
-        """From the last residual [prompt, variant, position, d_model] at the last positions."""
+    def _output(self, residual: Tensor) -> Tensor:
+        """Make the output from the last residual at the last few positions, [prompt, variant, position, d_model]."""
         if not self._whole_text:
-            return x[:, :, -1]
-        return torch.cat([self.final()[:, None, : self.length - x.shape[2]].expand(-1, x.shape[1], -1, -1), x], dim=2)
+            return residual[:, :, -1]
+        _, n_variants, n_positions, _ = residual.shape
+        prefix = self.final()[:, None, : self.length - n_positions].expand(-1, n_variants, -1, -1)
+        return torch.cat([prefix, residual], dim=2)
 
     def _past(self, layer: int, start: int) -> dict[str, Tensor] | None:
         return self._clean.state(layer, self._nodes[:, :start])
@@ -234,4 +316,5 @@ class Restart:
         return self._clean.z(layer, nodes)[:, None].expand(-1, n_variants, -1, -1, -1)
 
     def _index(self, positions: Iterable[int]) -> Tensor:
+        """Return the positions in rising order, on the device. Each set of them is sent there only once."""
         return self._as_tensor(tuple(sorted(positions)))

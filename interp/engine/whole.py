@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from interp.engine.changes import Changes, Where, edited_positions
+from interp.engine.changes import Changes, Where
 from interp.engine.variants import Z
 from interp.models.inputs import AnyPrompt
 from interp.models.model import HookedModel
@@ -19,59 +19,71 @@ from interp.models.nn.stack import Stack
 
 
 class Whole:
-    """One batch of prompts of one length, with the methods of `Restart`."""
+    """A `Runner` for any model, on one batch of prompts of one length."""
 
     def __init__(self, model: HookedModel, prompts: Sequence[AnyPrompt], whole_text: bool = False) -> None:
-        self._model, self._whole_text = model, whole_text
-        self._inputs = model.join(prompts)
+        self._model = model
+        self._whole_text = whole_text
+        self._inputs = model.join(prompts)  # one tensor for each of the model's stacks
         self.length = len(prompts[0])
         self._positions = torch.arange(self.length, device=model.device)
 
     def final(self, tap: Tap = NO_EDITS) -> Tensor:
         if self._whole_text:
-            return self._model.read_at(self._model.residual(self._inputs[0], tap), tap, slice(None))
+            residual = self._model.residual(self._inputs[0], tap)
+            return self._model.read_at(residual, tap, slice(None))
         return self._model.final(self._inputs, tap)
 
     def embeddings(self) -> dict[Site, Tensor]:
-        """Each stack's first residual stream."""
-        stacks = [each for each in self._model.modules() if isinstance(each, Stack) and "blocks" in each._modules]
-        inputs = zip(stacks, self._inputs, strict=True)
-        return {stack.blocks[0].hook_resid_pre: stack.residual(each, stop_at_layer=0) for stack, each in inputs}
+        """Return each stack's first residual stream, [prompt, position, d_model]."""
+        modules = self._model.modules()
+        stacks = [module for module in modules if isinstance(module, Stack) and "blocks" in module._modules]
+        embeddings = {}
+        for stack, inputs in zip(stacks, self._inputs, strict=True):
+            embeddings[stack.blocks[0].hook_resid_pre] = stack.residual(inputs, stop_at_layer=0)
+        return embeddings
 
     def read(self, sites: Sequence[Site], where: Where) -> dict[Site, Tensor]:
-        seen = {}
+        recorded = {}
 
-        def record(site: Site, x: Tensor) -> Tensor:
-            seen[site] = where.pick(site.to_units(x))
-            return x
+        def record(site: Site, activations: Tensor) -> Tensor:
+            recorded[site] = where.pick(site.to_units(activations))
+            return activations
 
         self.final(Tap({site: partial(record, site) for site in sites}))
-        return seen
+        return recorded
 
     def rerun(self, tap: Tap, n_positions: int, first_layer: int = 0) -> Tensor:
         assert n_positions == self.length
         return self.final(tap)
 
     def vary(self, changes: Changes) -> Tensor:
-        return torch.stack([self.final(self._tap(changes, variant)) for variant in range(len(changes))], dim=1)
+        outputs = [self.final(self._tap(changes, variant)) for variant in range(len(changes))]
+        return torch.stack(outputs, dim=1)
 
     def send(self, changes: Changes, receivers: Sequence[Site]) -> tuple[Tensor, dict[Site, Tensor]]:
-        edited = self._positions[sorted(edited_positions(changes.select(range(len(changes)))))]
+        edited = self._positions[sorted(changes.positions())]
         clean = Recorder(self._model.sites(Z), self._positions)
         self.final(clean)
-        finals, received = [], []
+
+        outputs = []
+        received = []
         for variant in range(len(changes)):
-            tap, recorder = self._tap(changes, variant), Recorder(receivers, edited)
-            frozen = {site: partial(_instead, tap.edits.get(site, torch.clone)(z)) for site, z in clean.seen.items()}
-            finals.append(self.final(Tap({**frozen, **recorder.edits})))
+            tap = self._tap(changes, variant)
+            frozen = {}
+            for site, clean_z in clean.seen.items():
+                edit = tap.edits.get(site, torch.clone)
+                frozen[site] = partial(_replace_with, edit(clean_z))
+            recorder = Recorder(receivers, edited)
+            outputs.append(self.final(Tap({**frozen, **recorder.edits})))
             received.append(recorder.seen)
-        by_site = {site: torch.stack([seen[site] for seen in received], dim=1) for site in receivers}
-        return torch.stack(finals, dim=1), by_site
+        by_site = {site: torch.stack([of_variant[site] for of_variant in received], dim=1) for site in receivers}
+        return torch.stack(outputs, dim=1), by_site
 
     def _tap(self, changes: Changes, variant: int) -> Tap:
         alone = range(variant, variant + 1)
         return changes.tap(changes.select(alone), alone, self._positions)
 
 
-def _instead(value: Tensor, _: Tensor) -> Tensor:
+def _replace_with(value: Tensor, _: Tensor) -> Tensor:
     return value
