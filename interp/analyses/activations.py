@@ -62,15 +62,15 @@ def activations(
         raise InterpError("activations reads one model at a time.")
     with open_session().experiments() as (experiment,):
         target = Target.of(place, experiment.model)
-        check = partial(
-            prepare, experiment, variants=[Patch(place) if donors else Scale(place, 1)]
-        )  # a sweep's checks serve here
-        dataset = pairs_or_prompts(
-            experiment, stage, shots, prompts, pairs, unfiltered, ["donor"] * donors, check, donors
-        )
+        # A sweep's checks serve here, on an edit of the place that is read.
+        edit = Patch(place) if donors else Scale(place, 1)
+        check = partial(prepare, experiment, variants=[edit])
+        needed_columns = ["donor"] if donors else []
+        dataset = pairs_or_prompts(experiment, stage, shots, prompts, pairs, unfiltered, needed_columns, check, donors)
         check(dataset)
         rows = dataset.reference if donors else dataset.prompts
-        if len({alignment(experiment.model, target, row) for row in rows}) > 1:
+        alignments = {alignment(experiment.model, target, row) for row in rows}
+        if len(alignments) > 1:
             raise InterpError(
                 f"The prompts differ in length, so their activations at {place} do not fit in one tensor. "
                 "Choose positions such as 'final', or read each length on its own."
@@ -79,5 +79,6 @@ def activations(
 
 
 def _read(engine: Engine, prompts: Sequence[Prompt], target: Target) -> Tensor:
-    site, units = target.site(engine.model), list(target.units) if target.units else slice(None)
-    return engine.read(prompts, [site], target.positions, lambda seen, _: seen[site][:, :, units])
+    site = target.site(engine.model)
+    units = list(target.units) if target.units else slice(None)
+    return engine.read(prompts, [site], target.positions, lambda by_site, _: by_site[site][:, :, units])
