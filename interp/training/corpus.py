@@ -3,7 +3,7 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,84 +11,98 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from interp.data.corpus import Passage
 from interp.errors import InterpError
-from interp.io.files import checksum, read_pieces
+from interp.io.files import checksum
 from interp.io.outputs import write_error
 from interp.models.loading.tokenizer import named_tokenizer, trained_tokenizer
 from interp.models.saving import tokenizer_files
-from interp.models.text import Tokenizer, encode_all
+from interp.models.text import Tokenizer
 from interp.training.recipe import Text
 
 _FORMAT_VERSION = 1
-_PARTS = ("training", "held_out")
 _PIECES_AT_ONCE = 64
+_FEWEST_HELD_OUT = 16  # tokens
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """The token ids of a recipe's text files. The end of each file is held out."""
+
     tokenizer: Tokenizer
     training: NDArray[np.uint32]
     held_out: NDArray[np.uint32]
 
 
 def open_corpus(source: Text, tokenizer: Tokenizer | None = None) -> Corpus:
-    """With `tokenizer`, else the one that the source names, else one trained on the training part."""
-    tokenizer = tokenizer or (named_tokenizer(source.tokenizer) if source.tokenizer else None)
-    identity = (_FORMAT_VERSION, list(map(checksum, source.text)), source.held_out)
-    rules = source.vocabulary if tokenizer is None else tokenizer.backend_tokenizer.to_str()
+    """Open a text's token ids, and tokenize it first if they are not in the cache.
+
+    Without a `tokenizer`, the one that the source names is used. If it names none, one is trained on the training part.
+    """
+    if not tokenizer and source.tokenizer:
+        tokenizer = named_tokenizer(source.tokenizer)
     cache = Path(os.environ.get("INTERP_CACHE") or Path.home() / ".cache" / "interp") / "corpora"
-    folder = cache / hashlib.sha256(repr((identity, rules)).encode()).hexdigest()[:32]
+    folder = cache / _cache_key(source, tokenizer)
     try:
         with FileLock(folder.with_suffix(".lock")):
             if not folder.is_dir():
                 _build(source, tokenizer, folder)
     except OSError as error:
         raise InterpError(f"{write_error(cache, error)} INTERP_CACHE can name another folder.") from None
-    training, held_out = (_map(folder / part, source.length, part) for part in _PARTS)
+    training = _map_ids(folder, "training", fewest=source.length + 1)
+    held_out = _map_ids(folder, "held_out", fewest=_FEWEST_HELD_OUT)
     return Corpus(tokenizer or named_tokenizer(str(folder)), training, held_out)
 
 
+def _cache_key(source: Text, tokenizer: Tokenizer | None) -> str:
+    """Return a checksum of everything that decides the token ids."""
+    identity = (_FORMAT_VERSION, [checksum(path) for path in source.text], source.held_out)
+    tokenizing = source.vocabulary if tokenizer is None else tokenizer.backend_tokenizer.to_str()
+    return hashlib.sha256(repr((identity, tokenizing)).encode()).hexdigest()[:32]
+
+
 def _build(source: Text, tokenizer: Tokenizer | None, folder: Path) -> None:
-    aside = folder.with_suffix(".partial")
-    aside.mkdir(exist_ok=True)
+    """Write the ids of both parts into the folder, which appears only once it is whole."""
+    unfinished = folder.with_suffix(".partial")
+    unfinished.mkdir(exist_ok=True)
     try:
-        cuts = {path: round(sum(map(len, read_pieces(path))) * (1 - source.held_out)) for path in source.text}
+        cuts = {path: _held_out_start(path, source.held_out) for path in source.text}
+        training = [Passage(path, stop=cut) for path, cut in cuts.items()]
+        held_out = [Passage(path, start=cut) for path, cut in cuts.items()]
         if tokenizer is None:
-            pieces = (piece for path, cut in cuts.items() for piece in _part(path, cut, "training"))
+            pieces = (piece for passage in training for piece in passage.pieces())
             tokenizer = trained_tokenizer(pieces, source.vocabulary)
             for name, content in tokenizer_files(tokenizer).items():
-                (aside / name).write_bytes(content)
-        end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        for part in _PARTS:
-            with (aside / part).open("wb") as file:
-                for path, cut in cuts.items():
-                    for batch in _batched(_part(path, cut, part)):
-                        file.writelines(np.array(ids, np.uint32).tobytes() for ids in encode_all(tokenizer, batch))
-                    file.write(np.array(end, np.uint32).tobytes())
-        aside.rename(folder)
+                (unfinished / name).write_bytes(content)
+        _write_ids(unfinished / "training", training, tokenizer)
+        _write_ids(unfinished / "held_out", held_out, tokenizer)
+        unfinished.rename(folder)
     finally:
-        shutil.rmtree(aside, ignore_errors=True)
+        shutil.rmtree(unfinished, ignore_errors=True)
 
 
-def _part(path: Path, cut: int, part: str) -> Iterator[str]:
-    """The text before character `cut`, or after it."""
-    for piece in read_pieces(path):
-        kept = piece[: max(cut, 0)] if part == "training" else piece[max(cut, 0) :]
-        cut -= len(piece)
-        if kept:
-            yield kept
+def _held_out_start(path: Path, held_out_share: float) -> int:
+    """Return the character of a file at which its held-out part starts."""
+    n_characters = sum(len(piece) for piece in Passage(path).pieces())
+    return round(n_characters * (1 - held_out_share))
 
 
-def _batched(pieces: Iterator[str]) -> Iterator[Sequence[str]]:
-    while batch := [piece for _, piece in zip(range(_PIECES_AT_ONCE), pieces, strict=False)]:
-        yield batch
+def _write_ids(path: Path, passages: Sequence[Passage], tokenizer: Tokenizer) -> None:
+    """Write the passages' ids one after another, each followed by the end-of-text token if the tokenizer has one."""
+    end_of_text = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    with path.open("wb") as file:
+        for passage in passages:
+            for ids in passage.ids(tokenizer, _PIECES_AT_ONCE):
+                file.write(np.array(ids, np.uint32).tobytes())
+            file.write(np.array(end_of_text, np.uint32).tobytes())
 
 
-def _map(path: Path, length: int, part: str) -> NDArray[np.uint32]:
-    count, needed = path.stat().st_size // 4, length + 1 if part == "training" else 16
-    if count < needed:
+def _map_ids(folder: Path, part: str, fewest: int) -> NDArray[np.uint32]:
+    path = folder / part
+    n_tokens = path.stat().st_size // np.dtype(np.uint32).itemsize
+    if n_tokens < fewest:
         raise InterpError(
-            f"The text's {part.replace('_', '-')} part has {count} tokens, and needs {needed}. "
+            f"The text's {part.replace('_', '-')} part has {n_tokens} tokens, and needs {fewest}. "
             "Give more text, or change its length or held_out."
         )
     return np.memmap(path, np.uint32, "r")

@@ -12,7 +12,10 @@ from interp.training.text import Mixture, TextAlone, text_model
 
 
 def open_data(plan: Recipe, with_rules: bool = True) -> Data:
-    """`with_rules` says whether a model of text is measured on identity rules too, as a comparison's always is."""
+    """Open the data that a recipe trains on.
+
+    `with_rules` says whether a model of text is measured on identity rules too, as a comparison's always is.
+    """
     require_memory_for_data(plan, with_rules)
     source = plan.data
     if isinstance(source, Game):
@@ -25,7 +28,7 @@ def open_data(plan: Recipe, with_rules: bool = True) -> Data:
 
 
 def smallest_model(plan: Recipe) -> dict[str, Any]:
-    """The recipe's `[model]` with the least vocabulary that its data could give it, found without opening the data."""
+    """Return the recipe's `[model]` with the least vocabulary that its data could give it, without opening the data."""
     source = plan.data
     if isinstance(source, Game):
         return game_model(plan.model)

@@ -18,14 +18,19 @@ from interp.training.recipe import Schedule, Text, Validation
 from interp.training.rules import RuleData
 
 _TEST_TOKENS = 2**20
+_LARGEST_LOSS = 700  # a little above this, the perplexity would overflow
 
 
 class TextData(Data):
+    """Random windows of a text, on which a model learns to predict the next token."""
+
     task = "text"
 
     def __init__(self, source: Text, check: Validation, seed: int, tokenizer: Tokenizer | None = None) -> None:
         super().__init__(seed)
-        self._source, self._check, self._corpus = source, check, open_corpus(source, tokenizer)
+        self._source = source
+        self._check = check
+        self._corpus = open_corpus(source, tokenizer)
         self.tokenizer = self._corpus.tokenizer
         # A search chooses its settings on the validation text, so the test must be other text.
         self._validation, self._test = np.array_split(self._corpus.held_out, 2)
@@ -41,36 +46,48 @@ class TextData(Data):
             )
 
     def loss(self, model: HookedModel) -> Tensor:
-        tokens, length = self._corpus.training, self._source.length
+        tokens = self._corpus.training
+        length = self._source.length
         starts = torch.randint(len(tokens) - length, (self._source.sequences,), generator=self.generator)
         self.counts["tokens"] += len(starts) * length
         return _next_token_loss(model, tokens, starts.numpy(), length, "mean")
 
     def validate(self, model: HookedModel) -> Measures:
-        return {"perplexity": self._perplexity(model, self._validation, self._check.prompts)[0]}
+        perplexity, _ = self._perplexity(model, self._validation, self._check.prompts)
+        return {"perplexity": perplexity}
 
     def test(self, model: HookedModel) -> Measures:
-        return dict(zip(("perplexity", "held_out_tokens"), self._perplexity(model, self._test), strict=True))
+        perplexity, n_tokens = self._perplexity(model, self._test)
+        return {"perplexity": perplexity, "held_out_tokens": n_tokens}
 
     def window_losses(
         self, model: HookedModel, windows: int | None = None, tokens: NDArray | None = None
     ) -> NDArray[np.float64]:
-        """Over windows that do not overlap, evenly spread through `tokens`: by default, all the held-out text."""
-        tokens = self._corpus.held_out if tokens is None else tokens
-        length = self._window(tokens)
-        available = (len(tokens) - 1) // length
-        count = min(available, windows or max(1, _TEST_TOKENS // length))
-        starts = np.arange(count) * available // count * length
-        batches = np.array_split(starts, -(-count // self._source.sequences))
-        losses = [_next_token_loss(model, tokens, batch, length, "none").view(len(batch), -1) for batch in batches]
+        """Return the mean loss in each of some windows that do not overlap, and are evenly spread through `tokens`.
+
+        By default, `tokens` is all the held-out text.
+        """
+        if tokens is None:
+            tokens = self._corpus.held_out
+        length = self._window_length(tokens)
+        n_available = (len(tokens) - 1) // length
+        n_wanted = windows or max(1, _TEST_TOKENS // length)
+        n_windows = min(n_available, n_wanted)
+        starts = np.arange(n_windows) * n_available // n_windows * length
+        n_batches = math.ceil(n_windows / self._source.sequences)
+        losses = []
+        for batch_starts in np.array_split(starts, n_batches):
+            of_tokens = _next_token_loss(model, tokens, batch_starts, length, "none")
+            losses.append(of_tokens.view(len(batch_starts), -1))
         return torch.cat(losses).cpu().double().mean(1).numpy(force=True)
 
     def _perplexity(self, model: HookedModel, tokens: NDArray, windows: int | None = None) -> tuple[float, int]:
-        """Also how many tokens were scored."""
+        """Return the perplexity on some windows of `tokens`, and how many tokens were scored."""
         losses = self.window_losses(model, windows, tokens)
-        return math.exp(min(700, losses.mean())), len(losses) * self._window(tokens)
+        perplexity = math.exp(min(_LARGEST_LOSS, losses.mean()))
+        return perplexity, len(losses) * self._window_length(tokens)
 
-    def _window(self, tokens: NDArray) -> int:
+    def _window_length(self, tokens: NDArray) -> int:
         return min(self._source.length, len(tokens) - 1)
 
 
@@ -85,12 +102,16 @@ class TextAlone(TextData):
 
 
 class Mixture(TextData):
-    """A batch is of rules whenever they have had less than their share of the tokens. They are measured even at 0."""
+    """Text mixed with identity rules, which are measured even if their share is 0.
+
+    A batch is of rules whenever they have had less than their share of the tokens.
+    """
 
     def __init__(self, source: Text, plan: Schedule) -> None:
         super().__init__(source, plan.validation, plan.seed)
         self.rules = RuleData(source, plan, self.tokenizer)
-        self.generator, self.counts = self.rules.generator, self.rules.counts
+        self.generator = self.rules.generator
+        self.counts = self.rules.counts
         self.task = "text and identity rules" if source.rule_share else "text"
         self.cycle = 20 if source.rule_share else 1
 
@@ -104,8 +125,8 @@ class Mixture(TextData):
 
     def loss(self, model: HookedModel) -> Tensor:
         share = self._source.rule_share
-        due = share == 1 or self.counts["rule_tokens"] < share * self.counts["tokens"]
-        return self.rules.loss(model) if due else super().loss(model)
+        rules_are_due = share == 1 or self.counts["rule_tokens"] < share * self.counts["tokens"]
+        return self.rules.loss(model) if rules_are_due else super().loss(model)
 
     def validate(self, model: HookedModel) -> Measures:
         return super().validate(model) | self.rules.validate(model)
@@ -116,11 +137,14 @@ class Mixture(TextData):
 
 
 def text_model(source: Text, model: dict[str, Any], vocabulary: int) -> dict[str, Any]:
-    """A recipe's `[model]`, with the sizes that the text decides."""
+    """Return a recipe's `[model]`, with the sizes that the text decides."""
     return {"n_ctx": source.length} | model | {"d_vocab": vocabulary}
 
 
 def _next_token_loss(model: HookedModel, tokens: NDArray, starts: NDArray, length: int, reduction: str) -> Tensor:
-    windows = torch.from_numpy(tokens[starts[:, None] + np.arange(length + 1)].astype(np.int64))
+    """Return the loss on the windows of `length` tokens that begin at `starts` [window], in the ids `tokens`."""
+    places = starts[:, None] + np.arange(length + 1)
+    windows = torch.from_numpy(tokens[places].astype(np.int64))
     logits = model(windows[:, :-1]).flatten(0, 1)
-    return F.cross_entropy(logits, windows[:, 1:].flatten().to(model.device), reduction=reduction)
+    next_ids = windows[:, 1:].flatten().to(model.device)
+    return F.cross_entropy(logits, next_ids, reduction=reduction)

@@ -1,21 +1,18 @@
 """Training a sparse dictionary on a model's activations, with the trainer of `sae-lens`."""
 
 import itertools
-import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from importlib.metadata import version
 from typing import Any, Unpack
-from unittest import mock
 
 import pandas as pd
-import safetensors.torch
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from interp.analyses.features.windows import text_windows
+from interp.analyses.features.autoencoders import TOKENS_PER_STEP, dictionary_from, files_of, fit_autoencoder
 from interp.arguments import Count, Shots
+from interp.data.corpus import text_windows
 from interp.data.options import Shared
 from interp.data.prompts import Prompt
 from interp.edits import At, AtLike, Scale
@@ -38,7 +35,8 @@ from interp.packages import require_package
 from interp.results.declaration import analysis, open_session
 from interp.results.session import Session, as_list, as_sources
 
-_BATCH, _WINDOW = 512, 128  # tokens
+_WINDOW = 128  # tokens
+_SHARDS_AT_ONCE = 8  # that are read before the tokens are counted again
 _MOST_VALUES = 2**28  # of activations that are kept: 1 GB
 _FEATURES_A_DIMENSION = 8
 _FLOAT = 4  # bytes
@@ -92,7 +90,7 @@ def train_features(
     session.run.manifest["versions"]["sae-lens"] = version("sae-lens")
     if folder and session.run.stored() is not None:
         files = {name: (folder.path / name).read_bytes() for name in (WEIGHTS, SETTINGS)}
-        return _dictionary_from(files, hooked.device)
+        return dictionary_from(files, hooked.device)
 
     target = Target.of(place, hooked)
     hooked.require_text("Training a dictionary")
@@ -104,16 +102,19 @@ def train_features(
     _require_room(session, hooked.device, width, size)
 
     with session.experiments(keep_shards=False) as (experiment,), memory_errors("Training a dictionary", "Lower size"):
-        if text is None:
-            rows: Iterable[Prompt] = experiment.dataset(shots, prompts)
-        else:
-            pieces = text_windows(experiment, [as_path(file) for file in as_list(text)], _WINDOW, skip_first=True)
-            rows = (window.prompt for windows in pieces for window in windows)
-        vectors = _collect(experiment, place, target, iter(rows), steps * _BATCH)
-        files = _files_of(_fit(experiment, vectors, size, k, steps, _metadata(experiment, target)))
-        dictionary = _dictionary_from(files, hooked.device)
-        summary = {"model": experiment.name, "site": target.site(hooked).name, "width": width, "size": size}
-        summary |= {"k": k, "steps": steps, "tokens": len(vectors)}
+        rows = iter(experiment.dataset(shots, prompts)) if text is None else _windows_of(experiment, text)
+        vectors = _collect(experiment, place, target, rows, steps * TOKENS_PER_STEP)
+        files = files_of(fit_autoencoder(experiment, vectors, size, k, steps, _metadata(experiment, target)))
+        dictionary = dictionary_from(files, hooked.device)
+        summary = {
+            "model": experiment.name,
+            "site": target.site(hooked).name,
+            "width": width,
+            "size": size,
+            "k": k,
+            "steps": steps,
+            "tokens": len(vectors),
+        }
         try:
             session.finish({"dictionary": pd.DataFrame([summary])}, files=files)
         except InterpError as error:
@@ -131,24 +132,27 @@ class UnsavedDictionaryError(InterpError):
 
 @torch.no_grad()
 def _width(model: HookedModel, target: Target) -> int:
-    """The width of the vectors to train on, from a run on one token."""
+    """Find the width of the vectors to train on, by running the model on one token."""
     site = target.site(model)
     token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
     recorder = Recorder([site], positions=token[0])
     model.residual(token, recorder)
-    *_, units, unit_width = recorder.seen[site].shape
-    return unit_width * (len(target.units) if target.units else units)
+    *_, n_units, unit_width = recorder.seen[site].shape
+    if target.units:
+        n_units = len(target.units)
+    return n_units * unit_width
 
 
 def _require_room(session: Session, device: torch.device, width: int, size: int) -> None:
     """Refuse a dictionary that cannot be trained in the memory that is free, or saved on the disk."""
     what = f"A dictionary of {size:,} features of width {width:,}"
-    weights = 2 * width * size * _FLOAT  # the encoder and the decoder
-    features = _BATCH * size * _FLOAT
+    weight_bytes = 2 * width * size * _FLOAT  # the encoder and the decoder
+    feature_bytes = TOKENS_PER_STEP * size * _FLOAT
     # Adam keeps two moments of each weight. A step holds its features, or their gradients, nine times or more.
-    require_memory(max(4 * weights, 3 * weights + 9 * features), device, what, "Lower size")
+    needed = max(4 * weight_bytes, 3 * weight_bytes + 9 * feature_bytes)
+    require_memory(needed, device, what, "Lower size")
     if session.run.folder:
-        require_disk_space(session.run.folder.path, weights, what)
+        require_disk_space(session.run.folder.path, weight_bytes, what)
 
 
 def _metadata(experiment: Experiment, target: Target) -> dict[str, Any]:
@@ -162,70 +166,40 @@ def _metadata(experiment: Experiment, target: Target) -> dict[str, Any]:
     }
 
 
-def _files_of(trained: Any) -> dict[str, bytes]:
-    """What `save_inference_model` of `sae-lens` would write, made without a disk that could be full."""
-    weights = trained.state_dict()
-    trained.process_state_dict_for_saving_inference(weights)
-    settings = trained.cfg.get_inference_sae_cfg_dict()
-    return {WEIGHTS: safetensors.torch.save(weights), SETTINGS: json.dumps(settings).encode()}
+def _windows_of(experiment: Experiment, text: PathLike | Sequence[PathLike]) -> Iterator[Prompt]:
+    files = [as_path(file) for file in as_list(text)]
+    pieces = text_windows(experiment.model, files, _WINDOW, experiment.options.bos, skip_first=True)
+    return (window.prompt for windows in pieces for window in windows)
 
 
-def _dictionary_from(files: Mapping[str, bytes], device: torch.device) -> Any:
-    from sae_lens import SAE
-
-    def read(*_: object, **__: object) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        return json.loads(files[SETTINGS]) | {"device": str(device)}, safetensors.torch.load(files[WEIGHTS])
-
-    return SAE.load_from_disk("", device=str(device), converter=read)
-
-
-def _collect(experiment: Experiment, place: At, target: Target, rows: Iterator[Prompt], most: int) -> Tensor:
-    """[token, width]."""
+def _collect(experiment: Experiment, place: At, target: Target, rows: Iterator[Prompt], enough: int) -> Tensor:
+    """Read the vectors to train on, [token, width], until there are `enough` tokens or the prompts run out."""
+    work = partial(_vectors, target=target)
     parts: list[Tensor] = []
-    while chosen := list(itertools.islice(rows, 8 * experiment.shard_size)):
-        bind(experiment.model, [Scale(place, 1)], chosen)
-        parts += experiment.map(partial(_vectors, target=target), split(chosen), "reading activations")
-        if sum(map(len, parts)) >= min(most, _MOST_VALUES // parts[0].shape[1]):
+    n_tokens = 0
+    while prompts := list(itertools.islice(rows, _SHARDS_AT_ONCE * experiment.shard_size)):
+        bind(experiment.model, [Scale(place, 1)], prompts)  # this refuses positions that a prompt lacks
+        parts += experiment.map(work, split(prompts), "reading activations")
+        n_tokens = sum(map(len, parts))
+        width = parts[0].shape[1]
+        if n_tokens >= min(enough, _MOST_VALUES // width):
             break
-    if not sum(map(len, parts)):
+    if not n_tokens:
         raise InterpError(f"There is no token to train on at {place}, besides each prompt's first.")
     return torch.cat(parts)
 
 
 def _vectors(engine: Engine, prompts: Sequence[Prompt], target: Target) -> Tensor:
-    site, units, found = target.site(engine.model), list(target.units) if target.units else slice(None), []
+    """Return the target's units side by side, [token, width], at each of its positions but a prompt's first."""
+    site = target.site(engine.model)
+    units = list(target.units) if target.units else slice(None)
 
-    def reader(seen: Mapping[Site, Tensor], rows: Tensor) -> Tensor:
-        later = torch.tensor([prompts[row].resolve(target.positions) for row in rows.tolist()]) > 0
-        found.append(seen[site][:, :, units].flatten(2).float().cpu()[later])
-        return torch.zeros(len(rows))
+    def vectors_of_batch(activations: Mapping[Site, Tensor], indices: Tensor) -> Tensor:
+        positions = torch.tensor([prompts[index].resolve(target.positions) for index in indices.tolist()])
+        side_by_side = activations[site][:, :, units].flatten(2)
+        return side_by_side.float().cpu()[positions > 0]
 
-    engine.read(prompts, [site], target.positions, reader)
-    return torch.cat(found)
-
-
-@torch.enable_grad()
-def _fit(experiment: Experiment, vectors: Tensor, size: int, k: int, steps: int, metadata: dict[str, Any]) -> Any:
-    from sae_lens import TopKTrainingSAE, TopKTrainingSAEConfig
-    from sae_lens.config import SAETrainerConfig
-    from sae_lens.saes.sae import SAEMetadata
-    from sae_lens.training.sae_trainer import SAETrainer
-
-    device, width = str(experiment.model.device), vectors.shape[1]
-    centre = vectors.mean(0)
-    scale = width**0.5 / max(float((vectors[:: len(vectors) // 4096 + 1] - centre).norm(dim=1).mean()), 1e-12)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(experiment.options.seed)
-        sae = TopKTrainingSAE(TopKTrainingSAEConfig(d_in=width, d_sae=size, k=k, metadata=SAEMetadata(**metadata)))
-        generator = torch.default_generator.clone_state()
-    order = (torch.randint(len(vectors), (_BATCH,), generator=generator) for _ in range(steps))
-    sae.b_dec.data = scale * centre
-    batches = experiment.progress.track((scale * vectors[rows] for rows in order), steps, "training the dictionary")
-    rate = 2e-4 * (2**14 / size) ** 0.5  # Gao et al., arXiv 2406.04093
-    settings = SAETrainerConfig(
-        steps * _BATCH, _BATCH, rate, rate / 10, lr_decay_steps=steps // 5, device=device, dead_feature_window=200
-    )
-    with mock.patch("sae_lens.training.sae_trainer.tqdm", partial(tqdm, disable=True)):  # its bar has no switch
-        SAETrainer(settings, sae.to(device), batches).fit()
-    sae.fold_activation_norm_scaling_factor(scale)
-    return sae
+    batches = engine.read_batches(prompts, [site], target.positions, vectors_of_batch)
+    vectors = torch.cat([of_batch for _, of_batch in batches])
+    engine.require_finite(vectors)
+    return vectors
