@@ -11,9 +11,10 @@ from torch import Tensor
 from interp.data.dataset import Dataset
 from interp.data.prompts import Prompt
 from interp.engine.batches import alike
-from interp.engine.core import Engine, Reads
+from interp.engine.core import Engine
 from interp.engine.edges import Circuit, Circuits, Graph, with_differing
 from interp.engine.experiment import Experiment
+from interp.engine.gradients import DifferentiableRun, Differentiated, Scope, summed_gradient
 from interp.engine.rewiring import circuit_tap
 from interp.engine.scoring import scorers_of
 from interp.engine.screen import largest
@@ -21,10 +22,12 @@ from interp.engine.sweep import sweep
 from interp.metrics import KL, Metric
 from interp.stats import Array
 
-_PAIRS_A_STEP, _CHECKS = 8, 10
-_RATE, _SOFTNESS = 0.1, 0.5  # both in the logarithm of a score
+_PAIRS_PER_STEP = 8
+_CHECKPOINTS = 10  # how many rankings are kept on the way, besides the first
+_RATE = 0.1  # in the logarithm of a score
+_SOFTNESS = 0.5  # the width of the sigmoid around the cut, in the logarithm of a score
 _GOOD_ENOUGH = 0.05  # nats, below which a lower KL counts for little
-_OF_THE_METRIC = 3  # nats that it costs to miss the metric by the whole gap between prompt and donor
+_COST_OF_MISSING = 3  # nats that it costs to miss the metric by the whole gap between prompt and donor
 _NEAR = 1.5  # half of the steps keep between the circuit's size over this, and times this
 
 
@@ -38,77 +41,113 @@ def learn_scores(
     size: int,
     steps: int,
 ) -> Array:
-    """A positive score for each edge, starting from the size of its estimated effect on the metric.
+    """Learn a positive score for each edge, starting from the size of its estimated effect on the metric.
 
     Each step keeps some number of the leading edges, and lowers the logarithm of their `_distance` from the whole
     model. The choice has no gradient, so that of a sigmoid around the cut stands in for it. The rate falls to zero, and
     of the rankings on the way, the one that is nearest at `size` on the pairs `checking` is returned.
     """
-    links, rng = np.array(graph.links), np.random.default_rng(experiment.options.seed)
-    pairs = list(map(with_differing, fitting))
+    links = np.array(graph.links)
     # Every change starts at the embedding, so its edges' effects add up to the gap between prompt and donor.
-    gap = abs(float(start[links[:, 0] == 0].sum()))
-    is_matched = metric.has_slope and not metric.whole_text and gap > 0 and not _has_long_answers([*fitting, *checking])
-    metrics = [KL, metric] if is_matched else [KL]
+    is_from_embedding = links[:, 0] == 0
+    gap = abs(float(start[is_from_embedding].sum()))
+    metrics = _metrics_to_match(metric, gap, [*fitting, *checking])
+    work = partial(_slopes, links=links, metrics=metrics, gap=gap)
+
+    pairs = [with_differing(pair) for pair in fitting]
     groups = alike(pairs, [graph.positions], pads=graph.positions != ("all",))  # each can run as one batch
-    scores = torch.from_numpy(np.log(np.abs(start) + 1e-6 * np.abs(start).max() + 1e-30)).float()
-    optimiser, kept = torch.optim.Adam([scores], _RATE), [scores.exp().numpy()]
-    widest = min(size / 3, len(links) / 500), max(2 * size, len(links) / 10)
+    rng = np.random.default_rng(experiment.options.seed)
+    log_scores = torch.from_numpy(np.log(np.abs(start) + 1e-6 * np.abs(start).max() + 1e-30)).float()
+    optimiser = torch.optim.Adam([log_scores], _RATE)
+    checkpoints = [log_scores.exp().numpy()]
     for step in experiment.progress.track(range(steps), steps, f"{experiment.name}: learning the circuit"):
-        low, high = (size / _NEAR, size * _NEAR) if step % 2 else widest
-        count = int(np.clip(np.exp(rng.uniform(math.log(low), math.log(high))), 1, len(links)))
-        leading = scores.topk(count)
-        group = groups[rng.choice(len(groups), p=[len(each) / len(pairs) for each in groups])]
-        shard = [pairs[each] for each in rng.permutation(group)[:_PAIRS_A_STEP]], leading.indices.tolist()
-        (slopes,) = experiment.executor.map(
-            experiment.model, partial(_slopes, links=links, metrics=metrics, gap=gap), [shard]
-        )
-        soft = ((scores - leading.values[-1]) / _SOFTNESS).sigmoid()
-        scores.grad = slopes * soft * (1 - soft) / _SOFTNESS
+        leading = log_scores.topk(_draw_size(rng, step, size, len(links)))
+        shard = (_draw_pairs(rng, pairs, groups), leading.indices.tolist())
+        (slopes,) = experiment.executor.map(experiment.model, work, [shard])
+        cut = leading.values[-1]
+        soft_shares = ((log_scores - cut) / _SOFTNESS).sigmoid()
+        log_scores.grad = slopes * soft_shares * (1 - soft_shares) / _SOFTNESS
         optimiser.param_groups[0]["lr"] = _RATE * (1 + math.cos(math.pi * step / steps)) / 2
         optimiser.step()
-        if (step + 1) * _CHECKS // steps > step * _CHECKS // steps:
-            kept.append(scores.exp().numpy())
-    circuits = Circuits(graph.circuit(links[largest(each, size)]) for each in kept)
+        if (step + 1) * _CHECKPOINTS // steps > step * _CHECKPOINTS // steps:
+            checkpoints.append(log_scores.exp().numpy())
+
+    circuits = Circuits(graph.circuit(links[largest(scores, size)]) for scores in checkpoints)
     values = torch.from_numpy(sweep(experiment, checking, circuits, metrics).values)
-    return kept[int(_distance(values[:, 1:], values[:, :1], gap).mean(0).argmin())].astype(float)
+    distances = _distance(values[:, 1:], values[:, :1], gap).mean(0)
+    return checkpoints[int(distances.argmin())].astype(float)
+
+
+def _metrics_to_match(metric: Metric, gap: float, pairs: Sequence[Prompt]) -> list[Metric]:
+    """A circuit always learns from KL, and also from the metric if the final position gives that with a slope."""
+    if metric.has_slope and not metric.whole_text and gap > 0 and not _has_long_answers(pairs):
+        return [KL, metric]
+    return [KL]
 
 
 def _has_long_answers(pairs: Sequence[Prompt]) -> bool:
     return any(len(answer) > 1 for pair in pairs for answer in (*pair.correct, *pair.wrong))
 
 
+def _draw_size(rng: np.random.Generator, step: int, size: int, n_edges: int) -> int:
+    """Draw how many edges a step keeps, evenly in the logarithm. Odd steps stay near `size`, and even ones roam."""
+    if step % 2:
+        fewest = size / _NEAR
+        most = size * _NEAR
+    else:
+        fewest = min(size / 3, n_edges / 500)
+        most = max(2 * size, n_edges / 10)
+    count = np.exp(rng.uniform(math.log(fewest), math.log(most)))
+    return int(np.clip(count, 1, n_edges))
+
+
+def _draw_pairs(rng: np.random.Generator, pairs: Sequence[Prompt], groups: Sequence[list[int]]) -> list[Prompt]:
+    """Draw one step's pairs from one of the groups, which is chosen in proportion to its size."""
+    chances = [len(group) / len(pairs) for group in groups]
+    group = groups[rng.choice(len(groups), p=chances)]
+    return [pairs[row] for row in rng.permutation(group)[:_PAIRS_PER_STEP]]
+
+
 def _distance(values: Tensor, whole: Tensor, gap: float) -> Tensor:
-    """From [..., metric], KL first. KL alone hardly sees an unlikely wrong answer, and lets the margin overshoot."""
-    return values[..., 0] + _OF_THE_METRIC * ((values[..., 1:] - whole[..., 1:]) / gap).square().sum(-1)
+    """Say how far a circuit's `values` are from the `whole` model's. Both are [..., metric], with KL first.
+
+    KL alone hardly sees an unlikely wrong answer, and lets the margin overshoot.
+    """
+    kl = values[..., 0]
+    misses = (values[..., 1:] - whole[..., 1:]) / gap
+    return kl + _COST_OF_MISSING * misses.square().sum(-1)
 
 
 def _slopes(
     engine: Engine, shard: tuple[Sequence[Prompt], list[int]], links: np.ndarray, metrics: Sequence[Metric], gap: float
 ) -> Tensor:
-    """Of the logarithm of a circuit's mean distance, along each edge's share in it."""
-    (pairs, inside), model, graph = shard, engine.model, engine.graph
+    """Give the slope of the logarithm of a circuit's mean distance, along each edge's share in the circuit.
+
+    The shard holds the pairs, and the numbers of the circuit's edges among the `links`.
+    """
+    pairs, in_circuit = shard
+    model = engine.model
+    graph = engine.graph
     senders, receivers = torch.from_numpy(links).T
-    kept, slopes = torch.zeros(graph.shape, dtype=model.activation_dtype, device=model.device), []
-    kept[receivers[inside], senders[inside]] = 1
+    shares = torch.zeros(graph.shape, dtype=model.activation_dtype, device=model.device)
+    shares[receivers[in_circuit], senders[in_circuit]] = 1
 
-    def run(indices: list[int]) -> Tensor:
-        chosen, shares = [pairs[each] for each in indices], kept.clone().requires_grad_()
-        engine.run_with_donors(chosen)
-        donated, batch = engine.sources(chosen, Reads([], {Circuit})).donated, engine.batch(chosen)
-        whole, rows = batch.final(), torch.arange(len(chosen), device=model.device)
-        scorers = scorers_of(engine, chosen, metrics)
+    def differentiate_distance(run: DifferentiableRun) -> Differentiated:
+        unedited = run.unedited_output()
+        rows = torch.arange(len(run.prompts), device=model.device)
+        scorers = scorers_of(engine, run.prompts, metrics)
 
-        def values(output: Tensor) -> Tensor:
-            return torch.stack([each.combine(each.read(output[:, None], whole, rows))[:, 0] for each in scorers], -1)
+        def values_of(output: Tensor) -> Tensor:
+            by_metric = [scorer.combine(scorer.read(output[:, None], unedited, rows))[:, 0] for scorer in scorers]
+            return torch.stack(by_metric, dim=-1)
 
-        intact = values(whole)
-        with torch.enable_grad():
-            output = batch.rerun(circuit_tap(model, graph, shares, donated), len(chosen[0].resolve(graph.positions)))
-            distance = _distance(values(output), intact, gap)
-            slopes.append(torch.autograd.grad(distance.sum(), shares)[0].cpu())
-        return distance.detach()
+        whole = values_of(unedited)
+        return run.differentiate(
+            shares,
+            tap_of=partial(circuit_tap, model, graph, donated=run.sources.donated),
+            value_of=lambda output: _distance(values_of(output), whole, gap).sum(),
+        )
 
-    pads = engine.can_pad([], [graph.positions])
-    distance = engine.in_batches(pairs, [graph.positions], run, every_layer=True, pads=pads)
-    return (torch.stack(slopes).sum(0)[receivers, senders] / (len(pairs) * (distance.mean() + _GOOD_ENOUGH))).float()
+    distance, gradient = summed_gradient(engine, pairs, Scope.of_graph(graph, Circuit), differentiate_distance)
+    mean_distance = distance / len(pairs)
+    return (gradient[receivers, senders] / (len(pairs) * (mean_distance + _GOOD_ENOUGH))).float()

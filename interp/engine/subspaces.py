@@ -8,10 +8,18 @@ import torch
 from torch import Tensor
 
 from interp.data.prompts import Prompt
-from interp.engine.changes import Where
+from interp.edits import At, Patch
 from interp.engine.core import Engine
+from interp.engine.gradients import (
+    AdjustableEdits,
+    DifferentiableRun,
+    Differentiated,
+    EditedCells,
+    Scope,
+    summed_gradient,
+)
 from interp.engine.scoring import Objective
-from interp.engine.variants import Target, widths
+from interp.engine.variants import Step, Steps, Target, widths
 from interp.metrics import LOGPROB
 from interp.models.nn.sites import Tap
 
@@ -20,46 +28,57 @@ _PAIRS_PER_STEP = 16
 
 
 def fit_subspace(engine: Engine, pairs: Sequence[Prompt], target: Target, rank: int, steps: int, seed: int) -> Tensor:
-    """An orthonormal basis [rank, width] whose patch raises the log-probability of the pairs' targets."""
-    model, site = engine.model, target.site(engine.model)
-    units = list(target.units or range(model.n_units(target.hook)))
-
-    def second_moments(indices: list[int]) -> Tensor:
-        own, donated = engine.both_sides([pairs[index] for index in indices], [site], target.positions)
-        differences = (donated[site] - own[site])[:, :, units].flatten(0, 2).float()
-        moments.add_((differences.T @ differences).cpu())
-        return torch.zeros(len(indices))
-
-    moments = torch.zeros(2 * list(widths(model, target, pairs)))
-    engine.in_batches(pairs, [target.positions], second_moments, every_layer=True, runs_each=2)
-    directions = torch.linalg.eigh(moments).eigenvectors[:, -rank:].clone().requires_grad_()
-    optimiser, rng = torch.optim.Adam([directions], _STEP_LENGTH / len(moments) ** 0.5), np.random.default_rng(seed)
-
-    def backward(objective: Objective, indices: list[int]) -> Tensor:
-        chosen = [objective.scorer.sequences[index] for index in indices]
-        where, length = Where.of(chosen, target.positions, model.device), len(chosen[0].sequence)
-        donors = engine.from_donors(chosen, [site], target.positions)[site][:, :, units]
-        start = min(where.anywhere) if engine.restarts else 0
-        cells = torch.arange(len(chosen))[:, None, None], (where.indices - start)[..., None], torch.tensor(units)
-
-        def patch(activations: Tensor) -> Tensor:
-            x, basis = site.to_units(activations), torch.linalg.qr(directions).Q.to(activations)
-            return site.from_units(x.index_put(cells, x[cells] + (donors - x[cells]) @ basis @ basis.T))
-
-        batch = engine.batch(chosen)
-        with torch.enable_grad():
-            final = batch.rerun(Tap({site: patch}), length - start, target.layer)
-            raw = objective.scorer.read(final[:, None], final, torch.tensor(indices, device=model.device))
-            (-objective(raw, indices)).backward(inputs=[directions])
-        return torch.zeros(len(indices))
-
+    """Learn an orthonormal basis [rank, width] whose patch raises the log-probability of the pairs' targets."""
+    patch = (Step(target, Patch(At(target.hook, target.layer))),)
+    scope = Scope.of_steps(engine.model, patch)
+    directions = _leading_directions(engine, pairs, target, rank)
+    width = len(directions)
+    optimiser = torch.optim.Adam([directions], _STEP_LENGTH / width**0.5)
+    rng = np.random.default_rng(seed)
     for _ in range(steps):
-        objective = Objective.of(
-            engine, [pairs[each] for each in rng.permutation(len(pairs))[:_PAIRS_PER_STEP]], LOGPROB
-        )
-        optimiser.zero_grad()
-        engine.in_batches(
-            objective.scorer.sequences, [target.positions], partial(backward, objective), every_layer=True
-        )
+        rows = rng.permutation(len(pairs))[:_PAIRS_PER_STEP]
+        objective = Objective.of(engine, [pairs[row] for row in rows], LOGPROB)
+        work = partial(_differentiate_loss, objective, patch, directions)
+        _, directions.grad = summed_gradient(engine, objective.scorer.sequences, scope, work)
         optimiser.step()
-    return torch.linalg.qr(directions.detach()).Q.T.contiguous()
+    return torch.linalg.qr(directions).Q.T.contiguous()
+
+
+def _leading_directions(engine: Engine, pairs: Sequence[Prompt], target: Target, rank: int) -> Tensor:
+    """Find the directions [width, rank] in which the donors' activations differ most from their prompts'."""
+    model = engine.model
+    site = target.site(model)
+    units = list(target.units or range(model.n_units(target.hook)))
+    (width,) = widths(model, target, pairs)
+    second_moments = torch.zeros(width, width)
+
+    def add_batch(indices: list[int]) -> Tensor:
+        of_prompts, of_donors = engine.both_sides([pairs[index] for index in indices], [site], target.positions)
+        differences = (of_donors[site] - of_prompts[site])[:, :, units].flatten(0, 2).float()
+        second_moments.add_((differences.T @ differences).cpu())
+        return torch.zeros(len(indices))
+
+    engine.in_batches(pairs, [target.positions], add_batch, every_layer=True, runs_each=2)
+    return torch.linalg.eigh(second_moments).eigenvectors[:, -rank:].clone()
+
+
+def _differentiate_loss(
+    objective: Objective, patch: Steps, directions: Tensor, run: DifferentiableRun
+) -> Differentiated:
+    """Differentiate minus the objective, when the patch is made only within the span of `directions` [width, rank]."""
+    edits = AdjustableEdits(run, [patch])
+
+    def within_span(directions: Tensor) -> Tap:
+        return edits.tap(partial(_projected_difference, directions))
+
+    def loss_of(output: Tensor) -> Tensor:
+        return -run.value(objective, output, baseline=output)
+
+    return run.differentiate(directions, within_span, loss_of)
+
+
+def _projected_difference(directions: Tensor, cells: EditedCells, activations: Tensor) -> Tensor:
+    # A fixed basis is made orthonormal by an SVD. That has no gradient where singular values are equal, as they are
+    # for orthonormal directions, so QR serves here.
+    basis = torch.linalg.qr(directions).Q.to(activations)
+    return cells.difference(activations) @ basis @ basis.T
