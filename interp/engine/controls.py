@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -23,12 +24,16 @@ from interp.models.heads import Head, all_heads
 from interp.models.nn.sites import Site
 
 # Costs so far apart that a match is by stream first, then by layer, then by norm.
-_OTHER_STREAM, _PER_LAYER = 1e8, 1e3
-_FURTHEST = 1e3
+_OTHER_STREAM = 1e8
+_PER_LAYER = 1e3
+_FURTHEST = 1e3  # how many times larger or smaller an edit may be made
+_SMALLEST_NORM = 1e-12
 
 
 @dataclass(frozen=True)
 class Control:
+    """A control is a set of heads, with how closely it matches the target set."""
+
     heads: tuple[Head, ...]
     same_layer: float  # the share of its heads that are in their counterpart's layer
     same_stream: float
@@ -38,49 +43,60 @@ class Control:
 def output_norms(
     experiment: Experiment, prompts: Dataset, positions: Positions, centred: bool = False
 ) -> dict[Head, float]:
-    """The mean length of what each head writes at these positions or, if `centred`, of what mean ablation changes."""
+    """Measure the mean length of what each head writes there or, if `centred`, of what mean ablation changes."""
     by_prompt = []
     for draw, rows in experiment.by_draw(prompts.prompts):
         of_draw = prompts.take(rows)
         means: Steps = ()
         if centred:
-            (means,) = with_means(draw, bind(draw.model, [Mean(At("z", positions=positions))], of_draw), of_draw)
+            ablation = bind(draw.model, [Mean(At("z", positions=positions))], of_draw)
+            (means,) = with_means(draw, ablation, of_draw)
         by_prompt.append(draw.rows(partial(_norms, positions=positions, means=means), of_draw.prompts, "output norms"))
-    return dict(zip(all_heads(experiment.model.cfg), torch.cat(by_prompt).mean(0).tolist(), strict=True))
+    norms = torch.cat(by_prompt).mean(0).tolist()
+    return dict(zip(all_heads(experiment.model.cfg), norms, strict=True))
 
 
 def _norms(engine: Engine, prompts: Sequence[Prompt], positions: Positions, means: Steps) -> Tensor:
-    model, sites = engine.model, engine.model.sites(Z)
+    """Give the lengths [prompt, head]. `means` is empty, or has a step for each layer, whose means are subtracted."""
+    model = engine.model
+    sites = model.sites(Z)
 
     def reader(seen: Mapping[Site, Tensor], rows: Tensor) -> Tensor:
-        outputs, first = [seen[site] for site in sites], prompts[int(rows[0])]
+        outputs = [seen[site] for site in sites]
+        first_prompt = prompts[int(rows[0])]
         for layer, step in enumerate(means):
             assert step.means is not None
-            outputs[layer] = outputs[layer] - step.means[alignment(model, step.target, first)][:, :-1].to(model.device)
-        return torch.cat([model.output_norms(s.layer(), z).mean(1) for s, z in zip(sites, outputs, strict=True)], dim=1)
+            with_final_position = step.means[alignment(model, step.target, first_prompt)]
+            outputs[layer] = outputs[layer] - with_final_position[:, :-1].to(model.device)
+        by_layer = [model.output_norms(site.layer(), z).mean(1) for site, z in zip(sites, outputs, strict=True)]
+        return torch.cat(by_layer, dim=1)
 
     return engine.read(prompts, sites, positions, reader)
 
 
 def equalising_shares(heads: Sequence[Head], target: Sequence[Head], norms: Mapping[Head, float]) -> list[float]:
-    """How far to edit each head, so that it changes by as much as the target's head that it stands for."""
+    """Say how far to edit each head, so that it changes by as much as the target's head that it stands for."""
 
     def cost(head: Head, other: Head) -> float:
-        return _PER_LAYER * abs(head.layer - other.layer) + np.log(equalising_share(norms[other], norms[head])) ** 2
+        share = equalising_share(norms[other], norms[head])
+        return _PER_LAYER * abs(head.layer - other.layer) + np.log(share) ** 2
 
     _, matched = linear_sum_assignment([[cost(head, other) for other in target] for head in heads])
     return [equalising_share(norms[target[index]], norms[head]) for head, index in zip(heads, matched, strict=True)]
 
 
-def equalising_share(wanted: float, own: float) -> float:
-    """Within limits, since a head that does nothing has only rounding to enlarge."""
-    return float(np.clip(wanted / max(own, 1e-12), 1 / _FURTHEST, _FURTHEST))
+def equalising_share(wanted: float, actual: float) -> float:
+    """Give the factor that turns a change of the `actual` size into one of the `wanted` size.
+
+    It is kept within limits, since a head that does nothing has only rounding to enlarge.
+    """
+    return float(np.clip(wanted / max(actual, _SMALLEST_NORM), 1 / _FURTHEST, _FURTHEST))
 
 
 def matched_controls(
     target: Sequence[Head], norms: Mapping[Head, float], cfg: ModelConfig, count: int
 ) -> list[Control]:
-    """The `count` distinct sets that are nearest in output norm, or all that exist.
+    """Find the `count` distinct sets that are nearest in output norm, or all that exist.
 
     Each target head is replaced by one of its layer and stream. Only where those run out is it replaced from the
     nearest layer, and then from the other stream; the match is never loosened to reach `count`.
@@ -88,32 +104,42 @@ def matched_controls(
     others = [head for head in all_heads(cfg) if head not in target]
     if not count or len(others) < len(target):
         return []
-    sizes = {head: float(np.log(max(norm, 1e-12))) for head, norm in norms.items()}
+    log_norms = {head: float(np.log(max(norm, _SMALLEST_NORM))) for head, norm in norms.items()}
 
     def cost(head: Head, other: Head) -> float:
-        unlike = (
-            _OTHER_STREAM * (head.stream(cfg) != other.stream(cfg)) + _PER_LAYER * abs(head.layer - other.layer) ** 0.9
-        )
-        return unlike + abs(sizes[head] - sizes[other])
+        of_stream = 0 if head.stream(cfg) == other.stream(cfg) else _OTHER_STREAM
+        of_layer = _PER_LAYER * abs(head.layer - other.layer) ** 0.9
+        return of_stream + of_layer + abs(log_norms[head] - log_norms[other])
 
+    # The best single assignment decides from which layer and stream each target head's stand-ins come.
     _, assigned = linear_sum_assignment([[cost(head, other) for other in others] for head in target])
-    places = [(others[index].layer, others[index].stream(cfg)) for index in assigned]
-    pools = [[other for other in others if (other.layer, other.stream(cfg)) == place] for place in places]
+    stand_ins = [others[index] for index in assigned]
+    pools = [
+        [other for other in others if other.layer == stand_in.layer and other.stream(cfg) == stand_in.stream(cfg)]
+        for stand_in in stand_ins
+    ]
+    matches = list(zip(target, stand_ins, strict=True))
+    same_layer = float(np.mean([head.layer == stand_in.layer for head, stand_in in matches]))
+    same_stream = float(np.mean([head.stream(cfg) == stand_in.stream(cfg) for head, stand_in in matches]))
+    return [
+        Control(tuple(sorted(heads)), same_layer, same_stream, norm_ratio=float(np.exp(distance / len(target))))
+        for heads, distance in _nearest_sets(target, pools, log_norms, count)
+    ]
 
-    # A beam over the target's heads; wider than `count`, because different partial sets can grow into the same set.
-    beam: dict[frozenset[Head], float] = {frozenset(): 0.0}
+
+def _nearest_sets(
+    target: Sequence[Head], pools: Sequence[Sequence[Head]], log_norms: Mapping[Head, float], count: int
+) -> list[tuple[frozenset[Head], float]]:
+    """Search with a beam for sets that have one head from each pool, and give each with its distance in log norm."""
+    beam_width = max(8 * count, 1024)  # wider than `count`, because different partial sets can grow into the same set
+    beam: list[tuple[frozenset[Head], float]] = [(frozenset(), 0.0)]
     for head, pool in zip(target, pools, strict=True):
-        grown: dict[frozenset[Head], float] = {}
-        for chosen, distance in beam.items():
+        distances: dict[frozenset[Head], float] = {}
+        for chosen, distance in beam:
             for other in pool:
                 if other not in chosen:
-                    key = chosen | {other}
-                    grown[key] = min(grown.get(key, np.inf), distance + abs(sizes[head] - sizes[other]))
-        beam = dict(heapq.nsmallest(max(8 * count, 1024), grown.items(), key=lambda item: item[1]))
-
-    same_layer = float(np.mean([head.layer == layer for head, (layer, _) in zip(target, places, strict=True)]))
-    same_stream = float(np.mean([head.stream(cfg) == stream for head, (_, stream) in zip(target, places, strict=True)]))
-    return [
-        Control(tuple(sorted(heads)), same_layer, same_stream, float(np.exp(distance / len(target))))
-        for heads, distance in list(beam.items())[:count]
-    ]
+                    grown = chosen | {other}
+                    grown_distance = distance + abs(log_norms[head] - log_norms[other])
+                    distances[grown] = min(distances.get(grown, np.inf), grown_distance)
+        beam = heapq.nsmallest(beam_width, distances.items(), key=itemgetter(1))
+    return beam[:count]

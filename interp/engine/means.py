@@ -1,10 +1,10 @@
 """Activations from other prompts: the means that `Mean` edits write, and random donors for resampling."""
 
+import itertools
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import cast
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from interp.engine.experiment import Experiment
 from interp.engine.shards import split
 from interp.engine.variants import Step, Steps, Target, Z
 from interp.errors import InterpError
+from interp.models.model import HookedModel
 from interp.models.nn.sites import Site
 
 _TOKENS_PER_SHARD = 2048
@@ -32,63 +33,84 @@ def with_means(
     prompts: Dataset,
     reference: Sequence[Prompt] | None = None,
 ) -> list[Steps]:
-    """The variants, with each `Mean` step's means filled in. `reference` serves the edits that name none."""
-    model, default = experiment.model, reference or prompts.reference
-
-    def whole(step: Step) -> Target:
-        return replace(step.target, units=None)
-
-    # Sites are read in one pass if they have the same reference, and if the same prompts correspond at them.
-    passes: dict[tuple[object, ...], tuple[Mean, dict[Target, None]]] = {}
-    for step in (step for steps in variants for step in steps if isinstance(step.edit, Mean)):
-        key = step.edit.action, step.target.positions, step.target.needs_one_length(model)
-        passes.setdefault(key, (cast(Mean, step.edit), {}))[1][whole(step)] = None
-    planned = [
-        (
-            edit,
-            list(targets),
-            _groups(experiment, next(iter(targets)), prompts, _reference(experiment, edit) or default),
-        )
-        for edit, targets in passes.values()
-    ]
-
-    if not planned:
+    """Return the variants with each `Mean` step's means filled in. `reference` serves the edits that name none."""
+    passes = _passes(experiment.model, variants)
+    if not passes:
         return list(variants)
-    means: dict[tuple[object, Target], dict[object, Tensor]] = {}
-    for edit, targets, groups in planned:
-        for kind, group in groups.items():
-            shards = split(group, max(1, _TOKENS_PER_SHARD // max(len(prompt.tokens) for prompt in group)))
-            totals = [torch.zeros((), dtype=torch.float64)] * len(targets)
-            for sums in experiment.map(partial(_sums, targets=targets), shards, "means"):
-                totals = [total + each for total, each in zip(totals, sums, strict=True)]
-            for target, total in zip(targets, totals, strict=True):
-                means.setdefault((edit.action, target), {})[kind] = (total / len(group)).float()[None]
-    return [
-        tuple(
-            replace(step, means=means[step.edit.action, whole(step)]) if isinstance(step.edit, Mean) else step
-            for step in steps
-        )
-        for steps in variants
+    default_reference = reference or prompts.reference
+    # Every reference is checked before any is run.
+    groups_of_passes = [
+        _groups(experiment, targets[0], prompts, _reference(experiment, edit) or default_reference)
+        for edit, targets in passes
     ]
+
+    means: dict[tuple[object, Target], dict[object, Tensor]] = {}  # by action and target, and then by kind of prompt
+    for (edit, targets), groups in zip(passes, groups_of_passes, strict=True):
+        for kind, group in groups.items():
+            for target, mean in zip(targets, _means(experiment, group, targets), strict=True):
+                means.setdefault((edit.action, target), {})[kind] = mean
+
+    def filled(step: Step) -> Step:
+        if not isinstance(step.edit, Mean):
+            return step
+        return replace(step, means=means[step.edit.action, _with_all_units(step.target)])
+
+    return [tuple(map(filled, steps)) for steps in variants]
 
 
 def with_random_donors(experiment: Experiment, dataset: Dataset, others: Dataset, positions: Positions) -> Dataset:
     """Give each prompt a donor from `others`, among those whose outputs at these positions correspond to its own."""
-    seed, target = experiment.options.seed, Target(Z, 0, None, positions)
+    seed = experiment.options.seed
+    target = Target(Z, 0, None, positions)
     pool = others.prompts if others.drawn else others.reference
     groups = _groups(experiment, target, dataset, [pool[row] for row in others.settled_order(seed)])
-    repeats: dict[tuple[object, object], list[int]] = {}  # for a prompt: how many others come before each copy of it
+
+    # A prompt is never its own donor. So for each copy of it in a group, count the other prompts that come before.
+    others_before_copies: dict[tuple[object, object], list[int]] = {}
     for kind, group in groups.items():
-        for index, other in enumerate(group):
-            copies = repeats.setdefault((kind, other.tokens), [])
+        for index, candidate in enumerate(group):
+            copies = others_before_copies.setdefault((kind, candidate.tokens), [])
             copies.append(index - len(copies))
-    rng, resampled = np.random.default_rng(seed), list(dataset)
+
+    rng = np.random.default_rng(seed)
+    resampled = list(dataset)
     for row in dataset.settled_order(seed):
-        kind = alignment(experiment.model, target, prompt := dataset[row])
-        copies = repeats.get((kind, prompt.tokens), [])  # which are passed over
+        prompt = dataset[row]
+        kind = alignment(experiment.model, target, prompt)
+        copies = others_before_copies.get((kind, prompt.tokens), [])
         drawn = int(rng.integers(len(groups[kind]) - len(copies)))
-        resampled[row] = replace(prompt, donor=groups[kind][drawn + bisect_right(copies, drawn)])
+        n_passed_over = bisect_right(copies, drawn)
+        resampled[row] = replace(prompt, donor=groups[kind][drawn + n_passed_over])
     return dataset.with_prompts(resampled)
+
+
+def _passes(model: HookedModel, variants: Sequence[Steps]) -> list[tuple[Mean, list[Target]]]:
+    """Group the targets of the `Mean` steps by the pass that reads them, and give each group with one of its edits.
+
+    Sites are read in one pass if they have the same reference, and if the same prompts correspond at them.
+    """
+    edits: dict[object, Mean] = {}
+    targets: dict[object, list[Target]] = {}
+    for step in itertools.chain.from_iterable(variants):
+        if isinstance(step.edit, Mean):
+            key = (step.edit.action, step.target.positions, step.target.needs_one_length(model))
+            edits.setdefault(key, step.edit)
+            targets.setdefault(key, []).append(_with_all_units(step.target))
+    return [(edit, list(dict.fromkeys(targets[key]))) for key, edit in edits.items()]
+
+
+def _with_all_units(target: Target) -> Target:
+    return replace(target, units=None)
+
+
+def _means(experiment: Experiment, prompts: Sequence[Prompt], targets: list[Target]) -> list[Tensor]:
+    """Give, for each target, the mean [1, position, unit, width] of what `_sums` adds up."""
+    longest = max(len(prompt.tokens) for prompt in prompts)
+    shards = split(prompts, max(1, _TOKENS_PER_SHARD // longest))
+    totals = [torch.zeros((), dtype=torch.float64)] * len(targets)
+    for sums in experiment.map(partial(_sums, targets=targets), shards, "means"):
+        totals = [total + of_shard for total, of_shard in zip(totals, sums, strict=True)]
+    return [(total / len(prompts)).float()[None] for total in totals]
 
 
 def _reference(experiment: Experiment, edit: Mean) -> Dataset | None:
@@ -101,11 +123,13 @@ def _reference(experiment: Experiment, edit: Mean) -> Dataset | None:
 def _groups(
     experiment: Experiment, target: Target, prompts: Sequence[Prompt], reference: Sequence[Prompt]
 ) -> dict[object, list[Prompt]]:
-    """For each kind of prompt, the prompts of the reference that correspond to it."""
+    """Give, for each kind of prompt, the prompts of the reference that correspond to it."""
     kinds = [alignment(experiment.model, target, prompt) for prompt in prompts]
     groups: dict[object, list[Prompt]] = {kind: [] for kind in kinds}
     for other in reference:
-        groups.get(alignment(experiment.model, target, other), []).append(other)
+        kind = alignment(experiment.model, target, other)
+        if kind in groups:
+            groups[kind].append(other)
     for prompt, kind in zip(prompts, kinds, strict=True):
         if all(other.tokens == prompt.tokens for other in groups[kind]):
             raise InterpError(
@@ -121,14 +145,15 @@ def _groups(
 
 
 def _sums(engine: Engine, prompts: Sequence[Prompt], targets: Sequence[Target]) -> list[Tensor]:
-    """For each target, the sum over prompts [position, unit, width]. The final position is added after the others."""
-    sites, shapes = [target.site(engine.model) for target in targets], list[torch.Size]()
+    """Sum each target over the prompts, to [position, unit, width]. The final position comes after the target's."""
+    sites = [target.site(engine.model) for target in targets]
+    shapes: list[torch.Size] = []
 
     def flattened(seen: Mapping[Site, Tensor], _: Tensor) -> Tensor:
         shapes[:] = [seen[site].shape[1:] for site in sites]
         return torch.cat([seen[site].flatten(1) for site in sites], dim=1)
 
-    total = engine.read(prompts, sites, (*targets[0].positions, -1), flattened).double().sum(0)
-    return [
-        part.view(shape) for part, shape in zip(total.split([each.numel() for each in shapes]), shapes, strict=True)
-    ]
+    positions = (*targets[0].positions, -1)
+    total = engine.read(prompts, sites, positions, flattened).double().sum(0)
+    parts = total.split([shape.numel() for shape in shapes])
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]

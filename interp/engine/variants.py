@@ -22,11 +22,13 @@ Z = "attn.hook_z"
 # A variant whose first edit is at z, or at one of these later sites, can take the heads' outputs from the unedited run.
 _AFTER_ATTENTION = ("attn.hook_result", "hook_attn_out", "hook_resid_mid", "hook_mlp", "ln2", "mlp.", "hook_resid_post")
 _NOT_WIDTHS = ("batch", "pos", "query", "head", "relation", "neuron", "expert", "feature")
+_FIELD_OF_AXIS = {"layer": "layer", "unit": "units", "position": "positions"}  # from the axes of `each` to an `At`
+_MOST_ROWS_LISTED = 30  # in an error
 
 
 @dataclass(frozen=True)
 class Target:
-    """One layer of an `At`, as one model has it."""
+    """A target is one layer of an `At`, as one model has it."""
 
     hook: str  # its name within a block, such as `attn.hook_z`
     layer: int
@@ -43,19 +45,20 @@ class Target:
 
     @property
     def after_attention(self) -> bool:
-        return (hook := self.host or self.hook) == Z or hook.startswith(_AFTER_ATTENTION)
+        hook = self.host or self.hook
+        return hook == Z or hook.startswith(_AFTER_ATTENTION)
 
     def site(self, model: HookedModel) -> Site:
         return cast(Site, model.hook_dict[model.hook_name(self.layer, self.hook)])
 
     def needs_one_length(self, model: HookedModel) -> bool:
-        """Whether its activations in two prompts correspond only if the prompts are equally long."""
+        """Say whether the target's activations in two prompts correspond only if the prompts are equally long."""
         return "all" in self.positions or "key" in self.site(model).axes
 
 
 @dataclass(frozen=True)
 class Step:
-    """One edit of a variant, with its place in the model."""
+    """A step is one edit of a variant, with its place in the model."""
 
     target: Target
     edit: Edit
@@ -71,26 +74,29 @@ Steps: TypeAlias = tuple[Step, ...]
 
 
 def entry(steps: Steps) -> tuple[int, bool]:
-    """Where a variant first departs from the unedited run: a layer, and whether that is after its attention."""
+    """Say where a variant first departs from the unedited run: a layer, and whether that is after its attention."""
     return min(step.entry for step in steps)
 
 
 def prefix(steps: Steps) -> tuple[object, ...]:
-    """Identifies the edits that come before a variant's last point of entry. Variants that agree in it can share it."""
+    """Identify the edits that come before a variant's last point of entry. Variants that agree in it can share it."""
     last = max(step.entry for step in steps)
     return tuple((step.target, step.edit.action, step.edit.share) for step in steps if step.entry < last)
 
 
 def in_running_order(variants: Sequence[Steps]) -> list[int]:
-    """The variants' numbers by where they enter, which keeps products large, with those that begin alike together."""
-    prefixes: dict[object, int] = {}
-    keys = [(entry(steps), prefixes.setdefault(prefix(steps), len(prefixes))) for steps in variants]
+    """Sort the variants' numbers by entry, which keeps products large, and put those that begin alike together."""
+    prefix_numbers: dict[object, int] = {}
+    keys = []
+    for steps in variants:
+        prefix_number = prefix_numbers.setdefault(prefix(steps), len(prefix_numbers))
+        keys.append((entry(steps), prefix_number))
     return sorted(range(len(variants)), key=keys.__getitem__)
 
 
 @dataclass(frozen=True)
 class Forks:
-    """Variants in the order in which they join a batch, where a shared prefix is run once, as a variant of its own.
+    """These variants are in the order in which they join a batch. A shared prefix is run once, as another variant.
 
     A variant with a parent joins as a copy of it, and keeps only its later steps. So in a sweep of pairs of heads, a
     pair is computed only from its later head on.
@@ -102,97 +108,134 @@ class Forks:
 
     @classmethod
     def of(cls, variants: Sequence[Steps], share: bool = False) -> "Forks":
-        keys = [prefix(steps) if share else () for steps in variants]
-        counts, own, parents = Counter(keys), list(variants), dict[int, int]()
-        made: dict[object, int] = {}
-        for number, (steps, key) in enumerate(zip(variants, keys, strict=True)):
-            if key and counts[key] > 1:
-                last = max(step.entry for step in steps)
-                if key not in made:
-                    made[key] = len(own)
-                    own.append(tuple(step for step in steps if step.entry < last))
-                own[number], parents[number] = tuple(step for step in steps if step.entry == last), made[key]
-        order = sorted(range(len(own)), key=lambda number: entry(own[number]))
+        prefixes = [prefix(steps) if share else () for steps in variants]
+        counts = Counter(prefixes)
+        to_run = list(variants)  # the shared prefixes are added after these
+        parent_of_prefix: dict[object, int] = {}
+        parents: dict[int, int] = {}
+        for number, (steps, shared) in enumerate(zip(variants, prefixes, strict=True)):
+            if not shared or counts[shared] == 1:
+                continue
+            last = max(step.entry for step in steps)
+            if shared not in parent_of_prefix:
+                parent_of_prefix[shared] = len(to_run)
+                to_run.append(tuple(step for step in steps if step.entry < last))
+            to_run[number] = tuple(step for step in steps if step.entry == last)
+            parents[number] = parent_of_prefix[shared]
+
+        order = sorted(range(len(to_run)), key=lambda number: entry(to_run[number]))
         place = {number: index for index, number in enumerate(order)}
         return cls(
-            [own[number] for number in order],
-            [place[parents[number]] if number in parents else None for number in order],
-            [place[number] for number in range(len(variants))],
+            variants=[to_run[number] for number in order],
+            parents=[place[parents[number]] if number in parents else None for number in order],
+            asked=[place[number] for number in range(len(variants))],
         )
 
 
 def positions_in(model: HookedModel, positions: Positions) -> Positions:
-    """`final` means wherever this form of model reads its output: the last token, a class token, or everywhere."""
+    """Replace `final` with wherever this form of model reads its output: the last token, a class token, or all."""
     final = model.read_positions or ("all",)
-    return tuple(each for place in positions for each in (final if place == "final" else (place,)))
+    resolved: list[int | str] = []
+    for place in positions:
+        resolved.extend(final if place == "final" else [place])
+    return tuple(resolved)
 
 
 def bind(model: HookedModel, variants: Sequence[Variant], prompts: Sequence[Prompt], base: Steps = ()) -> list[Steps]:
-    """Each variant as steps, to follow those of `base`. Raises InterpError for what could not run on every prompt."""
-    finder, bound = _Finder(model), []
-    nothing = Add(At("resid_post", -1, positions="final"), 0)
+    """Turn each variant into steps that follow those of `base`, and refuse what could not run on every prompt."""
+    finder = _Finder(model)
+    no_change = Add(At("resid_post", -1, positions="final"), 0)
+    bound = []
     for variant in variants:
-        steps: list[Step] = []
-        for edit in [variant] if isinstance(variant, Edit) else variant or [nothing]:
-            for target in finder.targets(cast(At, edit.at)):
-                noisy = (
-                    (each for each in (*base, *steps) if isinstance(each.edit, Noise)) if type(edit) is Noise else ()
-                )
-                steps.append(Step(target, edit, sum(_may_overlap(target, each.target) for each in noisy)))
-        bound.append(tuple(steps))
-    # Edits that differ only in their layer, or in which units they name, pass or fail together.
-    kinds = {
-        (step.target.hook, step.target.positions, len(step.target.units or ()), step.edit.action): step
-        for steps in bound
-        for step in steps
-    }
-    counts = functools.cache(lambda positions: {len(prompt.resolve(positions)) for prompt in prompts})
-    for step in kinds.values():
-        if not step.target.site(model).acts and not (isinstance(step.edit, Scale) and step.edit.factor == 1):
-            raise step.target.site(model).refuse_edit(model.origin.name)
-        _require_fit(model, step, prompts, counts(step.target.positions))
-        if isinstance(step.edit, Patch):
-            require_donors(model, step.target, prompts, str(step.edit))
+        edits = [variant] if isinstance(variant, Edit) else variant
+        bound.append(_steps_of(finder, edits or [no_change], base))
+    _require_runnable(model, bound, prompts)
     return bound
 
 
+def _steps_of(finder: "_Finder", edits: Sequence[Edit], base: Steps) -> Steps:
+    steps: list[Step] = []
+    for edit in edits:
+        for target in finder.targets(cast(At, edit.at)):
+            draw = _count_noises_at(target, [*base, *steps]) if type(edit) is Noise else 0
+            steps.append(Step(target, edit, draw))
+    return tuple(steps)
+
+
+def _count_noises_at(target: Target, steps: Sequence[Step]) -> int:
+    return sum(_may_overlap(target, step.target) for step in steps if isinstance(step.edit, Noise))
+
+
 def _may_overlap(first: Target, second: Target) -> bool:
-    units = not (first.units and second.units) or set(first.units) & set(second.units)
-    positions = "all" in (*first.positions, *second.positions) or set(first.positions) & set(second.positions)
-    return (first.hook, first.layer) == (second.hook, second.layer) and bool(units and positions)
+    if (first.hook, first.layer) != (second.hook, second.layer):
+        return False
+    if first.units and second.units and set(first.units).isdisjoint(second.units):
+        return False
+    if "all" in first.positions or "all" in second.positions:
+        return True
+    return not set(first.positions).isdisjoint(second.positions)
+
+
+def _require_runnable(model: HookedModel, variants: Sequence[Steps], prompts: Sequence[Prompt]) -> None:
+    # Edits that differ only in their layer, or in which units they name, pass or fail together.
+    one_of_each_kind: dict[object, Step] = {}
+    for step in itertools.chain.from_iterable(variants):
+        target = step.target
+        one_of_each_kind[target.hook, target.positions, len(target.units or ()), step.edit.action] = step
+
+    @functools.cache
+    def position_counts(positions: Positions) -> set[int]:
+        return {len(prompt.resolve(positions)) for prompt in prompts}
+
+    for step in one_of_each_kind.values():
+        site = step.target.site(model)
+        changes_nothing = isinstance(step.edit, Scale) and step.edit.factor == 1
+        if not site.acts and not changes_nothing:
+            raise site.refuse_edit(model.origin.name)
+        _require_fit(model, step, prompts, position_counts(step.target.positions))
+        if isinstance(step.edit, Patch):
+            require_donors(model, step.target, prompts, str(step.edit))
 
 
 def axis_values(model: HookedModel, variants: Each, prompts: Sequence[Prompt]) -> dict[str, Sequence[Any]]:
-    """For each of its axes, the layers, units or positions that there are."""
-    at, finder = cast(At, variants.edit.at), _Finder(model)
-    values: dict[str, Sequence[Any]] = {
-        "layer": [target.layer for target in finder.targets(at)],
-        # Which features there are to sweep depends on the prompts: see `active_features`.
-        "unit": at.units or (() if is_of_features(model, at) else finder.find(at.site)[1]),  # type: ignore[dict-item]
-        "position": cast(Positions, at.positions),
-    }
-    if "position" in variants.axes and "all" in values["position"]:
-        lengths = sorted({len(prompt.tokens) for prompt in prompts})
-        if len(lengths) > 1:
-            raise InterpError(
-                f"The prompts differ in length ({lengths[0]} to {lengths[-1]} tokens), so their positions do not "
-                "correspond. Name some, with columns at_NAME or span_NAME, or count from the end, such as [-2, -1]."
-            )
-        values["position"] = [*(range(lengths[0]) if lengths else ()), *(p for p in values["position"] if p != "all")]
+    """List, for each axis of the variants, the layers, units or positions that there are."""
+    at = cast(At, variants.edit.at)
+    finder = _Finder(model)
+    layers = [target.layer for target in finder.targets(at)]
+    units = cast(Sequence[int], at.units or ())
+    # Which features there are to sweep depends on the prompts: see `active_features`.
+    if not units and not is_of_features(model, at):
+        _, units = finder.find(at.site)
+    positions = cast(Positions, at.positions)
+    if "position" in variants.axes and "all" in positions:
+        named = [place for place in positions if place != "all"]
+        positions = (*_every_position(prompts), *named)
+    values: dict[str, Sequence[Any]] = {"layer": layers, "unit": units, "position": positions}
     return {axis: list(dict.fromkeys(values[axis])) for axis in variants.axes}
 
 
+def _every_position(prompts: Sequence[Prompt]) -> range:
+    lengths = sorted({len(prompt.tokens) for prompt in prompts})
+    if len(lengths) > 1:
+        raise InterpError(
+            f"The prompts differ in length ({lengths[0]} to {lengths[-1]} tokens), so their positions do not "
+            "correspond. Name some, with columns at_NAME or span_NAME, or count from the end, such as [-2, -1]."
+        )
+    return range(max(lengths, default=0))
+
+
 def is_of_features(model: HookedModel, at: At) -> bool:
-    return "feature" in model.sites(model.find_site(at.site)[0])[0].axes
+    hook, _ = model.find_site(at.site)
+    return "feature" in model.sites(hook)[0].axes
 
 
 def expand(model: HookedModel, variants: Each, prompts: Sequence[Prompt]) -> Iterator[tuple[dict[str, Any], Edit]]:
-    """Each variant, with its value on each axis."""
-    values, fields = axis_values(model, variants, prompts), {"layer": "layer", "unit": "units", "position": "positions"}
+    """Yield each variant's value on every axis, and its edit."""
+    values = axis_values(model, variants, prompts)
     for cell in itertools.product(*values.values()):
-        named = dict(zip(values, cell, strict=True))
-        where = {fields[axis]: value if axis == "layer" else (value,) for axis, value in named.items()}
-        yield named, variants.edit.narrowed(**where)
+        labels = dict(zip(values, cell, strict=True))
+        where = {_FIELD_OF_AXIS[axis]: value if axis == "layer" else (value,) for axis, value in labels.items()}
+        yield labels, variants.edit.narrowed(**where)
 
 
 def targets_of(model: HookedModel, at: At) -> list[Target]:
@@ -200,46 +243,69 @@ def targets_of(model: HookedModel, at: At) -> list[Target]:
 
 
 class _Finder:
-    """Finds positions in one model, and remembers each site, since a sweep may name it thousands of times."""
+    """A finder gives the targets in one model. It remembers each site, since a sweep may name it thousands of times."""
 
     def __init__(self, model: HookedModel) -> None:
-        self._model, self._cfg = model, model.cfg
+        self._model = model
+        self._name = model.origin.name
+        self._n_layers = model.cfg.n_layers
         self.find = functools.cache(self._find)
-        self._layers = functools.cache(lambda hook: [0] if hook == EMBED else [s.layer() for s in model.sites(hook)])
+        self._layers_with = functools.cache(self._find_layers_with)
         self._positions = functools.cache(functools.partial(positions_in, model))
 
     def targets(self, at: At) -> list[Target]:
-        name, (hook, numbers) = self._model.origin.name, self.find(at.site)
-        n_layers = 1 if hook == EMBED else self._cfg.n_layers
-        having = self._layers(hook)
-        layers = having if at.layer is None else [at.layer] if isinstance(at.layer, int) else at.layer
-        if not all(-n_layers <= layer < n_layers for layer in layers):
-            known = "embed comes before the layers" if hook == EMBED else f"{name} has layers 0 to {n_layers - 1}"
-            raise InterpError(f"The layer of {at} is out of range: {known}.")
-        if not all(layer % n_layers in having for layer in layers):
-            raise InterpError(f"{name} has the site of {at} only in the layers {having}.")
-        units = cast(Ids | None, at.units)
-        if units and not all(unit in numbers for unit in units):
-            known = f"units {numbers[0]} to {numbers[-1]}" if len(numbers) > 1 or numbers[0] else "no units"
-            raise InterpError(f"A unit of {at} is out of range: in {name}, that site has {known}.")
-        units = units and tuple(unit - numbers[0] for unit in units)
+        hook, unit_numbers = self.find(at.site)
+        layers = self._layers(at, hook)
+        units = self._units(at, unit_numbers)
         positions = self._positions(cast(Positions, at.positions))
-        layers = list(dict.fromkeys(each % n_layers for each in layers))
         return [Target(hook, layer, units, positions, self._host(hook, layer)) for layer in layers]
 
+    def _layers(self, at: At, hook: str) -> list[int]:
+        """List the layers that `at` names, counted from 0 and without repeats."""
+        n_layers = 1 if hook == EMBED else self._n_layers
+        available = self._layers_with(hook)
+        if at.layer is None:
+            named: Sequence[int] = available
+        elif isinstance(at.layer, int):
+            named = [at.layer]
+        else:
+            named = at.layer
+        if not all(-n_layers <= layer < n_layers for layer in named):
+            known = "embed comes before the layers" if hook == EMBED else f"{self._name} has layers 0 to {n_layers - 1}"
+            raise InterpError(f"The layer of {at} is out of range: {known}.")
+        layers = list(dict.fromkeys(layer % n_layers for layer in named))
+        if not all(layer in available for layer in layers):
+            raise InterpError(f"{self._name} has the site of {at} only in the layers {available}.")
+        return layers
+
+    def _units(self, at: At, numbers: range) -> Ids | None:
+        """Turn the units that `at` names into indices along the site's axis, whose units have these `numbers`."""
+        units = cast(Ids | None, at.units)
+        if not units:
+            return units
+        if not all(unit in numbers for unit in units):
+            has_units = len(numbers) > 1 or numbers[0] != 0
+            known = f"units {numbers[0]} to {numbers[-1]}" if has_units else "no units"
+            raise InterpError(f"A unit of {at} is out of range: in {self._name}, that site has {known}.")
+        return tuple(unit - numbers[0] for unit in units)
+
     def _host(self, hook: str, layer: int) -> str:
-        spliced = self._model.dictionaries.get(Target(hook, layer, None, ()).site(self._model))
+        site = Target(hook, layer, None, ()).site(self._model)
+        spliced = self._model.dictionaries.get(site)
         return str(spliced.host.name).removeprefix(f"blocks.{layer}.") if spliced else ""
 
+    def _find_layers_with(self, hook: str) -> list[int]:
+        return [0] if hook == EMBED else [site.layer() for site in self._model.sites(hook)]
+
     def _find(self, site: str) -> tuple[str, range]:
-        """The hook's name within a block, and the numbers of its units."""
-        model, name = self._model, self._model.origin.name
+        """Give the hook's name within a block, and the numbers of its units."""
+        model = self._model
         hook, numbers = model.find_site(site)
         if model.stack == "cross" and hook in ("attn.hook_k", "attn.hook_v"):
             raise NotApplicableError("Cross-attention's keys and values lie along the source. Edit the encoder.")
         if model.sites(hook)[0].axes[0] != "batch":
             raise NotApplicableError(
-                f"The symbols of {name} are position-relative, so every prompt has the same. "
+                f"The symbols of {self._name} are position-relative, so every prompt has the same. "
                 "Edit what the heads make of them: z_symbol, or z."
             )
         return hook, numbers
@@ -247,7 +313,8 @@ class _Finder:
 
 def require_donors(model: HookedModel, target: Target, prompts: Sequence[Prompt], what: str) -> None:
     """Every prompt needs a donor whose activations at the target correspond to its own. `what` is who needs them."""
-    one_length, by_name = target.needs_one_length(model), any(isinstance(place, str) for place in target.positions)
+    needs_one_length = target.needs_one_length(model)
+    is_by_name = any(isinstance(place, str) for place in target.positions)
     unequal = []
     for prompt in prompts:
         if prompt.donor is None:
@@ -255,9 +322,8 @@ def require_donors(model: HookedModel, target: Target, prompts: Sequence[Prompt]
                 f"{what} has no source: row {prompt.row} has no donor. Give the data a column donor or, "
                 "with a task, name a stage, such as stage='induction'."
             )
-        if shape_of(prompt.donor.tokens) != shape_of(prompt.tokens) and (
-            one_length or (by_name and not prompt.donor.named)
-        ):
+        must_be_as_long = needs_one_length or (is_by_name and not prompt.donor.named)
+        if must_be_as_long and shape_of(prompt.donor.tokens) != shape_of(prompt.tokens):
             unequal.append(f"row {prompt.row} ({len(prompt.tokens)} and {len(prompt.donor.tokens)} tokens)")
         elif len(prompt.donor.resolve(target.positions)) != len(prompt.resolve(target.positions)):
             raise InterpError(
@@ -265,50 +331,71 @@ def require_donors(model: HookedModel, target: Target, prompts: Sequence[Prompt]
                 f"{format_positions(target.positions)}, so nothing can be patched there. Choose other positions."
             )
     if unequal:
+        listed = ", ".join(unequal[:_MOST_ROWS_LISTED])
+        if len(unequal) > _MOST_ROWS_LISTED:
+            listed += ", …"
         raise InterpError(
             f"{what} needs a donor as long as its prompt, and {len(unequal)} of {len(prompts)} rows have none: "
-            f"{', '.join(unequal[:30])}{', …' * (len(unequal) > 30)}. Reword them, or leave them out."
+            f"{listed}. Reword them, or leave them out."
         )
 
 
 def _require_fit(model: HookedModel, step: Step, prompts: Sequence[Prompt], position_counts: set[int]) -> None:
     """A value or a basis must have the activation's shape."""
-    edit, target = step.edit, step.target
-    array = edit.value if isinstance(edit, Set | Add) else edit.basis if isinstance(edit, Patch | Project) else None
+    edit = step.edit
+    target = step.target
+    array = _array_of(edit)
     if not isinstance(array, Tensor) or not array.ndim:
         return
+    # For each axis that is not broadcast: its size, and the sizes that the prompts need.
     sizes = {"width": (array.shape[-1], widths(model, target, prompts))}
     if isinstance(edit, Set | Add) and array.ndim > 1 and len(array) > 1:
-        sizes["prompt"] = len(array), {len(prompts)}
+        sizes["prompt"] = (len(array), {len(prompts)})
     if array.ndim == 4 and array.shape[1] > 1:
-        sizes["position"] = array.shape[1], position_counts
+        sizes["position"] = (array.shape[1], position_counts)
     if array.ndim == 4 and array.shape[2] > 1:
-        sizes["unit"] = array.shape[2], {len(target.units or ()) or model.n_units(target.hook)}
-    for axis, (given, needed) in sizes.items():
-        if needed != {given}:
-            hint = " Each neuron is a unit of width 1, so give [1, 1, neuron, 1]." * target.hook.startswith("mlp.")
-            raise InterpError(
+        n_units = len(target.units) if target.units else model.n_units(target.hook)
+        sizes["unit"] = (array.shape[2], {n_units})
+    for axis, (size, needed) in sizes.items():
+        if needed != {size}:
+            message = (
                 f"{type(edit).__name__} at {edit.at} has the wrong shape, {list(array.shape)}: its {axis} axis has "
-                f"size {given}, where it needs {' or '.join(map(str, sorted(needed)))}.{hint}"
+                f"size {size}, where it needs {' or '.join(map(str, sorted(needed)))}."
             )
+            if target.hook.startswith("mlp."):
+                message += " Each neuron is a unit of width 1, so give [1, 1, neuron, 1]."
+            raise InterpError(message)
+
+
+def _array_of(edit: Edit) -> object:
+    """Give the edit's value or its basis, or None if it has neither."""
+    if isinstance(edit, Set | Add):
+        return edit.value
+    if isinstance(edit, Patch | Project):
+        return edit.basis
+    return None
 
 
 def widths(model: HookedModel, target: Target, prompts: Sequence[Prompt]) -> set[int]:
-    """The size of the activation's last axis. At a site with a value for each key, that is the prompts' length."""
+    """Give the sizes of the activation's last axis. At a site with a value for each key, those are prompts' lengths."""
     cfg = model.cfg
-    axis = next((axis for axis in target.site(model).axes if axis not in _NOT_WIDTHS), None)
+    site = target.site(model)
+    axis = next((axis for axis in site.axes if axis not in _NOT_WIDTHS), "")
     if axis == "key":
-        of_keys = model.within("encoder") if model.stack == "cross" else model
-        return {
-            len(of_keys.split(model.join([prompt.tokens]))[0] if model.stack else prompt.tokens) for prompt in prompts
-        }
-    if sizes := target.site(model).sizes:
-        return {sizes[1]}
+        return _key_counts(model, prompts)
+    if site.sizes:
+        return {site.sizes[1]}
     if target.hook in ("attn.hook_q", "attn.hook_k", "attn.hook_rot_q", "attn.hook_rot_k"):
         return {max(stream.key_dim or cfg.d_head for stream in (cfg.sensory, cfg.relational) if stream.n_heads)}
     if axis == "d_relation":
         return {cfg.relational.n_heads * cfg.d_head // cfg.n_relations}
     roles = cfg.role_filler.roles if cfg.role_filler else 1
-    return {
-        {"d_model": cfg.d_model, "d_head": cfg.d_head, "role": roles, "filler": cfg.d_head // roles}.get(str(axis), 1)
-    }
+    width_of_axis = {"d_model": cfg.d_model, "d_head": cfg.d_head, "role": roles, "filler": cfg.d_head // roles}
+    return {width_of_axis.get(axis, 1)}
+
+
+def _key_counts(model: HookedModel, prompts: Sequence[Prompt]) -> set[int]:
+    if not model.stack:
+        return {len(prompt.tokens) for prompt in prompts}
+    stack_of_keys = model.within("encoder") if model.stack == "cross" else model
+    return {len(stack_of_keys.split(model.join([prompt.tokens]))[0]) for prompt in prompts}
