@@ -22,7 +22,7 @@ _OF_ANY_RESULT = "model stack step run entry trial pair set donor_set stage shot
 
 @dataclass(frozen=True, eq=False)
 class Dataset(Sequence[Prompt]):
-    """Prompts, each with its donor, answers, named positions and cluster. A cluster is one piece of evidence."""
+    """A dataset holds prompts with their donors, answers and named positions. Each cluster is one piece of evidence."""
 
     prompts: Sequence[Prompt]
     shots: int | None = None
@@ -34,8 +34,8 @@ class Dataset(Sequence[Prompt]):
 
     def __post_init__(self) -> None:
         # Users' values and functions know a prompt by its row.
-        numbered = [each if each.row == row else replace(each, row=row) for row, each in enumerate(self.prompts)]
-        vars(self)["prompts"] = numbered
+        numbered = [prompt if prompt.row == row else replace(prompt, row=row) for row, prompt in enumerate(self)]
+        object.__setattr__(self, "prompts", numbered)
 
     def __len__(self) -> int:
         return len(self.prompts)
@@ -48,7 +48,7 @@ class Dataset(Sequence[Prompt]):
 
     @property
     def drawn(self) -> bool:
-        """Whether a task made it, so that more prompts can be drawn."""
+        """Say whether a task made the prompts, so that more can be drawn."""
         return self.prompts[0].drawn
 
     @property
@@ -58,29 +58,38 @@ class Dataset(Sequence[Prompt]):
 
     @property
     def trials(self) -> pd.DataFrame:
-        """A row for each prompt: its number, its cluster and its rule."""
-        return pd.DataFrame({"trial": range(len(self)), "set": self.clusters, "rule": [each.rule for each in self]})
+        """Give a table with a row for each prompt: its number, its cluster and its rule."""
+        rules = [prompt.rule for prompt in self]
+        return pd.DataFrame({"trial": range(len(self)), "set": self.clusters, "rule": rules})
 
     @property
     def paired_trials(self) -> pd.DataFrame:
-        """For effects that depend on the donor. If clusters share donors, `donor_set` numbers those as clusters too."""
-        served: dict[object, set[int]] = {}
-        for pair in self if not self.drawn else ():
-            served.setdefault(pair.donor.tokens if pair.donor else pair.row, set()).add(pair.cluster)
-        if all(len(clusters) == 1 for clusters in served.values()):
+        """Give the `trials` for effects that depend on the donor.
+
+        If clusters share donors, the column `donor_set` numbers the donors as clusters too.
+        """
+        if self.drawn:
             return self.trials
-        numbers: dict[object, int] = {each.tokens: each.cluster for each in self}
-        for number, (donor, clusters) in enumerate(served.items(), self.clusters.max() + 1):
-            numbers.setdefault(donor, number if len(clusters) > 1 else min(clusters))
-        return self.trials.assign(donor_set=[numbers[pair.donor.tokens if pair.donor else pair.row] for pair in self])
+        donors: list[object] = [pair.donor.tokens if pair.donor else pair.row for pair in self]
+        clusters_served: dict[object, set[int]] = {}
+        for donor, pair in zip(donors, self, strict=True):
+            clusters_served.setdefault(donor, set()).add(pair.cluster)
+        if all(len(clusters) == 1 for clusters in clusters_served.values()):
+            return self.trials
+
+        # A donor that is also a prompt has that prompt's cluster, and one that serves a single cluster belongs to it.
+        cluster_of: dict[object, int] = {prompt.tokens: prompt.cluster for prompt in self}
+        for new_cluster, (donor, clusters) in enumerate(clusters_served.items(), self.clusters.max() + 1):
+            cluster_of.setdefault(donor, new_cluster if len(clusters) > 1 else min(clusters))
+        return self.trials.assign(donor_set=[cluster_of[donor] for donor in donors])
 
     @property
     def reference(self) -> list[Prompt]:
-        """What a mean or a resample draws on: the donors, or the prompts where there are none."""
+        """List what a mean or a resample draws on: the donors, or the prompts where there are none."""
         return [prompt.donor or prompt for prompt in self]
 
     def with_prompts(self, prompts: Iterable[Prompt]) -> "Dataset":
-        """The same rows, changed."""
+        """Put other prompts in the same rows."""
         return replace(self, prompts=list(prompts))
 
     def take(self, rows: Iterable[int]) -> "Dataset":
@@ -93,59 +102,56 @@ class Dataset(Sequence[Prompt]):
             carried=None if self.carried is None else self.carried.iloc[rows].reset_index(drop=True),
         )
 
+    def where(self, mask: Mask) -> "Dataset":
+        """Keep the rows at which the mask is true."""
+        return self.take(np.flatnonzero(mask))
+
     def toward_donor(self) -> "Dataset":
-        """With the answers exchanged, so that a metric rises as a patch moves the model to its target."""
+        """Exchange the answers, so that a metric rises as a patch moves the model to its target."""
         return self.with_prompts(replace(pair, correct=pair.wrong, wrong=pair.correct) for pair in self)
 
     def with_counterfactual_donors(self) -> "Dataset":
-        """A task's donor under the other rule keeps the answer. Here it is the same query under that rule."""
+        """Make each donor the same query under the other rule. A task's usual donor under it keeps the answer."""
         return self.with_prompts(replace(pair, donor=pair.counterfactual or pair.donor) for pair in self)
 
     def seeded(self, seed: int) -> "Dataset":
         """Each prompt's own seed follows from its tokens, and not from its row. A repeat gets another."""
-        seen, seeds = Counter[object](), []
+        repeats: Counter[object] = Counter()
+        seeded = []
         for prompt in self:
-            seeds.append(int.from_bytes(_digest(seed, prompt.tokens, seen[prompt.tokens])[:7]))
-            seen[prompt.tokens] += 1
-        return self.with_prompts(replace(prompt, seed=own) for prompt, own in zip(self, seeds, strict=True))
+            digest = _digest(seed, prompt.tokens, repeats[prompt.tokens])
+            seeded.append(replace(prompt, seed=int.from_bytes(digest[:7])))
+            repeats[prompt.tokens] += 1
+        return self.with_prompts(seeded)
 
     def shuffled_clusters(self, seed: int) -> NDArray[np.int64]:
-        """For each prompt, its cluster's place in a random order that follows from the contents, not from the rows."""
+        """Give each prompt its cluster's place in a random order that follows from the contents, not from the rows."""
         contents: dict[int, list[str]] = {}
         for pair in self:
-            contents.setdefault(pair.cluster, []).append(repr((pair.tokens, pair.donor and pair.donor.tokens)))
+            donor_tokens = pair.donor.tokens if pair.donor else None
+            contents.setdefault(pair.cluster, []).append(repr((pair.tokens, donor_tokens)))
         order = sorted(contents, key=lambda cluster: _digest(seed, sorted(contents[cluster])))
         place = {cluster: index for index, cluster in enumerate(order)}
         return np.array([place[pair.cluster] for pair in self])
 
     def settled_order(self, seed: int) -> list[int]:
-        """The rows in an order that the seed decides: as a task drew them, or else by `shuffled_clusters`."""
+        """List the rows in an order that the seed decides: as a task drew them, or else by `shuffled_clusters`."""
         if self.drawn:
             return list(range(len(self)))
         places = self.shuffled_clusters(seed)
-        keys = [
-            (place, repr((p.tokens, p.donor, p.correct, p.wrong, p.rule)))
-            for place, p in zip(places, self, strict=True)
-        ]
-        return sorted(range(len(self)), key=keys.__getitem__)
-
-    def halves(self, seed: int) -> "Split":
-        """A random half of the clusters is for discovery. Which half does not depend on the order of the rows."""
-        order, clusters = self.settled_order(seed), self.clusters
-        in_order = pd.unique(clusters[order])
-        is_test = ~np.isin(clusters, in_order[: len(in_order) // 2])
-        return Split(self.take(row for row in order if not is_test[row]), self.take(np.flatnonzero(is_test)), is_test)
+        contents = [repr((pair.tokens, pair.donor, pair.correct, pair.wrong, pair.rule)) for pair in self]
+        return sorted(range(len(self)), key=lambda row: (places[row], contents[row]))
 
     def describe(self, model: HookedModel) -> pd.DataFrame:
-        """As a table that can be given back as data."""
+        """Write the prompts as a table that can be given back as data."""
         columns = {
-            "prompt": [model.describe(each.tokens) for each in self],
-            "donor": [model.describe(each.donor.tokens) if each.donor else "" for each in self],
-            **{name: [describe_answers(model, getattr(each, name)) for each in self] for name in ("correct", "wrong")},
+            "prompt": [model.describe(prompt.tokens) for prompt in self],
+            "donor": [model.describe(prompt.donor.tokens) if prompt.donor else "" for prompt in self],
+            "correct": [describe_answers(model, prompt.correct) for prompt in self],
+            "wrong": [describe_answers(model, prompt.wrong) for prompt in self],
         }
-        return self.with_carried(
-            self.trials.assign(**{name: values for name, values in columns.items() if any(values)})
-        )
+        filled = {name: texts for name, texts in columns.items() if any(texts)}
+        return self.with_carried(self.trials.assign(**filled))
 
     def with_carried(self, rows: pd.DataFrame, labels: Collection[str] = ()) -> pd.DataFrame:
         """Add the user's further columns to a table that has a row for each prompt.
@@ -154,9 +160,9 @@ class Dataset(Sequence[Prompt]):
         """
         if self.carried is None:
             return rows
-        ours = {*rows, *labels, *_OF_ANY_RESULT}
+        reserved = {*rows, *labels, *_OF_ANY_RESULT}
         new_names: dict[str, str] = {}
-        for name in ours.intersection(self.carried):
+        for name in reserved.intersection(self.carried):
             new_names[name] = f"data_{name}"
             while new_names[name] in self.carried:
                 new_names[name] = f"data_{new_names[name]}"
@@ -164,7 +170,7 @@ class Dataset(Sequence[Prompt]):
 
 
 class Split(NamedTuple):
-    """Prompts in two parts, so that a choice is made on `discovery` and judged on `test`."""
+    """A split has prompts in two parts, so that a choice is made on `discovery` and judged on `test`."""
 
     discovery: Dataset
     test: Dataset

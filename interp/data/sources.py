@@ -14,6 +14,7 @@ from interp.data.columns import Renaming
 from interp.data.counterfactuals import Counterfactuals
 from interp.data.dataset import Dataset, Split
 from interp.data.games import GAMES
+from interp.data.holdout import halves
 from interp.data.options import Options, PromptOptions
 from interp.data.patterns import Patterns
 from interp.data.sampler import Sampler
@@ -29,7 +30,7 @@ from interp.models.text import bos_prefix
 
 @dataclass(frozen=True)
 class PromptSource:
-    """Makes the prompts that suit one model, whatever its form."""
+    """A source makes the prompts that suit one model, whatever its form."""
 
     model: HookedModel
     options: Options
@@ -40,7 +41,7 @@ class PromptSource:
     readings: dict[str, None] = field(default_factory=dict, kw_only=True)  # how each table's first row was read
 
     def sampler(self, shots: int, words: int | None = None) -> Sampler:
-        """The task's sampler, for the analyses that need text. It draws on at most `words` items."""
+        """Give the task's sampler, for the analyses that need text. It draws on at most `words` items."""
         options = self.options
         self.model.require_text("This analysis")
         key = (self._tokenizer_key, shots, words)
@@ -57,16 +58,20 @@ class PromptSource:
         tokenizer = self.model.tokenizer
         backend = getattr(tokenizer, "backend_tokenizer", None)
         start = bos_prefix(tokenizer, self.options.bos)
-        return (backend.to_str(), start, *tokenizer.all_special_ids) if backend else id(tokenizer)
+        if not backend:
+            return id(tokenizer)
+        return backend.to_str(), start, *tokenizer.all_special_ids
 
     def source(self, shots: int | None) -> Sampler | Counterfactuals:
-        """What draws prompts and pairs, for the analyses that take every form of model."""
-        return self.sampler(shots or 0) if self.model.reads_text else _counterfactuals(self.model, self.options)
+        """Give what draws prompts and pairs, for the analyses that take every form of model."""
+        if self.model.reads_text:
+            return self.sampler(shots or 0)
+        return _counterfactuals(self.model, self.options)
 
     def dataset(
         self, shots: int, prompts: int, needs: Sequence[str] = (), uses: Sequence[str] = (), single_tokens: bool = False
     ) -> Dataset:
-        """The user's table if there is one, and otherwise the task's prompts. `read_table` explains the rest."""
+        """Read the user's table if there is one, or else draw the task's prompts. `read_table` explains the rest."""
         if self.table is None:
             source = self.source(shots)
             return Dataset(source.prompts(prompts), source.shots)
@@ -84,23 +89,30 @@ class PromptSource:
         self.readings.update(dict.fromkeys(notes))
 
     def split(self, dataset: Dataset) -> Split:
-        """Prompts on which to choose, and others to judge the choice. A task draws more, and a table is halved."""
-        if not dataset.drawn:
-            halves = dataset.halves(self.options.seed)
-            if not halves.discovery:
-                raise InterpError("Choosing heads needs at least two distinct prompts. Add prompts, or name the heads.")
-            return halves
-        more = self.source(dataset.shots).prompts(dataset[-1].cluster + 1, "discovery")
-        return Split(dataset.with_prompts(more), dataset, np.ones(len(dataset), dtype=bool))
+        """Give prompts on which to choose, and others to judge the choice. A task draws more, and a table is halved."""
+        if dataset.drawn:
+            n_clusters = dataset[-1].cluster + 1
+            discovery = self.source(dataset.shots).prompts(n_clusters, "discovery")
+            return Split(dataset.with_prompts(discovery), test=dataset, is_test=np.ones(len(dataset), dtype=bool))
+        split = halves(dataset, self.options.seed)
+        if not split.discovery:
+            raise InterpError("Choosing heads needs at least two distinct prompts. Add prompts, or name the heads.")
+        return split
 
 
 def _counterfactuals(model: HookedModel, options: PromptOptions) -> Counterfactuals:
-    """For a model that reads no text: the game that `task` names, or else the task that it was trained on."""
-    record, default = model.origin.training, PromptOptions(seed=options.seed)
-    for name in ("bos", "separator", "items", "tokens", *(["task"] if options.task not in GAMES else [])):
-        if str(getattr(options, name) or None) != str(getattr(default, name)):
+    """A model that reads no text gets the game that `task` names, or else the task that it was trained on."""
+    names_a_game = options.task in GAMES
+    text_options = ["bos", "separator", "items", "tokens"]
+    if not names_a_game:
+        text_options.append("task")
+    defaults = PromptOptions(seed=options.seed)
+    for name in text_options:
+        if str(getattr(options, name) or None) != str(getattr(defaults, name)):
             model.require_text(f"This value of {name}")
-    task = options.task if options.task in GAMES else record.get("task")
+
+    record = model.origin.training
+    task = options.task if names_a_game else record.get("task")
     if task in GAMES and model.whole_cfg.image:
         return Counterfactuals.of_game(str(task), model.prompt, options.seed)
     if task == "sort":
@@ -110,8 +122,10 @@ def _counterfactuals(model: HookedModel, options: PromptOptions) -> Counterfactu
 
 
 def choose_task(task: str | Task, separator: str, items: Path | pd.DataFrame | tuple[str, ...] | None) -> Task:
+    """Make the task that the options name. A task that the user made is returned as it is."""
     is_pattern = isinstance(task, str) and task not in ("letters", "words")
-    if not is_pattern and (separator != "^" or (items is not None and task != "words")):
+    has_unused_items = items is not None and task != "words"
+    if not is_pattern and (separator != "^" or has_unused_items):
         raise InterpError(f"The task {task} has no use for a separator or items. Leave them out.")
     if isinstance(task, Task):
         return task
@@ -129,15 +143,19 @@ def choose_task(task: str | Task, separator: str, items: Path | pd.DataFrame | t
         raise InterpError(f"Unknown task {task!r}. Use patterns such as ABA,ABB, or letters, or words.")
     if items is not None and not isinstance(items, tuple):
         items = tuple(record.text("item") for record in read_records(items, Columns(("item",))))
-    return Patterns([rule.strip() for rule in task.split(",")], separator, items and list(dict.fromkeys(items)))
+    rules = [rule.strip() for rule in task.split(",")]
+    distinct_items = list(dict.fromkeys(items)) if items else items
+    return Patterns(rules, separator, distinct_items)
 
 
 def _read_relations(table: Table) -> dict[str, dict[str, str]]:
+    """Read, for each relation, the second word that each first word has."""
     relations: dict[str, dict[str, str]] = {}
     records = read_records(table, Columns(("first", "second"), labels=("relation",)))
     require_clear_groups(records, "relation")
     for record in records:
-        first, second = record.label("first"), record.label("second")
+        first = record.label("first")
+        second = record.label("second")
         pairs = relations.setdefault(record.label("relation") or "related", {})
         if pairs.setdefault(first, second) != second:
             raise InterpError(f"{record.place}: {first!r} is already paired with {pairs[first]!r}. Keep one answer.")

@@ -1,5 +1,6 @@
 """How faithful circuits of each size are, on pairs that had no part in choosing them."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +28,7 @@ Links = np.ndarray  # [edge, 2]: each one's sender and receiver
 
 @dataclass(frozen=True)
 class Fold:
-    """Some pairs, and what was chosen without them."""
+    """A fold holds some pairs out, and has the edges that were chosen without them."""
 
     held_out: Mask
     by_size: Links  # every edge, in the order in which circuits take them
@@ -38,7 +39,7 @@ class Fold:
 
 @dataclass(frozen=True)
 class Scored:
-    """Circuits on pairs. The values are [pair, ...], in the metric unless they say otherwise."""
+    """These are circuits' scores on pairs. The values are [pair, ...], in the metric unless they say otherwise."""
 
     trials: pd.DataFrame
     metric: Metric
@@ -69,89 +70,128 @@ def score_circuits(
     metric: Metric,
     parts: Sequence[tuple[Mask, Mapping[str, Sequence[Links]]]],
 ) -> Scored:
-    """Each part is some of the pairs, and the circuits of each kind that they score."""
-    metrics, rows, found = list(dict.fromkeys([metric, KL])), [], []
+    """Score circuits on pairs. Each part has a mask of the pairs, and the circuits of each kind that those score."""
+    no_edges = np.empty((0, 2), dtype=int)
+    rows: list[int] = []
+    of_parts = []
     for mask, kinds in parts:
-        circuits = [np.empty((0, 2), dtype=int), *(each for own in kinds.values() for each in own)]
-        keys = [np.unique(each @ [len(graph.receivers), 1]).tobytes() for each in circuits]
-        distinct = dict(zip(keys, circuits, strict=True))  # rankings often agree, and each runs the whole model
-        variants = Circuits(map(graph.circuit, distinct.values()))
-        values = sweep(experiment, pairs.take(np.flatnonzero(mask)), variants, metrics).values[..., [0, -1]]
-        found.append(values[:, [0, *(1 + list(distinct).index(key) for key in keys)]])
+        circuits = [no_edges, *itertools.chain.from_iterable(kinds.values())]
+        of_parts.append(_measure_circuits(experiment, graph, pairs.where(mask), metric, circuits))
         rows += np.flatnonzero(mask).tolist()
-    values, ends = np.concatenate(found)[np.argsort(rows)], np.cumsum([len(own) for own in kinds.values()])
+    values = np.concatenate(of_parts)[np.argsort(rows)]
+
+    # Every part has the same kinds, and as many circuits of each.
+    _, kinds = parts[0]
+    ends = np.cumsum([len(circuits) for circuits in kinds.values()])
     by_kind = dict(zip(kinds, np.split(values[:, 2:], ends[:-1], axis=1), strict=True))
-    scored = Scored(pairs.take(np.sort(rows)).paired_trials, metric, values[:, 0, 0], values[:, 1, 0], by_kind)
+    trials = pairs.take(np.sort(rows)).paired_trials
+    scored = Scored(trials, metric, whole=values[:, 0, 0], empty=values[:, 1, 0], circuits=by_kind)
     if np.isnan(_pooled_share(scored, scored.whole, "share")["share"]):
         experiment.note("the prompts and their donors barely differ in the metric, so faithfulness is left empty.")
     return scored
 
 
+def _measure_circuits(
+    experiment: Experiment, graph: Graph, pairs: Dataset, metric: Metric, circuits: Sequence[Links]
+) -> stats.Array:
+    """Give the metric and KL of the whole model and then of each circuit, [pair, 1 + circuit, 2]."""
+    # Rankings often agree, and each circuit runs the whole model, so a set of edges is run only once.
+    keys = [_key_of(graph, links) for links in circuits]
+    distinct = dict(zip(keys, circuits, strict=True))
+    variants = Circuits(map(graph.circuit, distinct.values()))
+    metrics = list(dict.fromkeys([metric, KL]))
+    values = sweep(experiment, pairs, variants, metrics).values[..., [0, -1]]  # the metric may be KL itself
+    column_of = {key: column for column, key in enumerate(distinct, 1)}
+    return values[:, [0, *(column_of[key] for key in keys)]]
+
+
+def _key_of(graph: Graph, links: Links) -> bytes:
+    """Identify a set of edges, whatever their order."""
+    senders, receivers = links.T
+    return np.unique(senders * len(graph.receivers) + receivers).tobytes()
+
+
 def random_order(graph: Graph, seed: int) -> Links:
+    """Shuffle all the edges of the graph."""
     return np.random.default_rng(seed).permutation(np.array(graph.links))
 
 
 def curves(
     experiment: Experiment, graph: Graph, pairs: Dataset, metric: Metric, folds: Sequence[Fold], size: int
 ) -> tuple[Tables, dict[str, Any]]:
-    """The tables of faithfulness, and MIB's two areas under it."""
+    """Make the tables of faithfulness, and give MIB's two areas under it."""
     n_edges = len(graph.links)
-    steps = (step * 10**power for power in range(7) for step in (1, 2, 4))
-    sizes = sorted({size, n_edges, *(each for each in steps if n_edges / 4000 <= each < n_edges)})
-    of_mib = (MIB_SHARES * n_edges).astype(int)
+    round_sizes = (digit * 10**power for power in range(7) for digit in (1, 2, 4))
+    sizes = sorted({size, n_edges, *(count for count in round_sizes if n_edges / 4000 <= count < n_edges)})
+    mib_sizes = (MIB_SHARES * n_edges).astype(int)
 
     def circuits(number: int, fold: Fold) -> dict[str, Sequence[Links]]:
-        drawn = random_order(graph, experiment.options.seed + number)
+        shuffled = random_order(graph, experiment.options.seed + number)
         return {
             "chosen": [fold.by_size[:count] for count in sizes],
-            "random": [drawn[:count] for count in sizes],
-            "by_size": [fold.by_size[:count] for count in of_mib],
-            "by_sign": [fold.by_sign[:count] for count in of_mib],
+            "random": [shuffled[:count] for count in sizes],
+            "by_size": [fold.by_size[:count] for count in mib_sizes],
+            "by_sign": [fold.by_sign[:count] for count in mib_sizes],
             "grown": [*fold.from_fewer, fold.by_size[:size]],
         }
 
     parts = [(fold.held_out, circuits(number, fold)) for number, fold in enumerate(folds)]
     scored = score_circuits(experiment, graph, pairs, metric, parts)
-    grown = pd.DataFrame({"pairs": np.mean([fold.n_pairs for fold in folds], axis=0), "edges": size})
+    growth_rows = pd.DataFrame({"pairs": np.mean([fold.n_pairs for fold in folds], axis=0), "edges": size})
+    mib_rows = pd.DataFrame({"share": MIB_SHARES, "edges": mib_sizes})
     tables = {
         "circuit_faithfulness": scored.table("chosen", pd.DataFrame({"edges": sizes}), random="random"),
-        "circuit_growth": scored.table("grown", grown),
-        "circuit_mib": scored.table("by_size", pd.DataFrame({"share": MIB_SHARES, "edges": of_mib}), by_sign="by_sign"),
+        "circuit_growth": scored.table("grown", growth_rows),
+        "circuit_mib": scored.table("by_size", mib_rows, by_sign="by_sign"),
     }
-    by_size = tables["circuit_mib"].query("rule == 'all'").faithfulness
+    return tables, _mib_areas(scored, tables["circuit_mib"])
+
+
+def _mib_areas(scored: Scored, mib_table: pd.DataFrame) -> dict[str, Any]:
+    """CMD is the area between faithfulness and 1, for edges taken by size. CPR is the area under it, by sign."""
+    by_size = mib_table.query("rule == 'all'").faithfulness
+    cmd = np.trapezoid((1 - by_size).abs(), MIB_SHARES)
     above_empty = scored.circuits["by_sign"][..., 0] - scored.empty[:, None]
-    area = scored.empty + np.trapezoid(above_empty, MIB_SHARES)
-    return tables, {"cmd": np.trapezoid((1 - by_size).abs(), MIB_SHARES)} | _pooled_share(scored, area, "cpr")
+    area_of_pair = scored.empty + np.trapezoid(above_empty, MIB_SHARES)
+    return {"cmd": cmd} | _pooled_share(scored, area_of_pair, "cpr")
 
 
 def _pooled_share(scored: Scored, values: stats.Array, name: str) -> dict[str, Any]:
-    summary = summarise_by_rule(scored.trials, pd.DataFrame(index=[0]), {name: scored.faithfulness(values[:, None])})
-    return summary[summary.rule == POOLED].filter(like=name).iloc[0].to_dict()
+    """Give the faithfulness of `values` [pair] over all rules, with its interval, as columns under this name."""
+    measures = {name: scored.faithfulness(values[:, None])}
+    summary = summarise_by_rule(scored.trials, pd.DataFrame(index=[0]), measures)
+    pooled = summary[summary.rule == POOLED]
+    return pooled.filter(like=name).iloc[0].to_dict()
 
 
 @chart("faithfulness", "circuit_faithfulness")
 def draw_faithfulness(tables: Mapping[str, pd.DataFrame]) -> Figure:
     panels = []
-    for name, x, label in (
-        ("circuit_faithfulness", "edges", "edges in the circuit"),
-        ("circuit_growth", "pairs", "pairs that ranked the edges"),
-    ):
-        if len(table := tables.get(name, pd.DataFrame())) and table[x].nunique() > 1:
-            pooled, styles = table[table.rule == POOLED], styles_of(table.model)
-            models = pooled.groupby("model", sort=False)
-            series = [curve(model, rows, x, "faithfulness", *styles[model], band=True) for model, rows in models]
-            if "random" in pooled:
-                series += [curve("random edges", rows, x, "random", GREY, "none") for _, rows in models]
-            base = 10 if x == "edges" else 2
-            ticks = [base**power for power in range(20) if pooled[x].min() <= base**power <= pooled[x].max()]
-            title = "" if x == "edges" else f"at {counts(pooled.edges)} edges"
-            panels.append(
-                Plot(title=title, x_label=label, y_label="faithfulness", series=series, log_x=True, x_ticks=ticks)
-            )
-    scoring = tables["circuit_faithfulness"].query("rule == 'all'").n
+    by_edges = tables["circuit_faithfulness"]
+    if by_edges.edges.nunique() > 1:
+        panels.append(_faithfulness_panel(by_edges, "edges", "edges in the circuit", tick_base=10))
+    by_pairs = tables.get("circuit_growth", pd.DataFrame())
+    if len(by_pairs) and by_pairs.pairs.nunique() > 1:
+        sizes = by_pairs[by_pairs.rule == POOLED].edges
+        title = f"at {counts(sizes)} edges"
+        panels.append(_faithfulness_panel(by_pairs, "pairs", "pairs that ranked the edges", tick_base=2, title=title))
+    n_pairs = by_edges.query("rule == 'all'").n
     caption = (
         "How much of the difference between the prompt and its donor a circuit gives alone: 1 is the whole model, "
-        f"and 0 no edges. Each of {counts(scoring)} pairs is scored by a circuit "
+        f"and 0 no edges. Each of {counts(n_pairs)} pairs is scored by a circuit "
         "that other pairs chose. Bands are 95% intervals."
     )
     return Figure("Faithfulness", caption, panels, len(panels))
+
+
+def _faithfulness_panel(table: pd.DataFrame, column: str, label: str, tick_base: int, title: str = "") -> Plot:
+    """Plot each model's faithfulness against a column, on a logarithmic axis."""
+    pooled = table[table.rule == POOLED]
+    styles = styles_of(table.model)
+    models = pooled.groupby("model", sort=False)
+    series = [curve(model, rows, column, "faithfulness", *styles[model], band=True) for model, rows in models]
+    if "random" in pooled:
+        series += [curve("random edges", rows, column, "random", GREY, "none") for _, rows in models]
+    powers = (tick_base**power for power in range(20))
+    ticks = [tick for tick in powers if pooled[column].min() <= tick <= pooled[column].max()]
+    return Plot(title=title, x_label=label, y_label="faithfulness", series=series, log_x=True, x_ticks=ticks)

@@ -1,7 +1,10 @@
 """Laying a circuit out as a graph."""
 
+import itertools
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,78 +14,114 @@ from interp.plots.wording import are_tiny, number
 from interp.results.graphs import split_receiver
 
 _INPUTS = {"q": ("query", GREEN), "k": ("key", PURPLE), "v": ("value", SKY), "": ("other input", GREY)}
+_RELATIONAL_HEAD = "relational head"
+_FAINTEST = 0.15  # the strength of a link that has no effect
+_ROUNDS = 4  # in which each node tries each slot of its row
+
+Ends = tuple[str, str]  # the names of a link's lower node and its upper node
+
+
+class _Look(NamedTuple):
+    """A node is drawn at this level from the bottom, with this entry in the legend and this colour."""
+
+    level: int
+    kind: str
+    colour: str
 
 
 def diagram(edges: pd.DataFrame, title: str, n_layers: int, n_sensory: int, streams: bool) -> Network:
-    ends = list(map(split_receiver, edges.receiver))
-    pairs = [(sender, node) for sender, (node, _) in zip(edges.sender, ends, strict=True)]
-    described = {name: _describe(name, n_layers, n_sensory, streams) for pair in pairs for name in pair}
-    # A layer's relations and symbols reach the residual stream through its relational heads.
-    shared = [
-        (name, head)
-        for name, (level, _, _) in described.items()
-        for head, (above, kind, _) in described.items()
-        if name.startswith(("relations", "symbols")) and kind == "relational head" and above == level + 1
-    ]
-    places = _lay_out({name: level for name, (level, _, _) in described.items()}, [*pairs, *shared])
+    """Draw a table of edges, which has the columns sender, receiver and effect."""
+    receivers = [split_receiver(name) for name in edges.receiver]  # each one's node, and which input of that it is
+    ends = [(sender, node) for sender, (node, _) in zip(edges.sender, receivers, strict=True)]
+    looks = {name: _look_of(name, n_layers, n_sensory, streams) for pair in ends for name in pair}
+    shared = _shared_by_heads(looks)
+    places = _lay_out({name: look.level for name, look in looks.items()}, [*ends, *shared])
+
     largest = edges.effect.abs().max() or 1.0
-    links = [
-        Link(
-            places[sender],
-            places[node],
-            *_INPUTS[part],
-            0.15 + 0.85 * abs(effect) / largest,
-            effect > 0,
-            f"{sender} → {name}\neffect: {number(effect, are_tiny(edges.effect))}",
-        )
-        for (sender, node), (_, part), effect, name in zip(pairs, ends, edges.effect, edges.receiver, strict=True)
-    ]
-    links += [Link(places[name], places[head], "shared by a layer's heads", ORANGE, 0.15) for name, head in shared]
-    nodes = [
-        Node(re.sub("(rel|sym)[a-z]+", r"\1", name), places[name], kind, colour)
-        for name, (_, kind, colour) in described.items()
-    ]
+    effects_are_tiny = are_tiny(edges.effect)
+    links = []
+    for edge, (node, part) in zip(edges.itertuples(), receivers, strict=True):
+        kind, colour = _INPUTS[part]
+        strength = _FAINTEST + (1 - _FAINTEST) * abs(edge.effect) / largest
+        label = f"{edge.sender} → {edge.receiver}\neffect: {number(edge.effect, effects_are_tiny)}"
+        links.append(Link(places[edge.sender], places[node], kind, colour, strength, edge.effect > 0, label))
+    links += [Link(places[name], places[head], "shared by a layer's heads", ORANGE, _FAINTEST) for name, head in shared]
+    nodes = [Node(_shortened(name), places[name], look.kind, look.colour) for name, look in looks.items()]
     return Network(title=title, nodes=nodes, links=links)
 
 
-def _describe(name: str, n_layers: int, n_sensory: int, streams: bool) -> tuple[int, str, str]:
-    """A node's level from the bottom, its kind and its colour."""
-    if name in ("embed", "logits"):
-        return -1 if name == "embed" else 3 * n_layers, "", BLACK
+def _shortened(name: str) -> str:
+    return re.sub("(rel|sym)[a-z]+", r"\1", name)
+
+
+def _look_of(name: str, n_layers: int, n_sensory: int, streams: bool) -> _Look:
+    """A layer has three levels: its relations and symbols, its heads, and its MLP."""
+    if name == "embed":
+        return _Look(-1, "", BLACK)
+    if name == "logits":
+        return _Look(3 * n_layers, "", BLACK)
     layer, *head = map(int, re.findall(r"\d+", name))
     if name.startswith("mlp"):
-        return 3 * layer + 2, "", GREY
+        return _Look(3 * layer + 2, "", GREY)
     if not head:
-        return 3 * layer, "", ORANGE
+        return _Look(3 * layer, "", ORANGE)
     if head[0] >= n_sensory:
-        return 3 * layer + 1, "relational head", VERMILION
-    return 3 * layer + 1, "sensory head" if streams else "head", BLUE
+        return _Look(3 * layer + 1, _RELATIONAL_HEAD, VERMILION)
+    return _Look(3 * layer + 1, "sensory head" if streams else "head", BLUE)
 
 
-def _lay_out(levels: Mapping[str, int], pairs: list[tuple[str, str]]) -> dict[str, tuple[float, float]]:
-    """A row for each level that has a node. Nodes move toward their neighbours, and away from edges that pass by."""
-    rows = {level: row for row, level in enumerate(sorted(set(levels.values())))}
-    height = {name: rows[level] for name, level in levels.items()}
-    widest = max(list(height.values()).count(row) for row in rows.values())
+def _shared_by_heads(looks: Mapping[str, _Look]) -> list[Ends]:
+    """Join a layer's relations and symbols to its relational heads, through which they reach the residual stream."""
+    heads = [name for name, look in looks.items() if look.kind == _RELATIONAL_HEAD]
+    shared = []
+    for name, look in looks.items():
+        if name.startswith(("relations", "symbols")):
+            shared += [(name, head) for head in heads if looks[head].level == look.level + 1]
+    return shared
+
+
+def _lay_out(levels: Mapping[str, int], links: Sequence[Ends]) -> dict[str, tuple[float, float]]:
+    """Give a row to each level that has a node. Nodes move toward their neighbours, and away from passing links."""
+    row_of_level = {level: row for row, level in enumerate(sorted(set(levels.values())))}
+    rows = {name: row_of_level[level] for name, level in levels.items()}
+    widest = max(Counter(rows.values()).values())
     slots = np.linspace(0.1, 0.9, max(5, widest))
-    across = {name: slots[[each for each in height if height[each] == row].index(name)] for name, row in height.items()}
 
-    def clutter() -> float:
-        length = sum((across[low] - across[high]) ** 2 for low, high in pairs)
-        crossed = sum(
-            abs(np.interp(row, (height[low], height[high]), (across[low], across[high])) - across[name]) < 0.1
-            for low, high in pairs
-            for name, row in height.items()
-            if height[low] < row < height[high]
-        )
-        return float(length + 0.5 * crossed + 0.05 * sum((each - 0.5) ** 2 for each in across.values()))
+    across: dict[str, float] = {}
+    n_placed: Counter[int] = Counter()
+    for name, row in rows.items():
+        across[name] = slots[n_placed[row]]
+        n_placed[row] += 1
 
-    for name in [*height] * 4:
-        for slot in slots:
-            before, previous = clutter(), dict(across)
-            for other in (each for each in height if height[each] == height[name] and across[each] == slot):
-                across[other] = previous[name]
-            across[name] = slot
-            if clutter() >= before:
-                across.update(previous)
-    return {name: (float(across[name]), float(height[name])) for name in height}
+    clutter = _clutter(rows, across, links)
+    for _, name, slot in itertools.product(range(_ROUNDS), rows, slots):
+        moved = _with_node_at(slot, name, rows, across)
+        clutter_if_moved = _clutter(rows, moved, links)
+        if clutter_if_moved < clutter:
+            across = moved
+            clutter = clutter_if_moved
+    return {name: (float(across[name]), float(row)) for name, row in rows.items()}
+
+
+def _with_node_at(slot: float, name: str, rows: Mapping[str, int], across: Mapping[str, float]) -> dict[str, float]:
+    """Move a node to a slot of its row. A node that was there takes its old slot."""
+    moved = dict(across)
+    for other, row in rows.items():
+        if row == rows[name] and across[other] == slot:
+            moved[other] = across[name]
+    moved[name] = slot
+    return moved
+
+
+def _clutter(rows: Mapping[str, int], across: Mapping[str, float], links: Sequence[Ends]) -> float:
+    """Score a layout by how slanted its links are, how many nodes they run over, and how far it is off centre."""
+    slant = sum((across[low] - across[high]) ** 2 for low, high in links)
+    n_run_over = 0
+    for low, high in links:
+        for name, row in rows.items():
+            if rows[low] < row < rows[high]:
+                link_in_row = np.interp(row, (rows[low], rows[high]), (across[low], across[high]))
+                if abs(link_in_row - across[name]) < 0.1:
+                    n_run_over += 1
+    off_centre = sum((place - 0.5) ** 2 for place in across.values())
+    return float(slant + 0.5 * n_run_over + 0.05 * off_centre)

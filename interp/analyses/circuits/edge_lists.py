@@ -22,25 +22,27 @@ from interp.results.session import as_list
 
 EdgesLike: TypeAlias = Result | pd.DataFrame | PathLike | Iterable[str | tuple[str, str]]
 
+_TRUE = ("true", "1", "yes")
+_FALSE = ("false", "0", "no")
+
 
 @dataclass(frozen=True)
 class EdgeList:
-    """Each edge's sender and receiver, and the size of each circuit's table from which `in_circuit` chose."""
+    """An edge list holds the edges that a user named, until there is a model to check them against."""
 
-    names: Sequence[tuple[str, str]]
-    chosen_from: tuple[int, ...] = ()
+    names: Sequence[tuple[str, str]]  # each edge's sender and receiver
+    chosen_from: tuple[int, ...] = ()  # the size of each circuit's table from which `in_circuit` chose
     numbers: tuple[tuple[str, str], ...] = ()  # the senders that a spreadsheet holds as numbers, each after its place
 
     def links(self, graph: Graph) -> list[Link]:
         self._require_clear_numbers(graph)
         for count in self.chosen_from:
-            if count == len(graph.links):
-                continue
-            raise InterpError(
-                f"edges is a table of {count:,} edges, where the model has {len(graph.links):,}, and some are not "
-                "in_circuit. That could mean all of its rows or only the circuit's. For all, give "
-                "table[['sender', 'receiver']]. For the circuit's, give table.query('in_circuit')."
-            )
+            if count != len(graph.links):
+                raise InterpError(
+                    f"edges is a table of {count:,} edges, where the model has {len(graph.links):,}, and some are not "
+                    "in_circuit. That could mean all of its rows or only the circuit's. For all, give "
+                    "table[['sender', 'receiver']]. For the circuit's, give table.query('in_circuit')."
+                )
         return graph.find(self.names)
 
     def _require_clear_numbers(self, graph: Graph) -> None:
@@ -55,6 +57,7 @@ class EdgeList:
 
 
 def parse_edges(edges: EdgesLike, may_be_empty: bool = False) -> EdgeList:
+    """Read edges from a result, a table, a file, text or pairs, or from a list of any of those."""
     sources = [edges] if isinstance(edges, Result | pd.DataFrame) else as_list(edges)
     parts = [_edges_in(source) for source in sources]
     names = [(sender.strip(), receiver.strip()) for part in parts for sender, receiver in part.names]
@@ -65,23 +68,39 @@ def parse_edges(edges: EdgesLike, may_be_empty: bool = False) -> EdgeList:
     return EdgeList(names, chosen_from, numbers)
 
 
-def _edges_in(given: Any) -> EdgeList:
-    if isinstance(given, Result):  # which means its circuit, however few edges it scored
-        return EdgeList(_of_table(given.tables.get("circuit", given.table)).names)
-    if isinstance(given, pd.DataFrame):
-        return _of_table(given)
-    if isinstance(given, os.PathLike) or (
-        isinstance(given, str) and "->" not in given and re.search(r"\.[a-z]{3,7}$", given, re.I)
-    ):
-        path = as_path(given)
-        is_mib = path.suffix.lower() == ".json"
-        return EdgeList(from_mib(read_json(path, limits.TABLE_BYTES))) if is_mib else _of_table(path)
-    listed = [each.split("->") for each in given.split(",")] if isinstance(given, str) else [as_list(given)]
-    if not all(len(names) == 2 and all(isinstance(name, str | Head) for name in names) for names in listed):
-        raise InterpError(
-            f"{given!r} is not an edge. Write a sender and a receiver, as ('8.6', '9.9.q') or 8.6->9.9.q."
-        )
-    return EdgeList([(str(sender), str(receiver)) for sender, receiver in listed])
+def _edges_in(source: Any) -> EdgeList:
+    if isinstance(source, Result):  # which means its circuit, however few edges it scored
+        table = source.tables.get("circuit", source.table)
+        return EdgeList(_of_table(table).names)
+    if isinstance(source, pd.DataFrame):
+        return _of_table(source)
+    if _names_a_file(source):
+        return _of_file(as_path(source))
+    return _of_names(source)
+
+
+def _names_a_file(source: object) -> bool:
+    if isinstance(source, str):
+        has_suffix = re.search(r"\.[a-z]{3,7}$", source, re.IGNORECASE) is not None
+        return has_suffix and "->" not in source
+    return isinstance(source, os.PathLike)
+
+
+def _of_file(path: Path) -> EdgeList:
+    if path.suffix.lower() == ".json":
+        return EdgeList(from_mib(read_json(path, limits.TABLE_BYTES)))
+    return _of_table(path)
+
+
+def _of_names(source: Any) -> EdgeList:
+    """Read text such as `8.6->9.9.q,9.9->logits`, or one pair of a sender and a receiver."""
+    edges = [edge.split("->") for edge in source.split(",")] if isinstance(source, str) else [as_list(source)]
+    for ends in edges:
+        if len(ends) != 2 or not all(isinstance(end, str | Head) for end in ends):
+            raise InterpError(
+                f"{source!r} is not an edge. Write a sender and a receiver, as ('8.6', '9.9.q') or 8.6->9.9.q."
+            )
+    return EdgeList([(str(sender), str(receiver)) for sender, receiver in edges])
 
 
 def _of_table(table: pd.DataFrame | Path) -> EdgeList:
@@ -92,7 +111,8 @@ def _of_table(table: pd.DataFrame | Path) -> EdgeList:
             return EdgeList([])
         table = table[list(filter(columns.named, table))]  # the rest of a circuit's table would take long to read
     records = read_records(table, columns)
-    if len(models := {record.label("model") for record in records}) > 1:
+    models = {record.label("model") for record in records}
+    if len(models) > 1:
         raise InterpError(f"edges holds the circuits of {' and '.join(sorted(models))}. Keep the rows of one model.")
     chosen = [record for record in records if _is_in_circuit(record)]
     names = [_edge_of(record) for record in chosen]
@@ -100,9 +120,11 @@ def _of_table(table: pd.DataFrame | Path) -> EdgeList:
         (record.place, record.text("sender")) for record in chosen if isinstance(record.text("sender"), SheetNumber)
     )
     # Flags that users wrote say what they mean. Those beside a rank came from `circuit`, before any rows were picked.
-    inherited = any("rank" in record.cells for record in records)
-    chosen_from = (len(set(map(_edge_of, records))),) if inherited and len(chosen) < len(records) else ()
-    return EdgeList(names, chosen_from, numbers)
+    flags_are_inherited = any("rank" in record.cells for record in records)
+    if flags_are_inherited and len(chosen) < len(records):
+        n_edges = len({_edge_of(record) for record in records})
+        return EdgeList(names, chosen_from=(n_edges,), numbers=numbers)
+    return EdgeList(names, numbers=numbers)
 
 
 def _edge_of(record: Record) -> tuple[str, str]:
@@ -113,6 +135,6 @@ def _is_in_circuit(record: Record) -> bool:
     if "in_circuit" not in record.cells:
         return True
     flag = record.label("in_circuit")
-    if flag.casefold() not in ("true", "1", "yes", "false", "0", "no"):
+    if flag.casefold() not in (*_TRUE, *_FALSE):
         raise InterpError(f"{record.place}: in_circuit must be true or false, not {flag!r}.")
-    return flag.casefold() in ("true", "1", "yes")
+    return flag.casefold() in _TRUE

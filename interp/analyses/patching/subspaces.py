@@ -9,12 +9,14 @@ import numpy as np
 import pandas as pd
 import torch
 from annotated_types import Interval
+from torch import Tensor
 
 from interp import limits
 from interp.analyses.pairs import find_pairs
 from interp.arguments import Count, CountOrZero, Pairs, Shots
 from interp.data.columns import Data, Renaming
 from interp.data.dataset import Dataset
+from interp.data.holdout import ClusterOrder
 from interp.data.options import Shared
 from interp.data.prompts import POOLED
 from interp.data.sampler import Stage
@@ -42,6 +44,11 @@ from interp.results.tables import Tables
 _INITIAL_SCALE = 0.02  # of the untrained model's weights, as in GPT-2
 
 _HITS = ("flipped", "forced_choice")  # proportions, even where they are means over random subspaces
+_CONDITIONS = ["no patch", "whole", "learned", "random", "untrained, no patch", "untrained, learned"]
+_N_BEFORE_RANDOM = _CONDITIONS.index("random")
+
+# Holds each measure's values, [pair, 1 + variant]: without a patch, and then with each variant.
+Measured = dict[str, np.ndarray]
 
 
 @analysis(
@@ -91,58 +98,77 @@ def subspace(
     place = At.of(at)
 
     def analyse(experiment: Experiment) -> Tables:
-        experiment.model.require_native("The control with untrained weights")
-        target = Target.of(place, experiment.model)
-        if target.site(experiment.model) in experiment.model.dictionaries:
-            raise InterpError(
-                f"{place} belongs to a dictionary, which the control with untrained weights lacks. "
-                "Choose the site that the dictionary reads."
-            )
-
-        def width_of(dataset: Dataset) -> int:
-            prepare(experiment, dataset, [Patch(place)])
-            width, *others = widths(experiment.model, target, dataset)
-            if others or rank > width:
-                raise InterpError(
-                    f"{place} needs one width, of at least the rank {rank}, and it has {[width, *others]}."
-                )
-            return width
-
-        given = find_pairs(experiment, stage, shots, pairs, unfiltered, check=width_of).toward_donor()
-        width = width_of(given)
-        held = given.shuffled_clusters(experiment.options.seed) % 2 == 0
-        if held.all():
-            raise InterpError("A subspace needs at least two independent pairs, so that one can be held out.")
-        fitting, test = given.take(np.flatnonzero(~held)), given.take(np.flatnonzero(held))
-        fit = partial(fit_subspace, target=target, rank=rank, steps=steps, seed=experiment.options.seed)
+        seed = experiment.options.seed
+        target = _target_of(place, experiment.model)
+        checked_width = partial(_checked_width, experiment, place, target, rank)
+        dataset = find_pairs(experiment, stage, shots, pairs, unfiltered, check=checked_width).toward_donor()
+        width = checked_width(dataset)
+        fitting, test = _fitting_and_test(dataset, seed)
+        fit = partial(fit_subspace, target=target, rank=rank, steps=steps, seed=seed)
 
         (basis,) = experiment.map(fit, [fitting.prompts], "fitting")
-        draws = torch.randn(controls, rank, width, generator=torch.Generator().manual_seed(experiment.options.seed))
-        trained = _measure(experiment, test, [Patch(place), *(Patch(place, each) for each in (basis, *draws))])
-        control = Experiment.alone(_untrained(experiment.model, experiment.options.seed))
-        untrained = _measure(control, test, [Patch(place, next(control.map(fit, [fitting.prompts], "fitting")))])
+        random_bases = torch.randn(controls, rank, width, generator=torch.Generator().manual_seed(seed))
+        patches = [Patch(place), Patch(place, basis), *(Patch(place, random_basis) for random_basis in random_bases)]
+        trained = _measure(experiment, test, patches)
 
-        trials, random = test.paired_trials, {name: values[:, 3:] for name, values in trained.items()}
-        conditions = ["no patch", "whole", "learned", "random", "untrained, no patch", "untrained, learned"]
-        columns = {
-            name: np.column_stack([trained[name][:, :3], random[name].mean(1), untrained[name]]) for name in trained
-        }
-
-        measures = {name: Measure(values, are_hits=name in _HITS) for name, values in columns.items()}
-        table = summarise_by_rule(trials, pd.DataFrame({"condition": conditions}), measures)
-        cells = pd.DataFrame(np.ndindex(rank, width), columns=["direction", "dimension"])
-        return {
-            "subspace": table.assign(rank=rank),
-            "subspace_random": summarise_by_rule(trials, pd.DataFrame({"draw": range(controls)}), random),
-            "subspace_basis": cells.assign(weight=basis.flatten().double().numpy()),
-        }
+        control = Experiment.alone(_untrained(experiment.model, seed))
+        (control_basis,) = control.map(fit, [fitting.prompts], "fitting")
+        untrained = _measure(control, test, [Patch(place, control_basis)])
+        return _tables(test.paired_trials, trained, untrained, basis, controls)
 
     return run_analysis(analyse)
 
 
-def _measure(experiment: Experiment, pairs: Dataset, variants: Sequence[Variant]) -> dict[str, np.ndarray]:
-    top, margins = sweep(experiment, pairs, variants, [ACCURACY, MARGIN]).values.transpose(2, 0, 1)
-    return {"flipped": top > 0, "forced_choice": margins > 0, "effect": margins - margins[:, :1]}
+def _target_of(place: At, model: HookedModel) -> Target:
+    """Find the place in the model, and refuse it unless a copy with untrained weights would have it too."""
+    model.require_native("The control with untrained weights")
+    target = Target.of(place, model)
+    if target.site(model) in model.dictionaries:
+        raise InterpError(
+            f"{place} belongs to a dictionary, which the control with untrained weights lacks. "
+            "Choose the site that the dictionary reads."
+        )
+    return target
+
+
+def _checked_width(experiment: Experiment, place: At, target: Target, rank: int, pairs: Dataset) -> int:
+    """Give the activation's width, and refuse pairs that cannot be patched there within a subspace of this rank."""
+    prepare(experiment, pairs, [Patch(place)])
+    width, *others = widths(experiment.model, target, pairs)
+    if others or rank > width:
+        raise InterpError(f"{place} needs one width, of at least the rank {rank}, and it has {[width, *others]}.")
+    return width
+
+
+def _fitting_and_test(pairs: Dataset, seed: int) -> tuple[Dataset, Dataset]:
+    is_held_out = ClusterOrder.shuffled(pairs, seed).fold(0, of=2)
+    if is_held_out.all():
+        raise InterpError("A subspace needs at least two independent pairs, so that one can be held out.")
+    return pairs.where(~is_held_out), pairs.where(is_held_out)
+
+
+def _measure(experiment: Experiment, pairs: Dataset, variants: Sequence[Variant]) -> Measured:
+    swept = sweep(experiment, pairs, variants, [ACCURACY, MARGIN])
+    margins = swept.of(MARGIN)
+    return {"flipped": swept.of(ACCURACY), "forced_choice": margins > 0, "effect": margins - margins[:, :1]}
+
+
+def _tables(trials: pd.DataFrame, trained: Measured, untrained: Measured, basis: Tensor, controls: int) -> Tables:
+    """Summarise the conditions and each random subspace, and list the `basis` [rank, width]."""
+    of_random = {name: values[:, _N_BEFORE_RANDOM:] for name, values in trained.items()}
+    measures = {}
+    for name, values in trained.items():
+        by_condition = np.column_stack([values[:, :_N_BEFORE_RANDOM], of_random[name].mean(1), untrained[name]])
+        measures[name] = Measure(by_condition, are_hits=name in _HITS)
+    table = summarise_by_rule(trials, pd.DataFrame({"condition": _CONDITIONS}), measures)
+
+    rank, width = basis.shape
+    cells = pd.DataFrame(np.ndindex(rank, width), columns=["direction", "dimension"])
+    return {
+        "subspace": table.assign(rank=rank),
+        "subspace_random": summarise_by_rule(trials, pd.DataFrame({"draw": range(controls)}), of_random),
+        "subspace_basis": cells.assign(weight=basis.flatten().double().numpy()),
+    }
 
 
 def _untrained(model: HookedModel, seed: int) -> HookedModel:
@@ -154,13 +180,20 @@ def _untrained(model: HookedModel, seed: int) -> HookedModel:
 
 @chart("subspace", "subspace")
 def draw_subspace(table: pd.DataFrame) -> Figure:
-    pooled, panels = table[table.rule == POOLED], []
+    pooled = table[table.rule == POOLED]
+    panels = []
     for model, rows in pooled.groupby("model", sort=False):
-        top = bars("the target is the top token", rows, "flipped", BLUE)
-        series = [top, bars("the target beats the answer", rows, "forced_choice", SKY)]
-        names, label = [each.replace(" ", "\n") for each in rows.condition], "share of held-out pairs"
-        title = f"{model}\nrank {rows['rank'].iloc[0]}"
-        panels.append(Bars(title=title, y_label=label, series=series, categories=names, y_range=(0, 1.03)))
+        panel = Bars(
+            title=f"{model}\nrank {rows['rank'].iloc[0]}",
+            y_label="share of held-out pairs",
+            series=[
+                bars("the target is the top token", rows, "flipped", BLUE),
+                bars("the target beats the answer", rows, "forced_choice", SKY),
+            ],
+            categories=[condition.replace(" ", "\n") for condition in rows.condition],
+            y_range=(0, 1.03),
+        )
+        panels.append(panel)
     caption = (
         "How often patching within a subspace makes the model give the donor's target, with 95% intervals, on "
         f"{counts(pooled.n)} pairs that the fit did not see. Random is the mean of random "

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Annotated, Any, Unpack
+from typing import Annotated, Unpack
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from annotated_types import Interval
 from sklearn.linear_model import RidgeCV
-from sklearn.model_selection import GroupKFold, cross_val_predict
+from sklearn.model_selection import cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
@@ -19,7 +19,8 @@ from interp import limits, stats
 from interp.analyses.pairs import pairs_to_patch, patch_of
 from interp.analyses.patching.effects import effect_keys, effect_tables
 from interp.arguments import CountOrZero, Shots
-from interp.data.dataset import Dataset
+from interp.data.dataset import Dataset, Mask
+from interp.data.holdout import ClusterOrder
 from interp.data.options import Shared
 from interp.data.prompts import Positions, PositionsLike, Prompt, parse_positions
 from interp.engine.core import Engine
@@ -44,6 +45,9 @@ from interp.results.tables import Tables, join_tables
 FOLDS = 5
 _PENALTIES = np.logspace(-1, 5, 7)
 _STAGES = {"rule": "induction", "answer": "retrieval"}  # whose donors differ in just that
+
+# A probe chooses between two codes, each [prompt, width]: the right one, and the other.
+Codes = tuple[stats.Array, stats.Array]
 
 
 @analysis(
@@ -87,90 +91,123 @@ def probe(
         # Few items, so that each recurs. From all of GPT-2's, no probe learns the answer in a few hundred prompts.
         sampler = experiment.sampler(shots, words=max(32, 4 * (shots + 2)))
         sampler.require_rivals("Probing for the rule")
-        test, where = Dataset(sampler.prompts(prompts)), parse_positions(positions)
+        dataset = Dataset(sampler.prompts(prompts))
+        where = parse_positions(positions)
         if where not in (("final",), (-1,)):
-            sampler.require_aligned(test)
-        parts = [_probes(experiment, test, where)]
-        for variable, stage in _STAGES.items() if pairs else ():
-            try:
-                parts.append(
-                    _causal(experiment, *pairs_to_patch(experiment, stage, shots, pairs, False, where), variable)
-                )
-            except NotApplicableError as error:
-                experiment.note(f"the causal effect of the {variable} is left out. {error}")
+            sampler.require_aligned(dataset)
+        parts = [_probes(experiment, dataset, where)]
+        if pairs:
+            parts += _causal_effects(experiment, shots, pairs, where)
         return join_tables(parts)
 
     return run_analysis(analyse)
 
 
-def _groups(experiment: Experiment) -> dict[tuple[int, str], tuple[Head, ...]]:
+def _heads_by_stream(experiment: Experiment) -> dict[tuple[int, str], tuple[Head, ...]]:
+    """Give the heads of each layer and stream that has any."""
     cfg = experiment.model.cfg
-    groups = {
-        (layer, stream): tuple(head for head in all_heads(cfg) if (head.layer, head.stream(cfg)) == (layer, stream))
-        for layer in cfg.attention_layers
-        for stream in STREAMS
-    }
-    return {key: heads for key, heads in groups.items() if heads}
+    groups = {}
+    for layer in cfg.attention_layers:
+        for stream in STREAMS:
+            heads = tuple(head for head in all_heads(cfg) if head.layer == layer and head.stream(cfg) == stream)
+            if heads:
+                groups[layer, stream] = heads
+    return groups
 
 
 def _probes(experiment: Experiment, prompts: Dataset, positions: Positions) -> Tables:
     outputs = experiment.rows(partial(_mean_outputs, positions=positions), prompts, "head outputs").double().numpy()
-    lens = experiment.rows(_logit_lens, prompts, "logit lens").numpy() > 0
-    trials, rng = prompts.trials, np.random.default_rng(experiment.options.seed)
-    sets, unembedding = trials["set"].to_numpy(), experiment.model.W_U.T
+    lens_hits = experiment.rows(_logit_lens, prompts, "logit lens").numpy() > 0
+    codes = _codes(experiment, prompts)
+    folds = ClusterOrder.last_first(prompts).folds(FOLDS)
 
-    # Each variable is a choice between two codes. The rule's are ±1. The answer's are the two candidates' output
-    # embeddings, so that the probe is one linear map for all tokens.
-    rule = np.where(trials.rule == prompts[0].rule, 1.0, -1.0)[:, None]
-    tokens = ([prompt.correct_id for prompt in prompts], [prompt.wrong_id for prompt in prompts])
-    correct, wrong = (F.normalize(unembedding[ids].cpu().double(), dim=-1).numpy() for ids in tokens)
-    swapped = rng.random((len(prompts), 1)) < 0.5
-    codes = {}
-    for variable, (right, other) in {"rule": (rule, -rule), "answer": (correct, wrong)}.items():
-        codes[variable, "probe"] = right, other
-        codes[variable, "shuffled"] = np.where(swapped, other, right), np.where(swapped, right, other)
-
-    groups = _groups(experiment)
-    hits: dict[tuple[int | str, ...], np.ndarray] = {}
+    groups = _heads_by_stream(experiment)
+    hits: dict[tuple[int, str, str, str], np.ndarray] = {}
     for (layer, stream), heads in experiment.progress.track(groups.items(), len(groups), f"{experiment.name}: probes"):
         features = outputs[:, layer, [head.index for head in heads]].reshape(len(prompts), -1)
-        hits |= {(layer, stream, *key): _cross_validate(features, *pair, sets) for key, pair in codes.items()}
-    hits |= {(layer, "residual", "answer", "logit_lens"): column for layer, column in enumerate(lens.T)}
+        for (variable, measure), choices in codes.items():
+            hits[layer, stream, variable, measure] = _cross_validate(features, choices, folds)
+    for layer, of_layer in enumerate(lens_hits.T):
+        hits[layer, "residual", "answer", "logit_lens"] = of_layer
 
-    described = pd.DataFrame(list(hits), columns=["layer", "stream", "variable", "measure"])
-    matrix = np.stack(list(hits.values()), axis=1)
+    trials = prompts.trials
+    readouts = pd.DataFrame(list(hits), columns=["layer", "stream", "variable", "measure"])
+    is_correct = np.stack(list(hits.values()), axis=1)
     return {
-        "probes": summarise_by_rule(trials, described, {"accuracy": matrix}),
-        "probes_prompts": per_prompt(trials, described, {"correct": matrix}),
+        "probes": summarise_by_rule(trials, readouts, {"accuracy": is_correct}),
+        "probes_prompts": per_prompt(trials, readouts, {"correct": is_correct}),
     }
 
 
-def _cross_validate(features: stats.Array, right: stats.Array, other: stats.Array, sets: stats.Array) -> stats.Array:
-    """Whether a ridge regression, fitted on other clusters, puts each prompt nearer its right code than the other."""
+def _codes(experiment: Experiment, prompts: Dataset) -> dict[tuple[str, str], Codes]:
+    """Give each variable's codes as they are, for the `probe`, and `shuffled`, with a random half exchanged.
+
+    The rule's codes are ±1. The answer's are the two candidates' output embeddings, so that the probe is one linear
+    map for all tokens.
+    """
+    unembedding = experiment.model.W_U.T
+
+    def embeddings(ids: list[int]) -> stats.Array:
+        return F.normalize(unembedding[ids].cpu().double(), dim=-1).numpy()
+
+    rule = np.where(prompts.trials.rule == prompts[0].rule, 1.0, -1.0)[:, None]
+    correct = embeddings([prompt.correct_id for prompt in prompts])
+    wrong = embeddings([prompt.wrong_id for prompt in prompts])
+    is_swapped = np.random.default_rng(experiment.options.seed).random((len(prompts), 1)) < 0.5
+    codes = {}
+    for variable, right, other in (("rule", rule, -rule), ("answer", correct, wrong)):
+        codes[variable, "probe"] = (right, other)
+        codes[variable, "shuffled"] = (np.where(is_swapped, other, right), np.where(is_swapped, right, other))
+    return codes
+
+
+def _cross_validate(features: stats.Array, codes: Codes, folds: Sequence[Mask]) -> Mask:
+    """Say whether a ridge regression, fitted on the other folds, puts each prompt nearer its right code than the other.
+
+    `features` are [prompt, feature].
+    """
+    right, other = codes
     # Rounding noise in a constant feature would be scaled up into a signal that leaks how prompts were batched.
-    varying = features.std(0) > 1e-5 * np.abs(features).max()
+    is_varying = features.std(0) > 1e-5 * np.abs(features).max()
     ridge = make_pipeline(StandardScaler(), RidgeCV(_PENALTIES))
-    predicted = cross_val_predict(ridge, features * varying, right, groups=sets, cv=GroupKFold(FOLDS))
-    return (predicted.reshape(right.shape) * (right - other)).sum(1) > 0
+    splits = [(np.flatnonzero(~held_out), np.flatnonzero(held_out)) for held_out in folds]
+    predicted = cross_val_predict(ridge, features * is_varying, right, cv=splits).reshape(right.shape)
+    return (predicted * (right - other)).sum(1) > 0
 
 
 def _mean_outputs(engine: Engine, prompts: Sequence[Prompt], positions: Positions) -> Tensor:
+    """Average the heads' outputs over the positions, to [prompt, layer, head, width]."""
     return engine.outputs(prompts, positions, Z).mean(2)
 
 
 def _logit_lens(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
-    """The margin if the model stopped after each layer, [prompt, layer]."""
-    model, sites = engine.model, engine.model.sites("hook_resid_post")
+    """Give the margin that the model would have if it stopped after each layer, [prompt, layer]."""
+    model = engine.model
+    sites = model.sites("hook_resid_post")
     answers = torch.tensor([(prompt.correct_id, prompt.wrong_id) for prompt in prompts], device=model.device)
 
     def reader(seen: Mapping[Site, Tensor], rows: Tensor) -> Tensor:
-        return model.read_margin(torch.cat([seen[site][:, 0] for site in sites], dim=1), *answers[rows].T)
+        residuals = torch.cat([seen[site][:, 0] for site in sites], dim=1)
+        correct, wrong = answers[rows].T
+        return model.read_margin(residuals, correct, wrong)
 
     return engine.read(prompts, sites, (-1,), reader)
 
 
-def _causal(experiment: Experiment, pairs: Dataset, positions: Positions, variable: str) -> Tables:
-    groups = _groups(experiment)
+def _causal_effects(experiment: Experiment, shots: int, n_pairs: int, positions: Positions) -> list[Tables]:
+    """Give the tables of patching for each variable, but leave out a variable for which there are no pairs."""
+    parts = []
+    for variable, stage in _STAGES.items():
+        try:
+            pairs, patched_positions = pairs_to_patch(experiment, stage, shots, n_pairs, False, positions)
+            parts.append(_patch_streams(experiment, pairs, patched_positions, variable))
+        except NotApplicableError as error:
+            experiment.note(f"the causal effect of the {variable} is left out. {error}")
+    return parts
+
+
+def _patch_streams(experiment: Experiment, pairs: Dataset, positions: Positions, variable: str) -> Tables:
+    groups = _heads_by_stream(experiment)
     swept = sweep(experiment, pairs, [patch_of(heads, positions) for heads in groups.values()])
     streams = pd.DataFrame(list(groups), columns=["layer", "stream"])
     return effect_tables(experiment, "probes_causal", swept, positions, streams, variable=variable)
@@ -178,40 +215,58 @@ def _causal(experiment: Experiment, pairs: Dataset, positions: Positions, variab
 
 @chart("probes", "probes")
 def draw_probes(tables: Mapping[str, pd.DataFrame]) -> Figure:
-    probes, causal, panels = tables["probes"].query("rule == 'all'"), tables.get("probes_causal"), []
+    probes = tables["probes"].query("rule == 'all'")
+    causal = tables.get("probes_causal")
+    panels = []
     for model, of_model in probes.groupby("model", sort=False):
         for variable, rows in of_model.groupby("variable", sort=False):
-            series = spread("shuffled labels", rows[rows.measure == "shuffled"], "layer", "accuracy")
-            for name, part, colour, marker in by_stream(rows[rows.measure == "probe"], probes):
-                series.append(curve(f"{name}s", part, "layer", "accuracy", colour, marker))
-            if len(lens := rows[rows.measure == "logit_lens"]):
-                series.append(curve("logit lens", lens, "layer", "accuracy", GREEN, "square"))
-            shared: dict[str, Any] = {"x_label": "layer", "x_ticks": layer_ticks(rows)}
-            panels.append(
-                Plot(
-                    title=f"{model}\nis the {variable} represented?",
-                    y_label="accuracy",
-                    series=series,
-                    y_range=(min(0.33, probes.accuracy_low.min()) - 0.03, 1.03),
-                    **shared,
-                )
-            )
+            panels.append(_represented_panel(model, variable, rows, probes))
             if causal is not None:
-                own = causal[(causal.model == model) & (causal.variable == variable)]
-                effects = [
-                    curve(f"{name}s", part, "layer", "effect_normalised", colour, marker)
-                    for name, part, colour, marker in by_stream(own, probes)
-                ]
-                reach = causal[causal.model == model].filter(like="effect_normalised")
-                span = min(-0.05, reach.min().min() - 0.05), max(1.05, reach.max().max() + 0.05)
-                title = f"{model}\nis the {variable} used?" if effects else f"{model}\n{variable}: too few pairs"
-                panels.append(
-                    Plot(title=title, y_label="share of the full effect", series=effects, y_range=span, **shared)
-                )
+                panels.append(_used_panel(model, variable, rows, probes, causal))
     source = "a stream's outputs" if has_streams(probes) else "the heads' outputs"
+    n_pairs = "" if causal is None else f" ({counts(causal.n)} pairs)"
     caption = (
         f"Represented: a linear probe's cross-validated choice between two, from {source} in one layer (n = "
         f"{counts(probes.n)}); the logit lens reads the residual stream. Used: the effect of patching those outputs "
-        f"together{f' ({counts(causal.n)} pairs)' if causal is not None else ''}. Bars are 95% intervals."
+        f"together{n_pairs}. Bars are 95% intervals."
     )
     return Figure("Represented, or used?", caption, panels, 2)
+
+
+def _represented_panel(model: str, variable: str, rows: pd.DataFrame, probes: pd.DataFrame) -> Plot:
+    """Plot the accuracies of one model and variable, which are the `rows`, on a scale that suits all the `probes`."""
+    series = spread("shuffled labels", rows[rows.measure == "shuffled"], "layer", "accuracy")
+    for stream, of_stream, colour, marker in by_stream(rows[rows.measure == "probe"], probes):
+        series.append(curve(f"{stream}s", of_stream, "layer", "accuracy", colour, marker))
+    lens = rows[rows.measure == "logit_lens"]
+    if len(lens):
+        series.append(curve("logit lens", lens, "layer", "accuracy", GREEN, "square"))
+    lowest = min(0.33, probes.accuracy_low.min())
+    return Plot(
+        title=f"{model}\nis the {variable} represented?",
+        x_label="layer",
+        y_label="accuracy",
+        series=series,
+        x_ticks=layer_ticks(rows),
+        y_range=(lowest - 0.03, 1.03),
+    )
+
+
+def _used_panel(model: str, variable: str, rows: pd.DataFrame, probes: pd.DataFrame, causal: pd.DataFrame) -> Plot:
+    """Plot the causal effects of one model and variable, over the same layers as the `rows` of its probes."""
+    of_model = causal[causal.model == model]
+    series = [
+        curve(f"{stream}s", of_stream, "layer", "effect_normalised", colour, marker)
+        for stream, of_stream, colour, marker in by_stream(of_model[of_model.variable == variable], probes)
+    ]
+    with_intervals = of_model.filter(like="effect_normalised")
+    bottom = min(-0.05, with_intervals.min().min() - 0.05)
+    top = max(1.05, with_intervals.max().max() + 0.05)
+    return Plot(
+        title=f"{model}\nis the {variable} used?" if series else f"{model}\n{variable}: too few pairs",
+        x_label="layer",
+        y_label="share of the full effect",
+        series=series,
+        x_ticks=layer_ticks(rows),
+        y_range=(bottom, top),
+    )

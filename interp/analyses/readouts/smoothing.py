@@ -63,73 +63,99 @@ def smoothing(
     """
 
     def analyse(experiment: Experiment) -> Tables:
-        given = experiment.dataset(shots, prompts)
-        sets = given.clusters
-        ranks = min(_MOST_RANKS, experiment.model.cfg.d_model, *(len(prompt.tokens) for prompt in given))
+        dataset = experiment.dataset(shots, prompts)
+        shortest = min(len(prompt.tokens) for prompt in dataset)
+        ranks = min(_MOST_RANKS, experiment.model.cfg.d_model, shortest)
         if ranks < 2 or experiment.model.stack == "cross":
             raise NotApplicableError("Smoothing needs prompts of two positions or more, and attention among them.")
-        measured = experiment.rows(partial(_measure, ranks=ranks), given, "smoothing").double().numpy()
-        gains, similarity, values = np.split(measured, [len(_FREQUENCIES), -ranks], axis=2)
-
-        def table(name: str, numbers: stats.Array, bounds: stats.Bounds, **axis: Sequence[float]) -> pd.DataFrame:
-            return pd.DataFrame(
-                {"layer": layer, **{key: ticks[index] for key, ticks in axis.items()}, "n": len(sets)}
-                | stats.mean(numbers[:, layer, index], sets, bounds).columns(name)
-                for layer, index in np.ndindex(numbers.shape[1:])
-            )
-
+        measured = experiment.rows(partial(_measure, ranks=ranks), dataset, "smoothing").double().numpy()
+        gains, similarity, singular_values = np.split(measured, [len(_FREQUENCIES), -ranks], axis=2)
+        summarise = partial(_summarise, dataset.clusters)
         return {
-            "smoothing": table("similarity", similarity, (-1, 1)),
-            "smoothing_response": table("gain", gains, (0, np.inf), frequency=_FREQUENCIES.tolist()),
-            "smoothing_spectrum": table("value", values, (0, np.inf), rank=range(1, ranks + 1)),
+            "smoothing": summarise("similarity", similarity, (-1, 1)),
+            "smoothing_response": summarise("gain", gains, (0, np.inf), frequency=_FREQUENCIES.tolist()),
+            "smoothing_spectrum": summarise("value", singular_values, (0, np.inf), rank=range(1, ranks + 1)),
         }
 
     return run_analysis(analyse)
 
 
+def _summarise(
+    clusters: np.ndarray, name: str, values: stats.Array, bounds: stats.Bounds, **last_axis: Sequence[float]
+) -> pd.DataFrame:
+    """Average `values` [prompt, layer, index] over the prompts. `last_axis` names that axis, and labels each index."""
+    rows = []
+    for layer, index in np.ndindex(values.shape[1:]):
+        labels = {column: ticks[index] for column, ticks in last_axis.items()}
+        mean = stats.mean(values[:, layer, index], clusters, bounds)
+        rows.append({"layer": layer, **labels, "n": len(clusters), **mean.columns(name)})
+    return pd.DataFrame(rows)
+
+
 def _measure(engine: Engine, prompts: Sequence[Prompt], ranks: int) -> Tensor:
-    """[prompt, layer, measure]: the gains, the similarity, and the singular values."""
+    """Measure the gains, the similarity and the singular values, side by side in [prompt, layer, measure]."""
     model = engine.model
     layers = list(zip(model.sites(model.mixing), model.sites("hook_resid_post"), strict=True))
 
     def reader(seen: Mapping[Site, Tensor], rows: Tensor) -> Tensor:
-        parts = [(_gains(seen[mixing]), _features(seen[out][:, :, 0], ranks)) for mixing, out in layers]
-        return torch.stack([torch.cat(each, dim=1) for each in parts], dim=1)
+        by_layer = []
+        for mixing, residual in layers:
+            gains = _gains(seen[mixing])
+            likeness = _similarity_and_spectrum(seen[residual][:, :, 0], ranks)
+            by_layer.append(torch.cat([gains, likeness], dim=1))
+        return torch.stack(by_layer, dim=1)
 
     return engine.read(prompts, [site for layer in layers for site in layer], ("all",), reader)
 
 
-def _features(residual: Tensor, ranks: int) -> Tensor:
-    """Tokens are given unit length, or GPT-2's very long first one would decide the singular values alone."""
-    unit, length = F.normalize(residual.cpu().double(), dim=-1), residual.shape[1]
-    similarity = (unit.sum(1).square().sum(-1) - unit.square().sum((1, 2))) / (length * (length - 1))
+def _similarity_and_spectrum(residual: Tensor, ranks: int) -> Tensor:
+    """From `residual` [prompt, position, d_model], give the tokens' mean cosine and then their singular values.
+
+    Tokens are given unit length, or GPT-2's very long first one would decide the singular values alone.
+    """
+    tokens = F.normalize(residual.cpu().double(), dim=-1)
+    length = residual.shape[1]
+    sum_of_all_cosines = tokens.sum(1).square().sum(-1)
+    sum_with_themselves = tokens.square().sum((1, 2))
+    similarity = (sum_of_all_cosines - sum_with_themselves) / (length * (length - 1))
     # The decomposition would raise on NaN. The similarity keeps it, for the engine to report.
-    values = torch.linalg.svdvals(unit.nan_to_num())[:, :ranks]
+    values = torch.linalg.svdvals(tokens.nan_to_num())[:, :ranks]
     return torch.column_stack([similarity, values / values[:, :1]])
 
 
 def _gains(mixing: Tensor) -> Tensor:
-    """The amplitude at each frequency that the heads [prompt, query, head, key] give white noise. Identity gives 1."""
-    gains = torch.fft.rfft(mixing.cpu(), dim=1, norm="ortho").abs().square().sum(-1).sqrt().mean(-1).double().numpy()
-    own = np.fft.rfftfreq(mixing.shape[1])
-    # Frequency zero is kept apart, so that its peak does not leak into the others.
-    return torch.tensor([[each[0], *np.interp(_FREQUENCIES[1:], own[1:], each[1:])] for each in gains])
+    """Give the amplitude at each frequency that the heads [prompt, query, head, key] make of white noise.
+
+    Attention that is the identity gives 1.
+    """
+    power = torch.fft.rfft(mixing.cpu(), dim=1, norm="ortho").abs().square().sum(-1)  # [prompt, frequency, head]
+    gains = power.sqrt().mean(-1).double().numpy()
+    frequencies = np.fft.rfftfreq(mixing.shape[1])
+    resampled = []
+    for of_prompt in gains:
+        # Frequency zero is kept apart, so that its peak does not leak into the others.
+        above_zero = np.interp(_FREQUENCIES[1:], frequencies[1:], of_prompt[1:])
+        resampled.append([of_prompt[0], *above_zero])
+    return torch.tensor(resampled)
 
 
 @chart("smoothing", "smoothing")
 def draw_smoothing(tables: Mapping[str, pd.DataFrame]) -> Figure:
-    layers, styles = tables["smoothing"], styles_of(tables["smoothing"].model)
+    layers = tables["smoothing"]
+    styles = styles_of(layers.model)
 
-    def lines(table: pd.DataFrame, x: str, y: str) -> list[Series]:
-        return [
-            curve(name, rows, x, y, styles[name][0], "none" if len(rows) > 1 else "circle", band=len(rows) > 1)
-            for name, rows in table.groupby("model", sort=False)
-        ]
+    def lines(table: pd.DataFrame, x_column: str, y_column: str) -> list[Series]:
+        series = []
+        for model, rows in table.groupby("model", sort=False):
+            colour, _ = styles[model]
+            if len(rows) > 1:
+                series.append(curve(model, rows, x_column, y_column, colour, "none", band=True))
+            else:
+                series.append(curve(model, rows, x_column, y_column, colour, "circle", band=False))
+        return series
 
-    response, spectrum = (
-        table[table.layer == table.groupby("model").layer.transform("max")]
-        for table in (tables["smoothing_response"], tables["smoothing_spectrum"])
-    )
+    response = _last_layer(tables["smoothing_response"])
+    spectrum = _last_layer(tables["smoothing_spectrum"])
     ticks = np.unique(np.linspace(0, layers.layer.max(), 5).round()).tolist()
     panels = [
         Plot(x_label="layer", y_label="token similarity", series=lines(layers, "layer", "similarity"), x_ticks=ticks),
@@ -141,3 +167,8 @@ def draw_smoothing(tables: Mapping[str, pd.DataFrame]) -> Figure:
         f"values that fall steeply from the largest. Bands are 95% intervals; n = {counts(layers.n)} prompts."
     )
     return Figure("Oversmoothing", caption, panels, 3)
+
+
+def _last_layer(table: pd.DataFrame) -> pd.DataFrame:
+    """Keep the rows of each model's last layer."""
+    return table[table.layer == table.groupby("model").layer.transform("max")]

@@ -14,7 +14,8 @@ from interp import stats
 from interp.analyses.relational.symbols import symbol_tables
 from interp.arguments import Count, Shots
 from interp.data.columns import Data, Renaming
-from interp.data.dataset import Dataset
+from interp.data.dataset import Dataset, Mask
+from interp.data.holdout import ClusterOrder
 from interp.data.options import Shared
 from interp.data.prompts import Prompt
 from interp.engine.core import Engine
@@ -81,9 +82,9 @@ def relations(
         experiment.model.require_text("Scoring relations on tokens")
         if not experiment.model.cfg.relational.n_heads:
             raise NotApplicableError(f"{experiment.name} has no relational heads. Give a DAT.")
-        given = experiment.dataset(shots, prompts)
-        tables = _relation_tables(experiment, given) if experiment.model.cfg.n_relations else {}
-        tables |= symbol_tables(experiment, given)
+        dataset = experiment.dataset(shots, prompts)
+        tables = _relation_tables(experiment, dataset) if experiment.model.cfg.n_relations else {}
+        tables |= symbol_tables(experiment, dataset)
         if not tables:
             raise NotApplicableError(f"{experiment.name} has no relations, and its symbols depend on position alone.")
         return tables
@@ -92,107 +93,125 @@ def relations(
 
 
 def _relation_tables(experiment: Experiment, prompts: Dataset) -> Tables:
-    model, cfg, sets = experiment.model, experiment.model.cfg, prompts.clusters
-    words = frozenset(token for token in {t for each in prompts for t in each.ids} if is_word(model.tokenizer, token))
-    measured = experiment.rows(partial(_measure, words=words), prompts, "relations").double().numpy()
+    model = experiment.model
+    cfg = model.cfg
+    clusters = prompts.clusters
+    tokens = {token for prompt in prompts for token in prompt.ids}
+    word_ids = frozenset(token for token in tokens if is_word(model.tokenizer, token))
+    measured = experiment.rows(partial(_measure, word_ids=word_ids), prompts, "relations").double().numpy()
     measured[measured == _UNDEFINED] = np.nan
 
-    # The largest of several correlations is overstated, so half of the sets choose a head and the rest measure it.
-    chooses = ~prompts.halves(experiment.options.seed).is_test
-
-    def estimate(values: stats.Array, name: str, among: np.ndarray | bool = True) -> dict[str, float]:
-        defined = ~np.isnan(values) & among
-        return stats.mean(values[defined], sets[defined], (-1, 1)).columns(name)
-
-    rows, pairs = [], []
+    # The largest of several correlations is overstated, so half of the clusters choose a head and the rest measure it.
+    is_choosing = ClusterOrder.settled(prompts, experiment.options.seed).first_half()
+    relation_rows = []
+    head_rows = []
     for layer, relation in np.ndindex(cfg.n_layers, cfg.n_relations):
-        symmetry, same, *with_heads = measured[:, layer, relation].T
+        symmetry, same_different, *correlations = measured[:, layer, relation].T
         key = {"layer": layer, "relation": relation, "n": len(prompts)}
-        heads = [
-            key | {"head": cfg.sensory.n_heads + index} | estimate(each, "correlation")
-            for index, each in enumerate(with_heads)
-        ]
-        # A single text must do both, and gets no interval.
-        sizes = [estimate(each, "r", chooses if chooses.any() else True)["r"] for each in with_heads]
-        nearest = int(np.argmax(np.nan_to_num(np.abs(sizes))))
-        rows.append(
-            key
-            | {"weight_symmetry": _weight_symmetry(model.blocks[layer].attn.relations, relation)}
-            | estimate(symmetry, "symmetry")
-            | estimate(same, "same_different")
-            | {"nearest_head": heads[nearest]["head"]}
-            | estimate(with_heads[nearest], "attention_correlation", ~chooses)
+        for head, with_head in enumerate(correlations, cfg.sensory.n_heads):
+            head_rows.append(key | {"head": head} | _mean(with_head, clusters).columns("correlation"))
+        nearest = _nearest_head(correlations, clusters, is_choosing)
+        relation_rows.append(
+            {
+                **key,
+                "weight_symmetry": _weight_symmetry(model.blocks[layer].attn.relations, relation),
+                **_mean(symmetry, clusters).columns("symmetry"),
+                **_mean(same_different, clusters).columns("same_different"),
+                "nearest_head": cfg.sensory.n_heads + nearest,
+                **_mean(correlations[nearest], clusters, among=~is_choosing).columns("attention_correlation"),
+            }
         )
-        pairs += heads
+
     index = pd.DataFrame(np.ndindex(measured.shape[:3]), columns=["trial", "layer", "relation"])
     of_prompts = index.assign(
-        set=sets[index.trial], symmetry=measured[..., 0].ravel(), same_different=measured[..., 1].ravel()
+        set=clusters[index.trial], symmetry=measured[..., 0].ravel(), same_different=measured[..., 1].ravel()
     )
     return {
-        "relations": pd.DataFrame(rows),
-        "relations_attention": pd.DataFrame(pairs),
+        "relations": pd.DataFrame(relation_rows),
+        "relations_attention": pd.DataFrame(head_rows),
         "relations_prompts": of_prompts,
     }
 
 
+def _mean(scores: stats.Array, clusters: np.ndarray, among: Mask | None = None) -> stats.Estimate:
+    """Average the scores [prompt] that are defined, of all prompts or only `among` some. Each is from −1 to 1."""
+    is_counted = ~np.isnan(scores)
+    if among is not None:
+        is_counted &= among
+    return stats.mean(scores[is_counted], clusters[is_counted], (-1, 1))
+
+
+def _nearest_head(correlations: Sequence[stats.Array], clusters: np.ndarray, is_choosing: Mask) -> int:
+    """Give the index of the relational head whose mean correlation is largest in size, on the choosing prompts."""
+    # A single text must both choose and measure, and gets no interval.
+    among = is_choosing if is_choosing.any() else None
+    means = [_mean(with_head, clusters, among).value for with_head in correlations]
+    return int(np.argmax(np.nan_to_num(np.abs(means))))
+
+
 def _weight_symmetry(weights: Any, relation: int) -> float:
-    """The cosine between the relation's bilinear form and its transpose: 1 if symmetric, −1 if antisymmetric."""
+    """Give the cosine between the relation's bilinear form and its transpose: 1 if symmetric, −1 if antisymmetric."""
     rows = slice(relation * weights.width, (relation + 1) * weights.width)
-    q, k = (matrix.weight.detach()[rows].cpu().double() for matrix in (weights.q, weights.k))
-    return float(((q @ k.T) @ (q @ k.T)).trace() / ((q @ q.T) @ (k @ k.T)).trace())
+    query = weights.q.weight.detach()[rows].cpu().double()
+    key = weights.k.weight.detach()[rows].cpu().double()
+    # The form is query.T @ key. These traces give its products without making a matrix as wide as the model.
+    with_transpose = ((query @ key.T) @ (query @ key.T)).trace()
+    with_itself = ((query @ query.T) @ (key @ key.T)).trace()
+    return float(with_transpose / with_itself)
 
 
-def _measure(engine: Engine, prompts: Sequence[Prompt], words: frozenset[int]) -> Tensor:
-    """[prompt, layer, relation, measure]: symmetry, same-different, and the correlation with each relational head."""
+def _measure(engine: Engine, prompts: Sequence[Prompt], word_ids: frozenset[int]) -> Tensor:
+    """Give [prompt, layer, relation, measure]: symmetry, same-different, and a correlation for each relational head."""
     model = engine.model
+    n_sensory = model.cfg.sensory.n_heads
     layers = list(zip(model.sites("attn.hook_relations"), model.sites("attn.hook_attn_scores"), strict=True))
 
     def reader(seen: Mapping[Site, Tensor], rows: Tensor) -> Tensor:
-        return torch.stack(
-            [
-                torch.stack(
-                    [
-                        _of_layer(
-                            seen[r][index], seen[s][index, :, model.cfg.sensory.n_heads :], prompts[row].ids, words
-                        )
-                        for r, s in layers
-                    ]
+        by_prompt = []
+        for index, row in enumerate(rows.tolist()):
+            by_layer = [
+                _of_layer(
+                    seen[relation_site][index], seen[score_site][index, :, n_sensory:], prompts[row].ids, word_ids
                 )
-                for index, row in enumerate(rows.tolist())
+                for relation_site, score_site in layers
             ]
-        )
+            by_prompt.append(torch.stack(by_layer))
+        return torch.stack(by_prompt)
 
     return engine.read(prompts, [site for layer in layers for site in layer], ("all",), reader)
 
 
-def _of_layer(relation: Tensor, scores: Tensor, tokens: Ids, words: frozenset[int]) -> Tensor:
-    """`relation` is [query, relation, key], and `scores` [query, head, key]."""
+def _of_layer(relation: Tensor, scores: Tensor, tokens: Ids, word_ids: frozenset[int]) -> Tensor:
+    """Measure one prompt in one layer, from `relation` [query, relation, key] and `scores` [query, head, key]."""
     relation = relation.transpose(0, 1).cpu().double()
     scores = scores.transpose(0, 1).cpu().double()
-    ids = torch.tensor(tokens)
-    query, key = torch.tril_indices(len(ids), len(ids), -1)
+    query, key = torch.tril_indices(len(tokens), len(tokens), -1)
     forward = relation[:, query, key]
     symmetry = (_standardise(forward) * _standardise(relation[:, key, query])).sum(-1)
 
     # Among pairs of words: the chance that a same pair scores above a different one, less the chance of the reverse.
-    among_words = torch.tensor([token in words for token in tokens])
-    both = among_words[query] & among_words[key]
-    same = (ids[query] == ids[key])[both]
-    ranks = torch.from_numpy(rankdata(forward[:, both].numpy(), axis=-1))
-    same_different = 2 * (ranks[:, same].mean(-1) - ranks[:, ~same].mean(-1)) / len(same)
+    ids = torch.tensor(tokens)
+    is_a_word = torch.tensor([token in word_ids for token in tokens])
+    are_words = is_a_word[query] & is_a_word[key]
+    are_same = (ids[query] == ids[key])[are_words]
+    ranks = torch.from_numpy(rankdata(forward[:, are_words].numpy(), axis=-1))
+    same_different = 2 * (ranks[:, are_same].mean(-1) - ranks[:, ~are_same].mean(-1)) / len(are_same)
 
     # Softmax ignores a constant added to a query's scores, so both are centred within each query first.
-    causal = torch.ones(len(ids), len(ids)).tril()
-    centred = [
-        ((x - (x * causal).sum(-1, keepdim=True) / causal.sum(-1, keepdim=True)) * causal).flatten(1)
-        for x in (relation, scores)
-    ]
-    similarity = _standardise(centred[0]) @ _standardise(centred[1]).T
-    return torch.column_stack([symmetry, same_different, similarity]).nan_to_num(_UNDEFINED).float()
+    correlations = _standardise(_centred_by_query(relation)) @ _standardise(_centred_by_query(scores)).T
+    return torch.column_stack([symmetry, same_different, correlations]).nan_to_num(_UNDEFINED).float()
 
 
-def _standardise(x: Tensor) -> Tensor:
-    centred = x - x.mean(-1, keepdim=True)
+def _centred_by_query(scores: Tensor) -> Tensor:
+    """Centre `scores` [unit, query, key] over the keys that each query sees, zero the rest, and flatten each unit's."""
+    is_seen = torch.ones(scores.shape[1:]).tril()
+    means = (scores * is_seen).sum(-1, keepdim=True) / is_seen.sum(-1, keepdim=True)
+    return ((scores - means) * is_seen).flatten(1)
+
+
+def _standardise(values: Tensor) -> Tensor:
+    """Give the last axis mean 0 and length 1, so that the dot product of two is their correlation."""
+    centred = values - values.mean(-1, keepdim=True)
     return centred / centred.norm(dim=-1, keepdim=True)
 
 
@@ -210,4 +229,5 @@ def draw_relations(table: pd.DataFrame) -> Figure:
         "correlation with the scores of the most similar relational head, on the prompts that did not choose it. "
         f"n = {counts(table.n)} prompts in all."
     )
-    return Figure("Relations", caption, panels, 3 if table.relation.max() < 16 else 1)
+    n_columns = 3 if table.relation.max() < 16 else 1
+    return Figure("Relations", caption, panels, n_columns)
