@@ -147,13 +147,13 @@ def _groups(
 def _sums(engine: Engine, prompts: Sequence[Prompt], targets: Sequence[Target]) -> list[Tensor]:
     """Sum each target over the prompts, to [position, unit, width]. The final position comes after the target's."""
     sites = [target.site(engine.model) for target in targets]
-    shapes: list[torch.Size] = []
 
-    def flattened(seen: Mapping[Site, Tensor], _: Tensor) -> Tensor:
-        shapes[:] = [seen[site].shape[1:] for site in sites]
-        return torch.cat([seen[site].flatten(1) for site in sites], dim=1)
+    def sums_of_batch(activations: Mapping[Site, Tensor], _: Tensor) -> list[Tensor]:
+        return [activations[site].cpu().double().sum(0) for site in sites]
 
-    positions = (*targets[0].positions, -1)
-    total = engine.read(prompts, sites, positions, flattened).double().sum(0)
-    parts = total.split([shape.numel() for shape in shapes])
-    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+    batches = engine.read_batches(prompts, sites, (*targets[0].positions, -1), sums_of_batch)
+    by_batch = [sums for _, sums in batches]
+    totals = [torch.stack(of_site).sum(0) for of_site in zip(*by_batch, strict=True)]
+    for total in totals:
+        engine.require_finite(total)
+    return totals

@@ -50,15 +50,15 @@ def _leading_directions(engine: Engine, pairs: Sequence[Prompt], target: Target,
     site = target.site(model)
     units = list(target.units or range(model.n_units(target.hook)))
     (width,) = widths(model, target, pairs)
-    second_moments = torch.zeros(width, width)
 
-    def add_batch(indices: list[int]) -> Tensor:
+    def moments_of(indices: list[int]) -> Tensor:
         of_prompts, of_donors = engine.both_sides([pairs[index] for index in indices], [site], target.positions)
         differences = (of_donors[site] - of_prompts[site])[:, :, units].flatten(0, 2).float()
-        second_moments.add_((differences.T @ differences).cpu())
-        return torch.zeros(len(indices))
+        return (differences.T @ differences).cpu()
 
-    engine.in_batches(pairs, [target.positions], add_batch, every_layer=True, runs_each=2)
+    second_moments = torch.zeros(width, width)
+    for _, moments in engine.run_batches(pairs, [target.positions], moments_of, every_layer=True, runs_each=2):
+        second_moments += moments
     return torch.linalg.eigh(second_moments).eigenvectors[:, -rank:].clone()
 
 

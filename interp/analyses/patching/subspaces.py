@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Unpack
+from typing import Annotated, Unpack, cast
 
 import numpy as np
 import pandas as pd
@@ -13,12 +13,13 @@ from torch import Tensor
 
 from interp import limits
 from interp.analyses.pairs import find_pairs
+from interp.analyses.wording import describe_donors, describe_part, describe_positions, describe_scores
 from interp.arguments import Count, CountOrZero, Pairs, Shots
 from interp.data.columns import Data, Renaming
 from interp.data.dataset import Dataset
 from interp.data.holdout import ClusterOrder
 from interp.data.options import Shared
-from interp.data.prompts import POOLED
+from interp.data.prompts import POOLED, Positions
 from interp.data.sampler import Stage
 from interp.edits import At, AtLike, Patch, Variant
 from interp.engine.experiment import Experiment
@@ -38,6 +39,7 @@ from interp.results.declaration import analysis, run_analysis
 from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models
+from interp.results.statements import setup_table
 from interp.results.summaries import Measure, summarise_by_rule
 from interp.results.tables import Tables
 
@@ -52,7 +54,12 @@ Measured = dict[str, np.ndarray]
 
 
 @analysis(
-    tables={"subspace": "rule condition", "subspace_random": "rule draw", "subspace_basis": "direction dimension"},
+    tables={
+        "subspace": "rule condition",
+        "subspace_random": "rule draw",
+        "subspace_basis": "direction dimension",
+        "subspace_setup": "",
+    },
     printed=Printed("model condition rank n flipped forced_choice effect", "rule == 'all'"),
 )
 def subspace(
@@ -86,7 +93,7 @@ def subspace(
         `subspace`: for each `condition`, the share of held-out pairs that are `flipped` (the target is the top token),
         the share in which the target beats the answer (`forced_choice`), and the `effect` on their margin.
         `subspace_random`: the same for each random `draw`. `subspace_basis`: the learned directions, one `weight` a
-        row.
+        row. `subspace_setup`: what was patched and scored, in words.
 
     Example:
         >>> import interp
@@ -114,7 +121,7 @@ def subspace(
         control = Experiment.alone(_untrained(experiment.model, seed))
         (control_basis,) = control.map(fit, [fitting.prompts], "fitting")
         untrained = _measure(control, test, [Patch(place, control_basis)])
-        return _tables(test.paired_trials, trained, untrained, basis, controls)
+        return _tables(test.paired_trials, trained, untrained, basis, controls) | _setup(experiment.model, test, place)
 
     return run_analysis(analyse)
 
@@ -169,6 +176,16 @@ def _tables(trials: pd.DataFrame, trained: Measured, untrained: Measured, basis:
         "subspace_random": summarise_by_rule(trials, pd.DataFrame({"draw": range(controls)}), of_random),
         "subspace_basis": cells.assign(weight=basis.flatten().double().numpy()),
     }
+
+
+def _setup(model: HookedModel, pairs: Dataset, place: At) -> Tables:
+    positions = describe_positions(model, pairs, cast(Positions, place.positions))
+    return setup_table(
+        "subspace",
+        edit=f"a subspace of {describe_part(place)} is patched at {positions}",
+        donor=describe_donors(pairs),
+        score=describe_scores([ACCURACY, MARGIN], toward_donor=True),
+    )
 
 
 def _untrained(model: HookedModel, seed: int) -> HookedModel:
