@@ -38,27 +38,29 @@ def write(folder, text):
 def prepared(folder, text):
     plan = Recipe.read(write(folder, text))
     data = open_data(plan)
-    return data, initial_model(ModelConfig.parse(data.complete(plan.model), "here"), plan)
+    config = ModelConfig.parse(data.complete(plan.model), "here")
+    return data, initial_model(config, plan)
 
 
 def spelled(tokens, marks=None):
-    """Items are numbered from 0, and become letters. A mark picks some places, and leaves dots at the others."""
-    text = [{98: "^", 99: "/"}.get(token, chr(ord("a") + token)) for token in tokens.tolist()]
-    return "".join(text if marks is None else (each if kept else "." for each, kept in zip(text, marks, strict=True)))
+    """Spell tokens as letters, with item 0 as "a". Where `marks` is given, the unmarked places become dots."""
+    letters = [{98: "^", 99: "/"}.get(token, chr(ord("a") + token)) for token in tokens.tolist()]
+    if marks is None:
+        return "".join(letters)
+    return "".join(letter if marked else "." for letter, marked in zip(letters, marks, strict=True))
 
 
 def test_prompts_of_any_patterns_are_laid_out_and_scored_as_by_hand():
     drawn = lines.fill(("ABA", "ABC", "ABBA"), torch.arange(6).expand(3, 6), 98, 99)
     assert [spelled(row) for row in drawn.tokens] == ["a^b^a/d^e^d/////", "a^b^c/d^e^f/////", "a^b^b^a/d^e^e^d/"]
-    scored = [spelled(*each) for each in zip(drawn.tokens, drawn.scored, strict=True)]
+    scored = [spelled(row, marks) for row, marks in zip(drawn.tokens, drawn.scored, strict=True)]
     assert scored == ["..........d/....", "..........f/....", "............e^d/"]
-    assert [spelled(*each).strip(".") for each in zip(drawn.tokens, drawn.unpredictable, strict=True)] == ["", "f", ""]
+    unpredictable = [spelled(row, marks) for row, marks in zip(drawn.tokens, drawn.unpredictable, strict=True)]
+    assert [text.strip(".") for text in unpredictable] == ["", "f", ""]
     question = drawn.question(2)
-    assert (spelled(question.tokens[0]), spelled(question.correct), spelled(question.wrong)) == (
-        "a^b^b^a/d^e^e^",
-        "d",
-        "e",
-    )
+    assert spelled(question.tokens[0]) == "a^b^b^a/d^e^e^"
+    assert spelled(question.correct) == "d"
+    assert spelled(question.wrong) == "e"
 
 
 def test_items_are_fixed_then_fade_and_are_then_new_at_each_step(tmp_path):
@@ -76,43 +78,72 @@ def test_items_are_fixed_then_fade_and_are_then_new_at_each_step(tmp_path):
 
 @pytest.mark.usefixtures("brief_final_test")
 def test_a_stopped_run_with_muon_and_redrawn_items_ends_as_an_unbroken_one(tmp_path, monkeypatch):
-    recipe, step = write(tmp_path, REDRAWN + "[optimiser]\nkind = 'muon'"), loop._step
+    recipe = write(tmp_path, REDRAWN + "[optimiser]\nkind = 'muon'")
+    take_step = loop._step
+    steps_taken = []
+
+    def fail_from_step_4(model, data, optimisers, plan, step):
+        if step >= 4:
+            raise ZeroDivisionError
+        return take_step(model, data, optimisers, plan, step)
+
+    def record_step(model, data, optimisers, plan, step):
+        steps_taken.append(step)
+        return take_step(model, data, optimisers, plan, step)
+
     whole = interp.train(recipe, out=tmp_path / "whole", device="cpu")
     monkeypatch.setattr(loop, "SAVE_SECONDS", 0)
-    monkeypatch.setattr(loop, "_step", lambda *given: step(*given) if given[-1] < 4 else 1 / 0)
+    monkeypatch.setattr(loop, "_step", fail_from_step_4)
     with pytest.raises(ZeroDivisionError):
         interp.train(recipe, out=tmp_path / "stopped", device="cpu")
-    taken = []
-    monkeypatch.setattr(loop, "_step", lambda *given: taken.append(given[-1]) or step(*given))
-    assert_close(
-        interp.train(recipe, out=tmp_path / "stopped", device="cpu").state_dict(), whole.state_dict(), atol=0, rtol=0
-    )
-    assert 1 not in taken
+
+    monkeypatch.setattr(loop, "_step", record_step)
+    resumed = interp.train(recipe, out=tmp_path / "stopped", device="cpu")
+    assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)
+    assert steps_taken
+    assert 1 not in steps_taken
 
 
 def test_muon_steps_as_torchs_does():
     generator = torch.Generator().manual_seed(0)
     ours = [torch.randn(shape, generator=generator) for shape in ((8, 24), (24, 8), (8, 24))]
-    theirs, before = [each.clone() for each in ours], [each.clone() for each in ours]
-    optimisers = Muon(ours, 0.1, 0.9, 0.1), torch.optim.Muon(theirs, 0.1, 0.1, 0.9, adjust_lr_fn="match_rms_adamw")
+    theirs = [weight.clone() for weight in ours]
+    before = [weight.clone() for weight in ours]
+    optimisers = [
+        Muon(ours, 0.1, 0.9, 0.1),
+        torch.optim.Muon(theirs, 0.1, 0.1, 0.9, adjust_lr_fn="match_rms_adamw"),
+    ]
     for _ in range(3):
-        for one, other in zip(ours, theirs, strict=True):
-            one.grad = torch.randn(one.shape, generator=generator)
-            other.grad = one.grad.clone()
+        for our_weight, their_weight in zip(ours, theirs, strict=True):
+            our_weight.grad = torch.randn(our_weight.shape, generator=generator)
+            their_weight.grad = our_weight.grad.clone()
         for optimiser in optimisers:
             optimiser.step()
-    for one, other, start in zip(ours, theirs, before, strict=True):
-        assert (one - other).norm() < 0.03 * (other - start).norm()  # torch's rounds to bfloat16
+    for our_weight, their_weight, start in zip(ours, theirs, before, strict=True):
+        assert (our_weight - their_weight).norm() < 0.03 * (their_weight - start).norm()  # torch's rounds to bfloat16
 
 
 def test_a_test_does_not_replay_the_prompts_of_validation_or_training(tmp_path, monkeypatch):
-    seen, choose = [], lines.choose
-    monkeypatch.setattr(lines, "choose", lambda *given: seen.append(choose(*given)) or seen[-1])
+    choices = []
+    choose = lines.choose
+
+    def record_choice(*arguments):
+        items = choose(*arguments)
+        choices.append(items)
+        return items
+
+    def first_items(choice):
+        return {tuple(row[:4]) for row in choice.tolist()}
+
+    monkeypatch.setattr(lines, "choose", record_choice)
     data, model = prepared(tmp_path, SMALL.replace("items = 12", "items = 200"))
     data.loss(model)
     with torch.no_grad():
         data.test(model)
-    validation, training, test = ({tuple(row[:4]) for row in each.tolist()} for each in seen[:3])
+    validation, training, test = map(first_items, choices[:3])
+    assert validation
+    assert training
+    assert test
     assert test.isdisjoint(validation | training)
 
 
@@ -168,7 +199,8 @@ def test_an_abstract_model_follows_the_rule_on_new_items_and_no_rule_where_there
     model = interp.load(name, device="cpu")
     fresh = torch.randn(64, model.cfg.d_model, generator=torch.Generator().manual_seed(5))
     model.embed.weight.data[:64] = 2 * fresh / fresh.norm(dim=-1, keepdim=True)
-    worst = interp.evaluate(model, shots=[4, 10], prompts=100).table.groupby("shots").accuracy.min()
+    table = interp.evaluate(model, shots=[4, 10], prompts=100).table
+    worst = table.groupby("shots").accuracy.min()
     assert (worst >= pd.Series({4: 0.97, 10: 0.9})).all()
 
 

@@ -26,7 +26,8 @@ PROJECTIONS = ["q_proj", "v_proj", "down_proj"]
 
 
 def lora(targets=PROJECTIONS, **options):
-    return peft.LoraConfig(r=2, target_modules=targets, **{"task_type": "CAUSAL_LM"} | options)
+    options = {"task_type": "CAUSAL_LM"} | options
+    return peft.LoraConfig(r=2, target_modules=targets, **options)
 
 
 METHODS = {
@@ -139,7 +140,8 @@ STATES = [
 @pytest.mark.parametrize(("kind", "dtype"), [("llama", "float32"), ("granite", "float32"), ("llama", "bfloat16")])
 @pytest.mark.parametrize("state", slow_except(STATES, "merged and disabled", "merged and both active"))
 def test_an_adapter_is_loaded_in_the_state_that_it_is_in(kind, dtype, state):
-    module = adapted(base_model(kind).to(getattr(torch, dtype)), lora(), lora(["v_proj", "up_proj"]))
+    base = base_model(kind).to(getattr(torch, dtype))
+    module = adapted(base, lora(), lora(["v_proj", "up_proj"]))
     module.get_base_model().model.norm.register_forward_hook(lambda *_: None)  # which must stay
     with in_state(module, state):
         before = state_of(module)
@@ -259,7 +261,8 @@ def test_an_adapter_that_is_no_change_to_weights_is_refused_by_name_unless_it_is
             interp.load(source, dtype=dtype)
     with module.disable_adapter():
         model = interp.load(module)
-    assert_gives(model, logits_by_peft(AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=dtype)))
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=dtype)
+    assert_gives(model, logits_by_peft(base))
 
 
 def test_a_classifiers_adapter_is_not_taken_for_a_language_models(tmp_path):

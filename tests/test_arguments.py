@@ -33,40 +33,109 @@ DATA = pd.DataFrame(
 PLACEMENT = {"device", "memory", "workers", "scheduler", "progress", "out", "overwrite"}
 # For each argument, a value other than the one in `calls`. A key that names the function comes first.
 OTHER = {
-    **{"seed": 1, "bos": True, "task": "ABBA,ABBB", "separator": "\n", "tokens": "rare", "stack": "decoder"},
-    **{"items": ["la", "li", "bo", "bu", "ka", "mi", "lo", "lu"], "shots": 2, "prompts": 14, "pairs": 14, "top": 1},
-    **{"data": DATA, "columns": {"prompt": "donor", "donor": "prompt"}, "stage": "retrieval", "unfiltered": True},
-    **{"metric": "logprob", "method": "integrated", "positions": -2, "controls": 2},
-    **{"heads": "1.1,1.2", "stream": "sensory", "mode": "zero", "scale": 3.0, "site": "k", "receivers": "2.0"},
-    **{"text": "ka^mi^mi", "size": 5, "greedy": True, "curve": False, "edges": "0.4->logits", "donors": True},
-    **{"rank": 2, "steps": 2, "roles": False, "draws": 2, "k": 2, "length": 5, "smallest": True, "skip_first": False},
-    **{"axes": "mine", "base": Zero("0.0"), "edits": Zero(At("z")), "donor": "li^la^la\nbu^bo^", "temperature": 9.0},
-    **{"max_new_tokens": 2, "layers": [1], "order": 2, "correct": "li", "wrong": "li", "effects": "none"},
-    **{"head": 5, "scores": True, "prompt": 1, "relation": 1, "transform": "sigmoid", "masked": False, "token": 2},
-    **{
-        "sensory": 1,
-        "relational": 5,
-        "held_out": False,
-        "x": ["a", "b"],
-        "y": ["c"],
-        "limits": (0, 9),
-        "panels": ["p"],
-    },
-    **dict.fromkeys(("x_label", "y_label", "label", "title", "caption"), "mine"),
-    **{"device_map": "cpu", "trust_remote_code": True, "native": False, "similarity": 0.5},
-    **{"revision": "other", "subfolder": "other", "dtype": torch.float64, "tokenizer": "nowhere/", "verbatim": True},
-    **{
-        "format": "png",
-        "width": "single",
-        "captions": False,
-        "seeds": 2,
-        "preset": "unknown",
-        "study.unfiltered": False,
-        "comparable": [("a", "b")],
-    },
-    **{"learning_rate": 0.1, "sequences": 2, "windows": 3, "file": "other.toml", "run": "nowhere", "image": "a.png"},
-    **{"signatures.at": "third_items", "generate.positions": "final", "generate.heads": "0.4,1.1,2.4,0.5"},
-    **{"generate.seed": 2, "explore.correct": "bu", "sweep.variants": {"a": Zero("1.1")}},
+    # Prompts
+    "seed": 1,
+    "bos": True,
+    "task": "ABBA,ABBB",
+    "separator": "\n",
+    "tokens": "rare",
+    "stack": "decoder",
+    "items": ["la", "li", "bo", "bu", "ka", "mi", "lo", "lu"],
+    "shots": 2,
+    "prompts": 14,
+    "pairs": 14,
+    "data": DATA,
+    "columns": {"prompt": "donor", "donor": "prompt"},
+    "stage": "retrieval",
+    "unfiltered": True,
+    "text": "ka^mi^mi",
+    "donor": "li^la^la\nbu^bo^",
+    "correct": "li",
+    "wrong": "li",
+    "verbatim": True,
+    "held_out": False,
+    "image": "a.png",
+    # Analyses
+    "top": 1,
+    "metric": "logprob",
+    "method": "integrated",
+    "positions": -2,
+    "controls": 2,
+    "heads": "1.1,1.2",
+    "stream": "sensory",
+    "mode": "zero",
+    "scale": 3.0,
+    "site": "k",
+    "receivers": "2.0",
+    "size": 5,
+    "greedy": True,
+    "curve": False,
+    "edges": "0.4->logits",
+    "donors": True,
+    "rank": 2,
+    "roles": False,
+    "draws": 2,
+    "k": 2,
+    "length": 5,
+    "smallest": True,
+    "skip_first": False,
+    "axes": "mine",
+    "base": Zero("0.0"),
+    "edits": Zero(At("z")),
+    "temperature": 9.0,
+    "max_new_tokens": 2,
+    "layers": [1],
+    "effects": "none",
+    "similarity": 0.5,
+    "preset": "unknown",
+    "comparable": [("a", "b")],
+    "file": "other.toml",
+    "run": "nowhere",
+    # Maps and figures
+    "head": 5,
+    "scores": True,
+    "prompt": 1,
+    "relation": 1,
+    "transform": "sigmoid",
+    "masked": False,
+    "token": 2,
+    "sensory": 1,
+    "relational": 5,
+    "x": ["a", "b"],
+    "y": ["c"],
+    "limits": (0, 9),
+    "panels": ["p"],
+    "x_label": "mine",
+    "y_label": "mine",
+    "label": "mine",
+    "title": "mine",
+    "caption": "mine",
+    "format": "png",
+    "width": "single",
+    "captions": False,
+    # Loading
+    "device_map": "cpu",
+    "trust_remote_code": True,
+    "native": False,
+    "revision": "other",
+    "subfolder": "other",
+    "dtype": torch.float64,
+    "tokenizer": "nowhere/",
+    # Training
+    "steps": 2,
+    "seeds": 2,
+    "order": 2,
+    "learning_rate": 0.1,
+    "sequences": 2,
+    "windows": 3,
+    # For one function only
+    "study.unfiltered": False,
+    "signatures.at": "third_items",
+    "generate.positions": "final",
+    "generate.heads": "0.4,1.1,2.4,0.5",
+    "generate.seed": 2,
+    "explore.correct": "bu",
+    "sweep.variants": {"a": Zero("1.1")},
     "train_features.text": "text.txt",
 }
 # A table is never filtered, and a seed holds even where nothing turns out to be random.
@@ -78,9 +147,7 @@ FEW = {"shots": 1, "prompts": 12}
 PAIRED = {"shots": 1, "pairs": 12}
 
 
-def calls(dat, folder):
-    """For each function, a small call."""
-    cache = dat.run_with_cache([TEXT, "ka^mi^mi\nlo^lu^"])[1]
+def write_input_files(folder):
     (folder / "text.txt").write_text(f"{TEXT}bo\nka^mi^mi\n" * 200)
     (folder / "recipe.toml").write_text(RECIPE)
     (folder / "other.toml").write_text("seed = 5\nmetric = 'kl'")
@@ -88,12 +155,14 @@ def calls(dat, folder):
     design += "\nmodel = {n_layers = 1, d_model = 8, d_mlp = 128, n_ctx = 32, n_heads = 2}"
     design += "\nseeds = 1\narchitectures = ['transformer', 'dat']"
     (folder / "design.toml").write_text(design)
-    of_map, early = {"cache": cache, "layer": 0}, interp.load("dat-tiny-early")
+
+
+def analysis_calls(dat):
+    """Return the arguments of a small call of each function that analyses a model."""
+    early = interp.load("dat-tiny-early")  # so that pairs are filtered
     analyses = {
         **dict.fromkeys(("evaluate", "route", "relations", "smoothing"), FEW),
-        **dict.fromkeys(
-            ("mediate", "patch", "paths", "locate"), PAIRED | {"model": early}
-        ),  # so that pairs are filtered
+        **dict.fromkeys(("mediate", "patch", "paths", "locate"), PAIRED | {"model": early}),
         "activations": FEW | {"at": At("z", 1, positions="final")},
         "circuit": PAIRED | {"model": early, "method": "gradient", "size": 9},
         "faithfulness": PAIRED | {"edges": "embed->logits"},
@@ -112,12 +181,22 @@ def calls(dat, folder):
         "generate": {"prompt": "la", "max_new_tokens": 24, "temperature": 3.0},
         "patch_heads": {"donor": [[5, 6, 7]], "recipient": [[7, 8, 9]], "target": [5], "answer": [7]},
     }
-    return {name: {"model": dat} | arguments for name, arguments in analyses.items()} | {
+    return {name: {"model": dat} | arguments for name, arguments in analyses.items()}
+
+
+def calls(dat, folder):
+    """Return the arguments of a small call of each function, and write the files that those calls read."""
+    write_input_files(folder)
+    interp.evaluate(dat, **FEW, out="run")
+    _, cache = dat.run_with_cache([TEXT, "ka^mi^mi\nlo^lu^"])
+    _, image_cache = interp.load("dat-vision-tiny").run_with_cache(images())
+    of_map = {"cache": cache, "layer": 0}
+    return analysis_calls(dat) | {
         "attention_map": of_map,
         "stream_map": of_map,
         "relation_map": of_map,
         "relation_text": of_map | {"relation": 0},
-        "image_map": {"cache": interp.load("dat-vision-tiny").run_with_cache(images())[1], "layer": 0, "patch": (0, 1)},
+        "image_map": {"cache": image_cache, "layer": 0, "patch": (0, 1)},
         "heatmap": {"array": [[[1, 2]]]},
         "game_pairs": {"game": "same"},
         "load": {"model": "dat-tiny"},
@@ -126,7 +205,7 @@ def calls(dat, folder):
         "train": {"recipe": "recipe.toml", "steps": 1, "out": "trained", "overwrite": True},
         "compare": {"file": "design.toml", "steps": 1},
         "binding": {"seeds": 1, "steps": 1},
-        "figures": {"run": interp.evaluate(dat, **FEW, out="run") and "run", "format": "svg"},
+        "figures": {"run": "run", "format": "svg"},
         "open_run": {"folder": "run"},
         "combine": {"results": ["run"]},
     }
@@ -137,29 +216,37 @@ def images():
 
 
 def contents(result):
-    """What a call gave, without the record of its arguments."""
+    """Return what a call gave, without the record of its arguments."""
     if isinstance(result, interp.Result):
         return [table.drop(columns=["seconds"], errors="ignore").to_csv() for table in result.tables.values()]
     if isinstance(result, interp.HookedModel):
         return result.fingerprint(), result.dtype
     if isinstance(result, torch.nn.Module):
-        return [each.tolist() for each in result.parameters()], vars(result.cfg)
+        return [parameter.tolist() for parameter in result.parameters()], vars(result.cfg)
     if isinstance(result, list) and hasattr(result[0], "read_bytes"):
         return [path.read_bytes() for path in result]
+    if getattr(result, "html", None):
+        return result.html
     with np.printoptions(threshold=10**9):
-        return getattr(result, "html", None) or repr(
-            vars(result) if dataclasses.is_dataclass(result) else plain(result)
-        )
+        return repr(vars(result) if dataclasses.is_dataclass(result) else plain(result))
 
 
 def plain(value):
-    return (
-        value.tolist()
-        if isinstance(value, torch.Tensor)
-        else list(map(plain, value))
-        if isinstance(value, tuple)
-        else value
-    )
+    if isinstance(value, torch.Tensor):
+        return value.tolist()
+    if isinstance(value, tuple):
+        return [plain(part) for part in value]
+    return value
+
+
+def arguments_to_skip(name, call):
+    """Return the arguments that need not change the result of this call of the function `name`."""
+    skipped = {"model", *PLACEMENT, *CONDITIONAL.get(name, ())}
+    if "data" in call:
+        skipped |= OF_ANY_TABLE
+        if name == "rescue":
+            skipped.add("top")  # so few rows show at most one head
+    return skipped
 
 
 @pytest.mark.slow
@@ -167,46 +254,66 @@ def plain(value):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_every_argument_changes_the_result_or_is_refused(name, dat, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    function, call = getattr(interp, name), calls(dat, tmp_path)[name]
+    function = getattr(interp, name)
+    call = calls(dat, tmp_path)[name]
     parameters = inspect.signature(function).parameters
-    optional = [key for key, each in parameters.items() if each.default is not each.empty and key not in PLACEMENT]
-    cases, dropped = [call], []
+    optional = [key for key, parameter in parameters.items() if parameter.default is not parameter.empty]
+    cases = [call]
     if "data" in parameters:
-        cases.append({key: value for key, value in call.items() if key not in FEW | PAIRED} | {"data": DATA})
+        without_sizes = {key: value for key, value in call.items() if key not in FEW | PAIRED}
+        cases.append(without_sizes | {"data": DATA})
+
+    dropped = []
     for case in cases:
-        skipped = {"model", *CONDITIONAL.get(name, ()), *(OF_ANY_TABLE if "data" in case else ())}
-        skipped |= {"top"} if name == "rescue" and "data" in case else set()  # so few rows show at most one head
+        skipped = arguments_to_skip(name, case)
         usual = contents(function(**case))
         assert contents(function(**case)) == usual, "or any argument would seem to matter"
-        for key in (key for key in optional if key not in skipped):
+        for key in optional:
+            if key in skipped:
+                continue
+            other_value = OTHER.get(f"{name}.{key}", OTHER.get(key))
             try:
-                if contents(function(**case | {key: OTHER.get(f"{name}.{key}", OTHER.get(key))})) == usual:
-                    dropped.append((key, "data" in case))
+                changed = contents(function(**case | {key: other_value}))
             except InterpError:
-                pass
+                continue  # it is refused, and so not dropped
+            if changed == usual:
+                dropped.append((key, "data" in case))
     assert dropped == []
     with pytest.raises((InterpError, TypeError), match="unheard_of"):
         function(**call, unheard_of=1)
 
 
+def is_option(parameter):
+    return parameter.opts[0].startswith("--")
+
+
+def required_words(parameters, but):
+    """Return the words of a command line that give "x" to every required parameter but one."""
+    words = []
+    for parameter in parameters:
+        if parameter.required and parameter is not but:
+            if is_option(parameter):
+                words.append(parameter.opts[0])
+            words.append("x")
+    return words
+
+
 @pytest.mark.parametrize("name", sorted(PROGRAM.commands))
 def test_a_repeated_flag_gives_both_values_or_is_refused(name, command, monkeypatch):
-    given = []
+    received = []
 
     def record(*_, **arguments):
-        given.append(arguments)
+        received.append(arguments)
         raise InterpError("It has come far enough.")
 
     monkeypatch.setattr(interp, name.replace("-", "_"), record)
-    monkeypatch.setattr(interp, "check", lambda model, **arguments: given.append({"model": model, **arguments}))
+    monkeypatch.setattr(interp, "check", lambda model, **arguments: received.append({"model": model, **arguments}))
     parameters = PROGRAM.commands[name].params
-    for flag in (each for each in parameters if each.opts[0].startswith("--") and not each.is_flag):
-        required = [
-            [*each.opts[:1] * each.opts[0].startswith("--"), "x"]
-            for each in parameters
-            if each.required and each is not flag
-        ]
-        given.clear()
-        status, _ = command(name, *itertools.chain(*required), flag.opts[0], "first,a", flag.opts[0], "second,b")
-        passed = json.dumps([each.get(flag.name) for each in given])
+    flags = [parameter for parameter in parameters if is_option(parameter) and not parameter.is_flag]
+    assert flags
+    for flag in flags:
+        required = required_words(parameters, but=flag)
+        received.clear()
+        status, _ = command(name, *required, flag.opts[0], "first,a", flag.opts[0], "second,b")
+        passed = json.dumps([arguments.get(flag.name) for arguments in received])
         assert "is given 2 times" in str(status) or ("first" in passed and "second" in passed), flag.name
