@@ -12,7 +12,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 @pytest.fixture(scope="module")
 def real():
-    return {case.kind: case for pool in pools.of_heads("dat-tiny", "retrieval", 300) for case in cases(pool)}
+    by_kind = {}
+    for pool in pools.of_heads("dat-tiny", "retrieval", 300):
+        by_kind |= {case.kind: case for case in cases(pool)}
+    return by_kind
 
 
 @pytest.mark.parametrize("kind", ["margin", "share of the full effect", "accuracy", "change in accuracy"])

@@ -22,8 +22,10 @@ def untrained(tmp_path, brief_final_test):
 
 
 def test_step_zero_holds_the_initial_weights(untrained):
-    saved, later = (interp.load(untrained.with_name(name), device="cpu") for name in ("step-0", "step-1"))
-    fresh = initial_model(ModelConfig(**saved.whole_cfg.model_dump()), Recipe.read(find_recipe("dat-tiny")))
+    saved = interp.load(untrained, device="cpu")
+    later = interp.load(untrained.with_name("step-1"), device="cpu")
+    config = ModelConfig(**saved.whole_cfg.model_dump())
+    fresh = initial_model(config, Recipe.read(find_recipe("dat-tiny")))
     assert saved.origin.step == 0
     assert saved.fingerprint() == fresh.fingerprint() != later.fingerprint()
 
@@ -32,11 +34,14 @@ def test_a_checkpoint_without_usable_pairs_is_noted_and_the_figure_runs_over_the
     result = interp.mediate({"start": untrained, "early": early, "end": dat}, stage="retrieval", shots=2, pairs=12)
     steps = {"early": early.origin.step, "end": dat.origin.step}
     assert result.table.groupby("model").step.first().to_dict() == steps
-    assert [note[:53] for note in result.manifest["notes"]] == ["start: this model is left out. Too few usable pairs f"]
+    (note,) = result.manifest["notes"]
+    assert note.startswith("start: this model is left out. Too few usable pairs f")
     name, figure = next(iter(result.figures.items()))
     strongest = result.table.loc[result.table.effect.idxmax()]
-    (line,) = (each for each in figure.panels[0].series if each.name == f"{strongest.layer}.{strongest['head']}")
-    assert (name, list(line.x), max(line.y)) == ("over-training", list(steps.values()), strongest.effect)
+    (line,) = (series for series in figure.panels[0].series if series.name == f"{strongest.layer}.{strongest['head']}")
+    assert name == "over-training"
+    assert list(line.x) == list(steps.values())
+    assert max(line.y) == strongest.effect
     oracles.assert_legible(figure, "single")
 
 
@@ -48,10 +53,15 @@ def test_different_models_are_not_drawn_as_one_training_run(dat):
 
 def test_each_mlps_contribution_is_its_output_on_the_margin(dat):
     tables = interp.route(dat, shots=1, prompts=3).tables
-    trials, by_layer = tables["routing_trials"], tables["routing_mlps"].query("rule == 'all'")
-    cache = dat.run_with_cache(list(trials.prompt))[1]
-    right, wrong = (dat.W_U[:, [dat.to_single_token(each) for each in trials[name]]] for name in ("correct", "wrong"))
-    for layer, found in enumerate(by_layer.contribution):
+    trials = tables["routing_trials"]
+    by_layer = tables["routing_mlps"].query("rule == 'all'")
+    _, cache = dat.run_with_cache(list(trials.prompt))
+    right = dat.W_U[:, [dat.to_single_token(answer) for answer in trials["correct"]]]
+    wrong = dat.W_U[:, [dat.to_single_token(answer) for answer in trials["wrong"]]]
+    assert len(by_layer) == dat.cfg.n_layers
+    for layer, contribution in enumerate(by_layer.contribution):
         written = cache["mlp_out", layer][:, -1]
-        normed = (written - written.mean(-1, keepdim=True)) / cache["ln_final.hook_scale"][:, -1] * dat.ln_final.weight
-        assert found == pytest.approx(torch.einsum("pd,dp->p", normed, right - wrong).mean().item(), abs=1e-3)
+        centred = written - written.mean(-1, keepdim=True)
+        normed = centred / cache["ln_final.hook_scale"][:, -1] * dat.ln_final.weight
+        expected = torch.einsum("pd,dp->p", normed, right - wrong).mean().item()
+        assert contribution == pytest.approx(expected, abs=1e-3)

@@ -64,11 +64,25 @@ def named_edges(model):
     return [(graph.senders[sender], graph.receivers[receiver].name) for sender, receiver in graph.links]
 
 
+def edges_in(table):
+    return set(zip(table.sender, table.receiver, strict=True))
+
+
+def by_edge(table):
+    return table.set_index(["sender", "receiver"])
+
+
+def only(edge):
+    """Return a `from_donor` under which this edge alone carries the donor's output."""
+    return lambda sender, receiver: (sender, receiver) == edge
+
+
 def plain_margins(model, from_donor, prompts=PROMPTS, donors=DONORS, answers=(20, 21), step=1):
     margins = []
     for prompt, donor in zip(prompts, donors, strict=True):
-        own, other = (split_model.run(model, torch.tensor([each]))[1] for each in (prompt, donor))
-        moved = {name: torch.lerp(own[name], other[name], step) for name in own}
+        _, prompt_outputs = split_model.run(model, torch.tensor([prompt]))
+        _, donor_outputs = split_model.run(model, torch.tensor([donor]))
+        moved = {name: torch.lerp(prompt_outputs[name], donor_outputs[name], step) for name in prompt_outputs}
         logits = split_model.run(model, torch.tensor([prompt]), moved, from_donor)[0][0]
         margins.append(float(logits[answers[0]] - logits[answers[1]]))
     return np.array(margins)
@@ -76,60 +90,63 @@ def plain_margins(model, from_donor, prompts=PROMPTS, donors=DONORS, answers=(20
 
 def one_edge_of_each_kind(model, rng):
     edges = pd.DataFrame(named_edges(model), columns=["sender", "receiver"]).sample(frac=1, random_state=rng)
-    return list(
-        edges.drop_duplicates("receiver")
-        .groupby(edges.receiver.str.replace(r"\d", "", regex=True))
-        .head(1)
-        .itertuples(index=False, name=None)
-    )
+    receiver_kinds = edges.receiver.str.replace(r"\d", "", regex=True)
+    chosen = edges.drop_duplicates("receiver").groupby(receiver_kinds).head(1)
+    return list(chosen.itertuples(index=False, name=None))
 
 
 @pytest.mark.parametrize("kind", slow_except(KINDS, "plain", "gpt2"))
 def test_edges_and_faithfulness_equal_a_model_in_which_each_receiver_sums_its_own_input(kind):
-    model, rng = hooked(kind), hook_loop.generator(kind)
-    whole, empty = (plain_margins(model, lambda *_, everything=everything: everything) for everything in (False, True))
-    assert_close(torch.tensor(whole[0]).float(), (model([PROMPTS[0]])[0, -1, 20:22] @ torch.tensor([1.0, -1])).detach())
+    model = hooked(kind)
+    rng = hook_loop.generator(kind)
+    whole = plain_margins(model, lambda *_: False)
+    empty = plain_margins(model, lambda *_: True)
+    first_margin = model([PROMPTS[0]])[0, -1, 20:22] @ torch.tensor([1.0, -1])
+    assert_close(torch.tensor(whole[0]).float(), first_margin.detach())
     chosen = one_edge_of_each_kind(model, rng)
-    table = interp.circuit(model, data=PAIRS, edges=chosen, method="exact").table.set_index(["sender", "receiver"])
+    table = by_edge(interp.circuit(model, data=PAIRS, edges=chosen, method="exact").table)
     for edge in chosen:
-        expected = plain_margins(model, lambda *given, edge=edge: given == edge) - whole
+        expected = plain_margins(model, only(edge)) - whole
         assert table.effect[edge] == pytest.approx(expected.mean(), abs=1e-4), edge
     assert table.effect.abs().max() > 1e-3
 
     kept = {edge for edge in named_edges(model) if rng.random() < 0.7}
-    found = interp.faithfulness(model, edges=kept, data=PAIRS).tables["faithfulness_prompts"]
-    expected = whole, empty, plain_margins(model, lambda *edge: edge not in kept)
-    assert found[["whole", "empty", "circuit"]].to_numpy() == pytest.approx(np.column_stack(expected), abs=1e-4)
+    rows = interp.faithfulness(model, edges=kept, data=PAIRS).tables["faithfulness_prompts"]
+    circuit = plain_margins(model, lambda *edge: edge not in kept)
+    expected = np.column_stack([whole, empty, circuit])
+    assert rows[["whole", "empty", "circuit"]].to_numpy() == pytest.approx(expected, abs=1e-4)
 
 
 def test_edges_in_real_gpt2_equal_the_plain_model(gpt2):
     texts = [f"When Mary and John left, {name} waved to" for name in ("John", "Paul")]
     data = pd.DataFrame({"prompt": texts[:1], "donor": texts[1:], "correct": " Mary", "wrong": " John"})
-    ids, answers = [gpt2.to_tokens(text) for text in texts], [gpt2.to_single_token(each) for each in (" Mary", " John")]
-    donor, edges = split_model.run(gpt2, ids[1])[1], [("8.6", "9.9.q"), ("9.9", "logits"), ("embed", "mlp0")]
+    ids = [gpt2.to_tokens(text) for text in texts]
+    answers = [gpt2.to_single_token(name) for name in (" Mary", " John")]
+    _, donor = split_model.run(gpt2, ids[1])
+    edges = [("8.6", "9.9.q"), ("9.9", "logits"), ("embed", "mlp0")]
 
     def margin(from_donor):
         logits = split_model.run(gpt2, ids[0], donor, from_donor)[0][0]
         return float(logits[answers[0]] - logits[answers[1]])
 
-    found = interp.circuit(gpt2, data=data, edges=edges[:1], method="exact").table.effect.item()
+    effect = interp.circuit(gpt2, data=data, edges=edges[:1], method="exact").table.effect.item()
     kept = [edge for edge in named_edges(gpt2) if edge not in edges[:2]]
     row = interp.faithfulness(gpt2, edges=kept, data=data).table.iloc[0]
-    assert found == pytest.approx(margin(lambda *edge: edge == edges[0]) - row.whole, abs=1e-3)
+    assert effect == pytest.approx(margin(only(edges[0])) - row.whole, abs=1e-3)
     assert row.circuit == pytest.approx(margin(lambda *edge: edge in edges[:2]), abs=1e-3)
-    assert (len(kept), abs(found) > 2e-3) == (32_491 - 2, True)
+    assert len(kept) == 32_491 - 2
+    assert abs(effect) > 2e-3
 
 
 @pytest.mark.parametrize("kind", ["plain", "softmax relations", "neox"])
 def test_the_gradient_is_each_edges_slope_and_integrating_it_adds_up(kind):
     model = hooked(kind, torch.float64)
-    slopes, integrated = (
-        interp.circuit(model, data=PAIRS, method=method, curve=False).table.set_index(["sender", "receiver"]).estimate
-        for method in ("gradient", "integrated")
-    )
-    whole, empty = (plain_margins(model, lambda *_, everything=everything: everything) for everything in (False, True))
+    slopes = by_edge(interp.circuit(model, data=PAIRS, method="gradient", curve=False).table).estimate
+    integrated = by_edge(interp.circuit(model, data=PAIRS, method="integrated", curve=False).table).estimate
+    whole = plain_margins(model, lambda *_: False)
+    empty = plain_margins(model, lambda *_: True)
     for edge in one_edge_of_each_kind(model, hook_loop.generator(kind)):
-        nudged = plain_margins(model, lambda *given, edge=edge: given == edge, step=1e-6)
+        nudged = plain_margins(model, only(edge), step=1e-6)
         assert slopes[edge] == pytest.approx((nudged - whole).mean() / 1e-6, abs=1e-4), edge
     # Every change starts at the embedding, so its edges' integrated effects sum to the whole difference.
     assert integrated["embed"].sum() == pytest.approx((empty - whole).mean(), abs=0.03)
@@ -138,33 +155,35 @@ def test_the_gradient_is_each_edges_slope_and_integrating_it_adds_up(kind):
 
 @pytest.fixture(scope="module")
 def known():
-    """The hand-built model without its heads of noise, and its circuit."""
+    """Return the hand-built model without its heads of noise, and its circuit."""
     model = handmade.build()
+    real_heads = (handmade.ABSTRACTION, handmade.INDUCTION, handmade.RETRIEVAL)
     for layer, block in enumerate(model.blocks):
-        real = [
-            head.index for head in (handmade.ABSTRACTION, handmade.INDUCTION, handmade.RETRIEVAL) if head.layer == layer
-        ]
-        block.attn.sensory.out.weight.data.unflatten(1, (4, -1))[:, [each for each in range(4) if each not in real]] = 0
+        real = [head.index for head in real_heads if head.layer == layer]
+        noise = [index for index in range(4) if index not in real]
+        by_head = block.attn.sensory.out.weight.data.unflatten(1, (4, -1))
+        by_head[:, noise] = 0
     return model, interp.circuit(model, shots=handmade.SHOTS, pairs=16, method="exact", size=5, unfiltered=True)
 
 
 def test_the_hand_built_circuit_is_recovered_and_nothing_else(known):
-    table, curve = (known[1].tables[name].query("rule == 'all'") for name in ("circuit", "circuit_faithfulness"))
-    found = table[table.effect.abs() > 1e-3]
+    _, result = known
+    table = result.tables["circuit"].query("rule == 'all'")
+    curve = result.tables["circuit_faithfulness"].query("rule == 'all'")
+    with_effect = table[table.effect.abs() > 1e-3]
     # The donor has the same third items, so the abstraction head sees the other rule only through its keys.
-    assert set(zip(found.sender, found.receiver, strict=True)) == {
-        ("embed", "0.1.k"),
-        ("0.1", "1.2.v"),
-        ("1.2", "2.0.q"),
-        ("2.0", "logits"),
-    }
-    assert (found.stability == 1).all()
+    assert edges_in(with_effect) == {("embed", "0.1.k"), ("0.1", "1.2.v"), ("1.2", "2.0.q"), ("2.0", "logits")}
+    assert (with_effect.stability == 1).all()
     assert curve.set_index("edges").faithfulness[[2, 4, len(table)]].tolist() == pytest.approx([0, 1, 1], abs=1e-3)
 
 
 def test_a_curve_is_scored_on_pairs_that_did_not_choose_its_edges(monkeypatch):
-    ranked_on, scored_on, everything = [], [], []
-    means, run = Screening.means, circuit_curves.sweep
+    ranked_on = []
+    scored_on = []
+    everything = []
+    means = Screening.means
+    run = circuit_curves.sweep
+    n_folds = 4
 
     def ranking(self, swept, part):
         ranked_on.append({swept.dataset[row].tokens for row in np.flatnonzero(part)})
@@ -173,26 +192,32 @@ def test_a_curve_is_scored_on_pairs_that_did_not_choose_its_edges(monkeypatch):
 
     def scoring(experiment, pairs, variants, *more, **options):
         if isinstance(variants, Circuits):
-            scored_on.append({pair.tokens for pair in pairs})
-            own = ranked_on[(len(scored_on) - 1) * len(ranked_on) // 4 :][: len(ranked_on) // 4]
-            assert own
-            assert not any(scored_on[-1] & each for each in own)
+            fold = len(scored_on)
+            scored = {pair.tokens for pair in pairs}
+            scored_on.append(scored)
+            first = fold * len(ranked_on) // n_folds
+            rankings_of_fold = ranked_on[first : first + len(ranked_on) // n_folds]
+            assert rankings_of_fold
+            assert all(scored.isdisjoint(ranked) for ranked in rankings_of_fold)
         return run(experiment, pairs, variants, *more, **options)
 
     monkeypatch.setattr(Screening, "means", ranking)
     monkeypatch.setattr(circuit_curves, "sweep", scoring)
     interp.circuit("dat-tiny", shots=1, pairs=12, method="gradient")
-    assert sorted(tokens for each in scored_on for tokens in each) == sorted(everything)
+    assert scored_on
+    assert sorted(tokens for scored in scored_on for tokens in scored) == sorted(everything)
 
 
 def test_a_screen_labels_its_rows_and_reports_what_its_sample_finds(dat, monkeypatch):
     options = {"shots": 1, "pairs": 6, "size": 30, "curve": False}
-    exact, screened = (interp.circuit(dat, method=method, **options) for method in ("exact", "screen"))
-    truth, table = (each.table.query("rule == 'all'").set_index(["sender", "receiver"]) for each in (exact, screened))
+    exact = interp.circuit(dat, method="exact", **options)
+    screened = interp.circuit(dat, method="screen", **options)
+    truth = by_edge(exact.table.query("rule == 'all'"))
+    table = by_edge(screened.table.query("rule == 'all'"))
     made_exact = table.index[table.method == "exact"]
     assert set(table.method) == {"exact", "integrated"}
     assert table.effect[made_exact].to_numpy() == pytest.approx(truth.effect[made_exact].to_numpy(), abs=1e-4)
-    assert len(set(truth.index[:10]) - set(made_exact)) == 0
+    assert set(truth.index[:10]) <= set(made_exact)
 
     # With estimates that are noise, most of the circuit is missed, and the sample must say so.
     noise = torch.rand(len(truth), generator=torch.Generator().manual_seed(0), dtype=torch.float64) * 1e-6
@@ -200,9 +225,11 @@ def test_a_screen_labels_its_rows_and_reports_what_its_sample_finds(dat, monkeyp
     monkeypatch.setattr("interp.engine.sweep.attribute", lambda engine, pairs, **_: noise.repeat(len(pairs), 1))
     monkeypatch.setattr("interp.engine.screen._TOLERATED_MISS", np.inf)  # or its check would make up for them
     blind = interp.circuit(dat, method="screen", **options)
-    summary, rows = blind.tables["circuit_summary"].iloc[0], blind.table.query("rule == 'all' and method != 'exact'")
-    really = (truth.effect[list(zip(rows.sender, rows.receiver, strict=True))].abs() >= summary.weakest).sum()
-    assert screened.tables["circuit_summary"].missed.item() < summary.missed_low <= really <= summary.missed_high
+    summary = blind.tables["circuit_summary"].iloc[0]
+    unmeasured = blind.table.query("rule == 'all' and method != 'exact'")
+    true_effects = truth.effect[list(zip(unmeasured.sender, unmeasured.receiver, strict=True))]
+    n_missed = (true_effects.abs() >= summary.weakest).sum()
+    assert screened.tables["circuit_summary"].missed.item() < summary.missed_low <= n_missed <= summary.missed_high
 
 
 @pytest.mark.parametrize("metric", ["probability", "kl", "accuracy", lambda logits, rows: logits[:, 3]])
@@ -251,14 +278,14 @@ def test_a_greedy_circuit_is_connected_and_exports(dat, tmp_path):
     graph = interp.open_run(tmp_path / "run").to_networkx()
     shared = {node for node in graph if node.startswith(("relations", "symbols"))}
     assert graph.number_of_edges() == 30
-    assert all(
-        networkx.has_path(graph, node, "logits")
-        for node in set(graph) - shared - {"embed", "mlp0"}
-        if graph.out_degree(node) and not set(graph[node]) & shared
-    )
+    senders = [node for node in set(graph) - shared - {"embed", "mlp0"} if graph.out_degree(node)]
+    direct_senders = [node for node in senders if shared.isdisjoint(graph[node])]
+    assert direct_senders
+    assert all(networkx.has_path(graph, node, "logits") for node in direct_senders)
     with pytest.raises(interp.InterpError, match=r"MIB knows only heads and MLPs.*to_networkx"):
         result.to_mib(tmp_path / "circuit.json")
     assert not (tmp_path / "circuit.json").exists()
+    assert result.figures
     for figure in result.figures.values():
         oracles.assert_legible(figure, "single")
         assert figure.plotly().data
@@ -288,22 +315,35 @@ def test_what_has_no_edges_is_refused_by_name(kind, options, message):
 
 
 @torch.no_grad()
-def test_screening_heads_finds_one_on_which_the_model_is_saturated():
-    """The hand-built model, with a saturated retrieval head, and more layers of noise that ignore the rule."""
+def saturated_model():
+    """Return the hand-built model, with a saturated retrieval head, and more layers of noise that ignore the rule."""
     small = handmade.build()
-    model = interp.HookedModel(ModelConfig(**small.whole_cfg.model_dump() | {"n_layers": 10})).eval()
+    config = ModelConfig(**small.whole_cfg.model_dump() | {"n_layers": 10})
+    model = interp.HookedModel(config).eval()
     model.load_state_dict(small.state_dict(), strict=False)
-    model.tokenizer, generator = small.tokenizer, torch.Generator().manual_seed(0)
+    model.tokenizer = small.tokenizer
+    generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
-        if name not in small.state_dict():
-            scale = 0.5 if ".q." in name or ".k." in name else 0.02 * (".attn." in name)  # so that order matters
-            parameter.copy_(torch.randn(parameter.shape, generator=generator) * scale)
+        if name in small.state_dict():
+            continue
+        if ".q." in name or ".k." in name:
+            scale = 0.5  # so that order matters
+        elif ".attn." in name:
+            scale = 0.02
+        else:
+            scale = 0.0
+        parameter.copy_(torch.randn(parameter.shape, generator=generator) * scale)
     for head in set(all_heads(model.cfg)) - {handmade.INDUCTION, handmade.RETRIEVAL}:
         for part in "qkv":
             weight = getattr(model.blocks[head.layer].attn.sensory, part).weight.unflatten(0, (4, -1))
             weight[head.index, :, handmade.VARIABLE : handmade.OUTPUT + model.cfg.d_vocab] = 0
     model.blocks[2].attn.sensory.q.weight[:3] *= torch.tensor([[20], [20], [4]])
+    return model
 
+
+@torch.no_grad()
+def test_screening_heads_finds_one_on_which_the_model_is_saturated():
+    model = saturated_model()
     options = {"stage": "abstraction", "shots": handmade.SHOTS, "pairs": 12}
     gradient, integrated, screened = (
         interp.mediate(model, method=method, **options).table.set_index(["layer", "head"])
@@ -311,12 +351,14 @@ def test_screening_heads_finds_one_on_which_the_model_is_saturated():
     )
     assert gradient.effect.abs().rank(ascending=False)[handmade.ABSTRACTION] > 16, "the gradient must miss it"
     assert integrated.effect.idxmax() == screened.effect.idxmax() == handmade.ABSTRACTION
-    assert (screened.method[handmade.ABSTRACTION], set(screened.method)) == ("exact", {"exact", "gradient"})
+    assert screened.method[handmade.ABSTRACTION] == "exact"
+    assert set(screened.method) == {"exact", "gradient"}
 
 
 def test_integrating_finds_the_bundled_dats_abstraction_head(dat):
     table = interp.mediate(dat, stage="abstraction", pairs=12, method="integrated").table
-    assert (table.effect.idxmax(), table.effect.max() > 10) == (4, True)
+    assert table.effect.idxmax() == 4
+    assert table.effect.max() > 10
 
 
 @pytest.mark.parametrize("kind", ["plain", "gpt2"])
@@ -324,46 +366,52 @@ def test_integrating_finds_the_bundled_dats_abstraction_head(dat):
 def test_variants_that_begin_alike_share_work_and_equal_a_hook_loop(kind, positions, monkeypatch):
     model = hooked(kind)
     firsts = [Scale(At("z", 0, 1, positions), 3), Apply(At("q", 1, None, positions), hook_loop.mix_by_row)]
-    seconds = [
-        Zero(At(site, layer, None, where))
-        for site in ("k", "z", "post")
-        for layer in (1, 2)
-        for where in (positions, "final")
-    ]
+    seconds = []
+    for site in ("k", "z", "post"):
+        for layer in (1, 2):
+            seconds += [Zero(At(site, layer, None, positions)), Zero(At(site, layer, None, "final"))]
     variants = [[first, second] for first in firsts for second in seconds]
-    rows, finish = [], Block.finish
-    monkeypatch.setattr(
-        Block, "finish", lambda self, x, *rest: rows.append((self.name, len(x))) or finish(self, x, *rest)
-    )
-    found = interp.sweep(model, dict(enumerate(variants)), data=PAIRS[:1]).tables["sweep_prompts"].value[1:]
-    assert [count for name, count in rows if name == "blocks.0"] == [1, 1, 1], "the prompt, its variants, its donor"
-    expected = [hook_loop.edited_logits(model, PROMPTS[:1], each, 0, 5, {}, None, None)[-1] for each in variants]
-    assert found.tolist() == pytest.approx([float(each[20] - each[21]) for each in expected], abs=1e-4)
+    first_block_batches = []
+    finish = Block.finish
+
+    def record_batch(self, residual, *rest):
+        if self.name == "blocks.0":
+            first_block_batches.append(len(residual))
+        return finish(self, residual, *rest)
+
+    monkeypatch.setattr(Block, "finish", record_batch)
+    margins = interp.sweep(model, dict(enumerate(variants)), data=PAIRS[:1]).tables["sweep_prompts"].value[1:]
+    assert first_block_batches == [1, 1, 1], "the prompt, its variants, its donor"
+    expected = []
+    for variant in variants:
+        logits = hook_loop.edited_logits(model, PROMPTS[:1], variant, 0, 5, {}, None, None)[-1]
+        expected.append(float(logits[20] - logits[21]))
+    assert margins.tolist() == pytest.approx(expected, abs=1e-4)
 
 
 def test_interactions_are_their_definition_and_vanish_where_heads_add(known):
-    model, heads = hooked("plain"), ["0.1", "1.3", "2.0"]
+    model = hooked("plain")
+    heads = ["0.1", "1.3", "2.0"]
     table = interp.interactions(model, heads=heads, data=PAIRS).table.set_index(["first", "second"])
-    edits = {head: Patch(At("z", *map(int, head.split(".")), "final")) for head in heads}
-    effects = (
-        interp.sweep(model, edits | {"both": [edits["0.1"], edits["2.0"]]}, data=PAIRS)
-        .table.set_index("variant")
-        .effect
-    )
+    variants = {head: Patch(At("z", *map(int, head.split(".")), "final")) for head in heads}
+    variants["both"] = [variants["0.1"], variants["2.0"]]
+    effects = interp.sweep(model, variants, data=PAIRS).table.set_index("variant").effect
     assert table.interaction["0.1", "2.0"] == pytest.approx(effects["both"] - effects["0.1"] - effects["2.0"], abs=1e-5)
 
     result = interp.interactions(known[0], shots=handmade.SHOTS, pairs=24, unfiltered=True)
     interacting = result.table.query("rule == 'all' and abs(interaction) > 1e-3")
     assert list(zip(interacting["first"], interacting.second, strict=True)) == [("1.2", "2.0")]
-    assert not result.table.query("abs(interaction) <= 1e-3").significant.any()
+    additive = result.table.query("abs(interaction) <= 1e-3")
+    assert not additive.empty
+    assert not additive.significant.any()
     oracles.assert_legible(result.figures["interactions"], "single")
 
 
 def test_a_subspace_is_found_where_the_rule_is_one_direction_and_not_where_it_is_absent():
-    model, options = handmade.build(), {"shots": handmade.SHOTS, "pairs": 32, "steps": 10, "controls": 3}
-    there, absent = (
-        interp.subspace(model, At(site, 1, positions="final"), **options) for site in ("resid_post", "mlp_out")
-    )
+    model = handmade.build()
+    options = {"shots": handmade.SHOTS, "pairs": 32, "steps": 10, "controls": 3}
+    there = interp.subspace(model, At("resid_post", 1, positions="final"), **options)
+    absent = interp.subspace(model, At("mlp_out", 1, positions="final"), **options)
     flipped = there.table.query("rule == 'all'").set_index("condition").flipped
     assert flipped[["no patch", "learned", "random"]].tolist() == [0, 1, 0]
     assert flipped["untrained, learned"] < 0.3
@@ -374,12 +422,12 @@ def test_a_subspace_is_found_where_the_rule_is_one_direction_and_not_where_it_is
 
 
 def test_fitting_improves_on_where_it_starts(dat):
-    start, fitted = (
-        interp.subspace(dat, "resid_post:1@query", pairs=32, shots=2, steps=steps, controls=1)
-        .table.query("rule == 'all'")
-        .effect.iloc[2]
-        for steps in (0, 30)
-    )
+    def effect_after(steps):
+        table = interp.subspace(dat, "resid_post:1@query", pairs=32, shots=2, steps=steps, controls=1).table
+        return table.query("rule == 'all'").effect.iloc[2]
+
+    start = effect_after(0)
+    fitted = effect_after(30)
     assert fitted > start + 1
 
 
@@ -387,11 +435,16 @@ def test_fitting_improves_on_where_it_starts(dat):
 def test_a_circuit_of_every_edge_is_the_whole_model_with_its_hooks(hook):
     model = hooked("gpt2")
     plain = interp.faithfulness(model, edges=named_edges(model), data=PAIRS).table.iloc[0]
+
+    def mean_margin(prompts):
+        return -np.mean([model([ids])[0, -1, 20:22].diff().item() for ids in prompts])
+
     with model.hooks(fwd_hooks=[(hook, lambda x, hook: x * 0.3)]):
         row = interp.faithfulness(model, edges=named_edges(model), data=PAIRS).table.iloc[0]
-        own, donors = ([model([ids])[0, -1, 20:22].diff().item() for ids in each] for each in (PROMPTS, DONORS))
+        of_prompts = mean_margin(PROMPTS)
+        of_donors = mean_margin(DONORS)
     assert row.whole != pytest.approx(plain.whole, abs=1e-3)
-    assert [row.circuit, row.whole, row["empty"]] == pytest.approx(-np.mean([own, own, donors], 1), abs=1e-4)
+    assert [row.circuit, row.whole, row["empty"]] == pytest.approx([of_prompts, of_prompts, of_donors], abs=1e-4)
 
 
 def test_direct_contributions_that_a_hook_has_made_untrue_are_refused(dat):
@@ -406,14 +459,17 @@ def test_direct_contributions_that_a_hook_has_made_untrue_are_refused(dat):
 
 def test_a_circuit_is_the_same_in_every_form_in_which_it_can_be_given(dat, tmp_path, command):
     options = {"shots": 2, "pairs": 8}
-    found = interp.circuit(dat, method="integrated", size=12, curve=False, out=tmp_path / "run", **options)
-    listed = list(found.table.query("rule == 'all' and in_circuit")[["sender", "receiver"]].itertuples(index=False))
+    result = interp.circuit(dat, method="integrated", size=12, curve=False, out=tmp_path / "run", **options)
+    in_circuit = result.table.query("rule == 'all' and in_circuit")
+    listed = list(in_circuit[["sender", "receiver"]].itertuples(index=False))
     expected = interp.faithfulness(dat, edges=listed, **options).table
     assert expected.edges[0] == 12
     assert expected.faithfulness[0] < 0.9, "or every edge would give the same"
-    for edges in (found, found.table, tmp_path / "run" / "circuit.csv"):
+    for edges in (result, result.table, tmp_path / "run" / "circuit.csv"):
         pd.testing.assert_frame_equal(interp.faithfulness(dat, edges=edges, **options).table, expected)
-    flags = [part for edge in listed for part in ("--edges", "->".join(edge))]
+    flags = []
+    for edge in listed:
+        flags += ["--edges", "->".join(edge)]
     assert not command("faithfulness", "--model", "dat-tiny", "--shots", 2, "--pairs", 8, *flags)[0]
     assert interp.open_run("runs/faithfulness").table.circuit[0] == pytest.approx(expected.circuit[0], abs=1e-4)
 
@@ -437,10 +493,8 @@ def test_a_circuit_in_mibs_json_is_read_as_it_is(tmp_path):
     circuit["edges"] = {name: {"score": 0.5, "in_graph": inside} for name, inside in chosen.items()}
     (tmp_path / "circuit.json").write_text(json.dumps(circuit))
     kept = {("embed", "0.1.v"), ("0.1", "mlp1"), ("mlp1", "logits")}
-    ours, theirs = (
-        interp.faithfulness(hooked("gpt2"), edges=edges, data=PAIRS).table
-        for edges in (kept, tmp_path / "circuit.json")
-    )
+    ours = interp.faithfulness(hooked("gpt2"), edges=kept, data=PAIRS).table
+    theirs = interp.faithfulness(hooked("gpt2"), edges=tmp_path / "circuit.json", data=PAIRS).table
     pd.testing.assert_frame_equal(theirs, ours)
     assert theirs.edges[0] == 3
 
@@ -452,7 +506,8 @@ def test_all_unequal_pairs_are_counted_and_listed():
 
 
 def test_learning_finds_the_hand_built_circuit_from_a_ranking_that_hides_it(known, monkeypatch):
-    real = known[1].table.query("rule == 'all' and rank <= 4")
+    model, exact = known
+    truth = edges_in(exact.table.query("rule == 'all' and rank <= 4"))
     learn = edge_choice.learn_scores
 
     def from_a_poor_start(experiment, graph, fitting, checking, metric, start, size, steps):
@@ -462,26 +517,36 @@ def test_learning_finds_the_hand_built_circuit_from_a_ranking_that_hides_it(know
 
     monkeypatch.setattr(edge_choice, "learn_scores", from_a_poor_start)
     options = {"shots": handmade.SHOTS, "pairs": 18, "size": 4, "unfiltered": True, "method": "learned", "curve": False}
-    found = [interp.circuit(known[0], steps=n, **options).table.query("rule == 'all' and in_circuit") for n in (1, 60)]
-    before, after, truth = (set(zip(rows.sender, rows.receiver, strict=True)) for rows in (*found, real))
+
+    def learned_edges(steps):
+        table = interp.circuit(model, steps=steps, **options).table
+        return edges_in(table.query("rule == 'all' and in_circuit"))
+
+    before = learned_edges(1)
+    after = learned_edges(60)
     assert before != truth == after
 
 
 def test_a_learned_circuit_is_scored_on_pairs_that_it_never_saw(dat, monkeypatch, tmp_path):
-    seen, scored, learn, run = set(), set(), edge_choice.learn_scores, circuit_curves.sweep
+    seen = set()
+    scored = set()
+    learn = edge_choice.learn_scores
+    run = circuit_curves.sweep
 
-    def learning(experiment, graph, fitting, checking, *more):
+    def record_learning(experiment, graph, fitting, checking, *more):
         seen.update(pair.cluster for pair in (*fitting, *checking))
         return learn(experiment, graph, fitting, checking, *more)
 
-    def scoring(experiment, pairs, *more):
+    def record_scoring(experiment, pairs, *more):
         scored.update(pair.cluster for pair in pairs)
         return run(experiment, pairs, *more)
 
-    monkeypatch.setattr(edge_choice, "learn_scores", learning)
-    monkeypatch.setattr(circuit_curves, "sweep", scoring)
+    monkeypatch.setattr(edge_choice, "learn_scores", record_learning)
+    monkeypatch.setattr(circuit_curves, "sweep", record_scoring)
     result = interp.circuit(dat, method="learned", shots=2, pairs=36, size=20, steps=60)
-    assert (len(seen), len(scored), seen & scored) == (12, 6, set())
+    assert len(seen) == 12
+    assert len(scored) == 6
+    assert seen.isdisjoint(scored)
     table = result.table.query("rule == 'all'")
     assert table.in_circuit.tolist() == (table.method == "exact").tolist() == (table["rank"] <= 20).tolist()
     assert table.score.abs().is_monotonic_decreasing
@@ -493,49 +558,59 @@ def test_a_learned_circuit_is_scored_on_pairs_that_it_never_saw(dat, monkeypatch
 
 
 def test_the_slopes_that_teach_a_circuit_are_those_of_its_kl():
-    model, rng = hooked("plain", torch.float64), np.random.default_rng(0)
-    graph, edges = Graph(model), named_edges(model)
+    model = hooked("plain", torch.float64)
+    rng = np.random.default_rng(0)
+    graph = Graph(model)
+    edges = named_edges(model)
     inside = rng.random(len(edges)) < 0.6
     pair = with_differing(Prompt(tuple(PROMPTS[0]), donor=Prompt(tuple(DONORS[0]))))
     shard = [pair], np.flatnonzero(inside).tolist()
-    (slopes,) = Experiment.alone(model).map(
-        functools.partial(learning._slopes, links=np.array(graph.links), metrics=[KL], gap=1), [shard], ""
-    )
+    find_slopes = functools.partial(learning._slopes, links=np.array(graph.links), metrics=[KL], gap=1)
+    (slopes,) = Experiment.alone(model).map(find_slopes, [shard], "")
+    senders, receivers = np.array(graph.links).T
 
     def loss(kept):
-        donated = model.run_with_cache([DONORS[0]])[1]
-        donated = {site: site.to_units(donated[site.name]) for site in (*sender_sites(model), *input_sites(model))}
+        _, cache = model.run_with_cache([DONORS[0]])
+        donated = {site: site.to_units(cache[site.name]) for site in (*sender_sites(model), *input_sites(model))}
         shares = torch.zeros(graph.shape, dtype=torch.float64)
-        shares[*np.array(graph.links).T[::-1]] = torch.from_numpy(kept)
+        shares[receivers, senders] = torch.from_numpy(kept)
         output = model.residual(torch.tensor([PROMPTS[0]]), circuit_tap(model, graph, shares, donated))
-        own, whole = (each[0, -1].log_softmax(-1) for each in (model.to_logits(output), model([PROMPTS[0]])))
-        return float(((whole.exp() * (whole - own)).sum() + 0.05).log().detach())
+        circuit = model.to_logits(output)[0, -1].log_softmax(-1)
+        whole = model([PROMPTS[0]])[0, -1].log_softmax(-1)
+        kl = (whole.exp() * (whole - circuit)).sum()
+        return float((kl + 0.05).log().detach())
 
-    for number in (*slopes.abs().topk(4).indices.tolist(), *rng.choice(len(edges), 8)):
+    steepest = slopes.abs().topk(4).indices.tolist()
+    for number in (*steepest, *rng.choice(len(edges), 8)):
         nudged = inside + 1e-5 * (np.arange(len(edges)) == number)
         assert float(slopes[number]) == pytest.approx((loss(nudged) - loss(inside * 1.0)) / 1e-5, abs=1e-4)
 
 
 def test_mibs_areas_kl_and_random_edges_are_their_definitions(known):
-    summary, mib, curve = (known[1].tables[f"circuit_{name}"] for name in ("summary", "mib", "faithfulness"))
-    mib, curve = mib.query("rule == 'all'"), curve.query("rule == 'all'").set_index("edges")
+    _, result = known
+    summary = result.tables["circuit_summary"]
+    mib = result.tables["circuit_mib"].query("rule == 'all'")
+    curve = result.tables["circuit_faithfulness"].query("rule == 'all'").set_index("edges")
     # The four edges are all needed, so faithfulness steps from 0 to 1 between two of MIB's sizes.
     assert mib.faithfulness.tolist() == pytest.approx((mib.edges >= 4).astype(float).tolist(), abs=1e-3)
     step = (mib.share[mib.edges < 4].max() + mib.share[mib.edges >= 4].min()) / 2
     assert (summary.cmd.item(), summary.cpr.item()) == pytest.approx((step - 0.001, 1 - step), abs=1e-3)
-    assert (curve.kl[2] > 0.1, curve.kl[4] < 1e-4) == (True, True)
+    assert curve.kl[2] > 0.1
+    assert curve.kl[4] < 1e-4
     assert curve.random[[4, curve.index[-1]]].tolist() == pytest.approx([0, 1], abs=1e-3)
 
     model = hooked("plain")
-    whole, empty = (model([each[0]])[0, -1].log_softmax(-1).detach() for each in (PROMPTS, DONORS))
-    found = interp.faithfulness(model, edges=[], data=PAIRS[:1]).table.kl.item()
-    assert found == pytest.approx(float((whole.exp() * (whole - empty)).sum()), abs=1e-5)
+    whole = model([PROMPTS[0]])[0, -1].log_softmax(-1).detach()
+    empty = model([DONORS[0]])[0, -1].log_softmax(-1).detach()
+    kl = interp.faithfulness(model, edges=[], data=PAIRS[:1]).table.kl.item()
+    assert kl == pytest.approx(float((whole.exp() * (whole - empty)).sum()), abs=1e-5)
 
 
 @pytest.mark.parametrize("metric", ["probability", "kl", "loss", lambda logits, rows: logits[:, 3]])
 def test_learning_takes_any_metric_that_has_a_gradient(metric):
-    found = interp.circuit(hooked("plain"), data=PAIRS, method="learned", metric=metric, steps=2, curve=False).table
-    assert (found.score.abs() > 0).all()
+    table = interp.circuit(hooked("plain"), data=PAIRS, method="learned", metric=metric, steps=2, curve=False).table
+    assert not table.empty
+    assert (table.score.abs() > 0).all()
 
 
 @pytest.mark.parametrize("options", [{"steps": 5}, {"method": "learned", "greedy": True}])

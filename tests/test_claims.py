@@ -16,10 +16,18 @@ from interp.studies.identity_rules.verdicts import Finding, Threshold, judge
 @pytest.mark.parametrize("case", simulated.CASES, ids=lambda case: f"{case[0]}: {case[2]}")
 def test_a_claim_is_seldom_supported_when_false_and_mostly_when_true(case):
     """The docs' rates come from 200 studies each. These fewer catch a rule that has stopped working."""
-    claim, true, _ = case
-    studies = 5 if true else 12 if claim >= 6 else 30
+    claim, is_true, _ = case
+    if is_true:
+        studies = 5
+    elif claim >= 6:
+        studies = 12
+    else:
+        studies = 30
     supported = round(studies * simulated.support_rate(simulated.CASES[case], studies))
-    assert supported >= 0.8 * studies if true else supported <= binom.isf(0.05, studies, 0.05)
+    if is_true:
+        assert supported >= 0.8 * studies
+    else:
+        assert supported <= binom.isf(0.05, studies, 0.05)
 
 
 @pytest.mark.slow
@@ -36,7 +44,8 @@ def noise(seed, spread=1.0):
 def behaviour(correct, wrong_copy, seed, forced=None):
     shares = [correct, wrong_copy, max(0, 1 - correct - wrong_copy)]
     outcome = np.random.default_rng(seed).choice(["correct", "wrong_copy", "other"], N, p=shares)
-    return TRIALS.assign(outcome=outcome, margin=np.where(outcome == "correct", 1, -1) if forced is None else forced)
+    margin = np.where(outcome == "correct", 1, -1) if forced is None else forced
+    return TRIALS.assign(outcome=outcome, margin=margin)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +67,8 @@ def test_claim_1_judges_accuracy_and_claim_3_the_overall_rate(baseline, dat, fir
     ("effect", "swing", "expected"), [(3, 5, "supported"), (3, 30, "contradicted"), (3, 0, "not testable")]
 )
 def test_claim_2_compares_shares_and_not_logits(effect, swing, expected):
-    baseline, dat = measured(1 + noise(0), 5 + noise(1)), measured(effect + noise(2), swing + noise(3))
+    baseline = measured(1 + noise(0), 5 + noise(1))
+    dat = measured(effect + noise(2), swing + noise(3))
     assert verdict(claims.more_specialised("", "induction", baseline, dat)) == expected
 
 
@@ -80,8 +90,8 @@ def test_claim_4_is_held_against_its_floor(errors, looking_right, expected):
     [(0.1, 1, "supported"), (-2, 1, "contradicted"), (2, 1, "contradicted"), (0, 12, "inconclusive")],
 )
 def test_claim_5_is_an_equivalence_test(mean, spread, expected):
-    trials, ablated = TRIALS.assign(margin=5 + noise(0)), intervened("mean", np.nan, baseline=5, target=1)
-    trials = trials.assign(from_relational=mean + noise(1, spread))
+    trials = TRIALS.assign(margin=5 + noise(0), from_relational=mean + noise(1, spread))
+    ablated = intervened("mean", np.nan, baseline=5, target=1)
     assert verdict(claims.little_direct_contribution("", trials, ablated)) == expected
     assert verdict(claims.little_direct_contribution("", trials.assign(margin=noise(0) - 1), ablated)) == "not testable"
 
@@ -132,9 +142,10 @@ def test_claim_7_is_contradicted_where_accuracy_falls_though_forced_choice_rises
 
 
 def test_one_draw_of_similar_items_would_support_claim_1_for_models_that_are_level():
-    one, many = (simulated.judged_over_draws(claims.accuracy_gap, (0.35, 0.35), draws) for draws in (1, 20))
-    assert simulated.support_rate(one, 40) > 0.15
-    assert simulated.support_rate(many, 40) <= 0.05
+    one_draw = simulated.judged_over_draws(claims.accuracy_gap, (0.35, 0.35), 1)
+    many_draws = simulated.judged_over_draws(claims.accuracy_gap, (0.35, 0.35), 20)
+    assert simulated.support_rate(one_draw, 40) > 0.15
+    assert simulated.support_rate(many_draws, 40) <= 0.05
 
 
 def test_claim_6_says_when_ablation_helps_one_rule():
@@ -144,11 +155,11 @@ def test_claim_6_says_when_ablation_helps_one_rule():
 
 
 def test_holms_correction_counts_only_the_tested_claims_and_is_named_when_it_decides():
-    centred, needs = noise(0) - noise(0).mean(), {"x": Threshold(above=0)}
-    marginal, null = (
-        Finding(1, "", statistics={"x": stats.mean(centred + shift, range(N))}, needs=needs) for shift in (0.11, 0)
-    )
+    centred = noise(0) - noise(0).mean()
+    needs = {"x": Threshold(above=0)}
+    marginal = Finding(1, "", statistics={"x": stats.mean(centred + 0.11, range(N))}, needs=needs)
+    null = Finding(1, "", statistics={"x": stats.mean(centred, range(N))}, needs=needs)
     assert judge([marginal, Finding(2, "c", "no data")])["verdicts"].verdict.tolist() == ["supported", "not testable"]
     both = judge([marginal, null])["verdicts"]
     assert both.verdict.tolist() == ["inconclusive", "inconclusive"]
-    assert ["not after Holm's correction for 2 tests" in each for each in both.decided_by] == [True, False]
+    assert ["not after Holm's correction for 2 tests" in reason for reason in both.decided_by] == [True, False]

@@ -56,8 +56,8 @@ def cluster(tmp_path_factory):
             process.wait()
 
 
-def assert_same_tables(found, expected):
-    oracles.assert_same_to_rounding(found.tables, expected.tables, 1e-3, 1e-3)
+def assert_same_tables(result, expected):
+    oracles.assert_same_to_rounding(result.tables, expected.tables, 1e-3, 1e-3)
 
 
 def test_a_study_survives_a_killed_worker_and_loads_each_model_once(cluster):
@@ -66,8 +66,14 @@ def test_a_study_survives_a_killed_worker_and_loads_each_model_once(cluster):
     def count_loads():
         import interp.engine.cluster as module
 
-        load, module.loads = module.load, []
-        module.load = lambda source, **options: module.loads.append(source) or load(source, **options)
+        load = module.load
+        module.loads = []
+
+        def record_load(source, **options):
+            module.loads.append(source)
+            return load(source, **options)
+
+        module.load = record_load
 
     def progress(dask_worker):
         import os
@@ -80,30 +86,34 @@ def test_a_study_survives_a_killed_worker_and_loads_each_model_once(cluster):
         while not finished.is_set():
             for pid, done, running, _ in client.run(progress).values():
                 if done >= 3 and running:
-                    return next(worker for worker in workers if worker.pid == pid).kill()
+                    busy_worker = next(worker for worker in workers if worker.pid == pid)
+                    busy_worker.kill()
+                    return
             time.sleep(0.01)
 
     client.run(count_loads)
-    finished, killer = threading.Event(), threading.Thread(target=kill_one_while_it_runs_a_shard)
+    finished = threading.Event()
+    killer = threading.Thread(target=kill_one_while_it_runs_a_shard)
     killer.start()
     try:
-        found = interp.study(**STUDY, scheduler=client.scheduler.address)
+        on_workers = interp.study(**STUDY, scheduler=client.scheduler.address)
     finally:
         finished.set()
         killer.join()
     assert [loads for *_, loads in client.run(progress).values()] == [["dat-tiny", "transformer-tiny"]]
-    assert_same_tables(found, interp.study(**STUDY))
+    assert_same_tables(on_workers, interp.study(**STUDY))
 
 
 def test_a_sweep_takes_its_functions_to_the_workers(cluster):
     variants = {"own": [Apply("0.4", lambda x, rows: x * rows[:, None, None, None] / 40), Mean("1.1")]}
     options = {"metric": lambda logits, rows: logits[:, 0] + rows, "prompts": 40, "device": "cpu"}
-    found = interp.sweep("dat-tiny", variants, scheduler=cluster[0].scheduler.address, **options)
-    assert_same_tables(found, interp.sweep("dat-tiny", variants, **options))
+    on_workers = interp.sweep("dat-tiny", variants, scheduler=cluster[0].scheduler.address, **options)
+    assert_same_tables(on_workers, interp.sweep("dat-tiny", variants, **options))
 
 
 def test_workers_refuse_to_stand_in_for_a_model_that_was_changed_here(cluster):
-    model, address = interp.load("dat-tiny", device="cpu"), cluster[0].scheduler.address
+    model = interp.load("dat-tiny", device="cpu")
+    address = cluster[0].scheduler.address
     with (
         model.hooks(fwd_hooks=[("blocks.0.hook_mlp_out", lambda x, hook: x)]),
         pytest.raises(InterpError, match="your hooks"),
@@ -117,9 +127,8 @@ def test_workers_refuse_to_stand_in_for_a_model_that_was_changed_here(cluster):
 @pytest.mark.slow
 def test_a_local_cluster_gives_the_same_tables():
     options = {"stage": "induction", "pairs": 70, "method": "screen", "device": "cpu"}
-    assert_same_tables(
-        interp.mediate("dat-tiny-early", workers=2, **options), interp.mediate("dat-tiny-early", **options)
-    )
+    on_workers = interp.mediate("dat-tiny-early", workers=2, **options)
+    assert_same_tables(on_workers, interp.mediate("dat-tiny-early", **options))
 
 
 @pytest.mark.slow
@@ -135,14 +144,13 @@ def test_a_local_cluster_accepts_no_other_client_on_any_of_its_ports():
         ports = listening(here) - earlier_ports
         for child in set(here.children(recursive=True)) - earlier_children:
             ports |= listening(child)
-        (worker,) = local._client.scheduler_info()["workers"].items()
-        addresses = {local._client.scheduler.address, worker[0], worker[1]["nanny"]}
+        ((worker_address, worker),) = local._client.scheduler_info()["workers"].items()
+        addresses = {local._client.scheduler.address, worker_address, worker["nanny"]}
         assert {f"tls://{host}:{port}" for host, port in ports} == addresses  # and so none for HTTP
 
         async def ask(address, security):
-            async with distributed.rpc(
-                address, connection_args=security.get_connection_args("client"), timeout=1
-            ) as node:
+            connection_args = security.get_connection_args("client")
+            async with distributed.rpc(address, connection_args=connection_args, timeout=1) as node:
                 return await node.identity()
 
         keys = local._client.security
@@ -168,10 +176,8 @@ def test_an_unreachable_scheduler_is_an_error(monkeypatch):
 
 def test_each_local_worker_gets_its_own_gpu_and_share_of_the_cores():
     environments = worker_environments(2, ["3", "5", "6"], cores=8)
-    assert [(each["CUDA_VISIBLE_DEVICES"], each["OMP_NUM_THREADS"]) for each in environments] == [
-        ("3", "4"),
-        ("5", "4"),
-    ]
+    assert [environment["CUDA_VISIBLE_DEVICES"] for environment in environments] == ["3", "5"]
+    assert [environment["OMP_NUM_THREADS"] for environment in environments] == ["4", "4"]
     with pytest.raises(InterpError, match="2 workers need 2 GPUs"):
         worker_environments(2, ["0"], cores=8)
 
@@ -180,13 +186,13 @@ def test_a_jobs_own_timeout_is_raised_and_so_is_work_that_cannot_be_sent(cluster
     def job():
         raise TimeoutError("the job's own")
 
-    with closing(Cluster(cluster[0].scheduler.address, None, "cpu")) as own:
-        monkeypatch.setattr(own._client, "nthreads", lambda: pytest.fail("It went on waiting."))
+    with closing(Cluster(cluster[0].scheduler.address, None, "cpu")) as connected:
+        monkeypatch.setattr(connected._client, "nthreads", lambda: pytest.fail("It went on waiting."))
         monkeypatch.setattr("interp.engine.cluster.CONNECT_SECONDS", 300)
         with pytest.raises(TimeoutError, match="the job's own"):
-            list(own.run([job]))
+            list(connected.run([job]))
         with pytest.raises(InterpError, match="cannot be sent to a worker"):
-            list(own.run([threading.Lock().locked]))
+            list(connected.run([threading.Lock().locked]))
 
 
 # It has no guard, picks its own GPUs, and reads them at its top as CUDA would.
@@ -215,6 +221,7 @@ print(__spec__)
 
 @pytest.mark.slow
 def test_workers_keep_to_their_own_gpu_and_cores_whatever_the_script_does_at_its_top(tmp_path):
-    (script := tmp_path / "script.py").write_text(SCRIPT)
+    script = tmp_path / "script.py"
+    script.write_text(SCRIPT)
     printed = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True).stdout
     assert printed.splitlines() == ["started", "[('3', 1), ('5', 1)]", "None"]

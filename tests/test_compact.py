@@ -15,10 +15,10 @@ from interp.results import compact
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 
-def assert_same_values(found, expected, tolerance=0):
-    assert found.keys() == expected.keys()
+def assert_same_values(tables, expected, tolerance=0):
+    assert tables.keys() == expected.keys()
     for name, table in expected.items():
-        assert_frame_equal(found[name].astype(table.dtypes), table, atol=tolerance, rtol=tolerance, obj=name)
+        assert_frame_equal(tables[name].astype(table.dtypes), table, atol=tolerance, rtol=tolerance, obj=name)
 
 
 def test_a_compact_table_has_the_same_values_in_memory_saved_and_combined(dat, early, tmp_path, monkeypatch):
@@ -33,12 +33,14 @@ def test_a_compact_table_has_the_same_values_in_memory_saved_and_combined(dat, e
     monkeypatch.setattr(compact, "COMPACT_FROM", 0)
     monkeypatch.setattr("interp.results.storage.ROWS_AT_ONCE", 5)
     small = run(tmp_path / "compact" / "run")
-    for found, expected, tolerance in zip(small, ordinary, (0, 1e-6, 1e-6), strict=True):
-        rows = found["interventions_prompts"]
+    for tables, expected, tolerance in zip(small, ordinary, (0, 1e-6, 1e-6), strict=True):
+        rows = tables["interventions_prompts"]
         assert [str(rows[name].dtype) for name in ("model", "rule", "trial")] == ["category", "category", "int32"]
         assert set(rows.scale) == {0.1, 1, 2}
-        assert_same_values(found, expected, tolerance)
-    for file in (tmp_path / "ordinary" / "run").glob("*.csv"):
+        assert_same_values(tables, expected, tolerance)
+    files = list((tmp_path / "ordinary" / "run").glob("*.csv"))
+    assert files
+    for file in files:
         assert file.read_bytes() == (tmp_path / "compact" / "run" / file.name).read_bytes()
 
 
@@ -61,11 +63,10 @@ def test_the_tables_of_an_intervention_take_under_60_bytes_a_row_at_their_peak(d
     monkeypatch.setattr("interp.analyses.patching.interventions.sweep", measured)
     monkeypatch.setattr("interp.results.tables.ROWS_AT_ONCE", 10_000)  # as small a part as of a table of full size
     try:
-        rows = len(
-            interp.intervene(dat, heads="0.1,0.5,1.1,1.5,2.4", prompts=500, shots=1).tables["interventions_prompts"]
-        )
+        result = interp.intervene(dat, heads="0.1,0.5,1.1,1.5,2.4", prompts=500, shots=1)
+        n_rows = len(result.tables["interventions_prompts"])
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert rows >= compact.COMPACT_FROM
-    assert peak < 60 * rows
+    assert n_rows >= compact.COMPACT_FROM
+    assert peak < 60 * n_rows

@@ -43,15 +43,19 @@ def write(folder, text):
 @pytest.mark.slow
 @pytest.mark.usefixtures("brief_final_test")
 def test_the_whole_path_runs_for_a_few_steps(command, tmp_path):
-    text = (ROOT / "analyses" / "matched.toml").read_text().replace("[500, 1000, 1500, 2000, 3000]", "[2]")
-    text = text.replace("[0.1, 0.2, 0.3]", "[0.1]").replace("prompts = 100", "prompts = 6").replace("= 32\nc", "= 4\nc")
+    text = (ROOT / "analyses" / "matched.toml").read_text()
+    text = text.replace("[500, 1000, 1500, 2000, 3000]", "[2]")
+    text = text.replace("[0.1, 0.2, 0.3]", "[0.1]")
+    text = text.replace("prompts = 100", "prompts = 6")
+    text = text.replace("= 32\nc", "= 4\nc")
     assert command("compare", write(tmp_path, text), "--seeds", 1, "--steps", 3, "--out", "run")[0] == 0
     result = interp.open_run(tmp_path / "run")
     assert "4 of 4 models never reach the target. Steps to it end at 3." in result.manifest["notes"]
     table = result.table
     assert table.architecture.tolist() == ["transformer", "dat", "gfsa", "role-filler"]
     assert (table.parameters / table.parameters[0] - 1).abs().max() <= 0.02
-    assert (set(table.steps), set(table.tokens)) == ({3}, {48 * 12 + 32 * 18 + 24 * 24})
+    assert set(table.steps) == {3}
+    assert set(table.tokens) == {48 * 12 + 32 * 18 + 24 * 24}
     for row in table.itertuples():
         assert interp.load(tmp_path / "run/models" / row.architecture / "seed-0").n_parameters == row.parameters
     search = result.tables["comparison_search"]
@@ -59,9 +63,10 @@ def test_the_whole_path_runs_for_a_few_steps(command, tmp_path):
     assert set(search.seed).isdisjoint(table.seed)
     assert set(result.tables["comparison_verdicts"].claim) == set(range(1, 8))
     assert set(result.tables["comparison_mechanisms"].step) == {2, 3}
-    predicted = [each.measure for each in Design.read(tmp_path / "compare.toml").predictions]
+    predicted = [prediction.measure for prediction in Design.read(tmp_path / "compare.toml").predictions]
     assert result.tables["comparison_predictions"].measure.tolist() == predicted
-    seeds = [int(each != "steps_to_target") for each in predicted]  # in three steps, no model reaches the target
+    # In three steps, no model reaches the target.
+    seeds = [0 if measure == "steps_to_target" else 1 for measure in predicted]
     assert result.tables["comparison_predictions"].seeds.tolist() == seeds
     assert list(result.figures) == ["measures", "learning-curves", "thesis", "strengths", "onsets"]
     assert result.figures["thesis"].panels[0].series[0].labels == ["seed 0"]
@@ -74,7 +79,8 @@ def test_the_whole_path_runs_for_a_few_steps(command, tmp_path):
 
 @pytest.mark.slow
 def test_architectures_see_the_same_batches_and_workers_change_nothing(tmp_path, monkeypatch):
-    seen, forward = {}, interp.HookedModel.forward
+    seen = {}
+    forward = interp.HookedModel.forward
 
     def recording(model, tokens):
         if torch.is_grad_enabled() and model.device.type == "cpu":
@@ -91,13 +97,14 @@ def test_architectures_see_the_same_batches_and_workers_change_nothing(tmp_path,
 
 def test_a_dats_ablations_are_matched_too(tmp_path):
     options = ["relational_share = 1", "symbols = 'position_relative'", "symmetric = true", "attention = 'rca'"]
-    variants = "".join(f", {{name = 'v{index}', kind = 'dat', {each}}}" for index, each in enumerate(options))
+    variants = "".join(f", {{name = 'v{index}', kind = 'dat', {option}}}" for index, option in enumerate(options))
     design = Design.read(write(tmp_path, SMALL.replace(', "dat"', variants) + RULES))
     entries = match_entries(design, {}, "test")
-    assert all(abs(each.parameters / entries[0].parameters - 1) <= 0.02 for each in entries)
+    assert all(abs(entry.parameters / entries[0].parameters - 1) <= 0.02 for entry in entries)
     assert entries[1].recipe.model["sensory"] == {"n_heads": 0}
     # Forward and backward: 6 a weight, and 12 for each key and unit of width. Each prompt's last token is not read.
-    weights, lengths = 4 * 16 * 16 + 2 * 16 * 96 + 16 * 19, {11: 8, 17: 4}
+    weights = 4 * 16 * 16 + 2 * 16 * 96 + 16 * 19
+    lengths = {11: 8, 17: 4}
     expected = sum(count * length * (6 * weights + 12 * length * 16) for length, count in lengths.items())
     assert entries[0].flops_per_token == pytest.approx(expected / (8 * 12 + 4 * 18))
 
@@ -120,7 +127,8 @@ def test_games_are_drawn_against_the_size_of_the_training_set(tmp_path):
     text = SMALL + "data = {game = 'same', images = 4}\nvary = {examples = [8, 64]}"
     result = interp.compare(write(tmp_path, text), seeds=1, steps=2)
     (panel,) = result.figures["measures"].panels
-    assert (panel.x_label, list(panel.series[1].x)) == ("training examples", [8, 64])
+    assert panel.x_label == "training examples"
+    assert list(panel.series[1].x) == [8, 64]
     assert list(panel.series[1].y) == result.table.query("architecture == 'dat'").accuracy.tolist()
 
 
@@ -141,8 +149,14 @@ def test_a_diverged_seed_is_reported_and_the_others_are_kept(tmp_path, monkeypat
     kept = interp.open_run(tmp_path / "run")
     assert kept.table.diverged.tolist() == [False, False, False, True]
     assert set(kept.tables["comparison_differences"].query("measure == 'accuracy'").seeds) == {1}
+
     trained = set()
-    monkeypatch.setattr(loop, "_step", lambda *given: trained.add(given[0]) or step(*given))
+
+    def record_model(model, *others):
+        trained.add(model)
+        return step(model, *others)
+
+    monkeypatch.setattr(loop, "_step", record_model)
     assert not interp.compare(file, out=tmp_path / "run").table.diverged.any()
     assert len(trained) == 1
 
@@ -151,9 +165,16 @@ def test_a_diverged_seed_is_reported_and_the_others_are_kept(tmp_path, monkeypat
 @pytest.mark.usefixtures("brief_final_test")
 def test_a_comparison_goes_on_from_its_kept_tables_alone(tmp_path, monkeypatch):
     file = write(tmp_path, f"{SMALL}{RULES}search = {{learning_rate = [1e-3, 1e-2]}}")
-    whole, step, trained = interp.compare(file, out=tmp_path / "whole", device="cpu"), loop._step, set()
+    whole = interp.compare(file, out=tmp_path / "whole", device="cpu")
+    step = loop._step
+    trained = set()
+
+    def record_seed(model, data, optimiser, plan, number):
+        trained.add(plan.seed)
+        return step(model, data, optimiser, plan, number)
+
     shutil.copytree(tmp_path / "whole/kept", tmp_path / "moved/kept", ignore=shutil.ignore_patterns("seed-1"))
-    monkeypatch.setattr(loop, "_step", lambda *given: trained.add(given[3].seed) or step(*given))
+    monkeypatch.setattr(loop, "_step", record_seed)
     resumed = interp.compare(file, out=tmp_path / "moved", device="cpu")
     assert trained == {1}
     for name, table in whole.tables.items():
@@ -214,7 +235,10 @@ def test_the_paired_test_is_that_of_summarise_and_its_detectable_effect_has_the_
 def test_predictions_are_scored_on_seeds_in_pairs(tmp_path):
     cases = [("accuracy", "higher", 0), ("accuracy", "lower", 0), ("accuracy", "higher", 0.5)]
     cases += [("steps_to_target", "lower", 0), ("accuracy_new_length", "lower", 0)]
-    rows = [f"{{architecture='dat', than='transformer', measure='{m}', is='{way}', by={by}}}" for m, way, by in cases]
+    rows = [
+        f"{{architecture='dat', than='transformer', measure='{measure}', is='{way}', by={by}}}"
+        for measure, way, by in cases
+    ]
     design = Design.read(write(tmp_path, f"{SMALL}{RULES}predictions = [{', '.join(rows)}]"))
     rng = np.random.default_rng(0)
     shared = rng.random(12)  # far larger than the gain, so only pairing can find that
@@ -276,9 +300,9 @@ def test_the_comparison_files_are_valid(path):
 @pytest.mark.skipif(not accelerators(), reason="no GPU")
 def test_a_gpu_trains_as_the_cpu_does(tmp_path):
     file = write(tmp_path, SMALL.replace('"dat"', '"dat", "gfsa", "role-filler"') + RULES)
-    on_gpu, on_cpu = (interp.compare(file, seeds=1, device=device) for device in (accelerators()[0], "cpu"))
-    losses = [each.tables["comparison_training"].loss.to_numpy() for each in (on_gpu, on_cpu)]
-    assert losses[0] == pytest.approx(losses[1], abs=1e-3)
+    on_gpu = interp.compare(file, seeds=1, device=accelerators()[0]).tables["comparison_training"]
+    on_cpu = interp.compare(file, seeds=1, device="cpu").tables["comparison_training"]
+    assert on_gpu.loss.to_numpy() == pytest.approx(on_cpu.loss.to_numpy(), abs=1e-3)
 
 
 def test_steps_to_a_target_that_no_model_reaches_are_not_measured():

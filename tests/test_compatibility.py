@@ -40,7 +40,9 @@ def test_a_checkpoint_of_format_version_1():
 
 @pytest.mark.parametrize("folder", sorted((FIXTURES.parents[1] / "results").glob("*/")), ids=lambda path: path.name)
 def test_the_published_results_open(folder):
-    assert {f"{name}.csv" for name in interp.open_run(folder).tables} == {path.name for path in folder.glob("*.csv")}
+    files = {path.name for path in folder.glob("*.csv")}
+    assert files
+    assert {f"{name}.csv" for name in interp.open_run(folder).tables} == files
 
 
 RELEASED = json.loads((FIXTURES / "release-3" / "interface.json").read_text())
@@ -70,12 +72,16 @@ def test_every_released_name_is_still_public(interface):
 
 @pytest.mark.parametrize("function", RELEASED["parameters"])
 def test_released_arguments_keep_their_names_places_and_defaults(function, interface):
-    before, now = RELEASED["parameters"][function], interface["parameters"][function]
+    # Each parameter is a list of its name, its kind and its default.
+    before = RELEASED["parameters"][function]
+    now = interface["parameters"][function]
     replaced = REMOVED_EVERYWHERE | REMOVED.get(function, set())
-    by_place = [each[:2] for each in before if each[1] != "KEYWORD_ONLY"]
-    assert [each[:2] for each in now[: len(by_place)]] == by_place
-    assert [each for each in before if each not in now and each[0] not in replaced] == []
-    assert all(default is not None for *_, default in (each for each in now if each not in before))
+    by_place = [(name, kind) for name, kind, _ in before if kind != "KEYWORD_ONLY"]
+    assert [(name, kind) for name, kind, _ in now[: len(by_place)]] == by_place
+    changed = [parameter for parameter in before if parameter not in now]
+    assert [name for name, _, _ in changed if name not in replaced] == []
+    added = [parameter for parameter in now if parameter not in before]
+    assert [name for name, _, default in added if default is None] == []
 
 
 def test_every_argument_that_has_gone_has_a_row_in_this_releases_upgrade_table(interface):
@@ -97,8 +103,10 @@ def test_the_analyses_take_the_shared_options(function):
 
 @pytest.mark.parametrize("command", RELEASED["flags"])
 def test_released_flags_are_kept(command, interface):
+    removed = REMOVED_EVERYWHERE | REMOVED.get(command, set())
     for flag, kind in RELEASED["flags"][command].items():
-        if flag.removeprefix("--").replace("-", "_") not in REMOVED_EVERYWHERE | REMOVED.get(command, set()):
+        argument = flag.removeprefix("--").replace("-", "_")
+        if argument not in removed:
             assert interface["flags"][command][flag] in (kind, "repeats")
 
 
@@ -138,18 +146,20 @@ def test_a_released_script_gives_the_same_tables(call, released_runs):
 def test_a_study_file_of_version_1_gives_the_same_tables(released_runs):
     before = interp.open_run(released_runs / "study")
     assert before.manifest["format_version"] == 1
-    assert (before.manifest["verdict_rules"], before.table.supported_if[0][:30]) == (
-        3,
-        "the baseline's accuracy and it",
-    )
-    assert {"data"} == {"data", "pairs_file"} & set(before.manifest["arguments"]["analyses"][0])
+    assert before.manifest["verdict_rules"] == 3
+    assert before.table.supported_if[0].startswith("the baseline's accuracy and it")
+    first_analysis = before.manifest["arguments"]["analyses"][0]
+    assert "data" in first_analysis
+    assert "pairs_file" not in first_analysis
     interp.study(released_runs / "study.toml", out=released_runs / "study", overwrite=True)
     now = interp.open_run(released_runs / "study")
     assert before.figures
     # The test that chooses the positive-routing heads was recalibrated, so what is done to them may differ too.
-    for name in [
+    may_differ = [
         name for name in before.tables if name.startswith(("interventions", "amplification", "routing_errors"))
-    ]:
+    ]
+    assert may_differ
+    for name in may_differ:
         assert set(before.tables.pop(name)) <= set(now.tables[name])
     assert_same_tables(now, before)
 
@@ -174,13 +184,18 @@ def test_files_that_have_the_removed_options_still_open(released_runs):
 
 
 def test_training_that_a_release_left_unfinished_goes_on(released_runs, monkeypatch):
-    steps, step = [], torch.optim.AdamW.step
-    monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: steps.append(1) or step(self))
+    steps = []
+    step = torch.optim.AdamW.step
+
+    def record_step(optimiser):
+        steps.append(1)
+        return step(optimiser)
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", record_step)
     resumed = interp.train(released_runs / "recipe.toml", out=released_runs / "stopped", device="cpu")
     assert 0 < len(steps) < 4
-    assert_close(
-        resumed.state_dict(), interp.load(released_runs / "trained", device="cpu").state_dict(), atol=1e-3, rtol=0
-    )
+    unbroken = interp.load(released_runs / "trained", device="cpu")
+    assert_close(resumed.state_dict(), unbroken.state_dict(), atol=1e-3, rtol=0)
     with pytest.raises(InterpError, match="saved without checksums"):
         interp.train(released_runs / "recipe.toml", out=released_runs / "trained", device="cpu")
 
@@ -189,28 +204,26 @@ def assert_same_tables(now, before):
     assert next(iter(now.tables)) == next(iter(before.tables))
     assert before.figures.keys() <= now.figures.keys()
     for name, table in before.tables.items():
-        table = table.drop(columns=REMOVED_COLUMNS, errors="ignore")
-        assert set(table) <= set(now.tables[name])
-        if name.startswith("sweep") and "value" in table:  # an estimate has no value now
-            table["value"] = table.value.where(now.tables[name].value.notna())
-        if name == "circuit":  # edges with equal effects may come in either order
-            table, now.tables[name] = (
-                each.sort_values(["rule", "sender", "receiver"], ignore_index=True)
-                for each in (table, now.tables[name])
-            )
-            table = table.drop(columns="rank")
-            assert now.tables[name].estimate[table.rule == "all"].tolist() == pytest.approx(
-                table.effect[table.rule == "all"].tolist(), abs=2e-3
-            )
-        kept = [
-            each
-            for each in table.columns.drop(CORRECTED.get(name, "").split(), errors="ignore")
-            if not re.fullmatch(RECALIBRATED, each)
-        ]
-        rows = (
-            table.condition != "control" if name.startswith("interventions") and "condition" in table else table.index
-        )
-        if name not in REJUDGED:
-            assert_frame_equal(
-                now.tables[name].loc[rows, kept], table.loc[rows, kept], atol=2e-3, check_dtype=False, obj=name
-            )
+        assert_same_table(name, now.tables[name], table)
+
+
+def assert_same_table(name, now, before):
+    before = before.drop(columns=REMOVED_COLUMNS, errors="ignore")
+    assert set(before) <= set(now)
+    if name in REJUDGED:
+        return
+
+    if name.startswith("sweep") and "value" in before:  # an estimate has no value now
+        before["value"] = before.value.where(now.value.notna())
+    if name == "circuit":  # edges with equal effects may come in either order
+        keys = ["rule", "sender", "receiver"]
+        before = before.sort_values(keys, ignore_index=True).drop(columns="rank")
+        now = now.sort_values(keys, ignore_index=True)
+        pooled = before.rule == "all"
+        assert now.estimate[pooled].tolist() == pytest.approx(before.effect[pooled].tolist(), abs=2e-3)
+
+    corrected = CORRECTED.get(name, "").split()
+    kept = [column for column in before if column not in corrected and not re.fullmatch(RECALIBRATED, column)]
+    has_controls = name.startswith("interventions") and "condition" in before
+    rows = before.condition != "control" if has_controls else before.index
+    assert_frame_equal(now.loc[rows, kept], before.loc[rows, kept], atol=2e-3, check_dtype=False, obj=name)
