@@ -23,7 +23,7 @@ def model():
 
 
 def margin_by_hook(prompt, here, donor=None, there=None):
-    """The margin, with the donor's input to layer 1 at `there` in place of the prompt's at `here`."""
+    """Return the margin, with the donor's input to layer 1 at `there` in place of the prompt's at `here`."""
     original, model = tiny_model()
     encode = model.tokenizer.encode
 

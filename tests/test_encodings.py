@@ -14,7 +14,8 @@ SAMPLED = 2**22  # bytes from which `read_pieces` learns the encoding
 @pytest.fixture(params=["whole", "in pieces"])
 def read(request, tmp_path):
     def text_of(raw):
-        (path := tmp_path / "text").write_bytes(raw)
+        path = tmp_path / "text"
+        path.write_bytes(raw)
         return as_text(raw, path) if request.param == "whole" else "".join(read_pieces(path))
 
     return text_of
@@ -87,7 +88,8 @@ def test_what_is_not_text_is_refused(read, raw):
 
 
 def test_a_long_file_that_changes_its_encoding_is_refused(tmp_path):
-    (path := tmp_path / "text").write_bytes(b"a line.\n" * (SAMPLED // 8 + 9) + "café au lait".encode("cp1252"))
+    path = tmp_path / "text"
+    path.write_bytes(b"a line.\n" * (SAMPLED // 8 + 9) + "café au lait".encode("cp1252"))
     with pytest.raises(InterpError, match="goes on in another encoding"):
         list(read_pieces(path))
 

@@ -20,8 +20,10 @@ from interp.engine.memory import MIB
 from interp.models.devices import accelerators
 from interp.models.nn.block import Block
 
-DONOR, RECIPIENT = oracles.random_tokens(3, 9), oracles.random_tokens(3, 9, seed=1)
-TARGET, ANSWER = torch.tensor([1, 2, 3]), torch.tensor([4, 5, 6])
+DONOR = oracles.random_tokens(3, 9)
+RECIPIENT = oracles.random_tokens(3, 9, seed=1)
+TARGET = torch.tensor([1, 2, 3])
+ANSWER = torch.tensor([4, 5, 6])
 
 
 def hooked(name, **changes):
@@ -38,13 +40,14 @@ def loop(model, positions, **options):
 
 @pytest.fixture
 def projected(monkeypatch):
-    """The number of tokens in each batch that reaches a first block."""
-    counts, project = [], Block.project
+    """Record the number of tokens in each batch that reaches a first block."""
+    counts = []
+    project = Block.project
 
-    def counting(self, x, *args, **kwargs):
+    def counting(self, residual, *args, **kwargs):
         if self.name == "blocks.0":
-            counts.append(x.shape[0] * x.shape[1])
-        return project(self, x, *args, **kwargs)
+            counts.append(residual.shape[0] * residual.shape[1])
+        return project(self, residual, *args, **kwargs)
 
     monkeypatch.setattr(Block, "project", counting)
     return counts
@@ -60,22 +63,27 @@ def test_patching_equals_a_hook_loop(name):
 @pytest.mark.parametrize("name", ["plain", "relative symbols", "tanh relations"])
 def test_patching_equals_a_hook_loop_across_query_blocks(name):
     model = hooked(name)
-    pair = oracles.random_tokens(1, 290), oracles.random_tokens(1, 290, seed=1)
+    donor = oracles.random_tokens(1, 290)
+    recipient = oracles.random_tokens(1, 290, seed=1)
     for positions in ([150, 289], [20]):
-        effects = interp.patch_heads(model, *pair, positions, target=[1], answer=[2])
-        assert_close(effects, oracles.patch_by_loop(model, *pair, positions, [1], [2]), atol=1e-5, rtol=1e-3)
+        effects = interp.patch_heads(model, donor, recipient, positions, target=[1], answer=[2])
+        expected = oracles.patch_by_loop(model, donor, recipient, positions, [1], [2])
+        assert_close(effects, expected, atol=1e-5, rtol=1e-3)
 
 
 def test_patching_real_gpt2_equals_hooks_on_transformers(gpt2):
     from transformers import AutoModelForCausalLM
 
     module = AutoModelForCausalLM.from_pretrained(gpt2.origin.name)
-    donor, recipient = gpt2.to_tokens("is^of^of\nat^by^by\nit^on^"), gpt2.to_tokens("of^is^of\nby^at^by\non^it^")
-    target, answer = recipient[:, -2], recipient[:, -4]
+    donor = gpt2.to_tokens("is^of^of\nat^by^by\nit^on^")
+    recipient = gpt2.to_tokens("of^is^of\nby^at^by\non^it^")
+    target = recipient[:, -2]
+    answer = recipient[:, -4]
     for positions in ([-1], [4, 10]):
         effects = interp.patch_heads(gpt2, donor, recipient, positions, target=target, answer=answer)
         for layer, head in ((0, 1), (5, 5), (7, 11), (11, 10)):
-            seen, columns = [], slice(64 * head, 64 * head + 64)
+            seen = []
+            columns = slice(64 * head, 64 * head + 64)
 
             def record_then_patch(_, inputs, seen=seen, columns=columns, positions=positions):
                 seen.append(inputs[0].clone())
@@ -103,8 +111,8 @@ def test_remembered_runs_equal_each_prompt_run_alone(name, calls, memory):
     model = MODELS[name]
     engine = Engine(model, memory, reuse=memory)
     for prompts in calls:
-        found = engine.measure(list(map(Prompt, prompts)), lambda residual, *_: model.read_logits(residual))
-        assert_close(found, torch.cat([model([prompt])[:, -1] for prompt in prompts]), atol=1e-4, rtol=0)
+        logits = engine.measure(list(map(Prompt, prompts)), lambda residual, *_: model.read_logits(residual))
+        assert_close(logits, torch.cat([model([prompt])[:, -1] for prompt in prompts]), atol=1e-4, rtol=0)
 
 
 def top_tokens(engine, prompts):
@@ -115,7 +123,8 @@ def top_tokens(engine, prompts):
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 def test_the_gradient_estimate_is_the_slope(name, mode):
     module = oracles.build(name)
-    slope = loop(interp.load(module, device="cpu", dtype=torch.float64), [2, 8], step=1e-6).float()
+    precise = interp.load(module, device="cpu", dtype=torch.float64)
+    slope = loop(precise, [2, 8], step=1e-6).float()
     with mode():
         model = interp.load(module, device="cpu").requires_grad_(mode is not torch.no_grad)
         assert_close(patch(model, [2, 8], method="gradient"), slope, atol=1e-4, rtol=0)
@@ -129,20 +138,25 @@ def test_screening_makes_the_largest_heads_exact():
     )
     largest = exact.mean(0).abs().topk(10).indices
     assert (exact - gradient)[:, largest].abs().max() > 1e-2
-    is_exact, is_gradient, is_integrated = (
-        (screened - each).abs().amax(0) < 1e-5 for each in (exact, gradient, integrated)
-    )
+
+    def screen_agrees_with(effects):
+        return (screened - effects).abs().amax(0) < 1e-5
+
+    is_exact = screen_agrees_with(exact)
+    is_gradient = screen_agrees_with(gradient)
+    is_integrated = screen_agrees_with(integrated)
     assert is_exact[largest].all()
     assert not is_exact.all()
     assert (is_exact | is_gradient).all() or (is_exact | is_integrated).all()
 
 
 def test_attached_hooks_apply_and_see_whole_sequences():
-    model, shapes = hooked("plain"), set()
+    model = hooked("plain")
+    shapes = set()
 
-    def halve_one_position(x, hook):
-        shapes.add(tuple(x.shape))
-        x[:, 3] *= 0.5
+    def halve_one_position(output, hook):
+        shapes.add(tuple(output.shape))
+        output[:, 3] *= 0.5
 
     unhooked = patch(model, [-1])
     with model.hooks(fwd_hooks=[("blocks.0.hook_mlp_out", halve_one_position)]):
@@ -170,7 +184,8 @@ def test_a_shared_prefix_is_computed_once_and_clean_runs_are_reused(projected):
 
 
 def test_donors_and_recipients_share_their_prefixes_and_directions(projected):
-    first, second = [*range(10), 1, 2], [*range(10), 2, 1]
+    first = [*range(10), 1, 2]
+    second = [*range(10), 2, 1]
     interp.patch_heads(MODELS["plain"], [first, second], [second, first], target=[1, 2], answer=[2, 1])
     assert projected == [10 + 2 + 2]
 
@@ -178,10 +193,10 @@ def test_donors_and_recipients_share_their_prefixes_and_directions(projected):
 def test_the_latest_batch_is_reused_even_when_nothing_more_can_be_kept(projected):
     engine = Engine(MODELS["plain"], MIB)
     for seed in range(12):
-        prompts = [
-            (seed * 3 + row, *tokens) for row, tokens in enumerate(oracles.random_tokens(3, 9, seed=seed).tolist())
-        ]
-        first, again = (top_tokens(engine, prompts) for _ in range(2))
+        rows = oracles.random_tokens(3, 9, seed=seed).tolist()
+        prompts = [(seed * 3 + number, *tokens) for number, tokens in enumerate(rows)]
+        first = top_tokens(engine, prompts)
+        again = top_tokens(engine, prompts)
         assert first.tolist() == again.tolist() == engine.model(prompts)[:, -1].argmax(-1).tolist()
     assert projected == [30, 30] * 12, "once by the engine, and once by the check"
 
@@ -197,17 +212,19 @@ def test_batches_follow_the_budget_and_not_the_number_of_prompts(projected):
 
 
 def test_running_out_of_memory_halves_the_batch_and_goes_on(monkeypatch):
-    model, finish, room = MODELS["plain"], Block.finish, [20]
+    model = MODELS["plain"]
+    finish = Block.finish
+    room = 20  # tokens
     expected = patch(model, [2, 5])
 
-    def cramped(self, x, *args):
-        if x[..., 0].numel() > room[0]:
+    def cramped(self, residual, *args):
+        if residual[..., 0].numel() > room:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return finish(self, x, *args)
+        return finish(self, residual, *args)
 
     monkeypatch.setattr(Block, "finish", cramped)
     assert_close(patch(model, [2, 5]), expected, atol=1e-5, rtol=0)
-    room[0] = 0
+    room = 0
     with pytest.raises(InterpError, match="Out of memory with one prompt"):
         patch(model, [2, 5])
 
@@ -230,7 +247,8 @@ def test_the_layer_loop_never_waits_for_the_device():
 
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             crossing = any(name in str(function) for name in ("_local_scalar_dense", "nonzero", "lift_fresh", "equal"))
-            self.count += crossing and args[0].dtype != torch.uint8  # bytes are the CPU's own tables being reserved
+            if crossing and args[0].dtype != torch.uint8:  # bytes are the CPU's own tables being reserved
+                self.count += 1
             return function(*args, **(kwargs or {}))
 
     counts = []
@@ -265,10 +283,9 @@ def test_a_non_finite_metric_raises():
     ],
 )
 def test_bad_arguments_are_refused(changes, message):
+    arguments = {"donor": DONOR, "recipient": RECIPIENT, "target": TARGET, "answer": ANSWER} | changes
     with pytest.raises(InterpError, match=message):
-        interp.patch_heads(
-            MODELS["plain"], **{"donor": DONOR, "recipient": RECIPIENT, "target": TARGET, "answer": ANSWER} | changes
-        )
+        interp.patch_heads(MODELS["plain"], **arguments)
 
 
 @pytest.mark.skipif(not accelerators(), reason="no GPU")
@@ -281,10 +298,8 @@ def test_a_gpu_patches_as_the_cpu_does(name, method):
 
 @pytest.mark.skipif(not accelerators(), reason="no GPU")
 def test_a_gpu_runs_the_study_as_the_cpu_does():
-    on_gpu, on_cpu = (
-        interp.study(model="dat-tiny", prompts=20, pairs=12, device=device) for device in (accelerators()[0], "cpu")
-    )
+    on_gpu = interp.study(model="dat-tiny", prompts=20, pairs=12, device=accelerators()[0])
+    on_cpu = interp.study(model="dat-tiny", prompts=20, pairs=12, device="cpu")
     for table, column in (("mediation", "effect"), ("routing", "contribution"), ("interventions", "margin")):
-        assert on_gpu.tables[table][column].to_numpy() == pytest.approx(
-            on_cpu.tables[table][column].to_numpy(), abs=1e-3
-        )
+        expected = on_cpu.tables[table][column].to_numpy()
+        assert on_gpu.tables[table][column].to_numpy() == pytest.approx(expected, abs=1e-3)

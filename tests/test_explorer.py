@@ -17,9 +17,10 @@ from interp import InterpError
 from interp.edits import At, Zero
 from interp.views.outcomes import BYTES_PER_OUTCOME
 
-TEXT, DONOR = "la^li^la\nbo^bu^", "la^li^li\nbo^bu^"
+TEXT = "la^li^la\nbo^bu^"
+DONOR = "la^li^li\nbo^bu^"
 SCROLLS_SIDEWAYS = """[...document.querySelectorAll("html, details, figure")]
-    .filter(each => each.scrollWidth > each.clientWidth + 1).map(each => each.innerText.slice(0, 40))"""
+    .filter(part => part.scrollWidth > part.clientWidth + 1).map(part => part.innerText.slice(0, 40))"""
 
 
 @pytest.fixture(scope="module")
@@ -30,14 +31,29 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    """Fails the test on any console error, and on any request but for the page itself."""
-    page, problems = browser.new_page(viewport=chromium.LAPTOP, offline=True), []
-    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+    """Open a page that fails the test on any console error, and on any request but for the page itself."""
+    page = browser.new_page(viewport=chromium.LAPTOP, offline=True)
+    problems = []
+
+    def note_console_error(message):
+        if message.type == "error":
+            problems.append(message.text)
+
+    def note_other_request(request):
+        if not request.is_navigation_request():
+            problems.append(request.url)
+
+    page.on("console", note_console_error)
     page.on("pageerror", lambda error: problems.append(error))
-    page.on("request", lambda request: request.is_navigation_request() or problems.append(request.url))
+    page.on("request", note_other_request)
     yield page
     page.close()
     assert problems == []
+
+
+def show(page, explorer, folder, fragment=""):
+    file = explorer.save(folder / "page.html")
+    page.goto(file.as_uri() + fragment)
 
 
 def value_at(page, section, query, key):
@@ -63,34 +79,44 @@ def overview(explorer):
 
 
 @torch.no_grad()
-def removed_by_loop(model, given):
-    """The output's logits: intact, and then without each head and each relation, one whole forward pass each."""
+def removed_by_loop(model, inputs):
+    """Return the output's logits: intact, and then without each head and each relation, one forward pass each."""
 
     def last(hooks):
-        return model.run_with_hooks(given, fwd_hooks=hooks).flatten(0, -2)[-1]
+        return model.run_with_hooks(inputs, fwd_hooks=hooks).flatten(0, -2)[-1]
 
     def without(site, axis, count):
         def zeroing(index):
             return lambda x, hook: x.index_fill(axis, torch.tensor(index), 0)
 
-        units = [(layer, index) for layer in range(model.cfg.n_layers) for index in range(count)]
-        return {f"{layer}.{index}": last([(f"blocks.{layer}.attn.{site}", zeroing(index))]) for layer, index in units}
+        logits = {}
+        for layer in range(model.cfg.n_layers):
+            for index in range(count):
+                logits[f"{layer}.{index}"] = last([(f"blocks.{layer}.attn.{site}", zeroing(index))])
+        return logits
 
-    return last([]), without("hook_z", 2, model.cfg.n_heads), without("hook_relations", 3, model.cfg.n_relations)
+    intact = last([])
+    heads = without("hook_z", 2, model.cfg.n_heads)
+    relations = without("hook_relations", 3, model.cfg.n_relations)
+    return intact, heads, relations
 
 
-def assert_removals_are_a_loops(model, given, explorer, answers=None):
-    intact, heads, relations = removed_by_loop(model, given)
+def assert_removals_are_a_loops(model, inputs, explorer, answers=None):
+    intact, heads, relations = removed_by_loop(model, inputs)
     answers = answers or intact.topk(2).indices.tolist()
-    found = overview(explorer)["outcomes"]
-    assert (set(found["heads"]), set(found["relations"])) == (set(heads), set(relations))
-    pairs = [(found["intact"], intact), *((found["heads"][name], each) for name, each in heads.items())]
-    for outcome, logits in [*pairs, *((found["relations"][name], each) for name, each in relations.items())]:
-        margin, before = (float(each[answers[0]] - each[answers[1]]) for each in (logits, intact))
+    outcomes = overview(explorer)["outcomes"]
+    assert set(outcomes["heads"]) == set(heads)
+    assert set(outcomes["relations"]) == set(relations)
+    pairs = [(outcomes["intact"], intact)]
+    pairs += [(outcomes["heads"][name], logits) for name, logits in heads.items()]
+    pairs += [(outcomes["relations"][name], logits) for name, logits in relations.items()]
+    before = float(intact[answers[0]] - intact[answers[1]])
+    for outcome, logits in pairs:
+        margin = float(logits[answers[0]] - logits[answers[1]])
         assert [outcome["margin"], outcome["effect"]] == pytest.approx([margin, margin - before], abs=2e-4)
         ids = [*answers, *logits.topk(min(5, len(logits))).indices.tolist()]
         labels, probabilities = zip(*outcome["answers"], *outcome["top"], strict=True)
-        assert list(labels) == [model.answer_label(each).replace("\n", "↵") for each in ids]
+        assert list(labels) == [model.answer_label(token).replace("\n", "↵") for token in ids]
         assert probabilities == pytest.approx(logits.softmax(0)[ids].tolist(), rel=2e-3)
 
 
@@ -104,10 +130,8 @@ def test_removals_are_those_of_a_hook_loop(dat, name):
 
 @pytest.mark.parametrize("option", ["plain", "mean"])
 def test_removals_from_an_image_are_those_of_a_hook_loop(option):
-    model, (pixels,) = (
-        interp.load(package_forms.build("vision", True, option), device="cpu"),
-        package_forms.inputs("vision"),
-    )
+    model = interp.load(package_forms.build("vision", True, option), device="cpu")
+    (pixels,) = package_forms.inputs("vision")
     explorer = interp.explore(model, image=pixels[0], correct=1, wrong=3)
     assert_removals_are_a_loops(model, pixels[:1], explorer, [1, 3])
 
@@ -116,17 +140,19 @@ def test_removals_keep_the_users_hooks_and_equal_a_sweeps(dat):
     answers = [dat.to_single_token("bo"), dat.to_single_token("bu")]
     with dat.hooks(fwd_hooks=[("blocks.1.hook_mlp_out", lambda x, hook: x / 2)]):
         assert_removals_are_a_loops(dat, TEXT, interp.explore(dat, TEXT, correct="bo", wrong="bu"), answers)
-    found = overview(interp.explore(dat, TEXT, correct="bo", wrong="bu"))["outcomes"]
+    outcomes = overview(interp.explore(dat, TEXT, correct="bo", wrong="bu"))["outcomes"]
     data = pd.DataFrame({"prompt": [TEXT], "correct": "bo", "wrong": "bu"})
     swept = interp.sweep(dat, [Zero("0.4"), Zero(At("relations", 0, 2))], data=data).tables["sweep_prompts"].effect
-    assert [0, found["heads"]["0.4"]["effect"], found["relations"]["0.2"]["effect"]] == pytest.approx(swept, abs=2e-4)
+    shown = [0, outcomes["heads"]["0.4"]["effect"], outcomes["relations"]["0.2"]["effect"]]
+    assert shown == pytest.approx(swept, abs=2e-4)
 
 
 def test_the_page_shows_the_effect_of_zeroing_each_head_and_relation(page, dat, tmp_path):
-    page.goto(interp.explore(dat, TEXT, correct="bu", wrong="bo").save(tmp_path / "page.html").as_uri())
+    show(page, interp.explore(dat, TEXT, correct="bu", wrong="bo"), tmp_path)
     page.select_option("#colour", "zeroing")
     intact, heads, relations = removed_by_loop(dat, TEXT)
-    bu, bo = dat.to_single_token("bu"), dat.to_single_token("bo")
+    bu = dat.to_single_token("bu")
+    bo = dat.to_single_token("bo")
 
     def effect(logits):
         return float(logits[bu] - logits[bo] - intact[bu] + intact[bo])
@@ -134,14 +160,13 @@ def test_the_page_shows_the_effect_of_zeroing_each_head_and_relation(page, dat, 
     def assert_shows(table, logits):
         top = logits.softmax(0).topk(5)
         cells = page.locator(f"{table} .top td").all_inner_texts()
-        assert cells[::2] == [dat.answer_label(each).replace("\n", "↵") for each in top.indices.tolist()]
+        assert cells[::2] == [dat.answer_label(token).replace("\n", "↵") for token in top.indices.tolist()]
         assert list(map(number, cells[1::2])) == pytest.approx(top.values.tolist(), abs=6e-4)
         assert {"bu", "bo"} <= set(page.locator(f"{table} .token").all_inner_texts())
         assert number(page.inner_text(f"{table} .margin td")) == pytest.approx(float(logits[bu] - logits[bo]), abs=1e-3)
 
-    assert values_in_titles(page, "#grid button") == [
-        pytest.approx(effect(each), 1e-2, 1e-4) for each in heads.values()
-    ]
+    expected = [pytest.approx(effect(logits), rel=1e-2, abs=1e-4) for logits in heads.values()]
+    assert values_in_titles(page, "#grid button") == expected
     listed = page.locator("#relation-effects span").all_inner_texts()
     assert list(map(number, listed)) == pytest.approx(sorted(map(effect, relations.values())), abs=1e-3)
 
@@ -156,24 +181,23 @@ def test_the_page_shows_the_effect_of_zeroing_each_head_and_relation(page, dat, 
 
 def test_effects_and_layers_limit_what_is_removed(page, dat, tmp_path):
     def removed(**options):
-        found = overview(interp.explore(dat, TEXT, **options))["outcomes"]
-        return len(found["heads"]), sorted(found["relations"])
+        outcomes = overview(interp.explore(dat, TEXT, **options))["outcomes"]
+        return len(outcomes["heads"]), sorted(outcomes["relations"])
 
     assert removed(layers=1) == (24, ["1.0", "1.1", "1.2", "1.3"])
     assert removed(effects="heads") == (24, [])
-    page.goto(interp.explore(dat, TEXT, effects="none").save(tmp_path / "page.html").as_uri())
+    show(page, interp.explore(dat, TEXT, effects="none"), tmp_path)
     expect(page.locator("#colour option")).to_have_text(["Colour by contribution"])
     expect(page.locator("#outcomes caption")).to_have_text(["With nothing changed"])
     assert values_in_titles(page, "#grid [aria-pressed=true]") == [max(values_in_titles(page, "#grid button"))]
-    with_all, with_none = (len(interp.explore(dat, TEXT, effects=each).html) for each in ("all", "none"))
+    with_all = len(interp.explore(dat, TEXT, effects="all").html)
+    with_none = len(interp.explore(dat, TEXT, effects="none").html)
     assert 0 < with_all - with_none < (24 + 12) * BYTES_PER_OUTCOME
 
 
 def test_equal_answers_are_refused(dat, command):
-    assert (
-        "are both 'bo'"
-        in command("explore", "--model", "dat-tiny", "--text", TEXT, "--correct", "bo", "--wrong", "bo")[0]
-    )
+    status, _ = command("explore", "--model", "dat-tiny", "--text", TEXT, "--correct", "bo", "--wrong", "bo")
+    assert "are both 'bo'" in status
     with pytest.raises(InterpError, match="are both 'yes'"):  # a class, by its name and by its number
         interp.explore("dat-vision-tiny", image=interp.game_pairs("same")[1], correct="yes", wrong=1)
 
@@ -181,37 +205,39 @@ def test_equal_answers_are_refused(dat, command):
 def test_sixty_tokens_are_tinted_and_fit_a_laptops_screen(page, gpt2, tmp_path):
     text = " international researchers understood everything," * 12
     page.set_viewport_size({"width": 1366, "height": 620})  # what a browser's bars leave of the screen
-    page.goto(interp.explore(gpt2, text, layers=5, effects="none").save(tmp_path / "page.html").as_uri() + "#head=5.5")
+    show(page, interp.explore(gpt2, text, layers=5, effects="none"), tmp_path, "#head=5.5")
     tokens = page.locator("#text .token")
     expect(tokens).to_have_count(60)
     for part in (*tokens.all(), page.locator("#grid"), page.locator("#outcomes")):
         expect(part).to_be_in_viewport(ratio=1)
-    assert tokens.evaluate_all("all => all.every(each => parseFloat(getComputedStyle(each).fontSize) >= 14)")
+    assert tokens.evaluate_all("all => all.every(token => parseFloat(getComputedStyle(token).fontSize) >= 14)")
 
-    pattern = gpt2.run_with_cache(text, names_filter="blocks.5.attn.hook_pattern")[1]["pattern", 5][0, 5]
+    _, cache = gpt2.run_with_cache(text, names_filter="blocks.5.attn.hook_pattern")
+    pattern = cache["pattern", 5][0, 5]
     for query in (59, 12):
         assert values_in_titles(page, "#text .token")[: query + 1] == list(map(near, pattern[query, : query + 1]))
-        colours = tokens.evaluate_all("all => all.map(each => getComputedStyle(each).backgroundColor)")
+        colours = tokens.evaluate_all("all => all.map(token => getComputedStyle(token).backgroundColor)")
         lightness = torch.tensor([sum(map(int, re.findall(r"\d+", colour))) for colour in colours])
         assert lightness.argmin() == pattern[query].argmax()
         tokens.nth(12).click()
 
 
 def test_a_hovered_cell_lights_its_query_and_its_key(page, dat, tmp_path):
-    page.goto(interp.explore(dat, TEXT).save(tmp_path / "page.html").as_uri())
+    show(page, interp.explore(dat, TEXT), tmp_path)
     value_at(page, "pattern", 6, 2)
     for query, key in (("#text", "#text"), ("#pattern .rows", "#pattern .columns")):
         expect(page.locator(f"{query} .lit")).to_have_text("bo")
         expect(page.locator(f"{key} .lit-key")).to_have_text("li")
     expect(page.locator("#text .lit-key")).not_to_have_css("box-shadow", "none")
-    column, label = page.locator("#pattern .light-key"), page.locator("#pattern .lit-key")
+    column = page.locator("#pattern .light-key")
+    label = page.locator("#pattern .lit-key")
     assert column.bounding_box()["x"] == pytest.approx(label.bounding_box()["x"], abs=1)
     page.hover("h1")
     expect(page.locator(".lit, .lit-key")).to_have_count(0)
 
 
 def test_a_relations_title_says_what_was_done_to_it(page, dat, tmp_path):
-    page.goto(interp.explore(dat, TEXT).save(tmp_path / "page.html").as_uri() + "#head=1.6&relation=2")
+    show(page, interp.explore(dat, TEXT), tmp_path, "#head=1.6&relation=2")
     title = page.locator("#relations h2")
     page.select_option("#transform", "softmax")
     page.check("#weighted")
@@ -222,7 +248,7 @@ def test_a_relations_title_says_what_was_done_to_it(page, dat, tmp_path):
 
 
 def test_keyboard_focus_survives_each_change(page, dat, tmp_path):
-    page.goto(interp.explore(dat, TEXT).save(tmp_path / "page.html").as_uri() + "#head=1.6&relation=2")
+    show(page, interp.explore(dat, TEXT), tmp_path, "#head=1.6&relation=2")
     steps = [
         ("[data-head='1.5']", "Enter", "[data-head='1.5']", "head=1.5"),
         ("[data-head='1.5']", "ArrowDown", "[data-head='2.5']", "head=2.5"),
@@ -243,11 +269,13 @@ def test_a_click_leads_to_the_heads_own_numbers_and_the_address_keeps_the_view(p
     interp.explore(dat, TEXT, out=tmp_path / "page.html", correct="bo", wrong="bu")
     _, cache = dat.run_with_cache(TEXT)
     page.goto((tmp_path / "page.html").as_uri())
-    assert (page.locator("#grid button.sensory").count(), page.locator("#grid button.relational").count()) == (12, 12)
+    assert page.locator("#grid button.sensory").count() == 12
+    assert page.locator("#grid button.relational").count() == 12
 
     page.click("[data-head='1.6']")
     page.click("[data-relation='2']")
-    relation, pattern = cache["blocks.1.attn.hook_relations"][0, :, :, 2], cache["pattern", 1][0, 6]
+    relation = cache["blocks.1.attn.hook_relations"][0, :, :, 2]
+    pattern = cache["pattern", 1][0, 6]
     symbols = cache["blocks.1.hook_symbols"][0]
     assert value_at(page, "pattern", 7, 3) == near(pattern[7, 3])
     assert value_at(page, "relations", 7, 3) == near(relation[7, 3])
@@ -262,11 +290,8 @@ def test_a_click_leads_to_the_heads_own_numbers_and_the_address_keeps_the_view(p
     assert value_at(page, "relations", 7, 3) == near(relation[7, :8].softmax(0)[3] * pattern[7, 3])
 
     (tmp_path / "p.csv").write_text(f'prompt,correct,wrong\n"{TEXT}",bo,bu\nla^li^,la,li\n')
-    routed = (
-        interp.route(dat, data=tmp_path / "p.csv")
-        .tables["routing_prompts"]
-        .query("trial == 0 and layer == 1 and head == 6")
-    )
+    rows = interp.route(dat, data=tmp_path / "p.csv").tables["routing_prompts"]
+    routed = rows.query("trial == 0 and layer == 1 and head == 6")
     shown = page.locator("#contribution tr").last.locator("td").all_inner_texts()
     assert shown[:3] == ["^", "bo", "bu"]
     expected = routed[["contribution", "contribution_relation", "contribution_symbol"]].to_numpy()[0]
@@ -278,9 +303,10 @@ def test_a_click_leads_to_the_heads_own_numbers_and_the_address_keeps_the_view(p
 
 
 def test_hovering_a_token_lights_up_its_row(page, dat, tmp_path):
-    page.goto(interp.explore(dat, TEXT).save(tmp_path / "page.html").as_uri() + "#head=99.1&relation=x&colour=none")
+    show(page, interp.explore(dat, TEXT), tmp_path, "#head=99.1&relation=x&colour=none")
     page.hover("#text [data-position='6']")
-    label, light = page.locator("#pattern .rows .lit"), page.locator("#pattern .light")
+    label = page.locator("#pattern .rows .lit")
+    light = page.locator("#pattern .light")
     expect(label).to_have_text("bo")
     assert light.bounding_box()["y"] == pytest.approx(label.bounding_box()["y"], abs=1)
     page.hover("h1")
@@ -289,7 +315,7 @@ def test_hovering_a_token_lights_up_its_row(page, dat, tmp_path):
 
 def test_a_run_colours_the_grid(page, dat, tmp_path):
     table = interp.mediate(["transformer-tiny", dat], pairs=12, out=tmp_path / "run").table
-    page.goto(interp.explore(dat, TEXT, run=tmp_path / "run").save(tmp_path / "page.html").as_uri())
+    show(page, interp.explore(dat, TEXT, run=tmp_path / "run"), tmp_path)
     page.select_option("#colour", "retrieval")
     rows = table.query("model == 'dat-tiny' and stage == 'retrieval'")
     assert values_in_titles(page, "#grid button") == [near(effect) for effect in rows.effect]
@@ -301,7 +327,7 @@ def test_a_run_colours_the_grid(page, dat, tmp_path):
 def test_markup_in_the_text_stays_text_in_a_file_and_inline(page, gpt2, tmp_path):
     text = '</script><img src=x onerror=alert(1)><!--"&amp;'
     explorer = interp.explore(gpt2, text, layers="0,10-11", effects="none")
-    page.goto(explorer.save(tmp_path / "page.html").as_uri())
+    show(page, explorer, tmp_path)
     assert "".join(page.locator("#text .token").all_inner_texts()) == text.replace(" ", "␣")
     assert page.locator("#grid button:enabled").count() == 36
     page.set_content(explorer._repr_html_())
@@ -313,9 +339,10 @@ def test_markup_in_the_text_stays_text_in_a_file_and_inline(page, gpt2, tmp_path
 @pytest.mark.parametrize("name", ["relative symbols", "rca", "disrca", "no sensory heads", "post-norm"])
 def test_every_kind_of_dat_opens(page, dat, name, tmp_path):
     model = interp.load(oracles.build(name, vocab_size=67), tokenizer=dat.tokenizer)
-    page.goto(interp.explore(model, TEXT).save(tmp_path / "page.html").as_uri())
+    show(page, interp.explore(model, TEXT), tmp_path)
     page.locator("#grid button.relational").last.click()
-    assert page.locator("#relations canvas").count() == model.cfg.n_relations + (name != "rca")
+    n_further_maps = 0 if name == "rca" else 1
+    assert page.locator("#relations canvas").count() == model.cfg.n_relations + n_further_maps
     assert page.locator("#symbols canvas").count() == 1
 
 
@@ -348,15 +375,16 @@ def test_the_report_gives_its_answer_first_and_fits_a_phone(page, tmp_path):
     expect(page.locator("nav")).to_be_in_viewport(ratio=1)
 
     page.set_viewport_size({"width": 390, "height": 800})
-    page.eval_on_selector_all("details", "all => all.forEach(each => each.open = true)")
+    page.eval_on_selector_all("details", "all => all.forEach(part => part.open = true)")
     expect(page.locator("figure[data-form=narrow] .plot-container")).to_have_count(8)
     assert page.evaluate(SCROLLS_SIDEWAYS) == []
 
 
 def test_a_click_chooses_the_source_patch(page, tmp_path):
-    model, pixels = interp.load("dat-vision-tiny", device="cpu"), interp.game_pairs("same")[1]
-    cache = model.run_with_cache(pixels)[1]
-    page.goto(f"{interp.explore(model, image=pixels).save(tmp_path / 'page.html').as_uri()}#head=0.1")
+    model = interp.load("dat-vision-tiny", device="cpu")
+    _, pixels = interp.game_pairs("same")
+    _, cache = model.run_with_cache(pixels)
+    show(page, interp.explore(model, image=pixels), tmp_path, "#head=0.1")
     page.locator("#image figure").first.locator("[data-patch='6']").click()
     expect(page.locator("#image h2")).to_have_text("From patch 1,2, in layer 0")
     expected = cache["pattern", 0][0, 1, 6, 8], cache["blocks.0.attn.hook_relations"][0, 6, 8, 0]
@@ -374,9 +402,11 @@ def test_a_click_chooses_the_source_patch(page, tmp_path):
 
 @pytest.mark.parametrize("option", ["plain", "mean"])
 def test_a_last_heads_contribution_to_an_image_is_what_removing_it_takes_away(option):
-    module, (pixels,) = package_forms.build("vision", True, option), package_forms.inputs("vision")
+    module = package_forms.build("vision", True, option)
+    (pixels,) = package_forms.inputs("vision")
     model = interp.load(module, device="cpu")
-    shown = overview(interp.explore(model, image=pixels[0], correct="1", wrong="3"))["colourings"][0]["values"][-1]
+    explorer = interp.explore(model, image=pixels[0], correct="1", wrong="3")
+    shown = overview(explorer)["colourings"][0]["values"][-1]
     mlp = model.run_with_cache(pixels[:1])[1]["mlp_out", 1]
     with model.hooks(fwd_hooks=[("blocks.1.hook_mlp_out", lambda x, hook: mlp)]):
         change = model(pixels[:1]) - oracles.edited_logits(model, pixels[:1], [(1, 3)], slice(None), lambda z, *_: 0)
@@ -385,14 +415,15 @@ def test_a_last_heads_contribution_to_an_image_is_what_removing_it_takes_away(op
 
 def opens_on(page, explorer, tmp_path):
     page.goto("about:blank")
-    page.goto(explorer.save(tmp_path / "page.html").as_uri())
+    show(page, explorer, tmp_path)
     return page.locator("#grid [aria-pressed=true]").get_attribute("data-head")
 
 
 def test_a_donor_gives_patches_and_both_prompts_maps(page, dat, tmp_path):
     opened = opens_on(page, interp.explore(dat, TEXT, donor=DONOR), tmp_path)
     expect(page.locator("#answer")).to_contain_text("“bo”, compared with “bu”")
-    (_, own), (_, donated) = map(dat.run_with_cache, (TEXT, DONOR))
+    _, cache = dat.run_with_cache(TEXT)
+    _, donated = dat.run_with_cache(DONOR)
 
     def patched(layer, head):
         def write(z, hook):
@@ -402,13 +433,14 @@ def test_a_donor_gives_patches_and_both_prompts_maps(page, dat, tmp_path):
         return float((logits[0, -1, dat.to_single_token("bo")] - logits[0, -1, dat.to_single_token("bu")]).detach())
 
     effects = {f"{layer}.{head}": patched(layer, head) for layer in range(3) for head in range(8)}
-    assert values_in_titles(page, "#grid button") == [pytest.approx(each, 1e-2, 1e-4) for each in effects.values()]
+    expected = [pytest.approx(effect, rel=1e-2, abs=1e-4) for effect in effects.values()]
+    assert values_in_titles(page, "#grid button") == expected
     assert opened == min(effects, key=effects.get)
     page.click("[data-head='0.4']")
     page.click("[data-relation='2']")
     for section, first, second in (
-        ("pattern", *(cache["pattern", 0][0, 4, 4, 2] for cache in (own, donated))),
-        ("relations", *(cache["relations", 0][0, 4, 2, 2] for cache in (own, donated))),
+        ("pattern", cache["pattern", 0][0, 4, 4, 2], donated["pattern", 0][0, 4, 4, 2]),
+        ("relations", cache["relations", 0][0, 4, 2, 2], donated["relations", 0][0, 4, 2, 2]),
     ):
         shown = [value_at(page, f"{section} .{kind}", 4, 2) for kind in ("own", "donated", "difference")]
         assert shown == pytest.approx([float(first), float(second), float(first - second)], rel=1e-2, abs=2e-3)
@@ -421,7 +453,8 @@ def test_one_colour_supports_the_answer_everywhere(page, dat, tmp_path):
     opens_on(page, interp.explore(dat, TEXT, donor=DONOR), tmp_path)
 
     def is_green(part):
-        red, green, _ = map(int, re.findall(r"\d+", part.evaluate("each => getComputedStyle(each).backgroundColor")))
+        background = part.evaluate("part => getComputedStyle(part).backgroundColor")
+        red, green, _ = map(int, re.findall(r"\d+", background))
         return green > red
 
     assert is_green(page.locator("#relation-effects span").first)
@@ -443,11 +476,13 @@ def test_it_opens_on_a_stages_head_in_the_bundled_dat(page, tmp_path):
 def test_it_opens_on_heads_that_the_literature_names_in_gpt2(page, gpt2, tmp_path):
     text, donor = (f"When Mary and John went to the store, {name} gave a drink to" for name in ("John", "Mary"))
     patched = overview(interp.explore(gpt2, text, donor=donor))["donor"]["outcomes"]["heads"]
-    assert set(sorted(patched, key=lambda head: patched[head]["effect"])[:4]) == {"8.10", "7.9", "7.3", "9.9"}
+    by_effect = sorted(patched, key=lambda head: patched[head]["effect"])
+    assert set(by_effect[:4]) == {"8.10", "7.9", "7.3", "9.9"}
     assert opens_on(page, interp.explore(gpt2, text, effects="none"), tmp_path) in ("9.6", "9.9", "10.0")  # name movers
     words = " fig lamp river cold judge seven paint horse glass north"
     repeated = interp.explore(gpt2, words + words.rpartition(" ")[0], effects="none")
     layer, head = map(int, opens_on(page, repeated, tmp_path).split("."))
     # An induction head, by its definition: it attends to what followed the current token before.
     pattern = gpt2.run_with_cache(words * 2)[1]["pattern", layer][0, head]
-    assert pattern[11:, 1:].argmax(1).add(1).eq(torch.arange(2, 11)).float().mean() > 0.75
+    most_attended = pattern[11:, 1:].argmax(1) + 1
+    assert (most_attended == torch.arange(2, 11)).float().mean() > 0.75

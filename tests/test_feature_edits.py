@@ -58,7 +58,11 @@ def test_effects_under_steering_equal_a_splice_by_hand():
     with module.transformer.h[0].register_forward_hook(lambda _module, _inputs, output: output + STEERING):
         baseline = by_hand(sae, lambda features, _: features)
         for feature in range(SIZE):
-            without = by_hand(sae, lambda features, _, at=feature: features.index_fill(-1, torch.tensor(at), 0))
+
+            def zero_feature(features, _, feature=feature):
+                return features.index_fill(-1, torch.tensor(feature), 0)
+
+            without = by_hand(sae, zero_feature)
             assert effects.get(feature, 0) == pytest.approx(float((without - baseline).mean()), abs=1e-4)
 
 

@@ -19,7 +19,7 @@ DTYPES = ("float32", "bfloat16", "float16")
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """Two runs' final checkpoints, of which the second differs a little in a single matrix."""
+    """Save two runs' final checkpoints, of which the second differs a little in a single matrix."""
     folder = tmp_path_factory.mktemp("runs")
     model = interp.load("dat-tiny", device="cpu")
     model.save(folder / "run_a" / "final")

@@ -38,7 +38,8 @@ def bridge_cache(family, **processing):
     bridge = build_bridge_from_module(module, type(module).__name__, hf_config=module.config, model_name=family)
     if processing:
         options = ("fold_ln", "center_writing_weights", "center_unembed", "fold_value_biases")
-        bridge.process_weights(**dict.fromkeys(options, False) | processing)
+        switched_off = dict.fromkeys(options, False)
+        bridge.process_weights(**switched_off | processing)
     return bridge.run_with_cache(IDS)[1]
 
 
@@ -62,7 +63,7 @@ MODULES = {
 def test_a_modules_name_means_its_output(family):
     module, model = module_and_model(family)
     block, *parts = MODULES[family].split()
-    for name in (block, *(block + part for part in parts)):
+    for name in [block] + [block + part for part in parts]:
         assert_reads(model, dictionary(hook_name=name), families.seen(module, IDS, name, before=False))
 
 
@@ -156,7 +157,8 @@ ARCHITECTURES = {
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_the_error_is_what_the_dictionarys_own_forward_leaves(kind):
     is_transcoder = "Transcoder" in kind
-    read, written = ("blocks.1.hook_resid_mid", "blocks.1.hook_mlp_out") if is_transcoder else (STREAM, STREAM)
+    read = "blocks.1.hook_resid_mid" if is_transcoder else STREAM
+    written = "blocks.1.hook_mlp_out" if is_transcoder else STREAM
     sae = dictionary(kind, settings=ARCHITECTURES[kind], hook_name=read)
     cache = loaded()[1].with_features(sae).run_with_cache(IDS)[1]
     assert_close(cache["features_error", 1], cache[written] - sae(cache[read]), atol=1e-3, rtol=1e-4)
@@ -165,11 +167,13 @@ def test_the_error_is_what_the_dictionarys_own_forward_leaves(kind):
 @pytest.mark.parametrize("takes_heads_apart", [True, False])
 def test_a_dictionary_of_heads(takes_heads_apart):
     sae = dictionary(settings={"reshape_activations": "hook_z"}, hook_name="blocks.1.attn.hook_z")
-    z = loaded()[1].run_with_cache(IDS)[1]["z", 1]
+    _, model = loaded()
+    z = model.run_with_cache(IDS)[1]["z", 1]
     expected = sae.encode(z)
     if not takes_heads_apart:
         sae.turn_off_forward_pass_hook_z_reshaping()
-    assert_close(loaded()[1].with_features(sae).run_with_cache(IDS)[1]["features", 1], expected, atol=1e-4, rtol=0)
+    _, cache = model.with_features(sae).run_with_cache(IDS)
+    assert_close(cache["features", 1], expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -206,7 +210,8 @@ def test_a_folder_opens_on_the_models_device_in_float32(tmp_path):
     sae = dictionary(hook_name=STREAM).to(torch.bfloat16)
     sae.cfg.device = "cuda"  # where it was trained
     sae.save_model(tmp_path)
-    activations = loaded()[1].run_with_cache(IDS)[1][STREAM]
-    features = loaded()[1].with_features(tmp_path).run_with_cache(IDS)[1]["features", 1]
+    _, model = loaded()
+    activations = model.run_with_cache(IDS)[1][STREAM]
+    features = model.with_features(tmp_path).run_with_cache(IDS)[1]["features", 1]
     assert_close(features, sae.float().encode(activations), atol=1e-4, rtol=0)
     assert Dictionary(tmp_path, torch.device("meta")).module.W_dec.is_meta

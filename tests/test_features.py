@@ -19,52 +19,66 @@ from interp.edits import Add, At, Mean, Noise, Patch, Restore, Scale, Set, Zero,
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 IDS, DONOR_IDS = torch.randint(35, (2, 6, 7), generator=torch.Generator().manual_seed(0))
-DATA = pd.DataFrame({"prompt": map(text_of, IDS.tolist()), "donor": map(text_of, DONOR_IDS.tolist())}).assign(
-    correct_idx=20, incorrect_idx=21
-)
-SIZE, STREAM = 48, "blocks.1.hook_resid_post"
+DATA = pd.DataFrame({"prompt": map(text_of, IDS.tolist()), "donor": map(text_of, DONOR_IDS.tolist())})
+DATA = DATA.assign(correct_idx=20, incorrect_idx=21)
+SIZE = 48
+STREAM = "blocks.1.hook_resid_post"
 
 
 @functools.cache
 def loaded(native=True):
     module = oracles.build("gpt2")
-    return module, interp.load(module, device="cpu", tokenizer=TOKENIZER, **{} if native else {"native": False})
+    options = {} if native else {"native": False}
+    return module, interp.load(module, device="cpu", tokenizer=TOKENIZER, **options)
 
 
 def dictionary(kind="Standard", width=None, settings=(), **metadata):
     width = width or loaded()[1].cfg.d_model
-    sizes = {"d_in": width, "d_sae": SIZE} | (
-        {"d_out": width, "apply_b_dec_to_input": False} if "Transcoder" in kind else {}
-    )
-    name = kind if "Transcoder" in kind else f"{kind}SAE"
+    sizes = {"d_in": width, "d_sae": SIZE}
+    if "Transcoder" in kind:
+        name = kind
+        sizes |= {"d_out": width, "apply_b_dec_to_input": False}
+    else:
+        name = f"{kind}SAE"
     cfg = getattr(sae_lens, f"{name}Config")(**sizes, **dict(settings), metadata=SAEMetadata(**metadata))
-    made, generator = getattr(sae_lens, name)(cfg), torch.Generator().manual_seed(1)
-    for parameter in made.parameters():
+    sae = getattr(sae_lens, name)(cfg)
+    generator = torch.Generator().manual_seed(1)
+    for parameter in sae.parameters():
         parameter.data = 0.3 * torch.randn(parameter.shape, generator=generator)
-    return made
+    return sae
 
 
 @torch.no_grad()
 def by_hand(sae, edit, *, of_error=False, centred=False, first=0, transcodes=False):
-    """The margins when `edit(own, donor's)` replaces the features, or the error, from position `first` on."""
-    module = loaded()[0]
-    block, parts = module.transformer.h[1], {}
+    """Return the margins when `edit(prompt's, donor's)` replaces the features, or the error, from position `first`."""
+    module, _ = loaded()
+    block = module.transformer.h[1]
+    hooked_part = block.mlp if transcodes else block
+    donated = None
 
-    def splice(_, inputs, output, donor):
-        x = output[0] if isinstance(output, tuple) else output
-        read = inputs[0] if transcodes else x - x.mean(-1, keepdim=True) * centred
+    def splice(_, inputs, output, is_donor):
+        nonlocal donated
+        written = output[0] if isinstance(output, tuple) else output
+        if transcodes:
+            read = inputs[0]
+        elif centred:
+            read = written - written.mean(-1, keepdim=True)
+        else:
+            read = written
+        target = written if transcodes else read
         features = sae.encode(read)
         rebuilt = sae.decode(features)
-        own = (x if transcodes else read) - rebuilt if of_error else features
-        if donor:
-            parts["donor"] = own
-            return None
-        edited = edit(own.clone(), parts["donor"])
+        original = target - rebuilt if of_error else features
+        if is_donor:
+            donated = original
+            return
+        edited = edit(original.clone(), donated)
         sae.encode(read)  # which renews any scale that it keeps for `decode`
-        x[:, first:] += (edited - own if of_error else sae.decode(edited) - rebuilt)[:, first:]
+        change = edited - original if of_error else sae.decode(edited) - rebuilt
+        written[:, first:] += change[:, first:]
 
-    for donor, ids in ((True, DONOR_IDS), (False, IDS)):
-        with (block.mlp if transcodes else block).register_forward_hook(functools.partial(splice, donor=donor)):
+    for is_donor, ids in ((True, DONOR_IDS), (False, IDS)):
+        with hooked_part.register_forward_hook(functools.partial(splice, is_donor=is_donor)):
             logits = module(ids).logits[:, -1]
     return logits[:, 20] - logits[:, 21]
 
@@ -75,9 +89,9 @@ def values(model, variants, **options):
 
 
 def setting(cells, new):
-    def edit(own, donor):
-        own[:, *cells] = new(own, donor)[:, *cells]
-        return own
+    def edit(clean, donor):
+        clean[:, *cells] = new(clean, donor)[:, *cells]
+        return clean
 
     return edit
 
@@ -98,30 +112,36 @@ CASES = {
 @pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize("case", CASES)
 def test_edits_of_features_and_of_the_error_equal_a_splice_by_hand(case, native):
-    (made, spliced), (module, plain) = CASES[case], loaded(native)
-    sae = dictionary(**{"hook_name": STREAM} | made)
-    model, some, every = plain.with_features(sae), list(range(0, SIZE, 3)), slice(None)
+    sae_options, splice_options = CASES[case]
+    module, plain = loaded(native)
+    sae = dictionary(**{"hook_name": STREAM} | sae_options)
+    model = plain.with_features(sae)
+    some = list(range(0, SIZE, 3))
+    every = slice(None)
     assert_close(model(IDS), module(IDS).logits, atol=1e-4, rtol=0)
     assert "hook_features" not in str(list(plain.hook_dict))
     variants = [
-        (Zero(At("features", 1, some)), setting((every, some), lambda own, _: 0 * own)),
-        (Scale(At("features", 1, some, 3), 2.5), setting((3, some), lambda own, _: 2.5 * own)),
-        (Add(At("features", 1, 7, "final"), 3.0), setting((-1, 7), lambda own, _: own + 3)),
-        (Set(At("features", 1, 5, [2, 4]), 4.0), setting(([2, 4], 5), lambda own, _: 0 * own + 4)),
+        (Zero(At("features", 1, some)), setting((every, some), lambda clean, _: 0 * clean)),
+        (Scale(At("features", 1, some, 3), 2.5), setting((3, some), lambda clean, _: 2.5 * clean)),
+        (Add(At("features", 1, 7, "final"), 3.0), setting((-1, 7), lambda clean, _: clean + 3)),
+        (Set(At("features", 1, 5, [2, 4]), 4.0), setting(([2, 4], 5), lambda clean, _: 0 * clean + 4)),
         (Patch(At("features", 1)), lambda _, donor: donor),
-        (Mean(At("features", 1, None, "final")), setting((-1,), lambda own, donor: donor.mean(0).expand_as(own))),
+        (Mean(At("features", 1, None, "final")), setting((-1,), lambda clean, donor: donor.mean(0).expand_as(clean))),
         (Patch(At("features_error", 1, None, "final")), setting((-1,), lambda _, donor: donor)),
-        (Zero(At("features_error", 1)), lambda own, _: 0 * own),
+        (Zero(At("features_error", 1)), lambda clean, _: 0 * clean),
     ]
-    expected = [by_hand(sae, edit, of_error="error" in each.at.site, **spliced) for each, edit in variants]
-    assert_close(values(model, [each for each, _ in variants]), torch.stack(expected), atol=2e-4, rtol=1e-4)
-    intact = by_hand(sae, lambda own, _: own, **spliced)
-    assert min(float((each - intact).abs().max()) for each in expected) > 1e-3
+    expected = [
+        by_hand(sae, function, of_error="error" in edit.at.site, **splice_options) for edit, function in variants
+    ]
+    assert_close(values(model, [edit for edit, _ in variants]), torch.stack(expected), atol=2e-4, rtol=1e-4)
+    intact = by_hand(sae, lambda clean, _: clean, **splice_options)
+    assert min(float((margins - intact).abs().max()) for margins in expected) > 1e-3
 
 
 def test_features_and_error_together_are_their_site():
     model = loaded()[1].with_features(dictionary(hook_name=STREAM))
-    noise, parts = Noise(At("embed"), 1.0), [At("features", 1), At("features_error", 1)]
+    noise = Noise(At("embed"), 1.0)
+    parts = [At("features", 1), At("features_error", 1)]
     for edit, options in ((Patch, {}), (Restore, {"base": noise})):
         both, whole = values(model, [list(map(edit, parts)), edit(At("resid_post", 1))], **options)
         assert_close(both, whole, atol=1e-4, rtol=0)
@@ -131,35 +151,44 @@ def test_features_and_error_together_are_their_site():
 def test_each_covers_the_active_features_and_every_method_estimates_them(native):
     sae = dictionary("TopK", settings={"k": 14}, hook_name=STREAM)
     sae.W_dec.data *= 0.02  # so that effects are nearly linear
-    model, at = loaded(native)[1].with_features(sae), At("features", 1, positions="final")
+    model = loaded(native)[1].with_features(sae)
+    at = At("features", 1, positions="final")
     streams = [model.run_with_cache(ids)[1][STREAM][:, -1] for ids in (IDS, DONOR_IDS)]
     active = sae.encode(torch.cat(streams)).any(0).nonzero().flatten().tolist()
     assert_close(interp.activations(model, at, data=DATA)[:, 0, :, 0], sae.encode(streams[0]), atol=1e-4, rtol=0)
-    exact, *estimates = (
+    exact, gradient, integrated, screened = (
         interp.sweep(model, each(Patch(at), "unit"), data=DATA, method=method).table[1:].set_index("unit")
         for method in ("exact", "gradient", "integrated", "screen")
     )
     assert exact.index.tolist() == active
     assert 16 < len(active) < SIZE
-    assert estimates[0].effect.to_numpy() == pytest.approx(exact.effect.to_numpy(), abs=0.1 * exact.effect.abs().max())
-    assert estimates[1].effect.corr(exact.effect) > 0.5
+    assert gradient.effect.to_numpy() == pytest.approx(exact.effect.to_numpy(), abs=0.1 * exact.effect.abs().max())
+    assert integrated.effect.corr(exact.effect) > 0.5
     largest = exact.effect.abs().nlargest(10).index
-    assert set(estimates[2].method[largest]) == {"exact"}
+    assert set(screened.method[largest]) == {"exact"}
     assert len(interp.sweep(model, [Zero(at)], data=DATA, metric=["kl", "loss", "accuracy"]).table) == 6
 
 
 def test_variants_are_encoded_a_few_at_a_time(monkeypatch):
-    sae, sizes = dictionary(hook_name=STREAM), []
-    model, variants = loaded()[1].with_features(sae), each(Scale(At("features", 1), 2), "unit")
-    expected, encode = values(model, variants), sae.encode
+    sae = dictionary(hook_name=STREAM)
+    model = loaded()[1].with_features(sae)
+    variants = each(Scale(At("features", 1), 2), "unit")
+    expected = values(model, variants)
+    sizes = []
+    encode = sae.encode
+
+    def record_size(activations):
+        sizes.append(len(activations))
+        return encode(activations)
+
     monkeypatch.setattr("interp.models.features.splice._VALUES_AT_ONCE", 20 * SIZE)
-    monkeypatch.setattr(sae, "encode", lambda x: sizes.append(len(x)) or encode(x))
+    monkeypatch.setattr(sae, "encode", record_size)
     assert_close(values(model, variants), expected, atol=1e-4, rtol=0)
     assert max(sizes) <= 2 * IDS.numel() < IDS.numel() * len(expected) / 4
 
 
 class Mine:
-    """Its features are the stream's positive and negative parts, of which it gives back half."""
+    """This dictionary's features are the stream's positive and negative parts, of which it gives back half."""
 
     def encode(self, x):
         return torch.cat([x, -x], -1).relu()
@@ -196,9 +225,9 @@ def test_check_measures_the_fit(dat):
 def test_top_examples_of_a_feature(dat, tmp_path):
     (tmp_path / "text.txt").write_text("la^li^la\nbo^bu^bu\nka^mi^ka\n")
     model = dat.with_features(Mine(), At("resid_post", 0))
-    found = interp.top_examples(model, At("features", 0, 3), text=tmp_path / "text.txt", k=2).table
+    examples = interp.top_examples(model, At("features", 0, 3), text=tmp_path / "text.txt", k=2).table
     stream = dat.run_with_cache((tmp_path / "text.txt").read_text())[1]["resid_post", 0][0, 1:, 3]
-    assert found.value.tolist() == pytest.approx(stream.relu().topk(2).values.tolist(), abs=1e-4)
+    assert examples.value.tolist() == pytest.approx(stream.relu().topk(2).values.tolist(), abs=1e-4)
 
 
 def test_bos_follows_the_dictionary(dat):
@@ -227,11 +256,13 @@ def test_a_dictionary_that_does_not_belong_is_refused(made, options, message):
 
 
 def test_a_trained_dictionary_fits_opens_in_sae_lens_and_knows_its_place(dat, early, tmp_path):
-    at, options = At("z", 0, [4, 5, 6, 7]), {"prompts": 50, "size": 128, "k": 8, "progress": False}
+    at = At("z", 0, [4, 5, 6, 7])
+    options = {"prompts": 50, "size": 128, "k": 8, "progress": False}
     untrained = interp.train_features(dat, at, steps=1, **options)
     trained = interp.train_features(dat, at, steps=200, out=tmp_path / "sae", **options)
     assert_close(sae_lens.SAE.load_from_disk(tmp_path / "sae").W_dec, trained.W_dec)
-    before, after = (interp.check(dat.with_features(each)).features[0] for each in (untrained, tmp_path / "sae"))
+    before = interp.check(dat.with_features(untrained)).features[0]
+    after = interp.check(dat.with_features(tmp_path / "sae")).features[0]
     assert after.explained_variance > max(0.8, before.explained_variance + 0.1)
     assert after.active <= 8
 

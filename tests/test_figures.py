@@ -37,15 +37,16 @@ def cache(dat):
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
     out = tmp_path_factory.mktemp("study")
-    return interp.study(
-        model=["dat-tiny", "transformer-tiny-early"], shots=2, prompts=20, pairs=12, controls=2, out=out
-    ), out
+    models = ["dat-tiny", "transformer-tiny-early"]
+    result = interp.study(model=models, shots=2, prompts=20, pairs=12, controls=2, out=out)
+    return result, out
 
 
 def cells(figure):
-    """What each form draws in its first heatmap. They must agree."""
-    interactive = np.asarray(next(trace for trace in figure.plotly().data if trace.type == "heatmap").z)
-    mesh = next(each for each in figure.matplotlib().axes[0].collections if isinstance(each, QuadMesh))
+    """Return what each form of a figure draws in its first heatmap. The forms must agree."""
+    heatmap = next(trace for trace in figure.plotly().data if trace.type == "heatmap")
+    interactive = np.asarray(heatmap.z)
+    mesh = next(artist for artist in figure.matplotlib().axes[0].collections if isinstance(artist, QuadMesh))
     np.testing.assert_allclose(mesh.get_array().filled(np.nan), interactive, rtol=1e-6, atol=1e-30)
     return interactive
 
@@ -57,24 +58,22 @@ def test_a_relation_is_drawn_with_the_query_on_the_axis_that_says_so(dat):
     with dat.hooks(fwd_hooks=[("blocks.1.attn.hook_relations", plant)]):
         figure = interp.relation_map(dat.run_with_cache(TEXT)[1], 1, 1, masked=False)
     assert np.argwhere(cells(figure)).tolist() == [[7, 2]]
-    layout, axes = figure.plotly().layout, figure.matplotlib().axes[0]
-    assert (
-        (layout.yaxis.title.text, layout.xaxis.title.text) == (axes.get_ylabel(), axes.get_xlabel()) == ("query", "key")
-    )
+    layout = figure.plotly().layout
+    axes = figure.matplotlib().axes[0]
+    assert layout.yaxis.title.text == axes.get_ylabel() == "query"
+    assert layout.xaxis.title.text == axes.get_xlabel() == "key"
     assert layout.yaxis.range == axes.get_ylim() == (9.5, -0.5)
     assert (layout.coloraxis.cmin, layout.coloraxis.cmax) == (-5, 5)
 
 
 def test_repeated_tokens_keep_their_own_rows_and_columns(cache):
     figure = interp.attention_map(cache, 0, 3)
-    layout, axes = figure.plotly().layout, figure.matplotlib().axes[0]
+    layout = figure.plotly().layout
+    axes = figure.matplotlib().axes[0]
     assert cells(figure).shape == (10, 10)
-    assert (
-        list(layout.xaxis.ticktext)
-        == list(layout.yaxis.ticktext)
-        == [label.get_text() for label in axes.get_yticklabels()]
-        == TOKENS
-    )
+    assert list(layout.xaxis.ticktext) == TOKENS
+    assert list(layout.yaxis.ticktext) == TOKENS
+    assert [label.get_text() for label in axes.get_yticklabels()] == TOKENS
     assert list(layout.xaxis.tickvals) == list(range(10))
     assert visible(" a\n\t\r") == "␣a↵⇥\\r"
 
@@ -83,7 +82,7 @@ def test_repeated_tokens_keep_their_own_rows_and_columns(cache):
 @pytest.mark.parametrize("transform", ["raw", "sign", "sigmoid", "softmax"])
 def test_transforms_masks_and_weights(cache, transform, masked):
     raw = cache["blocks.2.attn.hook_relations"][0, :, :, 3].double().numpy()
-    shown = np.where(LOWER | (not masked), raw, np.nan)
+    shown = np.where(LOWER, raw, np.nan) if masked else raw
     expected = {
         "raw": shown,
         "sign": np.sign(shown),
@@ -94,11 +93,11 @@ def test_transforms_masks_and_weights(cache, transform, masked):
     np.testing.assert_allclose(cells(interp.relation_map(cache, 2, 3, **options)), expected, atol=1e-5)
     weighted = interp.relation_map(cache, 2, head=6, **options)
     np.testing.assert_allclose(weighted.panels[3].values, expected * cache["pattern", 2][0, 6].numpy(), atol=1e-5)
-    assert (len(weighted.panels), len(weighted.scales)) == (4, 1)
+    assert len(weighted.panels) == 4
+    assert len(weighted.scales) == 1
     assert (weighted.scales[0].low < 0) == (transform in ("raw", "sign"))
-    np.testing.assert_allclose(
-        interp.relation_text(cache, 2, 3, token=6, **options).panels[0].values, expected[6], atol=1e-5
-    )
+    tinted_text = interp.relation_text(cache, 2, 3, token=6, **options)
+    np.testing.assert_allclose(tinted_text.panels[0].values, expected[6], atol=1e-5)
 
 
 def test_the_side_by_side_map_shows_each_stream_and_a_relation(cache):
@@ -135,7 +134,8 @@ def test_a_map_that_cannot_be_drawn_says_why(dat, cache):
 
 def test_cells_are_vector_shapes_and_fonts_are_embedded(cache, tmp_path):
     figure = interp.relation_map(cache, 0, 0)
-    svg, pdf = (figure.save(tmp_path / f"map.{kind}", width="single").read_bytes() for kind in ("svg", "pdf"))
+    svg = figure.save(tmp_path / "map.svg", width="single").read_bytes()
+    pdf = figure.save(tmp_path / "map.pdf", width="single").read_bytes()
     assert not re.search(b"<image|<text", svg)
     assert svg.count(b"<path") > 55
     assert not re.search(b"/Subtype /(Image|Type3)", pdf)
@@ -167,9 +167,8 @@ def test_a_head_map_shows_the_tables_effects_marks_and_streams(study):
     rows = result.tables["mediation"].query("model == 'dat-tiny' and stage == 'abstraction'")
     np.testing.assert_allclose(cells(figure), rows.effect_normalised.to_numpy().reshape(3, 8), rtol=1e-6)
     marks = figure.plotly().data[1]
-    assert list(zip(marks.y, marks.x, strict=True)) == list(
-        rows[rows.significant][["layer", "head"]].itertuples(index=False)
-    )
+    significant = rows[rows.significant][["layer", "head"]]
+    assert list(zip(marks.y, marks.x, strict=True)) == list(significant.itertuples(index=False))
     assert figure.panels[0].divider == 4
     assert "12 pairs" in figure.caption
 
@@ -205,9 +204,8 @@ def test_a_saved_run_opens_whole(study):
     assert list(opened.tables) == list(result.tables)
     for name, table in result.tables.items():
         text = table.select_dtypes(exclude=["number", "bool"]).columns
-        pd.testing.assert_frame_equal(
-            opened.tables[name], table.fillna(dict.fromkeys(text, "")), rtol=1e-6, check_dtype=False
-        )
+        expected = table.fillna(dict.fromkeys(text, ""))
+        pd.testing.assert_frame_equal(opened.tables[name], expected, rtol=1e-6, check_dtype=False)
 
 
 def test_text_survives_saving_and_is_never_a_live_formula(tmp_path):
@@ -225,9 +223,8 @@ def test_a_damaged_or_newer_run_is_refused(tmp_path):
     table.write_text("\n".join(table.read_text().splitlines()[:-1]))
     with pytest.raises(InterpError, match=r"behaviour\.csv is missing or changed"):
         interp.open_run(tmp_path)
-    (tmp_path / "run.json").write_text(
-        json.dumps(json.loads((tmp_path / "run.json").read_text()) | {"format_version": 99})
-    )
+    manifest = json.loads((tmp_path / "run.json").read_text())
+    (tmp_path / "run.json").write_text(json.dumps(manifest | {"format_version": 99}))
     with pytest.raises(InterpError, match="Upgrade"):
         interp.open_run(tmp_path)
 
@@ -239,20 +236,20 @@ def test_a_run_is_redrawn_by_a_process_that_has_run_no_analysis(study, tmp_path)
         check=True,
         capture_output=True,
     )
+    assert study[0].figures
     assert {file.stem for file in tmp_path.glob("*.svg")} == set(study[0].figures)
 
 
 def test_several_runs_share_a_figure_and_a_colour_scale(dat):
     results = {
-        label: interp.mediate(dat, stage="induction", pairs=12, bos=bos)
-        for label, bos in (("plain", False), ("BOS", True))
+        "plain": interp.mediate(dat, stage="induction", pairs=12, bos=False),
+        "BOS": interp.mediate(dat, stage="induction", pairs=12, bos=True),
     }
     figure = interp.combine(results).figures["mediation"]
     assert [axes.get_title() for axes in figure.matplotlib().axes[:2]] == ["plain", "BOS"]
     assert list(interp.combine(results).table.model.unique()) == ["dat-tiny (plain)", "dat-tiny (BOS)"]
-    assert [scale.high for scale in figure.scales] == [
-        max(each.table.effect_normalised.abs().max() for each in results.values())
-    ]
+    largest = max(result.table.effect_normalised.abs().max() for result in results.values())
+    assert [scale.high for scale in figure.scales] == [largest]
 
 
 def test_latex_escapes_text_and_joins_intervals():
@@ -267,28 +264,28 @@ def test_latex_escapes_text_and_joins_intervals():
 
 def test_a_figure_shows_in_jupyter_and_on_github(cache):
     with torch.no_grad():
-        assert set(interp.relation_map(cache, 0, 0)._repr_mimebundle_()) == {
-            "application/vnd.plotly.v1+json",
-            "image/png",
-        }
+        bundle = interp.relation_map(cache, 0, 0)._repr_mimebundle_()
+    assert set(bundle) == {"application/vnd.plotly.v1+json", "image/png"}
 
 
 def texts(drawing):
-    """The titles and labels that are printed, each with its box in pixels."""
+    """Return the titles and labels that are printed, each with its box in pixels."""
     drawing.draw_without_rendering()
     labels = [label for axes in drawing.axes for label in (axes.title, axes.xaxis.label, axes.yaxis.label)]
     listed = [text for legend in drawing.legends for text in legend.get_texts()]
-    found = [text for text in (*drawing.texts, *labels, *listed) if text.get_text()]
-    return [(" ".join(text.get_text().split()), text.get_window_extent()) for text in found]
+    printed = [text for text in (*drawing.texts, *labels, *listed) if text.get_text()]
+    return [(" ".join(text.get_text().split()), text.get_window_extent()) for text in printed]
 
 
 def test_six_panels_stay_a_grid_in_one_column_and_share_their_labels(study):
     drawing = study[0].figures["mediation"].matplotlib(width="single", captions=False)
-    printed, boxes = texts(drawing), [axes.get_window_extent() for axes in drawing.axes[:6]]
-    assert (len({round(box.x0) for box in boxes}), len({round(box.y0) for box in boxes})) == (3, 2)
+    printed = texts(drawing)
+    boxes = [axes.get_window_extent() for axes in drawing.axes[:6]]
+    assert len({round(box.x0) for box in boxes}) == 3
+    assert len({round(box.y0) for box in boxes}) == 2
     assert drawing.get_figheight() < 3.3
     words = [text for text, _ in printed]
-    assert [words.count(each) for each in ("layer", "head", "dat-tiny", "induction at final")] == [1, 1, 1, 1]
+    assert [words.count(label) for label in ("layer", "head", "dat-tiny", "induction at final")] == [1, 1, 1, 1]
     assert 0 < boxes[-1].y0 - drawing.legends[0].get_window_extent().y1 < 0.4 * drawing.dpi
 
 
@@ -297,8 +294,8 @@ def test_labels_keep_clear_of_each_other_and_of_the_panels(study, cache, width):
     for figure in (*study[0].figures.values(), interp.stream_map(cache, 0)):
         drawing = figure.matplotlib(width=width)
         parts = texts(drawing) + [("axes", axes.get_window_extent()) for axes in drawing.axes]
-        for (first, one), (second, other) in itertools.combinations(parts, 2):
-            assert not one.padded(-1).overlaps(other), (figure, first, second)
+        for (first, first_box), (second, second_box) in itertools.combinations(parts, 2):
+            assert not first_box.padded(-1).overlaps(second_box), (figure, first, second)
 
 
 def test_a_printed_figure_makes_room_for_a_users_title():
@@ -311,7 +308,7 @@ def test_a_printed_figure_makes_room_for_a_users_title():
 def test_a_caption_ends_at_the_foot_of_the_page_at_any_resolution(dpi):
     drawing = interp.heatmap([[1, 2]], caption="Heads of a typical layer. " * 30).matplotlib(width="single")
     drawing.set_dpi(dpi)
-    ((_, box),) = (each for each in texts(drawing) if each[0].startswith("Heads"))
+    (box,) = (extent for text, extent in texts(drawing) if text.startswith("Heads"))
     assert 0 <= box.y0 / dpi < 0.06
 
 
@@ -325,7 +322,8 @@ def test_a_model_with_one_stream_does_not_mention_streams(study):
 
 
 def test_labels_are_the_titles_even_without_captions(dat, early):
-    mine, other = (interp.evaluate(model, shots=1, prompts=2) for model in ({"my $model$": dat}, [dat, early]))
+    mine = interp.evaluate({"my $model$": dat}, shots=1, prompts=2)
+    other = interp.evaluate([dat, early], shots=1, prompts=2)
     assert mine.figure().matplotlib(captions=False).axes[0].get_title().startswith("my $model$")
     titles = [panel.title for panel in interp.combine({"one": mine, 2: other}).figure().panels]
     assert titles == ["one", "2: dat-tiny", "2: dat-tiny-early"]
@@ -343,16 +341,19 @@ def test_the_caption_names_the_test_and_the_legend_tells_significant_heads_from_
 
 
 def test_panels_are_drawn_into_a_users_axes(cache):
-    drawing, figure = Drawing(figsize=(8, 3)), interp.stream_map(cache, 1, relation=2)
+    drawing = Drawing(figsize=(8, 3))
+    figure = interp.stream_map(cache, 1, relation=2)
     mine, untouched = drawing.subplots(1, 2)
     assert figure.matplotlib(ax=[None, None, mine]) is drawing
     expected = np.where(LOWER, cache["blocks.1.attn.hook_relations"][0, :, :, 2], np.nan)
     np.testing.assert_allclose(mine.collections[0].get_array().filled(np.nan), expected)
-    assert (mine.get_title(), untouched.has_data(), tuple(drawing.get_size_inches())) == ("relation 2", False, (8, 3))
+    assert mine.get_title() == "relation 2"
+    assert not untouched.has_data()
+    assert tuple(drawing.get_size_inches()) == (8, 3)
     assert [axes.get_ylabel() for axes in drawing.axes] == ["query", "", "relation"]
-    for given, message in ((untouched, "needs 3, one for each panel"), ("left", "must be Matplotlib axes")):
+    for ax, message in ((untouched, "needs 3, one for each panel"), ("left", "must be Matplotlib axes")):
         with pytest.raises(InterpError, match=message):
-            figure.matplotlib(ax=given)
+            figure.matplotlib(ax=ax)
     assert not untouched.has_data()
 
 
@@ -376,16 +377,19 @@ def test_plot_shows_the_column_that_is_chosen(study, dat):
 
 
 def test_every_figure_draws_any_column_or_says_why_not(study):
-    for name, entry in study[0]._catalogue.items():
+    result, _ = study
+    n_drawn = 0
+    for name, entry in result._catalogue.items():
         for column in entry.rows:
             try:
-                assert study[0].figure(name, column=column).panels
+                figure = result.figure(name, column=column)
             except InterpError:
-                assert (
-                    column in ("layer", "head")
-                    or entry.rows[column].dtype.kind not in "fib"
-                    or entry.rows[column].isna().all()
-                )
+                values = entry.rows[column]
+                assert column in ("layer", "head") or values.dtype.kind not in "fib" or values.isna().all()
+            else:
+                assert figure.panels
+                n_drawn += 1
+    assert n_drawn > 0
 
 
 def test_a_heatmap_shows_a_users_numbers():
@@ -394,18 +398,20 @@ def test_a_heatmap_shows_a_users_numbers():
     np.testing.assert_array_equal(cells(figure), [[1, -2, np.nan], [0.5, 0.25, 0]])
     axes, bar = figure.matplotlib().axes
     assert [label.get_text() for label in axes.get_xticklabels()] == ["␣the", "a b", "␣the"]
-    assert (axes.get_ylabel(), bar.get_ylabel() or bar.get_xlabel(), axes.collections[0].get_clim()) == (
-        "layer",
-        "$score$",
-        (-2, 2),
-    )
+    assert axes.get_ylabel() == "layer"
+    assert (bar.get_ylabel() or bar.get_xlabel()) == "$score$"
+    assert axes.collections[0].get_clim() == (-2, 2)
 
     frame = pd.DataFrame({"a": [1, 2], "b": pd.array([3, None])}, index=pd.Index([10, 20], name="step"))
     layout = interp.heatmap(frame, limits=(0, 5)).plotly().layout
-    assert (layout.xaxis.ticktext, layout.yaxis.ticktext, layout.yaxis.title.text) == (("a", "b"), ("10", "20"), "step")
+    assert layout.xaxis.ticktext == ("a", "b")
+    assert layout.yaxis.ticktext == ("10", "20")
+    assert layout.yaxis.title.text == "step"
     assert layout.coloraxis.cmax == 5
     several = interp.heatmap(np.arange(24).reshape(4, 2, 3), panels="first second third fourth".split())
-    assert (several.panels[3].title, several.panels[3].values[1, 2], len(several.scales)) == ("fourth", 23, 1)
+    assert several.panels[3].title == "fourth"
+    assert several.panels[3].values[1, 2] == 23
+    assert len(several.scales) == 1
     oracles.assert_legible(several, "single")
 
 
@@ -452,19 +458,20 @@ def test_latex_takes_a_caption_and_a_label():
 
 def test_a_reports_tables_have_words_and_one_format(study):
     page = (study[1] / "report.html").read_text("utf-8").rpartition(">Tables</h2>")[2]
-    headers = {html.unescape(each) for each in re.findall("<th>([^<]*)", page)}
+    headers = {html.unescape(header) for header in re.findall("<th>([^<]*)", page)}
     assert {"share of the full effect", "sample size"} <= headers
-    assert not [each for each in headers if "_" in each or len(each) < 3]
-    cells_ = " ".join(re.findall("<td>([^<]*)", page))
-    assert {len(decimals) for decimals in re.findall(r"\d\.(\d+)", cells_)} == {3}
-    assert not re.search(r"%| -\d", cells_)
+    assert not [header for header in headers if "_" in header or len(header) < 3]
+    cell_text = " ".join(re.findall("<td>([^<]*)", page))
+    assert {len(decimals) for decimals in re.findall(r"\d\.(\d+)", cell_text)} == {3}
+    assert not re.search(r"%| -\d", cell_text)
 
 
 def test_a_reports_tables_name_streams_only_for_a_model_that_has_two(study):
     def tables(result):
         return render_report(result).rpartition(">Tables</h2>")[2].partition("<footer>")[0]
 
-    result, plain = study[0], "transformer-tiny-early"
+    result, _ = study
+    plain = "transformer-tiny-early"
     assert set(re.findall("<tr><td>([^<]*).*<td>sensory", tables(result))) == {"dat-tiny"}
     alone = interp.Result(
         {name: table[table.model == plain] for name, table in result.tables.items()},
@@ -496,16 +503,15 @@ def test_in_a_browser_no_toolbar_uploads_and_hover_text_names_the_head(study, tm
         page = browser.new_page(offline=True)
         for file in (folder / "report.html", tmp_path / "mine.html"):
             page.goto(file.as_uri())
-            page.eval_on_selector_all("details", "all => all.forEach(each => each.open = true)")
+            page.eval_on_selector_all("details", "all => all.forEach(part => part.open = true)")
             cell = page.locator("#mediation-dat-tiny .nsewdrag").first
             box = cell.bounding_box()
             cell.hover(position={"x": box["width"] * 4.5 / 8, "y": box["height"] / 6})
             page.wait_for_selector(".hovertext")
             lines = page.locator(".hovertext tspan.line").all_text_contents()
             assert lines[:2] == ["dat-tiny: abstraction at third items", "relational head 0.4"]
-            assert (
-                f"effect: {row.effect.item():.3f} [{row.effect_low.item():.3f}, {row.effect_high.item():.3f}]" in lines
-            )
-            buttons = set(page.eval_on_selector_all(".modebar-btn", "all => all.map(each => each.dataset.title)"))
+            effect = f"effect: {row.effect.item():.3f} [{row.effect_low.item():.3f}, {row.effect_high.item():.3f}]"
+            assert effect in lines
+            buttons = set(page.eval_on_selector_all(".modebar-btn", "all => all.map(button => button.dataset.title)"))
             assert "Zoom" in buttons
-            assert not [each for each in buttons if re.search("share|cloud|studio", each, re.IGNORECASE)]
+            assert not [button for button in buttons if re.search("share|cloud|studio", button, re.IGNORECASE)]

@@ -62,7 +62,7 @@ FILES = {
 
 
 def command_line(name):
-    """A small call of the command. A flag whose own value is a dash is left out."""
+    """Return the words of a small call of the command. A flag whose value in `OWN_FLAGS` is a dash is left out."""
     words = OWN_FLAGS.get(name, "").split()
     usual = [f"--{flag}={value}" for flag, value in SMALL.items() if flag in FLAGS[name] and f"--{flag}" not in words]
     kept = [word for word, following in itertools.pairwise([*words, ""]) if "-" not in (word, following)]
@@ -70,14 +70,14 @@ def command_line(name):
 
 
 def finished_files(folder):
-    """Without the ledgers, the unfinished work, and the runs that a comparison keeps inside its own."""
+    """Return a folder's contents without the ledgers, the unfinished work, and the runs that a comparison keeps."""
     return {
         name: content for name, content in contents(folder).items() if not name.startswith(".") and "/." not in name
     }
 
 
 def snapshot(folder):
-    """It changes even if a file is replaced by an equal one."""
+    """Return a record of a folder's files that changes even if a file is replaced by an equal one."""
     return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
 
 
@@ -173,11 +173,10 @@ def test_a_drawing_waits_for_another_writer_and_not_for_a_run(dat, tmp_path):
 @pytest.mark.parametrize("work", ["evaluate", "save"])
 def test_wherever_the_disk_fills_the_earlier_files_stay(work, dat, early, tmp_path, monkeypatch):
     def write(model, **options):
-        return (
+        if work == "save":
             model.save(tmp_path, **options)
-            if work == "save"
-            else interp.evaluate(model, **FEW, out=tmp_path, **options)
-        )
+        else:
+            interp.evaluate(model, **FEW, out=tmp_path, **options)
 
     write(dat)
     before = finished_files(tmp_path)
@@ -258,7 +257,8 @@ def test_a_run_saved_with_another_library_is_not_given_as_the_result(dat, tmp_pa
 
 
 def test_a_data_file_that_is_gone_is_not_answered_for(dat, tmp_path):
-    (file := tmp_path / "prompts.csv").write_text(PROMPTS)
+    file = tmp_path / "prompts.csv"
+    file.write_text(PROMPTS)
     interp.evaluate(dat, data=file, out=tmp_path / "run")
     file.unlink()
     with refused(tmp_path, r"prompts\.csv"):

@@ -13,7 +13,8 @@ import interp
 from interp import InterpError
 from interp.models.devices import accelerators
 
-TARGET, ANSWER = torch.tensor([1, 2, 3]), torch.tensor([4, 0, 1])
+TARGET = torch.tensor([1, 2, 3])
+ANSWER = torch.tensor([4, 0, 1])
 STACKS = [
     ("vision", "plain", None, "blocks.{}.attn"),
     ("vision", "mean", None, "blocks.{}.attn"),
@@ -32,6 +33,15 @@ def margin(logits, positive, negative):
     return oracles.margins(logits if logits.ndim == 3 else logits[:, None], positive, negative)
 
 
+def as_one_argument(inputs):
+    """Return inputs as `patch_heads` takes them: a source and a target stay a pair, and images stand alone."""
+    return inputs if len(inputs) == 2 else inputs[0]
+
+
+def as_text(ids):
+    return " ".join(map(str, ids.tolist()))
+
+
 @pytest.fixture(scope="module")
 def vision():
     return interp.load("dat-vision-tiny", device="cpu")
@@ -44,21 +54,26 @@ def sorter(tmp_path_factory):
 
 @pytest.mark.parametrize(("form", "dual", "option"), package_forms.NAMES)
 def test_outputs_equal_the_packages_and_survive_saving(form, dual, option, tmp_path):
-    module, given = package_forms.build(form, dual, option), package_forms.inputs(form, option)
-    model, expected = interp.load(module, device="cpu"), package_forms.output(module, *given)
-    assert_close(model(*given), expected, atol=1e-4, rtol=0)
-    assert_close(model.run_with_cache(*given)[0], expected, atol=1e-4, rtol=0)
-    assert torch.equal(interp.load(model.save(tmp_path), device="cpu")(*given), model(*given))
+    module = package_forms.build(form, dual, option)
+    inputs = package_forms.inputs(form, option)
+    model = interp.load(module, device="cpu")
+    expected = package_forms.output(module, *inputs)
+    assert_close(model(*inputs), expected, atol=1e-4, rtol=0)
+    assert_close(model.run_with_cache(*inputs)[0], expected, atol=1e-4, rtol=0)
+    reloaded = interp.load(model.save(tmp_path), device="cpu")
+    assert torch.equal(reloaded(*inputs), model(*inputs))
 
 
 @pytest.mark.parametrize("form", ["vision", "seq2seq"])
 def test_an_edit_at_any_hook_reaches_the_output(form):
-    model, given = hooked(form), package_forms.inputs(form)
-    baseline, clean = model.run_with_cache(*given)
+    model = hooked(form)
+    inputs = package_forms.inputs(form)
+    baseline, clean = model.run_with_cache(*inputs)
+    assert model.hook_dict
     assert set(clean.keys()) == set(model.hook_dict)
     for name in model.hook_dict:
         noise = torch.randn(clean[name].shape, generator=torch.Generator().manual_seed(0))
-        edited = model.run_with_hooks(*given, fwd_hooks=[(name, lambda x, hook, noise=noise: x + noise)])
+        edited = model.run_with_hooks(*inputs, fwd_hooks=[(name, lambda x, hook, noise=noise: x + noise)])
         assert (edited - baseline).abs().max() > 1e-3, name
     if form == "seq2seq":
         assert clean["decoder.blocks.1.cross.hook_pattern"].shape == (3, 2, 4, 7)
@@ -68,11 +83,13 @@ def test_an_edit_at_any_hook_reaches_the_output(form):
 @torch.no_grad()
 def test_patching_equals_a_hook_loop(form, option, stack, place):
     model = hooked(form, option)
-    donor, recipient = (package_forms.inputs(form, seed=seed) for seed in (0, 1))
-    cache, clean = model.run_with_cache(*donor)[1], margin(model(*recipient), TARGET, ANSWER)
-    given = [each if len(each) == 2 else each[0] for each in (donor, recipient)]
+    donor = package_forms.inputs(form, seed=0)
+    recipient = package_forms.inputs(form, seed=1)
+    _, cache = model.run_with_cache(*donor)
+    clean = margin(model(*recipient), TARGET, ANSWER)
+    pair = [as_one_argument(donor), as_one_argument(recipient)]
     for positions, where in (([3], [3]), ([0, 2], [0, 2]), ("all", slice(None))):
-        effects = interp.patch_heads(model, *given, positions, target=TARGET, answer=ANSWER, stack=stack)
+        effects = interp.patch_heads(model, *pair, positions, target=TARGET, answer=ANSWER, stack=stack)
         for layer, head in np.ndindex(effects.shape[1:]):
 
             def write(z, hook, where=where, head=head):
@@ -86,33 +103,39 @@ def test_patching_equals_a_hook_loop(form, option, stack, place):
 @pytest.mark.parametrize(("form", "option", "stack", "place"), STACKS)
 @torch.no_grad()
 def test_ablation_and_amplification_of_a_file_equal_hooks(form, option, stack, place, tmp_path):
-    model, given = hooked(form, option), package_forms.inputs(form)
+    model = hooked(form, option)
+    inputs = package_forms.inputs(form)
     if form == "vision":
         prompts = [tmp_path / f"{index}.png" for index in range(3)]
-        for path, pixels in zip(prompts, given[0], strict=True):
-            Image.fromarray((pixels.sigmoid() * 255).byte().permute(1, 2, 0).numpy()).save(path)
-        given = (prompts,)
+        for path, pixels in zip(prompts, inputs[0], strict=True):
+            levels = (pixels.sigmoid() * 255).byte()
+            Image.fromarray(levels.permute(1, 2, 0).numpy()).save(path)
+        inputs = (prompts,)
     else:
-        prompts = [" -> ".join(" ".join(map(str, ids.tolist())) for ids in pair) for pair in zip(*given, strict=True)]
+        prompts = [f"{as_text(source)} -> {as_text(target)}" for source, target in zip(*inputs, strict=True)]
     table = pd.DataFrame({"prompt": map(str, prompts), "correct": TARGET.tolist(), "wrong": ANSWER.tolist()})
     options = {"heads": "0.1", "mode": ["mean", "scale"], "scale": [0, 3], "positions": "all", "controls": 1}
     rows = interp.intervene(model, data=table, stack=stack, **options).tables["interventions_prompts"]
-    assert (set(rows["stack"]) if stack else "stack" in rows) == ({stack} if stack else False)
+    if stack:
+        assert set(rows["stack"]) == {stack}
+    else:
+        assert "stack" not in rows
     edits = {"mode == 'mean'": lambda z: z.mean(0), "scale == 0": lambda z: 0 * z, "scale == 3": lambda z: 3 * z}
     for query, edit in edits.items():
 
         def write(z, hook, edit=edit):
             z[:, :, 1] = edit(z[:, :, 1])
 
-        logits = model.run_with_hooks(*given, fwd_hooks=[(f"{place.format(0)}.hook_z", write)])
-        found = rows.query(f"condition == 'target' and {query}").margin.to_numpy()
-        assert found == pytest.approx(margin(logits, TARGET, ANSWER).numpy(), abs=1e-4)
+        logits = model.run_with_hooks(*inputs, fwd_hooks=[(f"{place.format(0)}.hook_z", write)])
+        margins = rows.query(f"condition == 'target' and {query}").margin.to_numpy()
+        assert margins == pytest.approx(margin(logits, TARGET, ANSWER).numpy(), abs=1e-4)
 
 
 def test_the_bundled_vision_model_plays_its_game_on_new_shapes(vision):
     assert interp.evaluate(vision, prompts=200).table.query("rule == 'all'").accuracy.item() > 0.97
     no, yes = interp.game_pairs("same", 50)
-    assert vision(no).argmax(-1).sum() <= 2 < 48 <= vision(yes).argmax(-1).sum()
+    assert vision(no).argmax(-1).sum() <= 2
+    assert vision(yes).argmax(-1).sum() >= 48
     assert interp.check(vision).perplexity is None
 
 
@@ -123,8 +146,13 @@ def test_the_analyses_run_on_games_and_draw(vision, tmp_path):
     assert whole.table.token.tolist()[:3] == ["class", "0,0", "0,1"]
     # A pair differs in one patch, so patching each input in turn adds up to the whole change.
     assert whole.table.query("layer == 0").effect_normalised.sum() == pytest.approx(1, abs=1e-3)
-    others = interp.patch(vision, site="relations", pairs=12), interp.paths(vision, receivers="1.0", pairs=12)
-    for result in (whole, *others, interp.smoothing(vision, prompts=4), interp.open_run(tmp_path)):
+    others = [
+        interp.patch(vision, site="relations", pairs=12),
+        interp.paths(vision, receivers="1.0", pairs=12),
+        interp.smoothing(vision, prompts=4),
+        interp.open_run(tmp_path),
+    ]
+    for result in (whole, *others):
         oracles.assert_legible(next(iter(result.figures.values())), "double")
 
 
@@ -133,9 +161,11 @@ def test_sorting_trains_and_a_relation_tracks_order(sorter):
     source = torch.tensor([[20, 3, 31, 11, 7, 26, 0, 15]])
     assert sorter(source, [[8, 5, 1, 7, 3, 2, 6, 0]]).argmax(-1).tolist() == [[5, 1, 7, 3, 2, 6, 0, 4]]
     cache = sorter.run_with_cache(source, torch.tensor([[8]]))[1]
-    panels, order = interp.relation_map(cache, 0).panels, (source.T - source).sign().numpy()
+    panels = interp.relation_map(cache, 0).panels
+    order = (source.T - source).sign().numpy()
     assert list(panels[0].x_ticks) == list(map(str, source[0].tolist()))
-    assert max(abs(np.corrcoef(panel.values.ravel(), order.ravel())[0, 1]) for panel in panels) > 0.5
+    correlations = [np.corrcoef(panel.values.ravel(), order.ravel())[0, 1] for panel in panels]
+    assert max(map(abs, correlations)) > 0.5
     assert interp.attention_map(cache, 0, stack="cross").panels[0].values.shape == (1, 8)
     assert interp.mediate(sorter, stack="cross", pairs=16).table.effect_normalised.sum() > 0.5
 
@@ -146,12 +176,15 @@ def test_a_games_answer_can_be_read_from_its_pixels(game):
         cut = image.reshape(3, 3, 12, 3, 12).transpose(1, 3, 0, 2, 4).reshape(9, -1)
         return {index: cell.tobytes() for index, cell in enumerate(cut) if cell.any()}
 
+    def pattern_of(row):
+        return [row.index(thing) for thing in row]
+
     def answer(scene):
         things = list(scene.values())
         if game in ("same", "between"):
             return things[0] == things[-1]
         if game == "match-pattern":
-            return [things[:3].index(each) for each in things[:3]] == [things[3:].index(each) for each in things[3:]]
+            return pattern_of(things[:3]) == pattern_of(things[3:])
         return things[0] in things[1:] and (game == "occurs" or len(set(things[1:])) == 3)
 
     shapes = {}
@@ -165,7 +198,8 @@ def test_a_games_answer_can_be_read_from_its_pixels(game):
 
 
 def test_an_image_map_shows_the_sources_row_over_its_patches():
-    model, (pixels,) = hooked("vision", "oblong"), package_forms.inputs("vision", "oblong")
+    model = hooked("vision", "oblong")
+    (pixels,) = package_forms.inputs("vision", "oblong")
     cache = model.run_with_cache(pixels)[1]
     figure = interp.image_map(cache, 1, (3, 1), prompt=2)
     assert_close(figure.panels[2].values, cache["pattern", 1][2, 2, 11, 1:].view(4, 3).double().numpy())
@@ -180,16 +214,20 @@ def test_an_image_map_shows_the_sources_row_over_its_patches():
 def test_ordinary_image_files_give_the_same_pixels(vision, tmp_path, mode):
     upright = np.zeros((36, 36), np.uint8)
     upright[:12, 12:] = 255
-    large, path, options = Image.fromarray(upright).resize((720, 360), 0), tmp_path / "a.png", {}
+    large = Image.fromarray(upright).resize((720, 360), 0)
+    options = {}
     if mode == "turned":
         options["exif"] = Image.Exif()
         options["exif"][0x0112] = 6
         large = large.rotate(90, expand=True)
+    elif mode == "I;16":
+        large = Image.fromarray(np.asarray(large).astype(np.uint16) * 257)
     else:
-        large = Image.fromarray(np.asarray(large).astype(np.uint16) * 257) if mode == "I;16" else large.convert(mode)
-    path = path.with_suffix(".jpg") if mode in ("CMYK", "turned") else path
+        large = large.convert(mode)
+    path = tmp_path / ("a.jpg" if mode in ("CMYK", "turned") else "a.png")
     large.save(path, quality=100, **options)
-    assert_close(vision.to_pixels(path), torch.tensor(upright / 255).float().expand(1, 3, -1, -1), atol=0.03, rtol=0)
+    expected = torch.tensor(upright / 255).float().expand(1, 3, -1, -1)
+    assert_close(vision.to_pixels(path), expected, atol=0.03, rtol=0)
 
 
 def test_the_wrong_kind_of_input_gets_a_plain_message(vision, dat, sorter, tmp_path, command):
@@ -220,10 +258,9 @@ def test_the_wrong_kind_of_input_gets_a_plain_message(vision, dat, sorter, tmp_p
 @pytest.mark.skipif(not accelerators(), reason="no GPU")
 @pytest.mark.parametrize(("form", "option", "stack", "place"), STACKS)
 def test_a_gpu_patches_as_the_cpu_does(form, option, stack, place):
-    given = [package_forms.inputs(form, seed=seed) for seed in (0, 1)]
-    given = [each if len(each) == 2 else each[0] for each in given]
+    pair = [as_one_argument(package_forms.inputs(form, seed=seed)) for seed in (0, 1)]
     on_gpu, on_cpu = (
-        interp.patch_heads(hooked(form, option, device), *given, "all", target=TARGET, answer=ANSWER, stack=stack)
+        interp.patch_heads(hooked(form, option, device), *pair, "all", target=TARGET, answer=ANSWER, stack=stack)
         for device in (accelerators()[0], "cpu")
     )
     assert_close(on_gpu, on_cpu, atol=1e-3, rtol=0)
