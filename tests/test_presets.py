@@ -124,6 +124,7 @@ def test_two_patches_say_whose_answer_they_score(dat):
         ("sweep", {"variants": [Patch("1.1")]}, SAME_ANSWER),
         ("mediate", {}, SAME_ANSWER),
         ("patch", {"site": "relations"}, SAME_ANSWER),
+        ("subspace", {"at": "resid_post:1@final", "steps": 1, "controls": 1}, SAME_ANSWER),
         ("paths", {"receivers": "1.1"}, SAME_ANSWER),
         ("sweep", {"variants": [Patch("1.1")], "same_query": True}, SAME_QUERY),
         ("interactions", {"heads": "1.1,2.0"}, SAME_QUERY),

@@ -68,6 +68,7 @@ def summarise(
     keys = _names("by", by)
     ways = _names("cluster", cluster)
     _require_columns(table, column, keys, ways)
+    _require_distinct_roles(column, keys, ways)
     bounds = _checked_bounds(bounds)
     values = _checked_values(table[column], bounds)
     clusters = _cluster_numbers(table, ways)
@@ -109,6 +110,9 @@ def _require_columns(table: pd.DataFrame, column: str, keys: list[str], ways: li
             raise InterpError(f"The table has no column {name!r}.{suggest(str(name), listed)} It has {listed}.")
         if present.count(name) > 1:
             raise InterpError(f"The table has several columns named {name!r}. Keep one.")
+
+
+def _require_distinct_roles(column: str, keys: list[str], ways: list[str]) -> None:
     if len(ways) > 2:
         raise InterpError(f"cluster names {len(ways)} columns. Rows can be clustered in one way, or in two.")
     if column in keys:
