@@ -48,6 +48,8 @@ OTHER = {
     "columns": {"prompt": "donor", "donor": "prompt"},
     "stage": "retrieval",
     "unfiltered": True,
+    "same_query": True,
+    "toward_donor": True,
     "text": "ka^mi^mi",
     "donor": "li^la^la\nbu^bo^",
     "correct": "li",
@@ -131,8 +133,6 @@ OTHER = {
     # For one function only
     "study.unfiltered": False,
     "signatures.at": "third_items",
-    "generate.positions": "final",
-    "generate.heads": "0.4,1.1,2.4,0.5",
     "generate.seed": 2,
     "explore.correct": "bu",
     "sweep.variants": {"a": Zero("1.1")},
@@ -218,7 +218,8 @@ def images():
 def contents(result):
     """Return what a call gave, without the record of its arguments."""
     if isinstance(result, interp.Result):
-        return [table.drop(columns=["seconds"], errors="ignore").to_csv() for table in result.tables.values()]
+        measured = [table for name, table in result.tables.items() if not name.endswith("_setup")]  # words do not count
+        return [table.drop(columns=["seconds"], errors="ignore").to_csv() for table in measured]
     if isinstance(result, interp.HookedModel):
         return result.fingerprint(), result.dtype
     if isinstance(result, torch.nn.Module):
