@@ -1,7 +1,7 @@
 """How well does a model follow the rules, and how does it fail?"""
 
 from collections.abc import Sequence
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -20,22 +20,18 @@ from interp.engine.experiment import Experiment
 from interp.engine.sweep import sweep
 from interp.errors import InterpError, NotApplicableError
 from interp.metrics import ACCURACY, LOGPROB, MARGIN
-from interp.plots.facets import by_model, grid_columns
-from interp.plots.figure import Figure
-from interp.plots.panels import Bars, Plot, Series
-from interp.plots.series import UNIT_RANGE, counts, curve, rule_styles, styles_of
-from interp.plots.wording import words
-from interp.results.catalogue import chart
+from interp.models.model import HookedModel
 from interp.results.declaration import analysis, run_analysis
 from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models, as_list
 from interp.results.summaries import Measure, summarise_by_rule
 from interp.results.tables import Tables, join_tables, labelled
+from interp.studies.identity_rules import behaviour_figures as behaviour_figures  # which declares them
 
 OUTCOMES = ("correct", "wrong_copy", "context_copy", "other")
-_DRAWS = 10
-_BARS = {"accuracy": "correct", "wrong_copy": "wrong\ncopy", "context_copy": "context\ncopy", "other": "other"}
+_DRAWS = 10  # of the direction that similar items share
+_NO_TOKEN = -1
 
 
 @analysis(
@@ -79,23 +75,30 @@ def evaluate(
         >>> interp.evaluate("dat-tiny", shots=4, prompts=20).table.accuracy.tolist()
         [1.0, 1.0, 1.0]
     """
-    numbers = list(dict.fromkeys(as_list(shots)))
-    levels = None if similarity is None else list(dict.fromkeys(as_list(similarity)))
-    for name in (name for name, values in (("shots", numbers), ("similarity", levels)) if values == []):
-        raise InterpError(f"{name} is empty. Give at least one number.")
+    shot_counts = _distinct("shots", shots)
+    levels = None if similarity is None else _distinct("similarity", similarity)
 
     def analyse(experiment: Experiment) -> Tables:
         if levels:
-            return join_tables(behaviour_by_similarity(experiment, count, prompts, levels) for count in numbers)
+            return join_tables(behaviour_by_similarity(experiment, count, prompts, levels) for count in shot_counts)
         if data is not None or not experiment.model.reads_text:
-            return _behaviour(experiment, experiment.dataset(numbers[0], prompts, ANSWERS, single_tokens=True))
-        tables = behaviour_by_shots(experiment, numbers, prompts)
-        return tables | join_tables(ruleless_control(experiment, count, prompts) for count in numbers)
+            return _behaviour(experiment, experiment.dataset(shot_counts[0], prompts, ANSWERS, single_tokens=True))
+        tables = behaviour_by_shots(experiment, shot_counts, prompts)
+        return tables | join_tables(ruleless_control(experiment, count, prompts) for count in shot_counts)
 
     return run_analysis(analyse)
 
 
+def _distinct(argument: str, values: float | Sequence[float]) -> list[Any]:
+    """List an argument's one or several numbers without repeats, and refuse an empty list."""
+    numbers = list(dict.fromkeys(as_list(values)))
+    if not numbers:
+        raise InterpError(f"{argument} is empty. Give at least one number.")
+    return numbers
+
+
 def behaviour_by_shots(experiment: Experiment, shots: Sequence[int], prompts: int) -> Tables:
+    """Measure behaviour on the task's prompts, at each number of shots."""
     datasets = [experiment.dataset(count, prompts) for count in shots]  # all first, so that one too long fails at once
     return join_tables(_behaviour(experiment, dataset) for dataset in datasets)
 
@@ -114,7 +117,7 @@ def behaviour_by_similarity(
 
 
 def ruleless_control(experiment: Experiment, shots: int, prompts: int) -> Tables:
-    """For each rule, how readily its answer follows examples that support neither. Only rival patterns have such."""
+    """Measure how readily each rule's answer follows examples that support neither. Only rival patterns have such."""
     sampler = experiment.sampler(shots)
     if not isinstance(sampler.task, Patterns) or not sampler.has_rivals:
         return {}
@@ -123,9 +126,13 @@ def ruleless_control(experiment: Experiment, shots: int, prompts: int) -> Tables
     except NotApplicableError as error:  # nobody asked for it by name, so it is recorded without a warning
         experiment.notes.append(f"{experiment.name}: the ruleless control is left out at {shots} shots. {error}")
         return {}
-    top, logprob, margin = sweep(experiment, drawn, [], [ACCURACY, LOGPROB, MARGIN]).values.transpose(2, 0, 1)
-    probability = Measure(np.exp(logprob), (0, 1))
-    measures = {"top_token": top > 0, "probability": probability, "forced_choice": margin > 0, "margin": margin}
+    swept = sweep(experiment, drawn, [], [ACCURACY, LOGPROB, MARGIN])
+    measures: dict[str, Measure | np.ndarray] = {
+        "top_token": swept.of(ACCURACY),
+        "probability": Measure(np.exp(swept.of(LOGPROB)), (0, 1)),
+        "forced_choice": swept.of(MARGIN) > 0,
+        "margin": swept.of(MARGIN),
+    }
     table = summarise_by_rule(drawn.trials, pd.DataFrame({"shots": [shots]}), measures)
     return {"behaviour_ruleless": table[table.rule != POOLED].reset_index(drop=True)}
 
@@ -145,96 +152,65 @@ def describe_trials(experiment: Experiment, prompts: Dataset, predicted: Tensor)
 
 def describe_outcomes(prompts: Dataset, predicted: Tensor) -> pd.DataFrame:
     """Make a row for each prompt, from its margin and its top token as `scoring.predictions` gives them."""
-    tops = predicted[:, 1].long().tolist()
-    return prompts.trials.assign(outcome=list(map(_outcome, prompts, tops)), margin=predicted[:, 0].double().numpy())
+    top_tokens = predicted[:, 1].long().tolist()
+    outcomes = list(map(_outcome, prompts, top_tokens))
+    return prompts.trials.assign(outcome=outcomes, margin=predicted[:, 0].double().numpy())
 
 
-def _outcome(prompt: Prompt, top: int) -> str:
-    matches = (top == prompt.correct_id, top == prompt.wrong_id, top in prompt.context, True)
-    return OUTCOMES[matches.index(True)]
+def _outcome(prompt: Prompt, top_token: int) -> str:
+    if top_token == prompt.correct_id:
+        return "correct"
+    if top_token == prompt.wrong_id:
+        return "wrong_copy"
+    if top_token in prompt.context:
+        return "context_copy"
+    return "other"
 
 
 def _behaviour(experiment: Experiment, prompts: Dataset) -> Tables:
-    model, shots = experiment.model, prompts.shots
-    measured = experiment.rows(_predict_two_tokens if model.reads_text else scoring.predictions, prompts, "predictions")
-    rows = describe_trials(experiment, prompts, measured).assign(generated=float("nan"))
+    model = experiment.model
+    predict = _predict_two_tokens if model.reads_text else scoring.predictions
+    predicted = experiment.rows(predict, prompts, "predictions")
+    rows = describe_trials(experiment, prompts, predicted).assign(generated=float("nan"))
     if model.reads_text:
+        next_tokens = predicted[:, 2].long().tolist()
         rows["generated"] = [
-            following in model.end_tokens
-            or (following >= 0 and model.answer_label(following).startswith(prompt.following))
-            for prompt, following in zip(prompts, measured[:, 2].long().tolist(), strict=True)
+            _ends_line(model, prompt, token) for prompt, token in zip(prompts, next_tokens, strict=True)
         ]
-    by_prompt = labelled({"behaviour_prompts": prompts.with_carried(rows)}, shots=shots)
-    return {"behaviour": _summary(rows, shots=shots), **by_prompt}
+    by_prompt = labelled({"behaviour_prompts": prompts.with_carried(rows)}, shots=prompts.shots)
+    return {"behaviour": _summary(rows, shots=prompts.shots), **by_prompt}
+
+
+def _ends_line(model: HookedModel, prompt: Prompt, next_token: int) -> bool:
+    """Say whether the token that the model gives after its answer ends the line."""
+    if next_token in model.end_tokens:
+        return True
+    return next_token != _NO_TOKEN and model.answer_label(next_token).startswith(prompt.following)
 
 
 def _summary(rows: pd.DataFrame, **labels: object) -> pd.DataFrame:
     measures = {"accuracy": rows.outcome == "correct"}
-    measures |= {"generation_accuracy": rows.generated} if "generated" in rows else {}
-    measures |= {"forced_choice": rows.margin > 0, **{each: rows.outcome == each for each in OUTCOMES[1:]}}
-    columns = {name: values.to_numpy()[:, None] for name, values in (measures | {"margin": rows.margin}).items()}
+    if "generated" in rows:
+        measures["generation_accuracy"] = rows.generated
+    measures["forced_choice"] = rows.margin > 0
+    for error in OUTCOMES[1:]:
+        measures[error] = rows.outcome == error
+    measures["margin"] = rows.margin
+    columns = {name: values.to_numpy()[:, None] for name, values in measures.items()}
     return summarise_by_rule(rows, pd.DataFrame([labels]), columns)
 
 
 def _predict_two_tokens(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
-    """The margin, the top token, and the token that follows a correct answer (else -1)."""
-    first = scoring.predictions(engine, prompts)
-    room = engine.model.cfg.max_length
-    right = [row for row, p in enumerate(prompts) if first[row, 1] == p.correct_id and len(p.tokens) < room]
-    following = first.new_full((len(prompts), 1), -1)
-    if right:
-        continued = [prompts[row].continued((prompts[row].correct_id,)) for row in right]
-        following[right] = engine.measure(continued, scoring.top_token(engine))
-    return torch.cat([first, following], dim=1)
-
-
-@chart("accuracy", "behaviour", when=lambda table: table.groupby("model").shots.nunique().max() > 1)
-def draw_accuracy(table: pd.DataFrame, column: str = "accuracy") -> Figure:
-    table = table.dropna(subset="shots")
-    styles, panels = rule_styles(table.rule), []
-    span = UNIT_RANGE if table[column].between(0, 1).all() else None
-    for model, rows in table.groupby("model", sort=False):
-        in_order = rows.sort_values("shots")
-        series = [curve(rule, in_order[in_order.rule == rule], "shots", column, *styles[rule]) for rule in styles]
-        ticks = sorted(rows.shots.unique())
-        panels.append(
-            Plot(title=model, x_label="shots", y_label=words(column), series=series, x_ticks=ticks, y_range=span)
-        )
-    caption = "The share of prompts whose top token is correct. " * (column == "accuracy")
-    caption += "Bars are 95% intervals; " * (f"{column}_low" in table)
-    caption += f"n = {counts(table[table.rule.isin(styles)].n)} a point."
-    return Figure(f"{words(column).capitalize()} by shots", caption, panels, grid_columns(len(panels)))
-
-
-@chart("outcomes", "behaviour")
-def draw_outcomes(table: pd.DataFrame) -> Figure:
-    table = table[table.shots.isna() | (table.shots == table.groupby("model").shots.transform("max"))]
-    styles, panels = rule_styles(table.rule), []
-    for model, rows in table.groupby("model", sort=False):
-        title = model if rows.shots.isna().all() else f"{model}\n{rows.shots.max():g}-shot"
-        series = []
-        for row in (row for _, row in rows.iterrows() if row.rule in styles):
-            share, low, high = ([row[f"{outcome}{end}"] for outcome in _BARS] for end in ("", "_low", "_high"))
-            series.append(Series(row.rule, list(range(len(_BARS))), share, styles[row.rule][0], low, high, "none"))
-        names = list(_BARS.values())
-        panels.append(Bars(title=title, y_label="share of prompts", series=series, categories=names, y_range=(0, 1.03)))
-    caption = (
-        "What the top token is. A wrong copy is the other candidate; a context copy is an earlier item of the prompt. "
-        f"Bars are 95% intervals; n = {counts(table[table.rule.isin(styles)].n)} a rule."
-    )
-    return by_model("Outcomes", caption, panels)
-
-
-@chart("by-similarity", "similarity")
-def draw_similarity(table: pd.DataFrame) -> Figure:
-    table, panels = table[table.rule == POOLED].sort_values("similarity", kind="stable"), []
-    styles = styles_of(pd.Series(list(_BARS)))
-    for (model, shots), rows in table.groupby(["model", "shots"], sort=False):
-        series = [curve(" ".join(_BARS[each].split()), rows, "similarity", each, *styles[each]) for each in _BARS]
-        labels = {"title": f"{model}\n{shots}-shot", "x_label": "similarity of items", "y_label": "share of prompts"}
-        panels.append(Plot(**labels, series=series, y_range=UNIT_RANGE))  # type: ignore[arg-type]
-    caption = (
-        "What the top token is, as the items' embeddings are made alike. A wrong copy is the other candidate; a "
-        f"context copy is an earlier item of the prompt. Bars are 95% intervals; n = {counts(table.n)} a point."
-    )
-    return by_model("Answers by similarity", caption, panels)
+    """Give the margin, the top token, and the token after a correct answer (or else `_NO_TOKEN`), as [prompt, 3]."""
+    predicted = scoring.predictions(engine, prompts)
+    max_length = engine.model.cfg.max_length
+    rows_to_continue = [
+        row
+        for row, prompt in enumerate(prompts)
+        if predicted[row, 1] == prompt.correct_id and len(prompt.tokens) < max_length
+    ]
+    next_tokens = predicted.new_full((len(prompts), 1), _NO_TOKEN)
+    if rows_to_continue:
+        continued = [prompts[row].continued((prompts[row].correct_id,)) for row in rows_to_continue]
+        next_tokens[rows_to_continue] = engine.measure(continued, scoring.top_token(engine))
+    return torch.cat([predicted, next_tokens], dim=1)

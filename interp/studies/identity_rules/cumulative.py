@@ -1,5 +1,7 @@
 """Are the heads that mediate also necessary? Cumulative ablation, after Yang et al."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 
@@ -22,41 +24,60 @@ SIZES = (1, 2, 4, 8, 16)
 RANDOM_DRAWS = 10
 
 
+class _Ablation(NamedTuple):
+    order: str  # top, lowest or random
+    draw: int | None  # which of the random orders
+    heads: tuple[Head, ...]
+
+
 def cumulative_ablation(
     experiment: Experiment, sampler: Sampler, prompts: int, stage: str, effects: pd.DataFrame, draws: int
 ) -> Tables:
     """Mean-ablate, at the stage's positions: its top heads, the lowest of the same layers, and random ones."""
     ranked = list(heads_of(effects.sort_values("effect", ascending=False, kind="stable")))
-    rng = np.random.default_rng(experiment.options.seed)
-    orders = [[ranked[index] for index in rng.permutation(len(ranked))] for _ in range(draws)]
-    runs: list[tuple[str, int | None, tuple[Head, ...]]] = []
-    for size in (size for size in SIZES if size <= len(ranked) // 2):
-        runs.append(("top", None, tuple(ranked[:size])))
-        if lowest := _lowest_of_same_layers(ranked, size):
-            runs.append(("lowest", None, lowest))
-        runs += [("random", draw, tuple(order[:size])) for draw, order in enumerate(orders)]
-    if not runs:
+    ablations = _choose_ablations(ranked, draws, experiment.options.seed)
+    if not ablations:
         return {}
 
     test = Dataset(sampler.prompts(prompts, "held_out"))  # the test sets gave the pairs that ranked the heads
-    variants = [[Mean(At("z", *head, STAGES[stage])) for head in heads] for *_, heads in runs]
-    measured = sweep(experiment, test, variants, [ACCURACY, MARGIN], reference=sampler.prompts(prompts, "discovery"))
+    variants = []
+    for ablation in ablations:
+        variants.append([Mean(At("z", *head, STAGES[stage])) for head in ablation.heads])
+    swept = sweep(experiment, test, variants, [ACCURACY, MARGIN], reference=sampler.prompts(prompts, "discovery"))
     described = pd.DataFrame(
         {"stage": stage, "order": order, "draw": draw, "size": len(heads), "heads": format_heads(heads)}
-        for order, draw, heads in [("baseline", None, ()), *runs]
+        for order, draw, heads in [_Ablation("baseline", None, ()), *ablations]
     ).astype({"draw": "Int64"})
-    trials, correct, margins = test.trials, measured.of(ACCURACY), measured.of(MARGIN)
+    correct = swept.of(ACCURACY)
+    margins = swept.of(MARGIN)
     return {
-        "cumulative": summarise_by_rule(trials, described, {"accuracy": correct, "margin": margins}),
+        "cumulative": summarise_by_rule(test.trials, described, {"accuracy": correct, "margin": margins}),
         "cumulative_prompts": per_prompt(
-            trials, described.drop(columns="heads"), {"correct": correct, "margin": margins}
+            test.trials, described.drop(columns="heads"), {"correct": correct, "margin": margins}
         ),
     }
 
 
+def _choose_ablations(ranked: list[Head], draws: int, seed: int) -> list[_Ablation]:
+    """Choose the sets of heads of each size, up to half of all the heads."""
+    rng = np.random.default_rng(seed)
+    permutations = [rng.permutation(len(ranked)) for _ in range(draws)]
+    ablations = []
+    for size in SIZES:
+        if size > len(ranked) // 2:
+            continue
+        ablations.append(_Ablation("top", None, tuple(ranked[:size])))
+        if lowest := _lowest_of_same_layers(ranked, size):
+            ablations.append(_Ablation("lowest", None, lowest))
+        for draw, permutation in enumerate(permutations):
+            ablations.append(_Ablation("random", draw, tuple(ranked[index] for index in permutation[:size])))
+    return ablations
+
+
 def _lowest_of_same_layers(ranked: list[Head], size: int) -> tuple[Head, ...]:
-    """One for each of the top heads, or none if a layer has too few others."""
-    spare, chosen = ranked[size:][::-1], []
+    """Match each top head with the lowest spare head of its layer. Give none if a layer has too few."""
+    spare = list(reversed(ranked[size:]))
+    chosen = []
     for head in ranked[:size]:
         match = next((other for other in spare if other.layer == head.layer), None)
         if match is None:
@@ -68,14 +89,18 @@ def _lowest_of_same_layers(ranked: list[Head], size: int) -> tuple[Head, ...]:
 
 @chart("cumulative", "cumulative")
 def draw_cumulative(table: pd.DataFrame) -> Figure:
-    pooled, panels = table[table.rule == "all"], []
+    pooled = table[table.rule == "all"]
+    panels = []
     for (model, stage), rows in pooled.groupby(["model", "stage"], sort=False):
-        top, lowest, random = (rows[rows.order.isin(["baseline", order])] for order in ("top", "lowest", "random"))
+        top = rows[rows.order.isin(["baseline", "top"])]
+        lowest = rows[rows.order.isin(["baseline", "lowest"])]
+        random = rows[rows.order.isin(["baseline", "random"])]
         series = [
             *spread("random heads", random, "size", "accuracy"),
             curve("lowest of the same layers", lowest, "size", "accuracy", BLUE, "square"),
             curve("top heads", top, "size", "accuracy", VERMILION),
         ]
+        # On a long axis, a tick at 1 would crowd its neighbours.
         ticks = [size for size in top["size"] if size != 1 or top["size"].max() < 8]
         panels.append(
             Plot(

@@ -21,53 +21,70 @@ _INHERITED = ("shots", "prompts", "pairs", "unfiltered")
 
 
 def parse_entry(entry: str | Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """A name, or a table with a `name` and that function's arguments. Files are relative to `folder`."""
+    """Check an entry of `analyses`: a name, or a table with a `name` and that function's arguments.
+
+    The files that it names are taken as relative to `folder`.
+    """
     arguments = {"name": entry} if isinstance(entry, str) else dict(entry)
     require_choice("An analysis's name", arguments.get("name"), _analyses())
     known = _parameters(arguments["name"])
-    for key in arguments.keys() - {"name", *known}:
+    unknown = [key for key in arguments if key != "name" and key not in known]
+    if unknown:
+        key = unknown[0]
         raise InterpError(f"The analysis {arguments['name']} has no option {key!r}.{suggest(key, known)}")
     if "variants" in arguments:
-        name_variants(
-            arguments["variants"], arguments.get("axes")
-        )  # so that a mistake shows before any model is loaded
+        # They are parsed now so that a mistake shows before any model is loaded.
+        name_variants(arguments["variants"], arguments.get("axes"))
     return with_paths_in(folder, arguments)
 
 
 def run_further(
     experiments: Sequence[Experiment], entries: Sequence[Mapping[str, Any]], plan: Mapping[str, Any]
 ) -> Tables:
-    """Where an analysis is named more than once, its tables gain a column `entry`, with its place in the list."""
-    parts, counts = [], Counter(entry["name"] for entry in entries)
+    """Run each further analysis on each model.
+
+    Where an analysis is named more than once, its tables gain a column `entry`, with its place in the list.
+    """
+    times_named = Counter(entry["name"] for entry in entries)
+    parts = []
     for number, entry in enumerate(entries, 1):
-        name, arguments = entry["name"], {key: value for key, value in entry.items() if key != "name"}
-        inherited = {key: plan[key] for key in _INHERITED if key in _parameters(name)}
-        for key in without_effect(inherited | arguments, _analyses()[name].excludes):  # type: ignore[attr-defined]
-            inherited.pop(key, None)
+        name = entry["name"]
+        arguments = _arguments_of(entry, plan)
         for experiment in experiments:
             try:
-                tables = _analyses()[name](experiment, **inherited | arguments).tables
+                tables = _analyses()[name](experiment, **arguments).tables
             except NotApplicableError as error:
                 experiment.note(f"{name} is left out. {error}")
                 continue
             # The study's own mediation is the one that its tables and figures show.
             tables = {key: table for key, table in tables.items() if not key.startswith("mediation")}
-            parts.append(labelled(tables, entry=number) if counts[name] > 1 else tables)
+            parts.append(labelled(tables, entry=number) if times_named[name] > 1 else tables)
     return join_tables(parts)
 
 
+def _arguments_of(entry: Mapping[str, Any], plan: Mapping[str, Any]) -> dict[str, Any]:
+    """Give an entry's arguments, together with those of the study's sizes that have an effect on it."""
+    name = entry["name"]
+    arguments = {key: value for key, value in entry.items() if key != "name"}
+    inherited = {key: plan[key] for key in _INHERITED if key in _parameters(name)}
+    excludes = _analyses()[name].excludes  # type: ignore[attr-defined]
+    for key in without_effect(inherited | arguments, excludes):
+        inherited.pop(key, None)
+    return inherited | arguments
+
+
 def tables_of(entries: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Those that a study with these further analyses may save."""
+    """Name the tables that a study with these further analyses may save."""
     names = {*_OF_THE_STUDY, "locate", *(entry["name"] for entry in entries)}
     return [table for name in sorted(names) for table in getattr(interp, name).tables]
 
 
 def _analyses() -> dict[str, Callable[..., Result]]:
     public = {name: getattr(interp, name) for name in interp.__all__ if name not in _OF_THE_STUDY}
-    return {name: each for name, each in public.items() if getattr(each, "printed", None)}
+    return {name: function for name, function in public.items() if getattr(function, "printed", None)}
 
 
 def _parameters(name: str) -> list[str]:
-    """Its own arguments. The study decides the model and the shared options."""
+    """Name the arguments that an entry may give. The study decides the model and the shared options."""
     taken = {"model", "file", *Options.model_fields}
     return [key for key in inspect.signature(_analyses()[name]).parameters if key not in taken]

@@ -26,13 +26,18 @@ _CURVE = (1, 2, 4, 10)
 
 
 class Robustness(Schema):
+    """The other ways of writing prompts under which the study is repeated."""
+
     bos: tuple[bool, ...] = ()
     separator: tuple[str, ...] = ()
     tokens: tuple[Literal["all", "common", "rare"], ...] = ()
 
     def cells(self) -> list[dict[str, Any]]:
+        """List every combination of the values that were given."""
         axes = {name: dict.fromkeys(values) for name, values in self if values}
-        return [dict(zip(axes, cell, strict=True)) for cell in itertools.product(*axes.values())] if axes else []
+        if not axes:
+            return []
+        return [dict(zip(axes, cell, strict=True)) for cell in itertools.product(*axes.values())]
 
 
 class Sizes(Schema):
@@ -45,6 +50,8 @@ class Sizes(Schema):
 
 
 class Plan(PromptOptions):
+    """All the settings of a study."""
+
     models: tuple[str, ...] = Field(min_length=1)
     comparable: tuple[tuple[str, str], ...] = ()
     shots: int = Field(gt=0, le=limits.SHOTS)
@@ -63,11 +70,20 @@ class Plan(PromptOptions):
     analyses: tuple[str | dict[str, Any], ...] = ()
 
     def similarity_of(self, model: str) -> float:
-        return self.similarity.get(model, 0) if isinstance(self.similarity, dict) else self.similarity or 0
+        """Give the similarity of this model's items, which is 0 if they are left as they are."""
+        if isinstance(self.similarity, dict):
+            return self.similarity.get(model, 0)
+        return self.similarity or 0
 
     def sized_for(self, model: str) -> "Plan":
         """Give the plan with this model's own numbers of prompts, pairs and draws."""
-        return self.model_copy(update=self.sizes.get(model, Sizes()).model_dump(exclude_none=True))
+        sizes = self.sizes.get(model, Sizes())
+        return self.model_copy(update=sizes.model_dump(exclude_none=True))
+
+    @property
+    def further_entries(self) -> list[dict[str, Any]]:
+        """The further analyses, each as its `name` and arguments. `read_plan` gives every entry that form."""
+        return [entry for entry in self.analyses if isinstance(entry, dict)]
 
     @property
     def judged_pairs(self) -> int:
@@ -82,55 +98,62 @@ class Plan(PromptOptions):
 
 @dataclass(frozen=True)
 class Reading:
+    """A plan, with what is known of where its models come from."""
+
     plan: Plan
     sources: dict[str, str]  # for each model of the file, what to load
     models_are_defaults: bool
 
 
 def read_plan(file: Path | None, preset: str | None, given: Mapping[str, Any]) -> Reading:
+    """Merge a preset, a study file and the arguments that were `given`, in which None means "not given"."""
     in_file = _read(file) if file else {}
-    named = in_file.pop("preset", "quick")
-    preset = preset or named
+    preset_in_file = in_file.pop("preset", "quick")
+    preset = preset or preset_in_file
     require_choice("preset", preset, PRESETS)
     arguments = {key: value for key, value in given.items() if value is not None}
     chosen = _overridden(in_file, arguments)
-    usual = _read(PRESETS[preset])
+    defaults = _read(PRESETS[preset])
     if "models" in chosen:  # these suit the preset's own models. One that the user names is studied as it is
-        usual |= {"similarity": None, "sizes": {}}
-    plan = Plan.parse(_overridden(usual, chosen), file or "study", also=["preset"])
+        defaults |= {"similarity": None, "sizes": {}}
+    plan = Plan.parse(_overridden(defaults, chosen), file or "study", also=["preset"])
+
     if isinstance(plan.similarity, dict):
         _require_among_models("similarity", plan.similarity, plan)
     _require_among_models("sizes", plan.sizes, plan)
     if "draws" in chosen and not plan.similarity:
         raise InterpError("draws has no effect without similarity. Leave it out.")
-
     # A pair that the user declares must be there. One that is inherited lapses when its models are replaced.
-    declared = given.get("comparable") is not None or ("comparable" in in_file and given.get("models") is None)
-    if declared:
+    if "comparable" in arguments or ("comparable" in in_file and "models" not in arguments):
         _require_among_models("comparable", itertools.chain(*plan.comparable), plan)
-    pairs = tuple(pair for pair in plan.comparable if set(pair) <= set(plan.models))
 
-    from_file = file and "models" in in_file and given.get("models") is None
-    sources = {name: beside(file, name) for name in plan.models} if file and from_file else {}
+    sources = {}
+    if file and "models" in in_file and "models" not in arguments:
+        sources = {name: beside(file, name) for name in plan.models}
     folder = file.parent if file else Path()
     resolved: dict[str, Any] = {
-        "comparable": pairs,
-        "analyses": tuple(parse_entry(each, folder) for each in plan.analyses),
+        "comparable": tuple(pair for pair in plan.comparable if set(pair) <= set(plan.models)),
+        "analyses": tuple(parse_entry(entry, folder) for entry in plan.analyses),
     }
-    if isinstance(plan.items, Path) and given.get("items") is None:
+    if isinstance(plan.items, Path) and "items" not in arguments:
         resolved["items"] = folder / plan.items
-    return Reading(plan.model_copy(update=resolved), sources, "models" not in chosen)
+    return Reading(plan.model_copy(update=resolved), sources, models_are_defaults="models" not in chosen)
 
 
 def _overridden(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
     """Merge two sets of keys. A size that the later set gives holds for every model, whatever the earlier one says."""
     merged = {**earlier, **later}
-    replaced = {*later, "held_out_pairs"} if later.keys() & {"prompts", "pairs"} else set(later)
     sizes = earlier.get("sizes")
-    if "sizes" not in later and isinstance(sizes, dict) and all(isinstance(table, dict) for table in sizes.values()):
-        merged["sizes"] = {
-            model: {key: size for key, size in table.items() if key not in replaced} for model, table in sizes.items()
-        }
+    is_well_formed = isinstance(sizes, dict) and all(isinstance(table, dict) for table in sizes.values())
+    if "sizes" in later or not is_well_formed:
+        return merged
+
+    replaced = set(later)
+    if "prompts" in later or "pairs" in later:
+        replaced.add("held_out_pairs")
+    merged["sizes"] = {}
+    for model, table in earlier["sizes"].items():
+        merged["sizes"][model] = {key: size for key, size in table.items() if key not in replaced}
     return merged
 
 

@@ -6,7 +6,8 @@ import pandas as pd
 
 from interp.plots.wording import number, p_value, with_interval
 from interp.results.result import Result
-from interp.studies.identity_rules.findings import applicable, findings
+from interp.results.tables import Tables
+from interp.studies.identity_rules.findings import applicable, findings, reasons
 from interp.studies.identity_rules.verdicts import CLAIMS
 from interp.studies.page import render_page
 
@@ -22,19 +23,20 @@ _FIGURES = {
 
 
 def render_report(result: Result) -> str:
-    tables, figures = result.tables, dict(result.figures)
+    """Write a study's report as one page of HTML."""
+    tables = result.tables
+    figures = dict(result.figures)
     if any(name.startswith("mediation-") for name in figures):
         del figures["mediation"]  # a shared colour scale would wash out the larger models
-    shots, claims = result.manifest["arguments"]["shots"], [_claim(result, number) for number in CLAIMS]
+    shots = result.manifest["arguments"]["shots"]
+    claims = [_claim(result, claim) for claim in CLAIMS]
     unpaired = tables["verdicts"].query("claim == 1 and not applies")
-    prompts = tables["behaviour_prompts"]
     dats = [name for name, model in result.manifest["models"].items() if model["relational_heads"]]
     return render_page(
         "identity_rules/report.jinja",
         result.manifest,
         figures,
-        # The shortest that show the rules, from the first model.
-        examples=prompts[prompts.shots == min(shots, 2)].groupby("rule", sort=False).head(1).to_dict("records"),
+        examples=_examples(tables["behaviour_prompts"], shots),
         behaviour=_behaviour(tables, shots),
         has_ruleless="behaviour_ruleless" in tables,
         stages=_stages(tables["stages"]) if "stages" in tables else None,
@@ -48,27 +50,34 @@ def render_report(result: Result) -> str:
     )
 
 
-def _claim(result: Result, number: int) -> dict[str, Any]:
-    verdicts, own = result.tables["verdicts"], _findings(result.tables, number)
+def _examples(prompts: pd.DataFrame, shots: int) -> list[dict[str, Any]]:
+    """Pick one of the first model's prompts for each rule, from the shortest that show the rules."""
+    short = prompts[prompts.shots == min(shots, 2)]
+    return short.groupby("rule", sort=False).head(1).to_dict("records")
+
+
+def _claim(result: Result, claim: int) -> dict[str, Any]:
+    """Gather what a claim's section of the report shows."""
     return {
-        "number": number,
-        "statement": CLAIMS[number].statement,
-        "rule": CLAIMS[number],
-        "findings": own,
-        "why_not": " ".join(verdicts.reason[verdicts.claim == number].unique()),
-        "figures": [name for name in _FIGURES.get(number, ()) if name in result.figures],
+        "number": claim,
+        "statement": CLAIMS[claim].statement,
+        "rule": CLAIMS[claim],
+        "findings": _findings(result.tables, claim),
+        "why_not": reasons(result.tables["verdicts"], claim),
+        "figures": [name for name in _FIGURES.get(claim, ()) if name in result.figures],
     }
 
 
-def _samples(tables: dict[str, pd.DataFrame], shots: int) -> pd.DataFrame:
+def _samples(tables: Tables, shots: int) -> pd.DataFrame:
     """Count each model's prompts and their clusters."""
     pooled = tables["behaviour"].query("shots == @shots and rule == 'all'")
     return pooled.filter(["model", "n", "clusters"]).rename(columns={"n": "prompts"})
 
 
-def _behaviour(tables: dict[str, pd.DataFrame], shots: int) -> pd.DataFrame:
+def _behaviour(tables: Tables, shots: int) -> pd.DataFrame:
+    """Show how each model answers under each rule, beside the ruleless control if there is one."""
     rows = tables["behaviour"].query("shots == @shots and rule != 'all'")
-    shown = rows[["model", "rule"]].assign(**{each: with_interval(rows, each) for each in ("accuracy", "wrong_copy")})
+    shown = _with_intervals(rows, ["model", "rule"], ["accuracy", "wrong_copy"])
     if "behaviour_ruleless" not in tables:
         return shown
     control = tables["behaviour_ruleless"]
@@ -76,84 +85,106 @@ def _behaviour(tables: dict[str, pd.DataFrame], shots: int) -> pd.DataFrame:
     return shown.merge(control, how="left").fillna("–")
 
 
+def _with_intervals(rows: pd.DataFrame, columns: list[str], estimates: list[str]) -> pd.DataFrame:
+    """Keep these columns, and add each estimate as text with its interval."""
+    return rows[columns].assign(**{estimate: with_interval(rows, estimate) for estimate in estimates})
+
+
 def _stages(stages: pd.DataFrame) -> pd.DataFrame:
-    """For each model and stage, its three strongest significant heads."""
-
-    def strongest(rows: pd.DataFrame) -> str:
-        found = rows[rows.significant & (rows.effect > 0)].nlargest(3, "effect")
-        heads = [
-            f"{row['layer']}.{row['head']}{' relational' * (row['stream'] == 'relational')} "
-            f"({number(row['effect_normalised'])})"
-            for row in found.to_dict("records")
-        ]
-        return ", ".join(heads) or "none"
-
-    return pd.DataFrame(
-        {"model": model} | {stage: strongest(rows) for stage, rows in own.groupby("stage", sort=False)}
-        for model, own in stages.groupby("model", sort=False)
-    ).fillna("–")
+    """Make a row for each model, which names the strongest heads of each stage."""
+    rows = []
+    for model, of_model in stages.groupby("model", sort=False):
+        by_stage = {stage: _strongest_heads(heads) for stage, heads in of_model.groupby("stage", sort=False)}
+        rows.append({"model": model} | by_stage)
+    return pd.DataFrame(rows).fillna("–")
 
 
-def _findings(tables: dict[str, pd.DataFrame], claim: int) -> list[dict[str, Any]]:
-    verdicts, evidence = (tables[name][tables[name].claim == claim] for name in ("verdicts", "verdicts_evidence"))
-    found = []
-    for index, row in applicable(verdicts).iterrows():
-        own = evidence[(evidence.model == row.model) & (evidence.part == row.part)]
-        statistics = list(zip(own.statistic, with_interval(own, "estimate"), own.threshold, strict=True))
-        place = {"anchor": f"evidence-{index}", "column": row.model.partition(" against ")[0]}  # a pair's is its DAT's
-        found.append({**row, **place, "p_holm": p_value(row.p_holm), "statistics": statistics})
-    return found
+def _strongest_heads(heads: pd.DataFrame) -> str:
+    """Name the three strongest significant heads, each with its share of the full effect."""
+    strongest = heads[heads.significant & (heads.effect > 0)].nlargest(3, "effect")
+    names = []
+    for row in strongest.to_dict("records"):
+        stream = " relational" if row["stream"] == "relational" else ""
+        names.append(f"{row['layer']}.{row['head']}{stream} ({number(row['effect_normalised'])})")
+    return ", ".join(names) or "none"
 
 
-def _summaries(tables: dict[str, pd.DataFrame], dats: list[str]) -> dict[str, pd.DataFrame]:
-    """The small tables under the figures, by heading. Only the models in `dats` have streams to name."""
+def _findings(tables: Tables, claim: int) -> list[dict[str, Any]]:
+    """Give each verdict on a claim its statistics, and its place in the report's grid."""
+    verdicts = tables["verdicts"].query("claim == @claim")
+    evidence = tables["verdicts_evidence"]
+    shown = []
+    for index, verdict in applicable(verdicts).iterrows():
+        rows = evidence[(evidence.claim == claim) & (evidence.model == verdict.model) & (evidence.part == verdict.part)]
+        statistics = list(zip(rows.statistic, with_interval(rows, "estimate"), rows.threshold, strict=True))
+        column, _, _ = verdict.model.partition(" against ")  # a pair stands in its DAT's column
+        place = {"anchor": f"evidence-{index}", "column": column}
+        shown.append({**verdict, **place, "p_holm": p_value(verdict.p_holm), "statistics": statistics})
+    return shown
 
-    def pooled(name: str, columns: list[str], estimates: list[str]) -> pd.DataFrame:
-        rows = tables[name][tables[name].rule == "all"]
-        return rows[columns].assign(**{column: with_interval(rows, column) for column in estimates})
 
-    summaries = {}
+def _summaries(tables: Tables, dats: list[str]) -> Tables:
+    """Make the small tables under the figures, by heading. Only the models in `dats` have streams to name."""
+    summaries: Tables = {}
     if "mediation_streams" in tables:
-        columns = ["model", "stage", "stream", "n", "heads", "method"]
-        sums = pooled("mediation_streams", columns, ["effect_normalised"])
-        if dats:
-            named = sums.assign(stream=sums.stream.astype(str).where(sums.model.isin(dats)))
-            summaries["Mediation by stream: sums of single-head effects"] = named
-        else:
-            summaries["Mediation: sums of single-head effects"] = sums.drop(columns="stream")
-        summaries["Draws of items whose pairs the model gets right"] = tables["mediation_search"].drop(columns="shots")
-    parts = pooled("routing_streams", ["model", "component"], ["contribution"])
-    plain = (parts.component == "sensory") & ~parts.model.isin(dats)
-    parts = parts.assign(component=parts.component.astype(str).mask(plain, "heads"))
-    within = parts.component.isin(["relation", "symbol"])
-    summaries["Direct contributions, in logits: a model's rows add up to its mean margin"] = parts[~within]
-    if within.any():
-        summaries["The relational heads' contribution, divided into its relation and symbol terms"] = parts[within]
-    controls = tables["interventions"][tables["interventions"].condition == "control"]
-    if len(controls):
-        compared = ["same_layer", "same_stream", "norm_ratio"] if dats else ["same_layer", "norm_ratio"]
-        shares = {name: (name, "mean") for name in compared}
-        matched = controls.groupby("model", sort=False).agg(sets=("control", "nunique"), **shares)
-        summaries["How closely the controls match"] = matched.reset_index()
+        summaries |= _mediation(tables, dats)
+    summaries |= _contributions(tables["routing_streams"], dats)
+    summaries |= _control_matching(tables["interventions"], dats)
     if "robustness_verdicts" in tables:
         summaries |= _robustness(tables)
     return summaries
 
 
-def _robustness(tables: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
-    cell = ["bos", "separator", "tokens"]
-    behaviour, verdicts = tables["robustness_behaviour"], tables["robustness_verdicts"]
+def _mediation(tables: Tables, dats: list[str]) -> Tables:
+    pooled = tables["mediation_streams"].query("rule == 'all'")
+    sums = _with_intervals(pooled, ["model", "stage", "stream", "n", "heads", "method"], ["effect_normalised"])
+    summaries = {}
+    if dats:
+        streams = sums.stream.astype(str).where(sums.model.isin(dats))
+        summaries["Mediation by stream: sums of single-head effects"] = sums.assign(stream=streams)
+    else:
+        summaries["Mediation: sums of single-head effects"] = sums.drop(columns="stream")
+    summaries["Draws of items whose pairs the model gets right"] = tables["mediation_search"].drop(columns="shots")
+    return summaries
+
+
+def _contributions(streams: pd.DataFrame, dats: list[str]) -> Tables:
+    parts = _with_intervals(streams[streams.rule == "all"], ["model", "component"], ["contribution"])
+    is_only_stream = (parts.component == "sensory") & ~parts.model.isin(dats)
+    parts = parts.assign(component=parts.component.astype(str).mask(is_only_stream, "heads"))
+    is_term = parts.component.isin(["relation", "symbol"])
+    summaries = {"Direct contributions, in logits: a model's rows add up to its mean margin": parts[~is_term]}
+    if is_term.any():
+        summaries["The relational heads' contribution, divided into its relation and symbol terms"] = parts[is_term]
+    return summaries
+
+
+def _control_matching(interventions: pd.DataFrame, dats: list[str]) -> Tables:
+    controls = interventions[interventions.condition == "control"]
+    if controls.empty:
+        return {}
+    compared = ["same_layer", "same_stream", "norm_ratio"] if dats else ["same_layer", "norm_ratio"]
+    means = {name: (name, "mean") for name in compared}
+    by_model = controls.groupby("model", sort=False).agg(sets=("control", "nunique"), **means)
+    return {"How closely the controls match": by_model.reset_index()}
+
+
+def _robustness(tables: Tables) -> Tables:
+    behaviour = tables["robustness_behaviour"]
     behaviour = behaviour[(behaviour.shots == behaviour.shots.max()) & (behaviour.rule != "all")]
-    accuracy = behaviour.assign(
-        accuracy=with_interval(behaviour, "accuracy"), rule="rule " + behaviour.rule.astype(str)
-    )
-    tested = verdicts[verdicts.verdict != "not testable"]
-    tested = tested.assign(claim=("claim " + tested.claim.astype(str) + " " + tested.part).str.strip())
+    rule_headings = "rule " + behaviour.rule.astype(str)
+    accuracy = behaviour.assign(accuracy=with_interval(behaviour, "accuracy"), rule=rule_headings)
 
-    def spread(rows: pd.DataFrame, columns: str, values: str) -> pd.DataFrame:
-        return rows.pivot(index=["model", *cell], columns=columns, values=values).fillna("–").reset_index()
-
+    tested = tables["robustness_verdicts"].query("verdict != 'not testable'")
+    claim_headings = "claim " + tested.claim.astype(str) + " " + tested.part
+    tested = tested.assign(claim=claim_headings.str.strip())
     return {
-        "Robustness: accuracy": spread(accuracy, "rule", "accuracy"),
-        "Robustness: verdicts": spread(tested, "claim", "verdict"),
+        "Robustness: accuracy": _by_cell(accuracy, "rule", "accuracy"),
+        "Robustness: verdicts": _by_cell(tested, "claim", "verdict"),
     }
+
+
+def _by_cell(rows: pd.DataFrame, headings: str, values: str) -> pd.DataFrame:
+    """Make a row for each model and cell of the robustness grid, with a column for each heading."""
+    wide = rows.pivot(index=["model", "bos", "separator", "tokens"], columns=headings, values=values)
+    return wide.fillna("–").reset_index()

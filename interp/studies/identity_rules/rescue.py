@@ -1,8 +1,9 @@
 """Why is a prompt answered wrongly? Repair it by force, and see what it takes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
@@ -24,21 +25,34 @@ from interp.errors import NotApplicableError
 from interp.metrics import ACCURACY
 from interp.models.heads import Head, HeadNames, all_heads, format_heads, parse_heads
 from interp.models.text import Ids
-from interp.plots.figure import Figure
-from interp.plots.panels import BLUE, VERMILION, Bars, Panel, Plot, Series
-from interp.plots.series import UNIT_RANGE, counts, curve, layer_ticks, spread, styles_of
-from interp.results.catalogue import chart
 from interp.results.declaration import analysis, run_analysis
 from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models
 from interp.results.summaries import by_rule, per_prompt, summarise_by_rule
 from interp.results.tables import Tables
+from interp.studies.identity_rules import rescue_figures as rescue_figures  # which declares them
 from interp.studies.identity_rules.behaviour import describe_trials
-from interp.studies.identity_rules.error_kinds import KINDS, kinds_of, kinds_table, rule_is_decoded
+from interp.studies.identity_rules.error_kinds import (
+    NOTHING_USABLE,
+    TOO_WEAKLY,
+    WRONG_PLACE,
+    follows_rule,
+    kinds_of,
+    kinds_table,
+    rule_is_decoded,
+)
 
-_DIAGNOSES = ("looked in the wrong place", "looked too weakly", "sent nothing usable")
-Attempt = tuple[dict[str, Any], np.ndarray]  # what was done, and which errors it repaired
+
+@dataclass(frozen=True)
+class Attempt:
+    """One intervention that was tried on every error."""
+
+    method: str  # attention or steering
+    condition: str
+    repaired: np.ndarray  # [error]
+    heads: str | None = None  # whose attention was forced
+    layer: int | None = None  # after which a direction was added
 
 
 @analysis(
@@ -104,208 +118,199 @@ def rescue_tables(
     controls: int,
     steers: bool = True,
 ) -> Tables:
+    """Try to repair the model's errors, by forcing the `named` or the positive-routing heads, and by steering."""
     split = experiment.split(dataset)
-    tested = dataset if named else split.test  # with no heads to choose, no row of a table is held out
+    if named:  # with no heads to choose, no row of a table is held out
+        tested = dataset
+        in_test = split.is_test
+    else:
+        tested = split.test
+        in_test = np.ones(len(tested), dtype=bool)
     trials = describe_trials(experiment, tested, experiment.rows(scoring.predictions, tested, "predictions"))
-    errs, in_test = (trials.outcome != "correct").to_numpy(), split.is_test if named else np.ones(len(tested), bool)
-    rows, errors = trials[errs], tested.take(np.flatnonzero(errs))
+    is_error = (trials.outcome != "correct").to_numpy()
+    error_rows = trials[is_error]
+    errors = tested.take(np.flatnonzero(is_error))
     if not errors:
         raise NotApplicableError(f"{experiment.name} makes no errors to repair. Use more prompts, or fewer shots.")
+
     target = named or discover(experiment, split.discovery, top).heads
-    attempts, kinds = list[Attempt](), {}
+    attempts: list[Attempt] = []
+    kinds = {}
     if target and all(error.correct_id in error.ids and error.wrong_id in error.ids for error in errors):
-        attempts += _forced(experiment, errors, split.discovery, target, controls)
-        rows = _diagnose(experiment, rows, errors, target, repaired=attempts[0][1])
-        if (decoded := _decoded(experiment, tested, split, in_test, target)) is not None:
-            rows = rows.assign(kind=kinds_of(decoded[errs], attempts[0][1]))
-            by_controls = np.array([own for each, own in attempts if each["condition"] == "control"], dtype=bool)
-            when_right = decoded[~errs].mean() if (~errs).any() else np.nan
-            kinds["rescue_kinds"] = kinds_table(rows, by_controls.reshape(-1, len(rows)).T, when_right)
+        attempts += _force_attention(experiment, errors, split.discovery, target, controls)
+        repaired_by_target = attempts[0].repaired
+        error_rows = _diagnose(experiment, error_rows, errors, target, repaired_by_target)
+        decoded = _decoded(experiment, tested, split, in_test, target)
+        if decoded is not None:
+            error_rows = error_rows.assign(kind=kinds_of(decoded[is_error], repaired_by_target))
+            kinds["rescue_kinds"] = _summarise_kinds(error_rows, attempts, decoded[~is_error])
     else:
         experiment.note("attention is not forced: that needs routing heads, and both answers to stand in each prompt.")
-    attempts += _steered(experiment, errors, split, in_test[errs].tolist(), controls) if steers else []
+    if steers:
+        attempts += _steer(experiment, errors, split, in_test[is_error].tolist(), controls)
     if not attempts:
         raise NotApplicableError(
             f"Nothing can be tried on {experiment.name}. Name heads, or give prompts of two rules."
         )
-    return _tables(rows, attempts) | kinds
+    return _tables(error_rows, attempts) | kinds
+
+
+def _summarise_kinds(errors: pd.DataFrame, forced: Sequence[Attempt], decoded_when_right: np.ndarray) -> pd.DataFrame:
+    """Make `rescue_kinds`. `decoded_when_right` says whether the rule was decoded in each rightly answered prompt."""
+    repairs = [attempt.repaired for attempt in forced if attempt.condition == "control"]
+    by_controls = np.array(repairs, dtype=bool).reshape(-1, len(errors)).T  # [error, control]
+    share_decoded = decoded_when_right.mean() if len(decoded_when_right) else np.nan
+    return kinds_table(errors, by_controls, share_decoded)
 
 
 def _decoded(
     experiment: Experiment, prompts: Dataset, split: Split, in_test: np.ndarray, heads: Sequence[Head]
 ) -> np.ndarray | None:
-    """Each prompt's rule is decoded by a fit on the part of the prompts that it is not in."""
+    """Say whether each prompt's rule is decoded, by a fit on the part of the split that the prompt is not in."""
     decoded = np.zeros(len(prompts), dtype=bool)
-    for own, fitting in ((in_test, split.discovery), (~in_test, split.test)):
-        if own.any():
-            if (found := rule_is_decoded(experiment, fitting, prompts.take(np.flatnonzero(own)), heads)) is None:
-                return None
-            decoded[own] = found
+    for in_part, other_part in ((in_test, split.discovery), (~in_test, split.test)):
+        if not in_part.any():
+            continue
+        of_part = rule_is_decoded(experiment, other_part, prompts.take(np.flatnonzero(in_part)), heads)
+        if of_part is None:
+            return None
+        decoded[in_part] = of_part
     return decoded
 
 
 def _repairs(experiment: Experiment, errors: Dataset, variants: Sequence[Variant]) -> np.ndarray:
-    """Whether each variant makes the correct token the top one, [error, variant]."""
+    """Say whether each variant makes the correct token the top one, as [error, variant]."""
     return sweep(experiment, errors, variants, [ACCURACY]).of(ACCURACY)[:, 1:]
 
 
-def _forced(
+def _force_attention(
     experiment: Experiment, errors: Dataset, discovery: Dataset, target: tuple[Head, ...], controls: int
 ) -> list[Attempt]:
-    matched = matched_controls(target, output_norms(experiment, discovery, (-1,)), experiment.model.cfg, controls)
-    sets = [("target", target), *(("single", (head,)) for head in target if len(target) > 1)]
-    sets += [*(("control", control.heads) for control in matched), ("wrong_source", target)]
-    repaired = np.empty((len(errors), len(sets)), dtype=bool)
+    """Point the target, its single heads and its controls at the correct source, and then the target at the wrong."""
+    norms = output_norms(experiment, discovery, (-1,))
+    matched = matched_controls(target, norms, experiment.model.cfg, controls)
+    head_sets = [("target", target)]
+    if len(target) > 1:
+        head_sets += [("single", (head,)) for head in target]
+    head_sets += [("control", control.heads) for control in matched]
+    head_sets.append(("wrong_source", target))
+
+    repaired = np.empty((len(errors), len(head_sets)), dtype=bool)
     for length in sorted({len(error.tokens) for error in errors}):  # a pattern has a weight for each token
         rows = [row for row, error in enumerate(errors) if len(error.tokens) == length]
-        right = _evenly_on([(errors[row].ids, errors[row].correct_id) for row in rows])
-        wrong = _evenly_on([(errors[row].ids, errors[row].wrong_id) for row in rows])
-        variants = [
-            [
-                Set(At(experiment.model.mixing, *head, "final"), wrong if name == "wrong_source" else right)
-                for head in heads
-            ]
-            for name, heads in sets
-        ]
-        repaired[rows] = _repairs(experiment, errors.take(rows), variants)
+        of_length = errors.take(rows)
+        on_correct = np.array([_evenly_on(error.correct_id, error.ids) for error in of_length])
+        on_wrong = np.array([_evenly_on(error.wrong_id, error.ids) for error in of_length])
+        variants = []
+        for condition, heads in head_sets:
+            patterns = on_wrong if condition == "wrong_source" else on_correct
+            variants.append([Set(At(experiment.model.mixing, *head, "final"), patterns) for head in heads])
+        repaired[rows] = _repairs(experiment, of_length, variants)
     return [
-        ({"method": "attention", "condition": condition, "heads": format_heads(heads)}, column)
-        for (condition, heads), column in zip(sets, repaired.T, strict=True)
+        Attempt("attention", condition, column, heads=format_heads(heads))
+        for (condition, heads), column in zip(head_sets, repaired.T, strict=True)
     ]
 
 
-def _evenly_on(cases: Sequence[tuple[Ids, int]]) -> np.ndarray:
-    """For each prompt and token: attention that is spread evenly over that token's occurrences."""
-    there = np.array([np.equal(tokens, token) for tokens, token in cases])
-    return there / there.sum(1, keepdims=True)
+def _evenly_on(token: int, tokens: Ids) -> np.ndarray:
+    """Make a row of attention that is spread evenly over a token's occurrences."""
+    is_token = np.equal(tokens, token)
+    return is_token / is_token.sum()
 
 
 def _diagnose(
     experiment: Experiment, rows: pd.DataFrame, errors: Dataset, target: tuple[Head, ...], repaired: np.ndarray
 ) -> pd.DataFrame:
-    by_head = measure_routing(experiment, errors)[0]["routing"]
-    routing = by_head[:, [head in target for head in all_heads(experiment.model.cfg)]].sum(1)
-    looked = np.where(routing > 0, "looked too weakly", "looked in the wrong place")
-    return rows.assign(summed_routing=routing, diagnosis=np.where(repaired, looked, "sent nothing usable"))
+    """Add to each error's row the target's summed routing, and why those heads failed."""
+    per_head, _, _ = measure_routing(experiment, errors)
+    is_target = [head in target for head in all_heads(experiment.model.cfg)]
+    routing = per_head["routing"][:, is_target].sum(1)
+    if_repaired = np.where(routing > 0, TOO_WEAKLY, WRONG_PLACE)
+    return rows.assign(summed_routing=routing, diagnosis=np.where(repaired, if_repaired, NOTHING_USABLE))
 
 
-def _steered(experiment: Experiment, errors: Dataset, split: Split, sides: list[bool], controls: int) -> list[Attempt]:
-    """Each error is steered by a direction from the part of the prompts that it is not in. That needs two rules.
+def _steer(experiment: Experiment, errors: Dataset, split: Split, in_test: list[bool], controls: int) -> list[Attempt]:
+    """Steer each error by a direction from the part of the split that it is not in. That needs two rules.
 
-    `sides` says of each whether it is in the test part.
+    `in_test` says of each error whether it is in the test part.
     """
-    parts = {True: split.discovery, False: split.test}
-    rules = sorted({prompt.rule for part in parts.values() for prompt in part})
-    if len(rules) != 2 or any(len({prompt.rule for prompt in parts[side]}) != 2 for side in set(sides)):
+    other_part = {True: split.discovery, False: split.test}
+    sides = sorted(set(in_test))
+    rules = sorted(_rules_in(split.discovery) | _rules_in(split.test))
+    if len(rules) != 2 or any(len(_rules_in(other_part[side])) != 2 for side in sides):
         return []
-    first = split.discovery[0].rule
-    grid = list(np.ndindex(1 + controls, experiment.model.cfg.n_layers))
+
+    first_rule = split.discovery[0].rule
+    grid = list(np.ndindex(1 + controls, experiment.model.cfg.n_layers))  # direction 0 is the rule's, and not random
     repaired = np.empty((len(errors), len(grid)), dtype=bool)
-    for side in sorted(set(sides)):
-        directions = _directions(experiment, parts[side], first, controls)
+    for side in sides:
+        directions = _directions(experiment, other_part[side], first_rule, controls)
         for rule in rules:
+            rows = [row for row, error in enumerate(errors) if error.rule == rule and in_test[row] == side]
+            if not rows:
+                continue
             # The directions point toward the first rule, so errors under the other get their opposites.
-            sign = 1 if rule == first else -1
-            variants = [Add(At("resid_post", at, positions="final"), sign * directions[each, at]) for each, at in grid]
-            if rows := [row for row, error in enumerate(errors) if (error.rule, sides[row]) == (rule, side)]:
-                repaired[rows] = _repairs(experiment, errors.take(rows), variants)
+            sign = 1 if rule == first_rule else -1
+            variants = [
+                Add(At("resid_post", layer, positions="final"), sign * directions[number, layer])
+                for number, layer in grid
+            ]
+            repaired[rows] = _repairs(experiment, errors.take(rows), variants)
     return [
-        ({"method": "steering", "condition": "control" if number else "target", "layer": layer}, column)
+        Attempt("steering", "control" if number else "target", column, layer=layer)
         for (number, layer), column in zip(grid, repaired.T, strict=True)
     ]
 
 
+def _rules_in(prompts: Dataset) -> set[str]:
+    return {prompt.rule for prompt in prompts}
+
+
 def _directions(experiment: Experiment, prompts: Dataset, rule: str, controls: int) -> torch.Tensor:
-    """The mean residual under `rule` less that under the other, then random ones as long. [direction, layer, width]."""
+    """Give the rule's direction, and then random ones of the same length, as [direction, layer, width].
+
+    The rule's direction is the mean residual under `rule` minus the mean under the other rule.
+    """
     read = partial(Engine.outputs, positions=(-1,), hook="hook_resid_post")
-    residuals = experiment.rows(read, prompts, "residuals")[:, :, 0, 0]
-    follows = torch.tensor([prompt.rule == rule for prompt in prompts])
+    residuals = experiment.rows(read, prompts, "residuals")[:, :, 0, 0]  # [prompt, layer, width]
+    follows = torch.from_numpy(follows_rule(prompts, rule))
     direction = residuals[follows].mean(0) - residuals[~follows].mean(0)
-    noise = torch.randn(controls, *direction.shape, generator=torch.Generator().manual_seed(experiment.options.seed))
-    return torch.cat([direction[None], noise * direction.norm(dim=-1, keepdim=True) / noise.norm(dim=-1, keepdim=True)])
+    generator = torch.Generator().manual_seed(experiment.options.seed)
+    noise = torch.randn(controls, *direction.shape, generator=generator)
+    random_directions = noise * direction.norm(dim=-1, keepdim=True) / noise.norm(dim=-1, keepdim=True)
+    return torch.cat([direction[None], random_directions])
 
 
 def _tables(errors: pd.DataFrame, attempts: list[Attempt]) -> Tables:
-    described = pd.DataFrame([each for each, _ in attempts], columns=["method", "condition", "heads", "layer"])
-    numbers = described[described.condition == "control"].groupby(["method", "layer"], dropna=False).cumcount()
-    described = described.assign(control=numbers).astype({"layer": "Int64", "control": "Int64"})
-    repaired, tests = np.stack([column for _, column in attempts], axis=1), []
-    for rule, mask in by_rule(errors.rule):
-        sets = errors["set"].to_numpy()[mask]
-        for (method, layer), group in described.groupby(["method", "layer"], dropna=False):
-            target, controls = (
-                repaired[mask][:, group.index[group.condition == name]] for name in ("target", "control")
-            )
-            key = {"rule": rule, "method": method, "layer": layer, "n": len(sets)}
-            tests.append(key | stats.against_controls(target[:, 0], controls, sets))
+    described = _describe_attempts(attempts)
+    repaired = np.stack([attempt.repaired for attempt in attempts], axis=1)
     summary = summarise_by_rule(errors, described, {"repaired": repaired})
     return {
         "rescue": summary.assign(count=(summary.repaired * summary.n).round().astype(int)),
-        "rescue_tests": pd.DataFrame(tests).astype({"layer": "Int64"}),
+        "rescue_tests": _against_controls(errors, described, repaired),
         "rescue_errors": errors.reset_index(drop=True),
         "rescue_prompts": per_prompt(errors[["trial", "set", "rule"]], described, {"repaired": repaired}),
     }
 
 
-@chart("rescue", "rescue")
-def draw_rescue(tables: Mapping[str, pd.DataFrame]) -> Figure:
-    pooled, errors = tables["rescue"].query("rule == 'all'"), tables["rescue_errors"]
-    panels: list[Panel] = []
-    for model, rows in pooled.groupby("model", sort=False):
-        forced, steered = (rows[rows.method == method] for method in ("attention", "steering"))
-        if len(forced):
-            panels += [_forced_bars(model, forced), _diagnoses(model, errors[errors.model == model])]
-        if len(steered):
-            series = spread("random directions", steered[steered.condition == "control"], "layer", "repaired")
-            series.append(curve("rule direction", steered[steered.condition == "target"], "layer", "repaired", BLUE))
-            title = f"{model}\nsteering"
-            panels.append(
-                Plot(
-                    title=title,
-                    x_label="after layer",
-                    y_label="share repaired",
-                    series=series,
-                    y_range=UNIT_RANGE,
-                    x_ticks=layer_ticks(steered),
-                )
-            )
-    caption = (
-        f"Of the prompts that the model gets wrong (n = {counts(pooled.n)}), the share that become right when heads "
-        "are made to attend to the correct source, or when the rule's mean direction is added. Whiskers are 95% "
-        "intervals, and for controls their range."
-    )
-    return Figure("Rescue", caption, panels, min(3, len(panels)))
+def _describe_attempts(attempts: list[Attempt]) -> pd.DataFrame:
+    """Make a row for each attempt, and number the controls within each method and layer."""
+    rows = [(attempt.method, attempt.condition, attempt.heads or np.nan, attempt.layer) for attempt in attempts]
+    described = pd.DataFrame(rows, columns=["method", "condition", "heads", "layer"]).astype({"layer": float})
+    controls = described[described.condition == "control"]
+    numbers = controls.groupby(["method", "layer"], dropna=False).cumcount()
+    return described.assign(control=numbers).astype({"layer": "Int64", "control": "Int64"})
 
 
-def _forced_bars(model: str, rows: pd.DataFrame) -> Bars:
-    bars = {}
-    for label, condition in (("target\nheads", "target"), ("wrong\nsource", "wrong_source")):
-        bars[label] = rows[rows.condition == condition][["repaired", "repaired_low", "repaired_high"]].iloc[0].tolist()
-    if len(controls := rows[rows.condition == "control"].repaired):
-        bars["control\nheads"] = [controls.mean(), controls.min(), controls.max()]
-    share, low, high = zip(*bars.values(), strict=True)
-    series = Series("forced attention", list(range(len(bars))), share, VERMILION, low, high, "none")
-    title = f"{model}\nforcing {rows.heads.iloc[0].replace(',', ', ')}"
-    return Bars(title=title, y_label="share repaired", series=[series], categories=list(bars), y_range=(0, 1.03))
-
-
-def _diagnoses(model: str, errors: pd.DataFrame) -> Bars:
-    series = Series("errors", list(range(3)), [int((errors.diagnosis == each).sum()) for each in _DIAGNOSES], "#555555")
-    categories = ["looked in\nthe wrong\nplace", "looked\ntoo\nweakly", "sent\nnothing\nusable"]
-    return Bars(title=f"{model}\nwhy those heads failed", y_label="errors", series=[series], categories=categories)
-
-
-@chart("error-kinds", "rescue_kinds")
-def draw_kinds(table: pd.DataFrame) -> Figure:
-    table, columns = table[table.rule == "all"], [*KINDS, "routing_by_controls"]
-    styles, series = styles_of(table.model), []
-    for _, row in table.iterrows():
-        share, low, high = ([row[f"{name}{end}"] for name in columns] for end in ("", "_low", "_high"))
-        series.append(Series(row.model, list(range(len(columns))), share, styles[row.model][0], low, high, "none"))
-    names = ["represen-\ntation", "routing", "read-out", "routing, by\ncontrols"]
-    caption = (
-        "An error is of representation if the rule cannot be decoded at the final position. Otherwise it is of routing "
-        "if pointing the retrieval heads at the right token mends it, and of read-out if not. The last bar points "
-        f"matched control heads instead. Whiskers are 95% intervals; n = {counts(table.n)} errors."
-    )
-    return Figure("Errors by kind", caption, [Bars(y_label="share of errors", series=series, categories=names)], 1)
+def _against_controls(errors: pd.DataFrame, attempts: pd.DataFrame, repaired: np.ndarray) -> pd.DataFrame:
+    """Test the target against its controls, for each rule, method and layer. `repaired` is [error, attempt]."""
+    tests = []
+    for rule, mask in by_rule(errors.rule):
+        clusters = errors["set"].to_numpy()[mask]
+        of_rule = repaired[mask]
+        for (method, layer), group in attempts.groupby(["method", "layer"], dropna=False):
+            target = group.index[group.condition == "target"][0]
+            controls = group.index[group.condition == "control"]
+            key = {"rule": rule, "method": method, "layer": layer, "n": len(clusters)}
+            tests.append(key | stats.against_controls(of_rule[:, target], of_rule[:, controls], clusters))
+    return pd.DataFrame(tests).astype({"layer": "Int64"})

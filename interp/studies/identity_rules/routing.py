@@ -12,7 +12,7 @@ from interp.arguments import Count, Shots
 from interp.data.columns import ANSWERS, Data, Renaming
 from interp.data.dataset import Dataset
 from interp.data.options import Shared
-from interp.data.prompts import POOLED
+from interp.data.prompts import POOLED, Prompt
 from interp.engine.experiment import Experiment
 from interp.models.heads import STREAMS, Head, format_heads
 from interp.plots.facets import by_model
@@ -83,14 +83,47 @@ def route(
 
     def analyse(experiment: Experiment) -> Tables:
         experiment.model.require_text("Routing")
-        return routing_tables(experiment, experiment.dataset(shots, prompts, ANSWERS, single_tokens=True), top)[0]
+        dataset = experiment.dataset(shots, prompts, ANSWERS, single_tokens=True)
+        tables, _ = routing_tables(experiment, dataset, top)
+        return tables
 
     return run_analysis(analyse)
 
 
 def routing_tables(experiment: Experiment, prompts: Dataset, top: int | None) -> tuple[Tables, tuple[Head, ...]]:
-    """The tables, and the positive-routing heads."""
-    split, heads = experiment.split(prompts), head_columns(experiment.model.cfg)
+    """Measure every head's routing and contribution. Return the tables, and the positive-routing heads."""
+    split = experiment.split(prompts)
+    heads = head_columns(experiment.model.cfg)
+    _note_limits(experiment, prompts)
+    per_head, rest_of_model, predicted = measure_routing(experiment, prompts)
+    discovery = discover(experiment, split.discovery, top)
+    routing = per_head["routing"]  # [prompt, head]
+    per_mlp = rest_of_model.pop("mlp_layers")  # [prompt, layer]
+    components = _stream_contributions(per_head, heads) | rest_of_model
+
+    rows = describe_trials(experiment, prompts, predicted)
+    rows["split"] = np.where(split.is_test, "test", "discovery")
+    rows["summed_routing"] = routing[:, discovery.table.positive_routing].sum(1) if discovery.heads else np.nan
+    rows["weighted_routing"] = routing @ discovery.table.copying_strength.to_numpy()
+    rows = rows.assign(**{f"from_{name}": values for name, values in components.items()})
+
+    # Position bias is attention to the later source minus the earlier, whichever is correct.
+    signs = np.array([_sign_of_later_source(prompt) for prompt in prompts])
+    summarised = per_head | {"position_bias": routing * signs[:, None]}
+    measures = {name: Measure(values, _BOUNDS.get(name, stats.UNBOUNDED)) for name, values in summarised.items()}
+    layers = pd.DataFrame({"layer": range(per_mlp.shape[1])})
+    tables = {
+        "routing": with_unit_columns(summarise_by_rule(rows, heads, measures), **discovery.table),
+        "routing_streams": _by_component(rows, list(components)),
+        "routing_mlps": summarise_by_rule(rows, layers, {"contribution": per_mlp}),
+        "routing_errors": _attention_by_outcome(rows[rows.split == "test"], discovery.heads),
+        "routing_trials": prompts.with_carried(rows),
+        "routing_prompts": per_prompt(prompts.trials, heads, per_head),
+    }
+    return labelled(tables, shots=prompts.shots), discovery.heads
+
+
+def _note_limits(experiment: Experiment, prompts: Dataset) -> None:
     absent = sum(prompt.correct_id not in prompt.ids or prompt.wrong_id not in prompt.ids for prompt in prompts)
     if absent:
         experiment.note(
@@ -98,71 +131,59 @@ def routing_tables(experiment: Experiment, prompts: Dataset, top: int | None) ->
         )
     if experiment.model.cfg.logit_cap:
         experiment.note("this model caps its logits, and contributions sum to the margin before that cap.")
-    per_head, rest, predicted = measure_routing(experiment, prompts)
-    found = discover(experiment, split.discovery, top)
 
-    mlps = rest.pop("mlp_layers")
-    rows = describe_trials(experiment, prompts, predicted)
-    rows["split"] = np.where(split.is_test, "test", "discovery")
-    rows["summed_routing"] = per_head["routing"][:, found.table.positive_routing].sum(1) if found.heads else np.nan
-    rows["weighted_routing"] = per_head["routing"] @ found.table.copying_strength.to_numpy()
+
+def _stream_contributions(per_head: dict[str, stats.Array], heads: pd.DataFrame) -> dict[str, stats.Array]:
+    """Sum the contributions [prompt, head] over each stream and relational term that the model has."""
     terms = {stream: per_head["contribution"][:, heads.stream == stream] for stream in STREAMS}
-    terms |= {
-        term: per_head[f"contribution_{term}"][:, heads.stream == "relational"] for term in ("relation", "symbol")
-    }
-    parts = {name: values.sum(1) for name, values in terms.items() if values.size and not np.isnan(values).all()} | rest
-    rows = rows.assign(**{f"from_{name}": values for name, values in parts.items()})
-
-    # Attention to the later source minus the earlier, whichever is correct.
-    later = [np.sign(_last_index(p.ids, p.correct_id) - _last_index(p.ids, p.wrong_id)) for p in prompts]
-    summarised = per_head | {"position_bias": per_head["routing"] * np.array(later)[:, None]}
-    measures = {name: Measure(values, _BOUNDS.get(name, stats.UNBOUNDED)) for name, values in summarised.items()}
-    tables = {
-        "routing": with_unit_columns(summarise_by_rule(rows, heads, measures), **found.table),
-        "routing_streams": _by_component(rows, [*parts]),
-        "routing_mlps": summarise_by_rule(rows, pd.DataFrame({"layer": range(mlps.shape[1])}), {"contribution": mlps}),
-        "routing_errors": _attends_right(rows[rows.split == "test"], found.heads),
-        "routing_trials": prompts.with_carried(rows),
-        "routing_prompts": per_prompt(prompts.trials, heads, per_head),
-    }
-    return labelled(tables, shots=prompts.shots), found.heads
+    for term in ("relation", "symbol"):
+        terms[term] = per_head[f"contribution_{term}"][:, heads.stream == "relational"]
+    return {name: values.sum(1) for name, values in terms.items() if values.size and not np.isnan(values).all()}
 
 
-def _last_index(tokens: Sequence[int], token: int) -> int:
-    return max((index for index, each in enumerate(tokens) if each == token), default=-1)
+def _sign_of_later_source(prompt: Prompt) -> int:
+    """Give 1 if the correct answer occurs last in the prompt, −1 if the wrong one does, and otherwise 0."""
+    return np.sign(_last_index(prompt.ids, prompt.correct_id) - _last_index(prompt.ids, prompt.wrong_id))
+
+
+def _last_index(tokens: Sequence[int], wanted: int) -> int:
+    return max((index for index, token in enumerate(tokens) if token == wanted), default=-1)
 
 
 def _by_component(rows: pd.DataFrame, components: list[str]) -> pd.DataFrame:
-    """By component. All but `relation` and `symbol`, which divide `relational`, sum to the margin."""
+    """Summarise what each component adds to the margin.
+
+    All but `relation` and `symbol`, which divide `relational`, sum to the margin.
+    """
     values = rows[[f"from_{name}" for name in components]].to_numpy()
     share = Measure(values, denominator=rows.margin.abs().to_numpy())
     return summarise_by_rule(rows, pd.DataFrame({"component": components}), {"contribution": values, "share": share})
 
 
 def attends_right(rows: pd.DataFrame, outcome: str, routing: str) -> stats.Proportion:
-    """Among trials with this outcome, the share in which the column `routing` is positive."""
+    """Estimate the share of the trials with this outcome in which the column `routing` is positive."""
     chosen = rows[(rows.outcome == outcome) & rows[routing].notna()]
     return stats.proportion(chosen[routing] > 0, chosen["set"])
 
 
-def _attends_right(rows: pd.DataFrame, heads: tuple[Head, ...]) -> pd.DataFrame:
-    return pd.DataFrame(
-        {
-            "rule": rule,
-            "outcome": outcome,
-            "heads": format_heads(heads),
-            "n": int((rows[mask].outcome == outcome).sum()),
-        }
-        | attends_right(rows[mask], outcome, "summed_routing").columns("attends_right")
-        | attends_right(rows[mask], outcome, "weighted_routing").columns("attends_right_weighted")
-        for rule, mask in by_rule(rows.rule)
-        for outcome in ("wrong_copy", "correct")
-    )
+def _attention_by_outcome(trials: pd.DataFrame, heads: tuple[Head, ...]) -> pd.DataFrame:
+    """Say how often attention favours the correct item, in wrong copies and in correct answers."""
+    rows = []
+    for rule, mask in by_rule(trials.rule):
+        of_rule = trials[mask]
+        for outcome in ("wrong_copy", "correct"):
+            count = int((of_rule.outcome == outcome).sum())
+            row = {"rule": rule, "outcome": outcome, "heads": format_heads(heads), "n": count}
+            row |= attends_right(of_rule, outcome, "summed_routing").columns("attends_right")
+            row |= attends_right(of_rule, outcome, "weighted_routing").columns("attends_right_weighted")
+            rows.append(row)
+    return pd.DataFrame(rows)
 
 
 @chart("routing", "routing", of_column=lambda table, column: one_column(table[table.rule == POOLED], column))
 def draw_routing(table: pd.DataFrame) -> Figure:
-    pooled, panels = table[table.rule == "all"], []
+    pooled = table[table.rule == "all"]
+    panels = []
     for model, rows in pooled.groupby("model", sort=False):
         series = [
             points(name, part, "routing", "contribution", colour, marker, labels=head_labels(part))

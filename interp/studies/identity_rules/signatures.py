@@ -101,9 +101,12 @@ def signatures(
     def analyse(experiment: Experiment) -> Tables:
         sampler = experiment.sampler(shots)
         sampler.require_rivals("Measuring signatures")
-        parts = [_scores(experiment, sampler, prompts, at)]
-        for stage in STAGES if pairs else ():
-            parts += _causal(experiment, sampler, prompts, stage, pairs, method, draws, parts[0]["signatures"])
+        scores = _scores(experiment, sampler, prompts, at)
+        if not pairs:
+            return join_tables([scores])
+        parts = [scores]
+        for stage in STAGES:
+            parts += _causal(experiment, sampler, prompts, stage, pairs, method, draws, scores["signatures"])
         tables = join_tables(parts)
         if "signatures_rivals" in tables:
             induction = tables["mediation"][tables["mediation"].stage == "induction"]
@@ -114,7 +117,9 @@ def signatures(
 
 
 def _scores(experiment: Experiment, sampler: Sampler, prompts: int, at: str) -> Tables:
-    test, heads = Dataset(sampler.prompts(prompts)), head_columns(experiment.model.cfg)
+    """Score each head's attention, prefix matching, function vector and representational similarity."""
+    test = Dataset(sampler.prompts(prompts))
+    heads = head_columns(experiment.model.cfg)
     sampler.require_aligned(test)
     attention = experiment.rows(_attention_signatures, test, "attention").double().numpy()
     scores = dict(zip(_ATTENTION, attention.transpose(1, 0, 2), strict=True))
@@ -123,8 +128,10 @@ def _scores(experiment: Experiment, sampler: Sampler, prompts: int, at: str) -> 
     scores["function_vector"] = _function_vectors(experiment, sampler, test, sampler.prompts(prompts, "discovery"))
     similarity = similarity_table(experiment, sampler, min(prompts, TOKEN_SETS), at)
 
-    trials, estimates = test.trials, dict[str, stats.Array]()
-    for name, values in scores.items():  # each repeated sequence is drawn on its own
+    trials = test.trials
+    estimates: dict[str, stats.Array] = {}
+    for name, values in scores.items():
+        # Each repeated sequence is drawn on its own, so it is a cluster by itself.
         clusters = trials.trial if name == "prefix_matching" else trials["set"]
         bounds = stats.UNBOUNDED if name == "function_vector" else (0, 1)
         estimates |= stats.mean(values, clusters, bounds).columns(name)
@@ -146,8 +153,10 @@ def _causal(
     draws: int,
     scores: pd.DataFrame,
 ) -> list[Tables]:
+    """Patch and ablate one stage's heads. For induction, also correlate their effects with the rival `scores`."""
     try:
-        mediation = mediation_tables(experiment, *pairs_to_patch(experiment, stage, sampler.shots, pairs), method)
+        dataset, positions = pairs_to_patch(experiment, stage, sampler.shots, pairs)
+        mediation = mediation_tables(experiment, dataset, positions, method)
     except NotApplicableError as error:
         experiment.note(f"{stage} is left out. {error}")
         return []
@@ -160,53 +169,83 @@ def _causal(
 
 
 def _attention_signatures(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
-    """From an example's answer to its match in that example; from the final position to the examples' answers; and
-    from there to the correct token in the query. [prompt, signature, head]."""
-    answers, patterns = prompts[0].third_items, engine.model.sites(engine.model.mixing)
+    """Score every head's attention against each stage's signature, as [prompt, stage, head]."""
+    answers = prompts[0].third_items
+    sites = engine.model.sites(engine.model.mixing)
 
-    def weights(prompt: Prompt) -> Tensor:
-        tokens, wanted = torch.tensor(prompt.tokens), torch.zeros(3, len(answers) + 1, len(prompt.tokens))
-        for row, (previous, answer) in enumerate(zip((-1, *answers), answers, strict=False)):
-            wanted[0, row, previous + 1 : answer] = (tokens[previous + 1 : answer] == tokens[answer]) / len(answers)
-        wanted[1, -1, list(answers)] = 1
-        wanted[2, -1, answers[-1] + 1 :] = (tokens[answers[-1] + 1 :] == prompt.correct_id).float()
-        return wanted
+    def reader(patterns: Mapping[Site, Tensor], rows: Tensor) -> Tensor:
+        weights = torch.stack([_signature_weights(prompts[row], answers) for row in rows.tolist()])
+        weights = weights.to(patterns[sites[0]])
+        # The axes are batch, query, head, key and stage.
+        by_layer = [torch.einsum("bqhk,bsqk->bsh", patterns[site], weights) for site in sites]
+        return torch.cat(by_layer, dim=-1)
 
-    def reader(seen: Mapping[Site, Tensor], rows: Tensor) -> Tensor:
-        wanted = torch.stack([weights(prompts[row]) for row in rows.tolist()]).to(seen[patterns[0]])
-        return torch.cat([torch.einsum("bqhk,bsqk->bsh", seen[site], wanted) for site in patterns], dim=-1)
+    return engine.read(prompts, sites, (*answers, -1), reader)
 
-    return engine.read(prompts, patterns, (*answers, -1), reader)
+
+def _signature_weights(prompt: Prompt, answers: Sequence[int]) -> Tensor:
+    """Mark the attention that counts for each stage, as [stage, query, key].
+
+    The queries are the positions of the examples' `answers`, and then the final position.
+    """
+    tokens = torch.tensor(prompt.tokens)
+    weights = torch.zeros(len(STAGES), len(answers) + 1, len(tokens))
+    abstraction, induction, retrieval = weights
+
+    # Abstraction heads attend from an example's answer to its match in that example.
+    line_start = 0
+    for query, answer in enumerate(answers):
+        is_match = tokens[line_start:answer] == tokens[answer]
+        abstraction[query, line_start:answer] = is_match / len(answers)
+        line_start = answer + 1
+    # Induction heads attend from the final position to the examples' answers.
+    induction[-1, list(answers)] = 1
+    # Retrieval heads attend from there to the correct token in the last line.
+    retrieval[-1, line_start:] = (tokens[line_start:] == prompt.correct_id).float()
+    return weights
 
 
 def _repeated_sequences(experiment: Experiment, count: int) -> list[Prompt]:
-    tokenizer, rng = experiment.model.tokenizer, np.random.default_rng(experiment.options.seed)
+    """Draw sequences of distinct random tokens, in which the second half repeats the first."""
+    tokenizer = experiment.model.tokenizer
+    rng = np.random.default_rng(experiment.options.seed)
     ids = tokenizer.convert_tokens_to_ids(letter_tokens(tokenizer))
     start = bos_prefix(tokenizer, experiment.options.bos)
-    half = min(_REPEATED, len(ids), (experiment.model.cfg.max_length - len(start)) // 2)
-    return [Prompt((*start, *rng.choice(ids, half, replace=False).tolist() * 2)) for _ in range(count)]
+    room = experiment.model.cfg.max_length - len(start)
+    half_length = min(_REPEATED, len(ids), room // 2)
+    halves = [rng.choice(ids, half_length, replace=False).tolist() for _ in range(count)]
+    return [Prompt((*start, *half, *half)) for half in halves]
 
 
 def _prefix_matching(engine: Engine, sequences: Sequence[Prompt]) -> Tensor:
-    """In the second half, attention to the token after the current one's earlier copy. [sequence, head]."""
-    length, patterns = len(sequences[0].tokens), engine.model.sites(engine.model.mixing)
+    """Average the second half's attention to the token after the current one's earlier copy, as [sequence, head]."""
+    sites = engine.model.sites(engine.model.mixing)
+    length = len(sequences[0].tokens)
     half = length // 2
+    first_key = length - 2 * half + 1  # the first half's second token
 
-    def reader(seen: Mapping[Site, Tensor], rows: Tensor) -> Tensor:
-        return torch.cat([seen[site].diagonal(length - 2 * half + 1, 1, 3).mean(-1) for site in patterns], dim=-1)
+    def reader(patterns: Mapping[Site, Tensor], rows: Tensor) -> Tensor:
+        # A pattern is [sequence, query, head, key].
+        by_layer = [patterns[site].diagonal(first_key, dim1=1, dim2=3).mean(-1) for site in sites]
+        return torch.cat(by_layer, dim=-1)
 
-    return engine.read(sequences, patterns, tuple(range(length - half, length)), reader)
+    return engine.read(sequences, sites, tuple(range(length - half, length)), reader)
 
 
 def _function_vectors(experiment: Experiment, sampler: Sampler, test: Dataset, discovery: list[Prompt]) -> stats.Array:
-    """The gain in the answer's probability when a head's mean output under the rule enters a prompt with no rule."""
+    """Put each head's mean output under a rule into prompts with no rule, and give the answer's gain in probability.
+
+    The gains are [prompt, head].
+    """
     variants = [Mean(At("z", *head, "final")) for head in all_heads(experiment.model.cfg)]
     gains = np.empty((len(test), len(variants)))
     for rule in sampler.rules:
         rows = [row for row, prompt in enumerate(test) if prompt.rule == rule]
-        ruleless, of_rule = [sampler.without_rule(test[row]) for row in rows], [p for p in discovery if p.rule == rule]
-        chances = np.exp(sweep(experiment, Dataset(ruleless), variants, [LOGPROB], reference=of_rule).of(LOGPROB))
-        gains[rows] = chances[:, 1:] - chances[:, :1]
+        ruleless = Dataset([sampler.without_rule(test[row]) for row in rows])
+        with_rule = [prompt for prompt in discovery if prompt.rule == rule]
+        swept = sweep(experiment, ruleless, variants, [LOGPROB], reference=with_rule)
+        probabilities = np.exp(swept.of(LOGPROB))
+        gains[rows] = probabilities[:, 1:] - probabilities[:, :1]
     return gains
 
 
@@ -235,7 +274,8 @@ def draw_rivals(tables: Mapping[str, pd.DataFrame]) -> Figure:
             points(name, part, row.score, "induction_effect", colour, marker, labels=head_labels(part))
             for name, part, colour, marker in by_stream(heads, tables["signatures"])
         ]
-        title = f"{row.model}\nr = {estimate(row.r, row.r_low, row.r_high)}".replace(" [", "\n[")
+        title = f"{row.model}\nr = {estimate(row.r, row.r_low, row.r_high)}"
+        title = title.replace(" [", "\n[")  # the interval gets a line of its own
         panels.append(Plot(title=title, x_label=words(row.score), y_label="effect (logits)", series=series))
     caption = (
         "Each point is a head. The interval on Pearson's r treats heads as independent, so take it as a rough guide."

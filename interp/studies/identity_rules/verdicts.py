@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,12 +15,19 @@ RULES_VERSION = 5
 SMALLEST_STAGE = 0.10  # claim 2: the share of the full effect that one model's heads must carry
 FLOOR = 0.10  # claim 4: the least share of errors that counts
 LITTLE = 0.10  # claim 5: the largest share of the margin that is little
+PAIR_CLAIMS = (1, 2, 3)  # these compare a DAT with a baseline, and the others are about one model
 FEWEST_ERRORS = 10
 FEWEST_CONTROLS = 19  # first place among 20 sets has a chance of 0.05
+
+_KEYS = ["claim", "model", "part"]
+_ESTIMATE = ["statistic", "estimate", "estimate_low", "estimate_high", f"estimate_{stats.NO_INTERVAL}"]
+_EXPLANATION = ["p", "p_holm", "reason", "threshold", "supported_if", "decided_by", "applies"]
 
 
 @dataclass(frozen=True)
 class Claim:
+    """One of the seven claims, with its rule in words."""
+
     statement: str
     supported_if: str
     contradicted_if: str
@@ -74,13 +82,18 @@ class Threshold:
     below: float | None = None
 
     def p(self, estimate: stats.Estimate) -> float:
-        """One-sided, for "it lies there"."""
-        sides = ((estimate.p_above, self.above), (estimate.p_below, self.below))
-        return all_of(*(test(bound) for test, bound in sides if bound is not None))
+        """Give the one-sided p for "the statistic lies within these bounds"."""
+        p_values = []
+        if self.above is not None:
+            p_values.append(estimate.p_above(self.above))
+        if self.below is not None:
+            p_values.append(estimate.p_below(self.below))
+        return all_of(*p_values)
 
     def __str__(self) -> str:
         sides = (("above", self.above), ("below", self.below))
-        return " and ".join(f"{side} {bound:g}" for side, bound in sides if bound is not None).replace("-", "−")
+        phrases = [f"{side} {bound:g}" for side, bound in sides if bound is not None]
+        return " and ".join(phrases).replace("-", "−")
 
 
 @dataclass(frozen=True)
@@ -100,69 +113,92 @@ class Finding:
 
     @property
     def p_values(self) -> dict[str, float]:
+        """The one-sided p of each judged statistic against its threshold."""
         return {name: threshold.p(self.statistics[name]) for name, threshold in self.needs.items()}
 
     @property
     def p_for(self) -> float:
+        """The one-sided p for "every threshold is cleared"."""
         return all_of(*self.p_values.values())
 
 
 def all_of(*p_values: float) -> float:
-    """The p for "every one of these holds"."""
+    """Combine p values into the p for "every one of these holds"."""
     return max(p_values)
 
 
 def any_of(*p_values: float) -> float:
+    """Combine p values into the p for "at least one of these holds", by Bonferroni's correction."""
     return min(1.0, len(p_values) * min(p_values))
 
 
 def judge(findings: Sequence[Finding]) -> dict[str, pd.DataFrame]:
+    """Give every finding a verdict, and return the tables `verdicts` and `verdicts_evidence`."""
     findings = sorted(findings, key=lambda finding: finding.claim)
-    # Two-sided, so that before correction a verdict agrees with the 95% intervals.
-    p = np.array(
-        [min(1.0, 2 * min(f.p_for, f.p_against)) if f.statistics and not f.undecidable else np.nan for f in findings]
-    )
-    adjusted, tested = np.full_like(p, np.nan), ~np.isnan(p)
-    adjusted[tested] = stats.holm(p[tested])
+    p_values = np.array([_two_sided_p(finding) for finding in findings])
+    is_tested = ~np.isnan(p_values)
+    corrected = np.full_like(p_values, np.nan)
+    corrected[is_tested] = stats.holm(p_values[is_tested])
 
-    verdicts, evidence = [], []
-    for finding, raw, corrected in zip(findings, p, adjusted, strict=True):
-        key, claim = {"claim": finding.claim, "model": finding.subject, "part": finding.part}, CLAIMS[finding.claim]
-        rows = [
-            {"statistic": name, "threshold": str(finding.needs.get(name, ""))} | estimate.columns("estimate")
-            for name, estimate in finding.statistics.items()
-        ]
-        evidence += [key | row for row in rows]
-        verdict, why = _decide(finding, raw, corrected, int(tested.sum()))
-        words = {"statement": claim.statement, "supported_if": claim.supported_if, "reason": finding.note}
-        decision = {"verdict": verdict, "decided_by": why, "p": raw, "p_holm": corrected, "applies": finding.applies}
-        verdicts.append(key | words | decision | (rows[0] if rows else {}))
-    keys, estimates = ["claim", "model", "part"], ["statistic", "estimate", "estimate_low", "estimate_high"]
-    estimates.append(f"estimate_{stats.NO_INTERVAL}")
-    explained = ["p", "p_holm", "reason", "threshold", "supported_if", "decided_by", "applies"]
+    verdicts = []
+    evidence = []
+    for finding, p, p_holm in zip(findings, p_values, corrected, strict=True):
+        key = {"claim": finding.claim, "model": finding.subject, "part": finding.part}
+        statistics = _describe_statistics(finding)
+        evidence += [key | statistic for statistic in statistics]
+        headline = statistics[0] if statistics else {}
+        verdict, decided_by = _decide(finding, p, p_holm, int(is_tested.sum()))
+        decision = {
+            "statement": CLAIMS[finding.claim].statement,
+            "supported_if": CLAIMS[finding.claim].supported_if,
+            "reason": finding.note,
+            "verdict": verdict,
+            "decided_by": decided_by,
+            "p": p,
+            "p_holm": p_holm,
+            "applies": finding.applies,
+        }
+        verdicts.append(key | decision | headline)
     return {
-        "verdicts": pd.DataFrame(verdicts, columns=[*keys, "statement", "verdict", *estimates, *explained]),
-        "verdicts_evidence": pd.DataFrame(evidence, columns=[*keys, *estimates, "threshold"]),
+        "verdicts": pd.DataFrame(verdicts, columns=[*_KEYS, "statement", "verdict", *_ESTIMATE, *_EXPLANATION]),
+        "verdicts_evidence": pd.DataFrame(evidence, columns=[*_KEYS, *_ESTIMATE, "threshold"]),
     }
 
 
+def _two_sided_p(finding: Finding) -> float:
+    """Double the smaller one-sided p, so that before correction a verdict agrees with the 95% intervals."""
+    if not finding.statistics or finding.undecidable:
+        return np.nan
+    return min(1.0, 2 * min(finding.p_for, finding.p_against))
+
+
+def _describe_statistics(finding: Finding) -> list[dict[str, Any]]:
+    return [
+        {"statistic": name, "threshold": str(finding.needs.get(name, ""))} | estimate.columns("estimate")
+        for name, estimate in finding.statistics.items()
+    ]
+
+
 def _decide(finding: Finding, p: float, p_holm: float, tests: int) -> tuple[str, str]:
-    """The verdict, and a sentence on what decided it."""
+    """Give the verdict, and a sentence on what decided it."""
     if not finding.statistics:
         return "not testable", finding.note
     if finding.undecidable:
         return "inconclusive", finding.undecidable
-    against, correction = finding.p_against < finding.p_for, f"Holm's correction for {tests} test{'s' * (tests > 1)}"
     if p > stats.ALPHA:
-        weakest = max(finding.p_values, key=finding.p_values.__getitem__)
+        p_values = finding.p_values
+        weakest = max(p_values, key=lambda name: p_values[name])
         if reason := finding.statistics[weakest].no_interval:
             return "inconclusive", f"“{weakest}” has no interval: {reason}."
         return "inconclusive", f"“{weakest}” is not clearly {finding.needs[weakest]}, and the opposite is not shown."
-    if finding.unmet and not against:
+
+    is_against = finding.p_against < finding.p_for
+    if finding.unmet and not is_against:
         return "inconclusive", finding.unmet
+    correction = f"Holm's correction for {tests} {'tests' if tests > 1 else 'test'}"
     if p_holm > stats.ALPHA:
-        alone = f"Alone, this would {'contradict' if against else 'support'} the claim (p = {number(p)})"
+        alone = f"Alone, this would {'contradict' if is_against else 'support'} the claim (p = {number(p)})"
         return "inconclusive", f"{alone}, but not after {correction}."
-    if against:
+    if is_against:
         return "contradicted", f"The opposite holds, even after {correction}: {CLAIMS[finding.claim].contradicted_if}."
     return "supported", f"Every threshold is cleared, even after {correction}."
