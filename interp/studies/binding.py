@@ -71,14 +71,17 @@ def binding(
         >>> len(interp.binding(seeds=1, steps=2).tables["binding_models"])
         3
     """
-    plan = Schedule.parse({"seed": seed, "steps": steps, "optimiser": {"decay_share": 0.2}}, "binding")
-    cases = [(name, plan.model_copy(update={"seed": seed + index})) for index in range(seeds) for name in _ARMS]
-    writes = [f"binding{part}.csv" for part in ("", "_summary", "_models", "_retrieval")]
+    schedule = Schedule.parse({"seed": seed, "steps": steps, "optimiser": {"decay_share": 0.2}}, "binding")
+    schedules = [schedule.model_copy(update={"seed": seed + index}) for index in range(seeds)]
+    cases = [(arm, of_seed) for of_seed in schedules for arm in _ARMS]
+    writes = ["binding.csv", "binding_summary.csv", "binding_models.csv", "binding_retrieval.csv"]
     run = Run("binding", {"seeds": seeds, "steps": steps, "seed": seed}, out, overwrite, writes=writes)
-    if (stored := run.stored()) is not None:
+    stored = run.stored()
+    if stored is not None:
         return stored
     with run:
-        models = pd.DataFrame(_train(*case) for case in Progress(progress).track(cases, len(cases), "training"))
+        tracked = Progress(progress).track(cases, len(cases), "training")
+        models = pd.DataFrame(_train(arm, of_seed) for arm, of_seed in tracked)
         tables = {
             "binding": _score(models),
             "binding_summary": means(models, ["architecture"], list(_PREDICTIONS)),
@@ -89,51 +92,67 @@ def binding(
 
 
 def retrieval_check(seed: int, scenes: int = 4000, objects: int = 8, fillers: int = 16) -> dict[str, float]:
-    """With no training: find the object that has a noisy filler in a given role, when other roles may have it too.
+    """Find, with no training, the object that has a noisy filler in a given role, when other roles may have it too.
 
     The dense control compares the filler with the whole flattened object, and so cannot tell the roles apart.
     """
     random: dict[str, Any] = {"generator": torch.Generator().manual_seed(seed), "dtype": torch.float64}
     roles = torch.linalg.qr(torch.randn(ROLES, ROLES, **random)).Q
     codes = F.normalize(torch.randn(fillers, fillers, **random), dim=-1)
-    held = codes[torch.rand(scenes, fillers, ROLES, **random).argsort(1)[:, :objects]]  # [scene, object, role, width]
-    bound = bind(roles, held).sum(2)
-    role, asked = torch.arange(scenes) % ROLES, torch.arange(scenes) % objects
-    wanted = held[torch.arange(scenes), asked, role] + 0.1 * torch.randn(scenes, fillers, **random)
-    row = {"n": scenes, "contraction_error": float((unbind(bound[:, :, None], roles) - held).abs().max())}
-    for name, query in (("role_filler", bind(roles[role], wanted)), ("dense", bind(roles.sum(0), wanted))):
-        found = (bound * query[:, None]).sum(-1).argmax(-1).numpy()
-        row |= stats.proportion(found == asked.numpy(), range(scenes)).columns(f"accuracy_{name}")
+    # Within a scene and a role, no two objects have the same filler.
+    filler_ids = torch.rand(scenes, fillers, ROLES, **random).argsort(1)[:, :objects]
+    contents = codes[filler_ids]  # [scene, object, role, width]
+    bound_objects = bind(roles, contents).sum(2)
+    contraction_error = (unbind(bound_objects[:, :, None], roles) - contents).abs().max()
+
+    scene_ids = torch.arange(scenes)
+    asked_roles = scene_ids % ROLES
+    asked_objects = scene_ids % objects
+    noise = 0.1 * torch.randn(scenes, fillers, **random)
+    noisy_fillers = contents[scene_ids, asked_objects, asked_roles] + noise
+    queries = {"role_filler": bind(roles[asked_roles], noisy_fillers), "dense": bind(roles.sum(0), noisy_fillers)}
+
+    row = {"n": scenes, "contraction_error": float(contraction_error)}
+    for name, query in queries.items():
+        matches = (bound_objects * query[:, None]).sum(-1)  # [scene, object]
+        is_retrieved = matches.argmax(-1) == asked_objects
+        row |= stats.proportion(is_retrieved.numpy(), range(scenes)).columns(f"accuracy_{name}")
     return row
 
 
-def _train(name: str, plan: Schedule) -> dict[str, Any]:
-    data = SceneData(plan.seed)
+def _train(arm: str, schedule: Schedule) -> dict[str, Any]:
+    """Train one arm, with as many parameters as the dense one, and return its row of `binding_models`."""
+    data = SceneData(schedule.seed)
+    settings, build = _ARMS[arm]
 
-    def configure(arm: str, width: object) -> ModelConfig:
-        return ModelConfig(**data.complete(_SHAPE | _ARMS[arm][0] | {"d_mlp": width}))
+    def config_with(d_mlp: int) -> ModelConfig:
+        return ModelConfig(**data.complete(_SHAPE | settings | {"d_mlp": d_mlp}))
 
-    build, wanted = _ARMS[name][1], outline(configure("dense", _SHAPE["d_mlp"])).n_parameters
-    cfg = configure(
-        name, match_mlp_width(name, wanted, lambda each: outline(configure(name, each), build).n_parameters)
-    )
-    model = initial_model(cfg, plan, build)
-    fit(model, data, plan, Progress(False))
-    row = {"architecture": name, "seed": plan.seed, "parameters": model.n_parameters, "steps": plan.steps}
+    def parameters_with(d_mlp: int) -> int:
+        return outline(config_with(d_mlp), build).n_parameters
+
+    dense = outline(ModelConfig(**data.complete(dict(_SHAPE))))
+    cfg = config_with(match_mlp_width(arm, dense.n_parameters, parameters_with))
+    model = initial_model(cfg, schedule, build)
+    fit(model, data, schedule, Progress(False))
+    row = {"architecture": arm, "seed": schedule.seed, "parameters": model.n_parameters, "steps": schedule.steps}
     row["flops_per_token"] = flops_per_token(outline(cfg, build), data)
     with torch.no_grad():
         return row | data.test(model)
 
 
 def _score(models: pd.DataFrame) -> pd.DataFrame:
-    """By the same rule as a comparison's predictions."""
-    labels, cases = [], []
+    """Score the registered predictions, by the same rule as a comparison's."""
+    labels = []
+    cases = []
     for measure, (statement, low, high) in _PREDICTIONS.items():
-        own = {"": models[measure][models.architecture == "role-filler"]}
-        rivals = {name: paired(models, measure, "role-filler", name) for name in ("dense", "mlp")}
-        for against, values in (own if measure == "entropy_gap" else rivals).items():
-            labels.append({"prediction": statement, "against": against})
-            cases.append((values, low, high))
+        if measure == "entropy_gap":  # a gap within the role-filler model, so it has no rival
+            by_rival = {"": models[measure][models.architecture == "role-filler"]}
+        else:
+            by_rival = {rival: paired(models, measure, "role-filler", rival) for rival in ("dense", "mlp")}
+        for rival, differences in by_rival.items():
+            labels.append({"prediction": statement, "against": rival})
+            cases.append((differences, low, high))
     scores = score_predictions(cases)
     return pd.DataFrame(labels).assign(met=scores.outcome == "met").join(scores)
 

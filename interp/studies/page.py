@@ -22,6 +22,7 @@ _NAME_COLUMNS = ("measure", "component", "place")  # whose values are names from
 
 
 def render_page(template: str, manifest: Mapping[str, Any], figures: Mapping[str, Figure], **values: Any) -> str:
+    """Fill in a template with a run's manifest, its figures and any further `values`."""
     environment = templates(Path(__file__).parent)
     environment.filters |= {"words": words, "cell": _cell}
     return environment.get_template(template).render(
@@ -34,12 +35,13 @@ def render_page(template: str, manifest: Mapping[str, Any], figures: Mapping[str
 
 
 def _drawings(figure: Figure) -> dict[str, Any]:
-    """For a desk and for a phone, where the panels stand one above another."""
+    """Draw a figure twice: for a desk, and for a phone, where the panels stand one above another."""
     forms = {"wide": draw(figure), "narrow": draw(replace(figure, columns=1), _PHONE)}
-    return {name: json.loads(each.to_json()) for name, each in forms.items()}
+    return {name: json.loads(drawing.to_json()) for name, drawing in forms.items()}
 
 
 def _cell(value: Any, column: str) -> str:
+    """Write one value of a table as text."""
     if isinstance(value, bool | np.bool_):
         return "yes" if value else "no"
     if pd.isna(value) or isinstance(value, numbers.Real):

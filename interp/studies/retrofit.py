@@ -37,7 +37,7 @@ _WRITES = ("retrofit.csv", "retrofit_coefficients.csv")
 def add_graph_filter(
     model: ModelSource, *, layers: str = "all", order: Count = 3, device: str | torch.device = "auto"
 ) -> HookedModel:
-    """A copy of a model with graph-filter attention, whose logits are the same until `attn.filter.wK` changes.
+    """Copy a model and give it graph-filter attention. Its logits stay the same until `attn.filter.wK` changes.
 
     Only those coefficients, one a head, require gradients.
 
@@ -63,11 +63,13 @@ def add_graph_filter(
         raise InterpError(
             f"A graph filter needs ordinary attention, as in GPT-2, and {source.origin.name} has another."
         )
-    chosen = GraphFilterConfig.parse({"layers": layers, "order": order, "learned": "wK"}, "The graph filter")
+    graph_filter = GraphFilterConfig.parse({"layers": layers, "order": order, "learned": "wK"}, "The graph filter")
     with torch.random.fork_rng(devices=[]):
         source.require_native("A graph filter")
-        filtered = build(ModelConfig(**source.whole_cfg.model_dump() | {"graph_filter": chosen}))
-    filtered.to(source.device, source.dtype).load_state_dict(source.state_dict(), strict=False)
+        settings = source.whole_cfg.model_dump() | {"graph_filter": graph_filter}
+        filtered = build(ModelConfig(**settings))
+    filtered.to(source.device, source.dtype)
+    filtered.load_state_dict(source.state_dict(), strict=False)
     for name, parameter in filtered.named_parameters():
         parameter.requires_grad_(name.endswith("filter.wK"))
     filtered.origin = replace(source.origin, name=f"{source.origin.name} with a graph filter", source=None)
@@ -122,48 +124,80 @@ def retrofit(
         >>> _ = pathlib.Path("rules.txt").write_text("la^li^la\\n" * 200)
         >>> result = interp.retrofit("transformer-tiny", "rules.txt", steps=2, length=12)
     """
-    source = Text.parse({"text": as_list(text), "length": length, "sequences": sequences}, "retrofit")
-    optimiser = {"learning_rate": learning_rate, "weight_decay": 0, "decay_share": 0.5}
-    values = {"seed": seed, "steps": steps, "optimiser": optimiser}
-    plan = Schedule.parse(values | {"validation": {"every": steps, "prompts": 1}}, "retrofit")
+    corpus = Text.parse({"text": as_list(text), "length": length, "sequences": sequences}, "retrofit")
+    schedule = _schedule(seed, steps, learning_rate)
     original = load(model, device=device)
-    filtered, home = add_graph_filter(original, layers=layers, order=order), original.origin.source
+    filtered = add_graph_filter(original, layers=layers, order=order)
+    original_source = original.origin.source
     del original  # its weights are copied, and a large model should not be held twice
-    arguments = {"model": filtered.origin.name, "text": source.text, "layers": layers, "order": order, "seed": seed}
-    arguments |= {"steps": steps, "learning_rate": learning_rate, "length": length, "sequences": sequences}
-    run = Run("retrofit", arguments | {"windows": windows}, out, overwrite, source.text, _WRITES)
-    run.manifest["inputs"] |= {"model": filtered.fingerprint(), "tokenizer": tokenizer_checksum(filtered.tokenizer)}
-    if run.folder and home and Path(home).is_absolute():  # a folder on this machine
-        run.folder.inputs += [Path(home, name) for name in MODEL_FILES]
-    run.manifest["inputs"]["the model's settings"] = model_settings_checksum(filtered)
+
+    arguments = {
+        "model": filtered.origin.name,
+        "text": corpus.text,
+        "layers": layers,
+        "order": order,
+        "seed": seed,
+        "steps": steps,
+        "learning_rate": learning_rate,
+        "length": length,
+        "sequences": sequences,
+        "windows": windows,
+    }
+    run = Run("retrofit", arguments, out, overwrite, corpus.text, _WRITES)
+    _record_model(run, filtered, original_source)
     run.check_folder(filtered.files({}) if out else ())
-    if (stored := run.stored()) is not None:
+    stored = run.stored()
+    if stored is not None:
         return stored
-    require_memory_for_logits(filtered, source)
-    data = TextData(source, plan.validation, seed, filtered.tokenizer)
+    require_memory_for_logits(filtered, corpus)
+    data = TextData(corpus, schedule.validation, seed, filtered.tokenizer)
     data.require_fit(filtered)
 
     with run, torch.no_grad():
         before = data.window_losses(filtered, windows)
-        tokens = fit(filtered, data, plan, Progress(progress), run if out else None).log[-1]["tokens"]
+        tokens = fit(filtered, data, schedule, Progress(progress), run if out else None).log[-1]["tokens"]
         after = data.window_losses(filtered, windows)
         summary = {"layers": layers, "steps": steps, "tokens": tokens} | _change(before, after)
         tables = {"retrofit": pd.DataFrame([summary]), "retrofit_coefficients": _coefficients(filtered)}
-        return run.finish(tables, files=filtered.files(filtered.origin.training) if out else None)
+        model_files = filtered.files(filtered.origin.training) if out else None
+        return run.finish(tables, files=model_files)
+
+
+def _schedule(seed: int, steps: int, learning_rate: float) -> Schedule:
+    settings = {
+        "seed": seed,
+        "steps": steps,
+        "optimiser": {"learning_rate": learning_rate, "weight_decay": 0, "decay_share": 0.5},
+        "validation": {"every": steps, "prompts": 1},
+    }
+    return Schedule.parse(settings, "retrofit")
+
+
+def _record_model(run: Run, model: HookedModel, original_source: str | None) -> None:
+    """Make the model one of the run's inputs, along with the original's files if they are in a local folder."""
+    inputs = run.manifest["inputs"]
+    inputs["model"] = model.fingerprint()
+    inputs["tokenizer"] = tokenizer_checksum(model.tokenizer)
+    inputs["the model's settings"] = model_settings_checksum(model)
+    if run.folder and original_source and Path(original_source).is_absolute():
+        run.folder.inputs += [Path(original_source, name) for name in MODEL_FILES]
 
 
 def _change(before: stats.Array, after: stats.Array) -> dict[str, Any]:
-    """From each window's mean loss. The ratio's interval is paired by window."""
-    ratio = stats.mean(after - before, np.arange(len(before))).columns("ratio")
-    logarithms = {"perplexity_before": before.mean(), "perplexity_after": after.mean(), **ratio}
-    exponentials = {name: each if isinstance(each, str) else float(np.exp(each)) for name, each in logarithms.items()}
-    return {"windows": len(before)} | exponentials
+    """Turn each window's mean loss into the two perplexities and their ratio, whose interval is paired by window."""
+    log_ratio = stats.mean(after - before, np.arange(len(before)))
+    logarithms = {"perplexity_before": before.mean(), "perplexity_after": after.mean(), **log_ratio.columns("ratio")}
+    row: dict[str, Any] = {"windows": len(before)}
+    for name, value in logarithms.items():
+        is_reason = isinstance(value, str)  # for having no interval
+        row[name] = value if is_reason else float(np.exp(value))
+    return row
 
 
 def _coefficients(model: HookedModel) -> pd.DataFrame:
-    return pd.DataFrame(
-        {"layer": layer, "head": head, "wK": value}
-        for layer, attention in enumerate(model.attentions)
-        if attention.filter
-        for head, value in enumerate(attention.filter.wK.tolist())
-    )
+    rows = []
+    for layer, attention in enumerate(model.attentions):
+        if attention.filter:
+            coefficients = attention.filter.wK.tolist()
+            rows += [{"layer": layer, "head": head, "wK": value} for head, value in enumerate(coefficients)]
+    return pd.DataFrame(rows)

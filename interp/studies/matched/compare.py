@@ -18,15 +18,29 @@ from interp.studies.identity_rules.verdicts import RULES_VERSION
 from interp.studies.matched.design import Design, Entry, match_entries
 from interp.studies.matched.development import judge_studies
 from interp.studies.matched.differences import judge_models, means
-from interp.studies.matched.jobs import Place
+from interp.studies.matched.jobs import Place, Setting
 from interp.studies.matched.kept import Kept
 from interp.studies.matched.report import render_comparison
 from interp.studies.matched.search import search_jobs, search_table
 from interp.studies.matched.seeds import Runner, run_seeds
 from interp.studies.matched.strengths import STRENGTHS, WITH_SIMILAR_ITEMS
 
-_TABLES = ["", "_summary", "_differences", "_predictions", "_curves", "_training", "_search", "_strengths"]
-_TABLES += ["_strengths_summary", "_mechanisms", "_onsets", "_verdicts", "_verdicts_seeds", "_similarity"]
+_TABLES = (
+    "comparison",
+    "comparison_summary",
+    "comparison_differences",
+    "comparison_predictions",
+    "comparison_curves",
+    "comparison_training",
+    "comparison_search",
+    "comparison_strengths",
+    "comparison_strengths_summary",
+    "comparison_mechanisms",
+    "comparison_onsets",
+    "comparison_verdicts",
+    "comparison_verdicts_seeds",
+    "comparison_similarity",
+)
 
 
 @checked
@@ -77,79 +91,108 @@ def compare(
     """
     options = Options.parse({"device": device, "workers": workers, "scheduler": scheduler}, "compare")
     design = Design.read(as_path(file), seeds=seeds, steps=steps, seed=seed)
-    with ExitStack() as held:
-        folder = as_path(out or held.enter_context(tempfile.TemporaryDirectory()))
-        run = Run(
-            "compare",
-            design.model_dump(by_alias=True),
-            folder,
-            overwrite,
-            design.files,
-            [REPORT, *(f"comparison{end}.csv" for end in _TABLES)],
-        )
-        if (stored := run.stored(render_comparison)) is not None:
+    with ExitStack() as stack:
+        folder = as_path(out or stack.enter_context(tempfile.TemporaryDirectory()))
+        writes = [REPORT, *(f"{name}.csv" for name in _TABLES)]
+        run = Run("compare", design.model_dump(by_alias=True), folder, overwrite, design.files, writes)
+        stored = run.stored(render_comparison)
+        if stored is not None:
             return stored
         entries = [entry for condition in design.conditions for entry in match_entries(design, condition, file)]
-        held.enter_context(run)
-        cluster = (
-            held.enter_context(closing(Cluster(scheduler, workers, options.device))) if workers or scheduler else None
-        )
+        stack.enter_context(run)
+        cluster = None
+        if workers or scheduler:
+            cluster = stack.enter_context(closing(Cluster(scheduler, workers, options.device)))
         run.claim()
-        runner = Runner(cluster, Progress(progress))
-        tables, failures = _run(design, entries, Place(folder.absolute(), options.device, overwrite), runner)
-        notes = [f"{each} Its seed is left out of the differences." for each in failures] + _limits(design, tables)
+        place = Place(folder.absolute(), options.device, overwrite)
+        tables, failures = _run(design, entries, place, Runner(cluster, Progress(progress)))
+
+        limits = _limits(design, tables)
+        notes = [f"{failure} Its seed is left out of the differences." for failure in failures] + limits
         facts = {"cluster": scheduler or workers, "notes": notes, "verdict_rules": RULES_VERSION}
         if failures:  # the same call tries those models again
             facts["incomplete"] = True
         result = run.finish(tables, facts, report=render_comparison)
-    for note in notes[len(failures) :]:
-        warn(note)
+    for limit in limits:
+        warn(limit)
     if failures:
         kept = f"The finished seeds, and their tables, are in {out}." if out else "Give out to keep the finished seeds."
         raise DivergedError(f"{failures[0]} {len(failures)} of {len(result.table)} models diverged. {kept}")
     return result
 
 
-def _run(design: Design, entries: list[Entry], place: Place, run: Runner) -> tuple[Tables, list[str]]:
-    """The tables, and a sentence for each model that diverged."""
-    searched, settings = {}, design.settings * len(entries)
-    if trials := search_jobs(design, entries, place):
-        keeper = Kept(design, place, "search", {})
-        found = keeper.read() or keeper.write({"search": search_table(design, trials, run(trials, "search"))})
-        searched["comparison_search"] = table = found["search"]
-        winners = table.chosen[table.seed == design.search.seed]
-        settings = [setting for setting, chosen in zip(settings, winners, strict=True) if chosen]
+def _run(design: Design, entries: list[Entry], place: Place, runner: Runner) -> tuple[Tables, list[str]]:
+    """Search, train, study and judge. Return the tables, and a sentence for each model that diverged."""
+    settings, search_tables = _search(design, entries, place, runner)
+    of_seeds, failures = _train_and_study(design, entries, settings, place, runner)
+    if of_seeds["models"].diverged.all():
+        raise DivergedError(f"{failures[0]} No model finished.")
+    return _judge(design, of_seeds) | search_tables | {"comparison_training": of_seeds["log"]}, failures
 
+
+def _search(design: Design, entries: list[Entry], place: Place, runner: Runner) -> tuple[list[Setting], Tables]:
+    """Choose a setting for each entry. Return those, and the search's table if there was anything to search."""
+    candidates = design.settings * len(entries)
+    jobs = search_jobs(design, entries, place)
+    if not jobs:
+        return candidates, {}
+    kept = Kept(design, place, "search", {})
+    tables = kept.read()
+    if not tables:
+        outcomes = runner(jobs, "search")
+        tables = kept.write({"search": search_table(design, jobs, outcomes)})
+    table = tables["search"]
+    is_chosen = table.chosen[table.seed == design.search.seed]
+    settings = [setting for setting, chosen in zip(candidates, is_chosen, strict=True) if chosen]
+    return settings, {"comparison_search": table}
+
+
+def _train_and_study(
+    design: Design, entries: list[Entry], settings: list[Setting], place: Place, runner: Runner
+) -> tuple[Tables, list[str]]:
+    """Run the seeds that are not kept yet. Return all the seeds' tables joined, and a sentence for each failure."""
     kept = {
         seed: Kept(design, place, f"seed-{seed}", {"seed": seed, "settings": settings}) for seed in design.seed_list
     }
-    done = {seed: tables for seed, keeper in kept.items() if (tables := keeper.read())}
-    missing, failures = [seed for seed in kept if seed not in done], []
-    at_once = run.cluster.width if run.cluster else 1  # few enough to finish soon, and enough to keep every worker busy
-    for start in range(0, len(missing), at_once):
-        chosen = list(zip(entries, settings, strict=True))
-        finished, diverged = run_seeds(design, chosen, missing[start : start + at_once], place, run)
-        failures += diverged
-        done |= {
-            seed: each if each["models"].diverged.any() else kept[seed].write(each) for seed, each in finished.items()
-        }
+    by_seed = {}
+    for seed in design.seed_list:
+        if tables := kept[seed].read():
+            by_seed[seed] = tables
+    missing = [seed for seed in design.seed_list if seed not in by_seed]
 
-    seeds = join_tables(done[seed] for seed in design.seed_list)
-    if seeds["models"].diverged.all():
-        raise DivergedError(f"{failures[0]} No model finished.")
-    models, log, studied = seeds["models"].astype({"reached_target": "boolean"}), seeds["log"], {}
-    if "strengths" in seeds:
-        studied, keys = judge_studies(design, seeds), [*design.vary, "architecture", "seed"]
-        final = seeds["strengths"][seeds["strengths"].step == design.steps]
-        models = models.merge(final.filter([*keys, *STRENGTHS, *WITH_SIMILAR_ITEMS]), how="left", on=keys)
-    curves = means(log, [*design.vary, "architecture", "step"], [*log.filter(["perplexity", "accuracy"])])
-    tables = {"comparison": models, **judge_models(design, models), "comparison_curves": curves}
-    return tables | studied | searched | {"comparison_training": log}, failures
+    chosen = list(zip(entries, settings, strict=True))
+    # This is few enough seeds to finish soon, and enough to keep every worker busy.
+    at_once = runner.cluster.width if runner.cluster else 1
+    failures = []
+    for start in range(0, len(missing), at_once):
+        finished, new_failures = run_seeds(design, chosen, missing[start : start + at_once], place, runner)
+        failures += new_failures
+        for seed, tables in finished.items():
+            has_diverged = tables["models"].diverged.any()
+            by_seed[seed] = tables if has_diverged else kept[seed].write(tables)
+    return join_tables(by_seed[seed] for seed in design.seed_list), failures
+
+
+def _judge(design: Design, of_seeds: Tables) -> Tables:
+    """Turn the seeds' tables into the comparison's: its models, differences, curves and studies."""
+    models = of_seeds["models"].astype({"reached_target": "boolean"})
+    studies = {}
+    if "strengths" in of_seeds:
+        studies = judge_studies(design, of_seeds)
+        keys = [*design.vary, "architecture", "seed"]
+        strengths = of_seeds["strengths"]
+        final = strengths[strengths.step == design.steps].filter([*keys, *STRENGTHS, *WITH_SIMILAR_ITEMS])
+        models = models.merge(final, how="left", on=keys)
+    log = of_seeds["log"]
+    logged_measures = [measure for measure in ("perplexity", "accuracy") if measure in log]
+    curves = means(log, [*design.vary, "architecture", "step"], logged_measures)
+    return {"comparison": models, **judge_models(design, models), "comparison_curves": curves, **studies}
 
 
 def _limits(design: Design, tables: Tables) -> list[str]:
-    models, notes = tables["comparison"], []
+    """Note what limits the results, for the manifest and for a warning."""
+    models = tables["comparison"]
     short = models.reached_target.eq(False).sum()
     if short and "steps_to_target" in design.measures:
-        notes.append(f"{short} of {len(models)} models never reach the target. Steps to it end at {design.steps}.")
-    return notes
+        return [f"{short} of {len(models)} models never reach the target. Steps to it end at {design.steps}."]
+    return []

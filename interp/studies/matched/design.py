@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -21,11 +22,12 @@ from interp.training.sources import open_data
 from interp.training.train import outline
 
 Condition = dict[str, Any]  # values of [data] that a comparison varies
+_FIXED_DATA_KEYS = {"text", "tokenizer", "vocabulary", "batches", "patterns", "start"}  # which cannot be varied
 _ON_REQUEST = (*STRENGTHS, *FURTHER_MEASURES)  # always measured on the identity rules, and tested if a prediction asks
 
 
 class Search(Schema):
-    """By default, the one setting that the file's optimiser and init_std give."""
+    """The settings to try for each architecture. By default there is one, from the file's optimiser and init_std."""
 
     learning_rate: tuple[PositiveFloat, ...] = ()
     init_std: tuple[PositiveFloat, ...] = ()
@@ -38,6 +40,8 @@ class Search(Schema):
 
 
 class Study(Schema):
+    """The sizes of the identity-rule study that each seed's models get."""
+
     shots: PositiveInt | None = None  # by default, the most of validation.shots
     prompts: int = Field(100, ge=2, le=limits.ROWS)
     pairs: int = Field(32, ge=2, le=limits.ROWS)
@@ -47,7 +51,7 @@ class Study(Schema):
 
 
 class Prediction(Schema):
-    """Such as: `architecture` has a `lower` `measure` `than` another, by at least `by`."""
+    """A prediction says that `architecture` has a lower or higher `measure` `than` another, `by` at least so much."""
 
     architecture: str
     measure: str
@@ -57,6 +61,8 @@ class Prediction(Schema):
 
 
 class Design(Recipe):
+    """A comparison file: one recipe, and the architectures and seeds that share it."""
+
     seeds: int = Field(3, gt=0, le=1000)  # from `seed` on
     target: Share = 0.95
     architectures: tuple[Architecture, ...] = Field(min_length=2)  # the first is the baseline
@@ -67,34 +73,47 @@ class Design(Recipe):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        names = self.names
-        if len({name.casefold() for name in names}) < len(names):
+        if len({name.casefold() for name in self.names}) < len(self.names):
             raise ValueError("Two architectures have the same name. Give each its own name, and a kind")
-        for shared in sorted({*self.search.seed_list} & {*self.seed_list}):
-            raise ValueError(f"search.seed, {shared}, must differ from the seeds that are compared")
+        shared_seeds = set(self.search.seed_list) & set(self.seed_list)
+        if shared_seeds:
+            raise ValueError(f"search.seed, {min(shared_seeds)}, must differ from the seeds that are compared")
         if self.validation.early or self.validation.stop_at is not None:
             raise ValueError("Compared models all see the same tokens, so leave out validation.early and stop_at")
-        keys = set(type(self.data).model_fields) - {"text", "tokenizer", "vocabulary", "batches", "patterns", "start"}
+        self._check_varied_keys()
+        self._check_study_shots()
+        self._check_predictions()
+        return self
+
+    def _check_varied_keys(self) -> None:
+        keys = set(type(self.data).model_fields) - _FIXED_DATA_KEYS
         for key, values in self.vary.items():
             if key not in keys or not values:
                 raise ValueError(f"vary.{key} needs to be a key of [data], with some values.{suggest(key, keys)}")
-        if isinstance(self.data, Rules) and self.study_shots > max(
-            *self.validation.shots, *(batch.shots for batch in self.data.batches)
-        ):
+
+    def _check_study_shots(self) -> None:
+        if not isinstance(self.data, Rules):
+            return
+        training_shots = [batch.shots for batch in self.data.batches]
+        if self.study_shots > max(*self.validation.shots, *training_shots):
             raise ValueError("study.shots must be no more than the most shots of data.batches or validation.shots")
-        measurable = [*self._usual_measures, *(_ON_REQUEST if isinstance(self.data, Rules) else ())]
-        measurable += WITH_SIMILAR_ITEMS if self.study.similarity else ()
-        for each in self.predictions:
-            for name, known in ((each.architecture, names), (each.than, names), (each.measure, measurable)):
-                if name not in known:
-                    raise ValueError(f"A prediction names {name!r}, which is not among {', '.join(known)}")
-            if each.architecture == each.than:
-                raise ValueError(f"A prediction compares {each.than} with itself")
-        return self
+
+    def _check_predictions(self) -> None:
+        measurable = list(self._usual_measures)
+        if isinstance(self.data, Rules):
+            measurable += _ON_REQUEST
+        if self.study.similarity:
+            measurable += WITH_SIMILAR_ITEMS
+        for prediction in self.predictions:
+            _require_among(prediction.architecture, self.names)
+            _require_among(prediction.than, self.names)
+            _require_among(prediction.measure, measurable)
+            if prediction.architecture == prediction.than:
+                raise ValueError(f"A prediction compares {prediction.than} with itself")
 
     @property
     def names(self) -> list[str]:
-        return [each.name for each in self.architectures]
+        return [architecture.name for architecture in self.architectures]
 
     @property
     def seed_list(self) -> range:
@@ -102,21 +121,25 @@ class Design(Recipe):
 
     @property
     def conditions(self) -> list[Condition]:
+        """Every combination of the values that are varied."""
         axes = [dict.fromkeys(values) for values in self.vary.values()]
         return [dict(zip(self.vary, cell, strict=True)) for cell in itertools.product(*axes)]
 
     @property
     def measures(self) -> list[str]:
-        """Those that are tested. The first is the main one."""
-        return list(dict.fromkeys([*self._usual_measures, *(each.measure for each in self.predictions)]))
+        """The measures that are tested. The first is the main one."""
+        predicted = [prediction.measure for prediction in self.predictions]
+        return list(dict.fromkeys([*self._usual_measures, *predicted]))
 
     @property
     def _usual_measures(self) -> list[str]:
         if not isinstance(self.data, Rules):
             return ["accuracy"]
-        new_items = ["accuracy_new_items", "forced_choice_new_items"] * bool(self.data.new_items)
-        text = ["perplexity"] * isinstance(self.data, Text)
-        return [*text, "steps_to_target", "accuracy", *new_items, "accuracy_new_length"]
+        measures = ["perplexity"] if isinstance(self.data, Text) else []
+        measures += ["steps_to_target", "accuracy"]
+        if self.data.new_items:
+            measures += ["accuracy_new_items", "forced_choice_new_items"]
+        return [*measures, "accuracy_new_length"]
 
     @property
     def study_shots(self) -> int:
@@ -124,13 +147,20 @@ class Design(Recipe):
 
     @property
     def settings(self) -> list[tuple[float, float]]:
-        """The learning rates and initial scales to search."""
+        """The pairs of a learning rate and an initial scale to search."""
         rates = self.search.learning_rate or [self.optimiser.learning_rate]
-        return list(dict.fromkeys(itertools.product(rates, self.search.init_std or [self.init_std])))
+        scales = self.search.init_std or [self.init_std]
+        return list(dict.fromkeys(itertools.product(rates, scales)))
 
     def recipe(self, model: Mapping[str, Any], condition: Condition, source: object) -> Recipe:
+        """Make the recipe for one model under one condition. Errors name `source` as their place."""
         values = self.model_dump(include=set(Recipe.model_fields))
         return Recipe.parse(values | {"model": model, "data": values["data"] | condition}, source)
+
+
+def _require_among(name: str, known: list[str]) -> None:
+    if name not in known:
+        raise ValueError(f"A prediction names {name!r}, which is not among {', '.join(known)}")
 
 
 @dataclass(frozen=True)
@@ -145,17 +175,23 @@ class Entry:
 
 
 def match_entries(design: Design, condition: Condition, source: object) -> list[Entry]:
-    data, entries = open_data(design.recipe({}, condition, source)), list[Entry]()
+    """Make an entry for each architecture, with the MLP width that gives it as many parameters as the first."""
+    data = open_data(design.recipe({}, condition, source))
+
+    def outline_of(name: str, settings: dict[str, Any]) -> HookedModel:
+        return outline(ModelConfig.parse(data.complete(dict(settings)), f"{source}, [model] of {name}"))
+
+    def parameters_of(name: str, settings: dict[str, Any], d_mlp: int) -> int:
+        return outline_of(name, settings | {"d_mlp": d_mlp}).n_parameters
+
+    entries: list[Entry] = []
     for architecture in design.architectures:
-        name, values = architecture.name, architecture.model(design.model)
-
-        def shape(name: str = name, values: dict[str, Any] = values, **changes: int) -> HookedModel:
-            return outline(ModelConfig.parse(data.complete(values | changes), f"{source}, [model] of {name}"))
-
+        name = architecture.name
+        settings = architecture.model(design.model)
         if entries:
-            values["d_mlp"] = match_mlp_width(name, entries[0].parameters, lambda each: shape(d_mlp=each).n_parameters)
-        model = shape()
+            settings["d_mlp"] = match_mlp_width(name, entries[0].parameters, partial(parameters_of, name, settings))
+        model = outline_of(name, settings)
         data.require_fit(model)
-        recipe = design.recipe(values, condition, source)
+        recipe = design.recipe(settings, condition, source)
         entries.append(Entry(name, condition, recipe, model.n_parameters, flops_per_token(model, data)))
     return entries

@@ -15,33 +15,43 @@ _SHARES = ("accuracy", "forced_choice", "wrong_copy", "context_copy", "other", "
 
 
 def judge_models(design: Design, models: pd.DataFrame) -> Tables:
+    """Average each measure over the seeds, test each architecture against the baseline, and score the predictions."""
     measures = [measure for measure in design.measures if measure in models]
-    keys = [*design.vary, "architecture"]
-    summary = means(
-        _without_unreached(models, models.groupby(keys).reached_target.transform("any").astype(bool)), keys, measures
-    )
-    differences = pd.DataFrame(
-        condition
-        | {"architecture": name, "baseline": design.names[0], "measure": measure}
-        | stats.paired_test(paired(rows, measure, name, design.names[0]), _range_of_difference(measure))
-        for condition, rows in _by_condition(design, models)
-        for measure in measures
-        for name in design.names[1:]
-    )
-    differences["p_holm"] = differences.groupby("measure").p.transform(stats.holm)
-    tables = {"comparison_summary": summary, "comparison_differences": differences}
-    return tables | ({"comparison_predictions": _predictions(design, models)} if design.predictions else {})
+    entry_columns = [*design.vary, "architecture"]
+    some_seed_reaches = models.groupby(entry_columns).reached_target.transform("any").astype(bool)
+    tables = {
+        "comparison_summary": means(_without_unreached(models, some_seed_reaches), entry_columns, measures),
+        "comparison_differences": _differences(design, models, measures),
+    }
+    if design.predictions:
+        tables["comparison_predictions"] = _predictions(design, models)
+    return tables
+
+
+def _differences(design: Design, models: pd.DataFrame, measures: Sequence[str]) -> pd.DataFrame:
+    """Test each architecture's paired difference from the baseline, with Holm's correction within each measure."""
+    baseline, *others = design.names
+    rows = []
+    for condition, of_condition in _by_condition(design, models):
+        for measure in measures:
+            for name in others:
+                by_seed = paired(of_condition, measure, name, baseline)
+                labels = condition | {"architecture": name, "baseline": baseline, "measure": measure}
+                rows.append(labels | stats.paired_test(by_seed, _range_of_difference(measure)))
+    table = pd.DataFrame(rows)
+    table["p_holm"] = table.groupby("measure").p.transform(stats.holm)
+    return table
 
 
 def means(rows: pd.DataFrame, keys: Sequence[str], measures: Sequence[str]) -> pd.DataFrame:
-    """Over seeds, for each group and measure."""
-    return pd.DataFrame(
-        dict(zip(keys, key, strict=True))
-        | {"measure": measure, "seeds": group[measure].count()}
-        | stats.over_seeds(group[measure], _range_of(measure)).columns("mean")
-        for key, group in rows.groupby(list(keys), sort=False)
-        for measure in measures
-    )
+    """Average each measure over the seeds, within each group of rows that share their `keys`."""
+    summaries = []
+    for key, group in rows.groupby(list(keys), sort=False):
+        labels = dict(zip(keys, key, strict=True))
+        for measure in measures:
+            mean = stats.over_seeds(group[measure], _range_of(measure))
+            summaries.append(labels | {"measure": measure, "seeds": group[measure].count()} | mean.columns("mean"))
+    return pd.DataFrame(summaries)
 
 
 def _range_of(measure: str) -> stats.Bounds:
@@ -56,45 +66,56 @@ def _range_of_difference(measure: str) -> stats.Bounds:
 
 
 def paired(rows: pd.DataFrame, measure: str, first: str, second: str) -> pd.Series:
-    """For each seed, one architecture's measure less another's."""
+    """Give each seed's measure for the `first` architecture minus its measure for the `second`."""
     if measure == "steps_to_target":
-        rows = _without_unreached(rows, rows.reached_target[rows.architecture.isin([first, second])].any())
-    by_seed = rows.reindex(columns=["seed", "architecture", measure]).pivot(index="seed", columns="architecture")
+        either_reaches = rows.reached_target[rows.architecture.isin([first, second])].any()
+        rows = _without_unreached(rows, either_reaches)
+    values = rows.reindex(columns=["seed", "architecture", measure])  # a measure that no model has becomes NaN
+    by_seed = values.pivot(index="seed", columns="architecture")
     return by_seed[measure, first] - by_seed[measure, second]
 
 
 def _without_unreached(models: pd.DataFrame, some_reach: Any) -> pd.DataFrame:
-    """Steps are capped at the budget. Where no model reaches the target, all that they would show is that budget."""
+    """Blank `steps_to_target` where no model reaches the target, since it would then show only the budget."""
     return models.assign(steps_to_target=models.steps_to_target * np.where(some_reach, 1, np.nan))
 
 
 def _by_condition(design: Design, models: pd.DataFrame) -> Iterator[tuple[Condition, pd.DataFrame]]:
     for condition in design.conditions:
-        yield condition, models[(models[list(condition)] == list(condition.values())).all(axis=1)]
+        matches = models[list(condition)] == list(condition.values())
+        yield condition, models[matches.all(axis=1)]
 
 
 def score_predictions(cases: Sequence[tuple[pd.Series, float, float]]) -> pd.DataFrame:
-    """Each case is a difference for each seed, and the bounds between which its mean was predicted to lie.
+    """Score predictions. Each case is a difference for each seed, and the bounds predicted for its mean.
 
     A prediction is met only if the seeds show that the mean is within the bounds: `p_met` tests it against each
     bound, where `p` tests it against zero. Both are corrected by Holm's method over the cases.
     """
     table = pd.DataFrame(stats.paired_test(differences) for differences, _, _ in cases)
     table["p_holm"] = stats.holm(table.p)
-    table["p_met"] = stats.holm([max(_p_above(each, low), _p_above(-each, -high)) for each, low, high in cases])
-    return table.assign(outcome=[_outcome(row, *case[1:]) for row, case in zip(table.itertuples(), cases, strict=True)])
+    table["p_met"] = stats.holm([_p_within(differences, low, high) for differences, low, high in cases])
+    outcomes = [_outcome(test, low, high) for test, (_, low, high) in zip(table.itertuples(), cases, strict=True)]
+    return table.assign(outcome=outcomes)
 
 
 def _predictions(design: Design, models: pd.DataFrame) -> pd.DataFrame:
-    cases = [(*case, each) for case in _by_condition(design, models) for each in design.predictions]
-    scores = score_predictions(
-        [(paired(rows, each.measure, each.architecture, each.than), *_bounds(each)) for _, rows, each in cases]
-    )
-    return pd.DataFrame(condition | each.model_dump() for condition, _, each in cases).join(scores)
+    labels = []
+    cases = []
+    for condition, of_condition in _by_condition(design, models):
+        for prediction in design.predictions:
+            differences = paired(of_condition, prediction.measure, prediction.architecture, prediction.than)
+            labels.append(condition | prediction.model_dump())
+            cases.append((differences, *_bounds(prediction)))
+    return pd.DataFrame(labels).join(score_predictions(cases))
 
 
 def _bounds(prediction: Prediction) -> tuple[float, float]:
     return (prediction.by, math.inf) if prediction.direction == "higher" else (-math.inf, -prediction.by)
+
+
+def _p_within(differences: pd.Series, low: float, high: float) -> float:
+    return max(_p_above(differences, low), _p_above(-differences, -high))
 
 
 def _p_above(differences: pd.Series, bound: float) -> float:
@@ -104,6 +125,7 @@ def _p_above(differences: pd.Series, bound: float) -> float:
 
 
 def _outcome(test: Any, low: float, high: float) -> str:
+    """Name a prediction's outcome, from its row of tests and its bounds."""
     if not test.seeds:
         return "not measured"
     if test.p_met <= stats.ALPHA:
@@ -112,5 +134,7 @@ def _outcome(test: Any, low: float, high: float) -> str:
     if not differs_from_zero or low <= test.difference <= high:
         return "inconclusive"
     if low < 0 < high:  # the prediction was that there is little difference
-        return "contradicted" if test.difference_low > high or test.difference_high < low else "inconclusive"
-    return "too small" if (test.difference > 0) == (low >= 0) else "contradicted"
+        is_clearly_outside = test.difference_low > high or test.difference_high < low
+        return "contradicted" if is_clearly_outside else "inconclusive"
+    has_predicted_sign = (test.difference > 0) == (low >= 0)
+    return "too small" if has_predicted_sign else "contradicted"

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from interp.data.options import Options
+from interp.engine.experiment import Experiment
 from interp.errors import DivergedError, InterpWarning
 from interp.io.files import read_json
 from interp.io.ownership import OutputFolder
@@ -28,7 +30,7 @@ Setting = tuple[float, float]  # a learning rate and an initial scale
 
 @dataclass(frozen=True)
 class Place:
-    """Where a job works."""
+    """A place is the folder and the device in which a job works."""
 
     folder: Path
     device: str
@@ -38,19 +40,24 @@ class Place:
         return Place(self.folder.joinpath(*names), self.device, self.overwrite)
 
     def of(self, condition: Condition) -> "Place":
-        return self.inside(*(re.sub(r"[^\w.+-]", "_", f"{key}-{value}") for key, value in condition.items()))
+        """Give a condition's place, which has one level of folders for each value that is varied."""
+        names = [re.sub(r"[^\w.+-]", "_", f"{key}-{value}") for key, value in condition.items()]
+        return self.inside(*names)
 
 
 @dataclass(frozen=True)
 class Training:
+    """The job of training one model."""
+
     entry: Entry
     recipe: Recipe
     place: Place
 
     @classmethod
     def of(cls, entry: Entry, setting: Setting, seed: int, place: Place) -> "Training":
-        optimiser = entry.recipe.optimiser.model_copy(update={"learning_rate": setting[0]})
-        recipe = entry.recipe.model_copy(update={"optimiser": optimiser, "init_std": setting[1], "seed": seed})
+        learning_rate, init_std = setting
+        optimiser = entry.recipe.optimiser.model_copy(update={"learning_rate": learning_rate})
+        recipe = entry.recipe.model_copy(update={"optimiser": optimiser, "init_std": init_std, "seed": seed})
         return cls(entry, recipe, place)
 
     @property
@@ -58,7 +65,7 @@ class Training:
         return self.entry.condition | {"architecture": self.entry.architecture, "seed": self.recipe.seed}
 
     def __call__(self) -> Tables | str:
-        """The run's tables, or how it diverged."""
+        """Train the model unless that is done. Return the run's tables, or a sentence on how it diverged."""
         place = self.place
         run = training_run(self.recipe, place.folder, place.overwrite)
         if not run.is_finished:
@@ -66,12 +73,13 @@ class Training:
                 train_recipe(self.recipe, run, self.entry.architecture, place.device, progress=False)
             except DivergedError as error:
                 return str(error)
-        return storage.read_run(place.folder)[1]
+        _, tables = storage.read_run(place.folder)
+        return tables
 
 
 @dataclass(frozen=True)
 class Studying:
-    """The study of one seed's models at one step."""
+    """The job of studying one seed's models at one step."""
 
     design: Design
     trained: tuple[Training, ...]
@@ -83,10 +91,10 @@ class Studying:
         return self.trained[0].entry.condition | {"seed": self.trained[0].recipe.seed, "step": self.step}
 
     def __call__(self) -> Tables:
-        final = self.step == self.design.steps
-        folders = {
-            job.entry.architecture: job.place.folder / ("" if final else f"step-{self.step}") for job in self.trained
-        }
+        """Run the study unless a current one is saved, and return its summaries."""
+        is_final = self.step == self.design.steps
+        checkpoint = "" if is_final else f"step-{self.step}"
+        folders = {job.entry.architecture: job.place.folder / checkpoint for job in self.trained}
         plan = self._plan(folders)
         # A study here with other models is out of date: one of its seed's has since been trained again.
         options = {"out": self.place.folder, "overwrite": True, "device": self.place.device}
@@ -100,13 +108,21 @@ class Studying:
                 warnings.catch_warnings(action="ignore", category=InterpWarning),
                 session.experiments(REUSE) as experiments,
             ):
-                level = self.design.study.similarity or 0
-                curves = join_tables(similarity_curve(each, plan, level) for each in experiments if level)
-                experiments = [each.with_similar_items(level, plan.draws) for each in experiments]
-                tables = run_plan(experiments, plan, plan.comparable) | curves
-                tables["strengths"] = pd.DataFrame(strengths(experiment, plan, tables) for experiment in experiments)
-                session.finish({name: rows for name, rows in tables.items() if final or not name.endswith("_prompts")})
-        return self._saved()[1]
+                tables = self._measure(experiments, plan)
+                if not is_final:
+                    tables = {name: rows for name, rows in tables.items() if not name.endswith("_prompts")}
+                session.finish(tables)
+        _, summaries = self._saved()
+        return summaries
+
+    def _measure(self, experiments: Sequence[Experiment], plan: Plan) -> Tables:
+        curves = {}
+        if similarity := self.design.study.similarity:
+            curves = join_tables(similarity_curve(experiment, plan, similarity) for experiment in experiments)
+            experiments = [experiment.with_similar_items(similarity, plan.draws) for experiment in experiments]
+        tables = run_plan(experiments, plan, plan.comparable) | curves
+        tables["strengths"] = pd.DataFrame(strengths(experiment, plan, tables) for experiment in experiments)
+        return tables
 
     def _is_current(self) -> bool:
         manifest, tables = self._saved()
@@ -116,15 +132,19 @@ class Studying:
         return storage.read_run(self.place.folder, _SUMMARIES)
 
     def _plan(self, folders: dict[str, Path]) -> Plan:
-        design, dual = self.design, {each.name: each.kind == "dat" for each in self.design.architectures}
-        baseline = next((name for name in folders if not dual[name]), None)
-        record = read_json(next(iter(folders.values())) / "config.json")["training"]
+        """Plan a study in which each DAT is compared with the first model that is not a DAT."""
+        dats = {architecture.name for architecture in self.design.architectures if architecture.kind == "dat"}
+        baselines = [name for name in folders if name not in dats]
+        pairs = [(baselines[0], name) for name in folders if name in dats] if baselines else []
+        first_folder = next(iter(folders.values()))
+        training_record = read_json(first_folder / "config.json")["training"]
+        sizes = self.design.study.model_dump() | {"shots": self.design.study_shots}
         return Plan(
-            **design.study.model_dump() | {"shots": design.study_shots},
+            **sizes,
             models=tuple(folders),
-            comparable=tuple((baseline, name) for name in folders if baseline and dual[name]),
+            comparable=tuple(pairs),
             seed=self.trained[0].recipe.seed,
             bos=False,  # as in training
-            items=record.get("rule_items"),
+            items=training_record.get("rule_items"),
             unfiltered=True,  # so that every architecture and checkpoint gets the same pairs
         )

@@ -21,18 +21,22 @@ class Kept:
         self._folder = place.inside("kept", name).folder
         self._run = Run("compare", arguments, self._folder, place.overwrite, design.files)
         if self.read() is None:
-            self._run.overwrite |= self._run.is_finished  # its verdicts are out of date
+            if self._run.is_finished:  # so its verdicts are out of date
+                self._run.overwrite = True
             self._run.check_folder(f"{table}.csv" for table in _TABLES)
 
     def read(self) -> Tables | None:
-        """None unless they are whole and of this very design, with any verdicts judged by today's rules."""
+        """Return the tables if they are whole, of this very design, and judged by the current rules. Else give None."""
         if not self._run.is_finished:
             return None
         manifest, tables = storage.read_run(self._folder)
-        return tables if "verdicts" not in tables or manifest.get("verdict_rules") == RULES_VERSION else None
+        if "verdicts" in tables and manifest.get("verdict_rules") != RULES_VERSION:
+            return None
+        return tables
 
     def write(self, tables: Tables) -> Tables:
-        """The tables as they are read back, so that a resumed comparison equals an unbroken one."""
+        """Save the tables and return them as read back, so that a resumed comparison equals an unbroken one."""
         with self._run:
             self._run.finish(tables, {"verdict_rules": RULES_VERSION})
-        return storage.read_run(self._folder)[1]
+        _, saved = storage.read_run(self._folder)
+        return saved

@@ -1,5 +1,8 @@
 """A comparison's report."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import pandas as pd
 
 from interp.plots.wording import number, p_value, with_interval, words
@@ -12,74 +15,96 @@ from interp.studies.page import render_page
 
 
 def render_comparison(result: Result) -> str:
-    tables, plan = result.tables, result.manifest["arguments"]
-    entry = [*plan["vary"], "architecture"]
-    summaries = {"Means over seeds": _shown(tables["comparison_summary"])}
-    if "comparison_strengths_summary" in tables:
-        strengths = tables["comparison_strengths_summary"]
-        final = strengths[(strengths.step == plan["steps"]) & (strengths.seeds > 0) & (strengths.measure != "accuracy")]
-        summaries["The trained models' mechanisms"] = _shown(final.drop(columns="step"))
-    if "comparison_onsets" in tables:
-        onsets = tables["comparison_onsets"].groupby([*entry, "mechanism"], sort=False).onset
-        summaries["First studied step with each mechanism, among the seeds that have it"] = _shown(
-            onsets.agg(seeds="count", first="min", median="median", last="max").reset_index()
-        )
-    if "comparison_search" in tables:
-        summaries["The search, on seeds of its own"] = _shown(tables["comparison_search"])
+    """Write a comparison's report as one page of HTML."""
+    tables = result.tables
+    design = result.manifest["arguments"]
+    entry_columns = [*design["vary"], "architecture"]
     predictions = tables.get("comparison_predictions")
     return render_page(
         "matched/comparison.jinja",
         result.manifest,
         result.figures,
         findings=_findings(tables),
-        placed=[next(name for name in ("similar-items", "measures") if name in result.figures)],
-        models=_models(result.table, entry),
+        placed=["similar-items" if "similar-items" in result.figures else "measures"],
+        models=_models(result.table, entry_columns),
         predictions=None if predictions is None else _shown(predictions),
         differences=_shown(tables["comparison_differences"].drop(columns="baseline")),
         claims=_claims(tables["comparison_verdicts"]) if "comparison_verdicts" in tables else [],
-        summaries=summaries,
+        summaries=_summaries(tables, entry_columns, design["steps"]),
     )
+
+
+def _summaries(tables: Tables, entry_columns: list[str], last_step: int) -> Tables:
+    """Make the small tables at the end of the report, by heading."""
+    summaries = {"Means over seeds": _shown(tables["comparison_summary"])}
+    if "comparison_strengths_summary" in tables:
+        strengths = tables["comparison_strengths_summary"]
+        final = strengths[(strengths.step == last_step) & (strengths.seeds > 0) & (strengths.measure != "accuracy")]
+        summaries["The trained models' mechanisms"] = _shown(final.drop(columns="step"))
+    if "comparison_onsets" in tables:
+        onsets = tables["comparison_onsets"].groupby([*entry_columns, "mechanism"], sort=False).onset
+        over_seeds = onsets.agg(seeds="count", first="min", median="median", last="max").reset_index()
+        summaries["First studied step with each mechanism, among the seeds that have it"] = _shown(over_seeds)
+    if "comparison_search" in tables:
+        summaries["The search, on seeds of its own"] = _shown(tables["comparison_search"])
+    return summaries
 
 
 def _findings(tables: Tables) -> list[str]:
-    """How each prediction fared or, without any, the differences in the main measure."""
-    predicted = "comparison_predictions" in tables
-    rows = tables["comparison_predictions" if predicted else "comparison_differences"]
-    rows, sentences = rows if predicted else rows[rows.measure == rows.measure.iloc[0]], []
+    """Say how each prediction fared or, without any, how the architectures differ in the main measure."""
+    if "comparison_predictions" in tables:
+        rows = tables["comparison_predictions"]
+        describe = _describe_prediction
+    else:
+        differences = tables["comparison_differences"]
+        rows = differences[differences.measure == differences.measure.iloc[0]]
+        describe = _describe_difference
+    varied = rows.columns[: rows.columns.get_loc("architecture")]
+    sentences = []
     for row, difference in zip(rows.to_dict("records"), with_interval(rows, "difference"), strict=True):
-        where = "".join(f"{words(key)} {row[key]}: " for key in rows.columns[: rows.columns.get_loc("architecture")])
-        if predicted:
-            claim = f"{row['architecture']} is {row['direction']} than {row['than']} in “{words(row['measure'])}”"
-            sentences.append(f"{where}The prediction that {claim}: {row['outcome']}. The difference is {difference}.")
-        else:
-            pair = f"{row['architecture']} less {row['baseline']}, in “{words(row['measure'])}”"
-            sentences.append(f"{where}{pair}: {difference}, with a corrected p of {p_value(row['p_holm'])}.")
+        condition = "".join(f"{words(key)} {row[key]}: " for key in varied)
+        sentences.append(condition + describe(row, difference))
     return sentences
 
 
-def _models(models: pd.DataFrame, entry: list[str]) -> pd.DataFrame:
-    same = ("parameters", "d_mlp", "flops_per_token", "tokens", "learning_rate", "init_std")
-    described = models.groupby(entry, sort=False).agg(
-        **{name: (name, "first") for name in same}, seeds_that_reach_the_target=("reached_target", "sum")
-    )
-    return _shown(described.reset_index())
+def _describe_prediction(row: Mapping[str, Any], difference: str) -> str:
+    claim = f"{row['architecture']} is {row['direction']} than {row['than']} in “{words(row['measure'])}”"
+    return f"The prediction that {claim}: {row['outcome']}. The difference is {difference}."
+
+
+def _describe_difference(row: Mapping[str, Any], difference: str) -> str:
+    pair = f"{row['architecture']} less {row['baseline']}, in “{words(row['measure'])}”"
+    return f"{pair}: {difference}, with a corrected p of {p_value(row['p_holm'])}."
+
+
+def _models(models: pd.DataFrame, entry_columns: list[str]) -> pd.DataFrame:
+    """Make a row for each architecture and condition, with what all of its seeds share."""
+    shared = ("parameters", "d_mlp", "flops_per_token", "tokens", "learning_rate", "init_std")
+    columns = {name: (name, "first") for name in shared}
+    columns["seeds_that_reach_the_target"] = ("reached_target", "sum")
+    return _shown(models.groupby(entry_columns, sort=False).agg(**columns).reset_index())
 
 
 def _claims(verdicts: pd.DataFrame) -> list[tuple[int, Claim, str, pd.DataFrame]]:
-    """For each claim: what is estimated, and the counts of verdicts beside that estimate's mean, latest step first."""
+    """Give each claim's number, its rule, what is estimated, and its counts of verdicts with the latest step first."""
     claims = []
-    for index, claim in CLAIMS.items():
-        rows = verdicts[verdicts.claim == index].sort_values("step", ascending=False, kind="stable")
+    for claim_number, claim in CLAIMS.items():
+        rows = verdicts[verdicts.claim == claim_number].sort_values("step", ascending=False, kind="stable")
         tested = rows[rows.estimate.notna()]
-        rows = rows[rows.model.isin(tested.model)] if len(tested) else rows
-        estimated = f"{tested.statistic.iloc[0]}; the claim needs it {tested.threshold.iloc[0]}" if len(tested) else ""
-        shown = _shown(rows.drop(columns=["claim", "statistic", "threshold", *["part"] * (index != 2)]))
-        claims.append((index, claim, estimated, shown.rename(columns={"estimate": "pooled_estimate", "part": "stage"})))
+        estimated = ""
+        if len(tested):
+            rows = rows[rows.model.isin(tested.model)]
+            estimated = f"{tested.statistic.iloc[0]}; the claim needs it {tested.threshold.iloc[0]}"
+        hidden = ["claim", "statistic", "threshold"]
+        if claim_number != 2:  # only claim 2 has parts, which are the stages
+            hidden.append("part")
+        shown = _shown(rows.drop(columns=hidden)).rename(columns={"estimate": "pooled_estimate", "part": "stage"})
+        claims.append((claim_number, claim, estimated, shown))
     return claims
 
 
 def _shown(table: pd.DataFrame) -> pd.DataFrame:
-    """Numbers as text, each interval beside its estimate, and the corrected p alone."""
+    """Write the numbers as text, with each interval beside its estimate. Of the two p values, keep the corrected."""
     shown = table.drop(columns=[name for name in table if name.endswith(("_low", "_high")) or name == "p"])
     if NO_INTERVAL in shown and not shown[NO_INTERVAL].any():
         del shown[NO_INTERVAL]

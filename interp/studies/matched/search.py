@@ -16,43 +16,59 @@ _ASCENDING = {"steps_to_target": True, "perplexity": True, "accuracy": False}  #
 
 
 def search_jobs(design: Design, entries: Sequence[Entry], place: Place) -> list[Training]:
-    """None where there is only one setting."""
+    """Make a job for each entry, setting and seed of the search. With only one setting, there are none."""
+    if len(design.settings) == 1:
+        return []
+    # Where steps are what counts, nothing after the target would change the choice.
+    stop_at = design.target if design.measures[0] == "steps_to_target" else None
     jobs = []
-    for entry in entries if len(design.settings) > 1 else ():
-        # Where steps are what counts, nothing after the target would change the choice.
-        stop_at = design.target if design.measures[0] == "steps_to_target" else None
+    for entry in entries:
         validation = entry.recipe.validation.model_copy(update={"stop_at": stop_at})
-        entry = replace(entry, recipe=entry.recipe.model_copy(update={"validation": validation, "checkpoints": ()}))
+        recipe = entry.recipe.model_copy(update={"validation": validation, "checkpoints": ()})
+        shortened = replace(entry, recipe=recipe)
         for (rate, scale), seed in itertools.product(design.settings, design.search.seed_list):
-            name = f"rate-{rate}-scale-{scale}" + f"-seed-{seed}" * (seed != design.search.seed)
-            own = place.of(entry.condition).inside("search", entry.architecture, name)
-            jobs.append(Training.of(entry, (rate, scale), seed, own))
+            name = f"rate-{rate}-scale-{scale}"
+            if seed != design.search.seed:
+                name += f"-seed-{seed}"
+            job_place = place.of(entry.condition).inside("search", entry.architecture, name)
+            jobs.append(Training.of(shortened, (rate, scale), seed, job_place))
     return jobs
 
 
 def search_table(design: Design, jobs: Sequence[Training], outcomes: Sequence[Tables | str]) -> pd.DataFrame:
-    """Judged on the validation data alone: by the main measure's mean over the seeds, and ties by accuracy."""
-    rows = []
-    for job, outcome in zip(jobs, outcomes, strict=True):
-        row = job.labels | {"learning_rate": job.recipe.optimiser.learning_rate, "init_std": job.recipe.init_std}
-        if not isinstance(outcome, str):
-            last = outcome["training"].iloc[-1]
-            row |= time_to_target(outcome["training"], design) | last.filter(_ASCENDING).to_dict()
-        rows.append(row | {"diverged": isinstance(outcome, str)})
-    table, entry = pd.DataFrame(rows), [*design.vary, "architecture"]
-    setting = [*entry, "learning_rate", "init_std"]
-    diverged = table.groupby(setting).diverged.transform("any")  # on one seed is enough
-    for (*_, name), settings in table.assign(diverged=diverged).groupby(entry):
-        if settings.diverged.all():
+    """Make a row for each job of the search, and mark each entry's best setting as `chosen`.
+
+    Settings are judged on the validation data alone: by the main measure's mean over the seeds, and ties by accuracy.
+    """
+    table = pd.DataFrame([_describe(design, job, outcome) for job, outcome in zip(jobs, outcomes, strict=True)])
+    entry_columns = [*design.vary, "architecture"]
+    setting_columns = [*entry_columns, "learning_rate", "init_std"]
+    has_diverged = table.groupby(setting_columns).diverged.transform("any")  # on one seed is enough
+    for (*_, name), of_entry in table.assign(diverged=has_diverged).groupby(entry_columns):
+        if of_entry.diverged.all():
             raise DivergedError(f"The loss of {name} became non-finite in every setting. Lower search.learning_rate.")
-    keys = list(dict.fromkeys([design.measures[0], "accuracy"]))
-    scores = table[~diverged].groupby(setting, sort=False)[keys].mean().reset_index()
-    best = scores.sort_values(keys, ascending=[_ASCENDING[key] for key in keys], kind="stable").groupby(entry).head(1)
-    chosen = pd.MultiIndex.from_frame(table[setting]).isin(pd.MultiIndex.from_frame(best[setting]))
-    return table.astype({"reached_target": "boolean"}).assign(chosen=chosen)
+
+    measures = list(dict.fromkeys([design.measures[0], "accuracy"]))
+    scores = table[~has_diverged].groupby(setting_columns, sort=False)[measures].mean().reset_index()
+    ranked = scores.sort_values(measures, ascending=[_ASCENDING[measure] for measure in measures], kind="stable")
+    best = ranked.groupby(entry_columns).head(1)
+    best_settings = pd.MultiIndex.from_frame(best[setting_columns])
+    is_chosen = pd.MultiIndex.from_frame(table[setting_columns]).isin(best_settings)
+    return table.astype({"reached_target": "boolean"}).assign(chosen=is_chosen)
+
+
+def _describe(design: Design, job: Training, outcome: Tables | str) -> dict[str, Any]:
+    row = job.labels | {"learning_rate": job.recipe.optimiser.learning_rate, "init_std": job.recipe.init_std}
+    if isinstance(outcome, str):
+        return row | {"diverged": True}
+    log = outcome["training"]
+    last_measures = log.iloc[-1].filter(_ASCENDING).to_dict()
+    return row | time_to_target(log, design) | last_measures | {"diverged": False}
 
 
 def time_to_target(log: pd.DataFrame, design: Design) -> dict[str, Any]:
-    """The first validation at which every accuracy reaches the target. A run that never does counts as its budget."""
+    """Find the first validation at which every accuracy reaches the target. A run that never does gets its budget."""
     steps = log.step[log.lowest_accuracy >= design.target]
-    return {"steps_to_target": int(steps.min()) if len(steps) else design.steps, "reached_target": bool(len(steps))}
+    if steps.empty:
+        return {"steps_to_target": design.steps, "reached_target": False}
+    return {"steps_to_target": int(steps.min()), "reached_target": True}

@@ -18,38 +18,57 @@ from interp.training.recipe import Rules
 
 @dataclass(frozen=True)
 class Runner:
+    """A runner does jobs here or on a cluster, and shows their progress."""
+
     cluster: Cluster | None
     bar: Progress
 
     def __call__(self, jobs: Sequence[Callable[[], Any]], what: str) -> list[Any]:
-        return list(
-            self.bar.track(self.cluster.run(jobs) if self.cluster else (job() for job in jobs), len(jobs), what)
-        )
+        outcomes = self.cluster.run(jobs) if self.cluster else (job() for job in jobs)
+        return list(self.bar.track(outcomes, len(jobs), what))
 
 
 def run_seeds(
-    design: Design, chosen: Sequence[tuple[Entry, Setting]], seeds: Sequence[int], place: Place, run: Runner
+    design: Design, chosen: Sequence[tuple[Entry, Setting]], seeds: Sequence[int], place: Place, runner: Runner
 ) -> tuple[dict[int, Tables], list[str]]:
-    """Each seed's tables, and a sentence for each model that diverged."""
-    jobs = [
-        Training.of(entry, each, seed, place.of(entry.condition).inside("models", entry.architecture, f"seed-{seed}"))
-        for seed in seeds
-        for entry, each in chosen
-    ]
-    which = f"seed {seeds[-1] - design.seed + 1} of {design.seeds}"
-    outcomes = list(zip(jobs, run(jobs, f"training, up to {which}"), strict=True))
-    studies = _studies(design, [job for job, outcome in outcomes if not isinstance(outcome, str)], place)
-    studied = list(zip(studies, run(studies, f"studies, up to {which}") if studies else [], strict=True))
+    """Train and study these seeds. Return each seed's tables, and a sentence for each model that diverged."""
+    jobs = []
+    for seed in seeds:
+        for entry, setting in chosen:
+            job_place = place.of(entry.condition).inside("models", entry.architecture, f"seed-{seed}")
+            jobs.append(Training.of(entry, setting, seed, job_place))
+    last_seed = f"seed {seeds[-1] - design.seed + 1} of {design.seeds}"
+    trained = list(zip(jobs, runner(jobs, f"training, up to {last_seed}"), strict=True))
+    failures = [f"{_name(job)}: {outcome}" for job, outcome in trained if isinstance(outcome, str)]
+    finished = [job for job, outcome in trained if not isinstance(outcome, str)]
 
-    def of_seed(seed: int) -> Tables:
-        own = [(job, outcome) for job, outcome in outcomes if job.recipe.seed == seed]
-        models = pd.DataFrame(_describe(design, job, outcome) for job, outcome in own)
-        logs = [labelled({"log": each["training"]}, **job.labels) for job, each in own if not isinstance(each, str)]
-        summaries = join_tables(labelled(each, **job.labels) for job, each in studied if job.labels["seed"] == seed)
-        return {"models": models} | join_tables(logs) | (summarise_studies(design, summaries) if summaries else {})
+    studied = []
+    if studies := _studies(design, finished, place):
+        studied = list(zip(studies, runner(studies, f"studies, up to {last_seed}"), strict=True))
+    return {seed: _tables_of_seed(design, seed, trained, studied) for seed in seeds}, failures
 
-    failures = [f"{_name(job)}: {outcome}" for job, outcome in outcomes if isinstance(outcome, str)]
-    return {seed: of_seed(seed) for seed in seeds}, failures
+
+def _tables_of_seed(
+    design: Design,
+    seed: int,
+    trained: Sequence[tuple[Training, Tables | str]],
+    studied: Sequence[tuple[Studying, Tables]],
+) -> Tables:
+    """Pick out one seed's outcomes, and make its tables: its models, their logs, and the summaries of its studies."""
+    models = []
+    logs = []
+    for job, outcome in trained:
+        if job.recipe.seed != seed:
+            continue
+        models.append(_describe(design, job, outcome))
+        if not isinstance(outcome, str):
+            logs.append(labelled({"log": outcome["training"]}, **job.labels))
+    tables = {"models": pd.DataFrame(models)} | join_tables(logs)
+
+    studies = [labelled(outcome, **study.labels) for study, outcome in studied if study.labels["seed"] == seed]
+    if studies:
+        tables |= summarise_studies(design, join_tables(studies))
+    return tables
 
 
 def _name(job: Training) -> str:
@@ -57,25 +76,34 @@ def _name(job: Training) -> str:
 
 
 def _describe(design: Design, job: Training, outcome: Tables | str) -> dict[str, Any]:
-    entry, recipe = job.entry, job.recipe
-    row = job.labels | {"parameters": entry.parameters, "d_mlp": recipe.model["d_mlp"]}
-    row |= {"learning_rate": recipe.optimiser.learning_rate, "init_std": recipe.init_std}
-    row |= {"flops_per_token": entry.flops_per_token, "diverged": isinstance(outcome, str)}
+    """Make a model's row of the table `comparison`."""
+    row = job.labels | {
+        "parameters": job.entry.parameters,
+        "d_mlp": job.recipe.model["d_mlp"],
+        "learning_rate": job.recipe.optimiser.learning_rate,
+        "init_std": job.recipe.init_std,
+        "flops_per_token": job.entry.flops_per_token,
+        "diverged": isinstance(outcome, str),
+    }
     if isinstance(outcome, str):
         return row
-    (tested,) = outcome["training_test"].to_dict("records")
-    reached = time_to_target(outcome["training"], design)
-    return row | tested | reached | {"flops": entry.flops_per_token * tested["tokens"]}
+    (test_results,) = outcome["training_test"].to_dict("records")
+    flops = job.entry.flops_per_token * test_results["tokens"]
+    return row | test_results | time_to_target(outcome["training"], design) | {"flops": flops}
 
 
 def _studies(design: Design, trained: list[Training], place: Place) -> list[Studying]:
-    """The study is of identity rules, so models of images and of sorting have none."""
-    groups: dict[Place, list[Training]] = {}
-    for job in trained if isinstance(design.data, Rules) else ():
-        groups.setdefault(place.of(job.entry.condition).inside("studies", f"seed-{job.recipe.seed}"), []).append(job)
-    steps = sorted({design.steps, *(step for step in design.checkpoints if step < design.steps)})
+    """Make a study for each condition, seed and saved step."""
+    if not isinstance(design.data, Rules):  # the study is of identity rules, and not of images or of sorting
+        return []
+    jobs_by_place: dict[Place, list[Training]] = {}
+    for job in trained:
+        seed_place = place.of(job.entry.condition).inside("studies", f"seed-{job.recipe.seed}")
+        jobs_by_place.setdefault(seed_place, []).append(job)
+    earlier_steps = {step for step in design.checkpoints if step < design.steps}
+    steps = [*sorted(earlier_steps), design.steps]
     return [
-        Studying(design, tuple(jobs), step, own.inside(f"step-{step}"))
-        for own, jobs in groups.items()
+        Studying(design, tuple(jobs), step, seed_place.inside(f"step-{step}"))
+        for seed_place, jobs in jobs_by_place.items()
         for step in steps
     ]
