@@ -226,7 +226,7 @@ def _run_cell(
         varied = experiment.varied(**cell)
         try:
             varied.sampler(plan.shots)
-            usable.append(varied)
+            usable.append(_with_its_items_alike(varied))
         except InterpError as error:
             varied.note(f"left out of this cell of the robustness grid. {error}")
     if not usable:
@@ -235,6 +235,14 @@ def _run_cell(
     tables = main_tables if repeats_main_study else run_plan(usable, plan, pairs)
     labels = {name: getattr(usable[0].options, name) for name in ("bos", "separator", "tokens")}
     return labelled({f"robustness_{name}": tables[name] for name in _OF_A_CELL}, **labels)
+
+
+def _with_its_items_alike(varied: Experiment) -> Experiment:
+    """Make a cell's items alike, if they are not among those that the main study made alike."""
+    similar = varied.similar
+    if similar is None or set(varied.sampler(1).item_ids) <= set(similar.ids):
+        return varied
+    return varied.with_similar_items(similar.similarity, similar.count)
 
 
 def _is_unvaried(varied: Experiment, usual: Experiment) -> bool:
