@@ -13,7 +13,8 @@ import interp
 from interp import edits
 from interp.data.options import Options, Shared
 
-FUNCTIONS = {name: each for name in interp.__all__ if inspect.isfunction(each := getattr(interp, name))}
+EXPORTED = {name: getattr(interp, name) for name in interp.__all__}
+FUNCTIONS = {name: exported for name, exported in EXPORTED.items() if inspect.isfunction(exported)}
 EXPLAINED = FUNCTIONS | {name: getattr(edits, name) for name in edits.__all__ if name != "Edit"}
 
 
@@ -21,10 +22,10 @@ EXPLAINED = FUNCTIONS | {name: getattr(edits, name) for name in edits.__all__ if
 def test_every_argument_and_table_is_explained(name):
     function = EXPLAINED[name]
     documented = docstring_parser.parse(inspect.getdoc(function), docstring_parser.Style.GOOGLE)
-    assert sorted(each.arg_name.lstrip("*") for each in documented.params) == sorted(
-        inspect.signature(function).parameters
-    )
-    assert documented.returns or name not in FUNCTIONS
+    documented_names = [parameter.arg_name.lstrip("*") for parameter in documented.params]
+    assert sorted(documented_names) == sorted(inspect.signature(function).parameters)
+    if name in FUNCTIONS:
+        assert documented.returns
     for table in getattr(function, "keys", ()):
         assert f"`{table}`" in function.__doc__
 
@@ -36,9 +37,11 @@ def test_every_argument_and_table_is_explained(name):
 def test_the_example_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("INTERP_CACHE", str(tmp_path))
-    example = doctest.DocTestParser().get_doctest(inspect.getdoc(EXPLAINED.get(name, edits)), {}, name, None, 0)
+    docstring = inspect.getdoc(EXPLAINED.get(name, edits))
+    example = doctest.DocTestParser().get_doctest(docstring, {}, name, None, 0)
     failed, tried = doctest.DocTestRunner().run(example)
-    assert (failed, tried > 0) == (0, True)
+    assert failed == 0
+    assert tried > 0
 
 
 def test_editors_are_shown_the_options_that_exist():
@@ -48,7 +51,9 @@ def test_editors_are_shown_the_options_that_exist():
 def test_help_imports_no_heavy_library_and_shows_the_defaults():
     program = "import atexit, sys; from interp.cli import main; atexit.register(lambda: print(*sys.modules)); main()"
     printed = subprocess.check_output([sys.executable, "-c", program, "mediate", "--help"], text=True)
-    assert not {"torch", "pandas", "transformers"} & set(printed.splitlines()[-1].split())
+    imported = set(printed.splitlines()[-1].split())
+    assert "interp.cli" in imported
+    assert not {"torch", "pandas", "transformers"} & imported
     assert re.search(r"--pairs PAIRS [^[]*\[default: 32\].*--seed", " ".join(printed.split()))
 
 

@@ -9,7 +9,8 @@ from transformer_lens import patching
 import interp
 from interp import InterpError
 
-TOKENS, OTHER = oracles.random_tokens(2, 7), oracles.random_tokens(2, 7, seed=1)
+TOKENS = oracles.random_tokens(2, 7)
+OTHER = oracles.random_tokens(2, 7, seed=1)
 KINDS = [
     "gpt2",
     "plain",
@@ -34,7 +35,9 @@ def hooked(name, **changes):
 def test_names_and_shapes():
     _, cache = hooked("grouped").run_with_cache(TOKENS)
     shapes = {
-        name.removeprefix("blocks.1."): tuple(x.shape) for name, x in cache.items() if name.startswith("blocks.1.")
+        name.removeprefix("blocks.1."): tuple(activation.shape)
+        for name, activation in cache.items()
+        if name.startswith("blocks.1.")
     }
     residual = ("resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_in", "mlp_normed", "mlp_out", "symbols")
     assert shapes == {
@@ -54,7 +57,8 @@ def test_names_and_shapes():
     assert cache["relations", 1] is cache["relations", -2] is cache["blocks.1.attn.hook_relations"]
     assert_close(cache["blocks.1.attn.hook_z_relation"] + cache["blocks.1.attn.hook_z_symbol"], cache["z", 1][:, :, 4:])
     assert torch.equal(cache.tokens, TOKENS)
-    assert hooked("relative symbols").run_with_cache(TOKENS)[1]["blocks.0.hook_symbols"].shape == (7, 7, 32)
+    _, relative = hooked("relative symbols").run_with_cache(TOKENS)
+    assert relative["blocks.0.hook_symbols"].shape == (7, 7, 32)
 
 
 def test_queries_and_keys_are_read_before_rotation():
@@ -69,11 +73,13 @@ def test_an_edit_at_any_hook_changes_the_logits_and_nothing_before_it(kind, in_p
     model = hooked(kind, **{oracles.depth_key(kind): 2})
     baseline, clean = model.run_with_cache(TOKENS)
     order = list(clean.keys())
+    assert order
     assert set(order) == set(model.hook_dict)
 
     def disturb(x, hook):
         noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0))
-        noise = noise.abs() if hook.name.endswith("scale") else noise  # a divisor near zero would magnify rounding
+        if hook.name.endswith("scale"):
+            noise = noise.abs()  # a divisor near zero would magnify rounding
         if not in_place:
             return x + noise
         x += noise
@@ -94,7 +100,8 @@ def test_an_edit_at_any_hook_changes_the_logits_and_nothing_before_it(kind, in_p
 @pytest.mark.parametrize("kind", ["gpt2", "plain", "post-norm"])
 @pytest.mark.parametrize("site", ["hook_resid_pre", "hook_resid_mid", "hook_resid_post"])
 def test_patching_a_whole_residual_site_restores_the_donor(kind, site):
-    model, name = hooked(kind), f"blocks.1.{site}"
+    model = hooked(kind)
+    name = f"blocks.1.{site}"
     donor, cache = model.run_with_cache(OTHER)
     assert_close(model.run_with_hooks(TOKENS, fwd_hooks=[(name, lambda x, h: cache[name])]), donor)
 
@@ -156,7 +163,8 @@ def test_pos_slice_cuts_positions_at_every_site(kind):
 
 
 def test_backward_hooks_see_gradients():
-    model, seen = hooked("plain"), []
+    model = hooked("plain")
+    seen = []
     with model.hooks(bwd_hooks=[("blocks.1.attn.hook_relations", lambda grad, hook: seen.append(grad))]):
         model(TOKENS)[:, -1, 0].sum().backward()
     assert seen[0].shape == (2, 7, 7, 2)
@@ -167,18 +175,21 @@ def test_backward_hooks_see_gradients():
 def test_backward_hooks_work_at_every_site_beside_edits_in_place_and_with_frozen_weights(kind):
     model = hooked(kind, **{oracles.depth_key(kind): 2})
     _, clean = model.run_with_cache(TOKENS)
-    nudges = {name: torch.zeros_like(x, requires_grad=True) for name, x in clean.items()}
+    nudges = {name: torch.zeros_like(activation, requires_grad=True) for name, activation in clean.items()}
     loss = model.run_with_hooks(TOKENS, return_type="loss", fwd_hooks=[(None, lambda x, hook: x + nudges[hook.name])])
-    expected = dict(zip(nudges, torch.autograd.grad(loss, list(nudges.values())), strict=True))
+    gradients = torch.autograd.grad(loss, list(nudges.values()))
+    expected = dict(zip(nudges, gradients, strict=True))
 
-    with torch.no_grad(), model.requires_grad_(False).hooks(fwd_hooks=[(None, lambda x, hook: x.mul_(1))]):
+    model.requires_grad_(False)
+    with torch.no_grad(), model.hooks(fwd_hooks=[(None, lambda x, hook: x.mul_(1))]):
         _, cache = model.run_with_cache(TOKENS, return_type="loss", incl_bwd=True)
     assert_close({name: cache[f"{name}_grad"] for name in expected}, expected)
     assert not model.is_hooked
 
 
 def test_a_backward_hook_edits_its_own_branch_and_sees_a_patched_activation():
-    model, name = hooked("gpt2"), "blocks.1.hook_mlp_out"
+    model = hooked("gpt2")
+    name = "blocks.1.hook_mlp_out"
 
     def gradients(**hooks):
         with model.hooks(**hooks):
@@ -193,16 +204,19 @@ def test_a_backward_hook_edits_its_own_branch_and_sees_a_patched_activation():
 
 @pytest.mark.parametrize("hook", [lambda x, **kw: 0 * x, lambda x, h: 0 * x, lambda x, h, **kw: 0 * x])
 def test_a_hook_can_name_its_second_argument_as_it_likes(hook):
-    model, name = hooked("gpt2"), "blocks.0.attn.hook_z"
+    model = hooked("gpt2")
+    name = "blocks.0.attn.hook_z"
     with model.hooks(fwd_hooks=[(name, hook)]):
-        assert not model.run_with_cache(TOKENS)[1][name].any()
+        _, cache = model.run_with_cache(TOKENS)
+    assert not cache[name].any()
 
 
 def test_in_an_analysis_the_final_norm_is_read_whole_and_an_edit_of_it_is_refused(dat):
     def margins():
         return interp.evaluate(dat, shots=2, prompts=2).tables["behaviour_prompts"].margin.tolist()
 
-    expected, shapes = margins(), set()
+    expected = margins()
+    shapes = set()
     with dat.hooks(fwd_hooks=[("ln_final.hook_normalized", lambda x, hook: shapes.add(x.shape[1:]))]):
         assert margins() == pytest.approx(expected, abs=1e-3)
     assert min(shapes) == (16, dat.cfg.d_model)
@@ -218,7 +232,8 @@ def test_transformer_lens_patching_helpers_work():
     def metric(logits):
         return oracles.margins(logits, 1, 2).mean()
 
-    theirs = patching.get_act_patch_attn_head_out_all_pos(model, TOKENS, model.run_with_cache(OTHER)[1], metric)
+    _, donor_cache = model.run_with_cache(OTHER)
+    theirs = patching.get_act_patch_attn_head_out_all_pos(model, TOKENS, donor_cache, metric)
     ours = interp.patch_heads(model, OTHER, TOKENS, range(7), target=[1, 1], answer=[2, 2])
     assert_close(theirs - metric(model(TOKENS)), ours.mean(0), atol=1e-4, rtol=0)
 

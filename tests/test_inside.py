@@ -41,7 +41,7 @@ def lens(gpt2):
 
 @pytest.fixture(scope="module")
 def caches(gpt2, lens):
-    """Ours and TransformerLens's, of real GPT-2."""
+    """Two caches of real GPT-2: ours, and then TransformerLens's."""
     tokens = gpt2.to_tokens(["Mary gave John a", "The cat sat on"])
     with torch.no_grad():
         return gpt2.run_with_cache(tokens)[1], lens.run_with_cache(tokens)[1]
@@ -66,7 +66,8 @@ CACHE_CALLS = [
 def test_cache_methods_equal_transformer_lenss(caches, method, arguments):
     ours, theirs = (getattr(cache, method)(**arguments) for cache in caches)
     if arguments.get("return_labels"):
-        (ours, labels), (theirs, expected_labels) = ours, theirs
+        ours, labels = ours
+        theirs, expected_labels = theirs
         assert labels == expected_labels
     assert_close(ours, theirs, atol=2e-3, rtol=1e-3)
 
@@ -74,11 +75,13 @@ def test_cache_methods_equal_transformer_lenss(caches, method, arguments):
 def test_the_other_cache_methods_equal_transformer_lenss(caches):
     ours, theirs = caches
     for arguments in ({"top_k": 3}, {"targets": " the", "return_type": "log_probs"}):
-        found, expected = (cache.logit_lens(positions=-1, **arguments) for cache in caches)
-        assert_close(found.readout.values, expected.readout.values, atol=2e-3, rtol=1e-3)
+        our_lens = ours.logit_lens(positions=-1, **arguments)
+        their_lens = theirs.logit_lens(positions=-1, **arguments)
+        assert_close(our_lens.readout.values, their_lens.readout.values, atol=2e-3, rtol=1e-3)
     for chosen in (1, [1]):
-        close(*(cache.apply_slice_to_batch_dim(chosen)["z", 2] for cache in caches))
-    close(*(cache.apply_slice_to_batch_dim([1]).remove_batch_dim().to("cpu")["z", 2] for cache in caches))
+        close(ours.apply_slice_to_batch_dim(chosen)["z", 2], theirs.apply_slice_to_batch_dim(chosen)["z", 2])
+    our_prompt, their_prompt = (cache.apply_slice_to_batch_dim([1]).remove_batch_dim().to("cpu") for cache in caches)
+    close(our_prompt["z", 2], their_prompt["z", 2])
     assert ours.decompose_resid_labels() == theirs.decompose_resid_labels()
     assert ours.ssm_layers() == theirs.ssm_layers() == []
     for method in (ours.compute_ssm_state, ours.compute_ssm_effective_attention):
@@ -87,7 +90,7 @@ def test_the_other_cache_methods_equal_transformer_lenss(caches):
 
 
 def test_no_inherited_method_is_left_untested():
-    """Fails when TransformerLens adds one."""
+    """This test fails when TransformerLens adds a method."""
 
     def public(cls, base):
         return {name for name in dir(cls) if not name.startswith("_")} - set(dir(base))
@@ -102,11 +105,13 @@ def test_no_inherited_method_is_left_untested():
 
 
 def test_the_models_inherited_methods_work():
-    model, name = interp.load(oracles.build("relative symbols"), device="cpu"), "blocks.0.hook_symbols"
+    model = interp.load(oracles.build("relative symbols"), device="cpu")
+    name = "blocks.0.hook_symbols"
     _, expected = model.run_with_cache(TOKENS[:1], remove_batch_dim=True)
-    everything, some = {}, {}
+    everything = {}
+    some = {}
     model.cache_all(everything, remove_batch_dim=True)
-    model.cache_some(some, lambda each: each == name)
+    model.cache_some(some, lambda hook_name: hook_name == name)
     model(TOKENS[:1])
     close(everything, expected.cache_dict)
     assert list(some) == [name]
@@ -117,9 +122,8 @@ def test_the_models_inherited_methods_work():
     model.add_perma_hook(name, remember)
     model.reset_hooks()
     model(TOKENS)
-    assert {each: [handle.user_hook for handle in handles] for each, handles in model.list_hooks().items()} == {
-        name: [remember]
-    }
+    attached = {site: [handle.user_hook for handle in handles] for site, handles in model.list_hooks().items()}
+    assert attached == {name: [remember]}
     assert [site.name for site in model.hook_points() if site.ctx] == [name]
     model.clear_contexts()
     model.remove_all_hook_fns(including_permanent=True)
@@ -140,24 +144,7 @@ def test_new_hooks_and_weights_equal_transformer_lenss(gpt2, lens, caches):
     ]
     for name in ("hook_embed", "hook_pos_embed", "blocks.4.mlp.hook_pre", "blocks.4.attn.hook_result", *norms):
         close(ours[name], theirs[name].expand_as(ours[name]))
-    for name in [
-        "W_E",
-        "W_U",
-        "W_pos",
-        "W_Q",
-        "W_K",
-        "W_V",
-        "W_O",
-        "W_in",
-        "W_out",
-        "b_Q",
-        "b_K",
-        "b_V",
-        "b_O",
-        "b_in",
-        "b_out",
-        "b_U",
-    ]:
+    for name in "W_E W_U W_pos W_Q W_K W_V W_O W_in W_out b_Q b_K b_V b_O b_in b_out b_U".split():
         assert torch.equal(getattr(gpt2, name), getattr(lens, name)), name
     for name in ("QK", "OV"):
         close(getattr(gpt2, name)[3, 2].AB, getattr(lens, name)[3, 2].AB)
@@ -165,17 +152,25 @@ def test_new_hooks_and_weights_equal_transformer_lenss(gpt2, lens, caches):
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "olmo2", "gemma3", "neox"])
 def test_rotary_and_grouped_models_equal_transformer_lenss(name):
-    model, module = hooked(name), oracles.build(name)
+    model = hooked(name)
+    module = oracles.build(name)
     lens = build_bridge_from_module(module, type(module).__name__, hf_config=module.config)
-    ours, theirs = (each.run_with_cache(TOKENS)[1] for each in (model, lens))
+    _, ours = model.run_with_cache(TOKENS)
+    _, theirs = lens.run_with_cache(TOKENS)
 
     def disturb(x, hook):
         x[:, :, : x.shape[2] // 2] += torch.linspace(0, 2, x.shape[-1])  # the heads of one group
 
-    for site in (f"blocks.1.attn.hook_{each}" for each in ("q", "k", "v", "rot_q", "rot_k")):
-        close(ours[site], theirs[site].repeat_interleave(4 // theirs[site].shape[2], dim=2))
-        close(*(each.run_with_hooks(TOKENS, fwd_hooks=[(site, disturb)]) for each in (model, lens)))
-    for weight in ("W_Q", "W_K", "W_V", *(("b_K", "b_V") if model.cfg.sensory.kv_bias else ())):
+    for part in ("q", "k", "v", "rot_q", "rot_k"):
+        site = f"blocks.1.attn.hook_{part}"
+        heads_per_group = 4 // theirs[site].shape[2]
+        close(ours[site], theirs[site].repeat_interleave(heads_per_group, dim=2))
+        hooks = [(site, disturb)]
+        close(model.run_with_hooks(TOKENS, fwd_hooks=hooks), lens.run_with_hooks(TOKENS, fwd_hooks=hooks))
+    weights = ["W_Q", "W_K", "W_V"]
+    if model.cfg.sensory.kv_bias:
+        weights += ["b_K", "b_V"]
+    for weight in weights:
         assert torch.equal(getattr(model, weight), getattr(lens, weight)), weight
     for circuit in ("QK", "OV"):
         close(getattr(model, circuit).AB, getattr(lens, circuit).AB)
@@ -188,7 +183,8 @@ def test_run_options_equal_transformer_lenss(gpt2, lens):
     text = "The cat sat on"
     for options in ({"return_type": "loss"}, {"return_type": "loss", "loss_per_token": True}, {"stop_at_layer": 3}):
         close(gpt2(text, prepend_bos=True, **options), lens(text, prepend_bos=True, **options))
-    assert gpt2.run_with_cache(text, prepend_bos=True, stop_at_layer=0)[1].tokens[0, 0] == 50256
+    _, cache = gpt2.run_with_cache(text, prepend_bos=True, stop_at_layer=0)
+    assert cache.tokens[0, 0] == 50256
     tokens = gpt2.to_tokens(text)
     for ids in (tokens, tokens[0], tokens[0, 1]):
         assert gpt2.to_string(ids) == lens.to_string(ids)
@@ -209,7 +205,8 @@ def test_decompositions_sum_to_the_residual_and_attributions_to_the_margin(name)
     close(cache.get_full_resid_decomposition(1, mlp_input=True).sum(0), mlp_input)
     close(cache.logit_lens().readout.values[-1], logits[:, -1])
 
-    cap, bias = model.cfg.logit_cap, model.ln_final.bias
+    cap = model.cfg.logit_cap
+    bias = model.ln_final.bias
     uncapped = cap * (logits / cap).atanh() if cap else logits
     margin = uncapped[:, -1, 1] - uncapped[:, -1, 2]
     from_bias = 0 if bias is None else bias @ (model.W_U[:, 1] - model.W_U[:, 2])
@@ -268,17 +265,20 @@ def test_slicing_the_batch_leaves_position_relative_symbols_whole():
 def test_the_weights_give_the_activations(name):
     model = hooked(name)
     _, cache = model.run_with_cache(TOKENS)
-    block, sensory = model.blocks[1], model.cfg.sensory.n_heads
-    x = block.ln1(cache["resid_pre", 1])
+    block = model.blocks[1]
+    n_sensory = model.cfg.sensory.n_heads
+    normed = block.ln1(cache["resid_pre", 1])
 
-    def project(x, part):
-        y = torch.einsum("bpm,hmd->bphd", x, getattr(model, f"W_{part}")[1]) + getattr(model, f"b_{part}")[1]
-        return y.repeat_interleave(model.cfg.n_heads // y.shape[2], dim=2)
+    def project(inputs, part):
+        weight = getattr(model, f"W_{part}")[1]
+        bias = getattr(model, f"b_{part}")[1]
+        by_group = torch.einsum("bpm,hmd->bphd", inputs, weight) + bias
+        return by_group.repeat_interleave(model.cfg.n_heads // by_group.shape[2], dim=2)
 
     close(model.W_E[TOKENS], cache["embed"])
-    close(project(x, "Q"), cache["q", 1])
-    close(project(x, "K"), cache["k", 1])
-    close(project(x, "V")[:, :, :sensory], cache["v", 1][:, :, :sensory])
+    close(project(normed, "Q"), cache["q", 1])
+    close(project(normed, "K"), cache["k", 1])
+    close(project(normed, "V")[:, :, :n_sensory], cache["v", 1][:, :, :n_sensory])
     close(torch.einsum("bphd,hdm->bpm", cache["z", 1], model.W_O[1]) + model.b_O[1], block.attn.write(cache["z", 1]))
     read = block.ln2(cache["resid_mid", 1])
     close(read @ model.W_in[1] + model.b_in[1], cache["pre_linear" if model.cfg.gated_mlp else "pre", 1])
@@ -286,17 +286,19 @@ def test_the_weights_give_the_activations(name):
     if name == "gemma2":
         close(read @ model.W_gate[1], cache["pre", 1])
     if model.cfg.n_relations:
-        close(project(cache["symbols", 1], "V")[:, :, sensory:], cache["v", 1][:, :, sensory:])
-        assert not model.W_O[:, :sensory, :, 16:].any()
-        assert not model.W_O[:, sensory:, :, :16].any()
-        q, k = (torch.einsum("bpm,rmw->bprw", x, each[1]) for each in (model.W_Q_relation, model.W_K_relation))
+        close(project(cache["symbols", 1], "V")[:, :, n_sensory:], cache["v", 1][:, :, n_sensory:])
+        assert not model.W_O[:, :n_sensory, :, 16:].any()
+        assert not model.W_O[:, n_sensory:, :, :16].any()
+        q = torch.einsum("bpm,rmw->bprw", normed, model.W_Q_relation[1])
+        k = torch.einsum("bpm,rmw->bprw", normed, model.W_K_relation[1])
         close(torch.einsum("bqrw,bkrw->bqkr", q, k) / q.shape[-1] ** 0.5, cache["relations", 1])
-        attended = torch.einsum("bhqk,bqkr->bqhr", cache["pattern", 1][:, sensory:], cache["relations", 1])
+        attended = torch.einsum("bhqk,bqkr->bqhr", cache["pattern", 1][:, n_sensory:], cache["relations", 1])
         close(torch.einsum("bqhr,hrd->bqhd", attended, model.W_R[1]), cache["z_relation", 1])
 
 
 def test_a_relations_form_is_the_packages_relation_in_layer_0():
-    module, seen = oracles.build("many relations"), []
+    module = oracles.build("many relations")
+    seen = []
     form = interp.load(module, device="cpu").relation_form(0, 5)
     attention = module.layers.blocks[0].dual_attn.relational_attention
     attention.register_forward_hook(lambda _, inputs, outputs: seen.append(outputs[2]))
@@ -310,10 +312,16 @@ def test_what_a_relation_or_a_symbol_writes_is_what_adding_it_does(name, part):
     model = hooked(name)
     baseline, clean = model.run_with_cache(TOKENS)
     if part == "relation":
-        predicted, site, added = model.relation_logits(1, 1), "attn.hook_relations", torch.eye(model.cfg.n_relations)[1]
+        predicted = model.relation_logits(1, 1)
+        site = "attn.hook_relations"
+        added = torch.eye(model.cfg.n_relations)[1]
     else:
-        predicted, site, added = model.symbol_logits(1, 3), "hook_symbols", model.symbol_library[1, 3]
-    for index, head in enumerate(range(model.cfg.sensory.n_heads, model.cfg.n_heads)):
+        predicted = model.symbol_logits(1, 3)
+        site = "hook_symbols"
+        added = model.symbol_library[1, 3]
+    relational_heads = range(model.cfg.sensory.n_heads, model.cfg.n_heads)
+    assert relational_heads
+    for index, head in enumerate(relational_heads):
         only = torch.eye(model.cfg.n_heads)[head, :, None]
         held = ["blocks.1.hook_mlp_out", "blocks.2.hook_attn_out", "blocks.2.hook_mlp_out", "ln_final.hook_scale"]
         hooks = [
@@ -370,7 +378,8 @@ def padded(lengths, width):
 
 @pytest.mark.parametrize("name", [*oracles.ALL_MODELS, *test_attention_kinds.KINDS])
 def test_a_padded_batch_gives_what_each_prompt_gives_alone(name):
-    model, (tokens, mask, spans) = hooked(name), padded([6, 7, 3], 9)
+    model = hooked(name)
+    tokens, mask, spans = padded([6, 7, 3], 9)
     alone = torch.cat([model(tokens[row, span])[0] for row, span in enumerate(spans)])
     close(model(tokens, attention_mask=mask)[mask == 1], alone)
     close(model.run_with_cache(tokens, attention_mask=mask)[0][mask == 1], alone)
@@ -378,21 +387,26 @@ def test_a_padded_batch_gives_what_each_prompt_gives_alone(name):
 
 @pytest.mark.parametrize("name", ["plain", "softmax relations", "gemma2"])
 def test_padding_holds_across_query_blocks_and_in_the_loss(name):
-    model, (tokens, mask, spans) = hooked(name), padded([20, 140, 150], 160)
+    model = hooked(name)
+    tokens, mask, spans = padded([20, 140, 150], 160)
     prompts = [tokens[row, span] for row, span in enumerate(spans)]
     alone = [model(prompt)[0] for prompt in prompts]
     logits, loss = model(tokens, "both", attention_mask=mask)
     close(logits[mask == 1], torch.cat(alone))
-    close(loss, F.cross_entropy(torch.cat([each[:-1] for each in alone]), torch.cat([each[1:] for each in prompts])))
+    predictions = torch.cat([prompt_logits[:-1] for prompt_logits in alone])
+    next_tokens = torch.cat([prompt[1:] for prompt in prompts])
+    close(loss, F.cross_entropy(predictions, next_tokens))
 
 
 @pytest.mark.parametrize("name", ["gpt2", "plain", "positional symbols"])
 def test_a_run_can_start_from_a_residual_stream(name):
-    model, (tokens, mask, _) = hooked(name), padded([6, 7, 3], 9)
+    model = hooked(name)
+    tokens, mask, _ = padded([6, 7, 3], 9)
     logits, whole = model.run_with_cache(tokens, attention_mask=mask)
     resumed, cache = model.run_with_cache(whole["resid_pre", 1], start_at_layer=1, attention_mask=mask)
     close(resumed, logits)
-    close(cache.cache_dict, {key: x for key, x in whole.items() if not key.startswith(("hook_", "blocks.0"))})
+    from_layer_1 = {site: value for site, value in whole.items() if not site.startswith(("hook_", "blocks.0"))}
+    close(cache.cache_dict, from_layer_1)
     close(model(whole["resid_pre", 0], start_at_layer=0, stop_at_layer=2, attention_mask=mask), whole["resid_pre", 2])
 
 
@@ -401,6 +415,7 @@ def test_a_run_can_stop_early_or_return_nothing():
     _, whole = model.run_with_cache(TOKENS)
     residual, cache = model.run_with_cache(TOKENS, stop_at_layer=-1)
     close(residual, whole["resid_pre", 2])
+    assert "blocks.1.hook_resid_post" in list(cache)
     assert not any(name.startswith(("blocks.2", "ln_final")) for name in cache)
     nothing, cache = model.run_with_cache(TOKENS, return_type=None)
     assert nothing is None
@@ -410,7 +425,9 @@ def test_a_run_can_stop_early_or_return_nothing():
 @pytest.mark.parametrize(("site", "unit"), [("ln1.hook_scale", ...), ("attn.hook_result", 1), ("mlp.hook_pre", 1)])
 def test_new_sites_have_units_for_the_engine(site, unit):
     model = hooked("gemma2")
-    (hook, *_), x = model.sites(site), model.run_with_cache(TOKENS)[1][f"blocks.0.{site}"]
-    units = hook.to_units(x)
+    hook, *_ = model.sites(site)
+    _, cache = model.run_with_cache(TOKENS)
+    activation = cache[f"blocks.0.{site}"]
+    units = hook.to_units(activation)
     assert units.shape[:3] == (2, 7, model.n_units(site))
-    assert torch.equal(units[:, :, unit].flatten(), x[:, :, unit].flatten())
+    assert torch.equal(units[:, :, unit].flatten(), activation[:, :, unit].flatten())

@@ -10,7 +10,8 @@ from interp import Head
 from interp.studies.identity_rules import claims
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*matched control sets exist")
-DISTRACTING, MUTE = [0, 1, 2], [3, 4, 5]
+DISTRACTING = [0, 1, 2]
+MUTE = [3, 4, 5]
 
 
 @pytest.fixture(scope="module")
@@ -51,12 +52,14 @@ def test_mediation_finds_the_three_heads_and_no_other_that_matters(sound):
 )
 def test_locate_finds_the_three_heads_wherever_they_are_and_no_others(build, expected, roles):
     tables = interp.locate(build(), shots=SHOTS, pairs=16).tables
-    found = tables["stages"].query("significant")
-    assert (list(found.stage), heads(found)) == (["abstraction", "induction", "retrieval"], expected)
-    assert found.effect_normalised.to_numpy() == pytest.approx(1, abs=0.1)
+    significant = tables["stages"].query("significant")
+    assert list(significant.stage) == ["abstraction", "induction", "retrieval"]
+    assert heads(significant) == expected
+    assert significant.effect_normalised.to_numpy() == pytest.approx(1, abs=0.1)
     assert tables["stages"].query("not significant").effect_normalised.abs().max() < 0.05
     carrying = tables["stages_roles"].query("rule == 'all' and role != 'all' and abs(effect_normalised) > 0.05")
-    assert (list(carrying.role), list(carrying.layer)) == (roles, [head.layer for head in expected])
+    assert list(carrying.role) == roles
+    assert list(carrying.layer) == [head.layer for head in expected]
 
 
 def test_fixed_positions_miss_the_moved_stages():
@@ -85,11 +88,8 @@ def test_a_head_that_suppresses_what_it_attends_to_is_not_positive_routing():
 def test_signatures_tell_the_three_kinds_apart(sound):
     result = interp.signatures(sound, shots=SHOTS, prompts=20, pairs=16)
     table = result.table
-    assert [strongest(table, f"attention_{stage}") for stage in ("abstraction", "induction", "retrieval")] == [
-        ABSTRACTION,
-        INDUCTION,
-        RETRIEVAL,
-    ]
+    by_attention = [strongest(table, f"attention_{stage}") for stage in ("abstraction", "induction", "retrieval")]
+    assert by_attention == [ABSTRACTION, INDUCTION, RETRIEVAL]
     by_head = table.set_index(["layer", "head"])
     assert by_head.rsa_variable[INDUCTION] > 0.95 > 0.1 > abs(by_head.rsa_token[INDUCTION])
     assert by_head.rsa_token[RETRIEVAL] > 0.95 > 0.1 > abs(by_head.rsa_variable[RETRIEVAL])
@@ -100,55 +100,52 @@ def test_signatures_tell_the_three_kinds_apart(sound):
     rivals = result.tables["signatures_rivals"].set_index("score").r
     assert rivals["function_vector"] > 0.5 > rivals["prefix_matching"]
     ablated = result.tables["cumulative"].query("rule == 'all' and size == 1")
-    assert (
-        ablated.query("order == 'top'").accuracy.max() < 0.7 < 0.99 < ablated.query("order == 'lowest'").accuracy.min()
-    )
+    assert ablated.query("order == 'top'").accuracy.max() < 0.7
+    assert ablated.query("order == 'lowest'").accuracy.min() > 0.99
     assert set(result.figures) == {"signatures", "similarity", "mediation", "cumulative", "rivals"}
     quick = interp.signatures(sound, shots=SHOTS, prompts=3, pairs=4, method="gradient", draws=2).tables
-    assert (set(quick["mediation"].method), quick["cumulative"].draw.max()) == ({"gradient"}, 1)
+    assert set(quick["mediation"].method) == {"gradient"}
+    assert quick["cumulative"].draw.max() == 1
 
 
 def test_patches_and_paths_trace_the_circuit(sound):
-    def found(analysis, *columns, **options):
+    def carriers(analysis, columns=("layer", "head"), **options):
         table = analysis(sound, shots=SHOTS, pairs=16, **options).table
-        return table[table.effect_normalised > 0.3][list(columns or ("layer", "head"))].to_numpy().tolist()
+        carrying = table[table.effect_normalised > 0.3]
+        return carrying[list(columns)].to_numpy().tolist()
 
     # Each of two examples carries half of the rule into layer 1; from there it is at the final position.
     # The query's items, at 12 and 14, differ in the donor too.
-    cells = [cell for cell in found(interp.patch, "layer", "position") if cell[0] and cell[1] not in (12, 14)]
-    assert cells == [[1, 4], [1, 10], [2, 15]]
-    assert found(interp.patch, site="q") == found(interp.patch, site="pattern") == [list(RETRIEVAL)]
-    assert found(interp.patch, site="v", positions="third_items") == [list(INDUCTION)]
-    assert found(interp.paths, receivers=[RETRIEVAL]) == [list(INDUCTION)]
-    assert found(interp.paths, receivers=[INDUCTION], site="v") == [list(ABSTRACTION)]
-    assert found(interp.paths, receivers=[RETRIEVAL], site="v") == found(interp.paths) == []
-    assert found(interp.paths, stage="retrieval") == [list(RETRIEVAL)]
+    cells = carriers(interp.patch, ("layer", "position"))
+    rule_cells = [[layer, position] for layer, position in cells if layer != 0 and position not in (12, 14)]
+    assert rule_cells == [[1, 4], [1, 10], [2, 15]]
+    assert carriers(interp.patch, site="q") == carriers(interp.patch, site="pattern") == [list(RETRIEVAL)]
+    assert carriers(interp.patch, site="v", positions="third_items") == [list(INDUCTION)]
+    assert carriers(interp.paths, receivers=[RETRIEVAL]) == [list(INDUCTION)]
+    assert carriers(interp.paths, receivers=[INDUCTION], site="v") == [list(ABSTRACTION)]
+    assert carriers(interp.paths, receivers=[RETRIEVAL], site="v") == carriers(interp.paths) == []
+    assert carriers(interp.paths, stage="retrieval") == [list(RETRIEVAL)]
 
 
 def test_a_rule_that_is_cut_off_from_the_output_is_represented_and_not_used(sound):
     def by_layer(result, variable):
-        probes = result.table.query("rule == 'all' and variable == @variable").pivot(
-            index="layer", columns="measure", values="accuracy"
-        )
-        return probes, result.tables["probes_causal"].query("variable == @variable").effect_normalised.to_numpy()
+        rows = result.table.query("rule == 'all' and variable == @variable")
+        accuracies = rows.pivot(index="layer", columns="measure", values="accuracy")
+        causal = result.tables["probes_causal"].query("variable == @variable")
+        return accuracies, causal.effect_normalised.to_numpy()
 
     result = interp.probe(sound, shots=SHOTS, prompts=150, pairs=16)
-    (rule, rule_used), (answer, answer_used) = by_layer(result, "rule"), by_layer(result, "answer")
+    rule, rule_used = by_layer(result, "rule")
+    answer, answer_used = by_layer(result, "answer")
     assert rule.probe[1] == answer.probe[2] == answer.logit_lens[2] == 1
     assert max(answer.logit_lens[1], rule.shuffled.max(), answer.shuffled.max()) < 0.62
-    assert (list(rule_used), list(answer_used)) == (
-        pytest.approx([0, 1, 0], abs=0.05),
-        pytest.approx([0, 0, 1], abs=0.05),
-    )
+    assert list(rule_used) == pytest.approx([0, 1, 0], abs=0.05)
+    assert list(answer_used) == pytest.approx([0, 0, 1], abs=0.05)
 
     deaf = handmade.build()
     deaf.blocks[2].attn.sensory.q.weight.data[:2] = 0
-    assert (
-        interp.probe(deaf, shots=SHOTS, prompts=50, pairs=0)
-        .table.query("variable == 'rule' and measure == 'probe' and layer == 1")
-        .accuracy.min()
-        == 1
-    )
+    probes = interp.probe(deaf, shots=SHOTS, prompts=50, pairs=0).table
+    assert probes.query("variable == 'rule' and measure == 'probe' and layer == 1").accuracy.min() == 1
     with pytest.warns(interp.InterpWarning, match="not normalised"):
         assert interp.mediate(deaf, stage="induction", shots=SHOTS, unfiltered=True).table.effect.abs().max() < 0.1
 
@@ -166,7 +163,7 @@ def test_routing_and_rescue_find_each_planted_fault(faulty):
     result = interp.rescue(faulty, shots=SHOTS, top=1)
     errors = result.tables["rescue_errors"]
     assert list(errors.trial) == list(trials.trial[misled | unsent])
-    expected = ["sent nothing usable" if each else "looked in the wrong place" for each in unsent[errors.trial]]
+    expected = ["sent nothing usable" if is_mute else "looked in the wrong place" for is_mute in unsent[errors.trial]]
     assert list(errors.diagnosis) == expected
     assert min(errors.diagnosis.value_counts()) > 20
     forced = result.table.query("rule == 'all' and method == 'attention'").groupby("condition")["count"].max()
@@ -176,9 +173,8 @@ def test_routing_and_rescue_find_each_planted_fault(faulty):
 
 def test_steering_repairs_a_rule_that_is_too_weak_and_random_directions_do_not():
     model = handmade.build()
-    model.blocks[2].attn.sensory.q.weight.data[0, handmade.ONE] = (
-        4  # a bias toward the first item, stronger than the rule
-    )
+    query_weight = model.blocks[2].attn.sensory.q.weight.data
+    query_weight[0, handmade.ONE] = 4  # a bias toward the first item, stronger than the rule
     result = interp.rescue(model, heads=[RETRIEVAL], shots=SHOTS, prompts=30)
     assert set(result.tables["rescue_errors"].rule) == {"ABB"}
     steering = result.tables["rescue_tests"].query("rule == 'all' and method == 'steering'")

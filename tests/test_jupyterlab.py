@@ -25,7 +25,8 @@ def lab(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     folders = "JUPYTER_CONFIG_DIR JUPYTER_DATA_DIR JUPYTER_RUNTIME_DIR IPYTHONDIR".split()
-    token, log = secrets.token_hex(), tmp_path / "server.log"
+    token = secrets.token_hex()
+    log = tmp_path / "server.log"
     environment = os.environ | {name: str(tmp_path / f".{name}") for name in folders} | {"JUPYTER_TOKEN": token}
     flags = ["--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}", "--port-retries=0"]
     flags += [  # each of these would ask the internet

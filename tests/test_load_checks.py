@@ -58,11 +58,13 @@ def test_a_module_is_checked_on_text_too(native):
 
 
 class FourBit(nn.Module):
-    """Stores its weights as integers and multiplies in a type of its own, as the layers of bitsandbytes do."""
+    """This layer stores its weights as integers and multiplies in a type of its own, as those of bitsandbytes do."""
 
     def __init__(self, linear, compute_dtype):
         super().__init__()
-        self.in_features, self.out_features, self.bias = linear.in_features, linear.out_features, None
+        self.in_features = linear.in_features
+        self.out_features = linear.out_features
+        self.bias = None
         self.compute_dtype = compute_dtype
         self.scale = linear.weight.abs().max().item() / 7
         self.weight = nn.Parameter((linear.weight / self.scale).round().to(torch.int8), requires_grad=False)
@@ -89,7 +91,7 @@ def test_a_float32_module_whose_quantised_layers_compute_in_sixteen_bits_is_not_
 
 
 class ScaledWeight(nn.Parameter):
-    """Carries a scale until its layer takes it, at the first forward pass, as 8-bit bitsandbytes does."""
+    """This weight carries a scale until its layer takes it, at the first forward pass, as in 8-bit bitsandbytes."""
 
 
 class TakesItsScale(nn.Linear):

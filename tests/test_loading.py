@@ -31,13 +31,15 @@ def folder(tmp_path):
 
 def edit_config(folder, **changes):
     config = json.loads((folder / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value != "drop"}))
+    kept = {key: value for key, value in config.items() if value != "drop"}
+    (folder / "config.json").write_text(json.dumps(kept))
 
 
 @pytest.mark.parametrize("name", ["one library", "baseline", "gpt2"])
 def test_the_hub_path_reads_folders_written_by_the_authors_code(name, hub, tmp_path):
     module = oracles.build(name)
-    module.save_pretrained(tmp_path / "saved", **({"max_shard_size": "40KB"} if name == "gpt2" else {}))
+    options = {"max_shard_size": "40KB"} if name == "gpt2" else {}
+    module.save_pretrained(tmp_path / "saved", **options)
     commit = hub.publish("someone/model", tmp_path / "saved")
     model = interp.load("someone/model", device="cpu")
     assert_close(model(TOKENS), oracles.logits(module, TOKENS), atol=1e-4, rtol=0)
@@ -76,15 +78,18 @@ def test_each_failure_of_the_hub_says_what_to_do(hub, tmp_path, monkeypatch, fai
     (shard,) = (tmp_path / "saved").glob("model-00002*")
     if failure == "cut short":
         shard.write_bytes(shard.read_bytes()[:-9])
-    elif failure.startswith("no "):
-        (shard if failure == "no shard" else shard.with_name("model.safetensors.index.json")).unlink()
+    elif failure == "no shard":
+        shard.unlink()
+    elif failure == "no weights":
+        shard.with_name("model.safetensors.index.json").unlink()
     hub.publish("someone/model", tmp_path / "saved")
     hub.online = failure != "offline"
     hub.gated = {"someone/model"} if failure == "gated" else set()
-    error = {
+    download_errors = {
         "dropped": OSError("Consistency check failed: file should be of size 9 but has size 4"),
         "full disk": OSError(errno.ENOSPC, "No space left on device"),
-    }.get(failure)
+    }
+    error = download_errors.get(failure)
     download = file_download.http_get
 
     def fails_at_the_shard(url, *args, **kwargs):
@@ -131,7 +136,8 @@ def test_a_name_that_is_both_bundled_and_a_folder_is_refused(dat, tmp_path, monk
         interp.load("dat-tiny")
     for folder in ("./dat-tiny", Path("dat-tiny"), trained.origin.source):
         assert interp.load(folder).fingerprint() == trained.fingerprint()
-    assert interp.load(str(refusal.value).split("or write ")[1][:-1]).fingerprint() == dat.fingerprint()
+    advised_name = str(refusal.value).split("or write ")[1][:-1]
+    assert interp.load(advised_name).fingerprint() == dat.fingerprint()
 
 
 @pytest.mark.parametrize(
@@ -264,7 +270,9 @@ def test_check_gives_transformers_perplexity(gpt2):
     loss = AutoModelForCausalLM.from_pretrained(gpt2.origin.name)(ids, labels=ids).loss.item()
     report = interp.check(gpt2)
     assert report.perplexity == pytest.approx(math.exp(loss), rel=1e-4)
-    assert (report.plausible, report.parameters, report.tensors_loaded) == (True, 124_439_808, 148)
+    assert report.plausible
+    assert report.parameters == 124_439_808
+    assert report.tensors_loaded == 148
 
 
 def test_a_device_that_disagrees_with_the_cpu_is_not_used(monkeypatch):
@@ -289,7 +297,7 @@ def test_bundled_models_are_small_and_as_accurate_as_their_cards_say(name):
     assert sum(file.stat().st_size for file in (BUNDLED / name).iterdir()) < 2_000_000
     card = (Path(__file__).parents[1] / "models" / f"{name}.md").read_text(encoding="utf-8")
     assert f"| Parameters | {interp.load(name).n_parameters:,} |" in card
-    stated = [float(each) for each in re.findall(r"\| (\d\.\d{3}) \[", card)]
+    stated = [float(accuracy) for accuracy in re.findall(r"\| (\d\.\d{3}) \[", card)]
     table = interp.evaluate(name, shots=[4, 10], prompts=500).table.query("rule != 'all'")
     assert list(table.accuracy) == pytest.approx(stated, abs=0.05 if name.endswith("early") else 0.01)
     if "calls its perplexity implausible" not in card:

@@ -22,7 +22,8 @@ from interp.engine.sweep import sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
-DONOR, RECIPIENT = oracles.random_tokens(2, 8), oracles.random_tokens(2, 8, seed=1)
+DONOR = oracles.random_tokens(2, 8)
+RECIPIENT = oracles.random_tokens(2, 8, seed=1)
 PATCHES = [
     Prompt(tuple(recipient), single(1), single(2), donor=Prompt(tuple(donor)))
     for donor, recipient in zip(DONOR.tolist(), RECIPIENT.tolist(), strict=True)
@@ -52,9 +53,12 @@ def copy_from(cache, name, positions, unit):
 @pytest.mark.parametrize("to", ["q", "k", "v", "logits"])
 @torch.no_grad()
 def test_path_patching_equals_the_three_runs_of_its_definition(kind, positions, to):
-    model, ends = hooked(kind), (Head(1, 0), Head(2, 3))
-    (_, donor), (_, clean) = model.run_with_cache(DONOR), model.run_with_cache(RECIPIENT)
-    senders, expected = [Head(0, 2), Head(1, 1), Head(0, 0), Head(2, 1)], []
+    model = hooked(kind)
+    ends = (Head(1, 0), Head(2, 3))
+    _, donor = model.run_with_cache(DONOR)
+    _, clean = model.run_with_cache(RECIPIENT)
+    senders = [Head(0, 2), Head(1, 1), Head(0, 0), Head(2, 1)]
+    expected = []
     for layer, head in senders:
         frozen = [(lambda name: name.endswith("hook_z"), lambda z, hook: clean[hook.name].clone())]
         frozen.append(copy_from(donor, f"blocks.{layer}.attn.hook_z", positions, head))
@@ -63,31 +67,23 @@ def test_path_patching_equals_the_three_runs_of_its_definition(kind, positions, 
         received = [copy_from(arrived, f"blocks.{end.layer}.attn.hook_{to}", slice(None), end.index) for end in ends]
         expected.append(effect(model, frozen if to == "logits" else received))
     receivers = Receivers() if to == "logits" else Receivers(ends, f"attn.hook_{to}")
-    variants = [patch_of([each], tuple(positions)) for each in senders]
-    found = torch.tensor(
-        sweep(Experiment.alone(model), Dataset(PATCHES), variants, receivers=receivers).effects
-    ).float()
-    assert_close(found, torch.stack(expected, dim=1), atol=1e-4, rtol=0)
+    variants = [patch_of([sender], tuple(positions)) for sender in senders]
+    swept = sweep(Experiment.alone(model), Dataset(PATCHES), variants, receivers=receivers)
+    assert_close(torch.tensor(swept.effects).float(), torch.stack(expected, dim=1), atol=1e-4, rtol=0)
 
 
 def test_paths_into_the_name_movers_queries_find_the_s_inhibition_heads(gpt2):
     file = Path(__file__).parents[1] / "analyses" / "indirect-object.csv"
     top = interp.paths(gpt2, receivers="9.6,9.9,10.0", site="q", data=file).table.nlargest(4, "effect")
-    assert {f"{layer}.{head}" for layer, head in zip(top.layer, top["head"], strict=True)} == {
-        "7.3",
-        "7.9",
-        "8.6",
-        "8.10",
-    }
+    top_heads = {f"{layer}.{head}" for layer, head in zip(top.layer, top["head"], strict=True)}
+    assert top_heads == {"7.3", "7.9", "8.6", "8.10"}
     assert (top.effect > 0.15).all()
     assert top.significant.any()
 
 
 def test_terms_are_numbered_as_their_heads(dat):
-    z, relation = (
-        interp.patch(dat, site=site, stage="abstraction", pairs=12).table.set_index(["layer", "head"])
-        for site in ("z", "z_relation")
-    )
+    z = interp.patch(dat, site="z", stage="abstraction", pairs=12).table.set_index(["layer", "head"])
+    relation = interp.patch(dat, site="z_relation", stage="abstraction", pairs=12).table.set_index(["layer", "head"])
     assert set(relation.index.get_level_values("head")) == {4, 5, 6, 7}
     assert relation.effect.idxmax() == z.effect.idxmax() == (0, 4)
     with pytest.raises(InterpError, match="has no site 'relations'"):
@@ -108,7 +104,11 @@ def test_generation_matches_transformers_with_and_without_an_ablation(name):
     assert torch.equal(interp.generate(model, DONOR, max_new_tokens=12), plain)
     out = module.transformer.h[0].attn.c_proj if name == "gpt2" else module.model.layers[0].self_attn.o_proj
     for positions, start in (("all", 0), ("final", -1)):  # with a cache, each step after the first has one position
-        with out.register_forward_pre_hook(lambda _, z, start=start: z[0][:, start:, 8:16].mul_(-9) is None or None):
+
+        def scale_head_1(_, inputs, start=start):
+            inputs[0][:, start:, 8:16].mul_(-9)
+
+        with out.register_forward_pre_hook(scale_head_1):
             edited = theirs()
         assert not torch.equal(edited, plain)
         assert torch.equal(
@@ -135,37 +135,39 @@ def test_the_measures_of_relations_by_hand(dat):
     texts = ["la^li^la\nbo^bu^bu\nla^", "ka^ka^"]
     tables = interp.relations(dat, text=texts).tables
     _, cache = dat.run_with_cache(texts[0])
-    relation, scores = cache["blocks.1.attn.hook_relations"][0, :, :, 2].numpy(), cache["attn_scores", 1][0, 5].numpy()
-    tokens, (query, key) = dat.to_str_tokens(texts[0]), np.tril_indices(14, -1)
+    relation = cache["blocks.1.attn.hook_relations"][0, :, :, 2].numpy()
+    scores = cache["attn_scores", 1][0, 5].numpy()
+    tokens = dat.to_str_tokens(texts[0])
+    query, key = np.tril_indices(14, -1)
     row = tables["relations_prompts"].query("layer == 1 and relation == 2")
-    assert row.symmetry.iloc[0] == pytest.approx(
-        np.corrcoef(relation[query, key], relation[key, query])[0, 1], abs=1e-4
-    )
+    symmetry = np.corrcoef(relation[query, key], relation[key, query])[0, 1]
+    assert row.symmetry.iloc[0] == pytest.approx(symmetry, abs=1e-4)
     words = [(i, j) for i, j in zip(query, key, strict=True) if tokens[i].isalpha() and tokens[j].isalpha()]
     area = roc_auc_score([tokens[i] == tokens[j] for i, j in words], [relation[pair] for pair in words])
     assert row.same_different.iloc[0] == pytest.approx(2 * area - 1, abs=1e-4)
     assert np.isnan(row.same_different.iloc[1]), "the second text has no two different words"
 
-    centred = [np.concatenate([x[i, : i + 1] - x[i, : i + 1].mean() for i in range(14)]) for x in (relation, scores)]
-    alone = (
-        interp.relations(dat, text=texts[0])
-        .tables["relations_attention"]
-        .query("layer == 1 and relation == 2 and head == 5")
-    )
-    assert alone.correlation.item() == pytest.approx(np.corrcoef(*centred)[0, 1], abs=1e-4)
+    def centred_rows(matrix):
+        visible_rows = [matrix[position, : position + 1] for position in range(14)]
+        return np.concatenate([visible - visible.mean() for visible in visible_rows])
+
+    correlation = np.corrcoef(centred_rows(relation), centred_rows(scores))[0, 1]
+    attention = interp.relations(dat, text=texts[0]).tables["relations_attention"]
+    alone = attention.query("layer == 1 and relation == 2 and head == 5")
+    assert alone.correlation.item() == pytest.approx(correlation, abs=1e-4)
     weights = dat.blocks[1].attn.relations
     form = weights.q.weight[16:24].T @ weights.k.weight[16:24]
     expected = torch.cosine_similarity(form.flatten(), form.T.flatten(), dim=0).item()
-    assert tables["relations"].query("layer == 1 and relation == 2").weight_symmetry.item() == pytest.approx(
-        expected, abs=1e-5
-    )
+    weight_symmetry = tables["relations"].query("layer == 1 and relation == 2").weight_symmetry.item()
+    assert weight_symmetry == pytest.approx(expected, abs=1e-5)
 
 
 def test_symmetric_relations_score_one_and_symbols_are_the_retrievers(dat):
     module = oracles.build("symmetric", vocab_size=67)
     tables = interp.relations(interp.load(module, tokenizer=dat.tokenizer), prompts=3).tables
     assert tables["relations"][["symmetry", "weight_symmetry"]].to_numpy() == pytest.approx(1, abs=1e-5)
-    retriever, rows = module.layers.symbol_retrievers[0], tables["symbols"].query("layer == 0 and symbol_head == 1")
+    retriever = module.layers.symbol_retrievers[0]
+    rows = tables["symbols"].query("layer == 0 and symbol_head == 1")
     queries = retriever.q_proj(module.layers.token_embedder(torch.tensor(rows.token_id.tolist())))
     assert list(rows.symbol) == (queries[:, 16:] @ retriever.template_features[:, 16:].T).argmax(-1).tolist()
     assert rows.n.sum() == 6 * 28
@@ -173,16 +175,20 @@ def test_symmetric_relations_score_one_and_symbols_are_the_retrievers(dat):
 
 def test_similarity_is_pearsons_r_with_a_jackknife_over_sets():
     rng = np.random.default_rng(0)
-    sets, vectors, labels = np.repeat(range(6), 4), rng.normal(size=(24, 5)), np.tile([0, 0, 1, 1], 6)
-    x, y = vectors @ vectors.T, np.equal.outer(labels, labels).astype(float)
+    sets = np.repeat(range(6), 4)
+    vectors = rng.normal(size=(24, 5))
+    labels = np.tile([0, 0, 1, 1], 6)
+    similarity = vectors @ vectors.T
+    same_label = np.equal.outer(labels, labels).astype(float)
 
-    def r(rows):
+    def pearson_r(rows):
         lower = np.tril_indices(rows.sum(), -1)
-        return scipy.stats.pearsonr(x[rows][:, rows][lower], y[rows][:, rows][lower]).statistic
+        return scipy.stats.pearsonr(similarity[rows][:, rows][lower], same_label[rows][:, rows][lower]).statistic
 
-    estimate = stats.matrix_correlation(x, y, sets)
-    assert estimate.value == pytest.approx(r(sets >= 0))
-    assert estimate.error == pytest.approx(np.sqrt(5 * np.var([r(sets != each) for each in range(6)])), rel=0.1)
+    estimate = stats.matrix_correlation(similarity, same_label, sets)
+    assert estimate.value == pytest.approx(pearson_r(sets >= 0))
+    jackknife = [pearson_r(sets != left_out) for left_out in range(6)]
+    assert estimate.error == pytest.approx(np.sqrt(5 * np.var(jackknife)), rel=0.1)
 
 
 @pytest.mark.parametrize("bos", [False, True])
@@ -210,19 +216,9 @@ def test_a_study_file_names_further_analyses(tmp_path):
     result = interp.study(tmp_path / "study.toml", out=tmp_path / "out")
     assert result.tables["patching"].groupby("model").site.nunique().tolist() == [2, 1]
     assert any("transformer-tiny-early: relations is left out" in note for note in result.manifest["notes"])
-    page, reopened = (tmp_path / "out" / "report.html").read_text(), interp.open_run(tmp_path / "out")
-    for name in (
-        "signatures",
-        "similarity",
-        "cumulative",
-        "rivals",
-        "probes",
-        "relations",
-        "symbols",
-        "paths",
-        "rescue",
-        "patching",
-    ):
+    page = (tmp_path / "out" / "report.html").read_text()
+    reopened = interp.open_run(tmp_path / "out")
+    for name in "signatures similarity cumulative rivals probes relations symbols paths rescue patching".split():
         assert f'id="{name}"' in page
         for width in ("single", "double"):
             oracles.assert_legible(reopened.figures[name], width)
@@ -248,7 +244,8 @@ def test_a_study_file_names_further_analyses(tmp_path):
 )
 def test_each_command_writes_its_table(command, tmp_path, arguments, table, columns):
     code, printed = command(*arguments.split(), "--model", "dat-tiny-early", "--out", "o")
-    assert (code, "dat-tiny-early" in printed.out) == (0, True)
+    assert code == 0
+    assert "dat-tiny-early" in printed.out
     assert {"model", "layer", *columns.split()} <= set(interp.open_run(tmp_path / "o").tables[table])
 
 

@@ -29,10 +29,13 @@ def no_work(monkeypatch):
 @pytest.mark.parametrize("metric", ["margin", "logprob", "loss"])
 @pytest.mark.parametrize("kind", ["plain", "gpt2"])
 def test_the_gradient_is_the_slope_of_any_edit(kind, metric):
-    """Against the exact effect of going a small part of the way."""
-    model, rng, step = hooked(kind, torch.float64), np.random.default_rng(0), 1e-4
-    value, at = rng.normal(size=model.cfg.d_model), At("mlp_out", 1, positions=[2, -1])
-    base, options = Noise(At("embed", positions=1), 0.3), {"data": PAIRS, "metric": metric}
+    """The gradient's estimate is compared with the exact effect of going a small part of the way."""
+    model = hooked(kind, torch.float64)
+    step = 1e-4
+    value = np.random.default_rng(0).normal(size=model.cfg.d_model)
+    at = At("mlp_out", 1, positions=[2, -1])
+    base = Noise(At("embed", positions=1), 0.3)
+    options = {"data": PAIRS, "metric": metric}
     edits = [Zero(at), Scale(at, 3), Mean(at), Patch(at), Set(at, value), Add(at, value), Project(at, value)]
     edits += [Apply(at, lambda x, rows: x.tanh()), Noise(at, 1), Restore(at)]
     edits += [Zero(At("post", 0, 3)), Patch(At("z", 1, 1)), Restore(At("embed")), Zero(At("pattern", 0, 1))]
@@ -43,7 +46,8 @@ def test_the_gradient_is_the_slope_of_any_edit(kind, metric):
         return x
 
     def part_way(x, rows):
-        return torch.lerp(torch.stack([kept[row] for row in rows.tolist()]), x, step)
+        unedited = torch.stack([kept[row] for row in rows.tolist()])
+        return torch.lerp(unedited, x, step)
 
     small = [[Apply(edit.at, keep), edit, Apply(edit.at, part_way)] for edit in edits]
     slopes = [effects(interp.sweep(model, [variant], base=base, **options))[0] / step for variant in small]
@@ -54,29 +58,36 @@ def test_the_gradient_is_the_slope_of_any_edit(kind, metric):
 
 
 def test_integrated_estimates_of_a_sites_units_add_up_to_their_joint_effect():
-    model, edit = hooked("gpt2"), Zero(At("post", 1))
-    joint, apart = interp.sweep(model, [edit], data=PAIRS), each(edit, "unit")
-    integrated, gradient = (
-        abs(effects(interp.sweep(model, apart, data=PAIRS, method=method)).sum() - effects(joint)[0])
-        for method in ("integrated", "gradient")
-    )
-    assert integrated < gradient / 100
+    model = hooked("gpt2")
+    edit = Zero(At("post", 1))
+    joint_effect = effects(interp.sweep(model, [edit], data=PAIRS))[0]
+    apart = each(edit, "unit")
+
+    def error_of(method):
+        estimates = effects(interp.sweep(model, apart, data=PAIRS, method=method))
+        return abs(estimates.sum() - joint_effect)
+
+    assert error_of("integrated") < error_of("gradient") / 100
 
 
 def test_a_screen_makes_the_largest_exact(dat):
     neurons = each(Zero(At("post", positions="final")), "layer", "unit")
-    exact, screened = (interp.sweep(dat, neurons, data=RULES, method=method) for method in ("exact", "screen"))
+    exact = interp.sweep(dat, neurons, data=RULES, method="exact")
+    screened = interp.sweep(dat, neurons, data=RULES, method="screen")
     is_exact = screened.table.method.to_numpy()[1:] == "exact"
-    assert is_exact[np.argsort(-abs(effects(exact)))[:10]].all()
+    ten_largest = np.argsort(-abs(effects(exact)))[:10]
+    assert is_exact[ten_largest].all()
     assert is_exact.mean() < 0.3
     assert effects(screened)[is_exact] == pytest.approx(effects(exact)[is_exact], abs=1e-4)
 
 
 @pytest.mark.parametrize("hidden", [0, 1234, 4999])
 def test_a_screen_finds_a_variant_that_has_no_gradient_without_running_them_all(hidden):
-    truth, runs = np.random.default_rng(0).normal(size=(2, 5000, 1)) * 0.01, []
+    truth = np.random.default_rng(0).normal(size=(2, 5000, 1)) * 0.01
     estimates = truth.copy()
-    truth[:, hidden], estimates[:, hidden] = 3, 0
+    truth[:, hidden] = 3
+    estimates[:, hidden] = 0
+    runs = []
 
     def exact(groups):
         runs.extend(groups)
@@ -95,15 +106,15 @@ def test_analyses_agree_on_one_table(dat):
     margins = ablated.tables["interventions_prompts"].groupby("condition", sort=False, observed=True).margin.mean()
     assert margins.iloc[1] - margins.iloc[0] == pytest.approx(effects(swept)[0], abs=1e-4)
     head = mediated.table.query("layer == 2 and head == 4").iloc[0]
-    assert [-head.effect, -head.effect_high] == pytest.approx(
-        swept.table.iloc[2][["effect", "effect_low"]].tolist(), abs=1e-3, nan_ok=True
-    )
+    swept_patch = swept.table.iloc[2][["effect", "effect_low"]].tolist()
+    assert [-head.effect, -head.effect_high] == pytest.approx(swept_patch, abs=1e-3, nan_ok=True)
     for result, name in ((swept, "sweep"), (ablated, "interventions"), (mediated, "mediation")):
         assert result.tables[f"{name}_prompts"]["set"].nunique() == 2
 
 
 def test_several_metrics_are_each_as_they_would_be_alone(dat):
-    metrics, variants = ["margin", "accuracy", "kl", "loss", "kl_text"], each(Zero(At("mlp_out")), "layer")
+    metrics = ["margin", "accuracy", "kl", "loss", "kl_text"]
+    variants = each(Zero(At("mlp_out")), "layer")
     together = interp.sweep(dat, variants, data=RULES, metric=metrics).table
     for metric in metrics:
         alone = interp.sweep(dat, variants, data=RULES, metric=metric).table
@@ -115,10 +126,11 @@ def test_axes_become_columns_and_choose_the_figure(dat):
         result = interp.sweep(dat, variants, data=RULES, **options)
         return result.table, type(result.figure().panels[0]).__name__
 
-    table, kind = drawn(
-        {(layer, size): Scale(At("z", layer), size) for layer in (0, 1) for size in (0.5, 2)}, axes=["layer", "size"]
-    )
-    assert (kind, table.layer[1:].tolist(), table["size"][1:].tolist()) == ("Heatmap", [0, 0, 1, 1], [0.5, 2] * 2)
+    grid = {(layer, size): Scale(At("z", layer), size) for layer in (0, 1) for size in (0.5, 2)}
+    table, kind = drawn(grid, axes=["layer", "size"])
+    assert kind == "Heatmap"
+    assert table.layer[1:].tolist() == [0, 0, 1, 1]
+    assert table["size"][1:].tolist() == [0.5, 2] * 2
     assert drawn(each(Zero(At("z")), "layer"))[1] == "Plot"
     assert drawn({site: Zero(At(site, 0)) for site in ("z", "mlp_out")}, axes="site")[1] == "Bars"
 
@@ -186,7 +198,8 @@ def test_too_many_variants_are_refused_before_any_is_made(dat, monkeypatch):
 
 
 def test_the_default_budget_keeps_within_a_containers_or_a_jobs_limit(tmp_path, monkeypatch):
-    used, cpu = memory.psutil.Process().memory_info().rss, torch.device("cpu")
+    used = memory.psutil.Process().memory_info().rss
+    cpu = torch.device("cpu")
     (tmp_path / "job" / "step").mkdir(parents=True)
     (tmp_path / "job" / "memory.max").write_text(f"{used + 100 * memory.MIB}\n")
     (tmp_path / "job" / "step" / "memory.max").write_text("max\n")
@@ -202,15 +215,27 @@ def test_the_default_budget_keeps_within_a_containers_or_a_jobs_limit(tmp_path, 
 
 @pytest.mark.parametrize("metric", ["kl", "kl_text", "loss", "logprob", "accuracy"])
 def test_every_metric_keeps_its_logits_within_the_budget(gpt2, metric, monkeypatch):
-    sizes, logits = [], type(gpt2).read_logits
-    monkeypatch.setattr(type(gpt2), "read_logits", lambda model, x: sizes.append(x[..., 0].numel()) or logits(model, x))
+    sizes = []
+    read_logits = type(gpt2).read_logits
+
+    def counted(model, residual):
+        sizes.append(residual[..., 0].numel())
+        return read_logits(model, residual)
+
+    monkeypatch.setattr(type(gpt2), "read_logits", counted)
     data = pd.DataFrame({"prompt": [f"Room {number} is on the" for number in range(24)], "correct": " first"})
     interp.sweep(gpt2, each(Zero(At("z", 11)), "unit"), data=data, metric=metric, memory="32MB")
     assert 0 < max(sizes) * gpt2.cfg.d_vocab * 4 <= 32 * memory.MIB / 4
 
 
 def test_two_noises_at_one_place_are_independent(dat):
-    at, caught = At("embed"), []
-    edits = [Noise(at, 1), Apply(at, lambda x, rows: caught.append(x.flatten()) or x)]
+    at = At("embed")
+    caught = []
+
+    def catch(x, rows):
+        caught.append(x.flatten())
+        return x
+
+    edits = [Noise(at, 1), Apply(at, catch)]
     interp.sweep(dat, [edits], base=[Zero(at), Noise(at, 1)], data=RULES)
     assert float(torch.cat(caught).var()) == pytest.approx(2, abs=0.2)

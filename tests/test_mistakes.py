@@ -16,6 +16,7 @@ from interp.results.run import Run
 TEXT = "la^li^la\nbo^bu^"
 SLIPS = (None, -1, 2**70, 1.5, math.nan, "?", "", True, [], ["?"], {"?": 1})
 ON_PROMPTS = ("evaluate", "route", "intervene", "rescue", "relations", "smoothing")
+ON_PAIRS = ("mediate", "locate", "patch", "paths", "circuit", "interactions")
 MAPS = ("relation_map", "attention_map", "stream_map")
 
 
@@ -29,15 +30,15 @@ def test_no_slip_in_any_argument_ends_in_a_traceback(dat, tmp_path, monkeypatch)
         raise WorkBeganError
 
     monkeypatch.chdir(tmp_path)
-    result, cache = interp.evaluate(dat, shots=1, prompts=2, out="run"), dat.run_with_cache(TEXT)[1]
+    result = interp.evaluate(dat, shots=1, prompts=2, out="run")
+    _, cache = dat.run_with_cache(TEXT)
     monkeypatch.setattr(LocalExecutor, "engine", begin)
     for name in ("engine.cluster.Cluster.__init__", "plots.printed.draw", "training.loop._step"):
         monkeypatch.setattr(f"interp.{name}", begin)
-    prompts, pairs = {"model": dat, "shots": 1, "prompts": 2}, {"model": dat, "shots": 1, "pairs": 2}
+    prompts = {"model": dat, "shots": 1, "prompts": 2}
+    pairs = {"model": dat, "shots": 1, "pairs": 2}
     calls = {getattr(interp, name): prompts for name in ON_PROMPTS}
-    calls |= {
-        getattr(interp, name): pairs for name in ("mediate", "locate", "patch", "paths", "circuit", "interactions")
-    }
+    calls |= {getattr(interp, name): pairs for name in ON_PAIRS}
     calls |= {getattr(interp, name): {"cache": cache, "layer": 0} for name in MAPS}
     calls |= {
         interp.sweep: prompts | {"variants": [Zero("0.1")]},
@@ -57,13 +58,14 @@ def test_no_slip_in_any_argument_ends_in_a_traceback(dat, tmp_path, monkeypatch)
         result.save: {"path": "figure.svg"},
         dat.save: {"folder": "saved"},
     }
-    for function, given in calls.items():
-        is_shared = hasattr(function, "keys") and function is not interp.evaluate  # those options are tried once
-        skipped = {"model", *(Options.model_fields if is_shared else ())}  # a model's name would be asked of the hub
+    for function, arguments in calls.items():
+        skipped = {"model"}  # a model's name would be asked of the hub
+        if hasattr(function, "keys") and function is not interp.evaluate:
+            skipped.update(Options.model_fields)  # the options that analyses share are tried once
         for name in inspect.signature(function).parameters.keys() - skipped:
             for slip in SLIPS:
                 with contextlib.suppress(InterpError, WorkBeganError):
-                    function(**given | {name: slip})
+                    function(**arguments | {name: slip})
 
 
 def test_a_command_names_the_mistake(command):
@@ -86,7 +88,7 @@ def test_a_switch_given_as_the_text_no_replaces_no_model(dat, tmp_path):
         dat.save(tmp_path, overwrite="no")
 
 
-@pytest.mark.parametrize("analysis", [*ON_PROMPTS[:2], *ON_PROMPTS[3:]])
+@pytest.mark.parametrize("analysis", [name for name in ON_PROMPTS if name != "intervene"])
 def test_a_weight_that_is_not_a_number_gives_one_message(analysis):
     model = interp.load("dat-tiny", device="cpu")
     model.blocks[0].mlp.up.weight.data[0, 0] = math.nan

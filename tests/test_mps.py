@@ -16,14 +16,14 @@ DATA = {
 
 
 class OnMps(torch.Tensor):
-    """Whatever is computed from one of these is one too, until it is moved to the CPU."""
+    """Whatever is computed from a tensor of this class is of this class too, until it is moved to the CPU."""
 
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
         result = super().__torch_function__(function, types, args, kwargs)
         if function is torch.Tensor.cpu:
             return result.as_subclass(torch.Tensor)
-        if any(isinstance(each, cls) and each.dtype == torch.float64 for each in tree_leaves(result)):
+        if any(isinstance(leaf, cls) and leaf.dtype == torch.float64 for leaf in tree_leaves(result)):
             raise TypeError(
                 "Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64."
             )
@@ -34,7 +34,7 @@ class OnMps(torch.Tensor):
 @pytest.mark.parametrize("data", DATA)
 def test_training_and_its_tests_need_no_float64_on_the_device(data, tmp_path, monkeypatch):
     def place(model, device):
-        model.unembed.register_forward_hook(lambda *given: given[2].as_subclass(OnMps))
+        model.unembed.register_forward_hook(lambda _, inputs, output: output.as_subclass(OnMps))
         return model
 
     monkeypatch.setattr("interp.training.train.place", place)
@@ -62,8 +62,10 @@ def test_gradients_are_clipped_one_by_one_and_a_missing_operation_gives_one_mess
     # What torch does on MPS, where `foreach=True` raises.
     monkeypatch.setattr("torch.nn.utils.clip_grad._device_has_foreach_support", lambda *_: False)
     monkeypatch.setattr("torch.nn.utils.clip_grad._has_foreach_support", lambda *_: False)
-    model, plan = Model(2, 2), loop.Schedule(steps=1)
-    before, optimiser = model.weight.clone(), torch.optim.AdamW(model.parameters())
+    model = Model(2, 2)
+    plan = loop.Schedule(steps=1)
+    before = model.weight.clone()
+    optimiser = torch.optim.AdamW(model.parameters())
     loop._step(model, Data(), [optimiser], plan, 1)
     assert not torch.equal(model.weight, before)
 

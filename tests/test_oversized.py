@@ -125,12 +125,15 @@ def test_an_oversized_dictionary_is_refused_before_any_prompt_is_drawn(dat, monk
 
 def test_a_dictionarys_batches_are_drawn_as_they_are_needed(dat, monkeypatch):
     pytest.importorskip("sae_lens")
-    drawn, randint = [], torch.randint
+    drawn = []
+    randint = torch.randint
 
     def counted(high, shape, **options):
         drawn.append(torch.Size(shape).numel())
         assert drawn[-1] <= 512
-        return randint(high, shape, **options) if len(drawn) < 3 else 1 / 0
+        if len(drawn) >= 3:
+            raise ZeroDivisionError  # ends the training, which would take a million steps
+        return randint(high, shape, **options)
 
     monkeypatch.setattr(torch, "randint", counted)
     with pytest.raises(ZeroDivisionError):

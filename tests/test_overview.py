@@ -1,6 +1,7 @@
 """What a result and a long job show of themselves."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 
@@ -19,11 +20,9 @@ def test_a_result_shows_the_question_the_largest_effects_and_its_tables(dat):
     assert question.endswith("metric='logprob', prompts=30)")
     assert first.strip().startswith(top.variant)
     assert f"{top.effect:.3f} [{top.effect_low:.3f}, {top.effect_high:.3f}]".replace("-", "−") in first
-    assert ("sweep_prompts" in rest[-2], "..." in repr(result), top.variant in result._repr_html_()) == (
-        True,
-        False,
-        True,
-    )
+    assert "sweep_prompts" in rest[-2]
+    assert "..." not in repr(result)
+    assert top.variant in result._repr_html_()
 
 
 def test_a_users_text_stays_text_in_jupyter(dat):
@@ -32,7 +31,9 @@ def test_a_users_text_stays_text_in_jupyter(dat):
 
 def test_a_log_gets_an_occasional_plain_line(monkeypatch, capsys):
     monkeypatch.delitem(progress.sys.modules, "ipykernel", raising=False)
-    monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": itertools.count().__next__}))
+    clock = SimpleNamespace(monotonic=itertools.count().__next__)
+    monkeypatch.setattr(progress, "time", clock)
     assert list(progress.Progress(True).track(range(100), 100, "work")) == list(range(100))
     lines = capsys.readouterr().err.split("\n")
-    assert (len(lines), lines[0]) == (4, "00:30  work: 29 of 100, about 01:11 left")
+    assert len(lines) == 4
+    assert lines[0] == "00:30  work: 29 of 100, about 01:11 left"

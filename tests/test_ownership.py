@@ -46,7 +46,7 @@ def contents(folder):
 
 @contextlib.contextmanager
 def refused(folder, message):
-    """The call must say this, and leave the folder as it was."""
+    """The call inside must be refused with this message, and leave the folder as it was."""
     before = contents(folder)
     with pytest.raises(InterpError, match=message) as raised:
         yield raised
@@ -55,7 +55,8 @@ def refused(folder, message):
 
 @pytest.fixture(scope="module")
 def recipe(tmp_path_factory):
-    (file := tmp_path_factory.mktemp("recipe") / "recipe.toml").write_text(RECIPE)
+    file = tmp_path_factory.mktemp("recipe") / "recipe.toml"
+    file.write_text(RECIPE)
     return file
 
 
@@ -80,7 +81,8 @@ def test_nor_one_whose_training_was_stopped(dat, recipe, tmp_path, monkeypatch):
 
 def test_a_retrofit_does_not_replace_the_model_that_it_starts_from(recipe, tmp_path):
     interp.train(recipe, out=tmp_path / "model")
-    (text := tmp_path / "text.txt").write_text("ba^bi^ba\n" * 100)
+    text = tmp_path / "text.txt"
+    text.write_text("ba^bi^ba\n" * 100)
     with refused(tmp_path, "is read by this run"):
         interp.retrofit(tmp_path / "model", text, steps=1, length=6, out=tmp_path / "model", overwrite=True)
 
@@ -130,12 +132,13 @@ def test_a_runs_own_table_is_kept_while_it_is_an_input(dat, tmp_path):
 
 
 def test_a_manifest_cannot_reach_outside_its_folder(dat, tmp_path):
-    interp.evaluate(dat, **FEW, out=(run := tmp_path / "run"))
-    (outside := tmp_path / "data.csv").write_text("mine")
+    run = tmp_path / "run"
+    interp.evaluate(dat, **FEW, out=run)
+    outside = tmp_path / "data.csv"
+    outside.write_text("mine")
     manifest = json.loads((run / "run.json").read_text())
-    (run / "run.json").write_text(
-        json.dumps(manifest | {"files": [*manifest["files"], "../data.csv", str(outside), 3]})
-    )
+    manifest["files"] += ["../data.csv", str(outside), 3]
+    (run / "run.json").write_text(json.dumps(manifest))
     (run / LEDGER).unlink()  # as in a run that was saved without checksums, whose manifest has to be believed
     interp.evaluate(dat, **FEW, out=run, overwrite=True)
     assert outside.read_text() == "mine"
@@ -144,18 +147,22 @@ def test_a_manifest_cannot_reach_outside_its_folder(dat, tmp_path):
 def test_a_run_that_dies_while_its_files_are_swapped_still_owns_them(dat, tmp_path, monkeypatch):
     interp.evaluate(dat, **FEW, out=tmp_path)
     replace = Path.replace
+
+    def die_at_the_data(old, new):
+        if "data" in new.name:
+            sys.exit()
+        return replace(old, new)
+
     with monkeypatch.context() as patched:
-        patched.setattr(Path, "replace", lambda old, new: sys.exit() if "data" in new.name else replace(old, new))
+        patched.setattr(Path, "replace", die_at_the_data)
         with pytest.raises(SystemExit):
             interp.sweep(dat, [Zero("0.4")], **FEW, out=tmp_path, overwrite=True)
     with pytest.raises(InterpError, match="unfinished"):
         interp.open_run(tmp_path)
     interp.sweep(dat, [Zero("0.4")], **FEW, out=tmp_path)
-    assert contents(tmp_path).keys() == {
-        "run.json",
-        LEDGER,
-        *(f"{name}.csv" for name in interp.open_run(tmp_path).tables),
-    }
+    files = contents(tmp_path).keys()
+    table_files = [f"{name}.csv" for name in interp.open_run(tmp_path).tables]
+    assert files == {"run.json", LEDGER, *table_files}
 
 
 def test_what_a_manifest_cannot_hold_makes_a_different_run(dat, tmp_path):
@@ -171,17 +178,20 @@ def test_what_a_manifest_cannot_hold_makes_a_different_run(dat, tmp_path):
 
 
 def test_another_tokenizer_makes_a_different_run(dat, tmp_path):
-    dat.save(model := tmp_path / "model")
+    model = tmp_path / "model"
+    dat.save(model)
     interp.evaluate(model, **FEW, out=tmp_path / "run")
     text = (model / "tokenizer.json").read_text()
-    (model / "tokenizer.json").write_text(text.replace('"la"', '"?"').replace('"li"', '"la"').replace('"?"', '"li"'))
+    swapped = text.replace('"la"', '"?"').replace('"li"', '"la"').replace('"?"', '"li"')
+    (model / "tokenizer.json").write_text(swapped)
     with refused(tmp_path, "differs in the tokenizer"):
         interp.evaluate(model, **FEW, out=tmp_path / "run")
 
 
 def test_another_image_under_the_same_name_makes_a_different_run(tmp_path):
     model = interp.load("dat-vision-tiny")
-    (file := tmp_path / "images.csv").write_text("prompt,correct,wrong\na.png,0,1\n")
+    file = tmp_path / "images.csv"
+    file.write_text("prompt,correct,wrong\na.png,0,1\n")
     size = model.cfg.image.width, model.cfg.image.height
     Image.new("RGB", size, "red").save(tmp_path / "a.png")
     for _ in range(2):
@@ -199,7 +209,9 @@ def test_shards_start_again_after_an_edit_to_their_code(dat, tmp_path, monkeypat
 
         def analyse(experiment):
             values = list(experiment.map(namespace["work"], [0, 1], "values"))
-            return sys.exit() if stop else {"values": pd.DataFrame({"shard": [0, 1], "value": values})}
+            if stop:
+                sys.exit()
+            return {"values": pd.DataFrame({"shard": [0, 1], "value": values})}
 
         @analysis(tables={"values": "shard"})
         def values(model, **options: Unpack[Shared]):
@@ -225,7 +237,8 @@ def test_shards_start_again_after_an_edit_to_their_code(dat, tmp_path, monkeypat
 
 def test_figures_go_with_their_run_unless_they_became_the_users(dat, tmp_path):
     result = interp.evaluate(dat, **FEW, out=tmp_path)
-    (drawn,), (edited,) = interp.figures(tmp_path), result.save(tmp_path / "figures", format="svg")
+    (drawn,) = interp.figures(tmp_path)
+    (edited,) = result.save(tmp_path / "figures", format="svg")
     edited.write_text(edited.read_text() + "<!-- my arrow -->")
     (other,) = interp.evaluate(dat, **FEW, seed=5).save(tmp_path / "figures" / "other.pdf")
     interp.evaluate(dat, **FEW, out=tmp_path, overwrite=True)
@@ -258,7 +271,8 @@ def test_the_explorer_replaces_a_report_only_when_asked(dat, tmp_path, command):
 
 
 def test_tables_are_saved_before_anything_is_drawn(tmp_path, monkeypatch):
-    (file := tmp_path / "study.toml").write_text("""
+    file = tmp_path / "study.toml"
+    file.write_text("""
         models = ["dat-tiny"]
         shots = 1
         prompts = 2
@@ -300,123 +314,164 @@ def test_a_path_means_one_file_however_it_is_typed(dat, recipe, tmp_path, monkey
 
 
 USERS_FILES = (
-    *("notes.txt", "behaviour.csv", "sweep_data.csv", "training.csv", "tokenizer.json", "config.json", "run.json"),
-    *("page.html", "figures/outcomes.svg", "figures/mine.svg", "step-1/config.json", "step-1/notes.txt"),
+    "notes.txt",
+    "behaviour.csv",
+    "sweep_data.csv",
+    "training.csv",
+    "tokenizer.json",
+    "config.json",
+    "run.json",
+    "page.html",
+    "figures/outcomes.svg",
+    "figures/mine.svg",
+    "step-1/config.json",
+    "step-1/notes.txt",
 )
+
+
+def is_hidden(name):
+    return re.search(r"(^|/)\.", name) is not None
+
+
+class Folder(RuleBasedStateMachine):
+    """A folder in which commands are run in any order, between a user's own edits.
+
+    `kept` holds the user's files, which must never change. `model` holds the weights, which must not change until a
+    command is told to replace them. `outcomes` gathers what happened in all the folders of a test.
+    """
+
+    def __init__(self, dat, early, recipe, page, outcomes):
+        super().__init__()
+        self.dat = dat
+        self.early = early
+        self.recipe = recipe
+        self.page = page
+        self.outcomes = outcomes
+        self.top = Path(tempfile.mkdtemp())
+        self.kept = {}
+        self.model = {}
+
+    def teardown(self):
+        shutil.rmtree(self.top)
+
+    def attempt(self, name, call, overwrite=False, makes_model=False):
+        before = contents(self.top)
+        try:
+            call()
+        except InterpError:
+            self.outcomes.add((name, "refused"))
+            assert contents(self.top).items() >= before.items()
+            return
+        self.outcomes.add((name, "done"))
+        if makes_model:
+            weights = {file: content for file, content in contents(self.top).items() if file.endswith(".safetensors")}
+            if not overwrite:
+                assert weights.items() >= self.model.items()
+            self.model = weights
+
+    @initialize(how=st.sampled_from(["save", "train", "later"]), names=st.lists(st.sampled_from(USERS_FILES)))
+    def start(self, how, names):
+        (self.top / "prompts.csv").write_text(PROMPTS)
+        self.kept = contents(self.top)
+        if how == "save":
+            self.save(other=False, overwrite=False)
+        elif how == "train":
+            self.train(seed=0, overwrite=False)
+        for name in names:
+            self.add_a_file(name)
+
+    @rule(name=st.sampled_from(USERS_FILES))
+    def add_a_file(self, name):
+        if not (self.top / name).exists():
+            (self.top / name).parent.mkdir(exist_ok=True)
+            self.kept[name] = json.dumps({"files": [*self.kept], "command": "evaluate"}).encode()
+            (self.top / name).write_bytes(self.kept[name])
+
+    @rule(choice=st.integers(0, 100))
+    def edit_one_of_ours(self, choice):
+        written = contents(self.top).keys() - self.kept.keys()
+        ours = sorted(name for name in written if not is_hidden(name))
+        if ours:
+            name = ours[choice % len(ours)]
+            self.kept[name] = (self.top / name).read_bytes() + b" "  # which leaves most of them readable
+            (self.top / name).write_bytes(self.kept[name])
+            self.model.pop(name, None)
+            self.outcomes.add(("edit", Path(name).suffix))
+
+    @rule(moves=st.integers(0, 8), trains=st.booleans())
+    def interrupt(self, moves, trains):
+        """The user presses Ctrl-C, just as a finished file is to be moved into its place."""
+        moves_left = iter(range(moves))
+        move = Path.replace
+
+        def move_or_stop(path, target):
+            if next(moves_left, None) is None:
+                raise KeyboardInterrupt
+            return move(path, target)
+
+        with pytest.MonkeyPatch.context() as patched:
+            patched.setattr(Path, "replace", move_or_stop)
+            try:
+                if trains:
+                    self.train(seed=0, overwrite=True)
+                else:
+                    self.evaluate(seed=1, overwrite=True, source="task")
+            except KeyboardInterrupt:
+                self.outcomes.add(("any", "interrupted"))
+                if trains:
+                    self.model = {}
+
+    @rule(seed=st.integers(0, 1), overwrite=st.booleans(), source=st.sampled_from(["task", "file", "folder"]))
+    def evaluate(self, seed, overwrite, source):
+        model = self.top if source == "folder" else self.dat
+        options = {"data": self.top / "prompts.csv"} if source == "file" else FEW
+        options = options | {"seed": seed, "out": self.top, "overwrite": overwrite}
+        self.attempt("evaluate", lambda: interp.evaluate(model, **options))
+        if seed:
+            self.figures()
+
+    @rule(overwrite=st.booleans(), again=st.booleans())
+    def sweep(self, overwrite, again):
+        data = self.top / ("sweep_data.csv" if again else "prompts.csv")
+
+        def inode():
+            return data.stat().st_ino if data.exists() else None
+
+        before = inode()
+        options = {"data": data, "out": self.top, "overwrite": overwrite}
+        self.attempt("sweep", lambda: interp.sweep(self.dat, [Zero("0.4")], **options))
+        assert inode() == before
+
+    @rule(seed=st.integers(0, 1), overwrite=st.booleans())
+    def train(self, seed, overwrite):
+        options = {"out": self.top, "seed": seed, "overwrite": overwrite, "device": "cpu"}
+        self.attempt("train", lambda: interp.train(self.recipe, **options), overwrite, makes_model=True)
+
+    @rule(other=st.booleans(), overwrite=st.booleans())
+    def save(self, other, overwrite):
+        model = self.early if other else self.dat
+        self.attempt("save", lambda: model.save(self.top, overwrite=overwrite), overwrite, makes_model=True)
+
+    def figures(self):
+        self.attempt("figures", lambda: interp.figures(self.top, format="svg"))
+
+    @rule(overwrite=st.booleans())
+    def explore(self, overwrite):
+        self.attempt("explore", lambda: self.page.save(self.top / "page.html", overwrite=overwrite))
+
+    @invariant()
+    def nothing_else_has_changed(self):
+        assert contents(self.top).items() >= (self.kept | self.model).items()
 
 
 def test_no_sequence_of_commands_changes_a_file_that_is_not_its_own(dat, early, recipe):
     outcomes = set()
-    figure = interp.evaluate(dat, **FEW).figures["outcomes"]
-    drawing, page = figure.matplotlib(), interp.explore(dat, "la")
+    drawing = interp.evaluate(dat, **FEW).figures["outcomes"].matplotlib()
+    page = interp.explore(dat, "la")
 
-    class Folder(RuleBasedStateMachine):
-        """`kept` is what must not change: the user's files, and the model until a command is told to replace it."""
-
-        def __init__(self):
-            super().__init__()
-            self.top, self.kept, self.model = Path(tempfile.mkdtemp()), {}, {}
-
-        def teardown(self):
-            shutil.rmtree(self.top)
-
-        def attempt(self, name, call, overwrite=False, makes_model=False):
-            before = contents(self.top)
-            try:
-                call()
-            except InterpError:
-                outcomes.add((name, "refused"))
-                assert contents(self.top).items() >= before.items()
-                return
-            outcomes.add((name, "done"))
-            if makes_model:
-                now = {name: each for name, each in contents(self.top).items() if name.endswith(".safetensors")}
-                assert overwrite or now.items() >= self.model.items()
-                self.model = now
-
-        @initialize(how=st.sampled_from(["save", "train", "later"]), names=st.lists(st.sampled_from(USERS_FILES)))
-        def start(self, how, names):
-            (self.top / "prompts.csv").write_text(PROMPTS)
-            self.kept = contents(self.top)
-            if how != "later":
-                self.save(False, False) if how == "save" else self.train(0, False)
-            for name in names:
-                self.add_a_file(name)
-
-        @rule(name=st.sampled_from(USERS_FILES))
-        def add_a_file(self, name):
-            if not (self.top / name).exists():
-                (self.top / name).parent.mkdir(exist_ok=True)
-                self.kept[name] = json.dumps({"files": [*self.kept], "command": "evaluate"}).encode()
-                (self.top / name).write_bytes(self.kept[name])
-
-        @rule(choice=st.integers(0, 100))
-        def edit_one_of_ours(self, choice):
-            ours = sorted(
-                name for name in contents(self.top).keys() - self.kept.keys() if not re.search(r"(^|/)\.", name)
-            )
-            if ours:
-                name = ours[choice % len(ours)]
-                self.kept[name] = (self.top / name).read_bytes() + b" "  # which leaves most of them readable
-                (self.top / name).write_bytes(self.kept[name])
-                self.model.pop(name, None)
-                outcomes.add(("edit", Path(name).suffix))
-
-        @rule(moves=st.integers(0, 8), trains=st.booleans())
-        def interrupt(self, moves, trains):
-            """Ctrl-C, just as a finished file is to be moved into its place."""
-            left, move = iter(range(moves)), Path.replace
-
-            def move_or_stop(path, target):
-                if next(left, None) is None:
-                    raise KeyboardInterrupt
-                return move(path, target)
-
-            with pytest.MonkeyPatch.context() as patched:
-                patched.setattr(Path, "replace", move_or_stop)
-                try:
-                    self.train(0, True) if trains else self.evaluate(1, True, "task")
-                except KeyboardInterrupt:
-                    outcomes.add(("any", "interrupted"))
-                    self.model = {} if trains else self.model
-
-        @rule(seed=st.integers(0, 1), overwrite=st.booleans(), source=st.sampled_from(["task", "file", "folder"]))
-        def evaluate(self, seed, overwrite, source):
-            model = self.top if source == "folder" else dat
-            options = {"data": self.top / "prompts.csv"} if source == "file" else FEW
-            options = options | {"seed": seed, "out": self.top, "overwrite": overwrite}
-            self.attempt("evaluate", lambda: interp.evaluate(model, **options))
-            if seed:
-                self.figures()
-
-        @rule(overwrite=st.booleans(), again=st.booleans())
-        def sweep(self, overwrite, again):
-            data = self.top / ("sweep_data.csv" if again else "prompts.csv")
-            before = data.exists() and data.stat().st_ino
-            options = {"data": data, "out": self.top, "overwrite": overwrite}
-            self.attempt("sweep", lambda: interp.sweep(dat, [Zero("0.4")], **options))
-            assert before == (data.exists() and data.stat().st_ino)
-
-        @rule(seed=st.integers(0, 1), overwrite=st.booleans())
-        def train(self, seed, overwrite):
-            options = {"out": self.top, "seed": seed, "overwrite": overwrite, "device": "cpu"}
-            self.attempt("train", lambda: interp.train(recipe, **options), overwrite, makes_model=True)
-
-        @rule(other=st.booleans(), overwrite=st.booleans())
-        def save(self, other, overwrite):
-            model = early if other else dat
-            self.attempt("save", lambda: model.save(self.top, overwrite=overwrite), overwrite, makes_model=True)
-
-        def figures(self):
-            self.attempt("figures", lambda: interp.figures(self.top, format="svg"))
-
-        @rule(overwrite=st.booleans())
-        def explore(self, overwrite):
-            self.attempt("explore", lambda: page.save(self.top / "page.html", overwrite=overwrite))
-
-        @invariant()
-        def nothing_else_has_changed(self):
-            assert contents(self.top).items() >= (self.kept | self.model).items()
+    @seed(0)
+    def new_folder():
+        return Folder(dat, early, recipe, page, outcomes)
 
     quick = settings(
         max_examples=40,
@@ -428,7 +483,7 @@ def test_no_sequence_of_commands_changes_a_file_that_is_not_its_own(dat, early, 
     )
     with pytest.MonkeyPatch.context() as patched:
         patched.setattr(interp.Figure, "matplotlib", lambda *_, **__: drawing)  # laying a figure out is slow
-        run_state_machine_as_test(seed(0)(Folder), settings=quick)
+        run_state_machine_as_test(new_folder, settings=quick)
     assert outcomes >= {(name, outcome) for name in ("evaluate", "train", "save") for outcome in ("done", "refused")}
     assert outcomes >= {("any", "interrupted"), ("edit", ".csv"), ("edit", ".safetensors"), ("edit", ".json")}
 

@@ -18,7 +18,8 @@ from interp.models.nn.attention import Attention
 
 @pytest.mark.parametrize("name", oracles.ALL_MODELS)
 def test_logits_match_from_every_source(name, tmp_path):
-    module, tokens = oracles.build(name), oracles.random_tokens(3, 11)
+    module = oracles.build(name)
+    tokens = oracles.random_tokens(3, 11)
     expected = oracles.logits(module, tokens)
     module.save_pretrained(tmp_path)
     sources = [module, tmp_path]
@@ -34,8 +35,10 @@ def test_logits_match_from_every_source(name, tmp_path):
 
 @pytest.mark.parametrize("name", oracles.ALL_MODELS)
 def test_blocked_and_hooked_attention_both_match_on_long_prompts(name):
-    module, tokens = oracles.build(name), oracles.random_tokens(2, 270)
-    model, expected = interp.load(module, device="cpu"), oracles.logits(module, tokens)
+    module = oracles.build(name)
+    tokens = oracles.random_tokens(2, 270)
+    model = interp.load(module, device="cpu")
+    expected = oracles.logits(module, tokens)
     with torch.no_grad():
         assert_close(model(tokens), expected, atol=1e-4, rtol=0)
         assert_close(model.run_with_cache(tokens)[0], expected, atol=1e-4, rtol=0)
@@ -43,7 +46,8 @@ def test_blocked_and_hooked_attention_both_match_on_long_prompts(name):
 
 @pytest.mark.parametrize("name", ["plain", "tanh relations", "relative symbols"])
 def test_gradients_match_through_blocked_attention(name):
-    module, tokens = oracles.build(name), oracles.random_tokens(1, 270)
+    module = oracles.build(name)
+    tokens = oracles.random_tokens(1, 270)
     model = interp.load(module, device="cpu")
     module(tokens)[0].square().mean().backward()
     model(tokens).square().mean().backward()
@@ -53,8 +57,10 @@ def test_gradients_match_through_blocked_attention(name):
 
 
 def test_relations_patterns_and_symbols_are_the_packages():
-    module, tokens = oracles.build("many relations"), oracles.random_tokens(2, 9)
-    seen, (_, cache) = {}, interp.load(module, device="cpu").run_with_cache(tokens)
+    module = oracles.build("many relations")
+    tokens = oracles.random_tokens(2, 9)
+    _, cache = interp.load(module, device="cpu").run_with_cache(tokens)
+    seen = {}
     module.layers.blocks[1].dual_attn.relational_attention.register_forward_hook(
         lambda _, inputs, outputs: seen.update(symbols=inputs[1], pattern=outputs[1], relations=outputs[2])
     )
@@ -104,18 +110,16 @@ def test_the_published_configurations_have_the_published_sizes(relations, parame
 @pytest.mark.parametrize("activation", ["identity", "gelu", "relu"])
 def test_the_kernels_agree_forward_and_backward(activation, monkeypatch):
     torch.manual_seed(0)
-    x, weight, bias = torch.randn(3, 2, 5, 256)[:, 0].requires_grad_(), torch.randn(300, 256) / 16, torch.randn(300)
+    x = torch.randn(3, 2, 5, 256)[:, 0].requires_grad_()
+    weight = torch.randn(300, 256) / 16
+    bias = torch.randn(300)
     results = []
     for kernel in ("blas", "onednn"):
         monkeypatch.setenv("INTERP_KERNEL", kernel)
         output = kernels.linear(x, weight, bias, activation)
-        results.append(
-            (
-                output,
-                *torch.autograd.grad(output.square().sum(), x),
-                kernels.linear(x.detach(), weight, bias, activation),
-            )
-        )
+        (gradient,) = torch.autograd.grad(output.square().sum(), x)
+        without_gradients = kernels.linear(x.detach(), weight, bias, activation)
+        results.append((output, gradient, without_gradients))
     assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
@@ -133,10 +137,19 @@ def test_a_dat_wide_enough_for_either_kernel_matches(kernel, gradients, monkeypa
 
 @pytest.mark.parametrize("name", oracles.DAT_OPTIONS)
 def test_fused_relational_heads_equal_blocked_ones(name, monkeypatch):
-    model, tokens = interp.load(oracles.build(name, n_layers=1), device="cpu"), oracles.random_tokens(2, 140)
-    mask, terms = torch.arange(140) >= torch.tensor([[0], [30]]), [n for n in model.hook_dict if "hook_z" in n]
-    results, blocked_calls, block = [], [], Attention._attend_block
-    monkeypatch.setattr(Attention, "_attend_block", lambda *args: blocked_calls.append(1) or block(*args))
+    model = interp.load(oracles.build(name, n_layers=1), device="cpu")
+    tokens = oracles.random_tokens(2, 140)
+    mask = torch.arange(140) >= torch.tensor([[0], [30]])
+    terms = [site for site in model.hook_dict if "hook_z" in site]
+    results = []
+    blocked_calls = []
+    attend_block = Attention._attend_block
+
+    def counted(*arguments):
+        blocked_calls.append(1)
+        return attend_block(*arguments)
+
+    monkeypatch.setattr(Attention, "_attend_block", counted)
     for path in ("blocked", "fused"):
         monkeypatch.setattr("interp.models.nn.attention.fuses_relational_heads", lambda _, path=path: path == "fused")
         blocked_calls.clear()
@@ -151,7 +164,8 @@ def test_fused_relational_heads_equal_blocked_ones(name, monkeypatch):
 
 @torch.no_grad()
 def test_a_dat_with_enough_heads_to_share_its_relations_matches():
-    module, tokens = oracles.build("grouped", n_layers=1), oracles.random_tokens(2, 300)
+    module = oracles.build("grouped", n_layers=1)
+    tokens = oracles.random_tokens(2, 300)
     assert_close(interp.load(module, device="cpu")(tokens), oracles.logits(module, tokens), atol=1e-4, rtol=0)
 
 
@@ -166,7 +180,8 @@ class LargestTensor(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+        if isinstance(result, torch.Tensor):
+            self.size = max(self.size, result.numel())
         return result
 
 
@@ -176,10 +191,12 @@ def test_memory_grows_linearly_with_length_in_inference_and_training(name):
 
     def sizes(length):
         kept = []
-        with (
-            LargestTensor() as largest,
-            torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x),
-        ):
+
+        def count(tensor):
+            kept.append(tensor.numel())
+            return tensor
+
+        with LargestTensor() as largest, torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
             model(oracles.random_tokens(1, length))
         return torch.tensor([largest.size, sum(kept)])
 
