@@ -4,6 +4,7 @@ import contextlib
 import csv
 import datetime
 import io
+import itertools
 import json
 import re
 
@@ -26,8 +27,14 @@ COLUMNS = ("prompt", "correct", "wrong")
 ROWS = [['x,\ny; "café"', " NA", "007"], ["null", "NA", "=1"]]
 RECORDS = [dict(zip(COLUMNS, row, strict=True)) for row in ROWS]
 FRAME = pd.DataFrame(RECORDS)
-MESSY = [["My prompts"], [], [" Prompt ", "id", "CORRECT", "wrong\xa0", ""]]
-MESSY += [[ROWS[0][0], "1", *ROWS[0][1:], ""], ["", "", "", "", ""], [ROWS[1][0], "2", *ROWS[1][1:], ""]]
+MESSY = [
+    ["My prompts"],
+    [],
+    [" Prompt ", "id", "CORRECT", "wrong\xa0", ""],
+    [ROWS[0][0], "1", *ROWS[0][1:], ""],
+    ["", "", "", "", ""],
+    [ROWS[1][0], "2", *ROWS[1][1:], ""],
+]
 PROPERTY = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 
 
@@ -38,14 +45,17 @@ def delimited(rows, delimiter=",", ending="\n"):
 
 
 def workbook(*sheets, formulas=False, number_format=None):
-    book, content = openpyxl.Workbook(), io.BytesIO()
+    book = openpyxl.Workbook()
     for rows in sheets:
         sheet = book.create_sheet()
         for row in rows:
             sheet.append(row)
-        for cell in (cell for row in sheet.rows for cell in row):
-            cell.data_type = "s" if cell.data_type == "f" and not formulas else cell.data_type
-            cell.number_format = number_format or cell.number_format
+        for cell in itertools.chain.from_iterable(sheet.rows):
+            if cell.data_type == "f" and not formulas:
+                cell.data_type = "s"
+            if number_format:
+                cell.number_format = number_format
+    content = io.BytesIO()
     book.save(content)
     return content.getvalue()
 
@@ -84,9 +94,8 @@ def test_a_windows_encoding_is_read_and_named(tmp_path, word, encoding):
 
 
 def test_numbers_keep_their_spelling(tmp_path):
-    assert read(tmp_path, '{"prompt": 7, "correct": 1.50, "wrong": 1e3}') == [
-        {"prompt": "7", "correct": "1.50", "wrong": "1e3"}
-    ]
+    records = read(tmp_path, '{"prompt": 7, "correct": 1.50, "wrong": 1e3}')
+    assert records == [{"prompt": "7", "correct": "1.50", "wrong": "1e3"}]
     assert read(tmp_path, workbook([["item"], [7]], number_format="000"), columns=["item"]) == [{"item": "007"}]
     assert read(tmp_path, '["a", 12]', columns=["item"]) == [{"item": "a"}, {"item": "12"}]
 
@@ -125,7 +134,8 @@ def test_a_bad_file_is_refused_with_its_place(tmp_path, content, message):
 def test_a_dataframe_serves_every_option_and_says_what_pandas_lost(dat, tmp_path):
     pairs = pd.DataFrame({"Donor": ["la^", "lo^"], "recipient": ["li^", "lu^"], "target": "la", "answer": "li"})
     pairs.to_excel(tmp_path / "pairs.xlsx")
-    of_frame, of_file = (interp.mediate(dat, data=each).table for each in (pairs, tmp_path / "pairs.xlsx"))
+    of_frame = interp.mediate(dat, data=pairs).table
+    of_file = interp.mediate(dat, data=tmp_path / "pairs.xlsx").table
     pd.testing.assert_frame_equal(of_frame, of_file)
     items = pd.DataFrame({"item": ["ba", "bi", "bo", "bu"]})
     prompts = interp.evaluate(dat, shots=1, prompts=2, items=items, out=tmp_path / "run").tables["behaviour_prompts"]
@@ -179,10 +189,13 @@ VALUES = st.text(st.sampled_from(list(" \t\n,;|\"'=#{[`é語😀0aN")), min_size
 @PROPERTY
 @given(st.lists(st.tuples(VALUES, VALUES, VALUES), min_size=1, max_size=4), st.sampled_from(",;\t|"), st.data())
 def test_any_table_is_read_back_from_any_format(tmp_path_factory, rows, delimiter, data):
-    records, folder = [dict(zip(COLUMNS, row, strict=True)) for row in rows], tmp_path_factory.getbasetemp()
-    text = delimited([COLUMNS, *rows], delimiter, data.draw(st.sampled_from(["\n", "\r\n"])))
+    records = [dict(zip(COLUMNS, row, strict=True)) for row in rows]
+    folder = tmp_path_factory.getbasetemp()
+    ending = data.draw(st.sampled_from(["\n", "\r\n"]))
+    text = delimited([COLUMNS, *rows], delimiter, ending)
     for content in (text, json.dumps(records, ensure_ascii=False)):
-        assert read(folder, content.encode(data.draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16"])))) == records
+        encoding = data.draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
+        assert read(folder, content.encode(encoding)) == records
     assert read(folder, workbook([COLUMNS, *rows])) == records
     assert [record.values for record in read_records(pd.DataFrame(records), Columns(tuple(COLUMNS)))] == records
 
@@ -194,6 +207,7 @@ def test_a_damaged_file_gives_whole_rows_or_a_plain_error(tmp_path_factory, name
     raw = SAVED[name].encode() if isinstance(SAVED[name], str) else SAVED[name]
     with contextlib.suppress(InterpError):
         rows = read(tmp_path_factory.getbasetemp(), raw[:at] + noise + raw[at + cut :])
+        assert rows
         assert all(isinstance(row[column], str) and row[column] for row in rows for column in COLUMNS)
 
 
@@ -211,18 +225,19 @@ def test_heads_are_read_as_written_or_refused(dat, heads, noise):
 @PROPERTY
 @given(st.lists(st.integers(-9, 8), min_size=1), st.text("019.,-_ ²al", max_size=6))
 def test_positions_index_as_python_does_or_are_refused(positions, noise):
+    expected = {range(9)[position] for position in positions}
     for form in (positions, ", ".join(map(str, positions))):
-        assert set(Prompt((0,) * 9).resolve(parse_positions(form))) == {range(9)[each] for each in positions}
+        assert set(Prompt((0,) * 9).resolve(parse_positions(form))) == expected
     with contextlib.suppress(InterpError):
         assert set(Prompt((0,) * 9).resolve(parse_positions(noise))) <= set(range(9))
 
 
 def test_ids_and_indices_may_have_a_point_or_spaces(dat, tmp_path):
-    (file := tmp_path / "pairs.csv").write_text(
-        'clean,corrupted,correct_idx,incorrect_idx,at_a,at_b\nla^li^,bo^bu^,3.0, 4,2.0," 0, -1"\n'
-    )
+    file = tmp_path / "pairs.csv"
+    file.write_text('clean,corrupted,correct_idx,incorrect_idx,at_a,at_b\nla^li^,bo^bu^,3.0, 4,2.0," 0, -1"\n')
     (pair,) = read_table(file, dat)
-    assert (pair.correct_id, pair.wrong_id, pair.named) == (3, 4, (("a", (2,)), ("b", (0, 3))))
+    assert (pair.correct_id, pair.wrong_id) == (3, 4)
+    assert pair.named == (("a", (2,)), ("b", (0, 3)))
 
 
 def test_an_empty_settings_file_is_reported(tmp_path):

@@ -1,6 +1,7 @@
 """The field's standard questions, as docs/recipes.md asks them, against plain hooks on the original modules."""
 
 import contextlib
+import functools
 import re
 from pathlib import Path
 
@@ -19,7 +20,7 @@ MANUAL = (Path(__file__).parents[1] / "docs" / "recipes.md").read_text(encoding=
 
 
 def recipe(heading, model):
-    """The names that the example under a heading leaves behind."""
+    """Run the example under a heading of the manual, and return the names that it leaves behind."""
     section = MANUAL.split(f"## {heading}\n")[1].split("\n#")[0]
     data, code = re.findall("^```python\n(.*?)^```", section, re.DOTALL | re.MULTILINE)
     assert len(code.splitlines()) <= 6
@@ -31,7 +32,8 @@ def recipe(heading, model):
 
 def by_prompt(result, **cell):
     rows = result.tables["sweep_prompts"]
-    return rows[(rows[list(cell)] == list(cell.values())).fillna(False).all(axis=1)].value.tolist()
+    is_in_cell = (rows[list(cell)] == list(cell.values())).fillna(False).all(axis=1)
+    return rows[is_in_cell].value.tolist()
 
 
 @pytest.fixture(scope="module")
@@ -40,12 +42,19 @@ def original(gpt2):
 
 
 def run(original, ids, outputs=(), inputs=()):
-    """Log-probabilities [position, vocabulary], with functions that may change modules' outputs or inputs in place."""
+    """Return log-probabilities [position, vocabulary], while functions change modules' outputs or inputs in place."""
+
+    def change_output(change, module, arguments, output):
+        change(output[0])
+
+    def change_input(change, module, arguments):
+        change(arguments[0][0])
+
     with contextlib.ExitStack() as hooks:
         for module, change in outputs:
-            hooks.enter_context(module.register_forward_hook(lambda _, __, x, change=change: change(x[0]) and None))
+            hooks.enter_context(module.register_forward_hook(functools.partial(change_output, change)))
         for module, change in inputs:
-            hooks.enter_context(module.register_forward_pre_hook(lambda _, x, change=change: change(x[0][0]) and None))
+            hooks.enter_context(module.register_forward_pre_hook(functools.partial(change_input, change)))
         return original(torch.tensor([ids])).logits[0].log_softmax(-1).numpy()
 
 
@@ -70,13 +79,17 @@ def seen(original, ids, module, side="outputs"):
 
 
 def test_causal_tracing(gpt2, original):
-    names, blocks, encode = recipe("Causal tracing", gpt2), original.transformer.h, gpt2.tokenizer.encode
-    result, facts = names["result"], names["facts"]
+    names = recipe("Causal tracing", gpt2)
+    blocks = original.transformer.h
+    encode = gpt2.tokenizer.encode
+    result = names["result"]
+    facts = names["facts"]
     noise = hook_loop.noise_of(gpt2, names["noise"], facts)
-    assert len({len(each) for each in noise.values()}) > 1, "the subjects must differ in length"
+    assert len({len(draw) for draw in noise.values()}) > 1, "the subjects must differ in length"
     assert torch.cat(list(noise.values())).std() == pytest.approx(names["noise"].std, rel=0.05)
     for row, fact in enumerate(facts):
-        ids, (answer,) = encode(fact["prompt"]), encode(fact["correct"])
+        ids = encode(fact["prompt"])
+        (answer,) = encode(fact["correct"])
         subject = list(range(len(encode(fact["span_subject"]))))
         corrupt = (original.transformer.wte, adding(noise[row][:, 0], subject))
         expected = run(original, ids, [corrupt])[-1, answer]
@@ -84,50 +97,66 @@ def test_causal_tracing(gpt2, original):
         for layer in (2, 9):
             clean = seen(original, ids, blocks[layer])
             for name, where in {"subject": subject, "subject_end": subject[-1], "final": -1}.items():
-                expected = run(original, ids, [corrupt, (blocks[layer], setting(clean[where], where))])[-1, answer]
+                restore = (blocks[layer], setting(clean[where], where))
+                expected = run(original, ids, [corrupt, restore])[-1, answer]
                 assert by_prompt(result, layer=layer, position=name)[row] == pytest.approx(expected, abs=1e-3)
     (panel,) = result.figure().panels
-    assert (panel.y_label, panel.x_label, panel.values.shape) == ("position", "layer", (3, 12))
+    assert (panel.y_label, panel.x_label) == ("position", "layer")
+    assert panel.values.shape == (3, 12)
 
 
 def test_a_function_vector(gpt2, original):
-    names, blocks, encode = recipe("A function vector", gpt2), original.transformer.h, gpt2.tokenizer.encode
+    names = recipe("A function vector", gpt2)
+    blocks = original.transformer.h
+    encode = gpt2.tokenizer.encode
     vector = 0
     for layer, head in names["heads"]:
-        output, own = blocks[layer].attn.c_proj, slice(64 * head, 64 * head + 64)
-        mixed = [seen(original, encode(row["prompt"]), output, "inputs")[-1, own] for row in names["shown"]]
-        vector = vector + hook_loop.mean_of(mixed) @ output.weight[own]
+        output = blocks[layer].attn.c_proj
+        of_head = slice(64 * head, 64 * head + 64)
+        mixed = [seen(original, encode(row["prompt"]), output, "inputs")[-1, of_head] for row in names["shown"]]
+        vector = vector + hook_loop.mean_of(mixed) @ output.weight[of_head]
     for layer in (3, 8):
-        expected = [
-            run(original, encode(row["prompt"]), [(blocks[layer], adding(vector, -1))])[-1, encode(row["correct"])[0]]
-            for row in names["bare"]
-        ]
+        expected = []
+        for row in names["bare"]:
+            final = run(original, encode(row["prompt"]), [(blocks[layer], adding(vector, -1))])[-1]
+            expected.append(final[encode(row["correct"])[0]])
         assert by_prompt(names["result"], layer=layer) == pytest.approx(expected, abs=1e-3)
     assert list(names["result"].figure().panels[0].series[0].x) == list(range(12))
 
 
 def test_steering_and_its_cost(gpt2, original):
-    names, blocks, encode = recipe("Steering, and its cost", gpt2), original.transformer.h, gpt2.tokenizer.encode
-    result, (good,), (bad,) = names["result"], encode(" great"), encode(" terrible")
+    names = recipe("Steering, and its cost", gpt2)
+    blocks = original.transformer.h
+    encode = gpt2.tokenizer.encode
+    result = names["result"]
+    (good,) = encode(" great")
+    (bad,) = encode(" terrible")
+    assert names["texts"]
     for layer, size in ((2, 1), (8, 4)):
         love, hate = (seen(original, encode(text), blocks[layer])[-1] for text in ("I love", "I hate"))
-        steer, cell = [(blocks[layer], adding(size * (love - hate)))], {"layer": layer, "size": size}
+        steer = [(blocks[layer], adding(size * (love - hate)))]
+        cell = {"layer": layer, "size": size}
         steered = [run(original, encode(row["prompt"]), steer)[-1] for row in names["reviews"]]
-        expected = [each[good] - each[bad] for each in steered]
+        expected = [final[good] - final[bad] for final in steered]
         assert by_prompt(result, **cell, metric="margin") == pytest.approx(expected, abs=1e-3)
         for row, ids in enumerate(map(encode, names["texts"])):
-            before, after = run(original, ids), run(original, ids, steer)
-            loss, kl = -after[range(len(ids) - 1), ids[1:]].mean(), (np.exp(before) * (before - after)).sum(-1).mean()
+            before = run(original, ids)
+            after = run(original, ids, steer)
+            loss = -after[range(len(ids) - 1), ids[1:]].mean()
+            kl = (np.exp(before) * (before - after)).sum(-1).mean()
             assert by_prompt(result, **cell, metric="loss")[row] == pytest.approx(loss, abs=1e-3)
             assert by_prompt(result, **cell, metric="kl_text")[row] == pytest.approx(kl, abs=1e-3)
     assert [panel.values.shape for panel in result.figure().panels] == [(12, 3)] * 3
 
 
 def test_a_screen_of_every_neuron(gpt2, original):
-    names, blocks, encode = recipe("A screen of neurons", gpt2), original.transformer.h, gpt2.tokenizer.encode
+    names = recipe("A screen of neurons", gpt2)
+    blocks = original.transformer.h
+    encode = gpt2.tokenizer.encode
     table = names["result"].table.query("variant != 'baseline'")
     assert len(table) == 36_864
-    largest, estimated = table.loc[table.effect.abs().nlargest(10).index], table[table.method == "gradient"]
+    largest = table.loc[table.effect.abs().nlargest(10).index]
+    estimated = table[table.method == "gradient"]
     assert set(largest.method) == {"exact"}
     assert len(estimated) > 36_000
 
@@ -148,20 +177,22 @@ def test_a_screen_of_every_neuron(gpt2, original):
 
 def test_causal_tracing_through_the_relations_of_a_dat(dat):
     names = recipe("Tracing through a DAT's relations", dat)
-    result, rows, corrupt = names["result"], names["rows"], names["noise"]
-    noise, checked = hook_loop.noise_of(dat, corrupt, rows), 0
+    result = names["result"]
+    rows = names["rows"]
+    corrupt = names["noise"]
+    noise = hook_loop.noise_of(dat, corrupt, rows)
+    checked = 0
     for cell in result.table.query("variant != 'baseline'").itertuples():
         restore = interp.edits.Restore(At("relations", cell.layer, positions=cell.position))
         for number, row in enumerate(rows[:4]):
-            ids, (right, _, wrong) = (
-                dat.to_tokens(text)[0].tolist() for text in (row["prompt"], row["correct"] + "^" + row["wrong"])
-            )
+            ids = dat.to_tokens(row["prompt"])[0].tolist()
+            right, _, wrong = dat.to_tokens(row["correct"] + "^" + row["wrong"])[0].tolist()
             named = {"example": list(range(5))}
             logits = hook_loop.edited_logits(
                 dat, [ids], [corrupt, restore], number, len(ids), named, None, None, lambda _: noise
             )[-1]
-            found = by_prompt(result, layer=cell.layer, position=cell.position)[number]
-            assert found == pytest.approx(float(logits[right] - logits[wrong]), abs=1e-3)
+            margin = by_prompt(result, layer=cell.layer, position=cell.position)[number]
+            assert margin == pytest.approx(float(logits[right] - logits[wrong]), abs=1e-3)
             checked += 1
     assert checked == 3 * len(ids) * 4
     assert result.table.effect.abs().max() > 1

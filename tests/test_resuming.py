@@ -45,8 +45,14 @@ def files(folder):
 @pytest.fixture
 def computed(monkeypatch):
     """The shards that reach the model."""
-    shards, engine = [], LocalExecutor.engine
-    monkeypatch.setattr(LocalExecutor, "engine", lambda self, model: shards.append(model) or engine(self, model))
+    shards = []
+    engine = LocalExecutor.engine
+
+    def counted(self, model):
+        shards.append(model)
+        return engine(self, model)
+
+    monkeypatch.setattr(LocalExecutor, "engine", counted)
     return shards
 
 
@@ -65,20 +71,26 @@ def stop_once_saved(arguments, folder, pattern, how):
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
 @pytest.mark.parametrize("how", ["SIGKILL", "SIGINT", "full disk"])
 def test_a_study_ends_with_the_tables_of_an_unbroken_one(how, tmp_path, monkeypatch, computed):
-    (file := tmp_path / "study.toml").write_text(STUDY)
+    file = tmp_path / "study.toml"
+    file.write_text(STUDY)
     interp.study(file, out=tmp_path / "whole", device="cpu")
-    total, folder = len(computed), tmp_path / "broken"
+    total = len(computed)
+    folder = tmp_path / "broken"
     if how == "full disk":
-        write, room = outputs.write_in_place, iter(range(6))
+        write = outputs.write_in_place
+        room = iter(range(6))
 
         def fill_up(path, content):
-            write(path, content[: len(content) // 2] if (full := next(room, None) is None) else content)
-            if full:
+            is_full = next(room, None) is None
+            if is_full:
+                write(path, content[: len(content) // 2])
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            write(path, content)
 
-        with monkeypatch.context() as patched, pytest.raises(InterpError, match="run the same command again"):  # noqa: PT012
+        with monkeypatch.context() as patched:
             patched.setattr(outputs, "write_in_place", fill_up)
-            interp.study(file, out=folder, device="cpu")
+            with pytest.raises(InterpError, match="run the same command again"):
+                interp.study(file, out=folder, device="cpu")
     else:
         printed = stop_once_saved(["study", file], folder, "shards/[!.]*", getattr(signal, how))
         assert "Traceback" not in printed
@@ -97,11 +109,18 @@ def test_a_study_ends_with_the_tables_of_an_unbroken_one(how, tmp_path, monkeypa
 @pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
 def test_training_that_was_killed_ends_with_the_same_weights(tmp_path, monkeypatch):
-    (file := tmp_path / "recipe.toml").write_text(RECIPE)
+    file = tmp_path / "recipe.toml"
+    file.write_text(RECIPE)
     interp.train(file, out=tmp_path / "whole", device="cpu")
     stop_once_saved(["train", file], tmp_path / "broken", "step-20/config.json", signal.SIGKILL)
-    steps, step = [], loop._step
-    monkeypatch.setattr(loop, "_step", lambda *given: steps.append(given[-1]) or step(*given))
+    steps = []
+    step = loop._step
+
+    def recorded(*arguments):
+        steps.append(arguments[-1])
+        return step(*arguments)
+
+    monkeypatch.setattr(loop, "_step", recorded)
     interp.train(file, out=tmp_path / "broken", device="cpu")
     assert 1 < steps[0] < 150
     assert files(tmp_path / "broken") == files(tmp_path / "whole")
@@ -114,7 +133,8 @@ def test_an_accumulated_step_averages_its_batches(tmp_path):
         interp.train(tmp_path / "r.toml", out=tmp_path / str(accumulate), steps=2 // accumulate)
         return interp.open_run(tmp_path / str(accumulate)).table
 
-    apart, joined = log(1), log(2)
+    apart = log(1)
+    joined = log(2)
     assert joined.loss.item() == pytest.approx(apart.loss.mean(), rel=1e-5)
     assert joined.tokens.item() == apart.tokens.iloc[-1]
 
@@ -125,7 +145,8 @@ def test_a_run_in_progress_is_never_overwritten(dat, tmp_path):
 
 
 def test_a_changed_file_makes_a_different_run(dat, tmp_path):
-    (file := tmp_path / "prompts.csv").write_text("prompt,correct,wrong\nla^li^,la,li")
+    file = tmp_path / "prompts.csv"
+    file.write_text("prompt,correct,wrong\nla^li^,la,li")
     interp.evaluate(dat, data=file, out=tmp_path / "run")
     file.write_text("prompt,correct,wrong\nla^li^,li,la\n")
     with pytest.raises(InterpError, match=r"differs in .*prompts\.csv"):
@@ -137,6 +158,7 @@ def test_a_changed_file_makes_a_different_run(dat, tmp_path):
 )
 def test_a_run_that_cannot_be_read_says_why(dat, tmp_path, change, message):
     interp.evaluate(dat, shots=1, prompts=2, out=tmp_path)
-    (tmp_path / "run.json").write_text(json.dumps(json.loads((tmp_path / "run.json").read_text()) | change))
+    manifest = json.loads((tmp_path / "run.json").read_text())
+    (tmp_path / "run.json").write_text(json.dumps(manifest | change))
     with pytest.raises(InterpError, match=message):
         interp.open_run(tmp_path)

@@ -42,7 +42,7 @@ def saved(module, folder, **changes):
 
 @pytest.mark.parametrize("kind", KNOWN_KEYS)
 def test_every_key_that_transformers_has_or_reads_is_accounted_for(kind):
-    """Fails when `transformers` adds one. Follow it, refuse it, or list it as inert."""
+    """This test fails when `transformers` adds a key. Follow that key, refuse it, or list it as inert."""
     config = AutoConfig.for_model(kind)
     module = inspect.getmodule(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])
     source = inspect.getsource(module).split("class Gemma3MultiModalProjector")[0]  # the rest reads images
@@ -133,10 +133,12 @@ def test_a_live_adapter_is_merged_in_a_copy():
 
 
 def test_an_adapter_holds_wherever_it_comes_from(hub, tmp_path):
-    module, base = with_lora(), saved(oracles.build("llama"), tmp_path / "base")
+    module = with_lora()
+    base = saved(oracles.build("llama"), tmp_path / "base")
     module.peft_config["default"].base_model_name_or_path = str(base)
     module.save_pretrained(tmp_path / "adapter")
-    both = shutil.copytree(base, shutil.copytree(tmp_path / "adapter", tmp_path / "both"), dirs_exist_ok=True)
+    both = shutil.copytree(tmp_path / "adapter", tmp_path / "both")
+    shutil.copytree(base, both, dirs_exist_ok=True)
     hub.publish("someone/adapter", tmp_path / "adapter")
     hub.publish("someone/both", both)
     attached = AutoModelForCausalLM.from_pretrained(both)
@@ -191,7 +193,8 @@ def test_a_live_module_that_was_cast_is_checked_as_closely_as_any(name):
 @pytest.mark.parametrize("name", ["llama", "qwen2, yarn", "gemma3", "neox"])
 @pytest.mark.parametrize("casts", [[torch.bfloat16], [torch.float16], [torch.bfloat16, torch.float32]])
 def test_the_copy_of_a_module_that_was_cast_follows_it_along_a_long_prompt(name, casts):
-    module, tokens = oracles.build(name), oracles.random_tokens(1, 300)
+    module = oracles.build(name)
+    tokens = oracles.random_tokens(1, 300)
     for dtype in casts:
         module.to(dtype)
     model = interp.load(module, device="cpu")
@@ -213,10 +216,13 @@ def test_a_live_module_whose_logits_cannot_be_compared_is_refused():
 @pytest.mark.parametrize("place", ["folder", "hub"])
 @pytest.mark.parametrize("size", [4, 48])  # within the padding of its 41 ids, and beyond it
 def test_a_resized_module_does_not_get_its_old_tokenizer(place, size, hub, tmp_path):
-    checkpoint(folder := tmp_path / "saved", 0.1, ["a", "b"])
+    folder = tmp_path / "saved"
+    checkpoint(folder, 0.1, ["a", "b"])
     hub.publish(REPO, folder)
-    module, tokenizer = AutoModelForCausalLM.from_pretrained(folder), word_tokenizer(["a", "b"])
-    module.name_or_path = REPO if place == "hub" else module.name_or_path
+    module = AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = word_tokenizer(["a", "b"])
+    if place == "hub":
+        module.name_or_path = REPO
     assert interp.load(module).to_tokens("b").item() == 1
     tokenizer.add_tokens(["c"])
     module.resize_token_embeddings(size, mean_resizing=False)
@@ -243,7 +249,8 @@ def test_a_live_module_with_dropout_on_or_no_output_layer_passes_the_check():
 
 def test_eight_bit_weights_that_nothing_explains_are_refused(tmp_path):
     folder = saved(oracles.build("llama"), tmp_path / "saved")
-    tensors = {name: each.to(torch.float8_e4m3fn) for name, each in load_file(folder / "model.safetensors").items()}
+    tensors = load_file(folder / "model.safetensors")
+    tensors = {name: tensor.to(torch.float8_e4m3fn) for name, tensor in tensors.items()}
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(InterpError, match=r"quantised.*float8"):
         interp.load(folder)
@@ -283,7 +290,8 @@ def test_end_tokens_are_where_transformers_stops(tmp_path, dat):
 @pytest.fixture(scope="module")
 def sentence_pieces(tmp_path_factory):
     """A tiny Llama whose vocabulary is only in a `tokenizer.model`."""
-    folder, written = tmp_path_factory.mktemp("pieces"), io.BytesIO()
+    folder = tmp_path_factory.mktemp("pieces")
+    written = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(["the cat sat on the mat", "a bobcat and the cat"] * 20),
         model_writer=written,
@@ -299,12 +307,13 @@ def sentence_pieces(tmp_path_factory):
 
 
 def test_a_sentencepiece_file_is_read_and_its_labels_keep_their_spaces(sentence_pieces):
-    model, reference = interp.load(sentence_pieces), AutoTokenizer.from_pretrained(sentence_pieces)
+    model = interp.load(sentence_pieces)
+    reference = AutoTokenizer.from_pretrained(sentence_pieces)
     text = "the cat\nsat"
     assert model.to_tokens(text)[0].tolist() == reference(text, add_special_tokens=False).input_ids
     assert "".join(model.to_str_tokens(text)) == f" {text}"
     labels = [model.to_str_tokens([token])[0] for token in range(295)]
-    assert [model.to_single_token(each) for each in labels] == list(range(295))
+    assert [model.to_single_token(label) for label in labels] == list(range(295))
 
 
 def test_text_that_begins_with_bos_gets_no_second_one(sentence_pieces):
@@ -329,9 +338,11 @@ def checkpoint(folder, eps, words=None):
 
 
 def test_revisions_and_subfolders_load_their_own_checkpoints_and_can_be_replayed(hub, tmp_path):
-    early, inner = checkpoint(tmp_path / "early", 0.1), checkpoint(tmp_path / "main" / "runs" / "checkpoint-20", 0.2)
+    early = checkpoint(tmp_path / "early", 0.1)
+    inner = checkpoint(tmp_path / "main" / "runs" / "checkpoint-20", 0.2)
     last = checkpoint(tmp_path / "main", 0.3, ["a", "b"])
-    branch, main = hub.publish(REPO, tmp_path / "early", "step1000"), hub.publish(REPO, tmp_path / "main")
+    branch = hub.publish(REPO, tmp_path / "early", "step1000")
+    main = hub.publish(REPO, tmp_path / "main")
     loads = [
         (interp.load(REPO), last, main, None),
         (interp.load(REPO, revision="step1000"), early, branch, 1000),
@@ -369,7 +380,8 @@ def test_every_file_is_from_one_commit_and_loads_again_offline(hub, tmp_path):
 @pytest.mark.parametrize("form", ["shards", "bin"])
 @pytest.mark.parametrize("outage", ["offline mode", "no answer"])
 def test_files_that_were_cached_one_by_one_load_offline(form, outage, hub, tmp_path, monkeypatch):
-    module, folder = oracles.build("gpt2", vocab_size=50257, n_embd=4), tmp_path / "saved"
+    module = oracles.build("gpt2", vocab_size=50257, n_embd=4)
+    folder = tmp_path / "saved"
     module.save_pretrained(folder, max_shard_size="100KB" if form == "shards" else "1GB")
     if form == "bin":
         (folder / "model.safetensors").unlink()
@@ -417,5 +429,6 @@ def test_the_step_is_known_from_a_record_or_a_name(dat, tmp_path):
     torch.save(state, tmp_path / "step9.pt")
     assert interp.load(tmp_path / "step9.pt").origin.step == 5
     steps = {"step0": 0, "stage1-step140000-tokens294B": 140000, "global_step_30": 30}
-    for name, step in (steps | dict.fromkeys(("main", "step10k", "step1.5k", "footstep3"))).items():
+    steps |= dict.fromkeys(("main", "step10k", "step1.5k", "footstep3"), None)
+    for name, step in steps.items():
         assert step_in(name) == step, name

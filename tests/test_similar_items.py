@@ -26,8 +26,10 @@ def test_items_get_that_cosine_and_keep_their_length_and_nothing_else_moves(abst
     before = abstract.fingerprint()
     draws = Experiment.alone(abstract).with_similar_items(0.6, 2).similar
     alike = draws.model(0)
-    items, rows = alike.W_E[:64], F.normalize(alike.W_E[:64], dim=-1)
-    assert float((rows @ rows.T)[~torch.eye(64, dtype=torch.bool)].mean()) == pytest.approx(0.6, abs=0.02)
+    items = alike.W_E[:64]
+    rows = F.normalize(items, dim=-1)
+    cosines = (rows @ rows.T)[~torch.eye(64, dtype=torch.bool)]
+    assert float(cosines.mean()) == pytest.approx(0.6, abs=0.02)
     assert_close(items.norm(dim=-1), abstract.W_E[:64].norm(dim=-1))
     assert_close(alike.W_E[64:], abstract.W_E[64:])
     assert_close(F.normalize(alike.W_U.T[:64], dim=-1), rows)
@@ -41,10 +43,13 @@ def test_accuracy_by_similarity_is_that_of_those_models(abstract, tmp_path):
     result = interp.evaluate(abstract, similarity=[0, 0.9], out=tmp_path, **options)
     plain, alike = result.table.query("rule == 'all'").itertuples()
     assert plain.margin == pytest.approx(interp.evaluate(abstract, **options).table.margin.iloc[-1], abs=1e-4)
-    experiment, hits = Experiment.alone(abstract), []
+    experiment = Experiment.alone(abstract)
     models = [experiment.with_similar_items(0.9, 10).similar.model(direction) for direction in range(10)]
+    hits = []
     for prompt in experiment.dataset(**options):
-        hits.append(int(models[prompt.cluster % 10]([prompt.ids])[0, -1].argmax()) == prompt.correct_id)
+        model = models[prompt.cluster % 10]
+        top_token = int(model([prompt.ids])[0, -1].argmax())
+        hits.append(top_token == prompt.correct_id)
     assert alike.accuracy == pytest.approx(sum(hits) / len(hits))
     assert alike.accuracy_high < plain.accuracy_low
     assert list(result.figures) == ["by-similarity"]
@@ -61,7 +66,8 @@ def test_a_sweep_over_draws_runs_each_prompt_on_its_own_draw_and_takes_its_mean_
     for prompt, value in zip(prompts, swept.values[:, 1, 0], strict=True):
         model = experiment.similar.model(prompt.cluster % 3)
         of_draw = [other.ids for other in others if other.cluster % 3 == prompt.cluster % 3]
-        mean = model.run_with_cache(of_draw)[1][name][:, -1, 5].mean(0)
+        _, cache = model.run_with_cache(of_draw)
+        mean = cache[name][:, -1, 5].mean(0)
 
         def ablate(z, hook, mean=mean):
             z[:, -1, 5] = mean
@@ -74,7 +80,12 @@ def test_a_sweep_over_draws_runs_each_prompt_on_its_own_draw_and_takes_its_mean_
 def test_every_claim_of_a_study_has_the_draws_as_its_clusters(monkeypatch):
     findings = []
     judge = study_module.judge
-    monkeypatch.setattr(study_module, "judge", lambda judged: findings.extend(judged) or judge(judged))
+
+    def recording(judged):
+        findings.extend(judged)
+        return judge(judged)
+
+    monkeypatch.setattr(study_module, "judge", recording)
     models = ["dat-abstract", "transformer-abstract"]
     result = interp.study(model=models, similarity=0.8, draws=4, shots=2, prompts=120, pairs=24, controls=2)
 
@@ -113,7 +124,9 @@ def test_a_similarity_that_means_nothing_is_refused(dat, options, message):
 
 @pytest.mark.slow
 def test_workers_make_the_same_items_alike():
-    here, there = (interp.evaluate("dat-abstract", shots=2, prompts=6, similarity=0.8, workers=n) for n in (None, 1))
+    options = {"shots": 2, "prompts": 6, "similarity": 0.8}
+    here = interp.evaluate("dat-abstract", **options, workers=None)
+    there = interp.evaluate("dat-abstract", **options, workers=1)
     assert there.table.margin.tolist() == pytest.approx(here.table.margin.tolist(), abs=1e-4)
 
 
@@ -139,6 +152,8 @@ def test_errors_are_of_the_kind_that_was_planted(fault, kind):
         model.blocks[1].attn.sensory.out.weight.data.unflatten(1, (4, -1))[:, [0, 1, 3]] = 0
     result = interp.rescue(model, shots=handmade.SHOTS, prompts=300, controls=3, top=1)
     row = result.tables["rescue_kinds"].iloc[-1]
-    assert (row.n > 10, row[kind] > 0.9, row.decoded_when_right > 0.95) == (True, True, True)
+    assert row.n > 10
+    assert row[kind] > 0.9
+    assert row.decoded_when_right > 0.95
     assert row.routing_by_controls < 0.1
     assert "error-kinds" in result.figures

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from conftest import slow_except
 
 import interp
 from interp import stats
@@ -21,10 +22,12 @@ PLAN = Plan(models=("any",), shots=2, prompts=60, pairs=16, controls=0, unfilter
 
 
 def with_heads(model, order, copies):
-    """The same function, from the heads in this order, each split into copies that share its output."""
-    cfg, source = model.cfg, torch.tensor(order).repeat_interleave(copies)
+    """Return a model with the same function, whose heads are in this order and split into copies that share output."""
+    cfg = model.cfg
+    source = torch.tensor(order).repeat_interleave(copies)
     sensory = cfg.sensory.model_copy(update={"n_heads": len(source)})
-    changed, weights = build(cfg.model_copy(update={"sensory": sensory, "head_width": cfg.d_head})), model.state_dict()
+    changed = build(cfg.model_copy(update={"sensory": sensory, "head_width": cfg.d_head}))
+    weights = model.state_dict()
     for name, weight in weights.items():
         if name.endswith("sensory.out.weight"):
             weights[name] = weight.unflatten(1, (cfg.n_heads, -1))[:, source].flatten(1) / copies
@@ -40,25 +43,31 @@ def measures(model, stage):
     return measure_stage(experiment, stage, PLAN, held_out_pairs(experiment, stage, PLAN))
 
 
-@pytest.mark.parametrize(
-    "stage", ["induction", *(pytest.param(s, marks=pytest.mark.slow) for s in ("abstraction", "retrieval"))]
-)
+@pytest.mark.parametrize("stage", slow_except(["induction", "abstraction", "retrieval"], "induction"))
 def test_claim_2_stays_when_heads_are_split_or_put_in_another_order(stage):
-    model, dat = interp.load("transformer-abstract"), measures(interp.load("dat-abstract"), stage)
-    order, usual = np.random.default_rng(0).permutation(model.cfg.n_heads).tolist(), measures(model, stage)
+    model = interp.load("transformer-abstract")
+    of_dat = measures(interp.load("dat-abstract"), stage)
+    order = np.random.default_rng(0).permutation(model.cfg.n_heads).tolist()
+    usual = measures(model, stage)
     low, high = usual.share("effect").interval()
+
+    def verdict_on(of_transformer):
+        finding = claims.more_specialised("", stage, of_transformer, of_dat)
+        return judge([finding])["verdicts"].verdict.item()
+
     for changed in (with_heads(model, order, 1), with_heads(model, order, 3)):
         assert torch.allclose(changed("la^li^"), model("la^li^"), atol=1e-4)
-        found = measures(changed, stage)
-        assert found.share("effect").value == pytest.approx(usual.share("effect").value, abs=(high - low) / 20)
-        assert found.share("of_layer").value == pytest.approx(usual.share("of_layer").value, abs=1e-4)
-        assert stage == "retrieval" or found.d_prime.value == pytest.approx(usual.d_prime.value, rel=1e-3)
-        verdicts = [judge([claims.more_specialised("", stage, each, dat)])["verdicts"] for each in (usual, found)]
-        assert verdicts[0].verdict.item() == verdicts[1].verdict.item() != "not testable"
+        rearranged = measures(changed, stage)
+        assert rearranged.share("effect").value == pytest.approx(usual.share("effect").value, abs=(high - low) / 20)
+        assert rearranged.share("of_layer").value == pytest.approx(usual.share("of_layer").value, abs=1e-4)
+        if stage != "retrieval":
+            assert rearranged.d_prime.value == pytest.approx(usual.d_prime.value, rel=1e-3)
+        assert verdict_on(usual) == verdict_on(rearranged) != "not testable"
 
 
 def test_d_prime_is_the_distance_in_standard_deviations_and_its_interval_covers():
-    first, covered = np.tile([True, False], 100), 0
+    first = np.tile([True, False], 100)
+    covered = 0
     for seed in range(200):
         scores = 3 * np.random.default_rng(seed).normal(size=200) + 6 * first
         low, high = stats.separation(scores, first, np.arange(200) // 2).interval()
@@ -79,17 +88,20 @@ def test_an_edit_in_part_goes_that_share_of_the_way(dat):
 
 @torch.no_grad()
 def test_a_control_changes_the_residual_stream_by_as_much_as_its_target(dat):
-    experiment, target, control = Experiment.alone(dat), Head(2, 0), Head(2, 3)
+    experiment = Experiment.alone(dat)
+    target = Head(2, 0)
+    control = Head(2, 3)
     prompts = experiment.dataset(2, 30)
-    written = dat.run_with_cache([each.ids for each in prompts])[1]["result", 2][:, -1].double()
+    _, cache = dat.run_with_cache([prompt.ids for prompt in prompts])
+    written = cache["result", 2][:, -1].double()
     for centred, change in ((False, written), (True, written - written.mean(0))):
         lengths = change.norm(dim=-1).mean(0)
         (share,) = equalising_shares([control], [target], output_norms(experiment, prompts, ("final",), centred))
         assert share * lengths[3].item() == pytest.approx(lengths[0].item(), rel=1e-3)
         assert abs(share - 1) > 0.05
 
-    found = interp.intervene(dat, heads="2.0", mode="zero", controls=3, shots=2, prompts=30).table
+    ablated = interp.intervene(dat, heads="2.0", mode="zero", controls=3, shots=2, prompts=30).table
     discovery = experiment.split(prompts).discovery
     (share,) = equalising_shares([control], [target], output_norms(experiment, discovery, ("final",)))
     expected = interp.sweep(dat, [Scale(At("z", *control, "final"), 1 - share)], shots=2, prompts=30).table
-    assert found.query("heads == '2.3'").margin.tolist() == pytest.approx(expected.value[1::2].tolist(), abs=1e-3)
+    assert ablated.query("heads == '2.3'").margin.tolist() == pytest.approx(expected.value[1::2].tolist(), abs=1e-3)

@@ -31,13 +31,18 @@ def prompts(early):
 
 def test_both_donors_have_new_items_and_differ_in_the_rule(located):
     def rule(text):
-        (found,) = {"ABA" if first == third else "ABB" for first, third in re.findall(r"(\w+)\^\w+\^(\w+)\n", text)}
-        return found
+        examples = re.findall(r"(\w+)\^\w+\^(\w+)\n", text)
+        (only_rule,) = {"ABA" if first == third else "ABB" for first, third in examples}
+        return only_rule
 
-    for row in located.tables["stages_pairs"].query("stage != 'retrieval'").itertuples():
-        own, other, same = (set(re.findall(r"\w+", text)) for text in (row.recipient, row.donor, row.same_rule_donor))
-        assert other == same
-        assert not own & other
+    def items(text):
+        return set(re.findall(r"\w+", text))
+
+    pairs = located.tables["stages_pairs"].query("stage != 'retrieval'")
+    assert not pairs.empty
+    for row in pairs.itertuples():
+        assert items(row.donor) == items(row.same_rule_donor)
+        assert not items(row.recipient) & items(row.donor)
         assert rule(row.recipient) == rule(row.same_rule_donor) == row.rule != rule(row.donor)
 
 
@@ -59,7 +64,8 @@ def test_both_donors_have_new_items_and_differ_in_the_rule(located):
 @torch.no_grad()
 def test_effects_match_a_hook_loop(dat, located, table, where, layer, heads, positions):
     row = located.tables[table].query(f"{where} and rule == 'all' and layer == {layer}").iloc[0]
-    pairs, name = located.tables["stages_pairs"].query("stage == @row.stage"), f"blocks.{layer}.attn.hook_z"
+    pairs = located.tables["stages_pairs"].query("stage == @row.stage")
+    name = f"blocks.{layer}.attn.hook_z"
     cells = slice(None), torch.tensor(positions)[:, None], torch.tensor(heads)
 
     def margins(donors):
@@ -69,7 +75,9 @@ def test_effects_match_a_hook_loop(dat, located, table, where, layer, heads, pos
             z[cells] = donated[cells]
 
         logits = dat.run_with_hooks(list(pairs.recipient), fwd_hooks=[(name, patch)])
-        return oracles.margins(logits, *(dat.to_tokens(list(each))[:, 0] for each in (pairs.target, pairs.answer)))
+        targets = dat.to_tokens(list(pairs.target))[:, 0]
+        answers = dat.to_tokens(list(pairs.answer))[:, 0]
+        return oracles.margins(logits, targets, answers)
 
     assert row.effect == pytest.approx((margins(pairs.donor) - margins(pairs.same_rule_donor)).mean().item(), abs=1e-3)
 
@@ -80,13 +88,16 @@ def test_screening_makes_the_largest_effects_exact(dat, located):
     assert 3 * 10 <= exact.sum() < len(exact)
     assert "stages_roles" not in screened.tables
     assert screened.table.effect[exact].to_numpy() == pytest.approx(located.table.effect[exact], abs=1e-3)
-    assert exact[located.table.effect_normalised.abs() > 0.1].all()
+    is_large = located.table.effect_normalised.abs() > 0.1
+    assert is_large.any()
+    assert exact[is_large].all()
 
 
 def test_the_figures_show_roles_for_each_stream(located):
     assert list(located.figures) == ["stages", "stage-heads"]
     panels = located.figures["stages"].panels
-    assert (len(panels), panels[1].x_ticks) == (6, ["item 1", "separator 1", "item 2", "separator 2", "all"])
+    assert len(panels) == 6
+    assert panels[1].x_ticks == ["item 1", "separator 1", "item 2", "separator 2", "all"]
     for figure in located.figures.values():
         oracles.assert_legible(figure, "double")
 
@@ -106,7 +117,7 @@ def test_what_cannot_be_located_is_said(dat):
 @torch.no_grad()
 def test_the_ruleless_control_shows_a_default_answer(dat):
     table = interp.evaluate(dat, shots=4, prompts=30).tables["behaviour_ruleless"].set_index("rule")
-    tokens = torch.tensor([each.tokens for each in identity(dat.tokenizer, 4, 0).ruleless(30)[::2]])
+    tokens = torch.tensor([prompt.tokens for prompt in identity(dat.tokenizer, 4, 0).ruleless(30)[::2]])
     probabilities = dat(tokens)[:, -1].softmax(-1)
     for rule, answer in (("ABA", tokens[:, -4]), ("ABB", tokens[:, -2])):
         assert table.probability[rule] == pytest.approx(probabilities[range(30), answer].mean().item(), abs=1e-4)
@@ -132,10 +143,11 @@ def test_rescue_with_named_heads_sees_every_error_of_a_file(early, prompts):
 
 
 def test_cumulative_ablation_is_measured_on_prompts_that_did_not_rank_the_heads(dat, monkeypatch):
-    seen, run = set(), cumulative.sweep
+    seen = set()
+    run = cumulative.sweep
 
     def recording(experiment, prompts, *more, **options):
-        seen.update(dat.describe(each.tokens) for each in prompts)
+        seen.update(dat.describe(prompt.tokens) for prompt in prompts)
         return run(experiment, prompts, *more, **options)
 
     monkeypatch.setattr(cumulative, "sweep", recording)
@@ -149,9 +161,8 @@ def test_a_relations_nearest_head_is_chosen_on_one_text_and_measured_on_the_othe
     table = interp.relations(dat, text=texts).table
     alone = [interp.relations(dat, text=text).tables for text in texts]
     (chose,) = (index for index in (0, 1) if alone[index]["relations"].nearest_head.equals(table.nearest_head))
-    measured = table.assign(head=table.nearest_head)[["layer", "relation", "head"]].merge(
-        alone[1 - chose]["relations_attention"]
-    )
+    nearest = table.assign(head=table.nearest_head)[["layer", "relation", "head"]]
+    measured = nearest.merge(alone[1 - chose]["relations_attention"])
     assert table.attention_correlation.to_numpy() == pytest.approx(measured.correlation, abs=1e-5)
 
 
@@ -160,10 +171,14 @@ def test_validation_and_test_read_different_text(dat, tmp_path, monkeypatch):
     monkeypatch.setenv("INTERP_CACHE", str(tmp_path))
     (tmp_path / "text.txt").write_text("ka^" * 100 + "la^" * 50 + "bo^" * 50)
     source = Text(text=[tmp_path / "text.txt"], length=8, held_out=0.5)
-    data, read = TextData(source, Validation(), 0, dat.tokenizer), []
-    with dat.embed.register_forward_pre_hook(lambda _, given: read.append(set(given[0].flatten().tolist()))):
-        data.validate(dat)
-        validated, read[:] = set().union(*read), []
-        data.test(dat)
+    data = TextData(source, Validation(), 0, dat.tokenizer)
+
+    def tokens_read_by(measure):
+        read = set()
+        with dat.embed.register_forward_pre_hook(lambda _, inputs: read.update(inputs[0].flatten().tolist())):
+            measure(dat)
+        return read
+
     la, bo = dat.tokenizer.convert_tokens_to_ids(["la", "bo"])
-    assert (validated & {la, bo}, set().union(*read) & {la, bo}) == ({la}, {bo})
+    assert tokens_read_by(data.validate) & {la, bo} == {la}
+    assert tokens_read_by(data.test) & {la, bo} == {bo}

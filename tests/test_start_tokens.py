@@ -44,7 +44,8 @@ def test_calls_and_analyses_start_a_text_as_its_tokenizer_does(template):
     assert_close(model(TEXT), expected, atol=1e-4, rtol=0)
     assert model.to_tokens(tokenizer.decode(ids))[0].tolist() == ids
     assert model.to_tokens(TEXT, prepend_bos=False)[0].tolist() == ids[n_before:]
-    assert model.to_tokens(TEXT, prepend_bos=True)[0].tolist() == (ids if n_before else [tokenizer.bos_token_id, *ids])
+    with_start = ids if n_before else [tokenizer.bos_token_id, *ids]
+    assert model.to_tokens(TEXT, prepend_bos=True)[0].tolist() == with_start
     data = pd.DataFrame({"prompt": [TEXT], "correct": "ba", "wrong": "be"})
     margin = interp.evaluate(model, data=data).table.margin[0]
     assert margin == pytest.approx(float(expected[0, -1, 0] - expected[0, -1, 1]), abs=1e-4)

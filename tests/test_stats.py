@@ -30,10 +30,8 @@ def test_each_end_of_an_interval_is_the_further_of_students_and_halls(seed):
     values = skewed(seed)
     student = scipy.stats.ttest_1samp(values, 0)
     critical = scipy.stats.t.isf(0.025, 19)
-    hall_low, hall_high = (
-        scipy.optimize.brentq(lambda mean, end=end: halls_t(values, mean) - end, -1e3, 1e3)
-        for end in (critical, -critical)
-    )
+    hall_low = scipy.optimize.brentq(lambda mean: halls_t(values, mean) - critical, -1e3, 1e3)
+    hall_high = scipy.optimize.brentq(lambda mean: halls_t(values, mean) + critical, -1e3, 1e3)
     student_low, student_high = student.confidence_interval()
     hall_p = 2 * scipy.stats.t.sf(abs(halls_t(values, 0)), 19)
 
@@ -134,11 +132,14 @@ def test_independent_trials_get_wilsons_interval(hits):
 
 @pytest.mark.parametrize(("first", "second"), [((56, 70), (48, 80)), ((5, 56), (0, 29)), ((0, 10), (0, 20))])
 def test_independent_proportions_differ_by_newcombes_interval(first, second):
-    one = stats.proportion(np.arange(first[1]) < first[0], np.arange(first[1]))
-    other = stats.proportion(np.arange(second[1]) < second[0], 100 + np.arange(second[1]))
+    first_hits, first_trials = first
+    second_hits, second_trials = second
+    first_share = stats.proportion(np.arange(first_trials) < first_hits, np.arange(first_trials))
+    second_share = stats.proportion(np.arange(second_trials) < second_hits, 100 + np.arange(second_trials))
+    difference = first_share - second_share
     low, high = confint_proportions_2indep(*first, *second, method="newcomb")
-    assert (one - other).interval() == pytest.approx((low, high))
-    assert ((one - other).p_above(low), (one - other).p_below(high)) == pytest.approx((0.025, 0.025))
+    assert difference.interval() == pytest.approx((low, high))
+    assert (difference.p_above(low), difference.p_below(high)) == pytest.approx((0.025, 0.025))
 
 
 @pytest.mark.parametrize("cells", [(36, 12, 2, 0), (20, 12, 2, 16), (18, 0, 0, 6), (24, 0, 0, 0)], ids=str)
@@ -151,9 +152,13 @@ def test_paired_proportions_differ_by_newcombes_tenth_method(cells):
     association = both * neither - only_first * only_second
     corrected = max(association - n / 2, 0) if association > 0 else association
     phi = corrected / np.sqrt(margins) if margins else 0
-    (first_below, first_above), (second_below, second_above) = (
-        np.abs(np.subtract(proportion_confint(hits.sum(), n, method="wilson"), hits.mean())) for hits in (first, second)
-    )
+
+    def distances_to_ends(hits):
+        interval = proportion_confint(hits.sum(), n, method="wilson")
+        return np.abs(np.subtract(interval, hits.mean()))
+
+    first_below, first_above = distances_to_ends(first)
+    second_below, second_above = distances_to_ends(second)
     below = np.sqrt(first_below**2 - 2 * phi * first_below * second_above + second_above**2)
     above = np.sqrt(first_above**2 - 2 * phi * first_above * second_below + second_below**2)
 
@@ -199,8 +204,7 @@ def test_the_test_among_peers_chooses_again_within_each_group():
     effects = np.array([3, 1, 1, 7, 5, 2, 9, 4])
     ranks = scipy.stats.rankdata(effects)
     choices = itertools.product(itertools.combinations(range(4), 2), range(4, 8))
-    sums = np.array([ranks[[*two, one]].sum() for two, one in choices])
+    sums = np.array([ranks[[*of_first_group, of_second_group]].sum() for of_first_group, of_second_group in choices])
     chosen = np.isin(range(8), [0, 3, 4])
-    assert stats.p_among_peers(effects, chosen, [0] * 4 + [1] * 4) == pytest.approx(
-        (sums >= ranks[chosen].sum()).mean()
-    )
+    expected = (sums >= ranks[chosen].sum()).mean()
+    assert stats.p_among_peers(effects, chosen, [0] * 4 + [1] * 4) == pytest.approx(expected)

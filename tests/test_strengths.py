@@ -36,9 +36,9 @@ def test_a_trained_model_has_every_stage_and_an_untrained_one_has_none():
         session.add(model, name)
     with session.experiments() as experiments:
         tables = run_plan(experiments, plan, [])
-        found, null = (pd.Series(strengths(experiment, plan, tables)) for experiment in experiments)
+        learned, null = (pd.Series(strengths(experiment, plan, tables)) for experiment in experiments)
     stages = ["abstraction", "induction", "retrieval"]
-    assert found[stages].between(0.4, 1.2).all()
-    assert found.copying == pytest.approx(found.contribution_sensory + found.contribution_relational, rel=0.3)
+    assert learned[stages].between(0.4, 1.2).all()
+    assert learned.copying == pytest.approx(learned.contribution_sensory + learned.contribution_relational, rel=0.3)
     assert null[stages].isna().all()
     assert null.copying == 0

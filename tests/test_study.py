@@ -48,7 +48,10 @@ def test_a_study_writes_its_tables_and_manifest(saved):
         assert set(columns.split()) <= set(pd.read_csv(saved / f"{name}.csv").columns)
         assert len(pd.read_csv(saved / f"{name}_prompts.csv"))
     run = json.loads((saved / "run.json").read_text())
-    assert (run["format_version"], run["seed"], run["arguments"]["bos"], run["arguments"]["pairs"]) == (3, 0, None, 12)
+    assert run["format_version"] == 3
+    assert run["seed"] == 0
+    assert run["arguments"]["bos"] is None
+    assert run["arguments"]["pairs"] == 12
     assert run["models"]["dat-tiny"]["fingerprint"] != run["models"]["dat-tiny-early"]["fingerprint"]
     assert sorted(file.name for file in saved.iterdir()) == sorted([*run["files"], "run.json", ".interp-checksums"])
 
@@ -61,49 +64,43 @@ def test_every_claim_has_a_verdict_or_a_reason(saved):
     assert verdicts[~untested][["estimate", "threshold"]].notna().all().all()
     assert (verdicts.estimate_low.notna() != verdicts.no_interval.notna())[~untested].all()
     assert verdicts[verdicts.verdict.isin(["supported", "contradicted"])].p_holm.le(0.05).all()
-    assert set(verdicts.query("claim == 2 and verdict != 'not testable'").part) == {
-        "abstraction",
-        "induction",
-        "retrieval",
-    }
+    tested_parts = verdicts.query("claim == 2 and verdict != 'not testable'").part
+    assert set(tested_parts) == {"abstraction", "induction", "retrieval"}
     assert untested[(verdicts.claim <= 3) & (verdicts.model == "dat-tiny-early")].tolist() == [True] * 3
 
 
 def test_the_report_is_one_file_with_each_figure_beside_its_claim(saved):
     page = (saved / "report.html").read_text()
     body = page[page.rindex("<body>") :]
-    assert not re.search(r"<(script|link|img)[^>]+(src|href)=.(?!data:)", re.sub(r"(?s)<script>.*?</script>", "", page))
-    order = [
-        "findings",
-        "grid",
-        "stage-heads",
-        "claim-1",
-        "accuracy",
-        "claim-3",
-        "outcomes",
-        "claim-7",
-        "dose-response",
-    ]
+    without_scripts = re.sub(r"(?s)<script>.*?</script>", "", page)
+    assert not re.search(r"<(script|link|img)[^>]+(src|href)=.(?!data:)", without_scripts)
+    order = "findings grid stage-heads claim-1 accuracy claim-3 outcomes claim-7 dose-response".split()
     assert sorted(order, key=lambda name: body.index(f'id="{name}"')) == order
-    assert all(f'id="{target}"' in body for target in re.findall('href="#([^"]+)', body))
-    assert all(
-        f'id="{name}"' in body for name in ("outcomes", "mediation-dat-tiny", "routing", "dose-response", "ablation")
-    )
+    link_targets = re.findall('href="#([^"]+)', body)
+    assert link_targets
+    assert all(f'id="{target}"' in body for target in link_targets)
+    for name in ("outcomes", "mediation-dat-tiny", "routing", "dose-response", "ablation"):
+        assert f'id="{name}"' in body
 
 
 def test_the_report_explains_itself(saved):
-    page, run = (saved / "report.html").read_text(), interp.open_run(saved)
-    body = re.sub(r"(?s)<script.*?</script>", "", page[page.rindex("<body>") : page.rindex('<h2 id="figures"')])
+    page = (saved / "report.html").read_text()
+    run = interp.open_run(saved)
+    before_figures = page[page.rindex("<body>") : page.rindex('<h2 id="figures"')]
+    body = re.sub(r"(?s)<script.*?</script>", "", before_figures)
     text = html.unescape(re.sub(r"<[^>]+>", "", body))
     assert run.tables["behaviour_prompts"].query("shots == 2").prompt.iloc[0] in text
     assert "It has no relational heads" not in text
     assert "GPT-2" not in text
-    assert (text.count("Supported if"), run.manifest["verdict_rules"]) == (7, 5)
+    assert text.count("Supported if") == 7
+    assert run.manifest["verdict_rules"] == 5
+    assert run.table.applies.any()
     assert all(sentence and sentence in text for sentence in run.table.decided_by[run.table.applies])
     assert "must be above −0.1 and below 0.1" in text
     assert "dat-tiny-early is a checkpoint that was picked for its accuracy" in text
     total = page[page.index("add up to its mean margin") :].split("</details>")[0]
-    assert ("relational" in total, "symbol" in total) == (True, False)
+    assert "relational" in total
+    assert "symbol" not in total
 
 
 def test_the_findings_say_in_words_what_the_tables_hold(saved):
@@ -134,16 +131,7 @@ def test_a_pair_is_declared_on_the_command_line_and_refused_only_for_a_real_obst
     for name, source, record in (("dat", "dat-tiny", {"task": "text"}), ("hub", "transformer-tiny", {})):
         config = shutil.copytree(BUNDLED / source, tmp_path / name) / "config.json"
         config.write_text(json.dumps(json.loads(config.read_text()) | {"training": record}))
-    flags = [
-        "study",
-        "--shots=1",
-        "--prompts=4",
-        "--pairs=2",
-        "--unfiltered",
-        "--model=dat",
-        "--out=run",
-        "--overwrite",
-    ]
+    flags = "study --shots=1 --prompts=4 --pairs=2 --unfiltered --model=dat --out=run --overwrite".split()
 
     def second_claim(*more):
         assert command(*flags, *more)[0] == 0
@@ -163,7 +151,9 @@ def test_the_same_seed_gives_the_same_bytes_in_another_process(saved, tmp_path):
     subprocess.run(
         [sys.executable, "-m", "interp", "study", *models, *flags, "--out", tmp_path], check=True, capture_output=True
     )
-    assert all((tmp_path / table.name).read_bytes() == table.read_bytes() for table in saved.glob("*.csv"))
+    tables = list(saved.glob("*.csv"))
+    assert tables
+    assert all((tmp_path / table.name).read_bytes() == table.read_bytes() for table in tables)
 
 
 def test_without_a_network_the_default_study_says_what_it_left_out(hub, tmp_path):
@@ -200,7 +190,9 @@ def test_a_study_file_declares_pairs_and_a_robustness_grid(tmp_path):
         separator = ["^", "-"]
     """)
     result = interp.study(tmp_path / "study.toml", controls=1, out=tmp_path / "out")
-    assert result.table.query("claim <= 3").reason.str.contains("picked for its accuracy").all()
+    reasons = result.table.query("claim <= 3").reason
+    assert not reasons.empty
+    assert reasons.str.contains("picked for its accuracy").all()
     assert list(result.manifest["models"]) == [name, "transformer-tiny-early"]
     grid = result.tables["robustness_behaviour"]
     assert set(zip(grid.bos, grid.separator, strict=True)) == {(False, "^"), (True, "^")}
@@ -232,7 +224,8 @@ def test_a_bad_study_file_is_refused(tmp_path, text, message):
 
 def test_the_presets_and_study_files_are_valid():
     paper = read_plan(None, "paper", {}).plan
-    assert (paper.shots, paper.pairs, paper.comparable) == (10, 200, (paper.models,))
+    assert (paper.shots, paper.pairs) == (10, 200)
+    assert paper.comparable == (paper.models,)
     files = [file for file in (ROOT / "analyses").glob("*.toml") if "architectures" not in file.read_text()]
     assert files
     assert all(read_plan(file, None, {}).plan.models for file in files)
@@ -248,19 +241,8 @@ def test_the_presets_and_study_files_are_valid():
     ],
 )
 def test_each_command_writes_its_table(command, tmp_path, arguments, table):
-    code, printed = command(
-        *arguments.split(),
-        "--model",
-        "dat-tiny",
-        "--model",
-        "transformer-tiny",
-        "--seed",
-        3,
-        "--device",
-        "cpu",
-        "--out",
-        "o",
-    )
+    flags = ["--model", "dat-tiny", "--model", "transformer-tiny", "--seed", 3, "--device", "cpu", "--out", "o"]
+    code, printed = command(*arguments.split(), *flags)
     assert code == 0
     assert "transformer-tiny" in printed.out
     assert set(COLUMNS[table].split()) <= set(pd.read_csv(tmp_path / "o" / f"{table}.csv").columns)
@@ -307,7 +289,9 @@ def test_a_different_run_is_replaced_only_when_asked(tmp_path):
         interp.route("dat-tiny", prompts=2, out=tmp_path)
     assert (tmp_path / "behaviour.csv").exists()
     interp.route("dat-tiny", prompts=2, out=tmp_path, overwrite=True)
-    assert [(tmp_path / name).exists() for name in ("behaviour.csv", "routing.csv", "notes.txt")] == [False, True, True]
+    assert not (tmp_path / "behaviour.csv").exists()
+    assert (tmp_path / "routing.csv").exists()
+    assert (tmp_path / "notes.txt").exists()
 
 
 def test_help_imports_no_heavy_library():
@@ -322,16 +306,15 @@ def test_the_public_names_all_resolve():
 @pytest.mark.usefixtures("brief_final_test")
 def test_training_learns_repeats_and_reloads(tmp_path):
     recipe = tmp_path / "recipe.toml"
-    recipe.write_text(
-        (ROOT / "models" / "dat-tiny.toml")
-        .read_text()
-        .replace("every = 20", "every = 10")
-        .replace("prompts = 256", "prompts = 4")
-    )
-    first, again, other = (
-        interp.train(recipe, out=tmp_path / name, steps=30, seed=seed, device="cpu")
-        for name, seed in (("a", 0), ("b", 0), ("c", 1))
-    )
+    bundled = (ROOT / "models" / "dat-tiny.toml").read_text()
+    recipe.write_text(bundled.replace("every = 20", "every = 10").replace("prompts = 256", "prompts = 4"))
+
+    def train(folder, seed):
+        return interp.train(recipe, out=tmp_path / folder, steps=30, seed=seed, device="cpu")
+
+    first = train("a", seed=0)
+    again = train("b", seed=0)
+    other = train("c", seed=1)
     assert first.fingerprint() == again.fingerprint() != other.fingerprint()
     loss = pd.read_csv(tmp_path / "a" / "training.csv").loss
     assert loss.iloc[-1] < loss.iloc[0]

@@ -56,9 +56,8 @@ def test_two_columns_cluster_both_ways_even_where_their_labels_coincide():
 @pytest.mark.parametrize(("hits", "bounds"), [([True] * 9, None), ([1] * 9, (0, 1)), ([1.0] * 9, [0, 1])])
 def test_hits_are_a_proportion(hits, bounds):
     summary = interp.summarise(pd.DataFrame({"right": hits}), "right", bounds=bounds)
-    assert (summary.right_low.item(), summary.right_high.item()) == pytest.approx(
-        proportion_confint(9, 9, method="wilson")
-    )
+    interval = (summary.right_low.item(), summary.right_high.item())
+    assert interval == pytest.approx(proportion_confint(9, 9, method="wilson"))
 
 
 def test_a_group_with_a_missing_label_is_kept():
@@ -107,15 +106,16 @@ def test_mediate_and_sweep_have_one_test(dat, patched):
     mediated = interp.mediate(dat, stage="retrieval", pairs=24, shots=2).table
     assert 0 < mediated.significant.sum() < len(mediated)
     for column in ("p", "p_fwer", "half_from", "effect_normalised", "effect_normalised_low"):
-        assert mediated[column].astype(float).tolist() == pytest.approx(
-            pooled(patched)[column].astype(float).tolist(), abs=1e-4, nan_ok=True
-        )
+        of_mediate = mediated[column].astype(float).tolist()
+        of_sweep = pooled(patched)[column].astype(float).tolist()
+        assert of_mediate == pytest.approx(of_sweep, abs=1e-4, nan_ok=True)
 
 
 def test_a_sweep_draws_the_prompts_that_were_asked_for_and_that_activations_sees(dat):
     rare = Patch(At("z", 0, 2, "third_items"))  # it does nothing on most prompts, and a great deal on a few
     row = pooled(interp.sweep(dat, [rare], stage="abstraction", pairs=32)).iloc[0]
-    assert (row.n, row.no_interval) == (32, "")
+    assert row.n == 32
+    assert row.no_interval == ""
     prompts = interp.sweep(dat, [Zero("0.4")], prompts=3).tables["sweep_data"]
     place = At("resid_post", 0, positions="final")
     assert interp.activations(dat, place, prompts=3).equal(interp.activations(dat, place, data=prompts))
@@ -133,12 +133,13 @@ def test_an_interval_stays_in_its_metrics_range_and_kl_has_no_test(early):
 
 def test_the_unit_of_a_metric_changes_no_test(dat):
     def in_units_of(factor):
-        return lambda logits, rows: factor * logits.logsumexp(-1)
+        def metric(logits, rows):
+            return factor * logits.logsumexp(-1)
 
-    usual, small = (
-        pooled(interp.sweep(dat, HEADS, stage="induction", pairs=16, shots=2, metric=in_units_of(factor)))
-        for factor in (1, 0.01)
-    )
+        return pooled(interp.sweep(dat, HEADS, stage="induction", pairs=16, shots=2, metric=metric))
+
+    usual = in_units_of(1)
+    small = in_units_of(0.01)
     assert small.p_fwer.tolist() == pytest.approx(usual.p_fwer.tolist(), abs=1e-3, nan_ok=True)
 
 
@@ -151,7 +152,8 @@ def test_rounding_is_never_significant(dat):
 def test_a_shared_donor_matters_only_to_the_variants_that_read_it(dat):
     rows = interp.sweep(dat, [Zero("0.4")], prompts=24, shots=2).tables["sweep_data"].query("rule == 'ABA'")
     one_donor = rows[["prompt", "correct", "wrong"]][1:].assign(donor=rows.prompt.iloc[0])
-    zero, patch = Zero(At("z", 2)), Patch(At("z", 2, None, "final"))
+    zero = Zero(At("z", 2))
+    patch = Patch(At("z", 2, None, "final"))
     beside = pooled(interp.sweep(dat, [zero, patch], data=one_donor))
     assert "effect: there is only one cluster, or only one donor" in beside.no_interval[1]
     own_columns = ["clusters", "value_low", "effect_low", "effect_high", "p"]
@@ -175,8 +177,10 @@ def test_an_estimate_has_no_value_interval_or_test_and_is_drawn_as_a_cross(dat, 
         assert measured.p_fwer.min() == pytest.approx(len(table) * measured.p.min()), "every variant counts"
 
     for figure, kind in (("sweep", "marks"), ("sweep-largest", "series")):
-        (crosses,) = (series for series in getattr(result.figure(figure).panels[0], kind) if series.name == ESTIMATE)
-        assert (crosses.marker, len(crosses.x)) == ("cross", is_estimate.sum())
+        panel = result.figure(figure).panels[0]
+        (crosses,) = (series for series in getattr(panel, kind) if series.name == ESTIMATE)
+        assert crosses.marker == "cross"
+        assert len(crosses.x) == is_estimate.sum()
 
 
 def test_every_edge_that_a_circuit_keeps_is_measured(dat):
@@ -187,6 +191,7 @@ def test_every_edge_that_a_circuit_keeps_is_measured(dat):
     assert set(kept.method) == {"exact"}
     assert both.effect_low.tolist() == pytest.approx(both.effect_low_exact.tolist(), abs=1e-3)
     assert (both.estimate - both.effect_exact).abs().max() > 0.5, "the estimates would not have done"
+    assert not edges.in_circuit.all()
     assert edges[~edges.in_circuit][["effect_low", "p"]].isna().all(axis=None)
 
 
@@ -202,19 +207,19 @@ def test_a_printed_result_has_its_baseline_its_clusters_its_shares_and_what_a_fe
 
 def test_the_sentence_on_missing_intervals_names_the_estimates_that_lack_one():
     table = pd.DataFrame({"no_interval": ["function_vector: too few", "", "p(a): too few; function_vector: rare"]})
-    assert (
-        missing_intervals(table)
-        == "In 2 of 3 rows, function vector has no interval, nor has p(a) in 1: too few, or rare."
-    )
+    sentence = "In 2 of 3 rows, function vector has no interval, nor has p(a) in 1: too few, or rare."
+    assert missing_intervals(table) == sentence
     assert missing_intervals(table, "p(a)") == "In 1 of 3 rows, p(a) has no interval: too few."
     assert missing_intervals(table, "effect") == ""
 
 
 def test_a_caption_speaks_only_of_the_estimates_that_are_drawn(dat):
-    table = interp.signatures(dat, prompts=8, pairs=0).table.assign(no_interval="function_vector: too few")
-    figures = [
-        interp.Result({"signatures": rows}, {}).figures["signatures"]
-        for rows in (table, table.assign(no_interval="function_vector: too few; prefix_matching: rare"))
-    ]
-    assert "no interval" not in figures[0].caption
-    assert figures[1].caption.endswith("In 24 of 24 rows, prefix matching has no interval: rare.")
+    table = interp.signatures(dat, prompts=8, pairs=0).table
+
+    def caption(no_interval):
+        result = interp.Result({"signatures": table.assign(no_interval=no_interval)}, {})
+        return result.figures["signatures"].caption
+
+    assert "no interval" not in caption("function_vector: too few")
+    both_missing = caption("function_vector: too few; prefix_matching: rare")
+    assert both_missing.endswith("In 24 of 24 rows, prefix matching has no interval: rare.")

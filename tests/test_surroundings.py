@@ -29,23 +29,36 @@ def model():
 
 @torch.no_grad()
 def margins(model):
-    """Of one prompt: from a call of the model, from a run with a cache, and from an analysis."""
-    ids = [model.to_single_token(each) for each in ("bo", "bu")]
-    called, cached = (-float(logits[0, -1, ids].diff()) for logits in (model(TEXT), model.run_with_cache(TEXT)[0]))
+    """Return one prompt's margin from a call of the model, from a run with a cache, and from an analysis."""
+    ids = [model.to_single_token(answer) for answer in ("bo", "bu")]
+
+    def margin(logits):
+        return -float(logits[0, -1, ids].diff())
+
+    called = margin(model(TEXT))
+    cached = margin(model.run_with_cache(TEXT)[0])
     return called, cached, interp.evaluate(model, data=PROMPTS[:1]).table.margin[0]
 
 
 def test_a_torch_hook_on_any_module_holds_everywhere_or_is_refused(model):
-    plain, refused, calls = margins(model)[0], [], []
+    plain = margins(model)[0]
+    refused = []
+    calls = []
+
+    def distort(module, inputs, output):
+        calls.append(1)
+        return output.tanh() - 0.5
+
     for name, module in model.named_modules():
         if isinstance(module, Site) or name.startswith(("blocks.1", "blocks.2")):
             continue
-        with module.register_forward_hook(lambda *given: calls.append(1) or given[2].tanh() - 0.5):
+        with module.register_forward_hook(distort):
             calls.clear()
             try:
                 called, *others = margins(model)
             except InterpError as error:
-                refused += [name] * ((name or "the model itself") in str(error))
+                if (name or "the model itself") in str(error):
+                    refused.append(name)
                 assert refused[-1] == name
                 continue
         assert calls, name
@@ -54,22 +67,26 @@ def test_a_torch_hook_on_any_module_holds_everywhere_or_is_refused(model):
     never_called = [
         "blocks",
         "blocks.0.attn",
-        *(f"blocks.0.attn.{each}" for each in ("sensory", "relational", "relations")),
+        "blocks.0.attn.sensory",
+        "blocks.0.attn.relational",
+        "blocks.0.attn.relations",
     ]
     assert refused == ["", *never_called, "ln_final", "unembed"]
 
 
 def test_a_hook_on_the_output_may_read_but_not_edit(model):
-    plain, seen = margins(model), []
-    with model.unembed.register_forward_hook(lambda *given: seen.append(given[2].shape)):
+    plain = margins(model)
+    seen = []
+    with model.unembed.register_forward_hook(lambda _, inputs, output: seen.append(output.shape)):
         assert margins(model) == pytest.approx(plain, abs=1e-4)
     assert set(seen) >= {(1, 10, 67)}
-    with model.unembed.register_forward_hook(lambda *given: given[2].neg_()):
+    with model.unembed.register_forward_hook(lambda _, inputs, output: output.neg_()):
         for call in (interp.generate, interp.explore):
             with pytest.raises(InterpError, match="A hook on unembed"):
                 call(model, TEXT)
     vision = interp.load("dat-vision-tiny")
-    with vision.unembed.register_forward_hook(lambda *given: -given[2]), pytest.raises(InterpError, match="on unembed"):
+    negated = vision.unembed.register_forward_hook(lambda _, inputs, output: -output)
+    with negated, pytest.raises(InterpError, match="on unembed"):
         interp.evaluate(vision, prompts=2)
     with nn.modules.module.register_module_forward_hook(lambda *_: None), pytest.raises(InterpError, match="all of"):
         interp.evaluate(model, prompts=2)
@@ -84,16 +101,18 @@ def test_a_module_in_the_place_of_a_site_is_refused_with_a_pointer_to_apply(mode
 
 @pytest.mark.parametrize("change", ["mlp", "norm", "forward", "block", "attribute", "buffer"])
 def test_a_changed_model_holds_in_an_analysis_and_makes_a_different_run(model, tmp_path, change):
-    plain, block = margins(model)[0], model.blocks[1]
+    plain = margins(model)[0]
+    block = model.blocks[1]
     interp.evaluate(model, data=PROMPTS, out=tmp_path)
-    {
+    changes = {
         "mlp": lambda: setattr(block, "mlp", nn.Sequential(block.mlp, nn.Tanh())),
         "norm": lambda: setattr(block, "ln2", nn.Identity()),
         "forward": lambda: setattr(block.mlp.down, "forward", lambda x: x.cumsum(1)[..., :64]),
         "block": lambda: model.blocks.__setitem__(1, copy.deepcopy(model.blocks[2])),
         "attribute": lambda: setattr(block.attn, "scale", 0.01),
         "buffer": lambda: block.attn.rotary.bits.zero_(),
-    }[change]()
+    }
+    changes[change]()
     called, *others = margins(model)
     assert called != pytest.approx(plain, abs=1e-3)
     assert others == pytest.approx([called] * 2, abs=1e-3)
@@ -134,7 +153,7 @@ def setting(change, value, usual):
 
 def torchs_settings():
     precisions = torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision
-    rounded = any(each not in ("none", "ieee") for each in precisions)
+    rounded = any(precision not in ("none", "ieee") for precision in precisions)
     return torch.is_autocast_enabled("cpu"), torch.get_default_dtype(), torch.get_default_device().type, rounded
 
 
@@ -163,11 +182,13 @@ def test_torchs_global_settings_change_no_number_and_are_left_as_they_were(surro
         return effects, interp.mediate(model, shots=2, pairs=12, metric=metric).tables["mediation_prompts"]
 
     with SURROUNDINGS[surrounding]():
-        before, (effects, table) = torchs_settings(), work()
+        before = torchs_settings()
+        effects, table = work()
         assert torchs_settings() == before
     assert seen == {torchs_settings()} != {before}
-    assert_close(effects, (outside := work())[0], atol=0, rtol=0)
-    assert_frame_equal(table, outside[1], check_exact=True)
+    usual_effects, usual_table = work()
+    assert_close(effects, usual_effects, atol=0, rtol=0)
+    assert_frame_equal(table, usual_table, check_exact=True)
 
 
 SWITCHES = [
@@ -199,8 +220,13 @@ def test_after_a_call_torchs_switches_act_as_if_there_had_been_none(switch):
         return seen
 
     inside = []
+
+    @standard_arithmetic()
+    def note_the_settings():
+        inside.append(torchs_settings())
+
     switched_off(lambda: None)  # from wherever earlier tests left them
-    assert switched_off(standard_arithmetic()(lambda: inside.append(torchs_settings()))) == switched_off(lambda: None)
+    assert switched_off(note_the_settings) == switched_off(lambda: None)
     assert inside == [torchs_settings()]
 
 
@@ -211,17 +237,19 @@ def test_a_saved_table_of_pairs_is_patched_where_it_says(dat, tmp_path):
 
 
 def test_a_tensor_of_positions_is_one_for_each_pair_or_is_refused(dat):
-    donors, recipients = (dat.to_tokens(list(PROMPTS.prompt[::step]) * 2)[:3] for step in (1, -1))
+    texts = list(PROMPTS.prompt)
+    donors = dat.to_tokens(texts * 2)[:3]
+    recipients = dat.to_tokens(texts[::-1] * 2)[:3]
 
     def effects(positions, rows=slice(None)):
         ids = {"target": recipients[rows, -2], "answer": recipients[rows, -4]}
         return interp.patch_heads(dat, donors[rows], recipients[rows], positions, **ids)
 
-    own = torch.tensor([4, -1, 2])
-    singly = torch.cat([effects(int(position), slice(row, row + 1)) for row, position in enumerate(own)])
-    assert_close(effects(own[:, None]), singly, atol=1e-4, rtol=0)
+    by_pair = torch.tensor([4, -1, 2])
+    singly = torch.cat([effects(int(position), slice(row, row + 1)) for row, position in enumerate(by_pair)])
+    assert_close(effects(by_pair[:, None]), singly, atol=1e-4, rtol=0)
     with pytest.raises(InterpError, match=r"two ways.*positions\[:, None\]"):
-        effects(own)
+        effects(by_pair)
     assert_close(effects(torch.arange(1, 9, 2)), effects([1, 3, 5, 7]))
     with pytest.raises(InterpError, match="two ways"):
         effects(torch.arange(2, 8, 2))
@@ -241,5 +269,6 @@ def test_a_rule_that_starts_with_an_underscore_is_in_the_legend(dat):
 
 def test_a_small_p_is_never_printed_as_zero():
     table = pd.DataFrame({"effect": 0.004, "p_fwer": [0.0046, 0.0002, 0.5, np.nan], "pairs": 0.5})
-    cells = [row.split(" & ")[:2] for row in interp.Result({"t": table}, {}).to_latex().splitlines() if "0.50" in row]
+    latex = interp.Result({"t": table}, {}).to_latex()
+    cells = [row.split(" & ")[:2] for row in latex.splitlines() if "0.50" in row]
     assert cells == [["0.00", p] for p in ("0.005", "$<$ 0.001", "0.500", "--")]

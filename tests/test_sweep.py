@@ -30,9 +30,21 @@ pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 # One model for each way of attending or of arranging a block.
 KINDS = [
-    *("plain", "post-norm", "softmax relations", "tanh relations", "relative symbols", "positional symbols"),
-    *("rca", "disrca", "key widths", "no sensory heads"),
-    *("gpt2", "llama", "neox", "gemma2", "olmo2"),
+    "plain",
+    "post-norm",
+    "softmax relations",
+    "tanh relations",
+    "relative symbols",
+    "positional symbols",
+    "rca",
+    "disrca",
+    "key widths",
+    "no sensory heads",
+    "gpt2",
+    "llama",
+    "neox",
+    "gemma2",
+    "olmo2",
     *test_attention_kinds.KINDS,
 ]
 RULES = pd.DataFrame(
@@ -54,92 +66,111 @@ def hooked(kind):
 
 
 def values(result):
-    """[variant, trial], the baseline first."""
+    """Return a sweep's values as [variant, trial], with the baseline first."""
     rows = result.tables["sweep_prompts"]
     return torch.tensor(rows.value.to_numpy()).view(rows.variant.nunique(), -1).float()
 
 
+def random_pairs(rng, lengths):
+    """Return random prompts, their donors, their named positions, and the table that holds all three."""
+    prompts = [rng.integers(3, size=length).tolist() for length in lengths]
+    donors = [rng.integers(3, size=length).tolist() for length in lengths]
+    at_s2 = [int(rng.integers(1, length)) for length in lengths]
+    data = pd.DataFrame({"prompt": map(text_of, prompts), "donor": map(text_of, donors)})
+    data = data.assign(correct_idx=5, incorrect_idx=range(6, 6 + len(data)), at_S2=at_s2)
+    data = data.assign(donor_at_S2=data.at_S2)  # since the donors are unrelated
+    named = [{"S2": [position]} for position in at_s2]
+    return prompts, donors, named, data
+
+
+def random_base_and_variants(rng, model, sites, lengths, with_base):
+    places = ["all", "final", 0, [3, 1], -2, "S2", ["S2", 0]]
+    one_length = len(set(lengths)) == 1
+    drawn_base, *drawn_variants = (
+        hook_loop.random_variant(rng, model, sites, places, len(lengths), one_length, with_base) for _ in range(9)
+    )
+    base = [Noise(At("embed", positions=["S2", 0]), 0.2), *drawn_base] if with_base else []
+    base = hook_loop.one_noise_a_site(base)
+
+    variants = []
+    for drawn in drawn_variants:
+        after_base = hook_loop.one_noise_a_site(base + drawn)[len(base) :]
+        variants.append(after_base or [Zero("0.0")])
+
+    # Each site is also tried by itself, as the first edit of a variant.
+    edit_type = Restore if with_base else Patch
+    for site in sites:
+        layer = None if site == "embed" else int(rng.integers(model.cfg.n_layers))
+        variants.append([edit_type(At(site, layer, positions="S2"))])
+    return base, variants
+
+
+def check_a_random_sweep(rng, model, sites, lengths, memory, with_base):
+    """Hold a sweep of random variants to the hook loop, and return the share of its variants that had an effect."""
+    prompts, donors, named, data = random_pairs(rng, lengths)
+    base, variants = random_base_and_variants(rng, model, sites, lengths, with_base)
+    swept = values(interp.sweep(model, dict(enumerate(variants)), base=base or None, data=data, memory=memory))
+    noise = functools.cache(functools.partial(hook_loop.noise_of, model, data=data))
+
+    @functools.cache
+    def donated(row, at):
+        return hook_loop.read(model, [donors[row]], at, len(donors[row]), named[row])
+
+    def averaged(at):
+        return hook_loop.mean_of(donated(row, at) for row in range(len(data)))
+
+    for number, variant in enumerate([[], *variants]):
+        for row, prompt in enumerate(prompts):
+            sources = functools.partial(donated, row), averaged, noise
+            logits = hook_loop.edited_logits(model, [prompt], base + variant, row, len(prompt), named[row], *sources)
+            margin = logits[-1, 5] - logits[-1, 6 + row]
+            assert_close(swept[number, row], margin, atol=2e-4, rtol=1e-4, msg=str(variant))
+    largest_effects = (swept[1:] - swept[0]).abs().amax(1)
+    return (largest_effects > 1e-3).float().mean()
+
+
 @pytest.mark.parametrize("kind", slow_except(KINDS, "plain", "relative symbols", "gpt2", "llama"))
 def test_random_variants_equal_a_plain_hook_loop(kind):
-    acting = []
-    model, rng = hooked(kind), hook_loop.generator(kind)
+    model = hooked(kind)
+    rng = hook_loop.generator(kind)
     sites = hook_loop.sites_of(model, [[1, 2, 3]]) | {"embed": (1, model.cfg.d_model)}
-    for lengths, memory, with_base in (
-        ([7, 7, 7], "1MB", False),
-        ([5, 8, 5, 8], None, False),
-        ([6, 8, 6, 8], "1MB", True),
-    ):
-        prompts, donors = ([rng.integers(3, size=length).tolist() for length in lengths] for _ in range(2))
-        named = [{"S2": [int(rng.integers(1, length))]} for length in lengths]
-        data = pd.DataFrame({"prompt": map(text_of, prompts), "donor": map(text_of, donors)})
-        data = data.assign(
-            correct_idx=5, incorrect_idx=range(6, 6 + len(data)), at_S2=[each["S2"][0] for each in named]
-        )
-        data = data.assign(donor_at_S2=data.at_S2)  # since the donors are unrelated
-        places = ["all", "final", 0, [3, 1], -2, "S2", ["S2", 0]]
-        base, *variants = (
-            hook_loop.random_variant(rng, model, sites, places, len(data), len(set(lengths)) == 1, with_base)
-            for _ in range(9)
-        )
-        base = [Noise(At("embed", positions=["S2", 0]), 0.2), *base] if with_base else []
-        base = hook_loop.one_noise_a_site(base)
-        variants = [hook_loop.one_noise_a_site(base + each)[len(base) :] or [Zero("0.0")] for each in variants]
-        # And each site by itself, as the first edit of a variant.
-        variants += [
-            [
-                (Restore if with_base else Patch)(
-                    At(site, None if site == "embed" else int(rng.integers(model.cfg.n_layers)), positions="S2")
-                )
-            ]
-            for site in sites
-        ]
-        found = values(interp.sweep(model, dict(enumerate(variants)), base=base or None, data=data, memory=memory))
-        noise = functools.cache(functools.partial(hook_loop.noise_of, model, data=data))
-
-        @functools.cache
-        def donated(row, at, donors=donors, named=named):
-            return hook_loop.read(model, [donors[row]], at, len(donors[row]), named[row])
-
-        def averaged(at, count=len(data), donated=donated):  # noqa: B008
-            return hook_loop.mean_of(donated(row, at) for row in range(count))
-
-        for number, variant in enumerate([[], *variants]):
-            for row, prompt in enumerate(prompts):
-                sources = functools.partial(donated, row), averaged, noise
-                logits = hook_loop.edited_logits(
-                    model, [prompt], base + variant, row, len(prompt), named[row], *sources
-                )[-1]
-                assert_close(found[number, row], logits[5] - logits[6 + row], atol=2e-4, rtol=1e-4, msg=str(variant))
-        acting.append((found[1:] - found[0]).abs().amax(1).gt(1e-3).float().mean())
+    acting = [
+        check_a_random_sweep(rng, model, sites, [7, 7, 7], memory="1MB", with_base=False),
+        check_a_random_sweep(rng, model, sites, [5, 8, 5, 8], memory=None, with_base=False),
+        check_a_random_sweep(rng, model, sites, [6, 8, 6, 8], memory="1MB", with_base=True),
+    ]
     assert np.median(acting) > 0.5, "most variants must do something, though a base can wipe out all that follows it"
 
 
 @pytest.mark.parametrize(
-    ("form", "stack"), [("vision", None), *(("seq2seq", each) for each in ("encoder", "decoder", "cross"))]
+    ("form", "stack"), [("vision", None), ("seq2seq", "encoder"), ("seq2seq", "decoder"), ("seq2seq", "cross")]
 )
 def test_the_other_forms_of_model_equal_a_hook_loop_too(form, stack):
-    model, rng = interp.load(package_forms.build(form), device="cpu").within(stack), hook_loop.generator(str(stack))
-    given, others = (package_forms.inputs(form, seed=seed) for seed in (0, 1))
-    pairs = zip(model.split(given), model.split(others), strict=True)
-    prompts = [Prompt(own, single(1), single(2), donor=Prompt(other)) for own, other in pairs]
-    sites, length = hook_loop.sites_of(model, [each[:1] for each in given]), len(prompts[0].tokens)
+    model = interp.load(package_forms.build(form), device="cpu").within(stack)
+    rng = hook_loop.generator(str(stack))
+    inputs = package_forms.inputs(form, seed=0)
+    donor_inputs = package_forms.inputs(form, seed=1)
+    pairs = zip(model.split(inputs), model.split(donor_inputs), strict=True)
+    prompts = [Prompt(recipient, single(1), single(2), donor=Prompt(donor)) for recipient, donor in pairs]
+    sites = hook_loop.sites_of(model, [tensor[:1] for tensor in inputs])
+    length = len(prompts[0].tokens)
     variants = [hook_loop.random_variant(rng, model, sites, ["all", "final", [2, 0]], 3, True) for _ in range(10)]
-    found = torch.tensor(sweep(Experiment.alone(model), Dataset(prompts), variants).values[:, 1:, 0]).float()
+    swept = sweep(Experiment.alone(model), Dataset(prompts), variants)
+    margins = torch.tensor(swept.values[:, 1:, 0]).float()
 
     def donated(row, at):
-        return hook_loop.read(model, [each[row, None] for each in others], at, length, {})
+        return hook_loop.read(model, [tensor[row, None] for tensor in donor_inputs], at, length, {})
+
+    def averaged(at):
+        return hook_loop.mean_of(donated(row, at) for row in range(3))
 
     for number, variant in enumerate(variants):
         for row in range(3):
-            sources = (
-                functools.partial(donated, row),
-                lambda at: hook_loop.mean_of(donated(each, at) for each in range(3)),
-            )
-            logits = hook_loop.edited_logits(
-                model, [each[row, None] for each in given], variant, row, length, {}, *sources
-            )
+            row_inputs = [tensor[row, None] for tensor in inputs]
+            sources = functools.partial(donated, row), averaged
+            logits = hook_loop.edited_logits(model, row_inputs, variant, row, length, {}, *sources)
             final = logits if form == "vision" else logits[-1]
-            assert_close(found[row, number], final[1] - final[2], atol=2e-4, rtol=1e-4, msg=str(variant))
+            assert_close(margins[row, number], final[1] - final[2], atol=2e-4, rtol=1e-4, msg=str(variant))
 
 
 def test_a_vision_model_is_swept_on_its_game():
@@ -153,7 +184,9 @@ def test_a_vision_model_is_swept_on_its_game():
 )
 @torch.no_grad()
 def test_metrics_of_long_answers_and_of_sets_equal_their_definitions(kind, edit):
-    model, prompts, donors = hooked(kind), [[1, 2, 3, 4], [4, 2, 2, 1, 7]], [[9, 2, 3, 8], [4, 5, 6, 1, 7]]
+    model = hooked(kind)
+    prompts = [[1, 2, 3, 4], [4, 2, 2, 1, 7]]
+    donors = [[9, 2, 3, 8], [4, 5, 6, 1, 7]]
 
     def log_probabilities(row, more, variant):
         def donated(at):
@@ -167,74 +200,72 @@ def test_metrics_of_long_answers_and_of_sets_equal_their_definitions(kind, edit)
     greedy = []
     for _ in range(3):
         greedy.append(int(log_probabilities(0, greedy, [edit])[:40].argmax()))
-    correct, wrong = [[greedy, [30]], [[31, 32], [31, 33], [34]]], [[[35, 36]], [[37], [38]]]
+    correct = [[greedy, [30]], [[31, 32], [31, 33], [34]]]
+    wrong = [[[35, 36]], [[37], [38]]]
     data = pd.DataFrame({"clean": map(text_of, prompts), "corrupted": map(text_of, donors)})
-    data["answers"], data["wrong_answers"] = ([list(map(text_of, each)) for each in side] for side in (correct, wrong))
+    data["answers"] = [list(map(text_of, answers)) for answers in correct]
+    data["wrong_answers"] = [list(map(text_of, answers)) for answers in wrong]
 
     def is_greedy(row, answer):
         return all(log_probabilities(row, answer[:at], [edit]).argmax() == token for at, token in enumerate(answer))
 
-    def probability(row, answers):
-        steps = (
-            [log_probabilities(row, each[:at], [edit])[token] for at, token in enumerate(each)] for each in answers[row]
-        )
-        return sum(sum(each).exp() for each in steps)
+    def probability(row, answer):
+        by_token = [log_probabilities(row, answer[:at], [edit])[token] for at, token in enumerate(answer)]
+        return sum(by_token).exp()
 
     for row in range(2):
-        right, other = probability(row, correct), probability(row, wrong)
-        before, after = log_probabilities(row, [], []), log_probabilities(row, [], [edit])
+        right = sum(probability(row, answer) for answer in correct[row])
+        other = sum(probability(row, answer) for answer in wrong[row])
+        before = log_probabilities(row, [], [])
+        after = log_probabilities(row, [], [edit])
         expected = {
             "margin": right.log() - other.log(),
             "probability": right - other,
             "logprob": right.log(),
-            "accuracy": torch.tensor(float(any(is_greedy(row, each) for each in correct[row]))),
+            "accuracy": torch.tensor(float(any(is_greedy(row, answer) for answer in correct[row]))),
             "kl": (before.exp() * (before - after)).sum(),
             lambda logits, rows: logits.log_softmax(-1)[:, 3] + rows: after[3] + row,
         }
         for metric, value in expected.items():
-            found = values(interp.sweep(model, [edit], data=data, metric=metric))[1, row]
-            assert_close(found, value, atol=1e-5, rtol=1e-3, msg=str(metric))
+            swept = values(interp.sweep(model, [edit], data=data, metric=metric))[1, row]
+            assert_close(swept, value, atol=1e-5, rtol=1e-3, msg=str(metric))
 
 
 def test_an_answer_that_extends_another_is_not_counted_twice(dat):
-    short, both = (
-        interp.sweep(dat, [Zero("0.0")], data=RULES[:1].assign(correct=[each]), metric="logprob")
-        for each in (["bo"], ["bo", "bo\n", "bo"])
-    )
-    assert_close(values(short), values(both))
+    def logprobs(answers):
+        return values(interp.sweep(dat, [Zero("0.0")], data=RULES[:1].assign(correct=[answers]), metric="logprob"))
+
+    assert_close(logprobs(["bo"]), logprobs(["bo", "bo\n", "bo"]))
 
 
 def test_greater_than_in_gpt2_equals_transformers(gpt2):
     from transformers import AutoModelForCausalLM
 
-    module, years = AutoModelForCausalLM.from_pretrained(gpt2.origin.name), [f"{year:02}" for year in range(100)]
+    module = AutoModelForCausalLM.from_pretrained(gpt2.origin.name)
+    years = [f"{year:02}" for year in range(100)]
     data = pd.DataFrame(
         {"prompt": "The war lasted from the year 1732 to the year 17", "correct": [years[33:]], "wrong": [years[:33]]}
     )
-    found = values(interp.sweep(gpt2, [Zero("9.1")], data=data, metric="probability"))[0, 0]
-    chances = oracles.logits(module, gpt2.to_tokens(data.prompt[0]))[0, -1].softmax(-1)[
-        gpt2.tokenizer.convert_tokens_to_ids(years)
-    ]
-    assert_close(found, chances[33:].sum() - chances[:33].sum(), atol=1e-4, rtol=0)
-    assert found > 0.7
+    difference = values(interp.sweep(gpt2, [Zero("9.1")], data=data, metric="probability"))[0, 0]
+    probabilities = oracles.logits(module, gpt2.to_tokens(data.prompt[0]))[0, -1].softmax(-1)
+    by_year = probabilities[gpt2.tokenizer.convert_tokens_to_ids(years)]
+    assert_close(difference, by_year[33:].sum() - by_year[:33].sum(), atol=1e-4, rtol=0)
+    assert difference > 0.7
 
 
 def test_the_tables_summarise_the_prompts(dat):
     result = interp.sweep(dat, {"hurts": Zero("0.4"), "nothing": Scale("1.1", 1), "empty": []}, prompts=30)
-    table, rows = result.table.set_index(["variant", "rule"]), result.tables["sweep_prompts"]
+    table = result.table.set_index(["variant", "rule"])
+    rows = result.tables["sweep_prompts"]
     leading = "model variant rule n clusters value value_low value_high effect effect_low effect_high p p_fwer".split()
     assert list(result.table)[: len(leading)] == leading
     by_set = rows[rows.variant == "hurts"].groupby("set").effect.mean()
     hurts = table.loc["hurts", "all"]
     low, high = scipy.stats.ttest_1samp(by_set, 0).confidence_interval()
-    assert (
-        low - (high - low) / 4
-        < hurts.effect_low
-        <= low + 1e-9
-        < high - 1e-9
-        <= hurts.effect_high
-        < high + (high - low) / 4
-    )
+    slack = (high - low) / 4
+    assert low - slack < hurts.effect_low <= low + 1e-9
+    assert low + 1e-9 < high - 1e-9
+    assert high - 1e-9 <= hurts.effect_high < high + slack
     assert hurts.effect == pytest.approx(hurts.value - table.loc["baseline", "all"].value)
     assert hurts.effect < 0
     assert hurts.p_fwer < 0.001
@@ -242,7 +273,8 @@ def test_the_tables_summarise_the_prompts(dat):
     assert result.manifest["keys"]["sweep"] == ["model", "variant", "metric", "rule"]
     (panel,) = result.figures["sweep"].panels
     assert panel.names == ["hurts", "nothing", "empty"]
-    assert [(each.name, list(each.x)) for each in panel.series] == [("significant", [0]), ("not significant", [1, 2])]
+    drawn = [(series.name, list(series.x)) for series in panel.series]
+    assert drawn == [("significant", [0]), ("not significant", [1, 2])]
     oracles.assert_legible(result.figures["sweep"], "single")
     assert result.plot().data[0].x[0] == pytest.approx(hurts.effect)
 
@@ -253,37 +285,41 @@ def test_a_position_is_named_by_an_index_or_by_text(gpt2):
     )
     data = data.assign(at_S2=[" John", "Anastasiya"], at_cat=["猫", -2])
     for bos in (False, True):
-        found = interp.activations(gpt2, At("resid_pre", 0, positions=["S2", "cat"]), data=data, bos=bos)
-        for row, (text, last) in enumerate(((" John", "猫"), ("Anastasiya", " smiled"))):
-            cache = gpt2.run_with_cache(gpt2.to_tokens(data.prompt[row], prepend_bos=bos))[1]
-            ends = [data.prompt[row].rindex(each) + len(each) for each in (text, last)]
-            positions = [gpt2.to_tokens(data.prompt[row][:end], prepend_bos=bos).shape[1] - 1 for end in ends]
-            assert_close(found[row, :, 0], cache["resid_pre", 0][0, positions])
+        read = interp.activations(gpt2, At("resid_pre", 0, positions=["S2", "cat"]), data=data, bos=bos)
+        for row, words in enumerate(((" John", "猫"), ("Anastasiya", " smiled"))):
+            prompt = data.prompt[row]
+            _, cache = gpt2.run_with_cache(gpt2.to_tokens(prompt, prepend_bos=bos))
+            ends = [prompt.rindex(word) + len(word) for word in words]
+            positions = [gpt2.to_tokens(prompt[:end], prepend_bos=bos).shape[1] - 1 for end in ends]
+            assert_close(read[row, :, 0], cache["resid_pre", 0][0, positions])
 
 
 def test_activations_can_be_given_back(dat):
-    at, options = At("z", 1, [5, 1], positions="query"), {"stage": "induction", "pairs": 12, "shots": 2}
-    own, donors = (interp.activations(dat, at, donors=each, **options) for each in (False, True))
-    assert own.shape == (12, 4, 2, 8)
-    found = values(
-        interp.sweep(
-            dat, [Set(at, own), Set(at, donors), Patch(at), Set(at, donors.mean(0, True)), Mean(at)], **options
-        )
-    )
-    assert_close(found[[1, 2, 4]], found[[0, 3, 5]], atol=1e-4, rtol=0)
-    assert (found[3] - found[0]).abs().min() > 0.01
+    at = At("z", 1, [5, 1], positions="query")
+    options = {"stage": "induction", "pairs": 12, "shots": 2}
+    recipients = interp.activations(dat, at, donors=False, **options)
+    donors = interp.activations(dat, at, donors=True, **options)
+    assert recipients.shape == (12, 4, 2, 8)
+    variants = [Set(at, recipients), Set(at, donors), Patch(at), Set(at, donors.mean(0, True)), Mean(at)]
+    swept = values(interp.sweep(dat, variants, **options))
+    baseline, set_to_recipients, set_to_donors, patched, set_to_mean, averaged = swept
+    assert_close(set_to_recipients, baseline, atol=1e-4, rtol=0)
+    assert_close(set_to_donors, patched, atol=1e-4, rtol=0)
+    assert_close(set_to_mean, averaged, atol=1e-4, rtol=0)
+    assert (patched - baseline).abs().min() > 0.01
     assert interp.activations(dat, At("post", -1, 3), data=["la^li^", "bo^bu^"]).shape == (2, 4, 1, 1)
 
 
 def test_a_mean_can_come_from_other_prompts(dat, tmp_path):
-    at, texts = At("mlp_out", 0, positions="final"), ["la^li^", "ka^mi^ka\nbo^"]
+    at = At("mlp_out", 0, positions="final")
+    texts = ["la^li^", "ka^mi^ka\nbo^"]
     pd.DataFrame({"prompt": texts}).to_csv(tmp_path / "others.csv")
     by_hand = Set(at, interp.activations(dat, at, data=texts).mean(0)[0, 0])
-    found = values(
-        interp.sweep(dat, [by_hand, Mean(at, texts), Mean(at, tmp_path / "others.csv"), Mean(at)], data=RULES)
-    )
-    assert_close(found[[2, 3]], found[[1, 1]], atol=1e-4, rtol=0)
-    assert (found[4] - found[1]).abs().max() > 1e-2
+    variants = [by_hand, Mean(at, texts), Mean(at, tmp_path / "others.csv"), Mean(at)]
+    _, expected, from_texts, from_file, from_donors = values(interp.sweep(dat, variants, data=RULES))
+    assert_close(from_texts, expected, atol=1e-4, rtol=0)
+    assert_close(from_file, expected, atol=1e-4, rtol=0)
+    assert (from_donors - expected).abs().max() > 1e-2
 
 
 def test_edits_are_values():
@@ -328,7 +364,7 @@ MISTAKES = [
 ]
 
 
-@pytest.mark.parametrize(("variant", "options", "message"), MISTAKES, ids=[each[2][:30] for each in MISTAKES])
+@pytest.mark.parametrize(("variant", "options", "message"), MISTAKES, ids=[message[:30] for *_, message in MISTAKES])
 def test_a_mistake_is_one_error_before_any_work(dat, variant, options, message, monkeypatch):
     monkeypatch.setattr(Engine, "in_batches", lambda *_, **__: pytest.fail("the model was run"))
     with pytest.raises(InterpError, match=message):
@@ -363,20 +399,23 @@ def test_the_files_of_circuit_papers_are_read(dat, tmp_path):
         {"clean": RULES.prompt, "corrupted": RULES.donor, "correct_idx": ids["correct"], "incorrect_idx": ids["wrong"]}
     )
     of_eap.to_csv(tmp_path / "eap.csv")
-    rows = [{"clean": p, "corrupt": d, "answers": [c], "wrong_answers": [w]} for p, d, c, w in RULES.to_numpy()]
+    rows = [
+        {"clean": prompt, "corrupt": donor, "answers": [correct], "wrong_answers": [wrong]}
+        for prompt, donor, correct, wrong in RULES.to_numpy()
+    ]
     (tmp_path / "auto.json").write_text(json.dumps({"seq_labels": ["a", "b"], "prompts": rows}))
     pd.DataFrame(rows).to_csv(tmp_path / "lists.csv")
     pairs = RULES.set_axis(["recipient", "donor", "answer", "target"], axis=1)
     swept = values(interp.sweep(dat, [Patch(At("z", 1, 1, "final"))], data=RULES))
     mediated = interp.mediate(dat, data=pairs).tables["mediation_prompts"]
-    assert mediated.query("layer == 1 and head == 1").effect.tolist() == pytest.approx(
-        (swept[0] - swept[1]).tolist(), abs=1e-4
-    )
+    effects = mediated.query("layer == 1 and head == 1").effect.tolist()
+    assert effects == pytest.approx((swept[0] - swept[1]).tolist(), abs=1e-4)
     for data in (*tmp_path.iterdir(), pairs):
         assert_close(values(interp.sweep(dat, [Patch(At("z", 1, 1, "final"))], data=data)), swept)
         pd.testing.assert_frame_equal(interp.mediate(dat, data=data).tables["mediation_prompts"], mediated)
+    of_eap.drop(columns="corrupted").to_csv(tmp_path / "a.csv")
     with pytest.raises(InterpError, match=r"lacks the column donor\. It has '', 'clean', 'correct_idx'"):
-        interp.mediate(dat, data=(of_eap.drop(columns="corrupted").to_csv(file := tmp_path / "a.csv"), file)[1])
+        interp.mediate(dat, data=tmp_path / "a.csv")
 
 
 def test_a_saved_table_of_pairs_keeps_its_positions(dat, tmp_path):
@@ -390,19 +429,15 @@ def test_the_analyses_take_metrics_and_named_positions(dat, metric):
     data = RULES.assign(at_third=["^la", "^mi", "^ka", "^ba"], correct=RULES.correct + "\n")
     toward_donor = data.rename(columns={"correct": "wrong", "wrong": "correct"})
     edit = Patch(At("z", 0, 4, "third"))
-    patched, zeroed = (
-        interp.sweep(dat, [each], data=rows, metric=metric).table.iloc[1]
-        for each, rows in ((edit, toward_donor), (Zero(edit.at), data))
-    )
+    patched = interp.sweep(dat, [edit], data=toward_donor, metric=metric).table.iloc[1]
+    zeroed = interp.sweep(dat, [Zero(edit.at)], data=data, metric=metric).table.iloc[1]
     shared = {"data": data, "positions": "third", "metric": metric}
     for result in (interp.mediate(dat, **shared), interp.patch(dat, site="z", **shared)):
         assert result.table.query("layer == 0 and head == 4").effect.item() == pytest.approx(patched.effect, abs=1e-4)
         assert result.table.p.isna().all() == (metric == "kl")
     assert interp.patch(dat, site="resid", **shared).table["at"].tolist() == ["third"] * 3
     assert interp.paths(dat, receivers="1.1", site="v", **shared).table.effect.abs().idxmax() == 4
-    table = interp.intervene(
-        dat, heads="0.4", mode="zero", positions="third", metric=metric, controls=0, data=data
-    ).table
+    table = interp.intervene(dat, heads="0.4", mode="zero", controls=0, **shared).table
     assert table.value.iloc[1] == pytest.approx(zeroed.value, abs=1e-4)
 
 
@@ -420,17 +455,13 @@ def test_the_gradient_of_any_metric_is_its_slope(metric):
     data = pd.DataFrame({"prompt": [text_of([1, 2, 3])], "donor": text_of([4, 2, 5])})
     data = data.assign(correct=[[text_of([6, 7]), text_of([8])]], wrong=text_of([9, 9]))
     at = At("z", 1, 2, "final")
-    own, donor = (interp.activations(model, at, data=data, donors=each) for each in (False, True))
-    nudged = interp.sweep(
-        model,
-        [Add(at, 1e-4 * (donor - own))],
-        metric=metric,
-        data=data.rename(columns={"correct": "wrong", "wrong": "correct"}),
-    )
+    recipient = interp.activations(model, at, data=data, donors=False)
+    donor = interp.activations(model, at, data=data, donors=True)
+    toward_donor = data.rename(columns={"correct": "wrong", "wrong": "correct"})
+    nudged = interp.sweep(model, [Add(at, 1e-4 * (donor - recipient))], metric=metric, data=toward_donor)
+    slope = nudged.table.effect[1] / 1e-4
     table = interp.mediate(model, data=data, metric=metric, method="gradient").table
-    assert table.query("layer == 1 and head == 2").effect.item() == pytest.approx(
-        nudged.table.effect[1] / 1e-4, rel=1e-2
-    )
+    assert table.query("layer == 1 and head == 2").effect.item() == pytest.approx(slope, rel=1e-2)
 
 
 @pytest.mark.parametrize(
@@ -441,13 +472,18 @@ def test_the_gradient_of_any_metric_is_its_slope(metric):
     ],
 )
 def test_generation_holds_any_edits(variant):
-    model, prompt, donor, new = hooked("plain"), [1, 2, 3, 4], [5, 6, 7, 8], []
+    model = hooked("plain")
+    prompt = [1, 2, 3, 4]
+    donor = [5, 6, 7, 8]
+    new = []
+
+    def donated(at):
+        return hook_loop.read(model, [donor + new], at, 4, {})
+
     for _ in range(5):
         later = {"continuation": list(range(4, 4 + len(new)))}
         held = [edit for edit in variant if new or edit.at.positions != ("continuation",)]
-        logits = hook_loop.edited_logits(
-            model, [prompt + new], held, 0, 4, later, lambda at: hook_loop.read(model, [donor + new], at, 4, {}), None
-        )
+        logits = hook_loop.edited_logits(model, [prompt + new], held, 0, 4, later, donated, None)
         new.append(int(logits[-1].argmax()))
     donors = [donor] if isinstance(variant[0], Patch) else None
     assert interp.generate(model, [prompt], max_new_tokens=5, edits=variant, donor=donors).tolist() == [new]
@@ -470,11 +506,13 @@ SAME_IN_PYTHON = {"0.4": Zero("0.4"), "mixed": [Scale(At("relations", 0, 1), 0.5
 
 
 def test_a_sweep_can_be_written_down(dat, command, tmp_path):
-    (folder := tmp_path / "files").mkdir()
+    folder = tmp_path / "files"
+    folder.mkdir()
     RULES.to_csv(folder / "rules.csv")
     (folder / "sweep.toml").write_text(SWEEP_FILE)
     code, printed = command("sweep", "files/sweep.toml", "--metric", "margin")
-    assert (code, "mixed" in printed.out) == (0, True)
+    assert code == 0
+    assert "mixed" in printed.out
     assert_close(values(interp.open_run("runs/sweep")), values(interp.sweep(dat, SAME_IN_PYTHON, data=RULES)))
     expected = values(interp.sweep(dat, SAME_IN_PYTHON, data=RULES, metric="logprob"))
     assert_close(values(interp.sweep(file=folder / "sweep.toml")), expected)
@@ -502,25 +540,29 @@ def test_a_sweep_can_be_written_down(dat, command, tmp_path):
 def test_a_stopped_sweep_goes_on_unless_it_used_a_function(dat, tmp_path, monkeypatch, with_a_function):
     def run(**options):
         variants = {"mean": Mean("0.4"), "steered": Add(At("resid_post", 1), torch.arange(64) / 64)}
-        variants |= {"own": Apply("1.1", lambda x, rows: -x)} if with_a_function else {}
+        if with_a_function:
+            variants["own"] = Apply("1.1", lambda x, rows: -x)
         return interp.sweep(dat, variants, prompts=64, **options)
 
-    calls, engine, stop_after = [], LocalExecutor.engine, [None]
+    calls = []
+    engine = LocalExecutor.engine
+    stop_after = None
 
     def counted(self, model):
-        if len(calls) == stop_after[0]:
+        if len(calls) == stop_after:
             raise KeyboardInterrupt
         calls.append(model)
         return engine(self, model)
 
     monkeypatch.setattr(LocalExecutor, "engine", counted)
-    whole, total = run(), len(calls)
+    whole = run()
+    total = len(calls)
     calls.clear()
-    stop_after[0] = total - 1
+    stop_after = total - 1
     with pytest.raises(KeyboardInterrupt):
         run(out=tmp_path)
     calls.clear()
-    stop_after[0] = None
+    stop_after = None
     assert_close(values(run(out=tmp_path, overwrite=with_a_function)), values(whole))
     assert len(calls) == (total if with_a_function else 1)
     if with_a_function:

@@ -28,10 +28,14 @@ def only_small_datasets(monkeypatch):
 @pytest.mark.usefixtures("only_small_datasets")
 @pytest.mark.parametrize("form", ["frame", "texts", "csv", "jsonl"])
 def test_positions_are_counted_in_the_first_rows_of_a_table(dat, form, tmp_path):
-    data = {"frame": ROWS, "texts": list(ROWS.prompt)}.get(form, tmp_path / f"rows.{form}")
-    if form == "csv":
+    data = tmp_path / f"rows.{form}"
+    if form == "frame":
+        data = ROWS
+    elif form == "texts":
+        data = list(ROWS.prompt)
+    elif form == "csv":
         ROWS.to_csv(data, index=False)
-    if form == "jsonl":
+    else:
         ROWS.to_json(data, orient="records", lines=True)
     n_variants = dat.cfg.n_layers * dat.cfg.d_mlp * 64
     with pytest.raises(InterpError, match=f"{n_variants:,} variants on 20,000 prompts"):

@@ -30,7 +30,7 @@ def baseline(model, data, **options):
 
 @torch.no_grad()
 def logprob(model, prompt, *answers):
-    """Of any one of these answers, each a single token."""
+    """Return the log-probability that the next token is any one of these answers, each a single token."""
     ids = [model.tokenizer.convert_tokens_to_ids(answer.replace(" ", "Ġ")) for answer in answers]
     return float(model(prompt)[0, -1].log_softmax(-1)[ids].logsumexp(0))
 
@@ -173,7 +173,8 @@ def test_messages_name_what_is_missing(dat, tmp_path):
 def test_merged_cells_keep_their_rule(dat, tmp_path):
     RULES.assign(rule=["a", "", "b", ""]).to_excel(tmp_path / "a.xlsx", index=False)
     book = openpyxl.load_workbook(tmp_path / "a.xlsx")
-    book.active.merge_cells("E2:E3"), book.active.merge_cells("E4:E5")
+    book.active.merge_cells("E2:E3")
+    book.active.merge_cells("E4:E5")
     book.save(tmp_path / "a.xlsx")
     assert read_table(tmp_path / "a.xlsx", dat).trials.rule.tolist() == ["a", "a", "b", "b"]
 
@@ -241,14 +242,19 @@ MIB = {
     ],
 )
 def test_published_files_are_used_as_they_are(gpt2, tmp_path, row, file, columns, meant):
-    table, (prompt, donor, *answers) = pd.DataFrame([row] * 2), meant
+    table = pd.DataFrame([row] * 2)
+    prompt, donor, *answers = meant
     path = tmp_path / file
-    table.to_parquet(path) if path.suffix == ".parquet" else table.to_json(path, orient="records", lines=True)
+    if path.suffix == ".parquet":
+        table.to_parquet(path)
+    else:
+        table.to_json(path, orient="records", lines=True)
     variants = [Patch(At("embed"))] if donor else NOTHING
     for data in (path, table):
         values = interp.sweep(gpt2, variants, data=data, columns=columns).table.value
         assert values[0] == pytest.approx(margin(gpt2, prompt, *answers), abs=1e-3)
-        assert not donor or values[1] == pytest.approx(margin(gpt2, donor, *answers), abs=1e-3)
+        if donor:
+            assert values[1] == pytest.approx(margin(gpt2, donor, *answers), abs=1e-3)
 
 
 @pytest.fixture(scope="module")
@@ -273,7 +279,9 @@ def test_bos_and_chats_are_as_the_tokenizer_has_them(chatty):
     chat = [{"role": "user", "content": "Who is there?"}]
 
     def expected(ids):
-        return pytest.approx(float(-original(torch.tensor([ids])).logits[0, -1, [5335, 1757]].diff()), abs=1e-4)
+        logits = original(torch.tensor([ids])).logits[0, -1]
+        mary, john = logits[[5335, 1757]]
+        return pytest.approx(float(mary - john), abs=1e-4)
 
     with_bos = tokenizer(PROMPT).input_ids
     assert with_bos[0] == tokenizer.bos_token_id
@@ -284,6 +292,6 @@ def test_bos_and_chats_are_as_the_tokenizer_has_them(chatty):
     assert baseline(model, [ROW | {"prompt": chat}]) == expected(templated)
     prompts = ["Who", PROMPT]
     continued = [
-        original.generate(**tokenizer(each, return_tensors="pt"), max_new_tokens=3)[0, -3:] for each in prompts
+        original.generate(**tokenizer(text, return_tensors="pt"), max_new_tokens=3)[0, -3:] for text in prompts
     ]
-    assert interp.generate(model, prompts, max_new_tokens=3) == [tokenizer.decode(each) for each in continued]
+    assert interp.generate(model, prompts, max_new_tokens=3) == [tokenizer.decode(ids) for ids in continued]

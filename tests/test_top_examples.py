@@ -22,14 +22,17 @@ def file(tmp_path, dat, monkeypatch):
 @pytest.mark.parametrize(("site", "unit"), [("post", 7), ("relations", 1), ("pattern", 5), ("z", 2)])
 def test_the_top_examples_are_the_largest_of_all_windows(dat, file, site, unit, smallest):
     result = interp.top_examples(dat, At(site, 1, unit), text=file, k=6, length=17, smallest=smallest, memory="1MB")
-    ids, cells = dat.tokenizer(file.read_text("utf-16")).input_ids, {}
+    ids = dat.tokenizer(file.read_text("utf-16")).input_ids
+    unit_axis = {"pattern": 0, "relations": 2}.get(site, 1)
+    cells = {}
     for start in range(0, len(ids) - 1, 16):
-        x = dat.run_with_cache(ids[start : start + 17])[1][site, 1][0]
-        x = x.select({"pattern": 0, "relations": 2}.get(site, 1), unit)
-        x = x.norm(dim=-1) if site == "z" else x
-        for index in np.ndindex(x.shape):
+        _, cache = dat.run_with_cache(ids[start : start + 17])
+        activation = cache[site, 1][0].select(unit_axis, unit)
+        if site == "z":
+            activation = activation.norm(dim=-1)
+        for index in np.ndindex(activation.shape):
             if 0 < index[-1] <= index[0]:
-                cells[tuple(start + each for each in index)] = float(x[index])
+                cells[tuple(start + position for position in index)] = float(activation[index])
     table = result.table
     assert table.value.tolist() == pytest.approx(sorted(cells.values(), reverse=not smallest)[:6], abs=1e-4)
     for row, where in zip(table.itertuples(), table.filter(["position", "key_position"]).to_numpy(), strict=True):
@@ -37,16 +40,13 @@ def test_the_top_examples_are_the_largest_of_all_windows(dat, file, site, unit, 
         assert row.token == dat.to_string(torch.tensor(ids[row.position]))
         assert row.context.endswith(row.token)
     (panel,) = result.figures["top-examples"].panels
-    assert [panel.tokens[each] for each in panel.focus] == [token.replace("\n", "↵") for token in table.token]
+    assert [panel.tokens[index] for index in panel.focus] == [token.replace("\n", "↵") for token in table.token]
 
 
 def test_each_unit_has_its_list_and_the_command_draws_them(command, file):
-    assert (
-        command("top-examples", "--model", "dat-tiny", "--at", "relations:0", "--text", file, "--k", 3, "--out", "run")[
-            0
-        ]
-        == 0
-    )
+    flags = ["--model", "dat-tiny", "--at", "relations:0", "--text", file, "--k", 3, "--out", "run"]
+    code, _ = command("top-examples", *flags)
+    assert code == 0
     result = interp.open_run("run")
     assert result.table.groupby("unit").size().to_dict() == dict.fromkeys(range(4), 3)
     oracles.assert_legible(result.figures["top-examples"], "double")
@@ -62,8 +62,10 @@ def test_a_missing_or_empty_text_is_named(dat, tmp_path):
 
 def test_the_huge_activations_of_a_windows_first_token_are_left_out(gpt2, tmp_path):
     (tmp_path / "a.txt").write_text("The river runs south, past two old mills. " * 8)
-    usual, with_first = (
-        interp.top_examples(gpt2, "resid_post:5", text=tmp_path / "a.txt", length=16, **options).table.value.max()
-        for options in ({}, {"skip_first": False})
-    )
-    assert usual < 200 < 2000 < with_first
+
+    def largest(**options):
+        result = interp.top_examples(gpt2, "resid_post:5", text=tmp_path / "a.txt", length=16, **options)
+        return result.table.value.max()
+
+    assert largest() < 200
+    assert largest(skip_first=False) > 2000
