@@ -16,6 +16,7 @@ from interp import Head, InterpError, stats
 from interp.analyses.pairs import patch_of
 from interp.data.dataset import Dataset
 from interp.data.prompts import Prompt, single
+from interp.edits import At, Scale
 from interp.engine.experiment import Experiment
 from interp.engine.paths import Receivers
 from interp.engine.sweep import sweep
@@ -103,7 +104,10 @@ def test_generation_matches_transformers_with_and_without_an_ablation(name):
     plain = theirs()
     assert torch.equal(interp.generate(model, DONOR, max_new_tokens=12), plain)
     out = module.transformer.h[0].attn.c_proj if name == "gpt2" else module.model.layers[0].self_attn.o_proj
-    for positions, start in (("all", 0), ("final", -1)):  # with a cache, each step after the first has one position
+    for positions, start in (
+        ("all", 0),
+        (["final", "continuation"], -1),
+    ):  # with a cache, each step after the first has one position
 
         def scale_head_1(_, inputs, start=start):
             inputs[0][:, start:, 8:16].mul_(-9)
@@ -111,9 +115,8 @@ def test_generation_matches_transformers_with_and_without_an_ablation(name):
         with out.register_forward_pre_hook(scale_head_1):
             edited = theirs()
         assert not torch.equal(edited, plain)
-        assert torch.equal(
-            interp.generate(model, DONOR, max_new_tokens=12, heads="0.1", scale=-9, positions=positions), edited
-        )
+        scaled = Scale(At("z", 0, 1, positions), -9)
+        assert torch.equal(interp.generate(model, DONOR, max_new_tokens=12, edits=scaled), edited)
 
 
 def test_attached_hooks_hold_during_generation(dat):

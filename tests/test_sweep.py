@@ -366,7 +366,7 @@ MISTAKES = [
 
 @pytest.mark.parametrize(("variant", "options", "message"), MISTAKES, ids=[message[:30] for *_, message in MISTAKES])
 def test_a_mistake_is_one_error_before_any_work(dat, variant, options, message, monkeypatch):
-    monkeypatch.setattr(Engine, "in_batches", lambda *_, **__: pytest.fail("the model was run"))
+    monkeypatch.setattr(Engine, "run_batches", lambda *_, **__: pytest.fail("the model was run"))
     with pytest.raises(InterpError, match=message):
         interp.sweep(dat, {"fine": Mean(At("z", 0, 0, "final")), "faulty": variant}, **options)
 
