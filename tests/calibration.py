@@ -12,7 +12,10 @@ from interp.results.summaries import Measure
 
 
 class Case(NamedTuple):
-    """One quantity of one pool. The measure's prompts are the pool's rows, [cluster × row] or [prompt × donor]."""
+    """A case is one quantity of one pool.
+
+    The measure's prompts are the pool's rows, [cluster × row] or [prompt × donor].
+    """
 
     kind: str
     measure: Measure
@@ -28,20 +31,22 @@ class Case(NamedTuple):
         return means if measure.denominator is None else means / measure.denominator.mean()
 
     def centred(self):
-        """The same effects, each moved so that its mean is zero."""
+        """Give the same case, with each head's effects moved so that their mean is zero."""
         measure = replace(self.measure, values=self.measure.values - self.truth, bounds=stats.UNBOUNDED)
         return self._replace(measure=measure)
 
     def study(self, rng, size):
         """Estimate from `size` clusters or, if every prompt meets every donor, from as many prompts and donors."""
-        height, width = self.shape
-        drawn = rng.integers(height, size=size)
-        within = rng.integers(width, size=size) if self.crossed else np.arange(width)
-        rows = (drawn[:, None] * width + within).ravel()
+        n_clusters, cluster_size = self.shape
+        drawn = rng.integers(n_clusters, size=size)
+        within = rng.integers(cluster_size, size=size) if self.crossed else np.arange(cluster_size)
+        rows = (drawn[:, None] * cluster_size + within).ravel()
         clusters = np.repeat(range(size), len(within))
         if self.crossed:
-            clusters = np.column_stack([clusters, size + np.tile(range(size), size)])
-        return self.measure.estimate(rows, np.arange(self.measure.values.shape[1]), clusters)
+            donor_clusters = size + np.tile(range(size), size)
+            clusters = np.column_stack([clusters, donor_clusters])
+        heads = np.arange(self.measure.values.shape[1])
+        return self.measure.estimate(rows, heads, clusters)
 
 
 def cases(pool) -> Iterator[Case]:
@@ -61,11 +66,13 @@ def cases(pool) -> Iterator[Case]:
             yield Case(f"change in accuracy{shared}", change, shape, pool.crossed)
         return
     effects = values - baseline
-    effects = effects[:, np.abs(effects).max(0) > metric.rounding(baseline)]  # the rest cannot reach the output
-    if effects.size:
-        measure = Measure(effects, metric.effect_bounds, has_test=metric.has_test)
-        yield Case(f"{metric.name}{shared}", measure, shape, pool.crossed)
-    if effects.size and pool.full is not None:
+    reaches_output = np.abs(effects).max(0) > metric.rounding(baseline)
+    effects = effects[:, reaches_output]
+    if not effects.size:
+        return
+    measure = Measure(effects, metric.effect_bounds, has_test=metric.has_test)
+    yield Case(f"{metric.name}{shared}", measure, shape, pool.crossed)
+    if pool.full is not None:
         yield Case("share of the full effect", Measure(effects, denominator=pool.full.ravel()), shape)
 
 
@@ -77,12 +84,14 @@ def rates(case, size, studies, seed=0):
     rng = np.random.default_rng(seed)
     truth = case.truth
     estimates = [case.study(rng, size) for _ in range(studies)]
-    low, high = np.array([estimate.interval() for estimate in estimates]).transpose(1, 0, 2)
-    is_top = np.abs(truth) >= np.quantile(np.abs(truth), 0.9)
+    intervals = np.array([estimate.interval() for estimate in estimates])  # [study, end, head]
+    low, high = intervals.transpose(1, 0, 2)
+    covers = (low <= truth + 1e-12) & (truth - 1e-12 <= high)
+    overstates = np.where(truth > 0, low > truth + 1e-12, high < truth - 1e-12)
     measured = {
-        "coverage": ((low <= truth + 1e-12) & (truth - 1e-12 <= high)).mean(0),
-        "is_top": is_top,
-        "overstated": np.where(truth > 0, low > truth + 1e-12, high < truth - 1e-12).mean(0),
+        "coverage": covers.mean(0),
+        "is_top": np.abs(truth) >= np.quantile(np.abs(truth), 0.9),
+        "overstated": overstates.mean(0),
         "no interval": np.isnan(low).mean(0),
     }
     if not is_tested(case):
@@ -103,4 +112,5 @@ def familywise_error(case, size, studies, seed=0):
     """Give the share of studies that have a significant head, once every head's mean is zero."""
     rng = np.random.default_rng(seed)
     centred = case.centred()
-    return np.mean([(stats.holm(centred.study(rng, size).p) <= stats.ALPHA).any() for _ in range(studies)])
+    estimates = (centred.study(rng, size) for _ in range(studies))
+    return np.mean([(stats.holm(estimate.p) <= stats.ALPHA).any() for estimate in estimates])

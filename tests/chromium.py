@@ -10,15 +10,25 @@ from playwright.sync_api import sync_playwright
 LAPTOP = {"width": 1366, "height": 768}
 
 
+def _installed_program():
+    for name in ("chromium", "chromium-browser", "google-chrome"):
+        program = shutil.which(name)
+        if program:
+            return program
+    return None
+
+
 @contextmanager
 def launched():
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    program = _installed_program()
     if program is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
+        if os.environ.get("CI"):
+            pytest.fail("Chromium is not installed")
+        pytest.skip("Chromium is not installed")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
 
 
 def number(text):
-    """A number as a page prints it."""
+    """Read a number as a page prints it."""
     return float(text.replace("−", "-").replace("masked", "nan"))

@@ -15,9 +15,9 @@ SLOW_FIXTURES = {"gpt2", "cluster", "sorter"}  # a large download, several proce
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects by mark
 def pytest_collection_modifyitems(items):
-    for item in items:
-        if SLOW_FIXTURES.intersection(item.fixturenames):
-            item.add_marker(pytest.mark.slow)
+    for test in items:
+        if SLOW_FIXTURES.intersection(test.fixturenames):
+            test.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():
@@ -25,7 +25,7 @@ def pytest_collection_finish():
 
 
 def slow_except(cases, *quick):
-    """Parameters for a costly test, of which `make test` runs only the quick ones."""
+    """Give the parameters of a costly test, of which `make test` runs only the quick ones."""
     assert set(quick) <= set(cases)
     return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
@@ -52,23 +52,27 @@ def early():
 
 @pytest.fixture
 def brief_final_test(monkeypatch):
-    """After a few steps of training, the final test would take most of the time."""
+    """Shorten training's final test, which would take most of the time of a run of a few steps."""
     monkeypatch.setattr("interp.training.rules._TEST_PROMPTS", 20)
 
 
 @pytest.fixture
 def no_ruleless_control(monkeypatch):
-    """It is half the time of `evaluate`, and changes none of its other tables."""
+    """Skip the ruleless control, which is half the time of `evaluate` and changes none of its other tables."""
     monkeypatch.setattr("interp.studies.identity_rules.behaviour.ruleless_control", lambda *_: {})
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """Points the hub's client at a `FakeHub`, with an empty cache."""
+    """Point the hub's client at a `FakeHub`, with an empty cache."""
     with FakeHub() as fake:
-        template = fake.url + "/{repo_id}/resolve/{revision}/{filename}"
-        settings = {"ENDPOINT": fake.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
-        settings |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}
+        settings = {
+            "ENDPOINT": fake.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": fake.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }
         for name, value in settings.items():
             monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -79,7 +83,10 @@ def hub(tmp_path, monkeypatch):
 
 @pytest.fixture
 def command(monkeypatch, capsys, tmp_path):
-    """Run `interp ...` in a scratch folder. Returns what it exits with (0, or a message) and what it prints."""
+    """Give a function that runs `interp ...` in a scratch folder.
+
+    The function returns what the command exits with (0, or a message) and what it prints.
+    """
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):

@@ -9,8 +9,9 @@ from urllib.parse import unquote
 
 
 class FakeHub(ThreadingHTTPServer):
-    """Serves what was published. `requests` lists each (repository, file) asked for, and `gated` the closed ones.
+    """This hub serves what was published to it.
 
+    `requests` lists each (repository, file) that was asked for, and `gated` holds the closed repositories.
     `denial` is a status and a message with which to answer every request. `hiccups` holds one failure for each of the
     next requests for a model: a status, or "timeout". While the hub is open, its client does not wait to retry.
     """
@@ -23,7 +24,8 @@ class FakeHub(ThreadingHTTPServer):
         self.gated = set()
         self.denial = None
         self.hiccups = []
-        self._no_waiting = mock.patch("huggingface_hub.utils._http.time", mock.Mock(wraps=time, sleep=lambda _: None))
+        time_without_sleep = mock.Mock(wraps=time, sleep=lambda _: None)
+        self._no_waiting = mock.patch("huggingface_hub.utils._http.time", time_without_sleep)
         self.revisions = {}  # by repository, then by branch or commit: the commit and its files
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -41,7 +43,8 @@ class FakeHub(ThreadingHTTPServer):
         files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
         revisions = self.revisions.setdefault(repo, {})
         commit = hashlib.sha1(f"{repo} {len(revisions)}".encode()).hexdigest()
-        revisions[branch] = revisions[commit] = commit, files
+        revisions[branch] = (commit, files)
+        revisions[commit] = (commit, files)
         return commit
 
 
@@ -53,6 +56,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(self._answer())
 
     def _answer(self):
+        """Send the status and the headers, and return the body, which only a GET sends."""
         hub = self.server
         if not hub.online:
             return b""  # hangs up without a word
@@ -66,7 +70,8 @@ class _Handler(BaseHTTPRequestHandler):
                 return b""
             return self._send(hiccup, {})
         if hub.denial:
-            return self._send(hub.denial[0], {"X-Error-Message": hub.denial[1]})
+            status, message = hub.denial
+            return self._send(status, {"X-Error-Message": message})
         if repo in hub.gated:
             return self._send(403, {"X-Error-Code": "GatedRepo"})
         if repo not in hub.revisions:
@@ -76,7 +81,8 @@ class _Handler(BaseHTTPRequestHandler):
         commit, files = hub.revisions[repo][revision]
         if name not in files:
             return self._send(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-        return self._send(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(files[name]).hexdigest()}, files[name])
+        content = files[name]
+        return self._send(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(content).hexdigest()}, content)
 
     def _send(self, status, headers, content=b""):
         self.send_response(status)

@@ -10,7 +10,7 @@ SIZES = {"vocab_size": len(WORDS) + 1, "hidden_size": 32, "num_hidden_layers": 4
 LLAMA = {"intermediate_size": 48, "num_key_value_heads": 2}
 USUAL = ("model.layers", "self_attn.o_proj", "mlp.down_proj")
 EXPERTS = LLAMA | {"num_experts_per_tok": 2}
-# For each: its settings; its blocks; and within one, what reads the heads' outputs and what reads the neurons.
+# For each family: its settings; its blocks; and within one, what reads the heads' outputs and what reads the neurons.
 FAMILIES = {
     "phi": (LLAMA | {"num_key_value_heads": 4}, "model.layers", "self_attn.dense", "mlp.fc2"),  # parallel
     "phi3": (LLAMA | {"sliding_window": 4}, *USUAL),
@@ -38,11 +38,14 @@ FAMILIES = {
 def build(kind, **changes):
     torch.manual_seed(0)
     ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), len(WORDS))
-    config = AutoConfig.for_model(kind, **SIZES | ids | FAMILIES.get(kind, [{}])[0] | changes)
+    settings = FAMILIES[kind][0] if kind in FAMILIES else {}
+    config = AutoConfig.for_model(kind, **SIZES | ids | settings | changes)
     module = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    with torch.no_grad():  # large enough for every part to matter
+    with torch.no_grad():
         for name, parameter in module.named_parameters():
-            parameter.add_(0.15 * torch.randn_like(parameter) * ("A_log" not in name))
+            noise = 0.15 * torch.randn_like(parameter)  # large enough for every part to matter
+            if "A_log" not in name:
+                parameter.add_(noise)
     return module
 
 
@@ -52,23 +55,38 @@ def tokenizer():
 
 @torch.no_grad()
 def logits(module, tokens, part=None, edit=None, before=True):
-    """With `edit` on the input of the named part, or else on its output, as [batch, pos, width]."""
+    """Give the logits, with `edit` applied to the input of the named part or, if not `before`, to its output.
 
-    def changed(x):
-        return edit(x.reshape(*tokens.shape, -1).clone()).reshape(x.shape)
-
-    def after(_, __, output):
-        return changed(output) if isinstance(output, torch.Tensor) else (changed(output[0]), *output[1:])
-
+    `edit` takes and returns an activation [batch, pos, width].
+    """
     if part is None:
         return module(tokens).logits
-    inside = module.get_submodule(part)
-    attach = inside.register_forward_pre_hook if before else inside.register_forward_hook
-    with attach((lambda _, inputs: (changed(inputs[0]), *inputs[1:])) if before else after):
+
+    def edited(activation):
+        by_token = activation.reshape(*tokens.shape, -1).clone()
+        return edit(by_token).reshape(activation.shape)
+
+    def edit_input(_module, inputs):
+        return (edited(inputs[0]), *inputs[1:])
+
+    def edit_output(_module, _inputs, output):
+        if isinstance(output, torch.Tensor):
+            return edited(output)
+        return (edited(output[0]), *output[1:])
+
+    submodule = module.get_submodule(part)
+    hook = submodule.register_forward_pre_hook(edit_input) if before else submodule.register_forward_hook(edit_output)
+    with hook:
         return module(tokens).logits
 
 
 def seen(module, tokens, part, before=True):
-    kept = []
-    logits(module, tokens, part, lambda x: (kept.append(x), x)[1], before)
-    return kept[0]
+    """Give the input of the named part or, if not `before`, its output, as [batch, pos, width]."""
+    activations = []
+
+    def keep(activation):
+        activations.append(activation)
+        return activation
+
+    logits(module, tokens, part, keep, before)
+    return activations[0]

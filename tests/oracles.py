@@ -138,8 +138,12 @@ def arguments(name):
 
 
 def depth_key(name):
-    """What this model's configuration calls its number of layers."""
-    return "n_layers" if name in PACKAGE_MODELS else "n_layer" if name in GPT2_OPTIONS else "num_hidden_layers"
+    """Give what this model's configuration calls its number of layers."""
+    if name in PACKAGE_MODELS:
+        return "n_layers"
+    if name in GPT2_OPTIONS:
+        return "n_layer"
+    return "num_hidden_layers"
 
 
 def build(name, **changes):
@@ -152,18 +156,19 @@ def build(name, **changes):
         shape |= {"num_attention_heads": 4, "max_position_embeddings": 300}
         config = AutoConfig.for_model(**shape | copy.deepcopy(ROTARY_OPTIONS[name]) | changes)
         return randomised(AutoModelForCausalLM.from_config(config))
-    cls = TransformerLM_HFHub if name in BASELINE_OPTIONS else DualAttnTransformerLM_HFHub
-    return randomised(cls(**arguments(name) | changes))
+    model_class = TransformerLM_HFHub if name in BASELINE_OPTIONS else DualAttnTransformerLM_HFHub
+    return randomised(model_class(**arguments(name) | changes))
 
 
 @torch.no_grad()
 def randomised(module):
-    """Biases and norm weights too, so that no zero or one can hide a mistake."""
+    """Draw every parameter anew, the biases and norm weights too, so that no zero or one can hide a mistake."""
     generator = torch.Generator().manual_seed(0)
     for name, parameter in module.named_parameters():
         is_gain = parameter.ndim == 1 and name.endswith("weight")
         spread = 0.2 if parameter.ndim == 1 else max(parameter.shape[-1], 32) ** -0.5
-        parameter.copy_(torch.randn(parameter.shape, generator=generator) * spread + is_gain)
+        centre = 1 if is_gain else 0
+        parameter.copy_(centre + spread * torch.randn(parameter.shape, generator=generator))
     return module.eval()
 
 
@@ -183,7 +188,7 @@ def margins(all_logits, positive, negative):
 
 @torch.no_grad()
 def edited_logits(model, tokens, heads, positions, edit):
-    """Logits with `edit(z[:, positions, head], layer, head)` written over each head, through ordinary hooks."""
+    """Give the logits with `edit(z[:, positions, head], layer, head)` written over each head, by ordinary hooks."""
 
     def write(z, hook):
         for layer, head in heads:
@@ -195,7 +200,10 @@ def edited_logits(model, tokens, heads, positions, edit):
 
 @torch.no_grad()
 def patch_by_loop(model, donor, recipient, positions, target, answer, step=1.0):
-    """`patch_heads`, one whole forward pass a head. A small `step` gives the slope by finite differences."""
+    """Do what `patch_heads` does, with one whole forward pass a head.
+
+    A small `step` gives the slope by finite differences.
+    """
     _, cache = model.run_with_cache(donor)
     clean = margins(model(recipient), target, answer)
     effects = torch.zeros(len(donor), model.cfg.n_layers, model.cfg.n_heads, dtype=clean.dtype)
@@ -211,7 +219,7 @@ def patch_by_loop(model, donor, recipient, positions, target, answer, step=1.0):
 
 
 def published_config(relations=64):
-    """The 343M DAT, as inferred from its authors' training script."""
+    """Give the configuration of the 343M DAT, as inferred from its authors' training script."""
     return {
         "vocab_size": 50304,
         "d_model": 1024,
@@ -238,21 +246,32 @@ def identity(tokenizer, shots, seed, separator="^", **options):
 def assert_legible(figure, width):
     drawing = figure.matplotlib(width=width)
     FigureCanvasAgg(drawing).draw()
-    labels = [label for axes in drawing.axes for label in (axes.title, axes.xaxis.label, axes.yaxis.label)]
-    for text in (*drawing.texts, *labels, *(each for legend in drawing.legends for each in legend.findobj(Text))):
+    texts = list(drawing.texts)
+    for axes in drawing.axes:
+        texts += [axes.title, axes.xaxis.label, axes.yaxis.label]
+    for legend in drawing.legends:
+        texts += legend.findobj(Text)
+    assert any(text.get_text() for text in texts), f"nothing is written in {figure}"
+
+    page = drawing.bbox.padded(1)
+    for text in texts:
         box = text.get_window_extent()
-        assert not text.get_text() or (
-            drawing.bbox.padded(1).contains(*box.p0) and drawing.bbox.padded(1).contains(*box.p1)
-        ), text
+        if text.get_text():
+            assert page.contains(*box.p0), text
+            assert page.contains(*box.p1), text
     for axes in drawing.axes:
         boxes = [label.get_window_extent() for label in axes.get_xticklabels() if label.get_text()]
         assert all(left.x1 <= right.x0 + 1 for left, right in itertools.pairwise(boxes)), f"ticks overlap in {figure}"
 
 
 def assert_same_to_rounding(found, expected, atol, rtol=0):
-    """For two results' tables. Rounding moves the p of a tiny effect more than it moves the effect."""
+    """Compare two results' tables. Rounding moves the p of a tiny effect more than it moves the effect."""
+    assert expected
     assert found.keys() == expected.keys()
-    for name, table in expected.items():
-        p = table.filter(regex="^p(_fwer.*)?$").columns
-        assert_frame_equal(found[name].drop(columns=p), table.drop(columns=p), atol=atol, rtol=rtol, obj=name)
-        assert_frame_equal(found[name][p], table[p], atol=0.02, rtol=0, obj=name)
+    for name, expected_table in expected.items():
+        table = found[name]
+        p_columns = expected_table.filter(regex="^p(_fwer.*)?$").columns
+        assert_frame_equal(
+            table.drop(columns=p_columns), expected_table.drop(columns=p_columns), atol=atol, rtol=rtol, obj=name
+        )
+        assert_frame_equal(table[p_columns], expected_table[p_columns], atol=0.02, rtol=0, obj=name)

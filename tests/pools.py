@@ -20,7 +20,7 @@ SEED = 7  # no method was chosen on the prompts of this seed
 
 @dataclass(frozen=True)
 class Pool:
-    """The arrays are [cluster, row, head] or, where every prompt meets every donor, [prompt, donor, head]."""
+    """A pool's arrays are [cluster, row, head] or, where every prompt meets every donor, [prompt, donor, head]."""
 
     name: str
     values: np.ndarray
@@ -30,52 +30,59 @@ class Pool:
 
 
 def of_heads(name, edit, clusters, shots=4):
-    """A pool for each metric. `edit` is a stage to patch, or `zero`."""
+    """Measure a pool for each metric. `edit` is a stage to patch, or `zero`."""
     experiment = _experiment(name)
     heads = all_heads(experiment.model.cfg)
     if edit == "zero":
-        dataset, variants = experiment.dataset(shots, clusters), [Zero(At("z", *head, "final")) for head in heads]
+        dataset = experiment.dataset(shots, clusters)
+        variants = [Zero(At("z", *head, "final")) for head in heads]
     else:
         dataset, where = pairs_to_patch(experiment, edit, shots, 2 * clusters, unfiltered=True)
         variants = [patch_of([head], where) for head in heads]
-    swept = sweep(experiment, dataset, variants, list(map(Metric.of, METRICS)))
+    swept = _sweep_every_metric(experiment, dataset, variants)
     full = None if edit == "zero" else full_effects(experiment, swept).reshape(clusters, 2, 1)
     return _by_metric(f"{name}, {edit}", swept, (clusters, 2), full)
 
 
 def of_table(name, table):
-    """A pool for each metric, with each head patched at the final position of a table's prompts."""
+    """Measure a pool for each metric, with each head patched at the final position of a table's prompts."""
     experiment = replace(_experiment(name), table=table)
     dataset = experiment.dataset(0, len(table))
     variants = [patch_of([head], ("final",)) for head in all_heads(experiment.model.cfg)]
-    swept = sweep(experiment, dataset, variants, list(map(Metric.of, METRICS)))
+    swept = _sweep_every_metric(experiment, dataset, variants)
     full = full_effects(experiment, swept).reshape(len(table), 1, 1)
     return _by_metric(f"{name}, table", swept, (len(table), 1), full)
 
 
 def of_shared_donors(name, size, shots=2):
-    """Each of `size` prompts is patched from each of as many donors."""
+    """Measure a pool for each metric, with each of `size` prompts patched from each of as many donors."""
     experiment = _experiment(name)
-    drawn = [each for row, each in enumerate(experiment.dataset(shots, 2 * size)) if row % 4 in (0, 3)]
-    dataset = Dataset([replace(prompt, donor=donor) for prompt in drawn[:size] for donor in drawn[size:]])
+    candidates = experiment.dataset(shots, 2 * size)
+    drawn = [prompt for row, prompt in enumerate(candidates) if row % 4 in (0, 3)]  # one of each cluster
+    prompts = drawn[:size]
+    donors = drawn[size:]
+    dataset = Dataset([replace(prompt, donor=donor) for prompt in prompts for donor in donors])
     variants = [patch_of([head], ("final",)) for head in all_heads(experiment.model.cfg)]
-    swept = sweep(experiment, dataset, variants, list(map(Metric.of, METRICS)))
+    swept = _sweep_every_metric(experiment, dataset, variants)
     return _by_metric(f"{name}, shared donors", swept, (size, size), crossed=True)
 
 
 def of_circuits(name, clusters, sizes, shots=2):
-    """What circuits of these sizes gain over the empty one. Other pairs choose their edges."""
+    """Measure what circuits of these sizes gain over the empty one. Other pairs choose their edges."""
     experiment = _experiment(name)
     graph = Graph(experiment.model)
-    choosing, scoring = (
-        find_pairs(experiment, "induction", shots, count, True, split=split).with_counterfactual_donors()
-        for count, split in ((8, "discovery"), (2 * clusters, "test"))
-    )
+
+    def pairs(count, split):
+        return find_pairs(experiment, "induction", shots, count, True, split=split).with_counterfactual_donors()
+
+    choosing = pairs(8, "discovery")
+    scoring = pairs(2 * clusters, "test")
     effects = sweep(experiment, choosing, Edges(graph, graph.links), method="integrated").effects.mean(0)
     ranked = [graph.links[index] for index in np.argsort(-np.abs(effects))]
     circuits = Circuits(graph.circuit(ranked[:size]) for size in (0, *sizes))
     values = sweep(experiment, scoring, circuits).of(MARGIN).reshape(clusters, 2, -1)
-    whole, empty = values[..., :1], values[..., 1:2]
+    whole = values[..., :1]
+    empty = values[..., 1:2]
     return [Pool(f"{name}, circuits, margin", values[..., 2:], empty, whole - empty)]
 
 
@@ -83,10 +90,14 @@ def _experiment(name):
     return Experiment.alone(interp.load(name, device="cpu"), seed=SEED)
 
 
+def _sweep_every_metric(experiment, dataset, variants):
+    return sweep(experiment, dataset, variants, [Metric.of(name) for name in METRICS])
+
+
 def _by_metric(name, swept, shape, full=None, crossed=False):
     pools = []
     for metric in swept.metrics:
         values = swept.of(metric).reshape(*shape, -1)
-        own = full if metric == MARGIN else None
-        pools.append(Pool(f"{name}, {metric.name}", values[..., 1:], values[..., :1], own, crossed))
+        denominator = full if metric == MARGIN else None
+        pools.append(Pool(f"{name}, {metric.name}", values[..., 1:], values[..., :1], denominator, crossed))
     return pools

@@ -23,15 +23,11 @@ _MODELS = "transformer-abstract-early", "dat-abstract-early"
 
 
 def real_worlds(clusters):
-    """Like `simulated.CASES`. `clusters` is the size of the pools."""
+    """Give worlds in the form of `simulated.CASES`. `clusters` is the size of the pools."""
     experiments = [Experiment.alone(interp.load(name, device="cpu")) for name in _MODELS]
-    trials = [
-        interp.route(each.model, prompts=clusters, progress=False).tables["routing_trials"] for each in experiments
-    ]
+    trials = [_routing_trials(experiment, clusters) for experiment in experiments]
     plan = Plan(models=_MODELS, shots=4, prompts=clusters, pairs=16, controls=0, unfiltered=True)
-    stages = [
-        measure_stage(each, "abstraction", plan, held_out_pairs(each, "abstraction", plan)) for each in experiments
-    ]
+    stages = [_abstraction(experiment, plan) for experiment in experiments]
     swapped = "each prompt's two outcomes are dealt to the models at random"
     dealt = "the heads are drawn at random, with their real effects"
     return {
@@ -46,23 +42,43 @@ def real_worlds(clusters):
     }
 
 
+def _routing_trials(experiment, clusters):
+    return interp.route(experiment.model, prompts=clusters, progress=False).tables["routing_trials"]
+
+
+def _abstraction(experiment, plan):
+    pairs = held_out_pairs(experiment, "abstraction", plan)
+    return measure_stage(experiment, "abstraction", plan, pairs)
+
+
 def _rows(rng, n_rows, count=N):
-    """Of whole clusters, drawn with replacement."""
-    return (2 * rng.integers(n_rows // 2, size=count // 2)[:, None] + [0, 1]).ravel()
+    """Draw the row numbers of whole clusters, with replacement. A cluster is two neighbouring rows."""
+    first_rows = 2 * rng.integers(n_rows // 2, size=count // 2)
+    return (first_rows[:, None] + [0, 1]).ravel()
+
+
+def _as_study(trials, rows):
+    return trials.iloc[rows].reset_index(drop=True).assign(**TRIALS)
 
 
 def _drawn(rng, trials):
-    return trials.iloc[_rows(rng, len(trials))].reset_index(drop=True).assign(**TRIALS)
+    return _as_study(trials, _rows(rng, len(trials)))
 
 
 def _dealt(rng, trials):
-    rows, swap = _rows(rng, len(trials[0])), np.repeat(rng.random(N // 2) < 0.5, 2)
+    """Draw a study from two models' trials, and swap the models in half of its clusters."""
+    n_rows = len(trials[0])
+    rows = _rows(rng, n_rows)
+    is_swapped = np.repeat(rng.random(N // 2) < 0.5, 2)
     both = pd.concat(trials)
-    return [both.iloc[rows + len(trials[0]) * side].reset_index(drop=True).assign(**TRIALS) for side in (swap, ~swap)]
+    return [_as_study(both, np.where(from_second, rows + n_rows, rows)) for from_second in (is_swapped, ~is_swapped)]
 
 
 def _dealt_draws(draws, prompts_a_draw=10):
-    """The two trained models' outcomes with similar items. Their real lead differs much from one draw to the next."""
+    """Give a world made of the two trained models' outcomes with similar items.
+
+    The real lead of one model differs much from one draw to the next.
+    """
     outcomes = []
     for name in ("transformer-abstract", "dat-abstract"):
         experiment = Experiment.alone(interp.load(name, device="cpu")).with_similar_items(0.7, draws)
@@ -70,27 +86,27 @@ def _dealt_draws(draws, prompts_a_draw=10):
         outcomes.append(describe_outcomes(prompts, experiment.rows(predictions, prompts, "predictions")))
     by_draw = [[rows for _, rows in table.groupby("set")] for table in outcomes]
 
+    def dealt(drawn, models):
+        parts = []
+        for cluster, (draw, model) in enumerate(zip(drawn, models, strict=True)):
+            parts.append(by_draw[model][draw].assign(set=cluster))
+        return pd.concat(parts)
+
     def world(rng):
         drawn = rng.integers(draws, size=20)
         swapped = rng.integers(2, size=20)
-        models = [
-            pd.concat(
-                by_draw[side][draw].assign(set=place)
-                for place, (draw, side) in enumerate(zip(drawn, sides, strict=True))
-            )
-            for sides in (swapped, 1 - swapped)
-        ]
-        return claims.accuracy_gap("", *models)
+        return claims.accuracy_gap("", dealt(drawn, swapped), dealt(drawn, 1 - swapped))
 
     return world
 
 
 def _equally_specialised(stages):
-    pools = [(each.patched.effect / each.share("effect").value / 2, each.patched.swing) for each in stages]
+    effects = [(stage.patched.effect / stage.share("effect").value / 2).to_numpy() for stage in stages]
+    swings = [stage.patched.swing.to_numpy() for stage in stages]
 
     def world(rng):
-        rows = _rows(rng, len(pools[0][0]), PAIRS)
-        both = (measured(*(column.to_numpy()[rows] for column in pool)) for pool in pools)
+        rows = _rows(rng, len(effects[0]), PAIRS)
+        both = [measured(effect[rows], swing[rows]) for effect, swing in zip(effects, swings, strict=True)]
         return claims.more_specialised("", "abstraction", *both)
 
     return world
@@ -98,7 +114,8 @@ def _equally_specialised(stages):
 
 def _seldom_right(trials):
     erred = trials.outcome != "correct"
-    moved = trials.weighted_routing - erred * trials.weighted_routing[erred].quantile(0.9)
+    routing = trials.weighted_routing
+    moved = routing.mask(erred, routing - routing[erred].quantile(0.9))
     trials = trials.assign(weighted_routing=moved, outcome=np.where(erred, "wrong_copy", "correct"))
     return lambda rng: claims.attends_right_predicts_wrong("", _drawn(rng, trials))
 
@@ -111,15 +128,20 @@ def _just_little(trials):
 
 
 def _any_heads(experiment, clusters, mode):
-    cfg, prompts = experiment.model.cfg, experiment.dataset(4, clusters)
+    cfg = experiment.model.cfg
+    prompts = experiment.dataset(4, clusters)
     places = [At("z", *head, "final") for head in all_heads(cfg)]
     swept = sweep(experiment, prompts, [Mean(at) if mode == "mean" else Scale(at, 2) for at in places])
-    norms = np.array(list(output_norms(experiment, prompts, ("final",), centred=mode == "mean").values()))
-    last = [head for head in all_heads(cfg) if head.layer == cfg.n_layers - 1]
+    norm_by_head = output_norms(experiment, prompts, ("final",), centred=mode == "mean")
+    norms = np.array(list(norm_by_head.values()))
+    last_heads = [head for head in all_heads(cfg) if head.layer == cfg.n_layers - 1]
 
     def world(rng):
-        rows, target = _rows(rng, len(prompts)), tuple(last[each] for each in rng.choice(len(last), 5, replace=False))
+        rows = _rows(rng, len(prompts))
+        target = tuple(last_heads[index] for index in rng.choice(len(last_heads), 5, replace=False))
         tables = intervention(cfg, target, swept.baseline[rows], swept.effects[rows] / norms, norms, mode)
-        return claims.ablation_hurts("", *tables) if mode == "mean" else claims.amplification_helps("", *tables, 2.0)
+        if mode == "mean":
+            return claims.ablation_hurts("", *tables)
+        return claims.amplification_helps("", *tables, 2.0)
 
     return world

@@ -21,14 +21,16 @@ from interp.cli import app
 from interp.edits import At, Mean, Patch, Scale, Zero, each
 from interp.results.run import Run
 
-PROMPTS = pd.DataFrame(
-    [
-        (f"{a}^{b}^{a if rule == 'ABA' else b}\n{c}^{d}^", *((c, d) if rule == "ABA" else (d, c)), rule)
-        for a, b, c, d in (["la", "li", "bo", "bu"], ["ka", "mi", "la", "bo"], ["bu", "ka", "mi", "li"])
-        for rule in ("ABA", "ABB")
-    ],
-    columns=["prompt", "correct", "wrong", "rule"],
-)
+
+def _prompts():
+    rows = []
+    for a, b, c, d in (["la", "li", "bo", "bu"], ["ka", "mi", "la", "bo"], ["bu", "ka", "mi", "li"]):
+        rows.append((f"{a}^{b}^{a}\n{c}^{d}^", c, d, "ABA"))
+        rows.append((f"{a}^{b}^{b}\n{c}^{d}^", d, c, "ABB"))
+    return pd.DataFrame(rows, columns=["prompt", "correct", "wrong", "rule"])
+
+
+PROMPTS = _prompts()
 PAIRS = pd.DataFrame(
     {
         "donor": PROMPTS.prompt[1::2].tolist(),
@@ -108,13 +110,15 @@ CALLS = FIRST | SECOND | THIRD
 
 
 def write_files(folder):
-    """A study file of version 1 with its tables, and a recipe."""
-    PROMPTS.to_csv(folder / "prompts.csv"), PAIRS.to_csv(folder / "pairs.csv")
-    (folder / "study.toml").write_text(STUDY), (folder / "recipe.toml").write_text(RECIPE)
+    """Write a study file of version 1 with its tables, and a recipe."""
+    PROMPTS.to_csv(folder / "prompts.csv")
+    PAIRS.to_csv(folder / "pairs.csv")
+    (folder / "study.toml").write_text(STUDY)
+    (folder / "recipe.toml").write_text(RECIPE)
 
 
 def stop_training(folder):
-    """Leaves `stopped`, as Ctrl-C would just after the first state was saved."""
+    """Leave the run `stopped`, as Ctrl-C would just after the first state was saved."""
     save = Run.save
 
     def save_and_stop(*arguments):
@@ -136,12 +140,14 @@ def run(name, **options):
 
 
 def parameters(function):
-    """In order: each one's name, kind and default. A set of further keywords (`**options`) names nothing."""
-    return [
-        [name, each.kind.name, None if each.default is each.empty else repr(each.default)]
-        for name, each in inspect.signature(function).parameters.items()
-        if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-    ]
+    """List each parameter's name, kind and default, in order. Further keywords (`**options`) name nothing."""
+    described = []
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+            continue
+        default = None if parameter.default is parameter.empty else repr(parameter.default)
+        described.append([name, parameter.kind.name, default])
+    return described
 
 
 METHODS = {
@@ -156,29 +162,35 @@ METHODS = {
 def interface():
     public = {name: getattr(interp, name) for name in interp.__all__}
     functions = {name: value for name, value in public.items() if inspect.isfunction(value)}
-    functions |= {f"{name}.{each}": getattr(public[name], each) for name, own in METHODS.items() for each in own}
+    for class_name, methods in METHODS.items():
+        for method in methods:
+            functions[f"{class_name}.{method}"] = getattr(public[class_name], method)
     program = typer.main.get_command(app)
     context = program.make_context("interp", [], resilient_parsing=True)
     return {
         "names": sorted(public),
         "parameters": {name: parameters(function) for name, function in functions.items()},
-        "flags": {
-            name: {
-                flag: "repeats"
-                if each.multiple or each.nargs < 0
-                else "switch"
-                if getattr(each, "is_flag", 0)
-                else "value"
-                for each in program.get_command(context, name).params
-                for flag in (*each.opts, *each.secondary_opts)
-            }
-            for name in program.list_commands(context)
-        },
+        "flags": {name: _flags(program.get_command(context, name)) for name in program.list_commands(context)},
     }
 
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[1]).absolute()
+def _flags(command):
+    kinds = {}
+    for parameter in command.params:
+        for flag in (*parameter.opts, *parameter.secondary_opts):
+            kinds[flag] = _kind_of_flag(parameter)
+    return kinds
+
+
+def _kind_of_flag(parameter):
+    if parameter.multiple or parameter.nargs < 0:
+        return "repeats"
+    if getattr(parameter, "is_flag", False):
+        return "switch"
+    return "value"
+
+
+def record(folder):
     folder.mkdir()
     (folder / "interface.json").write_text(json.dumps(interface(), indent=1) + "\n")
     with tempfile.TemporaryDirectory() as runs, chdir(runs):
@@ -191,3 +203,7 @@ if __name__ == "__main__":
         interp.train("recipe.toml", out="trained", device="cpu", progress=False)
         stop_training(Path())
         shutil.make_archive(str(folder / "runs"), "xztar", runs)
+
+
+if __name__ == "__main__":
+    record(Path(sys.argv[1]).absolute())

@@ -15,7 +15,9 @@ from interp.studies.identity_rules.evidence import peers_of
 from interp.studies.identity_rules.specialisation import StageMeasures
 from interp.studies.identity_rules.verdicts import judge
 
-N, PAIRS, CONTROLS = 400, 200, 39
+N = 400  # prompts
+PAIRS = 200
+CONTROLS = 39
 TRIALS = pd.DataFrame({"trial": range(N), "set": np.arange(N) // 2, "rule": ["ABA", "ABB"] * (N // 2)})
 _GPT2 = ModelConfig(d_vocab=2, d_model=12, d_mlp=1, n_layers=12, n_ctx=1, sensory={"n_heads": 12})
 _TARGET = (Head(8, 1), Head(9, 2), Head(9, 6), Head(10, 0), Head(10, 3))
@@ -26,31 +28,37 @@ def verdict(finding):
 
 
 def noise(rng, rows=N):
-    """Standard normal, with the two prompts of a token set correlated at 0.5."""
-    return (rng.normal(size=rows // 2).repeat(2) + rng.normal(size=rows)) / np.sqrt(2)
+    """Draw standard normal noise, with the two prompts of a token set correlated at 0.5."""
+    of_set = rng.normal(size=rows // 2).repeat(2)
+    of_prompt = rng.normal(size=rows)
+    return (of_set + of_prompt) / np.sqrt(2)
 
 
 def behaviours(rng, *models, forced=(0, 0)):
-    """For each model's (error rate, share of its errors that are wrong copies). Hard prompts are hard for all.
+    """Yield trials for each model, which is a pair: its error rate, and the share of its errors that are wrong copies.
 
+    Hard prompts are hard for all models.
     `forced` is added to each model's margin alone, which moves its forced choice and not its accuracy.
     """
     shared = noise(rng)
     for (errors, copies), shift in zip(models, forced, strict=True):
         margin = (shared + noise(rng)) / np.sqrt(2) - norm.ppf(errors)
-        outcome = np.where(margin > 0, "correct", np.where(rng.random(N) < copies, "wrong_copy", "other"))
+        kind_of_error = np.where(rng.random(N) < copies, "wrong_copy", "other")
+        outcome = np.where(margin > 0, "correct", kind_of_error)
         yield TRIALS.assign(outcome=outcome, margin=margin + shift)
 
 
 def over_draws(rng, errors, draws):
-    """Two models with these error rates over all draws of similar items. Each draw suits one model, and not the other.
+    """Yield trials for two models that have these error rates over all draws of similar items.
 
+    Each draw suits one model, and not the other.
     With one draw, the prompts are taken for the clusters, which is the mistake that many draws mend.
     """
     draw_of_prompt = TRIALS["set"].to_numpy() % draws
     trials = TRIALS if draws == 1 else TRIALS.assign(set=draw_of_prompt)
     for rate in errors:
-        margin = (rng.normal(size=draws)[draw_of_prompt] + 3 * noise(rng)) / np.sqrt(10) - norm.ppf(rate)
+        ease_of_draw = rng.normal(size=draws)
+        margin = (ease_of_draw[draw_of_prompt] + 3 * noise(rng)) / np.sqrt(10) - norm.ppf(rate)
         yield trials.assign(outcome=np.where(margin > 0, "correct", "wrong_copy"), margin=margin)
 
 
@@ -62,28 +70,36 @@ def measured(effect, swing):
 def joint(rng, *shares, spread=0.2):
     for share in shares:
         swing = 10 + 2 * noise(rng, PAIRS)
-        yield measured(swing * (share + spread * noise(rng, PAIRS)), swing)
+        effect = swing * (share + spread * noise(rng, PAIRS))
+        yield measured(effect, swing)
 
 
 def routed(rng, lost=0.0, uneven=0.0, aim=0.03):
-    """24 heads, some of which suppress what they see. The margin is their routing, each times its strength.
+    """Make up the trials of 24 heads, some of which suppress what they see.
 
+    The margin is the sum of the heads' routing, each times its strength.
     In the share `lost` of the prompts, something else then overturns the answer. With `uneven`, a head's strength
     differs from prompt to prompt by that much of itself. `aim` is a head's typical routing.
     """
-    strengths, typical = rng.normal(1, 1, 24), aim * rng.normal(1, 1, 24)
+    strengths = rng.normal(1, 1, 24)
+    typical = aim * rng.normal(1, 1, 24)
     discovery, routing = rng.normal(typical, 0.15, (2, N, 24))
-    sent, contributions = (each * strengths * rng.normal(1, uneven, each.shape) for each in (discovery, routing))
+    sent = discovery * strengths * rng.normal(1, uneven, discovery.shape)
+    contributions = routing * strengths * rng.normal(1, uneven, routing.shape)
     margin = np.where(rng.random(N) < lost, -1, contributions.sum(1))
+    best_aimed = np.argsort(-typical)[:3]
     return TRIALS.assign(
         outcome=np.where(margin > 0, "correct", "wrong_copy"),
         weighted_routing=routing @ copying_strength(discovery, sent),
-        summed_routing=routing[:, np.argsort(-typical)[:3]].sum(1),
+        summed_routing=routing[:, best_aimed].sum(1),
     )
 
 
 def intervened(mode, scale, **margins):
-    """Rows of `interventions_prompts`. No third token competes, so an answer is correct if its margin is positive."""
+    """Make rows of `interventions_prompts`.
+
+    No third token competes, so an answer is correct if its margin is positive.
+    """
     parts = [
         TRIALS.assign(
             condition=name,
@@ -98,14 +114,17 @@ def intervened(mode, scale, **margins):
 
 
 def relational(rng, share, mean_margin=2.0, bias=0.0, opposed=0.0):
-    """The relational heads give `share` of the margin: `opposed` more under ABA, and as much less under ABB.
+    """Make up a study in which the relational heads give `share` of the margin.
 
+    They give `opposed` more under ABA, and as much less under ABB.
     A bias to the last item moves some of the margin from ABA to ABB.
     """
     is_abb = (TRIALS.rule == "ABB").to_numpy()
     share = share + np.where(is_abb, -opposed, opposed)
-    parts = [mean_margin * each + 0.5 * noise(rng) for each in (share, 1 - share)]
-    return judged_on_5(TRIALS.assign(margin=sum(parts) + np.where(is_abb, bias, -bias), from_relational=parts[0]))
+    from_relational = mean_margin * share + 0.5 * noise(rng)
+    from_the_rest = mean_margin * (1 - share) + 0.5 * noise(rng)
+    margin = from_relational + from_the_rest + np.where(is_abb, bias, -bias)
+    return judged_on_5(TRIALS.assign(margin=margin, from_relational=from_relational))
 
 
 def judged_on_5(trials):
@@ -114,51 +133,72 @@ def judged_on_5(trials):
 
 
 def head_sets(rng, mode, typical, lead, controls=CONTROLS, inert=False, skewed=False, by_norm=False):
-    """The tables of an intervention on five of GPT-2's heads, and on real matched sets, which share heads.
+    """Make up the tables of an intervention on five of GPT-2's heads, and on real matched sets, which share heads.
 
     At one size of change, every head moves the margin by `typical`: give or take 0.1 or, if `skewed`, times a lognormal
     number. The target's heads each move it by `lead` more, or not at all if they are `inert`. With `by_norm`, their
     outputs are twice as long as the others', and damage goes by that length.
     """
     heads = all_heads(_GPT2)
-    chosen = np.array([head in _TARGET for head in heads])
-    effects = typical * rng.lognormal(0, 1.5, len(heads)) if skewed else rng.normal(typical, 0.1, len(heads))
-    effects = np.where(chosen, (effects + lead) * (not inert), effects) + 0.09 * rng.normal(size=(N, len(heads)))
-    norms = rng.lognormal(0, 0.1, len(heads)) * (1 + chosen * by_norm)
-    return intervention(_GPT2, _TARGET, 1 + 2 * noise(rng), effects, norms, mode, controls)
+    is_target = np.array([head in _TARGET for head in heads])
+    means = typical * rng.lognormal(0, 1.5, len(heads)) if skewed else rng.normal(typical, 0.1, len(heads))
+    if inert:
+        means[is_target] = 0
+    else:
+        means[is_target] += lead
+    effects = means + 0.09 * rng.normal(size=(N, len(heads)))
+    norms = rng.lognormal(0, 0.1, len(heads))
+    if by_norm:
+        norms[is_target] *= 2
+    baseline = 1 + 2 * noise(rng)
+    return intervention(_GPT2, _TARGET, baseline, effects, norms, mode, controls)
 
 
 def intervention(cfg, target, baseline, effects, norms, mode, controls=CONTROLS):
-    """`effects` [prompt, head] are for a change of unit length, and they add."""
-    heads, scale = all_heads(cfg), 2.0 if mode == "scale" else np.nan
-    norms, effects = dict(zip(heads, norms, strict=True)), dict(zip(heads, effects.T, strict=True))
-    sets = [target, *(each.heads for each in matched_controls(target, norms, cfg, controls))]
+    """Make an intervention's tables: by prompt, by set of heads, and by single head.
 
-    def margin(some):
-        shares = equalising_shares(some, target, norms)
-        return baseline + sum(share * norms[head] * effects[head] for head, share in zip(some, shares, strict=True))
+    `effects` [prompt, head] are for a change of unit length, and they add. `baseline` is [prompt], and `norms` [head].
+    """
+    heads = all_heads(cfg)
+    scale = 2.0 if mode == "scale" else np.nan
+    norm_of = dict(zip(heads, norms, strict=True))
+    effect_of = dict(zip(heads, effects.T, strict=True))
 
-    margins = np.array(list(map(margin, sets)))
+    def changes(edited_heads, shares):
+        return [share * norm_of[head] * effect_of[head] for head, share in zip(edited_heads, shares, strict=True)]
+
+    def margin(head_set):
+        shares = equalising_shares(head_set, target, norm_of)
+        return baseline + sum(changes(head_set, shares))
+
+    control_sets = [control.heads for control in matched_controls(target, norm_of, cfg, controls)]
+    sets = [target, *control_sets]
+    margins = np.array([margin(head_set) for head_set in sets])  # [set, prompt]
+
     rows = intervened(mode, scale, baseline=baseline, target=margins[0])
-    of_controls = pd.concat([rows[rows.condition == "target"]] * (len(sets) - 1))
-    summary = pd.DataFrame({"heads": map(format_heads, sets), "margin": margins.mean(1)})
-    peers = peers_of(cfg, target, norms)
-    alone = np.array([s * norms[h] * effects[h] for h, s in zip(heads_of(peers), peers.share, strict=True)])
+    target_rows = rows[rows.condition == "target"]
+    control_rows = pd.concat([target_rows] * len(control_sets))
+    control_rows = control_rows.assign(condition="control", margin=margins[1:].ravel())
+    by_prompt = pd.concat([rows, control_rows], ignore_index=True)
+
+    by_set = pd.DataFrame({"heads": map(format_heads, sets), "margin": margins.mean(1)})
+    by_set = by_set.assign(rule="all", mode=mode, scale=scale, forced_choice=(margins > 0).mean(1))
+
+    peers = peers_of(cfg, target, norm_of)
+    alone = np.array(changes(heads_of(peers), peers.share))  # [peer, prompt]
     gains = (baseline + alone > 0).mean(1) - (baseline > 0).mean()
-    return (
-        pd.concat([rows, of_controls.assign(condition="control", margin=margins[1:].ravel())], ignore_index=True),
-        summary.assign(rule="all", mode=mode, scale=scale, forced_choice=(margins > 0).mean(1)),
-        peers.assign(mode=mode, scale=scale, margin_change=alone.mean(1), forced_choice_change=gains),
-    )
+    by_head = peers.assign(mode=mode, scale=scale, margin_change=alone.mean(1), forced_choice_change=gains)
+    return by_prompt, by_set, by_head
 
 
 def overtaken(rng, fall):
     """Amplifying the chosen heads raises the margin, but a third token then wins so often that accuracy falls."""
     rows, summary, peers = head_sets(rng, "scale", 0, 0.3)
     is_target = rows.condition == "target"
-    intact = (rows.margin[rows.condition == "baseline"] > 0).mean()
-    kept = (intact - fall) / (rows.margin[is_target] > 0).mean()
-    is_overtaken = is_target & (rng.random(len(rows)) > kept)
+    intact_accuracy = (rows.margin[rows.condition == "baseline"] > 0).mean()
+    forced_choice = (rows.margin[is_target] > 0).mean()
+    share_kept = (intact_accuracy - fall) / forced_choice
+    is_overtaken = is_target & (rng.random(len(rows)) > share_kept)
     return rows.assign(correct=rows.correct & ~is_overtaken), summary, peers
 
 
@@ -182,16 +222,16 @@ def _claim_4(**options):
     return lambda rng: claims.attends_right_predicts_wrong("", routed(rng, **options))
 
 
-def _claim_5(*given, **options):
-    return lambda rng: claims.little_direct_contribution("", *relational(rng, *given, **options))
+def _claim_5(*arguments, **options):
+    return lambda rng: claims.little_direct_contribution("", *relational(rng, *arguments, **options))
 
 
-def _claim_6(*given, **options):
-    return lambda rng: claims.ablation_hurts("", *head_sets(rng, "mean", *given, **options))
+def _claim_6(*arguments, **options):
+    return lambda rng: claims.ablation_hurts("", *head_sets(rng, "mean", *arguments, **options))
 
 
-def _claim_7(*given, **options):
-    return lambda rng: claims.amplification_helps("", *head_sets(rng, "scale", *given, **options), 2.0)
+def _claim_7(*arguments, **options):
+    return lambda rng: claims.amplification_helps("", *head_sets(rng, "scale", *arguments, **options), 2.0)
 
 
 def _claim_7_overtaken(fall):
@@ -238,5 +278,9 @@ CASES = {
 
 
 def support_rate(world, repeats):
-    """Each is judged alone, with no other test for Holm's correction to count."""
-    return np.mean([verdict(world(np.random.default_rng(seed))) == "supported" for seed in range(repeats)])
+    """Give the share of a world's studies that support its claim.
+
+    Each study is judged alone, with no other test for Holm's correction to count.
+    """
+    findings = (world(np.random.default_rng(seed)) for seed in range(repeats))
+    return np.mean([verdict(finding) == "supported" for finding in findings])

@@ -36,25 +36,32 @@ SHRINK = {
 
 
 def examples(page):
-    """Each block that can run here, in order."""
-    found = re.findall("^```(python|bash|toml)\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
-    return [(kind, code) for kind, code in found if not re.search("SLURMCluster|^(make|pip) ", code, re.MULTILINE)]
+    """List the language and the code of each block that can run here, in order."""
+    text = page.read_text(encoding="utf-8")
+    blocks = re.findall("^```(python|bash|toml)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    return [(kind, code) for kind, code in blocks if not re.search("SLURMCluster|^(make|pip) ", code, re.MULTILINE)]
 
 
 def commands(code):
-    """The arguments of each `interp` command, as bash reads them."""
-    lines = "\n".join(line for line in code.splitlines() if line.startswith("interp "))
-    printed = subprocess.check_output(["bash", "-c", f"interp() {{ printf '%s\\0' \"$@\" END; }}\n{lines}"], text=True)
-    return [each.split("\0") for each in printed.split("\0END\0")[:-1]]
+    """List the arguments of each `interp` command, as bash reads them."""
+    lines = [line for line in code.splitlines() if line.startswith("interp ")]
+    print_arguments = "interp() { printf '%s\\0' \"$@\" END; }"
+    printed = subprocess.check_output(["bash", "-c", "\n".join([print_arguments, *lines])], text=True)
+    return [call.split("\0") for call in printed.split("\0END\0")[:-1]]
 
 
 def shortened(arguments):
-    """With the flags of `SHORTENED` in place of its own. Only a language model has shots."""
-    arguments, of_text = list(arguments), not {"dat-vision-tiny", "sorter"} & set(arguments)
-    for flag, *value in map(str.split, re.findall(r"--\S+(?: \d+)?", SHORTENED.get(arguments[0], ""))):
+    """Give a command's arguments with the flags of `SHORTENED` in place of its own. Only a language model has shots."""
+    arguments = list(arguments)
+    has_shots = "dat-vision-tiny" not in arguments and "sorter" not in arguments
+    for option in re.findall(r"--\S+(?: \d+)?", SHORTENED.get(arguments[0], "")):
+        words = option.split()
+        flag = words[0]
         if flag in arguments:
-            del arguments[arguments.index(flag) : arguments.index(flag) + 1 + len(value)]
-        arguments += [flag, *value] * (of_text or flag != "--shots")
+            start = arguments.index(flag)
+            del arguments[start : start + len(words)]
+        if has_shots or flag != "--shots":
+            arguments += words
     return arguments
 
 
@@ -62,6 +69,35 @@ def shrunk(text):
     for pattern, smaller in SHRINK.items():
         text = re.sub(pattern, smaller, text, flags=re.MULTILINE)
     return text
+
+
+def copy_what_the_examples_read(destination):
+    for folder in ("results", "analyses", "docs"):
+        shutil.copytree(ROOT / folder, destination / folder, ignore=shutil.ignore_patterns("models", "studies"))
+    analyses = destination / "analyses"
+    for file in [*analyses.glob("matched*.toml"), analyses / "abstract.toml", analyses / "thesis.toml"]:
+        file.write_text(shrunk(file.read_text()))
+    for name in ("corpus.txt", "analyses/corpus.txt", "jargon.txt"):
+        shutil.copy(ROOT / "docs" / "methods.md", destination / name)
+
+
+def links(page):
+    """List the path and the anchor of each link within the repository. Either may be empty."""
+    return re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    headings = re.findall("^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_examples_commands_and_links_are_found():
+    """The tests below would pass if their patterns matched nothing."""
+    blocks = [block for page in PAGES for block in examples(page)]
+    assert {kind for kind, _ in blocks} == {"python", "bash", "toml"}
+    assert commands("cd runs\ninterp route dat-tiny --out 'a b'") == [["route", "dat-tiny", "--out", "a b"]]
+    assert links(ROOT / "README.md")
+    assert any(anchor for page in PAGES for _, anchor in links(page))
 
 
 @pytest.mark.slow
@@ -73,34 +109,32 @@ def test_the_examples_run(page, tmp_path, monkeypatch, request, command):
     if "gpt2" in str(blocks):
         request.getfixturevalue("gpt2")
     monkeypatch.setenv("INTERP_CACHE", str(tmp_path))
-    for folder in ("results", "analyses", "docs"):
-        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("models", "studies"))
-    for file in [
-        *(tmp_path / "analyses").glob("matched*.toml"),
-        *(tmp_path / f"analyses/{name}.toml" for name in ("abstract", "thesis")),
-    ]:
-        file.write_text(shrunk(file.read_text()))
-    for name in ("corpus.txt", "analyses/corpus.txt", "jargon.txt"):
-        shutil.copy(ROOT / "docs" / "methods.md", tmp_path / name)
-    names = {}
+    copy_what_the_examples_read(tmp_path)
+
+    def run_commands(code):
+        for arguments in commands(shrunk(code)):
+            exit_code, _ = command(*shortened(arguments))
+            assert exit_code == 0, arguments
+
+    namespace = {}
     for number, (kind, code) in enumerate(blocks):
         if kind == "python":
-            exec(compile(shrunk(code) if "learned" in code else code, str(page), "exec"), names)
+            source = shrunk(code) if "learned" in code else code
+            exec(compile(source, str(page), "exec"), namespace)
         elif kind == "toml":
             (tmp_path / "example.toml").write_text(shrunk(code))
-            kind, code = "bash", f"interp {RUNS_TOML[page.name]} example.toml --out runs/example-{number}"
-        for arguments in commands(shrunk(code)) if kind == "bash" else ():
-            assert command(*shortened(arguments))[0] == 0, arguments
+            run_commands(f"interp {RUNS_TOML[page.name]} example.toml --out runs/example-{number}")
+        else:
+            run_commands(code)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+    for target, anchor in links(page):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
-            headings = re.findall("^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], target
+            assert anchor in anchors(path), target
 
 
 def test_the_reference_has_every_public_name():
