@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,10 +19,9 @@ from benchmarks.gpu import gpu_rows, operator_counts
 from benchmarks.measure import count_flops, matmul_rate, peak_memory, timed, timed_in_turns
 from benchmarks.memory import table_memory
 from benchmarks.real_work import bridge_rows, feature_rows, length_rows, sixteen_bit_rows
-from benchmarks.rows import SAMPLED_STEPS, Loop, Row, draw_batch, patcher
+from benchmarks.rows import SAMPLED_STEPS, THIRD_ITEMS, Loop, Row, draw_batch, largest_difference, patcher, single_heads
 from benchmarks.sweeps import overhead, sweep_rows
 from interp import HookedModel
-from interp.models.heads import all_heads
 from interp.models.nn.kernels import cpu_kernel
 from tests.oracles import published_config
 
@@ -36,62 +36,63 @@ def gpt2_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
     from transformers import AutoModelForCausalLM
 
     bridge = TransformerBridge.boot_transformers(model.origin.name, device=model.device)
-    batch, singly = draw_batch(model, pairs), [[head] for head in all_heads(model.cfg)]
-    thirds = list(range(4, 60, 6))
+    batch = draw_batch(model, pairs)
 
     work = patcher(model, batch, [-1])
-    ours, flops = timed(work, 5), count_flops(work)
+    ours = timed(work, 5)
+    flops = count_flops(work)
     module = AutoModelForCausalLM.from_pretrained(model.origin.name).to(model.device)
     for name, prepare, count in (
         ("TransformerLens loop", partial(peers.hook_loop, bridge, batch, [-1]), SAMPLED_STEPS),
         ("the same, with a key-value cache", partial(peers.cached_hook_loop, bridge, batch), 24),
         ("nnsight loop", partial(peers.nnsight_loop, module, batch), SAMPLED_STEPS),
     ):
-        yield Loop.time(name, prepare, singly, count).row("Exact patching, final position", ours, flops)
+        loop = Loop.time(name, prepare, single_heads(model), count)
+        yield loop.row("Exact patching, final position", ours, flops)
 
-    forwards = partial(model, batch.recipient), lambda: module(batch.recipient).logits
-    plain, theirs = (timed(forward) for forward in forwards)
-    difference = float((plain.result.log_softmax(-1) - theirs.result.log_softmax(-1)).abs().max())
-    yield Row(
-        "Forward pass, no hook in use",
-        "`transformers`",
-        plain.seconds,
-        theirs.seconds,
-        count_flops(forwards[0]),
-        difference,
-    )
-    del plain, theirs
+    yield _forward_row(model, module, batch)
+    yield from _third_item_rows(model, bridge, batch)
 
-    loop = Loop.time("TransformerLens loop", partial(peers.hook_loop, bridge, batch, thirds), singly)
-    work = patcher(model, batch, thirds)
-    exact, flops = timed(work, 1), count_flops(patcher(model, draw_batch(model, 1), thirds)) * pairs
-    yield loop.row("Exact patching, third items", exact, flops)
 
-    truth = exact.result.flatten(1)
-    largest = truth.mean(0).abs().topk(10).indices
-    work = patcher(model, batch, thirds, "gradient")
-    estimate = timed(work, 5)
-    correlation = np.corrcoef(estimate.result.flatten(1).mean(0), truth.mean(0))[0, 1]
-    slopes = peers.attribution_patching(bridge, batch, thirds).cpu()
-    difference, remark = float((estimate.result - slopes).abs().max()), f"r = {correlation:.3f} with the exact means"
-    yield Row(
-        "`gradient`, third items", loop.name, estimate.seconds, loop.seconds, count_flops(work), difference, remark
-    )
+def _forward_row(model: HookedModel, module: Any, batch: peers.Batch) -> Row:
+    forward = partial(model, batch.recipient)
+    ours = timed(forward)
+    theirs = timed(lambda: module(batch.recipient).logits)
+    difference = largest_difference(ours.result.log_softmax(-1), theirs.result.log_softmax(-1))
+    flops = count_flops(forward)
+    return Row("Forward pass, no hook in use", "`transformers`", ours.seconds, theirs.seconds, flops, difference)
 
-    work = patcher(model, batch, thirds, "screen")
-    screened = timed(work, 2)
-    errors = (screened.result.flatten(1) - truth).abs().amax(0)
-    remark = f"{int((errors[largest] < TOLERANCE).sum())} of the 10 largest heads exact"
-    made_exact = estimate.result.flatten(1).ne(screened.result.flatten(1)).any(0)
-    yield Row(
-        "`screen`, third items",
-        loop.name,
-        screened.seconds,
-        loop.seconds,
-        count_flops(work),
-        float(errors[made_exact].max()),
-        remark,
-    )
+
+def _third_item_rows(model: HookedModel, bridge: Any, batch: peers.Batch) -> Iterator[Row]:
+    """Patch each head at the examples' third items: exactly, by `gradient`, and by `screen`."""
+    prepare = partial(peers.hook_loop, bridge, batch, THIRD_ITEMS)
+    loop = Loop.time("TransformerLens loop", prepare, single_heads(model))
+    exact = timed(patcher(model, batch, THIRD_ITEMS), 1)
+    flops_a_pair = count_flops(patcher(model, draw_batch(model, 1), THIRD_ITEMS))
+    yield loop.row("Exact patching, third items", exact, flops_a_pair * len(batch.donor))
+    exact_effects = exact.result.flatten(1)  # [pair, head]
+
+    work = patcher(model, batch, THIRD_ITEMS, "gradient")
+    gradient = timed(work, 5)
+    estimates = gradient.result.flatten(1)
+    correlation = np.corrcoef(estimates.mean(0), exact_effects.mean(0))[0, 1]
+    slopes = peers.attribution_patching(bridge, batch, THIRD_ITEMS).cpu()
+    difference = largest_difference(gradient.result, slopes)
+    remark = f"r = {correlation:.3f} with the exact means"
+    flops = count_flops(work)
+    yield Row("`gradient`, third items", loop.name, gradient.seconds, loop.seconds, flops, difference, remark)
+
+    work = patcher(model, batch, THIRD_ITEMS, "screen")
+    screen = timed(work, 2)
+    screened_effects = screen.result.flatten(1)
+    errors = (screened_effects - exact_effects).abs().amax(0)
+    largest_heads = exact_effects.mean(0).abs().topk(10).indices
+    n_exact = int((errors[largest_heads] < TOLERANCE).sum())
+    remark = f"{n_exact} of the 10 largest heads exact"
+    was_measured = (estimates != screened_effects).any(0)
+    difference = float(errors[was_measured].max())
+    flops = count_flops(work)
+    yield Row("`screen`, third items", loop.name, screen.seconds, loop.seconds, flops, difference, remark)
 
 
 def llama_rows(name: str, gpt2: HookedModel, pairs: int) -> Iterator[Row]:
@@ -99,8 +100,8 @@ def llama_rows(name: str, gpt2: HookedModel, pairs: int) -> Iterator[Row]:
 
     model = interp.load(name, device=gpt2.device)
     bridge = TransformerBridge.boot_transformers(name, device=model.device, dtype=torch.float32)
-    batch, singly = draw_batch(model, pairs), [[head] for head in all_heads(model.cfg)]
-    loop = Loop.time("TransformerLens loop", partial(peers.hook_loop, bridge, batch, [-1]), singly)
+    batch = draw_batch(model, pairs)
+    loop = Loop.time("TransformerLens loop", partial(peers.hook_loop, bridge, batch, [-1]), single_heads(model))
     work = patcher(model, batch, [-1])
     yield loop.row("SmolLM2-135M: exact patching, final position", timed(work), count_flops(work))
 
@@ -110,45 +111,43 @@ def dat_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
 
     torch.manual_seed(0)
     module = DualAttnTransformerLM(**published_config()).eval().to(model.device)
-    dat, batch = interp.load(module, device=model.device), draw_batch(model, pairs // 2)
+    dat = interp.load(module, device=model.device)
+    batch = draw_batch(model, pairs // 2)
     work = patcher(dat, batch, [-1])
-    loop = Loop.time(
-        "`dual-attention` loop",
-        partial(peers.dual_attention_loop, module, batch),
-        [[head] for head in all_heads(dat.cfg)],
-    )
+    loop = Loop.time("`dual-attention` loop", partial(peers.dual_attention_loop, module, batch), single_heads(dat))
     yield loop.row("343M DAT: exact patching, final position", timed(work, 1), None)
 
     tokens = torch.randint(50257, (1, 1024), device=model.device)
-    forwards = (lambda: dat(tokens), lambda: module(tokens)[0])
-    ours, theirs = timed_in_turns(forwards, 2)
-    used, peer_used = (peak_memory(forward, model.device) / 2**20 for forward in forwards)
-    difference = float((ours.result - theirs.result).abs().max())
-    remark = f"{used:.0f} MB above the weights, {used / peer_used:.0%} of the peer's"
-    yield Row(
-        "343M DAT: forward pass, 1,024 tokens",
-        "`dual-attention`",
-        ours.seconds,
-        theirs.seconds,
-        count_flops(forwards[0]),
-        difference,
-        remark,
-    )
+
+    def our_forward() -> torch.Tensor:
+        return dat(tokens)
+
+    def their_forward() -> torch.Tensor:
+        return module(tokens)[0]
+
+    ours, theirs = timed_in_turns([our_forward, their_forward], 2)
+    our_megabytes = peak_memory(our_forward, model.device) / 2**20
+    their_megabytes = peak_memory(their_forward, model.device) / 2**20
+    difference = largest_difference(ours.result, theirs.result)
+    remark = f"{our_megabytes:.0f} MB above the weights, {our_megabytes / their_megabytes:.0%} of the peer's"
+    title = "343M DAT: forward pass, 1,024 tokens"
+    yield Row(title, "`dual-attention`", ours.seconds, theirs.seconds, count_flops(our_forward), difference, remark)
 
 
 def scaling(model: HookedModel, pairs: int) -> str:
-    works = [patcher(model, draw_batch(model, count), [-1]) for count in (pairs, 10 * pairs)]
-    (few, many), (low, high) = (
-        (timed(work, 2).seconds for work in works),
-        (peak_memory(work, model.device) / 2**20 for work in works),
-    )
+    few = patcher(model, draw_batch(model, pairs), [-1])
+    many = patcher(model, draw_batch(model, 10 * pairs), [-1])
+    seconds_for_few = timed(few, 2).seconds
+    seconds_for_many = timed(many, 2).seconds
+    megabytes_for_few = peak_memory(few, model.device) / 2**20
+    megabytes_for_many = peak_memory(many, model.device) / 2**20
     return (
-        f"From {pairs} to {10 * pairs} pairs: {many / few:.1f}× the time, and a peak of {low:.0f} then {high:.0f} MB."
+        f"From {pairs} to {10 * pairs} pairs: {seconds_for_many / seconds_for_few:.1f}× the time, "
+        f"and a peak of {megabytes_for_few:.0f} then {megabytes_for_many:.0f} MB."
     )
 
 
-@torch.no_grad()
-def main() -> None:
+def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
         "--pairs", type=int, default=16, help="pairs of 10-shot prompts; sweeps get twice, the DAT half as many"
@@ -158,19 +157,10 @@ def main() -> None:
     parser.add_argument("--small", action="store_true", help="shrink the part gpu, to try it on a CPU")
     parser.add_argument("--gpt2", default=GPT2, help="a folder with a model of that shape, where there is no hub")
     parser.add_argument("--llama", default=LLAMA, help="likewise")
-    arguments = parser.parse_args()
-    warnings.simplefilter("ignore")
-    disable_progress_bar()
+    return parser.parse_args()
 
-    model = interp.load(arguments.gpt2, device=arguments.device)
-    rate = matmul_rate(model.device)
-    print(
-        f"{platform.machine()} {model.device}, {torch.get_num_threads()} threads, torch {torch.__version__}, "
-        f"CPU kernel {cpu_kernel()}, matrix products at {rate / 1e9:.0f} GFLOP/s, {arguments.pairs} pairs\n"
-    )
-    print("| Work | Peer | Peer, s | interp, s | Speed-up | Share of the rate | Largest difference | |")
-    print("|---|---|--:|--:|--:|--:|--:|---|")
-    disagree = []
+
+def _chosen_rows(model: HookedModel, arguments: argparse.Namespace, chosen: list[str]) -> Iterator[Row]:
     parts = {
         "gpt2": gpt2_rows,
         "sweep": sweep_rows,
@@ -183,17 +173,42 @@ def main() -> None:
         "llama": partial(llama_rows, arguments.llama),
         "dat": dat_rows,
     }
-    chosen = arguments.only or [*PARTS, *["gpu"] * (model.device.type == "cuda")]
     for name, rows in parts.items():
-        for row in rows(model, arguments.pairs) if name in chosen else ():
-            share = "" if row.flops is None else f"{row.flops / row.ours / rate:.0%}"
-            difference = "" if row.difference is None else f"{row.difference:.0e}"
-            print(
-                f"| {row.work} | {row.peer} | {row.theirs:.4g} | {row.ours:.3g} | {row.theirs / row.ours:.1f}× "
-                f"| {share} | {difference} | {row.remark} |",
-                flush=True,
-            )
-            disagree += [] if row.difference is None or row.difference <= row.tolerance else [row.work]
+        if name in chosen:
+            yield from rows(model, arguments.pairs)
+
+
+def _as_markdown(row: Row, rate: float) -> str:
+    share = "" if row.flops is None else f"{row.flops / row.ours / rate:.0%}"
+    difference = "" if row.difference is None else f"{row.difference:.0e}"
+    return (
+        f"| {row.work} | {row.peer} | {row.theirs:.4g} | {row.ours:.3g} | {row.theirs / row.ours:.1f}× "
+        f"| {share} | {difference} | {row.remark} |"
+    )
+
+
+@torch.no_grad()
+def main() -> None:
+    arguments = _parse_arguments()
+    warnings.simplefilter("ignore")
+    disable_progress_bar()
+
+    model = interp.load(arguments.gpt2, device=arguments.device)
+    default_parts = [*PARTS, "gpu"] if model.device.type == "cuda" else PARTS
+    chosen = arguments.only or default_parts
+    rate = matmul_rate(model.device)
+    print(
+        f"{platform.machine()} {model.device}, {torch.get_num_threads()} threads, torch {torch.__version__}, "
+        f"CPU kernel {cpu_kernel()}, matrix products at {rate / 1e9:.0f} GFLOP/s, {arguments.pairs} pairs\n"
+    )
+    print("| Work | Peer | Peer, s | interp, s | Speed-up | Share of the rate | Largest difference | |")
+    print("|---|---|--:|--:|--:|--:|--:|---|")
+    disagree = []
+    for row in _chosen_rows(model, arguments, chosen):
+        print(_as_markdown(row, rate), flush=True)
+        agrees = row.difference is None or row.difference <= row.tolerance
+        if not agrees:
+            disagree.append(row.work)
     if "sweep" in chosen:
         print(f"\n{overhead(model)}")
     if "operators" in chosen:

@@ -20,23 +20,34 @@ from auto_circuit.utils.graph_utils import patchable_model
 from transformer_lens import HookedTransformer, loading_from_pretrained
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-GPT2, BATCH, KEPT = "openai-community/gpt2", 8, 1000
+GPT2 = "openai-community/gpt2"
+BATCH = 8
+KEPT = 1000  # edges
 
 
 def load():
-    module, tokenizer = AutoModelForCausalLM.from_pretrained(GPT2), AutoTokenizer.from_pretrained(GPT2)
+    module = AutoModelForCausalLM.from_pretrained(GPT2)
+    tokenizer = AutoTokenizer.from_pretrained(GPT2)
     loading_from_pretrained.AutoConfig.from_pretrained = lambda *_, **__: module.config  # it would ask for "gpt2"
     model = HookedTransformer.from_pretrained("gpt2", hf_model=module, tokenizer=tokenizer, device="cpu")
-    model.cfg.use_attn_result = model.cfg.use_attn_in = model.cfg.use_split_qkv_input = model.cfg.use_hook_mlp_in = True
+    model.cfg.use_attn_result = True
+    model.cfg.use_attn_in = True
+    model.cfg.use_split_qkv_input = True
+    model.cfg.use_hook_mlp_in = True
     return patchable_model(model.eval().requires_grad_(False), True, "last_seq", separate_qkv=True)
 
 
 def batches(pairs):
-    """Each is of one length, so that nothing is padded."""
+    """Put the pairs in batches of one length each, so that nothing is padded."""
     by_length = {}
     for pair in pairs:
-        by_length.setdefault(len(pair[0]), []).append(PromptPair(*map(torch.tensor, pair)))
-    return [collate_fn(own[at : at + BATCH]) for own in by_length.values() for at in range(0, len(own), BATCH)]
+        prompt_pair = PromptPair(*map(torch.tensor, pair))
+        by_length.setdefault(len(pair[0]), []).append(prompt_pair)
+    collated = []
+    for of_length in by_length.values():
+        for start in range(0, len(of_length), BATCH):
+            collated.append(collate_fn(of_length[start : start + BATCH]))
+    return collated
 
 
 def our_name(node):
@@ -44,14 +55,17 @@ def our_name(node):
     return names.get(node.name) or re.sub("^a", "", node.name.lower().replace(" ", ""))
 
 
+def ablate_with_donors(*arguments, **_):
+    return batch_src_ablations(*arguments, AblationType.RESAMPLE, "corrupt")
+
+
 def main():
     task = json.loads(Path(sys.argv[1]).read_text())
-    model, data, found = load(), batches(task["pairs"]), {}
-    torch.optim.adam = sys.modules["torch.optim.adam"]  # which it names, and torch has since hidden
+    model = load()
+    data = batches(task["pairs"])
+    torch.optim.adam = sys.modules["torch.optim.adam"]  # which `auto-circuit` names, and torch has since hidden
     # Its mask learning would ablate with means, and is given the donors as every other method is.
-    subnetwork_probing.batch_src_ablations = lambda *given, **_: batch_src_ablations(
-        *given, AblationType.RESAMPLE, "corrupt"
-    )
+    subnetwork_probing.batch_src_ablations = ablate_with_donors
     settings = {
         "circuit_size": task["size"],
         "tree_optimisation": True,
@@ -64,13 +78,15 @@ def main():
         ),
         "mask learning": partial(subnetwork_probing.subnetwork_probing_prune_scores, **settings),
     }
+    rankings = {}
     for name, method in methods.items():
         start = time.perf_counter()
         scores = method(model, data, None)
         seconds = time.perf_counter() - start
         ranked = sorted(model.edges, key=lambda edge: -abs(float(edge.prune_score(scores))))[:KEPT]
-        found[name] = {"seconds": seconds, "edges": [(our_name(edge.src), our_name(edge.dest)) for edge in ranked]}
-    Path(sys.argv[2]).write_text(json.dumps(found))
+        edges = [(our_name(edge.src), our_name(edge.dest)) for edge in ranked]
+        rankings[name] = {"seconds": seconds, "edges": edges}
+    Path(sys.argv[2]).write_text(json.dumps(rankings))
 
 
 if __name__ == "__main__":

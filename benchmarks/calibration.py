@@ -64,7 +64,8 @@ def report_intervals():
                 errors["centred"] = familywise_error(case, size, studies)
             by_head.append(pd.DataFrame(labels | measured))
             by_pool.append(labels | errors)
-    print(summary(pd.concat(by_head), pd.DataFrame(by_pool)).round(3).to_string())
+    table = summary(pd.concat(by_head), pd.DataFrame(by_pool))
+    print(table.round(3).to_string())
 
 
 def summary(heads, errors):
@@ -88,9 +89,10 @@ def summary(heads, errors):
 
 
 def report_claims():
-    for (claim, is_true, world), draw in (CASES | real_worlds(1000)).items():
-        rate = support_rate(draw, STUDIES_OF_A_CLAIM)
-        print(f"Claim {claim} is {str(is_true).lower()} ({world}): supported {rate:.1%}", flush=True)
+    worlds = CASES | real_worlds(1000)
+    for (claim, is_true, description), world in worlds.items():
+        rate = support_rate(world, STUDIES_OF_A_CLAIM)
+        print(f"Claim {claim} is {str(is_true).lower()} ({description}): supported {rate:.1%}", flush=True)
 
 
 if __name__ == "__main__":

@@ -17,27 +17,37 @@ import interp
 from analyses.pairs import indirect_objects
 from benchmarks.measure import timed
 
-SIZES, SIZE = (32, 64, 162, 324, 649), 162  # from 0.1% to 2% of the edges
-PAIRS, HELD_OUT, EPOCHS = 72, 48, 15
+SIZES = (32, 64, 162, 324, 649)  # from 0.1% to 2% of the edges
+SIZE = 162  # the one that each method aims at
+PAIRS = 72
+HELD_OUT = 48
+EPOCHS = 15
 
 
 def report(model, name, seconds, ranked):
-    data, cells = indirect_objects(HELD_OUT, seed=1000), []
+    data = indirect_objects(HELD_OUT, seed=1000)
+    cells = []
     for size in SIZES:
         row = interp.faithfulness(model, edges=ranked[:size], data=data, bos=True, progress=False).table.iloc[0]
-        cells.append(
-            f"{row.faithfulness:z.2f} [{row.faithfulness_low:z.2f}, {row.faithfulness_high:z.2f}] ({row.kl:.2f})"
-        )
+        interval = f"[{row.faithfulness_low:z.2f}, {row.faithfulness_high:z.2f}]"
+        cells.append(f"{row.faithfulness:z.2f} {interval} ({row.kl:.2f})")
     print(f"| {name} | {seconds:.0f} | {' | '.join(cells)} |", flush=True)
 
 
-def of_peer(model, data, python):
-    ids = [
-        [model.to_tokens(row[name], prepend_bos=name in ("prompt", "donor"))[0].tolist() for name in data]
-        for _, row in data.iterrows()
-    ]
+def token_ids(model, pair):
+    """List the ids of a pair's prompt, donor, correct answer and wrong answer."""
+    ids = []
+    for column, text in pair.items():
+        tokens = model.to_tokens(text, prepend_bos=column in ("prompt", "donor"))
+        ids.append(tokens[0].tolist())
+    return ids
+
+
+def peer_rankings(model, data, python):
+    ids = [token_ids(model, pair) for _, pair in data.iterrows()]
     with tempfile.TemporaryDirectory() as folder:
-        task, ranks = Path(folder, "pairs.json"), Path(folder, "ranks.json")
+        task = Path(folder, "pairs.json")
+        ranks = Path(folder, "ranks.json")
         task.write_text(json.dumps({"pairs": ids, "size": SIZE, "epochs": EPOCHS}))
         subprocess.run([python, Path(__file__).with_name("auto_circuit_ranks.py"), task, ranks], check=True)
         return json.loads(ranks.read_text())
@@ -49,14 +59,17 @@ def main():
     parser.add_argument("--peer")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    model, data = interp.load("openai-community/gpt2"), indirect_objects(PAIRS)
+    model = interp.load("openai-community/gpt2")
+    data = indirect_objects(PAIRS)
     print(f"| Faithfulness (KL), by edges | Seconds | {' | '.join(map(str, SIZES))} |")
-    for name, found in of_peer(model, data, arguments.peer).items() if arguments.peer else ():
-        report(model, f"`auto-circuit`'s {name}", found["seconds"], found["edges"])
+    if arguments.peer:
+        for name, ranking in peer_rankings(model, data, arguments.peer).items():
+            report(model, f"`auto-circuit`'s {name}", ranking["seconds"], ranking["edges"])
     for method in arguments.methods:
         options = {"data": data, "method": method, "size": SIZE, "curve": False, "bos": True, "progress": False}
         run = timed(partial(interp.circuit, model, **options), 1)
-        report(model, f"`{method}`", run.seconds, run.result.table[["sender", "receiver"]].to_numpy().tolist())
+        ranked = run.result.table[["sender", "receiver"]].to_numpy().tolist()
+        report(model, f"`{method}`", run.seconds, ranked)
 
 
 if __name__ == "__main__":

@@ -29,57 +29,74 @@ def circuit_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
 def _edges(model: HookedModel, data: pd.DataFrame, method: str) -> pd.Series:
     """Score every edge. The circuit has one edge, since a larger one would add the time of measuring its edges."""
     table = interp.circuit(model, data=data, method=method, size=1, curve=False, progress=False).table
-    return table.set_index(["sender", "receiver"])["effect" if method == "exact" else "estimate"]
+    column = "effect" if method == "exact" else "estimate"
+    return table.set_index(["sender", "receiver"])[column]
 
 
 def _first_pair(model: HookedModel, data: pd.DataFrame) -> tuple[torch.Tensor, torch.Tensor, int, int]:
+    """Give the first pair's prompt and donor, each [1, pos], and the ids of its correct and wrong answers."""
     pair = data.iloc[0]
-    answers = model.to_single_token(pair.correct), model.to_single_token(pair.wrong)
-    return model.to_tokens(pair.prompt), model.to_tokens(pair.donor), *answers
+    correct = model.to_single_token(pair.correct)
+    wrong = model.to_single_token(pair.wrong)
+    return model.to_tokens(pair.prompt), model.to_tokens(pair.donor), correct, wrong
 
 
 def _exact_edges(model: HookedModel, data: pd.DataFrame) -> Row:
-    """The peer runs a batch of all the pairs, and is charged one pair's share of it for each edge."""
+    """Time the exact effect of every edge on one pair.
+
+    The peer runs a batch of all the pairs, and is charged one pair's share of it for each edge.
+    """
     from transformers import AutoModelForCausalLM
 
     module = AutoModelForCausalLM.from_pretrained(model.origin.name).to(model.device)
-    forward = timed(partial(module, model.to_tokens(list(data.prompt))), 5).seconds / len(data)
+    tokens = model.to_tokens(list(data.prompt))
+    seconds_a_pass = timed(partial(module, tokens), 5).seconds / len(data)
     ours = timed(partial(_edges, model, data[:1], "exact"), 1)
 
     prompt, donor, correct, wrong = _first_pair(model, data)
-    donated = split_model.run(model, donor)[1]
+    _, donor_outputs = split_model.run(model, donor)
 
     def margin(patched: tuple[str, str] | None) -> float:
-        logits = split_model.run(model, prompt, donated, lambda *edge: edge == patched)[0][0]
-        return float(logits[correct] - logits[wrong])
+        logits, _ = split_model.run(model, prompt, donor_outputs, lambda *edge: edge == patched)
+        return float(logits[0, correct] - logits[0, wrong])
 
     difference = max(abs(margin(edge) - margin(None) - effect) for edge, effect in ours.result[:3].items())
-    work, theirs = f"All {len(ours.result):,} edges exactly, one pair", forward * len(ours.result)
-    return Row(work, "a `transformers` forward pass an edge", ours.seconds, theirs, None, difference)
+    n_edges = len(ours.result)
+    title = f"All {n_edges:,} edges exactly, one pair"
+    return Row(title, "a `transformers` forward pass an edge", ours.seconds, seconds_a_pass * n_edges, None, difference)
 
 
 def _gradient_edges(model: HookedModel, data: pd.DataFrame) -> Row:
-    """TransformerLens takes one pair at a time, so it is timed on one. Its scores are summed over positions."""
+    """Time the estimate of every edge.
+
+    TransformerLens takes one pair at a time, so it is timed on one. Its scores are summed over positions.
+    """
     from transformer_lens import TransformerBridge
     from transformer_lens.tools.analysis.attribution_patching import EdgeAttributionConfig, attribution_patch
 
     bridge = TransformerBridge.boot_transformers(model.origin.name, device=model.device)
     prompt, donor, correct, wrong = _first_pair(model, data)
 
+    def margin(logits: torch.Tensor) -> torch.Tensor:
+        return logits[0, -1, correct] - logits[0, -1, wrong]
+
     @torch.enable_grad()
     def peer() -> Any:
         config = EdgeAttributionConfig(granularity="edge")
-        return attribution_patch(bridge, donor, prompt, lambda out: out[0, -1, correct] - out[0, -1, wrong], config)
+        return attribution_patch(bridge, donor, prompt, margin, config)
 
-    theirs, summed = timed(peer, 1), Counter[tuple[str, str]]()
+    theirs = timed(peer, 1)
+    their_scores: Counter[tuple[str, str]] = Counter()
     for (sender, receiver), score in theirs.result.edge_scores.items():
-        summed[_our_name(sender), _our_name(receiver)] += score
-    difference = max(abs(effect - summed[edge]) for edge, effect in _edges(model, data[:1], "gradient").items())
+        their_scores[_our_name(sender), _our_name(receiver)] += score
+    our_scores = _edges(model, data[:1], "gradient")
+    difference = max(abs(score - their_scores[edge]) for edge, score in our_scores.items())
+
     work = partial(_edges, model, data, "gradient")
-    seconds = timed(work, 2).seconds, theirs.seconds * len(data)
-    return Row(
-        "All edges by `gradient`", "TransformerLens's `attribution_patch`", *seconds, count_flops(work), difference
-    )
+    our_seconds = timed(work, 2).seconds
+    their_seconds = theirs.seconds * len(data)
+    peer_name = "TransformerLens's `attribution_patch`"
+    return Row("All edges by `gradient`", peer_name, our_seconds, their_seconds, count_flops(work), difference)
 
 
 def _our_name(node: Any) -> str:
@@ -87,23 +104,28 @@ def _our_name(node: Any) -> str:
         return node.kind
     if node.kind.startswith("mlp"):
         return f"mlp{node.layer}"
-    return f"{node.layer}.{node.head}" + (f".{node.kind[0]}" if node.kind.endswith("_input") else "")
+    if node.kind.endswith("_input"):
+        return f"{node.layer}.{node.head}.{node.kind[0]}"
+    return f"{node.layer}.{node.head}"
 
 
 def _pairs_of_heads(model: HookedModel, data: pd.DataFrame) -> Row:
-    """Against as many single heads, at the rate of a sweep on the same pairs, less its clean runs and tables."""
+    """Time every pair of heads against as many single heads.
+
+    A single head is charged at the rate of a sweep on the same prompts, less that sweep's clean runs and tables.
+    """
     patches = {str(head): Patch(At("z", *head, "final")) for head in all_heads(model.cfg)}
-    every, last = (
-        timed(partial(interp.sweep, model, variants, data=data, progress=False), 3).seconds
-        for variants in (patches, list(patches.values())[-1:])
-    )
-    each = (every - last) / (len(patches) - 1)
+    last_patch = list(patches.values())[-1]
+    sweep = partial(interp.sweep, model, data=data, progress=False)
+    all_heads_seconds = timed(partial(sweep, patches), 3).seconds
+    last_head_seconds = timed(partial(sweep, [last_patch]), 3).seconds
+    seconds_a_head = (all_heads_seconds - last_head_seconds) / (len(patches) - 1)
     ours = timed(lambda: interp.interactions(model, data=data, progress=False).table, 1)
 
     top = ours.result.iloc[0]
-    both = interp.sweep(model, [[patches[top["first"]], patches[top.second]]], data=data, progress=False)
-    work, difference = (
-        f"All {len(ours.result):,} pairs of heads, {len(data)} prompts",
-        abs(both.table.effect.iloc[-1] - top.effect),
-    )
-    return Row(work, "as many single heads", ours.seconds, each * (len(ours.result) + len(patches)), None, difference)
+    together = sweep([[patches[top["first"]], patches[top["second"]]]])
+    difference = abs(together.table.effect.iloc[-1] - top.effect)
+    n_pairs = len(ours.result)
+    their_seconds = seconds_a_head * (n_pairs + len(patches))
+    title = f"All {n_pairs:,} pairs of heads, {len(data)} prompts"
+    return Row(title, "as many single heads", ours.seconds, their_seconds, None, difference)

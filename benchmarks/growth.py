@@ -14,16 +14,14 @@ from interp.edits import At, Scale, Zero, each
 
 
 def table(rows: int) -> pd.DataFrame:
-    items = ["".join(letters) for letters in itertools.product("bdfkl", "aiou")]
+    syllables = ["".join(letters) for letters in itertools.product("bdfkl", "aiou")]
     return pd.DataFrame(
         {"prompt": f"{a}^{b}^{a}\n{c}^{d}^", "donor": f"{a}^{b}^{b}\n{c}^{d}^", "correct": c, "wrong": d}
-        for a, b, c, d in itertools.islice(itertools.permutations(items, 4), rows)
+        for a, b, c, d in itertools.islice(itertools.permutations(syllables, 4), rows)
     )
 
 
-def main() -> None:
-    warnings.simplefilter("ignore")
-    model = interp.load("dat-tiny", device="cpu")
+def report_times(model: interp.HookedModel) -> None:
     sweep = partial(interp.sweep, model, progress=False)
 
     def resample(rows: int) -> object:
@@ -34,27 +32,44 @@ def main() -> None:
         with contextlib.suppress(interp.InterpError):
             sweep([Zero("0.4")] * count, data=table(20_000))
 
+    def sweep_heads(rows: int) -> object:
+        return sweep(each(Zero(At("z")), "layer", "unit"), data=table(rows))
+
+    def mediate(pairs: int) -> object:
+        return interp.mediate(model, data=table(pairs), progress=False)
+
+    def sweep_scales(count: int) -> object:
+        return sweep([Scale("1.1", factor) for factor in range(count)], data=table(20))
+
     works: dict[str, tuple[int, Callable[[int], object]]] = {
         "`intervene` with resampling, by rows": (1000, resample),
-        "A sweep of 24 heads, by rows": (1000, lambda n: sweep(each(Zero(At("z")), "layer", "unit"), data=table(n))),
-        "`mediate`, by pairs": (1000, lambda n: interp.mediate(model, data=table(n), progress=False)),
-        "A sweep on 20 rows, by variants": (1000, lambda n: sweep([Scale("1.1", k) for k in range(n)], data=table(20))),
+        "A sweep of 24 heads, by rows": (1000, sweep_heads),
+        "`mediate`, by pairs": (1000, mediate),
+        "A sweep on 20 rows, by variants": (1000, sweep_scales),
         "Refusing too many variants on 20,000 rows": (100_000, too_many),
     }
     print("| Work | Usual size | Seconds | At ten times the size |\n|---|--:|--:|--:|")
     for name, (size, work) in works.items():
-        usual, tenfold = (
-            timed(partial(work, count), repeats).seconds for count, repeats in ((size, 2), (10 * size, 1))
-        )
+        usual = timed(partial(work, size), 2).seconds
+        tenfold = timed(partial(work, 10 * size), 1).seconds
         print(f"| {name} | {size:,} | {usual:.1f} | {tenfold:.1f} |", flush=True)
 
-    gpt2 = interp.load("openai-community/gpt2", device="cpu")
-    data = pd.DataFrame({"prompt": [f"Room {n} is on the" for n in range(32)], "correct": " first", "wrong": " last"})
+
+def report_memory(gpt2: interp.HookedModel) -> None:
+    prompts = [f"Room {number} is on the" for number in range(32)]
+    data = pd.DataFrame({"prompt": prompts, "correct": " first", "wrong": " last"})
     for metric in ("margin", "kl", "kl_text"):
         options = {"data": data, "metric": metric, "memory": "32MB", "progress": False}
         work = partial(interp.sweep, gpt2, each(Zero(At("z", 11)), "unit"), **options)
         work()  # so that the weights have been read in
-        print(f"With memory=32MB, {metric} peaks at {peak_memory(work, gpt2.device) / 2**20:.0f} MB.")
+        megabytes = peak_memory(work, gpt2.device) / 2**20
+        print(f"With memory=32MB, {metric} peaks at {megabytes:.0f} MB.")
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")
+    report_times(interp.load("dat-tiny", device="cpu"))
+    report_memory(interp.load("openai-community/gpt2", device="cpu"))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import psutil
@@ -22,7 +23,7 @@ class Timed:
 
 
 def timed(work: Callable[[], Any], repeats: int = 3) -> Timed:
-    """The fastest of a few runs. Peers and interp get the same treatment."""
+    """Time the fastest of a few runs. Peers and interp get the same treatment."""
     best = float("inf")
     for _ in range(repeats):
         _wait_for_device()
@@ -34,26 +35,28 @@ def timed(work: Callable[[], Any], repeats: int = 3) -> Timed:
 
 
 def timed_in_turns(works: Sequence[Callable[[], Any]], repeats: int) -> list[Timed]:
-    """So that a drift in the machine's speed reaches them all."""
+    """Time several works in turns, so that a drift in the machine's speed reaches them all."""
     turns = [[timed(work, 1) for work in works] for _ in range(repeats)]
     return [min(runs, key=lambda run: run.seconds) for runs in zip(*turns, strict=True)]
 
 
 def matmul_rate(device: torch.device) -> float:
-    """FLOP/s of the faster kernel on the product that dominates GPT-2, in batches of the best size."""
+    """Measure the FLOP/s of the faster kernel on the product that dominates GPT-2, in batches of the best size."""
     weight = torch.randn(768, 3072, device=device)
+    batch_sizes = (512, 2048) if device.type == "cpu" else (65536,)
     rates = []
-    for rows in (512, 2048) if device.type == "cpu" else (65536,):
-        x = torch.randn(rows, 3072, device=device)
-        rates.append(2 * rows * weight.numel() / timed(lambda x=x: linear(x, weight), 30).seconds)
+    for rows in batch_sizes:
+        inputs = torch.randn(rows, 3072, device=device)
+        seconds = timed(partial(linear, inputs, weight), 30).seconds
+        rates.append(2 * rows * weight.numel() / seconds)
     return max(rates)
 
 
 def count_flops(work: Callable[[], Any]) -> int:
-    """The arithmetic in matrix products, with attention counted in full whether or not it is masked."""
+    """Count the arithmetic in matrix products, with attention counted in full whether or not it is masked."""
 
-    def product(x: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
-        return 2 * x.numel() * weight[0]
+    def product(inputs: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
+        return 2 * inputs.numel() * weight[0]
 
     def attention(q: torch.Size, k: torch.Size, *_: Any, **__: Any) -> int:
         return 4 * q.numel() * k[-2]
@@ -70,7 +73,7 @@ def count_flops(work: Callable[[], Any]) -> int:
 
 
 class _NoModules:
-    """torch's tracker of modules attaches hooks, which `autograd.grad` refuses; only the total is wanted."""
+    """This stands in for torch's tracker of modules, whose hooks `autograd.grad` refuses. Only the total is wanted."""
 
     parents = frozenset({"Global"})
 
@@ -80,7 +83,7 @@ class _NoModules:
 
 
 def peak_memory(work: Callable[[], Any], device: torch.device) -> int:
-    """The most bytes in use during `work`, above what was in use before."""
+    """Measure the most bytes in use during `work`, above what was in use before."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
@@ -89,7 +92,8 @@ def peak_memory(work: Callable[[], Any], device: torch.device) -> int:
         return torch.cuda.max_memory_allocated() - before
     if psutil.LINUX:
         ctypes.CDLL("libc.so.6").malloc_trim(0)  # or memory freed earlier would be reused unseen
-    process, done = psutil.Process(), threading.Event()
+    process = psutil.Process()
+    done = threading.Event()
     samples = [process.memory_info().rss]
 
     def sample() -> None:

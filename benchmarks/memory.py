@@ -11,17 +11,19 @@ import tempfile
 import warnings
 
 LIMIT = 2 * 10**9  # bytes
-HEADS, CONTROLS = "0.1,0.5,1.1,1.5,2.4", 199  # so many heads, so that as many matched control sets exist
+CONTROLS = 199
+HEADS = "0.1,0.5,1.1,1.5,2.4"  # enough heads for that many matched control sets to exist
 
 
 def table_memory(prompts: int = 10_000) -> str:
-    """In a process of its own, since the peak is that of a process's whole life. It fails above the limit."""
+    """Run `main` in a process of its own, since a peak is that of a process's whole life. It fails above the limit."""
     command = [sys.executable, "-m", "benchmarks.memory", "--prompts", str(prompts)]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
 
 
 def _peak() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    bytes_a_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_a_unit
 
 
 def main() -> None:
@@ -36,7 +38,8 @@ def main() -> None:
     before = _peak()
     with tempfile.TemporaryDirectory() as folder:
         result = intervene(model, heads=HEADS, prompts=prompts, controls=CONTROLS, out=folder, progress=False)
-    peak, rows = _peak(), result.tables["interventions_prompts"]
+    peak = _peak()
+    rows = result.tables["interventions_prompts"]
     print(
         f"`intervene` on dat-tiny, {prompts:,} prompts a rule and {rows.control.max() + 1} controls: a peak of "
         f"{peak / 1e6:,.0f} MB, of which {before / 1e6:,.0f} were taken before it began. "

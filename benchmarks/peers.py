@@ -12,12 +12,15 @@ from interp import Head
 
 @dataclass(frozen=True)
 class Batch:
+    """A batch holds the tokens of its donors and recipients, [pair, pos], and the ids of two answers, [pair]."""
+
     donor: Tensor
     recipient: Tensor
     target: Tensor
     answer: Tensor
 
     def margin(self, logits: Tensor) -> Tensor:
+        """Give the target's final logit minus the answer's, [pair], from logits [pair, pos, token]."""
         final = logits[:, -1]
         return (final.gather(1, self.target[:, None]) - final.gather(1, self.answer[:, None]))[:, 0]
 
@@ -42,24 +45,30 @@ def _patch_hooks(heads: Sequence[Head], positions: list[int], source: Any) -> li
 
 
 def hook_loop(bridge: Any, batch: Batch, positions: list[int]) -> Step:
-    """TransformerLens: a forward pass with hooks for each step. Patches from the donor."""
-    source = bridge.run_with_cache(batch.donor, names_filter=lambda name: name.endswith("hook_z"))[1]
+    """Patch from the donor in TransformerLens, with a forward pass with hooks for each step."""
+    _, source = bridge.run_with_cache(batch.donor, names_filter=lambda name: name.endswith("hook_z"))
     clean = batch.margin(bridge(batch.recipient))
-    return lambda heads: (
-        batch.margin(bridge.run_with_hooks(batch.recipient, fwd_hooks=_patch_hooks(heads, positions, source))) - clean
-    )
+
+    def effect(heads: Sequence[Head]) -> Tensor:
+        logits = bridge.run_with_hooks(batch.recipient, fwd_hooks=_patch_hooks(heads, positions, source))
+        return batch.margin(logits) - clean
+
+    return effect
 
 
 def cached_hook_loop(bridge: Any, batch: Batch) -> Step:
-    """TransformerLens on the final token alone, after a key-value cache of the rest."""
-    trunk, length = bridge.original_model.transformer, batch.recipient.shape[1]
-    # The trunk leaves out the unembedding, which neither clean run needs.
+    """Patch in TransformerLens on the final token alone, after a key-value cache of the rest."""
+    trunk = bridge.original_model.transformer  # it leaves out the unembedding, which neither clean run needs
+    length = batch.recipient.shape[1]
     source: dict[str, Tensor] = {}
-    keep = [
-        (_z(layer), lambda z, hook, layer=layer: source.update({_z(layer): z[:, -1:]}))
-        for layer in range(bridge.cfg.n_layers)
-    ]
-    with bridge.hooks(fwd_hooks=keep):
+
+    def keeper(name: str) -> tuple[str, Any]:
+        def keep(z: Tensor, hook: Any) -> None:
+            source[name] = z[:, -1:]
+
+        return name, keep
+
+    with bridge.hooks(fwd_hooks=[keeper(_z(layer)) for layer in range(bridge.cfg.n_layers)]):
         trunk(batch.donor)
     past = trunk(batch.recipient[:, :-1], use_cache=True).past_key_values
 
@@ -74,10 +83,11 @@ def cached_hook_loop(bridge: Any, batch: Batch) -> Step:
 
 
 def nnsight_loop(module: Any, batch: Batch) -> Step:
-    """nnsight: a trace for each step, at the final position."""
+    """Patch the final position in nnsight, with a trace for each step."""
     from nnsight import NNsight
 
-    model, width = NNsight(module), module.config.n_embd // module.config.n_head
+    model = NNsight(module)
+    width = module.config.n_embd // module.config.n_head
     source = []
     with model.trace(batch.donor):
         for block in model.transformer.h:
@@ -96,20 +106,21 @@ def nnsight_loop(module: Any, batch: Batch) -> Step:
 
 
 def dual_attention_loop(module: Any, batch: Batch) -> Step:
-    """`dual-attention` with torch's own hooks on the output matrices, at the final position."""
+    """Patch the final position in `dual-attention`, with torch's own hooks on the output matrices."""
     matrices = [
         (block.dual_attn.self_attention.wo, block.dual_attn.relational_attention.wo) for block in module.layers.blocks
     ]
     source: dict[Any, Tensor] = {}
-    handles = [
-        each.register_forward_pre_hook(lambda matrix, z: source.update({matrix: z[0][:, -1]}))
-        for pair in matrices
-        for each in pair
-    ]
+
+    def keep(matrix: Any, z: tuple[Tensor]) -> None:
+        source[matrix] = z[0][:, -1]
+
+    handles = [matrix.register_forward_pre_hook(keep) for of_layer in matrices for matrix in of_layer]
     module(batch.donor)
     for handle in handles:
         handle.remove()
-    clean, width = batch.margin(module(batch.recipient)[0]), module.d_model // module.n_heads
+    clean = batch.margin(module(batch.recipient)[0])
+    width = module.d_model // module.n_heads
 
     def effect(heads: Sequence[Head]) -> Tensor:
         ((layer, index),) = heads
@@ -127,10 +138,13 @@ def dual_attention_loop(module: Any, batch: Batch) -> Step:
 
 @torch.enable_grad()
 def attribution_patching(bridge: Any, batch: Batch, positions: list[int]) -> Tensor:
-    """TransformerLens: (donor − recipient) · gradient, [pair, layer, head]. A check on `gradient`; it is not timed."""
+    """Compute (donor − recipient) · gradient in TransformerLens, as [pair, layer, head].
+
+    This is a check on `gradient`, and is not timed.
+    """
     names = [_z(layer) for layer in range(bridge.cfg.n_layers)]
     with torch.no_grad():
-        source = bridge.run_with_cache(batch.donor, names_filter=names)[1]
+        _, source = bridge.run_with_cache(batch.donor, names_filter=names)
     outputs: list[Tensor] = []
 
     def keep(z: Tensor, hook: Any) -> Tensor:
@@ -139,22 +153,35 @@ def attribution_patching(bridge: Any, batch: Batch, positions: list[int]) -> Ten
 
     margin = batch.margin(bridge.run_with_hooks(batch.recipient, fwd_hooks=[(name, keep) for name in names]))
     gradients = torch.autograd.grad(margin.sum(), outputs)
-    parts = zip(names, outputs, gradients, strict=True)
-    return torch.stack(
-        [((source[name] - z.detach()) * gradient)[:, positions].sum((1, 3)) for name, z, gradient in parts], dim=1
-    )
+    by_layer = []
+    for name, z, gradient in zip(names, outputs, gradients, strict=True):
+        products = (source[name] - z.detach()) * gradient  # [pair, pos, head, width]
+        by_layer.append(products[:, positions].sum((1, 3)))
+    return torch.stack(by_layer, dim=1)
 
 
 def variant_loop(bridge: Any, batch: Batch) -> Callable[[Sequence[tuple[str, Any]]], Tensor]:
-    """TransformerLens: a forward pass for each list of hooks."""
+    """Run a forward pass of TransformerLens for each list of hooks."""
     clean = batch.margin(bridge(batch.recipient))
-    return lambda hooks: batch.margin(bridge.run_with_hooks(batch.recipient, fwd_hooks=list(hooks))) - clean
+
+    def effect(hooks: Sequence[tuple[str, Any]]) -> Tensor:
+        logits = bridge.run_with_hooks(batch.recipient, fwd_hooks=list(hooks))
+        return batch.margin(logits) - clean
+
+    return effect
 
 
 def module_loop(module: Any, readers: Sequence[Any], batch: Batch, positions: list[int]) -> Step:
-    """`transformers` with torch's own hooks on each layer's output matrix. Only the last logits are computed."""
+    """Patch in `transformers`, with torch's own hooks on each layer's output matrix.
+
+    Only the last logits are computed.
+    """
     source: dict[Any, Tensor] = {}
-    handles = [each.register_forward_pre_hook(lambda matrix, z: source.update({matrix: z[0]})) for each in readers]
+
+    def keep(matrix: Any, z: tuple[Tensor]) -> None:
+        source[matrix] = z[0]
+
+    handles = [matrix.register_forward_pre_hook(keep) for matrix in readers]
     module(batch.donor, logits_to_keep=1)
     for handle in handles:
         handle.remove()

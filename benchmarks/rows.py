@@ -12,11 +12,13 @@ from torch import Tensor
 import interp
 from benchmarks import peers
 from benchmarks.measure import Timed, timed
-from interp import HookedModel
+from interp import Head, HookedModel
 from interp.data.patterns import Patterns
 from interp.data.sampler import Sampler
+from interp.models.heads import all_heads
 
 SAMPLED_STEPS = 4
+THIRD_ITEMS = list(range(4, 60, 6))  # their positions in the examples of a prompt of `draw_batch`
 
 
 @dataclass(frozen=True)
@@ -33,34 +35,49 @@ class Row:
 
 @dataclass(frozen=True)
 class Loop:
-    """A peer's loop. Its steps all cost the same, so it is timed on a sample of them."""
+    """A peer's loop has steps that all cost the same, so it is timed on a sample of them."""
 
     name: str
     seconds: float
     sample: list[int]
-    effects: Tensor
+    effects: Tensor  # [pair, sampled step]
 
     @classmethod
     def time(
         cls, name: str, prepare: Callable[[], Callable[[Any], Tensor]], steps: Sequence[Any], count: int = SAMPLED_STEPS
     ) -> "Loop":
         prepared = timed(prepare, 2)
-        sample = np.linspace(0, len(steps) - 1, count + 2)[1:-1].round().astype(int).tolist()
+        evenly_spaced = np.linspace(0, len(steps) - 1, count + 2)[1:-1]
+        sample = evenly_spaced.round().astype(int).tolist()
         runs = [timed(partial(prepared.result, steps[index]), 1) for index in sample]
         seconds = prepared.seconds + len(steps) * min(run.seconds for run in runs)
-        return cls(name, seconds, sample, torch.stack([run.result for run in runs], dim=1).cpu())
+        effects = torch.stack([run.result for run in runs], dim=1).cpu()
+        return cls(name, seconds, sample, effects)
 
     def row(self, work: str, ours: Timed, flops: int | None, remark: str = "") -> Row:
-        difference = float((ours.result.flatten(1)[:, self.sample] - self.effects).abs().max())
+        difference = largest_difference(ours.result.flatten(1)[:, self.sample], self.effects)
         return Row(work, self.name, ours.seconds, self.seconds, flops, difference, remark)
 
 
+def largest_difference(ours: Tensor, theirs: Tensor) -> float:
+    return float((ours - theirs).abs().max())
+
+
+def single_heads(model: HookedModel) -> list[list[Head]]:
+    """List the steps of a loop that patches one head at a time."""
+    return [[head] for head in all_heads(model.cfg)]
+
+
 def draw_batch(model: HookedModel, pairs: int) -> peers.Batch:
-    """One direction of each cluster, so that no prompt is both a donor and a recipient."""
+    """Draw one direction of each cluster, so that no prompt is both a donor and a recipient."""
     task = Sampler(Patterns(["ABA", "ABB"]), model.tokenizer, shots=10, seed=0)
     drawn = [task.pairs("induction", number, "test")[number % 2] for number in range(pairs)]
-    fields = [(pair.donor.tokens, pair.tokens, pair.wrong_id, pair.correct_id) for pair in drawn]
-    return peers.Batch(*(torch.tensor(column, device=model.device) for column in zip(*fields, strict=True)))
+    return peers.Batch(
+        donor=torch.tensor([pair.donor.tokens for pair in drawn], device=model.device),
+        recipient=torch.tensor([pair.tokens for pair in drawn], device=model.device),
+        target=torch.tensor([pair.wrong_id for pair in drawn], device=model.device),
+        answer=torch.tensor([pair.correct_id for pair in drawn], device=model.device),
+    )
 
 
 def patcher(
