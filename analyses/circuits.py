@@ -7,30 +7,32 @@ import interp
 from analyses.pairs import greater_than, indirect_objects
 from interp.edits import At
 
-RUNS, IMAGES = Path("runs/circuits"), Path("docs/images")
+RUNS = Path("runs/circuits")
+IMAGES = Path("docs/images")
 CURVE = "model edges n faithfulness faithfulness_low faithfulness_high kl random".split()
 
 
-def show(title: str, result: interp.Result, picture: str | None = None) -> interp.Result:
+def show(title: str, result: interp.Result, picture: str | None = None) -> None:
     print(f"\n{title}\n{result}")
     if "circuit_faithfulness" in result.tables:
-        print(result.tables["circuit_faithfulness"].query("rule == 'all'")[CURVE].round(3).to_string())
+        curve = result.tables["circuit_faithfulness"].query("rule == 'all'")
+        print(curve[CURVE].round(3).to_string())
         print(result.tables["circuit_summary"].round(3).to_string(), flush=True)
     if picture:
-        (path := IMAGES / f"{picture}.png").unlink(
-            missing_ok=True
-        )  # in a fresh clone, interp would not know it as its own
+        path = IMAGES / f"{picture}.png"
+        path.unlink(missing_ok=True)  # in a fresh clone, interp would not know it as its own
         result.save(path)
-    return result
 
 
 def objects(model: interp.HookedModel) -> None:
-    """Each seed has its own pairs, its own split of them, and its own order of learning."""
+    """Learn the circuit for indirect objects. Each seed has its own pairs, split of them, and order of learning."""
     for seed in range(3):
         options = {"data": indirect_objects(144, seed), "seed": seed, "bos": True, "out": RUNS / f"objects-{seed}"}
-        found = interp.circuit(model, method="learned", size=162, curve=not seed, **options)
-        show(f"indirect objects, seed {seed}", found, None if seed else "circuit-objects")
-        show("on new pairs", interp.faithfulness(model, edges=found, data=indirect_objects(96, 1000 + seed), bos=True))
+        is_drawn = seed == 0
+        circuit = interp.circuit(model, method="learned", size=162, curve=is_drawn, **options)
+        show(f"indirect objects, seed {seed}", circuit, "circuit-objects" if is_drawn else None)
+        new_pairs = indirect_objects(96, 1000 + seed)
+        show("on new pairs", interp.faithfulness(model, edges=circuit, data=new_pairs, bos=True))
 
 
 def years(model: interp.HookedModel) -> None:

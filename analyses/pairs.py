@@ -32,26 +32,37 @@ EVENTS = "war drought reign voyage trial famine siege marriage journey expeditio
 
 
 def indirect_objects(count: int, seed: int = 0) -> pd.DataFrame:
-    """After Wang et al. (arXiv 2211.00593). As in MIB, the donor repeats the other name, and so swaps the answer."""
-    rng, rows = np.random.default_rng(seed), []
+    """Draw pairs for the indirect-object task of Wang et al. (arXiv 2211.00593).
+
+    As in MIB, the donor repeats the other name, and so swaps the answer.
+    """
+    rng = np.random.default_rng(seed)
+    rows = []
     for number in range(count):
         receiver, subject = rng.choice(NAMES, 2, replace=False)
         first, second = (receiver, subject) if number % 2 else (subject, receiver)
         words = {"first": first, "second": second, "place": rng.choice(PLACES), "thing": rng.choice(THINGS)}
         sentence = str(rng.choice(SENTENCES))
-        prompt, donor = (sentence.format(subject=each, **words) for each in (subject, receiver))
+        prompt = sentence.format(subject=subject, **words)
+        donor = sentence.format(subject=receiver, **words)
         rows.append({"prompt": prompt, "donor": donor, "correct": f" {receiver}", "wrong": f" {subject}"})
     return pd.DataFrame(rows)
 
 
 def greater_than(model: HookedModel, count: int, seed: int = 0) -> pd.DataFrame:
-    """After Hanna et al. (arXiv 2305.00586). Every later year is correct, and the donor starts in the year 01."""
-    rng, years, rows = np.random.default_rng(seed), [f"{year:02}" for year in range(100)], []
+    """Draw pairs for the greater-than task of Hanna et al. (arXiv 2305.00586).
+
+    Every later year is correct, and the donor starts in the year 01.
+    """
+    rng = np.random.default_rng(seed)
+    years = [f"{year:02}" for year in range(100)]
+    rows = []
     while len(rows) < count:
-        event, century, year = rng.choice(EVENTS), rng.integers(11, 18), rng.integers(2, 99)
-        prompt, donor = (
-            f"The {event} lasted from the year {century}{years[at]} to the year {century}" for at in (year, 1)
-        )
+        event = rng.choice(EVENTS)
+        century = rng.integers(11, 18)
+        year = rng.integers(2, 99)
+        prompt = f"The {event} lasted from the year {century}{years[year]} to the year {century}"
+        donor = f"The {event} lasted from the year {century}01 to the year {century}"
         if all(model.to_str_tokens(text)[6] == f" {century}" for text in (prompt, donor)):  # some years are one token
             rows.append({"prompt": prompt, "donor": donor, "correct": years[year + 1 :], "wrong": years[: year + 1]})
     return pd.DataFrame(rows)

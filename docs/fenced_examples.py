@@ -14,13 +14,13 @@ class FencedExamples(griffe.Extension):
     """Describe the shared arguments, and fence each doctest, or Markdown would read `>>>` as quotations."""
 
     def on_instance(self, *, obj: griffe.Object, **_: Any) -> None:
-        if (
-            isinstance(obj, griffe.Function)
-            and obj.docstring
-            and "options" in obj.parameters
-            and "@analysis" in obj.source[:9]
-        ):
-            names = [each.name.replace("options", "**options") for each in obj.parameters]
+        if not obj.docstring:
+            return
+        if _is_analysis(obj):
+            names = [parameter.name.replace("options", "**options") for parameter in obj.parameters]
             obj.docstring.value = completed(obj.docstring.value, names)
-        if obj.docstring:
-            obj.docstring.value = EXAMPLE.sub(r"\1```pycon\n\g<0>\n\1```", obj.docstring.value)
+        obj.docstring.value = EXAMPLE.sub(r"\1```pycon\n\g<0>\n\1```", obj.docstring.value)
+
+
+def _is_analysis(obj: griffe.Object) -> bool:
+    return isinstance(obj, griffe.Function) and "options" in obj.parameters and obj.source.startswith("@analysis")

@@ -20,20 +20,24 @@ TEXT = "la^li^la\nbo^bu^bo\nka^mi^"
 DONOR = "la^li^li\nbo^bu^bu\nka^mi^"
 
 
-def saved(folder, analysis, *arguments, **options):
-    if not Path("runs", folder, "run.json").exists():
-        analysis(*arguments, **options, out=Path("runs", folder))
-    return interp.open_run(Path("runs", folder))
+def saved(name, analysis, *arguments, **options):
+    """Open the run of this name in runs/, after running the analysis if the run is not there."""
+    folder = Path("runs", name)
+    if not (folder / "run.json").exists():
+        analysis(*arguments, **options, out=folder)
+    return interp.open_run(folder)
 
 
-def only(result, *models):
-    return interp.Result({name: table[table.model.isin(models)] for name, table in result.tables.items()}, {}).figures
+def figures_of_model(result, model):
+    tables = {name: table[table.model == model] for name, table in result.tables.items()}
+    return interp.Result(tables, {}).figures
 
 
 def save(figures, **options):
     for name, figure in figures.items():
-        (IMAGES / f"{name}.png").unlink(missing_ok=True)  # in a fresh clone, interp would not know it as its own
-        figure.save(IMAGES / f"{name}.png", **options)
+        path = IMAGES / f"{name}.png"
+        path.unlink(missing_ok=True)  # in a fresh clone, interp would not know it as its own
+        figure.save(path, **options)
 
 
 def front():
@@ -45,31 +49,26 @@ def front():
 
 def analyses():
     mechanisms = saved("mechanisms", interp.study, "analyses/mechanisms.toml")
-    save(
-        {
-            name: mechanisms.figures[name]
-            for name in ("accuracy", "outcomes", "routing", "dose-response", "ablation", "rescue")
-        }
-    )
-    trained = only(mechanisms, "dat-tiny")
+    of_all_models = ("accuracy", "outcomes", "routing", "dose-response", "ablation", "rescue")
+    save({name: mechanisms.figures[name] for name in of_all_models})
+    trained = figures_of_model(mechanisms, "dat-tiny")
     save({name: trained[name] for name in ("patching", "probes", "signatures", "cumulative", "relations", "symbols")})
     pair = ["dat-tiny", "transformer-tiny"]
     save({"stages": interp.locate(pair).figure(), "smoothing": interp.smoothing(pair).figure()})
 
 
 def maps():
-    cache = interp.load("dat-tiny").run_with_cache(TEXT)[1]
-    pixels = interp.game_pairs("same")[1]
-    Image.fromarray((255 * pixels[0]).astype("uint8").transpose(1, 2, 0)).resize((216, 216), 0).save(
-        IMAGES / "same.png"
-    )
-    seeing = interp.load("dat-vision-tiny").run_with_cache(pixels)[1]
+    _, cache = interp.load("dat-tiny").run_with_cache(TEXT)
+    pixels = interp.game_pairs("same")[1]  # [image, channel, height, width]
+    image = Image.fromarray((255 * pixels[0]).astype("uint8").transpose(1, 2, 0))
+    image.resize((216, 216), Image.Resampling.NEAREST).save(IMAGES / "same.png")
+    _, image_cache = interp.load("dat-vision-tiny").run_with_cache(pixels)
     save(
         {
             "relation-map": interp.relation_map(cache, 0),
             "relation-text": interp.relation_text(cache, 0, 0, token=10),
             "streams": interp.stream_map(cache, 0),
-            "image-map": interp.image_map(seeing, 0, (1, 2)),
+            "image-map": interp.image_map(image_cache, 0, (1, 2)),
         }
     )
 
@@ -77,32 +76,33 @@ def maps():
 def sorting():
     if not Path("runs/dat-sort/run.json").exists():
         interp.train("dat-sort", out="runs/dat-sort")
-    cache = interp.load("runs/dat-sort").run_with_cache([[1, 5, 9, 13, 17, 21, 25, 29]], [[8]])[1]
+    _, cache = interp.load("runs/dat-sort").run_with_cache([[1, 5, 9, 13, 17, 21, 25, 29]], [[8]])
     save({"sorting": interp.relation_map(cache, 0)})
 
 
 def comparisons():
     save({"thesis": interp.open_run("results/thesis").figures["similar-items"]}, captions=False)
-    save({"games": interp.open_run("results/games").figures["measures"], **interp.open_run("results/binding").figures})
+    save({"games": interp.open_run("results/games").figures["measures"]})
+    save(interp.open_run("results/binding").figures)
 
 
 def explorer():
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         file = interp.explore("dat-tiny", TEXT, donor=DONOR).save(Path(folder) / "page.html")
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(
-            viewport={"width": 1200, "height": 830}
-        )
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 1200, "height": 830})
         page.goto(file.as_uri())
         page.screenshot(path=IMAGES / "explorer.png")
 
 
 def recipes():
-    """Each section of the page leaves a `result`."""
-    names = {}
+    """Run the code of docs/recipes.md, each section of which leaves a `result` to draw."""
+    namespace = {}
     for section in Path("docs/recipes.md").read_text(encoding="utf-8").split("\n## "):
-        exec("".join(re.findall("^```python\n(.*?)^```", section, re.DOTALL | re.MULTILINE)), names)
+        blocks = re.findall("^```python\n(.*?)^```", section, re.DOTALL | re.MULTILINE)
+        exec("".join(blocks), namespace)
         for picture in re.findall(r"images/(recipe-[\w-]+)\.png", section):
-            save({picture: names["result"].figure()}, width="single", captions=False)
+            save({picture: namespace["result"].figure()}, width="single", captions=False)
 
 
 PARTS = {part.__name__: part for part in (front, analyses, maps, sorting, comparisons, explorer, recipes)}
@@ -111,7 +111,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default all")
     chosen = parser.parse_args().parts or PARTS
-    for unknown in set(chosen) - set(PARTS):
-        parser.error(f"{unknown} is not one of {', '.join(PARTS)}")
+    unknown = [name for name in chosen if name not in PARTS]
+    if unknown:
+        parser.error(f"{unknown[0]} is not one of {', '.join(PARTS)}")
     for name in chosen:
         PARTS[name]()

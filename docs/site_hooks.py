@@ -9,14 +9,13 @@ from mkdocs.structure.files import File, Files
 from mkdocs.structure.pages import Page
 
 ROOT = Path(__file__).parents[1]
+MODEL_CARDS = [f"models/{card.name}" for card in ROOT.glob("models/*.md")]
 # The pages that live outside docs/: for each one's path on the site, its path in the repository.
-OUTSIDE = {"index.md": "README.md", "changelog.md": "CHANGELOG.md"} | {
-    f"models/{card.name}": f"models/{card.name}" for card in ROOT.glob("models/*.md")
-}
+OUTSIDE = {"index.md": "README.md", "changelog.md": "CHANGELOG.md"} | {card: card for card in MODEL_CARDS}
+CODE = r"```.*?```|`[^`]*`"
+LINK = r"\[(?P<text>(?:`[^`]*`|[^][`])*)\]\((?!\w+:)(?P<path>[^)#]+)(?P<anchor>#[^)]*)?\)"
 # Code is matched too, so that `cache[name](x)` is not taken for a link.
-CODE_OR_LINK = re.compile(
-    r"```.*?```|`[^`]*`|\[(?P<text>(?:`[^`]*`|[^][`])*)\]\((?!\w+:)(?P<path>[^)#]+)(?P<anchor>#[^)]*)?\)", re.DOTALL
-)
+CODE_OR_LINK = re.compile(f"{CODE}|{LINK}", re.DOTALL)
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
@@ -31,13 +30,16 @@ def on_page_markdown(markdown: str, page: Page, config: MkDocsConfig, files: Fil
     folder = posixpath.dirname(OUTSIDE.get(here, f"docs/{here}"))
     moved = {source: on_site for on_site, source in OUTSIDE.items()}
 
-    def relink(found: re.Match[str]) -> str:
-        if not found["path"]:
-            return found[0]
-        text, target = found["text"], posixpath.normpath(posixpath.join(folder, found["path"]))
+    def relink(match: re.Match[str]) -> str:
+        if not match["path"]:  # it is code
+            return match[0]
+        text = match["text"]
+        target = posixpath.normpath(posixpath.join(folder, match["path"]))
         if target in moved or target.startswith("docs/"):
             on_site = moved.get(target, target.removeprefix("docs/"))
-            return f"[{text}]({posixpath.relpath(on_site, posixpath.dirname(here) or '.')}{found['anchor'] or ''})"
+            from_here = posixpath.relpath(on_site, posixpath.dirname(here) or ".")
+            anchor = match["anchor"] or ""
+            return f"[{text}]({from_here}{anchor})"
         path = f"{target}/" if (ROOT / target).is_dir() else target
         return f"`{path}`" if text.strip("`/") == target else f"{text} (`{path}`)"
 
