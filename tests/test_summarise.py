@@ -60,6 +60,41 @@ def test_hits_are_a_proportion(hits, bounds):
     assert interval == pytest.approx(proportion_confint(9, 9, method="wilson"))
 
 
+def test_a_group_is_a_proportion_whatever_the_other_groups_hold():
+    table = pd.DataFrame({"group": ["a"] * 8 + ["b"] * 2, "right": [1.0] * 9 + [0.9]})
+    summary = interp.summarise(table, "right", by="group", bounds=(0, 1))
+    assert summary.right_low[0] == pytest.approx(proportion_confint(8, 8, method="wilson")[0])
+
+
+def test_tiny_numbers_keep_their_test_and_rounding_gets_none():
+    table = pd.DataFrame({"effect": [1, 2, 3, 40.0, 2, 3]})
+    assert interp.summarise(1e-170 * table, "effect").p.item() == pytest.approx(
+        interp.summarise(table, "effect").p.item()
+    )
+    cancelling = pd.DataFrame({"effect": [0.1, 0.2, -0.3] * 4 + [0], "set": [*np.repeat(range(4), 3), 3]})
+    assert "same value" in interp.summarise(cancelling, "effect", cluster="set").no_interval.item()
+
+
+def test_donors_that_are_prompts_too_are_clustered_as_in_a_sweep(dat):
+    rows = interp.sweep(dat, [Zero("0.4")], prompts=6, shots=2).tables["sweep_data"].query("rule == 'ABA'")
+    pairs = (
+        rows[["prompt", "correct", "wrong"]].merge(rows.prompt.rename("donor"), how="cross").query("prompt != donor")
+    )
+    result = interp.sweep(dat, [Patch(At("z", 2, None, "final"))], data=pairs)
+    by_prompt = result.tables["sweep_prompts"].query("variant != 'baseline'")
+    summary = interp.summarise(by_prompt, "effect", cluster=["set", "donor_set"])
+    assert_frame_equal(summary[EVIDENCE], pooled(result)[EVIDENCE])
+
+
+def test_estimates_are_marked_in_latex_and_among_the_signatures(dat):
+    swept = interp.sweep(dat, HEADS, stage="retrieval", pairs=12, shots=2, method="gradient")
+    assert "gradient" in swept.to_latex(columns=["variant", "effect"])
+    result = interp.signatures(dat, shots=2, prompts=4, pairs=12, method="gradient", draws=1)
+    assert result.tables["signatures_rivals"].r_low.isna().all()
+    assert [series.name for series in result.figure("rivals").panels[0].series] == [ESTIMATE]
+    assert [marks.name for marks in result.figure(column="induction_effect").panels[0].marks] == [ESTIMATE]
+
+
 def test_a_group_with_a_missing_label_is_kept():
     table = SCORES.assign(head=SCORES["head"].where(SCORES["head"] == "a"))
     assert interp.summarise(table, "score", by="head").score.tolist() == [3, 0]
@@ -81,6 +116,7 @@ def test_a_group_with_a_missing_label_is_kept():
         (SCORES.assign(prompt=[None, *"abcdefg"]), {"cluster": "prompt"}, "'prompt' has .* in row 0, which names no"),
         (SCORES.assign(n=1), {"by": "n"}, "column 'n' of its own"),
         (SCORES.assign(x=1), {"cluster": ["head", "prompt", "x"]}, "in one way, or in two"),
+        (SCORES.assign(head=[[1]] * 8), {"by": "head"}, "'head' must hold single labels"),
         (SCORES.to_dict(), {}, "must be a pandas DataFrame"),
     ],
 )

@@ -121,6 +121,7 @@ function headButton(layer, head, colouring, scale) {
     ...choice(layer === view.layer && head === view.head),
     onclick: () => chooseHead(layer, head),
   };
+  if (colouring.estimated?.[index]) return element("button", attributes, "×");
   return element("button", attributes, colouring.marks?.[index] ? "•" : "");
 }
 

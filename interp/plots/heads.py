@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from interp.plots.evidence import cell_marks
+from interp.plots.evidence import cell_marks, estimates_note
 from interp.plots.facets import by_model
 from interp.plots.figure import Figure
 from interp.plots.maps import visible
@@ -152,14 +152,16 @@ def significance_marks(rows: pd.DataFrame, unit: str = "head") -> list[Series]:
 def one_column(table: pd.DataFrame, column: str) -> Figure:
     """Draw any column of a table that has a row for each head or relation."""
     _, scale = effect_scale(table, column)
+    if column == "induction_effect":  # the one column of these tables that gradients may have estimated
+        table = table.rename(columns={"induction_method": "method"})
     panel_keys = [key for key in ("model", "site") if key in table]
-    panels = [
-        layer_map(rows, column, "\n".join(title_lines), scale, unit_of(rows))
-        for title_lines, rows in table.groupby(panel_keys, sort=False)
-    ]
+    panels = []
+    for title_lines, rows in table.groupby(panel_keys, sort=False):
+        unit = unit_of(rows)
+        panels.append(layer_map(rows, column, "\n".join(title_lines), scale, unit, significance_marks(rows, unit)))
     name = words(column)
     title = name[0].upper() + name[1:]
-    return by_model(title, f"n = {counts(table.n)} prompts.", panels)
+    return by_model(title, f"n = {counts(table.n)} prompts.{estimates_note(table)}", panels)
 
 
 def unit_of(rows: pd.DataFrame) -> str:

@@ -15,6 +15,7 @@ from interp.errors import InterpError, first_line, require_choice
 from interp.io.files import PathLike, as_path
 from interp.io.ownership import FIGURES, OutputFolder, require_replaceable, save_drawing
 from interp.plots.estimates import estimated_column
+from interp.plots.evidence import is_estimated
 from interp.plots.figure import FORMATS, Figure
 from interp.plots.latex import to_latex
 from interp.results import graphs
@@ -184,6 +185,8 @@ class Result:
             kept += [name for name in (column, f"{column}_low", f"{column}_high") if name in rows]
         if where:
             rows = _select(rows, where)
+        if "effect" in kept and is_estimated(rows).any():
+            kept.append("method")  # or a reader would take an estimate for a measurement
         return to_latex(rows[list(dict.fromkeys(kept))], digits, caption, label)
 
     def to_networkx(self, model: str | None = None) -> "networkx.MultiDiGraph":

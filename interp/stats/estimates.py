@@ -40,7 +40,7 @@ class Estimate:
     @cached_property
     def error(self) -> Any:
         """The standard error."""
-        return np.sqrt(self.clusters.variance(self.influence))
+        return self._unit * np.sqrt(self.clusters.variance(self.influence / self._unit))
 
     def interval(self) -> tuple[Any, Any]:
         """The ends of the 95% interval, which are NaN where `no_interval` gives a reason."""
@@ -134,7 +134,13 @@ class Estimate:
 
     @cached_property
     def _skewness(self) -> Any:
-        return self.clusters.skewness(self.influence)
+        return self.clusters.skewness(self.influence / self._unit)
+
+    @cached_property
+    def _unit(self) -> Any:
+        """The largest influence. Dividing by it keeps the squares and cubes of tiny probabilities from vanishing."""
+        largest = np.abs(self.influence).max(0, initial=0)
+        return np.where(largest > 0, largest, 1)
 
 
 def hall_transform(t: Any, skewness: Any) -> Any:
@@ -169,6 +175,9 @@ def _fewest_with_half(sizes: Array) -> Any:
 def mean(values: ArrayLike, clusters: ArrayLike, bounds: Bounds = UNBOUNDED) -> Estimate:
     """Estimate the mean of `values`, which are [row] or [row, unit]."""
     cells, (cell_totals,) = Clusters.of(clusters, values)
+    largest = np.abs(np.asarray(values, dtype=float)).max(0, initial=0)
+    have_cancelled = np.abs(cell_totals).max(0, initial=0) <= _FLOAT64_ROUNDING * largest
+    cell_totals = np.where(have_cancelled, 0, cell_totals)  # what is left is rounding, which could be significant
     rows = len(np.asarray(clusters)) or np.nan
     value = cell_totals.sum(0) / rows
     influence = cell_totals / rows - np.multiply.outer(cells.shares, value)

@@ -1,6 +1,7 @@
 """`interp.summarise`: the means of a table's numbers, each with its interval and its test."""
 
 import numbers
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,9 +48,11 @@ def summarise(
         column: The column to average. A column of True and False is a proportion, and gets Wilson's interval.
         by: The columns that make the groups, such as `["layer", "unit"]`. By default all rows are one group.
         cluster: The column that says which rows are not independent, such as the prompt. With two columns, such as
-            the prompt and its donor, rows are clustered both ways. By default every row is independent.
+            the prompt and its donor, rows are clustered both ways. The two columns' labels are unrelated, except in an
+            analysis's own `["set", "donor_set"]`, where a donor can be a prompt too. By default every row is
+            independent.
         bounds: The lowest and the highest value that is possible, such as `(0, 1)`. The interval is cut to them.
-            With `(0, 1)`, a column of zeros and ones is a proportion too.
+            With `(0, 1)`, a group that holds only zeros and ones is a proportion too.
 
     Returns:
         A row for each group. `n` counts its rows, and `clusters` its clusters. The mean has the name of `column`, and
@@ -74,10 +77,13 @@ def summarise(
     clusters = _cluster_numbers(table, ways)
 
     groups = _rows_of_groups(table, keys)
+    may_be_hits = bounds == (0, 1) or pd.api.types.is_bool_dtype(table[column].infer_objects())
+    is_hit_or_miss = np.isin(values, (0, 1)) & may_be_hits
     parts = []
-    for members in _groups_with_the_same_clusters(groups, clusters):
+    for members in _groups_of_one_kind(groups, clusters, is_hit_or_miss):
         rows = np.column_stack([groups[member] for member in members])  # [row, group]
-        estimate = average(values[rows], clusters[rows[:, 0]], bounds)
+        of_groups = values[rows].astype(bool) if is_hit_or_miss[rows].all() else values[rows]
+        estimate = average(of_groups, clusters[rows[:, 0]], bounds)
         columns = {"n": len(rows), "clusters": estimate.clusters.count, **estimate.columns(column)}
         parts.append(pd.DataFrame(columns | {"p": estimate.p, "half_from": estimate.half_from}, index=members))
     summary = with_correction(pd.concat(parts).sort_index())
@@ -131,18 +137,18 @@ def _checked_bounds(bounds: Any) -> Bounds:
     return float(bounds[0]), float(bounds[1])
 
 
-def _checked_values(column: pd.Series, bounds: Bounds) -> NDArray[Any]:
-    """Return the column as floats, or as booleans if it is a proportion."""
+def _checked_values(column: pd.Series, bounds: Bounds) -> NDArray[np.float64]:
+    """Return the column as floats."""
     column = column.infer_objects()
     if not pd.api.types.is_numeric_dtype(column) or pd.api.types.is_complex_dtype(column):
         is_number = column.map(lambda value: isinstance(value, numbers.Real)).to_numpy(dtype=bool)
         _refuse_any(column, ~is_number, "which is not a number")
+        _refuse_any(column, (column.abs() > sys.float_info.max).to_numpy(), "which is not a finite number")
     values = column.to_numpy(dtype=float, na_value=np.nan)
     _refuse_any(column, ~np.isfinite(values), "which is not a finite number")
     low, high = bounds
     _refuse_any(column, (values < low) | (values > high), f"which is outside the bounds {low:g} to {high:g}")
-    are_hits = bounds == (0, 1) and np.isin(values, (0, 1)).all()
-    return values.astype(bool) if are_hits or pd.api.types.is_bool_dtype(column) else values
+    return values
 
 
 def _refuse_any(column: pd.Series, is_wrong: NDArray[np.bool_], problem: str) -> None:
@@ -156,30 +162,42 @@ def _refuse_any(column: pd.Series, is_wrong: NDArray[np.bool_], problem: str) ->
 
 
 def _cluster_numbers(table: pd.DataFrame, ways: list[str]) -> NDArray[np.int64]:
-    """Number each row's cluster, [row, way]. The two ways share no number."""
+    """Number each row's cluster, [row, way]."""
     if not ways:
         return np.arange(len(table))[:, None]
-    numbered = []
-    for way, name in enumerate(ways):
+    for name in ways:
         _refuse_any(table[name], table[name].isna().to_numpy(), "which names no cluster")
-        numbered.append(way * len(table) + pd.factorize(table[name])[0])
-    return np.column_stack(numbered)
+    if set(ways) == {"set", "donor_set"}:  # the analyses number both from one set of clusters
+        both = pd.concat([table[name] for name in ways])
+        return _label_numbers(both.rename("set")).reshape(2, -1).T
+    return np.column_stack([way * len(table) + _label_numbers(table[name]) for way, name in enumerate(ways)])
+
+
+def _label_numbers(labels: pd.Series) -> NDArray[np.int64]:
+    """Number a column's distinct labels in the order in which they first appear. A missing label is one of them."""
+    try:
+        return pd.factorize(labels.to_numpy(dtype=object), use_na_sentinel=False)[0]
+    except TypeError:
+        raise InterpError(f"The column {labels.name!r} must hold single labels, and not lists of them.") from None
 
 
 def _rows_of_groups(table: pd.DataFrame, keys: list[str]) -> list[NDArray[np.int64]]:
     """List each group's rows, with the groups in the order in which they first appear."""
     if not keys:
         return [np.arange(len(table))]
-    labels = table[keys].reset_index(drop=True)
-    group_of_row = labels.groupby(keys, sort=False, dropna=False, observed=True).ngroup().to_numpy()
+    labels = pd.DataFrame({key: _label_numbers(table[key]) for key in keys})
+    group_of_row = labels.groupby(keys, sort=False).ngroup().to_numpy()
     order = np.argsort(group_of_row, kind="stable")
     return np.split(order, np.cumsum(np.bincount(group_of_row))[:-1])
 
 
-def _groups_with_the_same_clusters(groups: list[NDArray[np.int64]], clusters: NDArray[np.int64]) -> list[list[int]]:
-    """Collect the groups whose rows are clustered alike. Those are summarised together, which is far faster."""
-    alike: dict[bytes, list[int]] = {}
+def _groups_of_one_kind(
+    groups: list[NDArray[np.int64]], clusters: NDArray[np.int64], is_hit_or_miss: NDArray[np.bool_]
+) -> list[list[int]]:
+    """Collect the groups that are clustered alike and get the same kind of interval. One call then serves them all."""
+    alike: dict[tuple[bytes, bool], list[int]] = {}
     for number, rows in enumerate(groups):
         pattern = pd.factorize(clusters[rows].ravel())[0]
-        alike.setdefault(pattern.tobytes(), []).append(number)
+        is_proportion = bool(is_hit_or_miss[rows].all())
+        alike.setdefault((pattern.tobytes(), is_proportion), []).append(number)
     return list(alike.values())

@@ -9,6 +9,7 @@ from torch import Tensor
 from interp.errors import InterpError
 from interp.models.heads import all_heads
 from interp.models.model import HookedModel
+from interp.plots.evidence import is_estimated, is_significant
 from interp.results.result import Result
 
 Colouring = dict[str, Any]  # its `key` in the menu, its `label`, and the `values` of all heads, layer by layer
@@ -28,9 +29,10 @@ def run_colourings(result: Result, model: HookedModel) -> list[Colouring]:
     mediation = result.tables.get("mediation")
     if mediation is not None:
         for stage, rows in mediation[mediation.model == name].groupby("stage", sort=False):
-            estimated = "" if (rows.method == "exact").all() else "; with gradient estimates"
+            estimated = "" if (rows.method == "exact").all() else "; crosses mark gradient estimates"
             label = f"{stage}: mediation effect (logits; {rows.n.iloc[0]} pairs{estimated})"
-            cells = _cells(model, rows, value_column="effect", mark_column="significant")
+            marked = rows.assign(significant=is_significant(rows))
+            cells = _cells(model, marked, value_column="effect", mark_column="significant")
             colourings.append({"key": stage, "label": label, **cells, "marked": "significant"})
     routing = result.tables.get("routing")
     if routing is not None:
@@ -58,6 +60,10 @@ def _name_in_run(result: Result, model: HookedModel) -> str:
 
 
 def _cells(model: HookedModel, rows: pd.DataFrame, value_column: str, mark_column: str) -> dict[str, list[Any]]:
-    """Give each head's value, and whether it is marked with a dot, in the order of the grid."""
+    """Give each head's value, whether it has a dot and whether it is an estimate, in the order of the grid."""
     ordered = rows.set_index(["layer", "head"]).loc[all_heads(model.cfg)]
-    return {"values": ordered[value_column].tolist(), "marks": ordered[mark_column].tolist()}
+    return {
+        "values": ordered[value_column].tolist(),
+        "marks": ordered[mark_column].tolist(),
+        "estimated": is_estimated(ordered).tolist(),
+    }

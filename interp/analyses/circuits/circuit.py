@@ -151,7 +151,7 @@ def circuit(
 
 @analysis(
     tables={"faithfulness": "rule", "faithfulness_prompts": "trial", "faithfulness_setup": ""},
-    printed=Printed("model rule edges n faithfulness kl random circuit whole empty"),
+    printed=Printed("model rule edges n clusters faithfulness kl random circuit whole empty"),
 )
 def faithfulness(
     model: Models,

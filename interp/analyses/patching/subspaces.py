@@ -60,7 +60,7 @@ Measured = dict[str, np.ndarray]
         "subspace_basis": "direction dimension",
         "subspace_setup": "",
     },
-    printed=Printed("model condition rank n flipped forced_choice effect", "rule == 'all'"),
+    printed=Printed("model condition rank n clusters flipped forced_choice effect", "rule == 'all'"),
 )
 def subspace(
     model: Models,

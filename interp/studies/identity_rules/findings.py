@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import pandas as pd
 
 from interp.data.sampler import STAGES
+from interp.plots.evidence import is_estimated
 from interp.plots.heads import head_names
 from interp.results.result import Result
 from interp.results.tables import Tables
@@ -93,6 +94,8 @@ def _accuracy(tables: Tables) -> str:
 
 def _stages_of(model: str, rows: pd.DataFrame) -> str:
     """Name the largest significant head of each stage. How many are significant says more of the sample's size."""
+    if is_estimated(rows).all():
+        return f"In {model}, the heads' effects were estimated from gradients, and not tested."
     toward_target = rows[rows.significant & (rows.effect > 0)].sort_values("effect")
     largest = toward_target.groupby("stage", observed=True)[["layer", "head"]].last()
     present = [stage for stage in STAGES if stage in largest.index]
@@ -101,7 +104,7 @@ def _stages_of(model: str, rows: pd.DataFrame) -> str:
         return f"In {model}, no single head is significant for any stage."
     largest = largest.loc[present]
     heads = [f"{name} for {stage}" for stage, name in zip(present, head_names(largest), strict=True)]
-    sentence = f"In {model}, the heads with the largest effects are {_listed(heads)}."
+    sentence = f"In {model}, the largest significant heads are {_listed(heads)}."
     if missing:
         return f"{sentence} No single head is significant for {_listed(missing, 'or')}."
     steps_in_depth = largest.layer.diff().dropna()

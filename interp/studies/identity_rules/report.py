@@ -4,6 +4,7 @@ from typing import Any
 
 import pandas as pd
 
+from interp.plots.evidence import is_estimated
 from interp.plots.wording import number, p_value, with_interval
 from interp.results.result import Result
 from interp.results.tables import Tables
@@ -101,6 +102,8 @@ def _stages(stages: pd.DataFrame) -> pd.DataFrame:
 
 def _strongest_heads(heads: pd.DataFrame) -> str:
     """Name the three strongest significant heads, each with its share of the full effect."""
+    if is_estimated(heads).all():
+        return "estimated, and not tested"
     strongest = heads[heads.significant & (heads.effect > 0)].nlargest(3, "effect")
     names = []
     for row in strongest.to_dict("records"):

@@ -63,7 +63,9 @@ class Attempt:
         "rescue_errors": "trial",
         "rescue_prompts": "trial method condition heads layer control",
     },
-    printed=Printed("model method condition heads layer n count repaired", "rule == 'all' and condition != 'control'"),
+    printed=Printed(
+        "model method condition heads layer n clusters count repaired", "rule == 'all' and condition != 'control'"
+    ),
 )
 def rescue(
     model: Models,

@@ -27,9 +27,10 @@ from interp.metrics import LOGPROB
 from interp.models.heads import all_heads
 from interp.models.nn.sites import Site
 from interp.models.text import bos_prefix
+from interp.plots.evidence import ESTIMATE, is_estimated
 from interp.plots.figure import Figure
 from interp.plots.heads import by_stream, head_labels, layer_map, one_column
-from interp.plots.panels import ColourScale, Plot
+from interp.plots.panels import GREY, ColourScale, Plot
 from interp.plots.series import counts, points
 from interp.plots.wording import estimate, words
 from interp.results.catalogue import chart
@@ -111,6 +112,7 @@ def signatures(
         if "signatures_rivals" in tables:
             induction = tables["mediation"][tables["mediation"].stage == "induction"]
             tables["signatures"]["induction_effect"] = induction.effect.to_numpy()
+            tables["signatures"]["induction_method"] = induction.method.to_numpy()
         return tables
 
     return run_analysis(analyse)
@@ -164,7 +166,10 @@ def _causal(
     tables = [mediation, cumulative_ablation(experiment, sampler, prompts, stage, effects, draws)]
     if stage == "induction":
         rows = [{"score": name} | stats.correlation(scores[name], effects.effect) for name in _RIVALS]
-        tables.append({"signatures_rivals": pd.DataFrame(rows)})
+        rivals = pd.DataFrame(rows)
+        if is_estimated(effects).any():  # an interval would not cover the estimates' error
+            rivals = rivals.assign(r_low=np.nan, r_high=np.nan)
+        tables.append({"signatures_rivals": rivals})
     return tables
 
 
@@ -270,9 +275,13 @@ def draw_rivals(tables: Mapping[str, pd.DataFrame]) -> Figure:
     panels = []
     for _, row in tables["signatures_rivals"].iterrows():
         heads = tables["signatures"][tables["signatures"].model == row.model]
+        estimated = is_estimated(heads.rename(columns={"induction_method": "method"}))
+        kinds = list(by_stream(heads[~estimated], tables["signatures"]))
+        if estimated.any():
+            kinds.append((ESTIMATE, heads[estimated], GREY, "cross"))
         series = [
             points(name, part, row.score, "induction_effect", colour, marker, labels=head_labels(part))
-            for name, part, colour, marker in by_stream(heads, tables["signatures"])
+            for name, part, colour, marker in kinds
         ]
         title = f"{row.model}\nr = {estimate(row.r, row.r_low, row.r_high)}"
         title = title.replace(" [", "\n[")  # the interval gets a line of its own
