@@ -64,11 +64,9 @@ class Experiment(PromptSource):
         if not self._has_many_draws:
             return torch.cat(list(self.map(work, split(items, self.shard_size), what)))
         draws = self.by_draw(cast(Sequence[Prompt], items))
-        outputs = []
-        order: list[int] = []
-        for draw, rows in self.track_draws(draws, what):
-            outputs.append(draw.rows(work, [items[row] for row in rows], what))
-            order.extend(rows)
+        by_draw = (draw.rows(work, [items[row] for row in rows], what) for draw, rows in draws)
+        outputs = list(self.track_draws(by_draw, len(draws), what))
+        order = [row for _, rows in draws for row in rows]
         return torch.cat(outputs)[torch.tensor(order).argsort()]
 
     def note(self, message: str) -> None:
@@ -120,9 +118,9 @@ class Experiment(PromptSource):
             return prompts
         return [prompt for prompt in prompts if self.similar.draw_of(prompt.cluster) == self.draw]
 
-    def track_draws(self, draws: Sequence[Item], what: str) -> Iterator[Item]:
-        """Iterate over draws, and show the progress through them."""
-        return self.progress.track(iter(draws), len(draws), f"{self.name}: {what}")
+    def track_draws(self, outputs: Iterator[Item], count: int, what: str) -> Iterator[Item]:
+        """Pass on the output of each of `count` draws, and show the progress through them."""
+        return self.progress.track(outputs, count, f"{self.name}: {what}")
 
     @property
     def _has_many_draws(self) -> bool:

@@ -220,8 +220,9 @@ class _Work:
     def _over_parts(self, values_of: Callable[[_Part], Array]) -> Array:
         if len(self.parts) == 1:
             return self.parts[0].less_controls(values_of(self.parts[0]))
-        tracked = self.experiment.track_draws(self.parts, f"{len(self.parts[0].variants):,} variants")
-        values = np.concatenate([part.less_controls(values_of(part)) for part in tracked])
+        by_part = (part.less_controls(values_of(part)) for part in self.parts)
+        what = f"{len(self.parts[0].variants):,} variants"
+        values = np.concatenate(list(self.experiment.track_draws(by_part, len(self.parts), what)))
         rows = np.concatenate([part.rows for part in self.parts])
         return values[np.argsort(rows)]
 

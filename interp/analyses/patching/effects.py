@@ -44,9 +44,9 @@ def effect_tables(
 ) -> Tables:
     """Make the tables of a sweep of patches at these positions. `units` has a row that describes each variant."""
     pairs = _describe_pairs(experiment, swept, positions, list(labels))
-    full = pairs.swing.to_numpy()
-    if stats.ratio(full, full, clusters_of(pairs)).is_unbounded:
-        experiment.note("the full effect may be zero, so effects are not normalised.")
+    full = _full_effects_to_divide_by(pairs)
+    if not full.any():
+        experiment.note("the full effect is not clearly above zero, so effects are not normalised.")
     rules = effects_table(swept, units, full)
     tables = {
         name: rules[rules.rule == POOLED].drop(columns="rule").reset_index(drop=True),
@@ -59,9 +59,19 @@ def effect_tables(
     return label_patching(tables, swept.dataset, positions, **labels)
 
 
+def _full_effects_to_divide_by(pairs: pd.DataFrame) -> stats.Array:
+    """Give each pair's full effect, or zeros if the whole new prompt does not clearly move the model to the target.
+
+    A share of a move away from the target would have the opposite sign of its effect.
+    """
+    full = pairs.swing.to_numpy()
+    share = stats.ratio(full, full, clusters_of(pairs))
+    return full if full.sum() > 0 and not share.is_unbounded else np.zeros_like(full)
+
+
 def summarise_effects(pairs: pd.DataFrame, units: pd.DataFrame, effect: Measure) -> pd.DataFrame:
     """Summarise further effects on a table of pairs, with their shares of the full effect and with no test."""
-    share = share_measure(effect, pairs.swing.to_numpy())
+    share = share_measure(effect, _full_effects_to_divide_by(pairs))
     return summarise_by_rule(pairs, units, {"effect": effect, "effect_normalised": share})
 
 
