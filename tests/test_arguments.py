@@ -130,6 +130,10 @@ OTHER = {
     "learning_rate": 0.1,
     "sequences": 2,
     "windows": 3,
+    # Statistics
+    "by": "wrong",
+    "cluster": "wrong",
+    "bounds": (0, 9),
     # For one function only
     "study.unfiltered": False,
     "signatures.at": "third_items",
@@ -208,6 +212,7 @@ def calls(dat, folder):
         "figures": {"run": "run", "format": "svg"},
         "open_run": {"folder": "run"},
         "combine": {"results": ["run"]},
+        "summarise": {"table": DATA.assign(score=[9] + [0] * (len(DATA) - 1)), "column": "score"},
     }
 
 
@@ -220,6 +225,8 @@ def contents(result):
     if isinstance(result, interp.Result):
         measured = [table for name, table in result.tables.items() if not name.endswith("_setup")]  # words do not count
         return [table.drop(columns=["seconds"], errors="ignore").to_csv() for table in measured]
+    if isinstance(result, pd.DataFrame):
+        return result.to_csv()
     if isinstance(result, interp.HookedModel):
         return result.fingerprint(), result.dtype
     if isinstance(result, torch.nn.Module):

@@ -67,8 +67,7 @@ def test_prompts_of_several_lengths_share_a_batch_and_get_what_they_get_apart(na
 
     monkeypatch.setattr(Restart, "vary", record_batch_size)
     together = everything()
-    assert batch_sizes
-    assert batch_sizes[0] == len(data)
+    assert batch_sizes[:1] == ([len(data)] if core.Engine(model).restarts else [])
     monkeypatch.setattr(core.Engine, "can_pad", lambda *_: False)
     assert_close(together, everything(), atol=2e-4, rtol=1e-4)
 

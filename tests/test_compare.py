@@ -73,7 +73,7 @@ def test_the_whole_path_runs_for_a_few_steps(command, tmp_path):
     for figure in result.figures.values():
         oracles.assert_legible(figure, "double")
     assert set(result.tables["comparison_mechanisms"].place) == {"examples", "query", "final", ""}
-    assert result.manifest["verdict_rules"] == 4
+    assert result.manifest["verdict_rules"] == 5
     assert "<th>inconclusive<th>not testable<th>pooled estimate" in (tmp_path / "run/report.html").read_text("utf-8")
 
 

@@ -172,7 +172,7 @@ def test_a_screen_of_every_neuron(gpt2, original):
     for row in largest[:3].itertuples():
         assert row.value == pytest.approx(margin(row.layer, row.unit), abs=1e-3)
     row = estimated.loc[estimated.effect.abs().idxmax()]
-    assert row.value == pytest.approx(margin(row.layer, row.unit), abs=0.2 * abs(row.effect))
+    assert row.baseline + row.effect == pytest.approx(margin(row.layer, row.unit), abs=0.2 * abs(row.effect))
 
 
 def test_causal_tracing_through_the_relations_of_a_dat(dat):
