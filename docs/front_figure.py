@@ -127,11 +127,13 @@ def name_heads(axes, rows):
     is_deep = rows.layer.max() > 3
     if is_crowded:
         named = named.head(1)
-        placement = {"xytext": (2, 12), "ha": "center"}
+        placement = {"xytext": (-4, 11), "ha": "center"}
     elif is_deep:
         placement = {"xytext": (-7, 0), "ha": "right"}
     else:
         placement = {"xytext": (10, 0), "ha": "left"}
+    backing = {"facecolor": "white", "edgecolor": "none", "pad": 1}  # hides the crosses behind a name
+    style = {"textcoords": "offset points", "va": "center", "weight": "bold", "bbox": backing}
     for layer, head in named[["layer", "head"]].to_numpy():
         label = f"{layer}.{head}"
-        axes.annotate(label, (head, layer), textcoords="offset points", va="center", weight="bold", **placement)
+        axes.annotate(label, (head, layer), **style, **placement)
