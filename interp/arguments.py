@@ -56,13 +56,16 @@ def plain_signature(function: Callable[..., Any]) -> inspect.Signature:
     return signature.replace(parameters=parameters)
 
 
-def by_name(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the arguments that a call gave, by name, without the defaults of the other parameters."""
+def by_name(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], may_lack: bool = False
+) -> dict[str, Any]:
+    """Return the arguments that a call gave, by name, without defaults. With `may_lack`, none is required."""
     signature = inspect.signature(function)
     for name in kwargs:
         if name not in signature.parameters:
             raise InterpError(f"{function.__name__} has no argument {name!r}.{suggest(name, signature.parameters)}")
-    return dict(signature.bind(*args, **kwargs).arguments)
+    bind = signature.bind_partial if may_lack else signature.bind
+    return dict(bind(*args, **kwargs).arguments)
 
 
 def check_values(function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:

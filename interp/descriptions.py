@@ -30,6 +30,8 @@ SHARED = {
     "`relation`). By default, the tokenizer's words.",
     "tokens": "Draw items from `all` of the tokenizer's words, or from the `common` or `rare` third.",
     "stack": "In an encoder-decoder, the stack that is analysed: `encoder` (the default), `decoder` or `cross`.",
+    "vary": 'Run every combination of these values of any other arguments: `{"seed": [0, 1, 2]}`, or as text, '
+    "`seed=0,1,2`. Each table gains a column for each argument. With `out`, finished combinations are kept.",
     "device": "`auto`, `cpu`, `cuda`, `cuda:N` or `mps`.",
     "memory": "A budget for activations, such as `2GB`. By default, half of what is free.",
     "scheduler": "The address of a Dask scheduler to run on.",

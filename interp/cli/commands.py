@@ -26,9 +26,10 @@ def study(open: bool = False, **arguments: Any) -> None:
     if "comparable" in arguments:
         arguments["comparable"] = [_parse_model_pair(text) for text in arguments["comparable"]]
     analysis("study", **arguments)
-    report = _announce_report(arguments["out"])
-    if open:
-        _open_in_browser(report)
+    for folder in _folders_of_reports(arguments["out"]):
+        report = _announce_report(folder)
+        if open:
+            _open_in_browser(report)
 
 
 def check(model: list[str], **arguments: Any) -> None:
@@ -103,7 +104,16 @@ def _open_in_browser(page: Path) -> None:
             browser.open(page.as_uri())
 
 
-def _announce_report(folder: str) -> Path:
+def _folders_of_reports(out: str) -> list[Path]:
+    """List the folders that hold a study's reports. In a grid, each cell has its own."""
+    from interp.io.outputs import read_manifest
+
+    folder = Path(out).expanduser()
+    manifest = read_manifest(folder) or {}
+    return [folder / "cells" / name for name in manifest.get("cells", ())] or [folder]
+
+
+def _announce_report(folder: str | Path) -> Path:
     report = (Path(folder).expanduser() / "report.html").resolve()
     print(f"\nReport: {report}")
     return report

@@ -26,11 +26,17 @@ _EXTRA_FLAGS = {
 
 class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Refuse a flag that takes one value and is given twice. The parser would keep only the last value."""
-        _, _, flags_in_order = self.make_parser(ctx).parse_args(list(args))
+        """Refuse a flag that takes one value and is given twice. The parser would keep only the last value.
+
+        A required flag may be left out if `--vary` gives its values.
+        """
+        values, _, flags_in_order = self.make_parser(ctx).parse_args(list(args))
         for flag, count in Counter(flags_in_order).items():
             if count > 1 and not flag.multiple:
                 raise InterpError(f"{flag.opts[0]} is given {count} times, and takes one value. Give it once.")
+        varied = {text.partition("=")[0].strip() for text in values.get("vary") or ()}
+        for flag in self.params:
+            flag.required = flag.required and flag.name not in varied
         return super().parse_args(ctx, args)
 
 

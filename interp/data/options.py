@@ -1,6 +1,6 @@
 """The options that every analysis shares. `interp/descriptions.py` explains each."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, TypedDict
 
 import pandas as pd
@@ -30,6 +30,7 @@ class Options(PromptOptions):
     """All shared options: those that change the prompts, and those that say where the work runs and is saved."""
 
     stack: Literal["encoder", "decoder", "cross"] | None = None
+    vary: Mapping[str, Any] | str | Sequence[str] | None = None
     device: str = "auto"
     memory: int | float | str | None = None
     scheduler: str | None = None
@@ -70,5 +71,6 @@ class Unsaved(TypedDict, total=False):
 class Shared(Unsaved, total=False):
     """The keywords of an analysis that can save its results."""
 
+    vary: Mapping[str, Any] | str | Sequence[str] | None
     out: PathLike | None
     overwrite: bool

@@ -30,7 +30,7 @@ class Experiment(PromptSource):
     executor: Executor
     progress: Progress
     notes: list[str] = field(default_factory=list, repr=False)  # shared by the models of a run
-    variation: str = ""  # how its options differ from the run's
+    variation: str = ""  # the cell of a grid that it belongs to, as it follows the name
     shard_size: int = SHARD_SIZE
     similar: SimilarDraws | None = None  # where the items are made alike, in another way for each cluster of prompts
     draw: int | None = None  # the one of those that `model` has
@@ -57,7 +57,8 @@ class Experiment(PromptSource):
         `work` must be a module-level function, or a `partial` of one, that depends on its arguments alone.
         """
         assert not self._has_many_draws, "each draw has a model of its own, so work must go through by_draw"
-        return self.progress.track(self.executor.map(self.model, work, shards), len(shards), f"{self.name}: {what}")
+        outputs = self.executor.map(self.model, work, shards)
+        return self.progress.track(outputs, len(shards), f"{self.name}{self.variation}: {what}")
 
     def rows(self, work: Callable[[Engine, Sequence[Item]], Tensor], items: Sequence[Item], what: str) -> Tensor:
         """Run work that gives one row for each item, and return all the rows."""
@@ -120,7 +121,7 @@ class Experiment(PromptSource):
 
     def track_draws(self, outputs: Iterator[Item], count: int, what: str) -> Iterator[Item]:
         """Pass on the output of each of `count` draws, and show the progress through them."""
-        return self.progress.track(outputs, count, f"{self.name}: {what}")
+        return self.progress.track(outputs, count, f"{self.name}{self.variation}: {what}")
 
     @property
     def _has_many_draws(self) -> bool:

@@ -167,6 +167,16 @@ class OutputFolder:
         new_paths = {self.path / name for name in names}
         return [path for path in stale if path not in new_paths]
 
+    def remove_run(self) -> None:
+        """Remove the folder's run and its unfinished work, but no file that has changed, and no trained weights."""
+        if not self.path.is_dir() or self.holds_trained_weights:
+            return
+        with held_for_work(self.path):
+            Scratch(self.path).clear()
+            _remove(self._stale_files(self._run_files(), names=(), keep_figures=False))
+        with contextlib.suppress(OSError):  # it holds something else
+            self.path.rmdir()
+
     def save_model(self, files: Mapping[str, bytes], overwrite: bool) -> None:
         """Save a model that belongs to no run."""
         require_writable(self.path)

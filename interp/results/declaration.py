@@ -15,12 +15,17 @@ from interp.data.options import Options
 from interp.descriptions import completed
 from interp.engine.experiment import Experiment
 from interp.errors import InterpError
-from interp.io.files import as_path
+from interp.io.files import as_path, read_toml
+from interp.models.loading.sources import beside
 from interp.precision import standard_arithmetic
+from interp.results.cells import run_grid
+from interp.results.grid import Grid, parse_vary, require_keys
+from interp.results.identity import with_paths_in
 from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Session, as_list, as_sources, name_of, of_experiment, those_that_apply
 from interp.results.tables import DECLARED_KEYS, Tables, join_tables
+from interp.results.workplace import InGrid
 
 Parameters = ParamSpec("Parameters")
 Returned = TypeVar("Returned")
@@ -45,6 +50,7 @@ class _Call:
     tables: Mapping[str, str]
     passed: Mapping[str, Any]  # the arguments and options that the caller named
     arguments: Mapping[str, Any]  # the function's own arguments, with their defaults, and without the shared options
+    in_grid: InGrid | None
 
 
 _call: ContextVar[_Call] = ContextVar("call")
@@ -59,7 +65,8 @@ def analysis(
 ) -> Callable[[Callable[Parameters, Returned]], Callable[Parameters, Returned]]:
     """Make a decorator for a public function that ends in `**options: Unpack[Shared]`, and calls `run_analysis`.
 
-    The function gets a signature that spells those options out, and the descriptions of all shared arguments.
+    The function gets a signature that spells those options out, and the descriptions of all shared arguments. With
+    `vary`, it is called once for each cell of the grid, and needs no code for that.
 
     Args:
         tables: For each table that it may return, the columns that tell a model's rows apart.
@@ -76,20 +83,24 @@ def analysis(
         *own_parameters, options = signature.parameters.values()
         defaults = {parameter.name: parameter.default for parameter in own_parameters if parameter.name != "file"}
 
-        @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Returned:
-            passed = _with_iterators_listed(by_name(call, args, kwargs))
-            file = passed.pop("file", None) if read_file else None
-            if read_file and file is not None:
-                passed = by_name(call, (), read_file(as_path(file)) | passed)
-            passed = _checked(function, passed, all_excludes)
+        def call_once(passed: dict[str, Any], in_grid: InGrid | None = None) -> Returned:
+            passed = _checked(function, by_name(call, (), passed), all_excludes)
             arguments = {name: passed.get(name, default) for name, default in defaults.items()}
-            token = _call.set(_Call(function.__name__, table_keys, passed, arguments))
+            token = _call.set(_Call(function.__name__, table_keys, passed, arguments, in_grid))
             try:
                 with standard_arithmetic():
                     return function(**passed)  # type: ignore[call-arg]
             finally:
                 _call.reset(token)
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Returned:
+            passed = _with_iterators_listed(by_name(call, args, kwargs, may_lack=True))
+            passed = by_name(call, (), _with_file(passed, read_file), may_lack=True)
+            vary = _take_vary(call, passed)
+            if not vary:
+                return call_once(passed)
+            return _over_grid(function, call_once, passed, vary, table_keys)  # type: ignore[return-value]
 
         parameters = [*own_parameters, *_spelled_out(options)]
         call.__doc__ = completed(inspect.getdoc(function) or "", (parameter.name for parameter in parameters))
@@ -107,6 +118,68 @@ def analysis(
 def _with_iterators_listed(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Turn each iterator into a list, since an argument is read more than once."""
     return {name: list(value) if isinstance(value, Iterator) else value for name, value in arguments.items()}
+
+
+def _with_file(passed: dict[str, Any], read_file: Callable[[Path], dict[str, Any]] | None) -> dict[str, Any]:
+    """Add the arguments in the call's TOML file, where the call does not give or vary them itself.
+
+    A function without `read_file` reads its own file, all but the table `[vary]`.
+    """
+    if passed.get("file") is None:
+        return passed
+    file = as_path(passed["file"])
+    if read_file:
+        in_file = read_file(file)
+        passed = {name: value for name, value in passed.items() if name != "file"}
+    else:
+        in_file = with_paths_in(file.parent, {key: value for key, value in read_toml(file).items() if key == "vary"})
+
+    vary = parse_vary(in_file.pop("vary", None))
+    if passed.get("vary") is not None:
+        vary = parse_vary(passed["vary"])
+        in_file = {name: value for name, value in in_file.items() if name not in vary}
+    else:
+        vary = {key: values for key, values in vary.items() if passed.get(key) is None}
+        if isinstance(vary.get("model"), list):
+            vary["model"] = [beside(file, str(name)) for name in vary["model"]]
+    return in_file | passed | ({"vary": vary} if vary or "vary" in passed else {})
+
+
+def _take_vary(function: Callable[..., Any], passed: dict[str, Any]) -> dict[str, Any]:
+    """Take `vary` out of a call's arguments, and check its keys. Models that vary become the argument `model`."""
+    vary = parse_vary(passed.pop("vary", None))
+    require_keys(vary, inspect.signature(function).parameters, function.__name__)
+    for key in vary:
+        if passed.pop(key, None) is not None:
+            raise InterpError(f"{key} is given both on its own and in vary. Leave one out.")
+    if "model" in vary:
+        passed["model"] = vary.pop("model")
+    return vary
+
+
+def _over_grid(
+    function: Callable[..., Any],
+    call_once: Callable[[dict[str, Any], InGrid], Any],
+    passed: Mapping[str, Any],
+    vary: Mapping[str, Any],
+    tables: Mapping[str, str],
+) -> Result:
+    """Call a declared function for each cell of a grid, and join the tables."""
+    command = function.__name__
+    options = Options.parse({name: passed[name] for name in Options.model_fields if name in passed}, command)
+    returned = get_type_hints(function)["return"]
+    if options.out is None and not (isinstance(returned, type) and issubclass(returned, Result)):
+        raise InterpError(f"With vary, {command} needs out: a table cannot hold what it makes, so each cell is saved.")
+
+    def convert(key: str, value: Any) -> Any:
+        if key in Options.model_fields:
+            return getattr(Options.parse({key: value}, "vary"), key)
+        return check_values(function, _with_iterators_listed({key: value}))[key]
+
+    def call_cell(of_cell: dict[str, Any], in_grid: InGrid) -> Any:
+        return call_once({**passed, **of_cell}, in_grid)
+
+    return run_grid(Grid.of(vary, convert), call_cell, options, tables)
 
 
 def _checked(function: Callable[..., Any], passed: dict[str, Any], excludes: Excludes) -> dict[str, Any]:
@@ -176,7 +249,7 @@ def open_session(files: Sequence[str] = ()) -> Session:
     writes = [*files, *(f"{name}.csv" for name in call.tables)]
 
     arguments = {**call.arguments, "model": recorded_models}
-    session = Session(call.command, arguments, Options.parse(options, call.command), writes)
+    session = Session(call.command, arguments, Options.parse(options, call.command), writes, call.in_grid)
     session.data = _data_of(call.arguments)
     for label, source in sources:
         session.add(source, label)
@@ -184,6 +257,11 @@ def open_session(files: Sequence[str] = ()) -> Session:
     if "shots" in call.passed and not any(hooked.reads_text for hooked in loaded):
         loaded[0].require_text("shots")
     return session
+
+
+def place_in_grid() -> InGrid | None:
+    """Give what a declared function must pass to a `Session` that it makes itself."""
+    return _call.get().in_grid
 
 
 def _data_of(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -23,6 +23,16 @@ def is_same(earlier: Manifest, now: Manifest) -> bool:
     return earlier.get("command") == now["command"] and not _unrecorded(earlier, now) and not _changed(earlier, now)
 
 
+def is_same_grid(earlier: Manifest, now: Manifest) -> bool:
+    """Say whether two runs are grids over the same arguments, which differ at most in the values that those take."""
+    earlier_axes = earlier.get("arguments", {}).get("vary")
+    axes = now["arguments"].get("vary")
+    are_grids = "cells" in earlier and "cells" in now  # a comparison has a `vary` of its own kind
+    if not are_grids or not earlier_axes or earlier_axes.keys() != axes.keys():
+        return False
+    return is_same(earlier, {**now, "arguments": now["arguments"] | {"vary": earlier_axes}})
+
+
 def why_not_reusable(earlier: Manifest, now: Manifest) -> str:
     """Say why a finished run cannot answer this request even though it `is_same`, or nothing if it can."""
     if earlier.get("source") != now["source"]:
@@ -85,6 +95,8 @@ def parts_of(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 def with_paths_in(folder: Path, value: Any, key: str = "") -> Any:
     """Take the paths among some arguments as relative to `folder`, which holds the file that they were read from."""
+    if isinstance(value, Mapping) and key == "vary":
+        return {name: _values_with_paths_in(folder, values, name) for name, values in value.items()}
     if isinstance(value, Mapping):
         return {name: with_paths_in(folder, entry, name) for name, entry in value.items()}
     if isinstance(value, list):
@@ -94,6 +106,15 @@ def with_paths_in(folder: Path, value: Any, key: str = "") -> Any:
         return value
     is_path = key in NAME_FILES or (key in MAY_NAME_FILES and os.path.isfile(as_path(value, folder)))
     return str(as_path(value, folder)) if is_path else value
+
+
+def _values_with_paths_in(folder: Path, values: Any, key: str) -> Any:
+    """Take the paths among the values that a grid gives to the argument `key` as relative to `folder`."""
+    if isinstance(values, Mapping):
+        return {label: with_paths_in(folder, value, key) for label, value in values.items()}
+    if isinstance(values, list):
+        return [with_paths_in(folder, value, key) for value in values]
+    return values
 
 
 def _shortened(collection: Any) -> Any:

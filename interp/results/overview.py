@@ -2,8 +2,8 @@
 
 import importlib
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,12 @@ class Printed:
     within: str = "model"  # ... for each value of these
     in_words: Callable[[Any], list[str]] | None = None  # lines to show in place of the rows, from the result
 
+    def for_grid(self, of_cells: Sequence[str]) -> "Printed":
+        """Show also the columns that tell a grid's cells apart, and the largest rows of each cell."""
+        columns = dict.fromkeys(["model", *of_cells, *self.columns.split()])
+        within = dict.fromkeys([*self.within.split(), *of_cells])
+        return replace(self, columns=" ".join(columns), within=" ".join(within), in_words=None)
+
 
 @dataclass(frozen=True)
 class Overview:
@@ -43,6 +49,9 @@ class Overview:
         """Lay out at most `most` rows of a result's main table, as its analysis declared."""
         function = getattr(importlib.import_module("interp"), str(result.manifest.get("command")), None)
         printed: Printed | None = getattr(function, "printed", None)
+        of_cells = [column for column in result.manifest.get("vary", ()) if column in result.table]
+        if printed and of_cells:
+            printed = printed.for_grid(of_cells)
         if printed and printed.in_words and "run" not in result.table:
             return cls("", printed.in_words(result), None)
         question = _question(function, result.manifest.get("arguments", {})) if inspect.isfunction(function) else ""
@@ -55,6 +64,8 @@ class Overview:
         sentences = [selection] if selection else []
         if shared:
             sentences.append("In each: " + ", ".join(f"{name} {shown[name].iloc[0]}" for name in shared) + ".")
+        if of_cells and "p_fwer" in shown:
+            sentences.append("p_fwer is corrected within each cell of the grid, and not across cells.")
         shown = shown.drop(columns=shared).rename(columns=_HEADINGS)
         notes = _notes_on_concentration(rows)
         if any(notes):

@@ -20,7 +20,7 @@ from interp.io.outputs import MANIFEST, Content, read_manifest
 from interp.io.ownership import OutputFolder, role_of, save_files
 from interp.io.scratch import TRAINING_STATE, Scratch
 from interp.results import inputs, storage
-from interp.results.identity import difference, is_same, why_not_reusable
+from interp.results.identity import difference, is_same, is_same_grid, why_not_reusable
 from interp.results.migration import unfinished_run, upgrade_folder, upgrade_manifest
 from interp.results.reasons import with_reasons_joined
 from interp.results.result import Result
@@ -60,6 +60,7 @@ class Run:
         paths = [path for path in map(as_path, files) if os.path.isfile(path)]
         self.folder = OutputFolder(as_path(out), paths, overwrite) if out else None
         self.overwrite = overwrite
+        self.is_cell = False  # of a grid, which says itself how many of its cells were opened
         self._writes = [*writes, MANIFEST]
         self._held = ExitStack()
         self.manifest: dict[str, Any] = {
@@ -67,7 +68,7 @@ class Run:
             "command": command,
             "arguments": json.loads(storage.to_json(arguments)),
             "inputs": {str(path): checksum(path) for path in paths},
-            "seed": int(arguments["seed"]),
+            "seed": int(arguments["seed"]) if "seed" in arguments else None,  # a grid may vary it
             "versions": {"python": platform.python_version(), **{name: _version(name) for name in _LIBRARIES}},
             "source": inputs.SOURCE,
         }
@@ -109,9 +110,10 @@ class Run:
         result = Result(tables, manifest)
         if report and REPORT in self._missing_files():
             save_files(self.folder.path, {REPORT: self._draw_report(result, report)}, "run")
-        logging.getLogger("interp").warning(
-            f"{self.folder.path} already holds this run, so it was opened. Pass --overwrite to do it again."
-        )
+        if not self.is_cell:
+            logging.getLogger("interp").warning(
+                f"{self.folder.path} already holds this run, so it was opened. Pass --overwrite to do it again."
+            )
         for note in manifest.get("notes", ()):
             warn(note)
         return result
@@ -236,7 +238,7 @@ class Run:
             return
         unfinished = unfinished_run(folder.unfinished)
         earlier = unfinished or self._earlier
-        if earlier and not is_same(earlier, self.manifest):
+        if earlier and not is_same(earlier, self.manifest) and not is_same_grid(earlier, self.manifest):
             state = ", which is unfinished: its own command goes on with it" if unfinished else ""
             raise InterpError(
                 f"{folder.path} holds a different run{state}{difference(earlier, self.manifest)}. {_WAYS_OUT}"

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,15 +13,14 @@ from interp.data.options import Options
 from interp.data.sampler import Sampler
 from interp.data.tables import images_in
 from interp.data.task import Task
-from interp.engine import shards
-from interp.engine.cluster import ClusterExecutor
 from interp.engine.experiment import Experiment
 from interp.engine.memory import MIB, parse_memory
 from interp.engine.progress import Progress
+from interp.engine.shards import Executor
 from interp.errors import InterpError, NotApplicableError
 from interp.io.files import PathLike, checksum, noting_code_pages
 from interp.models.images import names_image
-from interp.models.loading.load import ModelSource, load
+from interp.models.loading.load import ModelSource
 from interp.models.model import HookedModel
 from interp.models.nn.kernels import cpu_kernel
 from interp.results.identity import MAY_NAME_FILES, NAME_FILES, parts_of, recorded, tokenizer_checksum
@@ -30,6 +29,7 @@ from interp.results.result import Result
 from interp.results.resuming import ResumingExecutor
 from interp.results.run import Report, Run
 from interp.results.tables import Tables, checked_keys, labelled, with_labels
+from interp.results.workplace import InGrid, RehearsalOver, RehearsingExecutor, Workplace
 
 Models = ModelSource | Sequence[ModelSource] | Mapping[str, ModelSource]
 
@@ -42,12 +42,20 @@ class Session:
     """One call of an analysis, with its models, its options and its run.
 
     First `add` the models. Unless `run.stored()` already has the result, work on them inside `experiments`, and call
-    `finish` there.
+    `finish` there. `in_grid` is given if the call is one cell of a grid.
     """
 
     def __init__(
-        self, command: str, arguments: Mapping[str, Any], options: Options, writes: Iterable[str] = ()
+        self,
+        command: str,
+        arguments: Mapping[str, Any],
+        options: Options,
+        writes: Iterable[str] = (),
+        in_grid: InGrid | None = None,
     ) -> None:
+        self.workplace = in_grid.workplace if in_grid else Workplace()
+        self.is_rehearsal = in_grid is not None and in_grid.is_rehearsal
+        self.cell = in_grid.cell if in_grid else ""
         self.options = options
         self.notes: list[str] = []
         self.models: dict[str, HookedModel] = {}
@@ -70,13 +78,14 @@ class Session:
         in_memory = [part for _, part in parts if not isinstance(part, _WRITTEN_IN_FULL)]
         if options.out and in_memory:
             self.run.manifest["inputs"]["the values in memory"] = contents_checksum(in_memory)
+        if in_grid:
+            self.run.is_cell = True
+            in_grid.runs.append(self.run)
         self.run.check_folder()
 
     def add(self, source: ModelSource, called: str | None = None) -> str:
         """Load a model, and return the name that the tables give it."""
-        # With a cluster, the workers need the accelerators; this process only builds prompts.
-        remote = (self.options.scheduler or self.options.workers) and not isinstance(source, HookedModel)
-        model = load(source, device="cpu" if remote else self.options.device).within(self.options.stack)
+        model = self.workplace.model(source, self.options)
         name = self._unused_name(called or model.origin.name)
         self.models[name] = model
         in_full = self.options.out or model.n_parameters <= _HASHED_AT_ONCE
@@ -116,10 +125,7 @@ class Session:
             keep_shards: Whether each shard's result is saved on the way, for a second attempt to go on from.
         """
         options = self.options
-        with self.run, closing(self._executor(reuse)) as executor, noting_code_pages(self.notes):
-            resuming = executor
-            if options.out and keep_shards:
-                resuming = ResumingExecutor(executor, self.run, self._fingerprints)
+        with self._executor(reuse, keep_shards) as executor, noting_code_pages(self.notes):
             progress = Progress(options.progress)
             samplers: dict[Hashable, Sampler] = {}
             yield [
@@ -127,9 +133,10 @@ class Session:
                     model,
                     options,
                     name,
-                    resuming,
+                    executor,
                     progress,
                     self.notes,
+                    variation=f" ({self.cell})" if self.cell else "",
                     samplers=samplers,
                     readings=self._readings.setdefault(name, {}),
                     **self.data,
@@ -139,6 +146,8 @@ class Session:
 
     def finish(self, tables: Tables, report: Report | None = None, files: Mapping[str, bytes] | None = None) -> Result:
         """Make the result, with a manifest that describes the models, and save it if there is a folder."""
+        if self.is_rehearsal:
+            raise RehearsalOver
         models = {
             name: _describe(model, self._fingerprints[model], list(self._readings[name]))
             for name, model in self.models.items()
@@ -153,11 +162,15 @@ class Session:
         }
         return self.run.finish(tables, facts, files, report)
 
-    def _executor(self, reuse: int) -> shards.Executor:
-        options = self.options
-        if options.scheduler or options.workers:
-            return ClusterExecutor(options.scheduler, options.workers, options.device, self._memory, reuse)
-        return shards.LocalExecutor(self._memory, reuse)
+    @contextmanager
+    def _executor(self, reuse: int, keep_shards: bool) -> Iterator[Executor]:
+        """Give what runs the shards, and hold the output folder meanwhile. A rehearsal leaves the folder alone."""
+        if self.is_rehearsal:
+            yield RehearsingExecutor()
+            return
+        with self.run, self.workplace.executor(self.options, self._memory, reuse) as executor:
+            is_resumable = self.options.out and keep_shards
+            yield ResumingExecutor(executor, self.run, self._fingerprints) if is_resumable else executor
 
 
 def _files_among(parts: Iterable[tuple[str, Any]]) -> list[PathLike]:
@@ -174,15 +187,20 @@ def _may_name_file(key: str, part: Any) -> bool:
 def those_that_apply(steps: Sequence[tuple[Experiment, str, Callable[[], Tables]]]) -> list[tuple[Experiment, Tables]]:
     """Run steps, each an experiment, a name and a function. A step that does not apply is noted and left out.
 
-    If none applies, the first one's error is raised.
+    If none applies, the first one's error is raised. A rehearsal takes every step as far as its first work.
     """
     done = []
     failed = []
+    is_rehearsal = False
     for experiment, name, step in steps:
         try:
             done.append((experiment, step()))
         except NotApplicableError as error:
             failed.append((experiment, name, error))
+        except RehearsalOver:
+            is_rehearsal = True
+    if is_rehearsal:
+        raise RehearsalOver
     if not done:
         _, _, first_error = failed[0]
         raise first_error

@@ -36,7 +36,8 @@ def statement(tables: Mapping[str, pd.DataFrame], name: str, rows: pd.DataFrame)
     setup = tables.get(f"{name}_setup")
     if setup is None:
         return ""
-    labels = [label for label in _LABELS if label in setup and label in rows]
+    of_cells = [column for column in setup if column not in (*_CLAUSES, *_LABELS, "stack", "step")]
+    labels = [label for label in (*_LABELS, *of_cells) if label in setup and label in rows]
     for label in labels:
         setup = setup[setup[label].isin(rows[label].unique())]
 
@@ -80,4 +81,9 @@ def _sentence(clause: str, cases: pd.DataFrame) -> str:
 
 
 def _name_of_case(case: Mapping[str, object]) -> str:
-    return " of ".join(_LABELS[label].format(value) for label, value in case.items() if pd.notna(value))
+    names = []
+    for label, value in case.items():
+        if pd.notna(value):
+            of_cell = f"{label.removeprefix('vary_')} {value}"
+            names.append(_LABELS[label].format(value) if label in _LABELS else of_cell)
+    return " of ".join(names)

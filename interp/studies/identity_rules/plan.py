@@ -108,6 +108,7 @@ class Reading:
 def read_plan(file: Path | None, preset: str | None, given: Mapping[str, Any]) -> Reading:
     """Merge a preset, a study file and the arguments that were `given`, in which None means "not given"."""
     in_file = _read(file) if file else {}
+    in_file.pop("vary", None)  # by now the plan is that of one cell
     preset_in_file = in_file.pop("preset", "quick")
     preset = preset or preset_in_file
     require_choice("preset", preset, PRESETS)
@@ -116,7 +117,7 @@ def read_plan(file: Path | None, preset: str | None, given: Mapping[str, Any]) -
     defaults = _read(PRESETS[preset])
     if "models" in chosen:  # these suit the preset's own models. One that the user names is studied as it is
         defaults |= {"similarity": None, "sizes": {}}
-    plan = Plan.parse(_overridden(defaults, chosen), file or "study", also=["preset"])
+    plan = Plan.parse(_overridden(defaults, chosen), file or "study", also=["preset", "vary"])
 
     if isinstance(plan.similarity, dict):
         _require_among_models("similarity", plan.similarity, plan)

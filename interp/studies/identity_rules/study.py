@@ -15,12 +15,13 @@ from interp.errors import InterpError, UnavailableError, warn
 from interp.io.files import PathLike, as_path
 from interp.models.loading.load import ModelSource
 from interp.models.text import bos_prefix
-from interp.results.declaration import analysis
+from interp.results.declaration import analysis, place_in_grid
 from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.run import REPORT
 from interp.results.session import Models, Session, as_sources, name_of, of_experiment
 from interp.results.tables import Tables, join_tables, labelled
+from interp.results.workplace import InGrid
 from interp.studies.identity_rules.behaviour import behaviour_by_similarity
 from interp.studies.identity_rules.declared import Comparison
 from interp.studies.identity_rules.evidence import run_model
@@ -116,7 +117,7 @@ def study(
     }
     reading = read_plan(as_path(file) if file else None, preset, arguments)
     plan = reading.plan
-    session = study_session(plan, Options.parse(run_options | plan.for_prompts(), "study"))
+    session = study_session(plan, Options.parse(run_options | plan.for_prompts(), "study"), place_in_grid())
     labels = _add_models(session, reading, [source for _, source in labelled_sources])
     stored = session.run.stored(render_report)
     if stored is not None:
@@ -182,11 +183,11 @@ def similarity_curve(experiment: Experiment, plan: Plan, judged_at: float) -> Ta
     return of_experiment(experiment, tables)
 
 
-def study_session(plan: Plan, options: Options) -> Session:
+def study_session(plan: Plan, options: Options, in_grid: InGrid | None = None) -> Session:
     """Open a study's session, and record in its manifest which version of the rules judges it."""
     tables = [*tables_of(plan.further_entries), *_OWN_TABLES]
     writes = [REPORT, *(f"{name}.csv" for name in tables)]
-    session = Session("study", plan.model_dump() | plan.for_prompts(), options, writes)
+    session = Session("study", plan.model_dump() | plan.for_prompts(), options, writes, in_grid)
     session.run.manifest["verdict_rules"] = RULES_VERSION
     return session
 
