@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar, get_args, get_type_hints
+from typing import Any, ParamSpec, Protocol, TypeVar, get_args, get_type_hints, runtime_checkable
 
 from interp.arguments import by_name, check_values, plain_signature
 from interp.data.columns import as_table
@@ -53,13 +53,20 @@ class _Call:
     in_grid: InGrid | None
 
 
+@runtime_checkable
+class _Store(Protocol):
+    """A harvest can stand for a table. It is passed on as it is, to an analysis that reads it."""
+
+    def require_model(self, model: Any) -> None: ...
+
+
 _call: ContextVar[_Call] = ContextVar("call")
 
 
 def analysis(
     *,
     tables: Mapping[str, str] | None = None,
-    printed: Printed | None = None,
+    printed: Printed | Mapping[str, Printed] | None = None,
     excludes: Excludes | None = None,
     read_file: Callable[[Path], dict[str, Any]] | None = None,
 ) -> Callable[[Callable[Parameters, Returned]], Callable[Parameters, Returned]]:
@@ -70,7 +77,7 @@ def analysis(
 
     Args:
         tables: For each table that it may return, the columns that tell a model's rows apart.
-        printed: What its command prints.
+        printed: What its command prints or, if its main table varies, what it prints of each.
         excludes: Its own arguments that cannot go together.
         read_file: Reads the argument `file` into other arguments. Those that a call gives take precedence.
     """
@@ -185,8 +192,9 @@ def _over_grid(
 def _checked(function: Callable[..., Any], passed: dict[str, Any], excludes: Excludes) -> dict[str, Any]:
     """Convert a call's arguments to their types, and refuse any that would have no effect."""
     passed = check_values(function, passed)
-    if passed.get("data") is not None:
-        passed["data"] = as_table(passed["data"])
+    data = passed.get("data")
+    if data is not None and not isinstance(data, _Store):
+        passed["data"] = as_table(data)
     unused = without_effect(passed, excludes)
     if unused:
         name, reason = next(iter(unused.items()))
@@ -222,13 +230,17 @@ def without_effect(given: Mapping[str, Any], excludes: Excludes) -> dict[str, st
     return reasons
 
 
-def run_analysis(analyse: Callable[[Experiment], Tables]) -> Result:
-    """Run `analyse` on each model of the declared function's call, join the tables, and save them if asked."""
+def run_analysis(analyse: Callable[[Experiment], Tables], inputs: Mapping[str, str] | None = None) -> Result:
+    """Run `analyse` on each model of the declared function's call, join the tables, and save them if asked.
+
+    `inputs` are the checksums, by name, of whatever decides the tables and is not shown by the arguments.
+    """
     arguments = _call.get().arguments
     if isinstance(arguments["model"], Experiment):  # a study has the options, the workers and the folder
         experiment = replace(arguments["model"], **_data_of(arguments))
         return Result(of_experiment(experiment, analyse(experiment)), {})
     session = open_session()
+    session.run.manifest["inputs"] |= inputs or {}
     stored = session.run.stored()
     if stored is not None:
         return stored

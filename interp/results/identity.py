@@ -13,7 +13,7 @@ from interp.results.result import Result
 from interp.results.storage import to_json
 
 Manifest = Mapping[str, Any]
-NAME_FILES = ("items", "data", "reference", "out")  # arguments that name a file when they are text
+NAME_FILES = ("items", "data", "test", "reference", "out")  # arguments that name a file when they are text
 MAY_NAME_FILES = ("text", "edges")  # arguments whose text names a file if there is one of that name
 _EDIT_FIELDS = ("edit", "function", "reference")
 _LONGEST = 50  # items of a list that a manifest spells out

@@ -48,7 +48,8 @@ class Overview:
     def of(cls, result: Any, most: int) -> "Overview":
         """Lay out at most `most` rows of a result's main table, as its analysis declared."""
         function = getattr(importlib.import_module("interp"), str(result.manifest.get("command")), None)
-        printed: Printed | None = getattr(function, "printed", None)
+        declared = getattr(function, "printed", None)
+        printed: Printed | None = declared[next(iter(result.tables))] if isinstance(declared, Mapping) else declared
         of_cells = [column for column in result.manifest.get("vary", ()) if column in result.table]
         if printed and of_cells:
             printed = printed.for_grid(of_cells)
