@@ -26,7 +26,7 @@ def directions_of(tables: Tables, column: str) -> dict[Any, Tensor]:
     if DIRECTIONS not in tables:
         raise InterpError("This result has no directions. They come from interp.probe, when it is given a place.")
     table = tables[DIRECTIONS]
-    varying = [key for key in ("run", "entry", "model", "at") if key in table and table[key].nunique() > 1]
+    varying = [key for key in ("run", "entry", "model", "probed") if key in table and table[key].nunique() > 1]
     tensors = {}
     for (*labels, layer), rows in table.groupby([*varying, "layer"], sort=False, observed=True):
         shape = [rows[axis].nunique() for axis in _AXES]
