@@ -1,13 +1,14 @@
-"""Figures that any table with keys and intervals can have: its estimates row by row, or over training."""
+"""Figures that any table with keys and intervals can have: its estimates row by row, or along a number."""
 
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from interp.plots.evidence import ESTIMATE, estimates_note, is_estimated, is_significant, name_of_test
-from interp.plots.facets import grid_columns
+from interp.plots.facets import by_model, grid_columns, joined_notes
 from interp.plots.figure import Figure
 from interp.plots.panels import BLUE, GREY, Intervals, Marker, Plot, Series
 from interp.plots.series import counts, curve, points, styles_of
@@ -18,7 +19,7 @@ _NAME_WIDTH = 26  # characters
 _MOST_LINES = 6
 _MODEL_KEYS = ("run", "model", "stack", "entry")
 _PANEL_KEYS = (*_MODEL_KEYS, "metric")
-_TRAINING_PANEL_KEYS = ("stage", "shots", "metric")
+_CURVE_PANEL_KEYS = ("model", "stage", "shots", "metric")
 METRIC_UNITS = {"margin": "logits", "logprob": "nats", "kl": "nats", "loss": "nats", "kl_text": "nats"}
 _METRIC_NAMES = {"logprob": "log-probability", "kl": "KL", "kl_text": "KL over the text"}
 
@@ -41,11 +42,12 @@ def estimates(name: str, table: pd.DataFrame, keys: Sequence[str], column: str) 
     row_keys = [key for key in keys if key not in (*_PANEL_KEYS, "rule")] or list(keys[-1:])
     groups = table.groupby(panel_keys, sort=False, dropna=False)
     panels = [_intervals_panel(rows, row_keys, column) for _, rows in groups]
-    caption = _estimates_caption(table, column, most_rows=groups.size().max())
-    return Figure(words(name).capitalize(), caption, panels, min(2, len(panels)))
+    most_rows = groups.size().max()
+    note = f"the {_MOST_ROWS} largest in size, of {most_rows:,} rows" if most_rows > _MOST_ROWS else ""
+    return Figure(words(name).capitalize(), _estimates_caption(table, column), panels, min(2, len(panels)), note)
 
 
-def _estimates_caption(table: pd.DataFrame, column: str, most_rows: int) -> str:
+def _estimates_caption(table: pd.DataFrame, column: str) -> str:
     caption = ""
     if f"{column}_low" in table:
         caption += "Bars are 95% intervals. "
@@ -54,8 +56,6 @@ def _estimates_caption(table: pd.DataFrame, column: str, most_rows: int) -> str:
     if "significant" in table:
         caption += f" Significant means {name_of_test(table)}, for each model."
     caption += estimates_note(table)
-    if most_rows > _MOST_ROWS:
-        caption += f" Of {most_rows:,} rows, the {_MOST_ROWS} largest in size are shown."
     return caption.strip()
 
 
@@ -105,34 +105,59 @@ def metric_label(rows: pd.DataFrame, column: str) -> str:
 
 def over_training(table: pd.DataFrame, keys: Sequence[str], column: str) -> Figure:
     """Draw one model's checkpoints: a line for each row of the table, and a panel for each stage or number of shots."""
-    table = _without_baseline(table, column)
-    varying_keys = [key for key in keys if key not in _MODEL_KEYS and table[key].nunique(dropna=False) > 1]
-    panel_keys = [key for key in varying_keys if key in _TRAINING_PANEL_KEYS]
-    line_keys = [key for key in varying_keys if key not in (*_TRAINING_PANEL_KEYS, "place")]
-    if "rule" in line_keys and len(line_keys) > 1:
-        table = table[table.rule == "all"]
-        line_keys = [key for key in line_keys if key != "rule"]
-    line_names = _row_names(table, line_keys) if line_keys else words(column)
-    table = table.assign(line=line_names).sort_values("step", kind="stable")
+    figure = _curves(table, [key for key in keys if key not in _MODEL_KEYS], column, "step", "training step")
+    return replace(figure, title="Over training", caption=f"Each point is a checkpoint. {figure.caption}".strip())
 
-    groups = [rows for _, rows in table.groupby(panel_keys, sort=False)] if panel_keys else [table]
+
+def along(table: pd.DataFrame, keys: Sequence[str], column: str, axis: str) -> Figure:
+    """Draw a column against a number that was varied: a line for each row of the table, and panels for each model."""
+    figure = _curves(table, [key for key in keys if key not in (axis, "run", "entry")], column, axis, words(axis))
+    ticks = sorted(table[axis].dropna().unique())
+    panels = [replace(panel, x_ticks=ticks) for panel in figure.panels if isinstance(panel, Plot)]
+    caption = f"{figure.caption} n = {counts(table.n)}." if "n" in table else figure.caption
+    return by_model(f"By {words(axis)}", caption.strip(), panels, note=figure.note)
+
+
+def _curves(table: pd.DataFrame, keys: Sequence[str], column: str, axis: str, x_label: str) -> Figure:
+    """Draw a column against the column `axis`. Each of the keys that varies tells either panels or lines apart."""
+    table = _without_baseline(table, column)
+    varying_keys = [key for key in keys if key == "model" or table[key].nunique(dropna=False) > 1]
+    panel_keys = [key for key in varying_keys if key in _CURVE_PANEL_KEYS]
+    line_keys = [key for key in varying_keys if key not in (*_CURVE_PANEL_KEYS, "place")]
+    notes = []
+    if "rule" in line_keys and len(line_keys) > 1 and (table.rule == "all").any():
+        table = table[table.rule == "all"]
+        line_keys.remove("rule")
+        notes.append("all rules pooled")
+    table = table.assign(line=_row_names(table, line_keys) if line_keys else "")
+
+    groups = [rows for _, rows in table.groupby(panel_keys, sort=False, dropna=False)] if panel_keys else [table]
     has_too_many_lines = table.line.nunique() > _MOST_LINES
     # Panels that have different lines share the colours.
     most_lines = max(2, _MOST_LINES // len(groups)) if has_too_many_lines else _MOST_LINES
-    titles = [_training_title(rows, panel_keys) for rows in groups]
-    shown = [_largest_lines(rows, column, most_lines) for rows in groups]
+    shown = [_largest_lines(rows, column, most_lines).sort_values(axis, kind="stable") for rows in groups]
     styles = styles_of(pd.concat([rows.line for rows in shown]))
-    plots = [_training_plot(title, rows, column, styles) for title, rows in zip(titles, shown, strict=True)]
-
-    interval = ", with its 95% interval" if f"{column}_low" in table else ""
-    caption = f"Each point is a checkpoint{interval}."
+    plots = [
+        Plot(
+            title=_curves_title(rows, panel_keys),
+            x_label=x_label,
+            y_label=metric_label(rows, column),
+            series=_lines(of_panel, axis, column, styles),
+        )
+        for rows, of_panel in zip(groups, shown, strict=True)
+    ]
+    caption = "Bars are 95% intervals." if f"{column}_low" in table else ""
     if has_too_many_lines:
-        caption += f" Each panel has the {most_lines} lines that reach the largest size."
-    return Figure("Over training", caption + estimates_note(table), plots, grid_columns(len(plots)))
+        notes.append(f"the {most_lines} lines of each panel that reach the largest size")
+    return Figure("", caption + estimates_note(table), plots, grid_columns(len(plots)), joined_notes(*notes))
 
 
-def _training_title(rows: pd.DataFrame, panel_keys: Sequence[str]) -> str:
-    return ", ".join(f"{key} {rows[key].iloc[0]}".removeprefix("stage ") for key in panel_keys)
+def _curves_title(rows: pd.DataFrame, panel_keys: Sequence[str]) -> str:
+    details = [f"{key} {rows[key].iloc[0]}".removeprefix("stage ") for key in panel_keys if key != "model"]
+    lines = [rows.model.iloc[0]] if "model" in panel_keys else []
+    if details:
+        lines.append(", ".join(details))
+    return "\n".join(lines)
 
 
 def _largest_lines(rows: pd.DataFrame, column: str, count: int) -> pd.DataFrame:
@@ -141,13 +166,13 @@ def _largest_lines(rows: pd.DataFrame, column: str, count: int) -> pd.DataFrame:
     return rows[rows.line.isin(peaks.nlargest(count).index)]
 
 
-def _training_plot(title: str, rows: pd.DataFrame, column: str, styles: Mapping[str, tuple[str, Marker]]) -> Plot:
-    lines = rows.groupby("line", sort=False)
-    series = [curve(name, of_line, "step", column, *styles[name]) for name, of_line in lines]
+def _lines(rows: pd.DataFrame, axis: str, column: str, styles: Mapping[str, tuple[str, Marker]]) -> list[Series]:
+    rows_by_line = dict(list(rows.groupby("line", sort=False)))
+    series = [curve(name, rows_by_line[name], axis, column, *styles[name]) for name in styles if name in rows_by_line]
     estimated = rows[is_estimated(rows)]
     if len(estimated):
-        series.append(Series(ESTIMATE, estimated.step, estimated[column], GREY, marker="cross"))
-    return Plot(title=title, x_label="training step", y_label=words(column), series=series)
+        series.append(Series(ESTIMATE, estimated[axis], estimated[column], GREY, marker="cross"))
+    return series
 
 
 def _without_baseline(table: pd.DataFrame, column: str) -> pd.DataFrame:

@@ -30,6 +30,7 @@ class Figure(Layout):
     Attributes:
         title: Printed above the panels.
         caption: Printed below them. It says what is measured, and how it was tested.
+        note: Printed below the panels even without the title and the caption. It says what was selected or pooled.
     """
 
     def plotly(self) -> "plotly.graph_objects.Figure":
@@ -47,12 +48,13 @@ class Figure(Layout):
             width: `single` column (3.3 inches), `double` column (6.9), or inches.
             captions: Whether to print the title and the caption.
             ax: Axes to draw into: one for each panel, row by row, with None for a panel to leave out. The panels then
-                take your figure's size and fonts, and have neither the figure's title nor its caption.
+                take your figure's size and fonts, and keep the figure's note, but not its title or its caption.
 
         Returns:
-            The Matplotlib figure that holds the panels.
+            The Matplotlib figure that holds the panels. Its `savefig` embeds TrueType fonts, and never Type 3 ones.
         """
-        from interp.plots.printed import draw, draw_into
+        from interp.plots.printed import draw
+        from interp.plots.printed_into import draw_into
 
         return draw(self, width, captions) if ax is None else draw_into(self, ax)
 

@@ -128,6 +128,8 @@ def _x_axis(panel: Panel) -> object:
         x = np.concatenate([np.asarray(series.x, dtype=float) for series in panel.series])
         reach = x.min(initial=np.inf), x.max(initial=-np.inf)
         return panel.x_label, list(panel.x_ticks), list(panel.x_names), panel.log_x, panel.zero_lines, reach
+    if isinstance(panel, Plot | Intervals) and panel.x_range:
+        return panel.x_label, panel.x_range
     return object()
 
 

@@ -38,7 +38,7 @@ def _places(panel: Plot | Bars | Intervals, series: Series) -> list[str]:
         return [panel.categories[index] for index in x]
     if series.labels:  # they say the same as the rows' names, but in full
         return [""] * len(x)
-    return [panel.names[index] for index in x]
+    return [panel.names[round(index)] for index in x]
 
 
 def of_cells(panel: Heatmap) -> NDArray[np.object_]:

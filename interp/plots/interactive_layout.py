@@ -74,6 +74,7 @@ def height_of(panel: Panel, width: float) -> int:
         return max(300, 40 * panel.rows)
     if isinstance(panel, Intervals):
         row_height = 34 if any("\n" in name for name in panel.names) else 24
+        row_height = max(row_height, 14 * panel.most_in_a_row)
         return max(90, row_height * len(panel.names))
     if isinstance(panel, Heatmap):
         return _map_height(panel, width)
@@ -85,6 +86,8 @@ def _map_height(panel: Heatmap, width: float) -> int:
     with_square_cells = width * rows / columns
     if isinstance(panel, Overlay):
         return int(with_square_cells)
+    if panel.texts is not None:
+        return int(np.clip(24 * rows, 80, 1200))
     if panel.has_names("y"):
         least = max(80, 14 * min(rows, 40)) if panel.named else 80
         most = 640

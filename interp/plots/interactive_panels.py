@@ -30,6 +30,8 @@ _SYMBOLS = {
     "cross": "x",
     "none": "circle",
 }
+_DASHES = {"dashed": "dash", "dotted": "dot", "dashdot": "dashdot"}
+_THRESHOLD_LINE = {"color": BLACK, "width": 1, "dash": "dash"}
 _NO_SIDE_BOX = "<extra></extra>"  # empties the box beside a hover text, where plotly would cut the trace's name short
 
 
@@ -71,11 +73,26 @@ def draw_panel(subplot: Subplot, cell: Cell) -> None:
         _bars(subplot, panel)
     elif isinstance(panel, Plot):
         _plot(subplot, panel)
+    if isinstance(panel, Plot | Bars | Intervals):
+        _thresholds(subplot, panel)
 
     standoff = 6
     x_standoff = standoff + SIDE_NAMES_ROOM if isinstance(panel, Heatmap) and panel.sides else standoff
     subplot.x_axis.update(title={"text": as_markup(cell.x_label), "standoff": x_standoff}, showticklabels=cell.x_ticks)
     subplot.y_axis.update(title={"text": as_markup(cell.y_label), "standoff": standoff}, showticklabels=cell.y_ticks)
+
+
+def _thresholds(subplot: Subplot, panel: Plot | Bars | Intervals) -> None:
+    """Draw each threshold. A line across the whole panel is a shape, which an empty trace puts in the legend."""
+    add_line = subplot.drawing.add_vline if isinstance(panel, Intervals) else subplot.drawing.add_hline
+    for threshold in panel.thresholds:
+        ends: dict[str, Any] = {"x": [None], "y": [None]}
+        if threshold.row is not None:
+            ends = {"x": [threshold.value] * 2, "y": [threshold.row - 0.5, threshold.row + 0.5]}
+        name = as_markup(threshold.name)
+        subplot.add(go.Scatter(**ends, mode="lines", line=_THRESHOLD_LINE, name=name, hoverinfo="skip"))
+        if threshold.row is None:
+            add_line(threshold.value, line=_THRESHOLD_LINE, opacity=1, **subplot.place)
 
 
 def _plot(subplot: Subplot, panel: Plot) -> None:
@@ -84,6 +101,7 @@ def _plot(subplot: Subplot, panel: Plot) -> None:
     zero_line = {"zeroline": panel.zero_lines, "zerolinecolor": "#ccc", "zerolinewidth": 1}
     subplot.x_axis.update(
         type="log" if panel.log_x else "linear",
+        range=panel.x_range,
         tickvals=list(panel.x_ticks) or None,
         ticktext=_tick_texts(panel.tick_labels) or None,
     )
@@ -95,12 +113,12 @@ def _plot(subplot: Subplot, panel: Plot) -> None:
 def _bars(subplot: Subplot, panel: Bars) -> None:
     for series in panel.crosses:
         _series(subplot, series, _hover_options(hover.of_points(panel, series)))
-    for series in panel.bars:
+    for index, series in enumerate(panel.bars):
         bars = go.Bar(
             x=series.x,
             y=series.y,
             marker_color=series.colour,
-            offsetgroup=series.name,
+            offsetgroup=str(index),
             error_y=_error_bars(series),
             **_hover_options(hover.of_points(panel, series)),
             **_legend_options(series),
@@ -112,10 +130,10 @@ def _bars(subplot: Subplot, panel: Bars) -> None:
 
 
 def _intervals(subplot: Subplot, panel: Intervals) -> None:
-    for series in panel.series:
+    for series, places in zip(panel.series, panel.places(), strict=True):
         points = go.Scatter(
             x=series.y,
-            y=series.x,
+            y=places,
             error_x=_error_bars(series),
             mode="markers",
             marker={"color": series.colour, "symbol": _SYMBOLS[series.marker], "size": 7},
@@ -125,7 +143,9 @@ def _intervals(subplot: Subplot, panel: Intervals) -> None:
         subplot.add(points)
     rows = len(panel.names)
     subplot.y_axis.update(tickvals=list(range(rows)), ticktext=_tick_texts(panel.names), range=(rows - 0.5, -0.5))
-    subplot.x_axis.update(zeroline=True, zerolinecolor="#ccc", zerolinewidth=1, rangemode="tozero")
+    subplot.x_axis.update(range=panel.x_range)
+    if panel.zero_line:
+        subplot.x_axis.update(zeroline=True, zerolinecolor="#ccc", zerolinewidth=1, rangemode="tozero")
 
 
 def _series(subplot: Subplot, series: Series, hover_options: dict[str, Any], **marker_style: Any) -> None:
@@ -142,7 +162,7 @@ def _series(subplot: Subplot, series: Series, hover_options: dict[str, Any], **m
         y=series.y,
         mode="+".join(modes),
         marker=marker | marker_style,
-        line={"color": series.colour, "dash": "dash" if series.line == "dashed" else "solid", "width": 1.5},
+        line={"color": series.colour, "dash": _DASHES.get(series.line, "solid"), "width": 1.5},
         cliponaxis=False,
         error_y=_error_bars(series),
         **_legend_options(series),
@@ -231,11 +251,23 @@ def _heatmap(subplot: Subplot, panel: Heatmap) -> None:
         subplot.drawing.add_vline(panel.divider - 0.5, line={"color": BLACK, "width": 1}, opacity=1, **subplot.place)
     if isinstance(panel, Overlay):
         _tiles(subplot, panel)
+    _cell_texts(subplot, panel)
 
     rows, columns = panel.values.shape
     _map_axis(subplot.x_axis, panel, "x", subplot.width, span=(-0.5, columns - 0.5))
     _map_axis(subplot.y_axis, panel, "y", height_of(panel, subplot.width), span=(rows - 0.5, -0.5))
     subplot.x_axis.tickangle = -90 if has_upright_ticks(panel, subplot.width) else 0
+
+
+def _cell_texts(subplot: Subplot, panel: Heatmap) -> None:
+    """Write a map's texts in its cells, cut short to fit. Tiny cells have none."""
+    rows, columns = panel.values.shape
+    characters = int(subplot.width / columns / 6.2)
+    cells = panel.cell_texts(characters) if characters >= 3 and height_of(panel, subplot.width) >= 11 * rows else []
+    if cells:
+        y, x, texts, inks = zip(*cells, strict=True)
+        style = {"mode": "text", "textfont": {"size": 10, "color": inks}, "hoverinfo": "skip", "showlegend": False}
+        subplot.add(go.Scatter(x=x, y=y, text=_tick_texts(texts), name="", **style))
 
 
 def _cell_template(panel: Heatmap) -> str:

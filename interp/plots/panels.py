@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -20,6 +21,8 @@ BLACK = "#222222"
 GREY = "#8A8A8A"
 
 Marker = Literal["circle", "square", "diamond", "triangle", "ring", "cross", "none"]
+Line = Literal["solid", "dashed", "dotted", "dashdot", "none"]
+Range = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,11 @@ class Series:
     low: ArrayLike | None = None
     high: ArrayLike | None = None
     marker: Marker = "circle"
-    line: Literal["solid", "dashed", "none"] = "none"
+    line: Line = "none"
     band: bool = False  # draw the interval as a band, not as bars
     labels: Sequence[str] = ()  # each point's own name on hover, such as "head 9.6" or "seed 3"
+    group: str = ""  # where figures were overlaid, the one that it came from, such as a model
+    tint: float = 0  # how much lighter than its group's colour it is, from 0 to 1
 
     def errors(self) -> NDArray[np.float64] | None:
         """Give the interval's reach below and above y, as [2, point]."""
@@ -45,6 +50,15 @@ class Series:
         low = np.asarray(self.low, dtype=float)
         high = np.asarray(self.high, dtype=float)
         return np.nan_to_num(np.stack([y - low, high - y])).clip(min=0)
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """A threshold is a dashed line at one value. Thresholds of one name share a legend entry."""
+
+    value: float
+    name: str = "threshold"
+    row: int | None = None  # in a panel of intervals, the only row that it crosses
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,8 +76,10 @@ class Plot(Panel):
     x_ticks: Sequence[float] = ()
     x_names: Sequence[str] = ()  # of those ticks; by default, their values
     log_x: bool = False
-    y_range: tuple[float, float] | None = None
+    x_range: Range | None = None
+    y_range: Range | None = None
     zero_lines: bool = False
+    thresholds: Sequence[Threshold] = ()
 
     @property
     def tick_labels(self) -> Sequence[str]:
@@ -76,7 +92,8 @@ class Bars(Panel):
 
     series: Sequence[Series]
     categories: Sequence[str]
-    y_range: tuple[float, float] | None = None
+    y_range: Range | None = None
+    thresholds: Sequence[Threshold] = ()
 
     @property
     def bars(self) -> list[Series]:
@@ -93,6 +110,29 @@ class Intervals(Panel):
 
     series: Sequence[Series]
     names: Sequence[str]
+    x_range: Range | None = None
+    zero_line: bool = True
+    thresholds: Sequence[Threshold] = ()
+
+    @property
+    def most_in_a_row(self) -> int:
+        return max(self._points_by_row().values(), default=1)
+
+    def _points_by_row(self) -> Counter[int]:
+        return Counter(round(row) for series in self.series for row in np.asarray(series.x, dtype=float))
+
+    def places(self) -> list[list[float]]:
+        """Give each series's places down the panel. Points that share a row lie one under another within it."""
+        totals = self._points_by_row()
+        placed: Counter[int] = Counter()
+        places = []
+        for series in self.series:
+            of_series = []
+            for row in map(round, np.asarray(series.x, dtype=float)):
+                of_series.append(row + 0.7 * ((placed[row] + 0.5) / totals[row] - 0.5))
+                placed[row] += 1
+            places.append(of_series)
+        return places
 
 
 @dataclass(frozen=True)
@@ -167,6 +207,7 @@ class ColourScale:
     label: str
     low: float
     high: float
+    palette: str = ""  # the name of a Matplotlib colour map, in place of the usual one
 
     @classmethod
     def fitted(cls, label: str, arrays: Sequence[NDArray[np.float64]], signed: bool) -> "ColourScale":
@@ -180,12 +221,20 @@ class ColourScale:
         from matplotlib import colormaps, colors
 
         if self.low >= 0:
-            shades = colormaps["Purples"](np.linspace(0, 1, 17))
+            shades = colormaps[self.palette or "Purples"](np.linspace(0, 1, 17))
         else:
             count = 17 if self.low == -self.high else 129
             steps = np.linspace(self.low, self.high, count) / max(-self.low, self.high)
-            shades = colormaps["RdBu_r"]((1 + steps) / 2)
+            shades = colormaps[self.palette or "RdBu_r"]((1 + steps) / 2)
         return [colors.to_hex(shade) for shade in shades]
+
+    def inks(self, values: NDArray[np.float64]) -> NDArray[np.str_]:
+        """Give the colour of letters on each value's colour: white where that is dark, and otherwise black."""
+        from matplotlib import colors
+
+        brightness = colors.to_rgba_array(self.colours())[:, :3] @ [0.299, 0.587, 0.114]
+        behind = np.interp(values, np.linspace(self.low, self.high, len(brightness)), brightness)
+        return np.where(behind < 0.5, "#FFFFFF", BLACK)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -206,6 +255,7 @@ class Heatmap(Coloured):
     tokens: Literal["", "x", "xy"] = ""  # the axes whose ticks are a prompt's tokens
     named: str = ""  # other axes, of x and y, whose ticks are names: unlike numbers, one does not imply the next
     descriptions: NDArray[np.object_] | None = None  # of each cell on hover; by default its row, column and value
+    texts: NDArray[np.object_] | None = None  # written in the cells, where they fit
 
     @property
     def by_position(self) -> bool:
@@ -226,6 +276,17 @@ class Heatmap(Coloured):
             return shown, list(map(str, shown))
         longest = 14 if self.by_position else 30
         return shown, [_cut_short(labels[index], longest) for index in shown]
+
+    def cell_texts(self, characters: int) -> list[tuple[int, int, str, str]]:
+        """Give the row, column, text and ink of each cell that has a text, which is cut to this many characters."""
+        if self.texts is None:
+            return []
+        inks = self.scale.inks(self.values)
+        return [
+            (row, column, _cut_short(text, characters), str(inks[row, column]))
+            for (row, column), text in np.ndenumerate(self.texts)
+            if text
+        ]
 
     def side_centres(self) -> list[float]:
         edges = [0, self.divider or 0, self.values.shape[1]]
@@ -295,8 +356,8 @@ class Text(Coloured):
         return lines[-1] + 1
 
     def inks(self) -> list[str]:
-        """Give the colour of each token's letters, which is white on the dark ends of the scale."""
-        return ["#FFFFFF" if abs(value) > 0.6 * self.scale.high else BLACK for value in self.values]
+        """Give the colour of each token's letters."""
+        return list(map(str, self.scale.inks(self.values)))
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -307,6 +368,8 @@ class Layout:
     caption: str
     panels: Sequence[Panel]  # row by row
     columns: int
+    note: str = ""  # what was selected or pooled, which is printed even without the title and the caption
+    keeps_title: bool = False  # whether the title is printed even without the caption, as one that a user set is
 
     @property
     def scales(self) -> list[ColourScale]:

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import matplotlib as mpl
@@ -19,38 +19,11 @@ from interp.plots.grid import Cell, Grid, arrange
 from interp.plots.panels import Coloured, ColourScale, Heatmap, Intervals, Layout, Network, Panel, Text
 from interp.plots.printed_layout import COLOUR_BAR_THICKNESS, LONGEST_COLOUR_BAR, Page
 from interp.plots.printed_panels import LISTED, colour_map, draw_panel, height_of
+from interp.plots.printed_style import SMALL, STYLE, TEXT, TITLE, PaperAxes, PaperFigure
 from interp.plots.printed_text import AS_TEXT, text_width, wrap
 
 WIDTHS = {"single": 3.3, "double": 6.9}
 
-# The sizes of fonts, in points.
-_TEXT = 7
-_SMALL = 6
-_TITLE = 8.5
-
-_PLAIN_TEXT: dict[Any, Any] = {f"text.{name}": value for name, value in AS_TEXT.items()}
-_STYLE: dict[Any, Any] = {
-    **_PLAIN_TEXT,
-    "font.size": _TEXT,
-    "legend.fontsize": _TEXT,
-    "xtick.labelsize": _SMALL,
-    "xtick.major.size": 2,
-    "xtick.major.width": 0.5,
-    "xtick.major.pad": 1.5,
-    "ytick.labelsize": _SMALL,
-    "ytick.major.size": 2,
-    "ytick.major.width": 0.5,
-    "ytick.major.pad": 1.5,
-    "axes.titlesize": _TEXT,
-    "axes.labelsize": _TEXT,
-    "axes.linewidth": 0.5,
-    "axes.labelpad": 2,
-    "axes.titlepad": 3,
-    "text.hinting": "no_hinting",  # so that text is as wide in a PNG as in a PDF
-    "pdf.fonttype": 42,
-    "svg.fonttype": "path",
-    "svg.hashsalt": "interp",
-}
 _LEGEND: dict[str, Any] = {
     "frameon": False,
     "borderpad": 0,
@@ -63,14 +36,14 @@ _LEGEND: dict[str, Any] = {
 _UNDATED = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
 
-@mpl.rc_context(_STYLE)
+@mpl.rc_context(STYLE)
 def export(drawing: Drawing, kind: str, dpi: int) -> bytes:
     content = io.BytesIO()
     drawing.savefig(content, format=kind, dpi=dpi, metadata=_UNDATED.get(kind))
     return content.getvalue()
 
 
-@mpl.rc_context(_STYLE)
+@mpl.rc_context(STYLE)
 def draw(figure: Layout, width: str | float, captions: bool) -> Drawing:
     inches = _inches(width)
     grid = _fitting_grid(figure, inches)
@@ -89,23 +62,26 @@ def _draw(figure: Layout, grid: Grid, inches: float, captions: bool, widths: Seq
     names_width = _room_for_row_names(grid, inches)
     heights = [_row_height(row, widths, names_width) for row in grid.rows]
     page_height = sum(heights) + 1  # until everything is placed
-    drawing = Drawing(figsize=(inches, page_height), layout="none")  # type: ignore[arg-type]
+    drawing = PaperFigure(figsize=(inches, page_height), layout="none")  # type: ignore[arg-type]
     FigureCanvasAgg(drawing)
     rows = []
     for cells, height in zip(grid.rows, heights, strict=True):
-        row = [drawing.add_axes((0, 0, width / inches, height / page_height)) for width in widths[: len(cells)]]
+        boxes = [(0, 0, width / inches, height / page_height) for width in widths[: len(cells)]]
+        row = [drawing.add_axes(box, axes_class=PaperAxes) for box in boxes]
         for axes, cell, width in zip(row, cells, widths, strict=False):
             draw_panel(axes, cell, width, height, names_width)
         rows.append(row)
 
     page = Page(rows, _widest_columns(grid), heights)
     _add_shared_labels(drawing, page, grid, sum(widths))
+    page.note = _add_text(drawing, figure.note, inches - 0.06, SMALL, ha="center")
+    if captions or figure.keeps_title:
+        page.title = _add_text(drawing, figure.title, inches - 0.06, TITLE, weight="bold")
     if captions:
-        page.title = _add_text(drawing, figure.title, inches - 0.06, _TITLE, weight="bold")
-        page.caption = _add_text(drawing, figure.caption, inches - 0.06, _SMALL, color="#444")
+        page.caption = _add_text(drawing, figure.caption, inches - 0.06, SMALL, color="#444")
     all_axes = [axes for row in rows for axes in row]
     spare_width = sum(widths[len(rows[-1]) :])
-    page.legend = _add_legend(drawing, _legend_entries(all_axes), spare_width, inches)
+    page.legend = _add_legend(drawing, legend_entries(all_axes), spare_width, inches)
     _add_colour_bars(drawing, page, figure, all_axes, inches)
     drawing.set_figheight(page.place(drawing, heights))
     return drawing, page
@@ -140,10 +116,10 @@ def _add_shared_labels(drawing: Drawing, page: Page, grid: Grid, width: float) -
     """Add the rows' headings, and the axis labels that all panels share."""
     for row, cells in enumerate(grid.rows):
         if cells[0].heading:
-            page.headings[row] = _add_text(drawing, cells[0].heading, width, _TEXT, weight="bold")
-    page.x_label = _add_text(drawing, grid.x_label, width, _TEXT, ha="center")
+            page.headings[row] = _add_text(drawing, cells[0].heading, width, TEXT, weight="bold")
+    page.x_label = _add_text(drawing, grid.x_label, width, TEXT, ha="center")
     height = sum(page.heights) + 0.2 * len(page.heights)
-    page.y_label = _add_text(drawing, grid.y_label, height, _TEXT, rotation=90, ha="right", va="center", ma="center")
+    page.y_label = _add_text(drawing, grid.y_label, height, TEXT, rotation=90, ha="right", va="center", ma="center")
 
 
 def _add_colour_bars(drawing: Drawing, page: Page, figure: Layout, all_axes: Sequence[Axes], inches: float) -> None:
@@ -165,46 +141,9 @@ def _add_colour_bars(drawing: Drawing, page: Page, figure: Layout, all_axes: Seq
             height = COLOUR_BAR_THICKNESS
         axes = drawing.add_axes((0, 0, width / inches, height / drawing.get_figheight()))
         bar = drawing.colorbar(colour_map(scale), cax=axes, orientation=orientation)
-        _finish_colour_bar(bar, wrap(scale.label, label_room, _TEXT))
-        served = _axes_on_scale(scale, all_axes, figure.panels)
+        finish_colour_bar(bar, wrap(scale.label, label_room, TEXT))
+        served = axes_on_scale(scale, all_axes, figure.panels)
         page.bars = [*page.bars, (axes, served)]
-
-
-def draw_into(figure: Layout, ax: object) -> Drawing:
-    """Draw the panels into a user's axes. Each panel keeps all its labels, since those axes may be anywhere."""
-    slots = _slots_for_panels(ax, figure.panels)
-    all_axes = [axes for axes in slots if axes is not None]
-    users_handles = {id(handle) for axes in all_axes for handle in axes.get_legend_handles_labels()[0]}
-    with mpl.rc_context(_PLAIN_TEXT):
-        for axes, panel in zip(slots, figure.panels, strict=True):
-            if axes is not None:
-                width, height = axes.bbox.size / axes.figure.dpi
-                draw_panel(axes, Cell.alone(panel), width, height, names_width=max(1, width / 2))
-        for scale in figure.scales:
-            served = _axes_on_scale(scale, slots, figure.panels)
-            if served:
-                bar = served[0].figure.colorbar(colour_map(scale), ax=served, pad=0.03)
-                _finish_colour_bar(bar, scale.label)
-        entries = _legend_entries(all_axes)
-        if any(id(handle) not in users_handles for handle in entries.values()):
-            all_axes[-1].legend(list(entries.values()), list(entries), fontsize="small", handlelength=1.3)
-    return all_axes[0].figure.figure  # of a subfigure, that is the whole
-
-
-def _slots_for_panels(ax: object, panels: Sequence[Panel]) -> list[Any]:
-    """Flatten a user's axes into a list that has, for each panel, its axes or None."""
-    nested = list(ax) if isinstance(ax, Iterable) else [ax]
-    slots = list(np.array(nested, dtype=object).flat)
-    filled = [axes for axes in slots if axes is not None]
-    if not filled or not all(isinstance(axes, Axes) for axes in filled):
-        raise InterpError("ax must be Matplotlib axes, or a list or array of them, as from plt.subplots().")
-    if len(slots) != len(panels):
-        titles = "; ".join(panel.title.replace("\n", ", ") or "untitled" for panel in panels[:12])
-        raise InterpError(
-            f"ax has {len(slots)} axes, and the figure needs {len(panels)}, one for each panel ({titles}). "
-            "Give None in place of the axes of a panel to leave it out."
-        )
-    return slots
 
 
 def _inches(width: str | float) -> float:
@@ -225,6 +164,8 @@ def _fitting_grid(figure: Layout, inches: float) -> Grid:
     column_width = max(map(_narrowest, figure.panels))
     if has_inner_labels and not has_headings:
         column_width += 0.3
+    if any(isinstance(cell.panel, Intervals) and cell.y_ticks for row in preferred.rows for cell in row[1:]):
+        column_width += 0.8  # for the rows' names, which each panel then has
     fitting_columns = max(1, int((inches - 0.3) / column_width))
     columns = min(fitting_columns, figure.columns)
     while has_headings and figure.columns % columns != 0:  # the panels under one heading stay together
@@ -236,26 +177,31 @@ def _narrowest(panel: Panel) -> float:
     """Give the least width at which a panel, with its labels, can be read."""
     if isinstance(panel, Network | Intervals | Text):
         return 1.4
-    return 0.65 if isinstance(panel, Heatmap) else 0.95
+    if not isinstance(panel, Heatmap):
+        return 0.95
+    return 0.65 if panel.texts is None else 0.3 * panel.values.shape[1]
 
 
 def _widest(panel: Panel) -> float:
     """Give the most width that a panel can use. A map of a few cells gains nothing from a whole page."""
-    return max(2.4, 0.3 * panel.values.shape[1]) if isinstance(panel, Heatmap) else np.inf
+    if not isinstance(panel, Heatmap):
+        return np.inf
+    cell_width = 0.3 if panel.texts is None else 0.6
+    return max(2.4, cell_width * panel.values.shape[1])
 
 
-def _axes_on_scale(scale: ColourScale, slots: Sequence[Any], panels: Sequence[Panel]) -> list[Any]:
+def axes_on_scale(scale: ColourScale, slots: Sequence[Any], panels: Sequence[Panel]) -> list[Any]:
     pairs = zip(slots, panels, strict=True)
     return [axes for axes, panel in pairs if axes is not None and isinstance(panel, Coloured) and panel.scale == scale]
 
 
-def _finish_colour_bar(bar: Colorbar, label: str) -> None:
+def finish_colour_bar(bar: Colorbar, label: str) -> None:
     bar.set_label(label, **AS_TEXT)
     if bar.solids:
         bar.solids.set(rasterized=False, edgecolor="face")
 
 
-def _legend_entries(all_axes: Sequence[Axes]) -> dict[str, Artist]:
+def legend_entries(all_axes: Sequence[Axes]) -> dict[str, Artist]:
     entries = {}
     for axes in all_axes:
         handles, labels = axes.get_legend_handles_labels()
@@ -268,8 +214,8 @@ def _add_legend(drawing: Drawing, entries: dict[str, Artist], spare_width: float
     """Add one legend for all panels. It is a single column if that fits in the spare width of the last row."""
     if not entries:
         return None
-    labels = [wrap(label, inches - 0.4, _TEXT) for label in entries]
-    widths = np.array([text_width(label, _TEXT) + 0.29 for label in labels])
+    labels = [wrap(label, inches - 0.4, TEXT) for label in entries]
+    widths = np.array([text_width(label, TEXT) + 0.29 for label in labels])
     columns = 1 if widths.max() < spare_width else _legend_columns(widths, inches)
     return drawing.legend(list(entries.values()), labels, loc="upper center", ncols=columns, **_LEGEND)
 

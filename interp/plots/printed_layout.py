@@ -34,6 +34,7 @@ class Page(LayoutEngine):
     heights: Sequence[float]
     headings: dict[int, Text] = field(default_factory=dict)  # by row
     title: Text | None = None
+    note: Text | None = None
     caption: Text | None = None
     x_label: Text | None = None
     y_label: Text | None = None
@@ -90,6 +91,8 @@ class Page(LayoutEngine):
             _put(bar, x, middle - length / 2, COLOUR_BAR_THICKNESS, length)
         elif self.bars:
             y = self._place_bars_below(drawing, left, right, y + 0.02)
+        if self.note:
+            y = _stack(self.note, drawing.get_figwidth() / 2, y + 0.01)
         if self.caption:
             y = _stack(self.caption, _EDGE, y + 0.02)
         return y - _GAP + _EDGE

@@ -23,14 +23,16 @@ from interp.plots.panels import (
     Plot,
     Series,
     Text,
+    Threshold,
 )
 from interp.plots.printed_text import AS_TEXT, POINTS_PER_INCH, font_size, text_width, wrap
 
 LISTED = " "  # before a series's name, since Matplotlib leaves one that starts with _ out of the legend
 
 _MARKERS = {"circle": "o", "square": "s", "diamond": "D", "triangle": "^", "ring": "o", "cross": "X", "none": ""}
-_LINES = {"solid": "-", "dashed": "--", "none": ""}
+_LINES = {"solid": "-", "dashed": "--", "dotted": ":", "dashdot": "-.", "none": ""}
 _ZERO_LINE: dict[str, Any] = {"color": "#ccc", "linewidth": 0.6, "zorder": 0}
+_THRESHOLD: dict[str, Any] = {"color": BLACK, "linewidth": 0.6, "linestyle": (0, (3, 2)), "zorder": 1.5}
 _LINE_HEIGHT = 0.2  # of running text
 _CHARACTER_WIDTH = 0.07  # of running text
 _SMALLEST_TYPE = 4.5  # of a map's labels, in points
@@ -55,7 +57,7 @@ def height_of(panel: Panel, width: float, names_width: float) -> float:
         return max(2, row_height * panel.rows)
     if isinstance(panel, Intervals):
         lines = 1 + max((name.count("\n") for name in row_names(panel, names_width)), default=0)
-        row_height = 0.03 + 0.1 * lines
+        row_height = max(0.03 + 0.1 * lines, 0.08 * panel.most_in_a_row)
         return max(0.5, row_height * len(panel.names))
     if isinstance(panel, Heatmap):
         return _map_height(panel, width)
@@ -67,6 +69,8 @@ def _map_height(panel: Heatmap, width: float) -> float:
     with_square_cells = width * rows / columns
     if isinstance(panel, Overlay):
         return with_square_cells
+    if panel.texts is not None:
+        return float(np.clip(0.16 * rows, 0.3, 8))
     if panel.has_names("y"):
         least = 0.3 if panel.by_position else min(6, 0.08 * rows + 0.15)
         most = min(6, 0.5 + 0.17 * rows)
@@ -115,7 +119,7 @@ def _hide_shared_ticks(axes: Axes, cell: Cell) -> None:
         axes.tick_params("y", labelleft=False, left=keeps_ticks)
 
 
-def _legend_label(series: Series) -> str:
+def _legend_label(series: Series | Threshold) -> str:
     return LISTED + series.name if series.name else ""
 
 
@@ -139,7 +143,10 @@ def _plot(axes: Axes, panel: Plot, width: float) -> None:
         axes.axvline(0, **_ZERO_LINE)
     for series in panel.series:
         _series(axes, series)
+    _level_thresholds(axes, panel)
     axes.set_ylim(panel.y_range)
+    if panel.x_range:
+        axes.set_xlim(panel.x_range)
     if panel.log_x:
         axes.set_xscale("log")
         axes.minorticks_off()
@@ -147,6 +154,11 @@ def _plot(axes: Axes, panel: Plot, width: float) -> None:
         _set_chosen_ticks(axes, panel, width)
     elif not panel.log_x:
         _few_ticks(axes, width)
+
+
+def _level_thresholds(axes: Axes, panel: Plot | Bars) -> None:
+    for threshold in panel.thresholds:
+        axes.axhline(threshold.value, label=_legend_label(threshold), **_THRESHOLD)
 
 
 def _set_chosen_ticks(axes: Axes, panel: Plot, width: float) -> None:
@@ -175,6 +187,7 @@ def _bars(axes: Axes, panel: Bars, width: float) -> None:
         x = np.asarray(series.x) - 0.4 + bar_width * (index + 0.5)
         label = _legend_label(series)
         axes.bar(x, series.y, bar_width, yerr=series.errors(), color=series.colour, label=label, error_kw=whiskers)
+    _level_thresholds(axes, panel)
 
     names = list(panel.categories)
     ticks = range(len(names))
@@ -187,11 +200,18 @@ def _bars(axes: Axes, panel: Bars, width: float) -> None:
 
 
 def _intervals(axes: Axes, panel: Intervals, width: float, names_width: float) -> None:
-    axes.axvline(0, **_ZERO_LINE)
-    for series in panel.series:
+    if panel.zero_line:
+        axes.axvline(0, **_ZERO_LINE)
+    for threshold in panel.thresholds:
+        label = _legend_label(threshold)
+        if threshold.row is None:
+            axes.axvline(threshold.value, label=label, **_THRESHOLD)
+        else:
+            axes.plot([threshold.value] * 2, [threshold.row - 0.5, threshold.row + 0.5], label=label, **_THRESHOLD)
+    for series, places in zip(panel.series, panel.places(), strict=True):
         axes.errorbar(
             series.y,
-            series.x,
+            places,
             xerr=series.errors(),
             fmt=_MARKERS[series.marker],
             color=series.colour,
@@ -203,6 +223,8 @@ def _intervals(axes: Axes, panel: Intervals, width: float, names_width: float) -
         )
     axes.set_yticks(range(len(panel.names)), row_names(panel, names_width), **AS_TEXT)
     axes.set_ylim(len(panel.names) - 0.5, -0.5)
+    if panel.x_range:
+        axes.set_xlim(panel.x_range)
     _few_ticks(axes, width)
 
 
@@ -262,6 +284,7 @@ def _heatmap(axes: Axes, panel: Heatmap, width: float, height: float) -> None:
         axes.axvline(panel.divider - 0.5, color=BLACK, linewidth=0.6)
     if isinstance(panel, Overlay):
         _tiles(axes, panel)
+    _cell_texts(axes, panel, width / columns, height / rows)
     axes.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5))
 
     shown, labels, size = map_ticks(panel, "x", width)
@@ -272,6 +295,18 @@ def _heatmap(axes: Axes, panel: Heatmap, width: float, height: float) -> None:
     axes.yaxis.set_ticks(shown, labels, size=size, rotation=0, **AS_TEXT)
     if panel.sides:
         _side_names(axes, panel, width)
+
+
+def _cell_texts(axes: Axes, panel: Heatmap, cell_width: float, cell_height: float) -> None:
+    """Write a map's texts in its cells. A long one is set smaller, and then cut short. Tiny cells have none."""
+    room = 0.92 * cell_width
+    largest_size = min(font_size("xtick.labelsize"), POINTS_PER_INCH * cell_height / _LEADING)
+    characters = int(room / text_width("n", _SMALLEST_TYPE))
+    if largest_size < _SMALLEST_TYPE or characters < 3:
+        return
+    for row, column, text, ink in panel.cell_texts(characters):
+        size = min(largest_size, room / text_width(text, 1))
+        axes.text(column, row, text, size=size, color=ink, ha="center", va="center", in_layout=False, **AS_TEXT)
 
 
 def _tiles(axes: Axes, panel: Overlay) -> None:

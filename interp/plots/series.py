@@ -7,16 +7,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from interp.plots.panels import BLACK, BLUE, GREEN, GREY, ORANGE, PURPLE, SKY, VERMILION, Marker, Series
+from interp.plots.panels import BLACK, BLUE, GREEN, GREY, ORANGE, PURPLE, SKY, VERMILION, Marker, Range, Series
 
+COLOURS = [BLUE, ORANGE, GREEN, VERMILION, SKY, PURPLE]
+MARKERS: list[Marker] = ["circle", "square", "diamond", "triangle"]
 UNIT_RANGE = (-0.03, 1.03)
+_NOT_SHARES = ("effect", "margin", "kl", "loss", "entropy")
+
+
+def value_range(table: pd.DataFrame, column: str) -> Range | None:
+    """Give the whole range from 0 to 1 for a column of shares, and otherwise leave the range to the values."""
+    is_share = table[column].dropna().between(0, 1).all() and not column.startswith(_NOT_SHARES)
+    return UNIT_RANGE if is_share else None
 
 
 def styles_of(names: pd.Series) -> dict[str, tuple[str, Marker]]:
     """Give each name a colour and a marker."""
-    markers: list[Marker] = ["circle", "square", "diamond", "triangle"]
-    colours = [BLUE, ORANGE, GREEN, VERMILION, SKY, PURPLE]
-    styles = zip(itertools.cycle(colours), itertools.cycle(markers))
+    styles = zip(itertools.cycle(COLOURS), itertools.cycle(MARKERS))
     return dict(zip(names.unique(), styles, strict=False))
 
 
@@ -55,7 +62,8 @@ def spread(name: str, rows: pd.DataFrame, x: str, y: str) -> list[Series]:
         return []
     places = summary.index.astype(float)
     low, high = summary["min"], summary["max"]
-    return [Series(name, places, summary["mean"], GREY, low, high, marker="none", line="dashed", band=True)]
+    means = summary["mean"].rename(y)
+    return [Series(name, places, means, GREY, low, high, marker="none", line="dashed", band=True)]
 
 
 def layer_ticks(rows: pd.DataFrame) -> list[float]:

@@ -69,7 +69,7 @@ _WORDS = {
 
 def words(column: str) -> str:
     """Put a column's name in words. A name that is not one of code, such as `rule my_rule`, stays as it is."""
-    return _WORDS.get(column, column.replace("_", " ")) if column.isidentifier() else column
+    return _WORDS.get(column, column.removeprefix("vary_").replace("_", " ")) if column.isidentifier() else column
 
 
 def number(value: float, tiny: bool = False) -> str:

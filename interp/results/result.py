@@ -1,28 +1,33 @@
 """What an analysis returns."""
 
 import html
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import pandas as pd
 from annotated_types import Interval
+from torch import Tensor
 
 from interp.arguments import checked
-from interp.errors import InterpError, first_line, require_choice
+from interp.errors import InterpError, NotApplicableError, require_choice
 from interp.io.files import PathLike, as_path
 from interp.io.ownership import FIGURES, OutputFolder, require_replaceable, save_drawing
 from interp.plots.estimates import estimated_column
 from interp.plots.evidence import is_estimated
 from interp.plots.figure import FORMATS, Figure
 from interp.plots.latex import to_latex
+from interp.plots.renaming import checked_labels
 from interp.results import graphs
-from interp.results.catalogue import Entry, catalogue
+from interp.results.catalogue import Figures, catalogue
+from interp.results.directions import directions_of
+from interp.results.entries import Entry
+from interp.results.figure_options import FigureOptions, report_unknown
 from interp.results.migration import upgrade_folder, upgrade_manifest
 from interp.results.overview import Overview
 from interp.results.reasons import missing_intervals
+from interp.results.selection import grid_axes, select
 from interp.results.statements import statement
 from interp.results.tables import Tables
 
@@ -51,6 +56,19 @@ class Result:
         return next(iter(self.tables.values()))
 
     @property
+    def directions(self) -> dict[Any, Tensor]:
+        """A probe's own direction in each layer, for `Add` and `Project`.
+
+        The keys are the layers. If several runs, models or places were probed, a key is a tuple that starts with those.
+        """
+        return directions_of(self.tables, "direction")
+
+    @property
+    def mean_differences(self) -> dict[Any, Tensor]:
+        """The difference between a probe's classes in their mean activation, in the same form as `directions`."""
+        return directions_of(self.tables, "mean_difference")
+
+    @property
     def reading(self) -> list[str]:
         """Lines on how your data was read: its first row, any code page, and any BOS that a dictionary changed."""
         lines = []
@@ -72,37 +90,102 @@ class Result:
         ]
         return [line for line in lines if line]
 
-    @cached_property
-    def figures(self) -> dict[str, Figure]:
+    @property
+    def figures(self) -> Mapping[str, Figure]:
         """Every figure of these tables, by name, the main one first."""
-        return {name: entry.usual() for name, entry in self._catalogue.items()}
+        return Figures(self._catalogue)
 
-    @cached_property
+    @property
     def _catalogue(self) -> dict[str, Entry]:
-        return catalogue(self.tables, self.manifest)
+        return catalogue(self.tables, self.manifest)  # never kept, since a user may edit a table
 
     @checked
-    def figure(self, name: str | None = None, *, column: str | None = None) -> Figure:
+    def figure(
+        self,
+        name: str | None = None,
+        *,
+        column: str | None = None,
+        where: str | None = None,
+        overlay: str | Sequence[str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        title: str | None = None,
+        limits: Sequence[float] | None = None,
+        colours: Mapping[str, Any] | str | None = None,
+    ) -> Figure:
         """Give one figure, to show, save, or draw into axes of your own.
 
         Args:
             name: Its name in `figures`. By default the main one.
             column: The column of its table to show in place of the usual one, such as `effect` or `p_fwer`.
-        """
-        if not self._catalogue:
-            raise InterpError("This result has no figures.")
-        name = next(iter(self._catalogue)) if name is None else name
-        require_choice("The figure's name", name, self._catalogue)
-        return self.figures[name] if column is None else self._catalogue[name].with_column(column)
+            where: Which rows of its table to show, as for `DataFrame.query`. The figure's note says what was chosen.
+            overlay: The column whose values share a panel, such as `model`, or a list of such columns.
+            labels: A new name for any column, value or text, wherever it is shown.
+            title: The figure's title. It is printed even with `captions=False`.
+            limits: The lowest and the highest value of the value axis, or of the colour scale.
+            colours: A Matplotlib colour for any name in the legend. For a map, the name of a Matplotlib colour map.
 
-    def plot(self, name: str | None = None, *, column: str | None = None) -> "plotly.graph_objects.Figure":
+        Example:
+            >>> import interp
+            >>> result = interp.evaluate(["dat-tiny", "transformer-tiny"], shots=[1, 2], prompts=4)
+            >>> result.figure("accuracy", overlay="model", labels={"dat-tiny": "DAT"}, title="Two models")
+            Figure('Two models')
+        """
+        options = FigureOptions.of(
+            column=column, where=where, overlay=overlay, labels=labels, title=title, limits=limits, colours=colours
+        )
+        return self._figure(name, options)
+
+    def _figure(self, name: str | None, options: FigureOptions) -> Figure:
+        entries = self._entries(name)
+        figure = next(iter(entries.values())).figure(options)
+        options.report_unused(self.tables.values())
+        return figure
+
+    def _entries(self, name: str | None) -> dict[str, Entry]:
+        """Give the entry of this name or, without a name, all of them."""
+        entries = self._catalogue
+        if not entries:
+            raise InterpError("This result has no figures.")
+        if name is None:
+            return entries
+        require_choice("The figure's name", name, entries)
+        return {name: entries[name]}
+
+    def plot(
+        self,
+        name: str | None = None,
+        *,
+        column: str | None = None,
+        where: str | None = None,
+        overlay: str | Sequence[str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        title: str | None = None,
+        limits: Sequence[float] | None = None,
+        colours: Mapping[str, Any] | str | None = None,
+    ) -> "plotly.graph_objects.Figure":
         """Give one figure as an editable plotly figure.
 
         Args:
             name: Its name in `figures`. By default the main one.
-            column: The column of its table to show in place of the usual one, such as `effect` or `p_fwer`.
+            column: The column to show, as in `figure`, which explains the other options too.
+            where: Which rows to show.
+            overlay: The column whose values share a panel.
+            labels: New names for columns, values and texts.
+            title: The figure's title.
+            limits: The range of the values.
+            colours: Colours by name, or a colour map.
         """
-        return self.figure(name, column=column).plotly()
+        figure = self.figure(
+            name,
+            column=column,
+            where=where,
+            overlay=overlay,
+            labels=labels,
+            title=title,
+            limits=limits,
+            colours=colours,
+        )
+        return figure.plotly()
 
     @checked
     def save(
@@ -113,6 +196,13 @@ class Result:
         format: str | None = None,
         width: str | float = "double",
         captions: bool = True,
+        column: str | None = None,
+        where: str | None = None,
+        overlay: str | Sequence[str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        title: str | None = None,
+        limits: Sequence[float] | None = None,
+        colours: Mapping[str, Any] | str | None = None,
     ) -> list[Path]:
         """Write figures for print: one to a file that ends in .pdf, .svg or .png, or else all of them to a folder.
 
@@ -122,8 +212,18 @@ class Result:
             format: For a folder: `pdf` (the default), `svg` or `png`.
             width: `single` or `double` column, or inches.
             captions: Whether to print each figure's title and caption.
+            column: The column to show, as in `figure`, which explains the other options too.
+            where: Which rows to show.
+            overlay: The column whose values share a panel. In a folder, figures that cannot, such as maps, stay apart.
+            labels: New names for columns, values and texts.
+            title: The figure's title.
+            limits: The range of the values.
+            colours: Colours by name, or a colour map. In a folder, they go to the figures that can take them.
         """
-        drawings = self._figures_by_file(as_path(path), figure, format)
+        options = FigureOptions.of(
+            column=column, where=where, overlay=overlay, labels=labels, title=title, limits=limits, colours=colours
+        )
+        drawings = self._figures_by_file(as_path(path), figure, format, options)
         folder = next(iter(drawings)).parent.resolve()
         of_the_run = folder.name == FIGURES and self._is_saved_in(OutputFolder(folder.parent))
         if of_the_run:
@@ -135,20 +235,22 @@ class Result:
             for file, drawing in drawings.items()
         ]
 
-    def _figures_by_file(self, path: Path, figure: str | None, format: str | None) -> dict[Path, Figure]:
+    def _figures_by_file(
+        self, path: Path, figure: str | None, format: str | None, options: FigureOptions
+    ) -> dict[Path, Figure]:
         """Decide from the arguments of `save` which figures are written, and to which files."""
         ending = path.suffix.lower().lstrip(".")
         if ending in FORMATS:
             if format not in (None, ending):
                 raise InterpError(f"{path.name} is not a {format} file. Leave format out, or name a folder.")
-            return {path: self.figure(figure)}
+            return {path: self._figure(figure, options)}
         if path.suffix[1:].isalpha() and not path.is_dir():
             raise InterpError(f"Cannot write {path.suffix} files. Use .pdf, .svg or .png, or name a folder.")
         format = format or "pdf"
         require_choice("format", format, FORMATS)
-        self.figure(figure)  # which refuses an unknown name, and a result with no figures
-        names = [figure] if figure else list(self.figures)
-        return {path / f"{name}.{format}": self.figures[name] for name in names}
+        figures = _as_far_as_each_can(self._entries(figure), options)
+        options.report_unused(self.tables.values())
+        return {path / f"{name}.{format}": drawing for name, drawing in figures.items()}
 
     def _is_saved_in(self, folder: OutputFolder) -> bool:
         saved = upgrade_manifest(folder.run or {})
@@ -161,6 +263,8 @@ class Result:
         *,
         columns: Sequence[str] | None = None,
         where: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        pivot: str | None = None,
         digits: Annotated[int, Interval(ge=0, le=20)] = 2,
         caption: str | None = None,
         label: str | None = None,
@@ -171,23 +275,31 @@ class Result:
             table: Its name in `tables`. By default the main one.
             columns: Which to keep. Their intervals come along.
             where: Which rows to keep, as for `DataFrame.query`.
+            labels: A new name for any column or value, as in `figure`.
+            pivot: The column whose values go across the table, such as `model`.
             digits: After the point. A p value has at least three, and reads `< 0.001` below that.
             caption: Plain text, which is escaped. With a caption or a label, you get a whole `table` environment.
             label: For `\\ref`, such as `tab:heads`.
         """
         if table is not None:
             require_choice("table", table, self.tables)
-        rows = self.table if table is None else self.tables[table]
-        for column in columns or ():
-            require_choice("A column", column, list(rows))
+        name = next(iter(self.tables)) if table is None else table
+        rows = self.tables[name]
+        labels = {} if labels is None else checked_labels(labels)
+        report_unknown("labels", labels, (), list(self.tables.values()))
+        named = [*(columns or rows), *([] if pivot is None else [pivot])]
         kept = []
-        for column in columns or rows:
-            kept += [name for name in (column, f"{column}_low", f"{column}_high") if name in rows]
+        for column in named:
+            if column not in rows:
+                require_choice("A column", column, list(map(str, rows)))
+            kept += [part for part in (column, f"{column}_low", f"{column}_high") if part in rows]
         if where:
-            rows = _select(rows, where)
+            rows = select(rows, where)
         if "effect" in kept and is_estimated(rows).any():
             kept.append("method")  # or a reader would take an estimate for a measurement
-        return to_latex(rows[list(dict.fromkeys(kept))], digits, caption, label)
+        keys = [*self.manifest.get("keys", {}).get(name, ()), *grid_axes(self.manifest)]
+        shown = rows[list(dict.fromkeys(kept))]
+        return to_latex(shown, digits, caption, label, labels=labels, pivot=pivot, keys=keys)
 
     def to_networkx(self, model: str | None = None) -> "networkx.MultiDiGraph":
         """Give a circuit as a graph. An edge's key is the input that it reaches (`q`, `k`, `v`, or empty).
@@ -233,14 +345,27 @@ def _paragraphs(lines: Sequence[str]) -> str:
     return "".join(f"<p>{html.escape(line)}</p>" for line in lines if line)
 
 
-def _select(rows: pd.DataFrame, where: str) -> pd.DataFrame:
-    try:
-        chosen = rows.eval(where)
-        if not pd.api.types.is_bool_dtype(chosen):  # `query` would take numbers for the labels of rows
-            raise ValueError("it is not true or false of each row")
-        return rows[chosen]
-    except Exception as error:  # noqa: BLE001  pandas has many ways to refuse an expression
-        raise InterpError(
-            f"where={where!r} does not select rows ({first_line(error)}). "
-            f"Write a condition such as \"rule == 'all'\", on the columns {', '.join(map(str, rows))}."
-        ) from None
+def _as_far_as_each_can(entries: Mapping[str, Entry], options: FigureOptions) -> dict[str, Figure]:
+    """Make every figure. One that cannot be overlaid or coloured as asked goes without, if some other figure can."""
+    fallbacks = [[], ["colours"], ["overlay"], ["colours", "overlay"]]
+    defaults = FigureOptions()
+    figures = {}
+    errors: dict[str, NotApplicableError] = {}  # for each option, the first refusal
+    taken = set()
+    for name, entry in entries.items():
+        for left_out in fallbacks:
+            try:
+                figures[name] = entry.figure(replace(options, **{key: getattr(defaults, key) for key in left_out}))
+            except NotApplicableError as error:
+                if left_out == fallbacks[-1]:
+                    raise
+                errors.setdefault("overlay" if left_out == ["colours"] else "colours", error)
+            except InterpError as error:
+                raise InterpError(f"{error} That is so of the figure {name}. Choose one with figure=.") from None
+            else:
+                taken |= {"colours", "overlay"} - set(left_out)
+                break
+    for option, error in errors.items():
+        if option not in taken:
+            raise error
+    return figures

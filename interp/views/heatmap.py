@@ -12,6 +12,7 @@ from interp.errors import InterpError
 from interp.plots.figure import Figure
 from interp.plots.maps import Array, small_multiples, visible
 from interp.plots.panels import ColourScale, Heatmap
+from interp.plots.scales import checked_limits
 
 _MOST_PANELS = 144
 _MOST_CELLS = 2**21
@@ -151,6 +152,4 @@ def _count_up(labels: Sequence[str]) -> bool:
 def _scale(label: str, values: Array, limits: Sequence[float] | None) -> ColourScale:
     if limits is None:
         return ColourScale.fitted(label, [values], signed=bool((values < 0).any()))
-    if len(limits) != 2 or limits[0] >= limits[1]:
-        raise InterpError(f"limits must be a lower and a higher number, such as (-1, 1), not {limits!r}.")
-    return ColourScale(label, *limits)
+    return ColourScale(label, *checked_limits(limits))
