@@ -17,6 +17,7 @@ from interp.models.config import ModelConfig
 from interp.models.direct import Activations, LinearMargin, total_written
 from interp.models.matrices import Matrices
 from interp.models.model import HookedModel
+from interp.models.nn.kept import Kept
 from interp.models.nn.sites import NO_EDITS, Site, Tap
 from interp.models.nn.sixteen_bits import at_least_float32
 
@@ -116,9 +117,16 @@ class BridgedModel(HookedModel):
             residual = at_least_float32(inputs) if self.runner.raises_precision else inputs
             options["start"] = layers.start, residual
             inputs = torch.zeros(inputs.shape[:2], dtype=torch.long, device=inputs.device)
+        edits = self._edits_of(tap, (len(inputs), inputs.shape[1]))
+        return self.runner.residual(inputs, edits, stop=layers.stop, **options)
+
+    def step(self, tokens: Tensor, padding: Tensor | None, kept: Kept, tap: Tap) -> Tensor:
+        return self.runner.step(tokens, padding, kept, self._edits_of(tap, (len(tokens), 1)))
+
+    def _edits_of(self, tap: Tap, shape: tuple[int, int]) -> dict[str, Edit]:
+        """Turn a tap into edits of the bridge's hook points, for a pass of this shape, [batch, pos]."""
         edits = {wire: partial(self._tapped, tap, site) for site, wire in self._wires.items() if tap.wants(site)}
-        shape = len(inputs), inputs.shape[1]
-        return self.runner.residual(inputs, at_points(edits, shape), stop=layers.stop, **options)
+        return at_points(edits, shape)
 
     def _tapped(self, tap: Tap, site: Site, x: Tensor) -> Tensor:
         """Pass an activation through the tap. All edits are made on one device, wherever the layer runs."""

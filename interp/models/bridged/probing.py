@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from interp.models.bridged.runner import KeysAndValues, Past, Runner
+from interp.models.bridged.runner import KeysAndValues, Past, Runner, as_state
 from interp.models.bridged.wiring import MIDDLE, Wire, at_points, candidates
+from interp.models.nn.kept import Kept
 from interp.models.nn.sites import Site
 
 _LENGTH = 7  # of the prompts. No model has just that many heads, so swapped axes show
@@ -34,6 +36,8 @@ class Shortcuts:
     restarts: bool = False  # at a later layer
     reuses_prefix: bool = False  # by its keys and values
     reads_rows: bool = False  # of the output matrix, for a few logits
+    decodes: bool = False  # one token at a time, after the keys and values of the others
+    decodes_padded: bool = False  # also where the prompts differ in length
 
 
 def sample_tokens(n_ids: int, device: torch.device, count: int, length: int = _LENGTH) -> Tensor:
@@ -211,7 +215,27 @@ def probe_shortcuts(runner: Runner) -> Shortcuts:
     restarts = _gives(restart, expected, runner)
     reads_rows = _reads_rows(runner, residual=clean[:, -1], ids=tokens[:, :2])
     reuses_prefix = restarts and _gives(reuse_prefix, expected, runner)
-    return Shortcuts(restarts, reuses_prefix, reads_rows)
+    decodes = reuses_prefix and _gives(partial(_decode_last, runner, tokens, 0), clean[:, -2:], runner)
+    decodes_padded = decodes and _gives(partial(_decode_last, runner, tokens, _EDITED), clean[:, -2:], runner)
+    return Shortcuts(restarts, reuses_prefix, reads_rows, decodes, decodes_padded)
+
+
+def _decode_last(runner: Runner, tokens: Tensor, n_padded: int) -> Tensor:
+    """Run the last two of `tokens` [row, pos] as two steps of decoding, after so many positions of padding."""
+    recorded: KeysAndValues = {}
+    runner.residual(tokens[:, :-2], {}, record=recorded)
+    padded = F.pad(tokens, (n_padded, 0), value=-1)
+    kept = Kept(range(len(tokens)), padded.shape[1] - 2, n_shared=0, n_new=2, heads_per_key=1, device=runner.device)
+    rows = torch.arange(len(tokens), device=runner.device)
+    cells = torch.stack([rows, rows, torch.zeros_like(rows)])
+    for layer, keys_and_values in recorded.items():
+        state = {name: values[:, None] for name, values in as_state(keys_and_values).items()}
+        kept.write(layer, state, rows, cells)
+    residuals = []
+    for so_far in (padded[:, :-1], padded):
+        padding = so_far < 0 if n_padded else None
+        residuals.append(runner.step(so_far.clamp(min=0), padding, kept, {}))
+    return torch.stack(residuals, dim=1)
 
 
 def _reads_rows(runner: Runner, residual: Tensor, ids: Tensor) -> bool:

@@ -12,8 +12,9 @@ from transformers import DynamicCache
 
 from interp.models.adapter_layers import MergeWatch
 from interp.models.bridged.modes import RouterLogits
+from interp.models.nn.kept import Kept
 from interp.models.nn.sixteen_bits import SIXTEEN_BITS, InFloat32
-from interp.models.nn.stack import padded_positions
+from interp.models.nn.stack import last_positions, padded_positions
 
 Edit = Callable[[Tensor], Tensor]
 KeysAndValues = dict[int, tuple[Tensor, ...]]  # by layer, each [prompt, head, position, width]
@@ -27,32 +28,42 @@ class Past(NamedTuple):
     length: int
 
 
-class _Recording(DynamicCache):
-    """This cache stores each layer's keys and values in `kept`, and adds no past to them."""
+def as_state(keys_and_values: tuple[Tensor, ...]) -> dict[str, Tensor]:
+    """Lay one layer's keys and values out as our own block does, [batch, position, head, width], and name them."""
+    keys, values = keys_and_values
+    return {"k": keys.transpose(1, 2), "v": values.transpose(1, 2)}
 
-    def __init__(self, kept: KeysAndValues) -> None:
+
+class _Cache(DynamicCache):
+    """The caches here leave it to the module's mask to hide the keys that lie outside a window."""
+
+    def __init__(self, length: int) -> None:
         super().__init__()
-        self._kept = kept
-
-    def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> Any:  # type: ignore[override]
-        self._kept[layer] = keys, values
-        return keys, values
-
-
-class _Replaying(DynamicCache):
-    """This cache gives each variant its prompt's past. It keeps nothing, so one layer's copies exist at a time."""
-
-    def __init__(self, past: Past) -> None:
-        super().__init__()
-        self._past = past
+        self._length = length
 
     def get_seq_length(self, *_: Any, **__: Any) -> int:
-        return self._past.length
+        return self._length
 
     def get_mask_sizes(self, n_queries: int, *_: Any, **__: Any) -> tuple[int, int]:  # type: ignore[override]
-        return self._past.length + n_queries, 0
+        return self._length + n_queries, 0
+
+
+class _Replaying(_Cache):
+    """This cache gives each variant its prompt's past, if there is one, and stores the pass's own part in `record`.
+
+    It keeps no copy of the past, so one layer's copies exist at a time.
+    """
+
+    def __init__(self, past: Past | None, record: KeysAndValues | None) -> None:
+        super().__init__(past.length if past else 0)
+        self._past = past
+        self._record = record
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        if self._record is not None:
+            self._record[layer] = keys, values
+        if self._past is None:
+            return keys, values
         past_keys, past_values = self._past.kept[layer]
         return self._joined(past_keys, keys), self._joined(past_values, values)
 
@@ -60,8 +71,20 @@ class _Replaying(DynamicCache):
         """Put `past` [prompt, head, position, width] before `later` [prompt × variant, head, position, width]."""
         later = later.unflatten(0, (len(past), -1))
         n_variants = later.shape[1]
-        past = past[:, None, :, : self._past.length].expand(-1, n_variants, -1, -1, -1)
+        past = past[:, None, :, : self._length].expand(-1, n_variants, -1, -1, -1)
         return torch.cat([past, later], dim=-2).flatten(0, 1)
+
+
+class _Growing(_Cache):
+    """This cache adds a decoding step's keys and values to those that are kept, of which the rows share none."""
+
+    def __init__(self, kept: Kept) -> None:
+        super().__init__(kept.length)
+        self._kept = kept
+
+    def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        state = self._kept.extend(layer, as_state((keys, values)))
+        return state["k"].later.transpose(1, 2), state["v"].later.transpose(1, 2)
 
 
 class _Stop(Exception):
@@ -116,12 +139,27 @@ class Runner:
         options: dict[str, Any] = {}
         if padding is not None:
             options = {"attention_mask": (~padding).long(), "position_ids": padded_positions(padding)}
-        elif past is not None:
-            options = {"past_key_values": _Replaying(past), "use_cache": True}
-        elif record is not None:
-            options = {"past_key_values": _Recording(record), "use_cache": True}
-        if stop is None:
-            stop = self.n_layers
+        elif past is not None or record is not None:
+            options = {"past_key_values": _Replaying(past, record), "use_cache": True}
+        return self._residual(tokens, edits, start, self.n_layers if stop is None else stop, options)
+
+    def step(self, tokens: Tensor, padding: Tensor | None, kept: Kept, edits: Mapping[str, Edit]) -> Tensor:
+        """Run the last of `tokens` [row, pos] after the others, which are `kept`. Return its residual [row, d_model]."""
+        options: dict[str, Any] = {"past_key_values": _Growing(kept), "use_cache": True}
+        if padding is not None:
+            options |= {"attention_mask": (~padding).long(), "position_ids": last_positions(tokens, padding)}
+        residual = self._residual(tokens[:, -1:], edits, None, self.n_layers, options)
+        kept.advance()
+        return residual[:, 0]
+
+    def _residual(
+        self,
+        tokens: Tensor,
+        edits: Mapping[str, Edit],
+        start: tuple[int, Tensor] | None,
+        stop: int,
+        options: dict[str, Any],
+    ) -> Tensor:
         try:
             self._run(tokens, edits, start, stop, options)
         except _Stop as stopped:

@@ -131,7 +131,7 @@ class Attention(nn.Module):
     def _mix(self, queries: PerPosition, state: dict[str, Keys], pair_values: PairValues | None, tap: Tap) -> Tensor:
         """Mix the heads' values: by torch's fused kernel where it applies, and else a block of queries at a time."""
         is_exposed = self._is_exposed(tap)
-        can_fuse = not is_exposed and not self.cfg.score_cap and state["k"].past is None
+        can_fuse = not is_exposed and not self.cfg.score_cap and state["k"].is_one_tensor
         n_fused = self.cfg.sensory.n_heads if can_fuse else 0
         outputs = []
         if n_fused:
@@ -141,8 +141,9 @@ class Attention(nn.Module):
         if n_fused == self.cfg.n_heads:
             return _join_heads(outputs)
 
-        queries = {**queries, "q": queries["q"][:, :, n_fused:]}
-        state = {**state, "k": state["k"].heads_from(n_fused), "v": state["v"].heads_from(n_fused)}
+        if n_fused:
+            queries = {**queries, "q": queries["q"][:, :, n_fused:]}
+            state = {**state, "k": state["k"].heads_from(n_fused), "v": state["v"].heads_from(n_fused)}
         if can_fuse and pair_values is None and self._fuses_relational_heads(queries["q"].device):
             mixed, attended = self._attend_fused(queries, state)
         else:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from interp.models.config import ModelConfig
 from interp.models.nn.attention import Attention, PairValues, PerPosition
+from interp.models.nn.kept import Kept
 from interp.models.nn.keys import Keys
 from interp.models.nn.layers import MLP, Norm
 from interp.models.nn.sites import AXES, NO_EDITS, RELATIVE_SYMBOL_AXES, Site, Tap
@@ -67,6 +68,13 @@ class Block(nn.Module):
         z = self.attend(queries, state, past, tap, segments)
         return self.finish(x, z, tap, context)
 
+    def step(self, x: Tensor, positions: Tensor, kept: Kept, layer: int, tap: Tap, segments: Tensor | None) -> Tensor:
+        """Do what `forward` does, for one new position `x` [row, 1, d_model] after those that are `kept`."""
+        x = tap(self.hook_resid_pre, x)
+        queries, state = self.project(x, positions, tap)
+        z = self._attend_to(kept.extend(layer, state, segments), queries, tap)
+        return self.finish(x, z, tap)
+
     def project(
         self, x: Tensor, positions: Tensor, tap: Tap = NO_EDITS, asking: slice = slice(None)
     ) -> tuple[PerPosition, PerPosition]:
@@ -98,6 +106,9 @@ class Block(nn.Module):
         for name, later in state.items():
             earlier = past[name] if past else None
             keys[name] = Keys.of(later, earlier, segments)
+        return self._attend_to(keys, queries, tap)
+
+    def _attend_to(self, keys: dict[str, Keys], queries: PerPosition, tap: Tap) -> Tensor:
         pair_values = self._pair_values(len(keys["k"]), tap)
         return self.attn.attend(queries, keys, pair_values, tap)
 

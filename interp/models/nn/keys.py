@@ -35,6 +35,11 @@ class Keys:
     def n_past(self) -> int:
         return 0 if self.past is None else self.past.shape[1]
 
+    @property
+    def is_one_tensor(self) -> bool:
+        """Whether `later` holds every key of every head, as a fused kernel needs."""
+        return self.past is None
+
     def __len__(self) -> int:
         return self.n_past + self.later.shape[1]
 
@@ -116,6 +121,8 @@ class Mask:
         """Set the hidden ones among scores [batch, head, query, key] to −∞."""
         # Unless there is a window or segments, every query sees the keys before `first`, which are most of them.
         may_hide_earlier = self.window or keys.segments is not None
+        if not may_hide_earlier and first == len(keys) - 1:  # the last position, alone
+            return scores
         start = 0 if may_hide_earlier or scores.requires_grad else first
         hidden = self.hidden(first, scores.shape[-2], keys)
         maskable_scores = scores[..., start:] if start else scores

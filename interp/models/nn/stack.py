@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from interp.models.config import ImageConfig, ModelConfig
 from interp.models.nn.block import Block
+from interp.models.nn.kept import Kept
 from interp.models.nn.layers import Linear, sinusoids
 from interp.models.nn.sites import AXES, NO_EDITS, Site, Tap
 from interp.models.nn.sixteen_bits import at_least_float32
@@ -105,6 +106,23 @@ class Stack(nn.Module):
         for block in list(self.blocks)[start_at_layer:stop_at_layer]:
             x = block(x, positions, tap=tap, context=context, segments=segments)
         return x
+
+    def step(self, tokens: Tensor, padding: Tensor | None, kept: Kept, tap: Tap) -> Tensor:
+        """Run the last of `tokens` [row, pos] after the others, which are `kept`. Return its residual [row, d_model]."""
+        segments = self.segments(tokens, padding)
+        positions = last_positions(tokens, padding)
+        x = self.add_positions(self.embed(tokens[:, -1:]), positions, tap)
+        for layer, block in enumerate(self.blocks):
+            x = block.step(x, positions, kept, layer, tap, segments)
+        kept.advance()
+        return x[:, 0]
+
+
+def last_positions(tokens: Tensor, padding: Tensor | None) -> Tensor:
+    """Give the index of each row's last token in its own text: [row, 1], or [1] if there is no padding."""
+    if padding is None:
+        return tokens.new_full((1,), tokens.shape[1] - 1)
+    return padded_positions(padding)[:, -1:]
 
 
 def padded_positions(padding: Tensor) -> Tensor:
