@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 LAPTOP = {"width": 1366, "height": 768}
+PHONE = {"width": 390, "height": 800}
 
 
 def _installed_program():
@@ -27,6 +28,23 @@ def launched():
         pytest.skip("Chromium is not installed")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
+
+
+def swipe(page, start, across=0, down=0):
+    """Drag a finger from the point `start` by this many pixels, on a page that was opened with `has_touch`."""
+    session = page.context.new_cdp_session(page)
+
+    def touch(kind, points):
+        session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+
+    n_steps = 8
+    touch("touchStart", [start])
+    for step in range(1, n_steps + 1):
+        share = step / n_steps
+        touch("touchMove", [{"x": start["x"] + share * across, "y": start["y"] + share * down}])
+    page.wait_for_timeout(150)  # a finger that rests before it lifts does not fling the page on
+    touch("touchEnd", [])
+    session.detach()
 
 
 def number(text):

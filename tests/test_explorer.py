@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import contextmanager
 
 import chromium
 import oracles
@@ -19,6 +20,18 @@ from interp.views.outcomes import BYTES_PER_OUTCOME
 
 TEXT = "la^li^la\nbo^bu^"
 DONOR = "la^li^li\nbo^bu^"
+ABA = "la^li^la\nbo^bu^bo\nka^mi^"
+ABB = "la^li^li\nbo^bu^bu\nka^mi^"
+# Gives each number that runs out of its cell or off the screen.
+CLIPPED_NUMBERS = """[...document.querySelectorAll("td:not(.token), .swatch, small, .legend, #readout b")]
+    .filter(part => /\\d/.test(part.textContent) && !part.closest("#grid"))
+    .filter(part => {
+        const contents = document.createRange();
+        contents.selectNodeContents(part);
+        const limit = Math.min(part.getBoundingClientRect().right, document.body.getBoundingClientRect().right);
+        return contents.getBoundingClientRect().right > limit + 1;
+    })
+    .map(part => part.textContent)"""
 SCROLLS_SIDEWAYS = """[...document.querySelectorAll("html, details, figure")]
     .filter(part => part.scrollWidth > part.clientWidth + 1).map(part => part.innerText.slice(0, 40))"""
 
@@ -31,8 +44,26 @@ def browser():
 
 @pytest.fixture
 def page(browser):
+    with watched_page(browser, viewport=chromium.LAPTOP) as page:
+        yield page
+
+
+@pytest.fixture
+def phone(browser):
+    with watched_page(browser, viewport=chromium.PHONE, has_touch=True, is_mobile=True) as page:
+        yield page
+
+
+@pytest.fixture(scope="module")
+def compared():
+    """ABA beside ABB, in a DAT whose strongest head and strongest relation are in different layers."""
+    return interp.explore("dat-abstract", ABA, donor=ABB)
+
+
+@contextmanager
+def watched_page(browser, **options):
     """Open a page that fails the test on any console error, and on any request but for the page itself."""
-    page = browser.new_page(viewport=chromium.LAPTOP, offline=True)
+    page = browser.new_page(offline=True, **options)
     problems = []
 
     def note_console_error(message):
@@ -56,12 +87,21 @@ def show(page, explorer, folder, fragment=""):
     page.goto(file.as_uri() + fragment)
 
 
+def cell_of(canvas, query, key):
+    """Give the middle of a cell, from the canvas's corner."""
+    size = canvas.bounding_box()["width"] / int(canvas.get_attribute("width"))
+    return {"x": (key + 0.5) * size, "y": (query + 0.5) * size}
+
+
 def value_at(page, section, query, key):
     canvas = page.locator(f"#{section} .cells canvas")
-    cell = canvas.bounding_box()["width"] / int(canvas.get_attribute("width"))
-    canvas.hover(position={"x": (key + 0.5) * cell, "y": (query + 0.5) * cell})
+    canvas.hover(position=cell_of(canvas, query, key))
+    return value_read_out(page, query)
+
+
+def value_read_out(page, query):
+    expect(page.locator("#readout")).to_contain_text(f"query {query} ")
     readout = page.inner_text("#readout")
-    assert readout.startswith(f"query {query} ")
     return number(readout.rsplit(": ", 1)[1])
 
 
@@ -71,7 +111,25 @@ def near(value):
 
 def values_in_titles(page, selector):
     titles = page.locator(selector).evaluate_all("buttons => buttons.map(button => button.title)")
-    return [number(title.split(": ")[1]) for title in titles]
+    return [number(title.split(": ")[1].split()[0]) for title in titles]
+
+
+def numbers_in(page, selector):
+    return [number(text) for text in page.locator(selector).all_inner_texts()]
+
+
+def backgrounds(page, selector):
+    """Give the colour of each element that matches, as [element, RGB]."""
+    colours = page.locator(selector).evaluate_all("all => all.map(part => getComputedStyle(part).backgroundColor)")
+    return torch.tensor([list(map(int, re.findall(r"\d+", colour)))[:3] for colour in colours])
+
+
+def painted(page, section):
+    """Give the colours of a map, as [query, key, RGB]."""
+    canvas = page.locator(f"#{section} .cells canvas")
+    length = int(canvas.get_attribute("width"))
+    pixels = canvas.evaluate("map => [...map.getContext('2d').getImageData(0, 0, map.width, map.height).data]")
+    return torch.tensor(pixels).view(length, length, 4)[..., :3]
 
 
 def overview(explorer):
@@ -167,8 +225,9 @@ def test_the_page_shows_the_effect_of_zeroing_each_head_and_relation(page, dat, 
 
     expected = [pytest.approx(effect(logits), rel=1e-2, abs=1e-4) for logits in heads.values()]
     assert values_in_titles(page, "#grid button") == expected
-    listed = page.locator("#relation-effects span").all_inner_texts()
-    assert list(map(number, listed)) == pytest.approx(sorted(map(effect, relations.values())), abs=1e-3)
+    for ranking, edited in (("#head-effects", heads), ("#relation-effects", relations)):
+        by_size = sorted(map(effect, edited.values()), key=abs, reverse=True)
+        assert numbers_in(page, f"{ranking} .swatch") == pytest.approx(by_size, abs=1e-3)
 
     page.click("[data-head='2.4']")
     assert_shows("#intact", intact)
@@ -176,7 +235,10 @@ def test_the_page_shows_the_effect_of_zeroing_each_head_and_relation(page, dat, 
     page.get_by_text("layer 0, relation 2").click()
     assert_shows("#without-relation", relations["0.2"])
     expect(page.locator("#relations h2")).to_have_text("Relation 2 of layer 0")
-    expect(page.locator("#pattern h2")).to_contain_text("relational head 0.")
+    expect(page.locator("#pattern h2")).to_have_text("Attention of relational head 2.4")
+    page.locator("#head-effects").get_by_text("sensory head 1.1").click()
+    assert_shows("#without-head", heads["1.1"])
+    expect(page.locator("#relations h2")).to_have_text("Relation 2 of layer 0")
 
 
 def test_effects_and_layers_limit_what_is_removed(page, dat, tmp_path):
@@ -188,7 +250,9 @@ def test_effects_and_layers_limit_what_is_removed(page, dat, tmp_path):
     assert removed(effects="heads") == (24, [])
     show(page, interp.explore(dat, TEXT, effects="none"), tmp_path)
     expect(page.locator("#colour option")).to_have_text(["Colour by contribution"])
-    expect(page.locator("#outcomes caption")).to_have_text(["With nothing changed"])
+    expect(page.locator("#outcomes caption")).to_have_text(["The text"])
+    page.select_option("#layer", "2")
+    expect(page.locator("#relations h2")).to_have_text("Relation 0 of layer 2")
     assert values_in_titles(page, "#grid [aria-pressed=true]") == [max(values_in_titles(page, "#grid button"))]
     with_all = len(interp.explore(dat, TEXT, effects="all").html)
     with_none = len(interp.explore(dat, TEXT, effects="none").html)
@@ -205,7 +269,7 @@ def test_equal_answers_are_refused(dat, command):
 def test_sixty_tokens_are_tinted_and_fit_a_laptops_screen(page, gpt2, tmp_path):
     text = " international researchers understood everything," * 12
     page.set_viewport_size({"width": 1366, "height": 620})  # what a browser's bars leave of the screen
-    show(page, interp.explore(gpt2, text, layers=5, effects="none"), tmp_path, "#head=5.5")
+    show(page, interp.explore(gpt2, text, layers=5, effects="none"), tmp_path, "#head=5.5&first=true")
     tokens = page.locator("#text .token")
     expect(tokens).to_have_count(60)
     for part in (*tokens.all(), page.locator("#grid"), page.locator("#outcomes")):
@@ -216,8 +280,7 @@ def test_sixty_tokens_are_tinted_and_fit_a_laptops_screen(page, gpt2, tmp_path):
     pattern = cache["pattern", 5][0, 5]
     for query in (59, 12):
         assert values_in_titles(page, "#text .token")[: query + 1] == list(map(near, pattern[query, : query + 1]))
-        colours = tokens.evaluate_all("all => all.map(token => getComputedStyle(token).backgroundColor)")
-        lightness = torch.tensor([sum(map(int, re.findall(r"\d+", colour))) for colour in colours])
+        lightness = backgrounds(page, "#text .token").sum(1)
         assert lightness.argmin() == pattern[query].argmax()
         tokens.nth(12).click()
 
@@ -237,24 +300,28 @@ def test_a_hovered_cell_lights_its_query_and_its_key(page, dat, tmp_path):
 
 
 def test_a_relations_title_says_what_was_done_to_it(page, dat, tmp_path):
-    show(page, interp.explore(dat, TEXT), tmp_path, "#head=1.6&relation=2")
+    show(page, interp.explore(dat, TEXT), tmp_path, "#head=1.6&relation=1.2")
     title = page.locator("#relations h2")
     page.select_option("#transform", "softmax")
     page.check("#weighted")
     expect(title).to_have_text("Softmax of relation 2 of layer 1, weighted by the attention of head 1.6")
-    page.click("[data-head='1.0']")  # a sensory head weights no relation
+    page.click("[data-head='1.0']")  # a sensory head weights no relation, so a relational one stands in
+    expect(title).to_have_text(re.compile(r"of layer 1, weighted by the attention of head 1\.[4-7]$"))
+    page.uncheck("#weighted")
     page.uncheck("#masked")
     expect(title).to_have_text("Softmax of relation 2 of layer 1, unmasked")
 
 
 def test_keyboard_focus_survives_each_change(page, dat, tmp_path):
-    show(page, interp.explore(dat, TEXT), tmp_path, "#head=1.6&relation=2")
+    show(page, interp.explore(dat, TEXT), tmp_path, "#head=1.6&relation=1.2")
     steps = [
         ("[data-head='1.5']", "Enter", "[data-head='1.5']", "head=1.5"),
         ("[data-head='1.5']", "ArrowDown", "[data-head='2.5']", "head=2.5"),
-        ("[data-relation='1']", "ArrowRight", "[data-relation='2']", "relation=2"),
+        ("[data-relation='1']", "ArrowRight", "[data-relation='2']", "relation=1.2"),
         ("#text [data-position='6']", "ArrowLeft", "#text [data-position='5']", "query=5"),
-        ("[id='remove-0.3']", "Space", "[id='remove-0.3']", "relation=3"),
+        ("[id='ranked-relation-0.3']", "Space", "[id='ranked-relation-0.3']", "relation=0.3"),
+        ("[id='ranked-head-0.4']", "Space", "[id='ranked-head-0.4']", "head=0.4"),
+        ("#first", "Space", "#first", "first=false"),
         ("#transform", "ArrowDown", "#transform", "transform=sign"),
         ("#weighted", "Space", "#weighted", "weighted=true"),
         ("#colour", "ArrowDown", "#colour", "colour=zeroing"),
@@ -273,6 +340,7 @@ def test_a_click_leads_to_the_heads_own_numbers_and_the_address_keeps_the_view(p
     assert page.locator("#grid button.relational").count() == 12
 
     page.click("[data-head='1.6']")
+    page.select_option("#layer", "1")
     page.click("[data-relation='2']")
     relation = cache["blocks.1.attn.hook_relations"][0, :, :, 2]
     pattern = cache["pattern", 1][0, 6]
@@ -320,6 +388,13 @@ def test_a_run_colours_the_grid(page, dat, tmp_path):
     rows = table.query("model == 'dat-tiny' and stage == 'retrieval'")
     assert values_in_titles(page, "#grid button") == [near(effect) for effect in rows.effect]
     assert [bool(text) for text in page.locator("#grid button").all_inner_texts()] == list(rows.significant)
+    expect(page.locator("#grid-legend")).to_contain_text("over 12 pairs. These come from the saved run")
+    expect(page.locator("#grid-legend")).not_to_contain_text("support")
+    top = rows.loc[rows.effect.abs().idxmax()]
+    page.locator("#head-effects button").first.click()
+    for part in ("#measures [data-measure=retrieval]", "#head-effects [aria-pressed=true]"):
+        shown = re.search(r"(\S+)\s+\[(.+), (.+)\]", page.inner_text(part)).groups()
+        assert list(map(number, shown)) == [near(top.effect), near(top.effect_low), near(top.effect_high)]
     with pytest.raises(InterpError, match="no results for the weights of dat-tiny-early"):
         interp.explore("dat-tiny-early", TEXT, run=tmp_path / "run")
 
@@ -355,7 +430,7 @@ def test_the_343m_shape_fits_at_64_tokens_and_a_longer_text_says_how_to_choose_l
     model = interp.load(module, tokenizer=dat.tokenizer)
     file = interp.explore(model, "la^" * 32, effects="none").save(tmp_path / "page.html")
     assert file.stat().st_size + 24 * (16 + 64) * BYTES_PER_OUTCOME < 30e6
-    page.goto(file.as_uri() + "#head=23.15&relation=63")
+    page.goto(file.as_uri() + "#head=23.15&relation=23.63")
     expect(page.locator("#relations h2")).to_have_text("Relation 63 of layer 23")
     with pytest.raises(InterpError, match=r"128 tokens.*30 MB.*--layers 0-7"):
         interp.explore(model, "la^" * 64)
@@ -384,9 +459,9 @@ def test_a_click_chooses_the_source_patch(page, tmp_path):
     model = interp.load("dat-vision-tiny", device="cpu")
     _, pixels = interp.game_pairs("same")
     _, cache = model.run_with_cache(pixels)
-    show(page, interp.explore(model, image=pixels), tmp_path, "#head=0.1")
+    show(page, interp.explore(model, image=pixels), tmp_path, "#head=0.1&relation=0.0")
     page.locator("#image figure").first.locator("[data-patch='6']").click()
-    expect(page.locator("#image h2")).to_have_text("From patch 1,2, in layer 0")
+    expect(page.locator("#image h2")).to_have_text("From patch 1,2")
     expected = cache["pattern", 0][0, 1, 6, 8], cache["blocks.0.attn.hook_relations"][0, 6, 8, 0]
     for figure, value in enumerate(expected):
         title = page.locator("#image figure").nth(figure).locator("[data-patch='8']").get_attribute("title")
@@ -395,7 +470,7 @@ def test_a_click_chooses_the_source_patch(page, tmp_path):
     page.reload()
     expect(page.locator("#image h2")).to_contain_text("1,2")
     page.select_option("#transform", "sign")
-    expect(page.locator("#image figcaption").nth(1)).to_have_text("sign of relation 0")
+    expect(page.locator("#image figcaption").nth(1)).to_have_text("sign of relation 0 of layer 0")
     page.press("#attention-patch-6", "ArrowUp")
     expect(page.locator("#attention-patch-3")).to_be_focused()
 
@@ -442,7 +517,7 @@ def test_a_donor_gives_patches_and_both_prompts_maps(page, dat, tmp_path):
         ("pattern", cache["pattern", 0][0, 4, 4, 2], donated["pattern", 0][0, 4, 4, 2]),
         ("relations", cache["relations", 0][0, 4, 2, 2], donated["relations", 0][0, 4, 2, 2]),
     ):
-        shown = [value_at(page, f"{section} .{kind}", 4, 2) for kind in ("own", "donated", "difference")]
+        shown = [value_at(page, f"{section} .{kind}", 4, 2) for kind in ("text", "donor", "difference")]
         assert shown == pytest.approx([float(first), float(second), float(first - second)], rel=1e-2, abs=2e-3)
     for donor, message in ((TEXT, "the same as the text"), ("la^", "has 2 tokens and the text 10")):
         with pytest.raises(InterpError, match=message):
@@ -479,6 +554,7 @@ def test_it_opens_on_heads_that_the_literature_names_in_gpt2(page, gpt2, tmp_pat
     by_effect = sorted(patched, key=lambda head: patched[head]["effect"])
     assert set(by_effect[:4]) == {"8.10", "7.9", "7.3", "9.9"}
     assert opens_on(page, interp.explore(gpt2, text, effects="none"), tmp_path) in ("9.6", "9.9", "10.0")  # name movers
+    expect(page.locator("#first")).not_to_be_checked()
     words = " fig lamp river cold judge seven paint horse glass north"
     repeated = interp.explore(gpt2, words + words.rpartition(" ")[0], effects="none")
     layer, head = map(int, opens_on(page, repeated, tmp_path).split("."))
@@ -486,3 +562,201 @@ def test_it_opens_on_heads_that_the_literature_names_in_gpt2(page, gpt2, tmp_pat
     pattern = gpt2.run_with_cache(words * 2)[1]["pattern", layer][0, head]
     most_attended = pattern[11:, 1:].argmax(1) + 1
     assert (most_attended == torch.arange(2, 11)).float().mean() > 0.75
+
+
+def test_the_value_behind_a_colour_stands_beside_the_other_measures(page, dat, tmp_path):
+    explorer = interp.explore(dat, TEXT, correct="bo", wrong="bu")
+    show(page, explorer, tmp_path)
+    contributions = torch.tensor(values_in_titles(page, "#grid button"))
+    zeroed = torch.tensor([outcome["effect"] for outcome in overview(explorer)["outcomes"]["heads"].values()])
+    # With one sign in both, a head adds to the margin and yet removing it helps, or the other way round.
+    place = int((contributions * zeroed).argmax())
+    assert contributions[place] * zeroed[place] > 1e-4
+    page.locator("#grid button").nth(place).click()
+
+    expect(page.locator("#measures .shown th")).to_have_text("contribution")
+    expected = [float(contributions[place]), float(zeroed[place])]
+    assert numbers_in(page, "#measures .swatch") == pytest.approx(expected, rel=1e-2, abs=1e-3)
+    remarks = ["supports the answer", "opposes the answer"]
+    expect(page.locator("#measures .remark")).to_have_text(remarks if expected[0] > 0 else remarks[::-1])
+    expect(page.locator("#chosen-head .note")).to_contain_text("the measures can disagree")
+
+
+def test_a_runs_noise_is_pale_and_it_says_whether_any_head_is_significant(page, dat, tmp_path):
+    runs = {stage: interp.mediate(dat, stage=stage, pairs=32) for stage in ("induction", "retrieval")}
+    assert runs["induction"].table.effect.abs().max() < 0.1
+    show(page, interp.explore(dat, TEXT, run=runs["induction"], effects="none"), tmp_path, "#colour=induction")
+    assert backgrounds(page, "#grid button").min() > 215
+    expect(page.locator("#grid-legend b")).to_contain_text("No head is significant")
+
+    page.goto("about:blank")
+    show(page, interp.explore(dat, TEXT, run=interp.combine(runs), effects="none"), tmp_path, "#colour=retrieval")
+    n_significant = runs["retrieval"].table.significant.sum()
+    expect(page.locator("#grid-legend b")).to_contain_text(f"significant heads: {n_significant} of 24")
+    assert backgrounds(page, "#grid button").min() < 50
+    scale = page.inner_text("#grid-legend .legend")
+    page.select_option("#colour", "induction")
+    assert page.inner_text("#grid-legend .legend") == scale
+
+
+def test_each_part_of_a_combined_run_is_a_colouring_that_names_its_metric(dat):
+    runs = {metric: interp.mediate(dat, stage="retrieval", pairs=4, metric=metric) for metric in ("margin", "kl")}
+    _, *colourings = overview(interp.explore(dat, TEXT, run=interp.combine(runs), effects="none"))["colourings"]
+    assert [colouring["key"] for colouring in colourings] == ["retrieval, run margin", "retrieval, run kl"]
+    assert [colouring["values"] for colouring in colourings] == [run.table.effect.tolist() for run in runs.values()]
+    assert "KL divergence" in colourings[1]["label"]
+    assert colourings[1]["verdict"] == "The run did not test these effects."
+
+
+def test_each_cell_of_a_grid_is_a_colouring(dat):
+    grid = interp.mediate(dat, stage="retrieval", pairs=4, vary={"seed": [0, 1]})
+    _, *colourings = overview(interp.explore(dat, TEXT, run=grid, effects="none"))["colourings"]
+    assert [colouring["key"] for colouring in colourings] == ["retrieval, seed 0", "retrieval, seed 1"]
+    assert colourings[1]["values"] == grid.table.query("seed == 1").effect.tolist()
+
+
+def test_a_runs_estimates_have_crosses_and_no_interval(page, dat, tmp_path):
+    run = interp.mediate(dat, stage="retrieval", pairs=4, method="gradient")
+    show(page, interp.explore(dat, TEXT, run=run, effects="none"), tmp_path, "#colour=retrieval")
+    expect(page.locator("#grid button")).to_have_text(["×"] * 24)
+    expect(page.locator("#head-effects small")).to_have_text(["estimated, not measured"] * 24)
+
+
+def test_it_opens_on_the_relation_that_matters_with_each_map_beside_its_list(page, compared, tmp_path):
+    patched = overview(compared)["donor"]["outcomes"]["relations"]
+    layer, index = max(patched, key=lambda name: abs(patched[name]["effect"])).split(".")
+    assert not opens_on(page, compared, tmp_path).startswith(f"{layer}.")
+    expect(page.locator("#relations h2")).to_have_text(f"Relation {index} of layer {layer}")
+    for part in ("#grid", "#measures", "#outcomes"):
+        expect(page.locator(part)).to_be_in_viewport(ratio=1)
+    for ranking, section in (("#head-effects", "#pattern"), ("#relation-effects", "#relations")):
+        page.locator(ranking).evaluate("list => list.scrollIntoView({block: 'center'})")
+        for kind in ("text", "donor", "difference"):
+            expect(page.locator(f"{section} .{kind} canvas")).to_be_in_viewport(ratio=1)
+
+
+def test_the_donor_has_its_own_prediction_and_its_tokens_that_differ_are_marked(page, compared, tmp_path):
+    show(page, compared, tmp_path)
+    model = interp.load("dat-abstract")
+    logits = model(ABB)[0, -1].detach()
+    margin = logits[model.to_single_token("ka")] - logits[model.to_single_token("mi")]
+    assert numbers_in(page, "#of-donor .margin td") == pytest.approx([float(margin)], abs=1e-3)
+    top_tokens = [model.answer_label(token) for token in logits.topk(5).indices.tolist()]
+    expect(page.locator("#of-donor .top .token")).to_have_text(top_tokens)
+    expect(page.locator("#text .differs")).to_have_text(["la", "bo", "li", "bu"])
+    expect(page.locator("#text .differs").first).to_have_css("text-decoration-line", "underline")
+    expect(page.locator("#relations .difference .rows .differs")).to_have_text(["la/li", "bo/bu"])
+
+
+def test_a_first_token_that_takes_most_attention_is_left_out_of_the_colours(page, dat, tmp_path):
+    assert not overview(interp.explore(dat, TEXT, effects="none"))["first_token_is_sink"]
+
+    def add_sink(pattern, hook):
+        pattern = 0.2 * pattern
+        pattern[..., 0] += 0.8
+        return pattern
+
+    with dat.hooks(fwd_hooks=[(f"blocks.{layer}.attn.hook_pattern", add_sink) for layer in range(3)]):
+        show(page, interp.explore(dat, TEXT, effects="none"), tmp_path, "#head=0.4")
+        pattern = dat.run_with_cache(TEXT)[1]["pattern", 0][0, 4]
+    expect(page.locator("#first")).not_to_be_checked()
+    assert painted(page, "pattern")[:, 0].unique().tolist() == [205]
+    assert painted(page, "pattern")[:, 1:].min() < 10
+    assert backgrounds(page, "#text .token")[1:].min() < 50
+    assert [value_at(page, "pattern", 7, key) for key in (0, 3)] == [near(pattern[7, 0]), near(pattern[7, 3])]
+    page.check("#first")
+    assert painted(page, "pattern")[:, 1:].min() > 200
+
+
+def test_arrow_keys_add_no_steps_to_the_history(page, dat, tmp_path):
+    show(page, interp.explore(dat, TEXT), tmp_path)
+    page.click("[data-head='0.0']")
+    steps = page.evaluate("history.length")
+    for _ in range(3):
+        page.keyboard.press("ArrowRight")
+    page.press("#transform", "ArrowDown")
+    expect(page).to_have_url(re.compile("head=0.3.*transform=sign"))
+    assert page.evaluate("history.length") == steps
+    page.click("[data-head='2.0']")
+    assert page.evaluate("history.length") == steps + 1
+    page.go_back()
+    expect(page.locator("#pattern h2")).to_have_text("Attention of sensory head 0.3")
+
+
+def test_no_number_is_clipped_on_a_phone(phone, compared, tmp_path):
+    show(phone, compared, tmp_path)
+    expect(phone.locator("#intact")).to_contain_text(re.compile(r"\d\.\de−\d\d"))
+    phone.locator("#relations .difference canvas").tap()
+    assert phone.evaluate(CLIPPED_NUMBERS) == []
+    assert phone.evaluate("document.documentElement.scrollWidth") == chromium.PHONE["width"]
+    phone.add_style_tag(content=".outcome { table-layout: fixed; width: 4rem; }")
+    assert phone.evaluate(CLIPPED_NUMBERS) != []
+
+
+def test_a_tap_gives_the_value(phone, dat, tmp_path):
+    explorer = interp.explore(dat, TEXT, donor=DONOR)
+    show(phone, explorer, tmp_path, "#head=0.4&relation=0.2")
+    _, cache = dat.run_with_cache(TEXT)
+    _, donor_cache = dat.run_with_cache(DONOR)
+    phone.tap("#donor-token-3")
+    assert value_read_out(phone, 9) == near(donor_cache["pattern", 0][0, 4, 9, 3])
+    for section, query, expected in (
+        ("#pattern .text", 7, cache["pattern", 0][0, 4, 7, 2]),
+        ("#relations .donor", 4, donor_cache["relations", 0][0, 4, 2, 2]),
+    ):
+        canvas = phone.locator(f"{section} canvas")
+        canvas.tap(position=cell_of(canvas, query, 2))
+        assert value_read_out(phone, query) == near(expected)
+        expect(phone.locator("#readout")).to_be_in_viewport(ratio=1)
+    phone.tap("#token-2")  # the value that tinted it, from the token that the last tap chose
+    expect(phone.locator("#readout")).to_contain_text("in the attention")
+    assert value_read_out(phone, 4) == near(cache["pattern", 0][0, 4, 4, 2])
+    phone.tap("[data-head='1.1']")
+    expect(phone.locator("#readout")).to_contain_text("sensory head 1.1: ")
+    effect = overview(explorer)["donor"]["outcomes"]["heads"]["1.1"]["effect"]
+    assert number(phone.inner_text("#readout").split(": ")[1]) == near(effect)
+
+
+def test_a_swipe_scrolls_and_leaves_the_rows_labels_in_view(phone, dat, tmp_path):
+    show(phone, interp.explore(dat, TEXT * 5, effects="none"), tmp_path)
+    frame = phone.locator("#map-attention")
+    frame.evaluate("map => map.scrollIntoView({block: 'end'})")
+    on_the_map = {"x": 300, "y": 600}
+    top = phone.evaluate("scrollY")
+    chromium.swipe(phone, on_the_map, down=-100)
+    phone.wait_for_function(f"scrollY > {top + 50}")
+
+    label = phone.locator("#pattern .rows .token").nth(40)
+    left = label.bounding_box()["x"]
+    chromium.swipe(phone, on_the_map, across=-200)
+    phone.wait_for_function("document.getElementById('map-attention').scrollLeft > 100")
+    assert label.bounding_box()["x"] == pytest.approx(left, abs=1)
+    expect(label).to_be_in_viewport(ratio=1)
+    assert phone.evaluate("visualViewport.scale") == 1
+    assert "#" not in phone.url  # neither swipe chose anything
+
+    canvas = frame.locator("canvas")
+    canvas.tap(position=cell_of(canvas, 40, 35))
+    expect(phone.locator("#readout")).to_contain_text("key 35")
+    assert frame.evaluate("map => map.scrollLeft") > 100
+
+
+def test_a_wide_grid_keeps_its_layers_labels_on_a_phone(phone, compared, tmp_path):
+    show(phone, compared, tmp_path, "#head=2.23")
+    assert phone.locator("#grid-frame").evaluate("frame => frame.scrollLeft") > 100
+    for part in (phone.locator("[data-head='2.23']"), phone.locator("#grid tr").last.locator("th")):
+        expect(part).to_be_in_viewport(ratio=0.9)
+
+
+@pytest.mark.parametrize("template", ["la {} li", "la {subject} li", "la %s li", "la [PLACE] li"])
+def test_a_template_is_refused_before_the_model_is_loaded(template):
+    with pytest.raises(InterpError, match=r"The text is a template, with the slot .* give verbatim"):
+        interp.explore("no-such-folder/", template)
+    with pytest.raises(InterpError, match="The donor is a template"):
+        interp.explore("no-such-folder/", "la li", donor=template)
+
+
+def test_code_and_a_verbatim_template_are_run_as_they_stand(gpt2):
+    for text, verbatim in (("counts = {}", False), ("[X] done", False), ("The capital of {} is", True)):
+        explorer = interp.explore(gpt2, text, verbatim=verbatim, effects="none", layers=0)
+        assert "".join(overview(explorer)["tokens"]) == text.replace(" ", "␣")

@@ -50,6 +50,17 @@ def fill_template(wording: Wording, column: str, heading: str, record: Record, t
     return replace(filled, slots=slots)
 
 
+def unfilled_slot(text: str) -> str | None:
+    """Return the first slot for which this text would be refused in a table that has nothing to fill it with."""
+    unknown = _OTHER_SLOT.search(text)
+    if unknown:
+        return unknown[0]
+    slots = list(_SLOT.finditer(text))
+    if not slots or _is_box_or_key(slots, has_subject=False) or _is_code(text):
+        return None
+    return slots[0][0]
+
+
 class _Fields:
     """The cells of a row that can fill the slots of its prompt, or of its donor."""
 
@@ -106,10 +117,9 @@ def _filled(text: str, fields: _Fields, hidden: str | None = None) -> str:
 
 def _is_template(text: str, slots: Collection[re.Match[str]], fields: _Fields) -> bool:
     """Return whether the slots are to be filled in. Refuse a text of which that is unclear."""
-    spellings = {slot[0] for slot in slots}
-    if spellings == {_OBJECT} or (spellings == {"[X]"} and not fields.heading_for("subject")):
-        return False  # a ticked box, or the key for yes
-    if _CODE.search(_SLOT.sub("¤", text)):
+    if _is_box_or_key(slots, has_subject=fields.heading_for("subject") is not None):
+        return False
+    if _is_code(text):
         for slot in slots:
             heading = fields.heading_for(_name_of(slot)) if _is_named(slot) else None
             if heading:
@@ -125,6 +135,16 @@ def _is_template(text: str, slots: Collection[re.Match[str]], fields: _Fields) -
             f"Name each after its column, as in {{subject}}, and end the text before the answer. {_AS_IT_STANDS}"
         )
     return True
+
+
+def _is_box_or_key(slots: Collection[re.Match[str]], has_subject: bool) -> bool:
+    """Return whether the slots are only a ticked box, `[X]`, or the key for yes, `[Y]`."""
+    spellings = {slot[0] for slot in slots}
+    return spellings == {_OBJECT} or (spellings == {"[X]"} and not has_subject)
+
+
+def _is_code(text: str) -> bool:
+    return _CODE.search(_SLOT.sub("¤", text)) is not None
 
 
 def _is_named(slot: re.Match[str]) -> bool:

@@ -3,29 +3,41 @@
 // Read the view from the address. Whatever is missing there, or is not in this page, gets its default.
 function readAddress() {
   const asked = new URLSearchParams(location.hash.slice(1));
-  const askedIndex = (name, count) => range(count).find((index) => String(index) === asked.get(name));
-  const askedHead = everyHead.find(({ layer, head }) => `${layer}.${head}` === asked.get("head") && isIncluded(layer));
-  const askedColouring = colourings.find((colouring) => colouring.key === asked.get("colour"));
-  const { layer, head } = askedHead ?? strongestHead();
+  const askedAmong = (key, options) => options.find((option) => String(option) === asked.get(key));
+  const askedUnit = (key, units) => units.find((unit) => unit.name === asked.get(key));
+  const askedSwitch = (key) => askedAmong(key, [true, false]);
+  const head = askedUnit("head", includedHeads) ?? strongestHead(includedHeads);
+  const relation = askedUnit("relation", includedRelations) ?? strongestRelation(includedRelations);
+  const colourKeys = colourings.map((colouring) => colouring.key);
   const defaultQuery = model.image ? 1 : length - 1; // the first patch, or the last token
   return {
-    layer,
-    head,
-    query: askedIndex("query", length) ?? defaultQuery,
-    colour: (askedColouring ?? colourings[0]).key,
-    relation: askedIndex("relation", model.relations) ?? strongestRelation(layer),
-    transform: TRANSFORMS.find((name) => name === asked.get("transform")) ?? "raw",
-    masked: asked.get("masked") !== "false",
-    weighted: asked.get("weighted") === "true",
+    head: head.name,
+    relation: relation?.name ?? "none",
+    query: askedAmong("query", range(length)) ?? defaultQuery,
+    colour: askedAmong("colour", colourKeys) ?? colourKeys[0],
+    first: askedSwitch("first") ?? !model.first_token_is_sink,
+    transform: askedAmong("transform", TRANSFORMS) ?? "raw",
+    masked: askedSwitch("masked") ?? true,
+    weighted: askedSwitch("weighted") ?? false,
   };
 }
 
 function changeView(changes) {
   view = { ...view, ...changes };
-  const { layer, head, ...rest } = view;
-  // A frame in a notebook has no address of its own.
-  if (location.protocol !== "about:") location.hash = new URLSearchParams({ head: `${layer}.${head}`, ...rest });
+  writeAddress();
   draw();
+}
+
+// A click adds a step to the browser's history. An arrow key replaces the last step, since a walk takes many.
+function writeAddress() {
+  if (location.protocol === "about:") return; // a frame in a notebook has no address of its own
+  const address = `#${new URLSearchParams(view)}`;
+  if (lastInputWasArrow) location.replace(address);
+  else location.assign(address);
+}
+
+function noteInput(event) {
+  lastInputWasArrow = event.type === "keydown" && event.key.startsWith("Arrow");
 }
 
 function followAddress() {
@@ -36,18 +48,23 @@ function followAddress() {
 }
 
 function draw() {
-  // Drawing replaces most controls, and each has an id to be found by again.
+  // Drawing replaces most controls and maps, and each has an id to be found by again.
   const focusedId = document.activeElement?.id;
+  const scrolled = [...document.querySelectorAll(".sideways")].map(({ id, scrollLeft }) => ({ id, scrollLeft }));
   drawText();
   drawGrid();
+  drawMeasures();
   drawOutcomes();
+  drawHeadList();
   drawRelationList();
   drawImage();
   drawPattern();
   drawContribution();
   drawRelations();
   drawSymbols();
-  light();
+  pointAtNothing();
+  for (const { id, scrollLeft } of scrolled) byId(id).scrollLeft = scrollLeft;
+  reveal(byId("grid-frame"), byId(`head-${view.head}`));
   if (focusedId) byId(focusedId)?.focus({ preventScroll: true });
 }
 
@@ -58,9 +75,13 @@ function buildColourMenu() {
 }
 
 let view = readAddress();
+let lastInputWasArrow = false;
 buildText();
 buildColourMenu();
 byId("grid").addEventListener("keydown", arrowKeys(model.heads));
 addEventListener("hashchange", followAddress);
+addEventListener("keydown", noteInput, { capture: true });
+addEventListener("pointerdown", noteInput, { capture: true });
+addEventListener("click", readOutTitle, { capture: true });
 draw();
 byId("text").scrollTop = byId(`token-${view.query}`).offsetTop;

@@ -22,7 +22,15 @@ from interp.plots.pages import templates
 from interp.plots.panels import ColourScale
 
 BYTES_PER_VALUE = 2 * 4 / 3  # half precision, in base 64
-_SCRIPTS = ("explorer_data.js", "explorer_parts.js", "explorer_effects.js", "explorer_looks.js", "explorer.js")
+_SCRIPTS = (
+    "explorer_data.js",
+    "explorer_parts.js",
+    "explorer_maps.js",
+    "explorer_measures.js",
+    "explorer_effects.js",
+    "explorer_looks.js",
+    "explorer.js",
+)
 
 
 @dataclass(frozen=True, repr=False)

@@ -9,16 +9,27 @@ const length = model.tokens.length;
 const TRANSFORMS = ["raw", "sign", "sigmoid", "softmax"];
 const DONOR = "donor_"; // the prefix of the names of the donor's arrays
 
-const stream = (head) => (head < model.sensory ? "sensory" : "relational");
 const hasRelationalHeads = model.sensory < model.heads;
 const isIncluded = (layer) => model.included.includes(layer);
-const isWeighted = () => view.weighted && stream(view.head) === "relational";
 const areRelationsSigned = () => view.transform === "raw" || view.transform === "sign";
+const differsInDonor = (position) => model.donor !== null && model.donor.differs[position];
 
-function headName(layer, head) {
-  const name = `head ${layer}.${head}`;
-  return hasRelationalHeads ? `${stream(head)} ${name}` : name;
+// Heads and relations are units. A unit has a `layer`, an `index` in that layer, and a `name` such as "2.4".
+function listUnits(layers, unitsPerLayer) {
+  return layers.flatMap((layer) => {
+    return range(unitsPerLayer).map((index) => ({ layer, index, name: `${layer}.${index}` }));
+  });
 }
+
+const everyHead = listUnits(range(model.layers), model.heads);
+const includedHeads = everyHead.filter((head) => isIncluded(head.layer));
+const includedRelations = listUnits(model.included, model.relations);
+const chosenHead = () => everyHead.find((head) => head.name === view.head);
+const chosenRelation = () => includedRelations.find((relation) => relation.name === view.relation);
+const relationsOf = (layer) => includedRelations.filter((relation) => relation.layer === layer);
+const stream = (head) => (head.index < model.sensory ? "sensory" : "relational");
+const headName = (head) => (hasRelationalHeads ? `${stream(head)} head ${head.name}` : `head ${head.name}`);
+const relationName = (relation) => `relation ${relation.index} of layer ${relation.layer}`;
 
 // Half precision has a sign bit, five bits of exponent, and ten of fraction.
 function fromHalfPrecision(bits) {
@@ -52,10 +63,10 @@ function layerArrays(layer) {
   return decodedLayers.get(layer);
 }
 
-// Copy one head's or one relation's map out of an array of the chosen layer.
-function copyMap(name, index) {
+// Copy one head's or one relation's map out of an array of its layer.
+function copyMap(arrayName, unit) {
   const cells = length * length;
-  return layerArrays(view.layer)[name].slice(index * cells, (index + 1) * cells);
+  return layerArrays(unit.layer)[arrayName].slice(unit.index * cells, (unit.index + 1) * cells);
 }
 
 function blankFuture(map) {
@@ -67,7 +78,7 @@ function blankFuture(map) {
   });
 }
 
-const attention = (prefix = "") => blankFuture(copyMap(`${prefix}patterns`, view.head));
+const attention = (prefix = "") => blankFuture(copyMap(`${prefix}patterns`, chosenHead()));
 const fromQuery = (map) => map.subarray(view.query * length, (view.query + 1) * length);
 
 // Replace each row of a map by its softmax over the keys that are shown.
@@ -82,23 +93,23 @@ function softmaxInPlace(map) {
 }
 
 // Give a relation's map, masked, transformed and weighted as the view says.
-function relation(index, prefix = "") {
-  let map = copyMap(`${prefix}relations`, index);
+function relationMap(relation, prefix = "") {
+  let map = copyMap(`${prefix}relations`, relation);
   if (view.masked) map = blankFuture(map);
   if (view.transform === "sign") map = map.map(Math.sign);
   if (view.transform === "sigmoid") map = map.map((value) => 1 / (1 + Math.exp(-value)));
   if (view.transform === "softmax") softmaxInPlace(map);
-  if (isWeighted()) {
-    const pattern = copyMap(`${prefix}patterns`, view.head);
+  if (view.weighted) {
+    const pattern = copyMap(`${prefix}patterns`, weightingHead());
     map = map.map((value, cell) => value * pattern[cell]);
   }
   return map;
 }
 
-// Say in words what `relation` does to the values.
-function relationName(index, place = "") {
+// Say in words what `relationMap` gives.
+function relationMapName(relation) {
   const transform = view.transform === "raw" ? "" : `${view.transform} of `;
   const mask = model.masked && !view.masked ? ", unmasked" : "";
-  const weight = isWeighted() ? `, weighted by the attention of head ${view.layer}.${view.head}` : "";
-  return `${transform}relation ${index}${place}${mask}${weight}`;
+  const weight = view.weighted ? `, weighted by the attention of head ${weightingHead().name}` : "";
+  return `${transform}${relationName(relation)}${mask}${weight}`;
 }

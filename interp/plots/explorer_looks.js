@@ -1,4 +1,6 @@
-// The sections that say where the chosen head looks and what it writes, and what its layer's relations and symbols are.
+// The sections that say where the chosen head looks and what it writes, and what the relations and symbols are.
+
+const LEAST_ATTENTION_REACH = 0.1; // so that a head which attends to nothing but the first token is pale
 
 // The text. It is built once, so that a long one keeps its scroll position.
 
@@ -6,7 +8,7 @@ function buildText() {
   const tokens = model.tokens.map((text, position) => {
     const attributes = {
       id: `token-${position}`,
-      class: "token",
+      class: tokenClass(position),
       ...asQuery(position),
       ...asKey(position),
       onclick: () => changeView({ query: position }),
@@ -20,30 +22,34 @@ function buildText() {
 
 function donorText() {
   const tokens = model.donor.tokens.map((text, position) => {
-    return element("span", { id: `donor-token-${position}`, class: "token" }, text);
+    return element("span", { id: `donor-token-${position}`, class: tokenClass(position) }, text);
   });
-  return element("div", { id: "donor" }, ...tokens, element("span", { class: "note" }, "(the donor)"));
+  const caption = element("span", { class: "note" }, "(the donor; tokens that differ are underlined)");
+  return element("div", { id: "donor" }, ...tokens, caption);
 }
 
 function drawText() {
   const row = fromQuery(attention());
-  const donorRow = model.donor ? fromQuery(attention(DONOR)) : null;
-  const reach = donorRow ? Math.max(largest(row), largest(donorRow)) : largest(row);
-  const scale = colourScale(reach, hasNegative(row));
-  tintTokens("token", row, scale);
-  if (donorRow) tintTokens("donor-token", donorRow, scale);
+  const donorRow = model.donor ? fromQuery(attention(DONOR)) : [];
+  const shownValues = colouredValues([...row, ...donorRow]);
+  const scale = colourScale(largest(shownValues, LEAST_ATTENTION_REACH), hasNegative(shownValues));
+  tintTokens("token", model.tokens, row, scale, "the attention");
+  if (model.donor) tintTokens("donor-token", model.donor.tokens, donorRow, scale, "the donor's attention");
   markChosen(byId("text"), `token-${view.query}`);
 
   const source = `“${model.tokens[view.query]}” (position ${view.query})`;
-  const caption = `Where ${headName(view.layer, view.head)} looks from ${source}`;
-  byId("tint").replaceChildren(element("b", {}, caption), scale.legend());
+  const caption = `Where ${headName(chosenHead())} looks from ${source}`;
+  byId("tint").replaceChildren(element("b", {}, caption), scale.legend(), checkbox("first", "colour the first token"));
+  if (!view.first) byId("tint").append(element("span", { class: "note" }, `It is grey, and takes ${number(row[0])}.`));
 }
 
-function tintTokens(idPrefix, row, scale) {
-  row.forEach((value, position) => {
-    const token = byId(`${idPrefix}-${position}`);
-    token.style.cssText = Number.isNaN(value) ? "" : scale.style(value);
-    token.title = `position ${position}: ${numberOrMasked(value)}`;
+function tintTokens(idPrefix, tokens, row, scale, mapName) {
+  row.forEach((value, key) => {
+    const token = byId(`${idPrefix}-${key}`);
+    if (Number.isNaN(value)) token.style.cssText = "";
+    else if (isLeftOut(key)) token.style.cssText = `background:rgb(${LEFT_OUT_RGB});color:#000`;
+    else token.style.cssText = scale.style(value);
+    token.title = describeCell({ query: view.query, key, value, tokens, mapName }).textContent;
   });
 }
 
@@ -60,14 +66,16 @@ function drawImage() {
   };
   const classToken = element("button", classTokenAttributes, "the class token");
   const pattern = attention();
-  const relationOverlays = range(model.relations).map((index) => {
-    return overlay(`relation-${index}`, relationName(index), relation(index), areRelationsSigned());
+  const relations = model.relations ? relationsOf(chosenRelation().layer) : [];
+  const relationOverlays = relations.map((relation) => {
+    const id = `relation-${relation.index}`;
+    return overlay(id, relationMapName(relation), relationMap(relation), areRelationsSigned());
   });
   byId("image").style.setProperty("--picture", `url(${model.image.address})`);
   byId("image").replaceChildren(
-    element("h2", {}, `From ${source}, in layer ${view.layer}`),
-    note("The colour around a patch is its value. Click a patch to make it the source, or ", classToken),
-    overlay("attention", `attention of head ${view.layer}.${view.head}`, pattern, hasNegative(pattern)),
+    element("h2", {}, `From ${source}`),
+    note("The colour around a patch is its value. Choose a patch to make it the source, or ", classToken),
+    overlay("attention", `attention of head ${view.head}`, pattern, hasNegative(pattern)),
     ...relationOverlays,
   );
 }
@@ -114,27 +122,34 @@ function patchTile(patch) {
 
 // The chosen head.
 
+function attentionScale(values) {
+  const leastReach = view.first ? 1 : LEAST_ATTENTION_REACH;
+  return colourScale(largest(values, leastReach), hasNegative(values));
+}
+
 function drawPattern() {
-  const scaleOf = (values) => colourScale(Math.max(1, largest(values)), hasNegative(values));
   byId("pattern").replaceChildren(
-    element("h2", {}, `Attention of ${headName(view.layer, view.head)}`),
-    note("Rows are queries, and columns are keys."),
-    ...comparedMaps(attention, scaleOf),
+    element("h2", {}, `Attention of ${headName(chosenHead())}`),
+    note("A row is the token that looks (the query), and a column is the token looked at (the key)."),
+    ...comparedMaps("attention", attention, attentionScale),
   );
 }
 
 function drawContribution() {
-  const arrays = layerArrays(view.layer);
+  const head = chosenHead();
+  const arrays = layerArrays(head.layer);
   const terms = ["total"];
-  if (stream(view.head) === "relational" && arrays.relation_term) terms.push("relation_term", "symbol_term");
-  const columns = terms.map((term) => arrays[term].slice(view.head * length, (view.head + 1) * length));
-  const scale = supportScale(Math.max(...columns.map(largest)));
+  if (stream(head) === "relational" && arrays.relation_term) terms.push("relation_term", "symbol_term");
+  const columns = terms.map((term) => arrays[term].slice(head.index * length, (head.index + 1) * length));
+  // A text's table has the grid's scale, so a head that adds little is pale. An image's patches each add a small share.
+  const leastReach = model.image ? 0 : contribution.scale.reach;
+  const scale = supportScale(Math.max(...columns.map((column) => largest(column, leastReach))));
   const headings = ["at", "for", "over", ...terms].map((name) => element("th", {}, name.replace("_", " ")));
   const rows = range(length).map((position) => contributionRow(position, columns, scale));
   const table = element("table", {}, element("tr", {}, ...headings), ...rows);
   const scroller = element("div", { class: "scroll" }, table);
   byId("contribution").replaceChildren(
-    element("h2", {}, `Direct contribution of head ${view.layer}.${view.head}`),
+    element("h2", {}, `Direct contribution of head ${head.name}`),
     note(model.image ? "In logits, for one class over another." : "In logits, for one next token over another."),
     scroller,
   );
@@ -143,64 +158,63 @@ function drawContribution() {
 
 function contributionRow(position, columns, scale) {
   const tokens = [model.tokens[position], ...model.rivals[position]];
-  const tokenCells = tokens.map((text) => element("td", { class: "token" }, text));
+  const tokenCells = tokens.map((text) => element("td", { class: "token", title: text }, text));
   const values = columns.map((column) => column[position]);
   const valueCells = values.map((value) => element("td", { style: scale.style(value) }, logits(value)));
   return element("tr", asQuery(position), ...tokenCells, ...valueCells);
 }
 
-// The chosen layer.
+// The chosen relation.
 
 const relationScale = (values) => colourScale(largest(values), areRelationsSigned());
 
 function drawRelations() {
   if (!model.relations) return;
-  const controls = [transformMenu()];
-  if (model.masked) controls.push(checkbox("masked", "masked"));
-  if (stream(view.head) === "relational") controls.push(checkbox("weighted", "weighted by this head's attention"));
-  const thumbnails = range(model.relations).map(thumbnail);
+  const relation = chosenRelation();
+  const thumbnails = relationsOf(relation.layer).map(thumbnail);
   byId("relations").replaceChildren(
-    element("h2", {}, capitalised(relationName(view.relation, ` of layer ${view.layer}`))),
-    ...controls,
+    element("h2", {}, capitalised(relationMapName(relation))),
+    element("div", { class: "line controls" }, ...relationControls(relation)),
+    ...comparedMaps("relation", (prefix) => relationMap(relation, prefix), relationScale),
+    note("The layer's relational heads share these relations. Each has its own colour scale."),
     element("div", { id: "thumbnails", onkeydown: arrowKeys() }, ...thumbnails),
-    note("Relational heads share these. Each has its own colour scale."),
-    ...comparedMaps((prefix) => relation(view.relation, prefix), relationScale),
   );
 }
 
-function transformMenu() {
-  const options = TRANSFORMS.map((name) => element("option", { selected: name === view.transform }, name));
-  const onchange = (event) => changeView({ transform: event.target.value });
-  return element("select", { id: "transform", "aria-label": "Transform", onchange }, ...options);
+function relationControls(relation) {
+  const chooseLayer = (layer) => changeView({ relation: strongestRelation(relationsOf(layer)).name });
+  const controls = [
+    menu("layer", "layer", model.included, relation.layer, chooseLayer),
+    menu("transform", "transform", TRANSFORMS, view.transform, (transform) => changeView({ transform })),
+  ];
+  if (model.masked) controls.push(checkbox("masked", "masked"));
+  controls.push(checkbox("weighted", `weighted by the attention of head ${weightingHead().name}`));
+  return controls;
 }
 
-// Make a labelled box that turns one key of the view on and off.
-function checkbox(key, label) {
-  const onchange = (event) => changeView({ [key]: event.target.checked });
-  const box = element("input", { id: key, type: "checkbox", checked: view[key], onchange });
-  return element("label", {}, " ", box, label);
-}
-
-function thumbnail(index) {
-  const map = relation(index);
+function thumbnail(relation) {
+  const map = relationMap(relation);
   const attributes = {
-    id: `thumbnail-${index}`,
-    "data-relation": index,
-    ...choice(index === view.relation),
-    onclick: () => changeView({ relation: index }),
+    id: `thumbnail-${relation.index}`,
+    "data-relation": relation.index,
+    ...choice(relation.name === view.relation),
+    onclick: () => changeView({ relation: relation.name }),
   };
-  return element("button", attributes, paint(map, relationScale(map)), index);
+  return element("button", attributes, paint(map, relationScale(colouredValues(map))), relation.index);
 }
+
+// The symbols of the chosen head's layer.
 
 function drawSymbols() {
-  const cosines = layerArrays(view.layer).symbols;
+  const { layer } = chosenHead();
+  const cosines = layerArrays(layer).symbols;
   if (!cosines) return;
   const meaning = model.relative
     ? "Symbols depend on the offset from query to key. This is each one's cosine with that of offset 0."
     : "The cosine between two tokens' symbols: 1 means the same symbol.";
   byId("symbols").replaceChildren(
-    element("h2", {}, `Symbols of layer ${view.layer}`),
+    element("h2", {}, `Symbols of layer ${layer}`),
     note(meaning),
-    ...tokenMap(cosines, colourScale(1, true)),
+    ...tokenMap("symbols", "the symbols", cosines, colourScale(1, true)),
   );
 }

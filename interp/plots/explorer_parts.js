@@ -1,4 +1,4 @@
-// What the sections are made of: elements, colour scales, tokens and maps.
+// What the sections are made of: elements, numbers, colour scales and controls.
 // Text only ever enters the page through text nodes and attributes, so it cannot become markup.
 
 // Make an element. An attribute such as `onclick` is a listener. One that is true is set, and one that is false is not.
@@ -25,10 +25,9 @@ function logits(value) {
   return text === "-0.000" ? "0.000" : text.replace("-", "−");
 }
 
-// Give the largest size among the values that are not blank. If that is zero, give 1, so that a scale has a range.
-function largest(values) {
-  const size = values.reduce((most, value) => Math.max(most, Math.abs(value) || 0), 0);
-  return size || 1;
+// Give the largest size among the values that are not blank, or `least` if that is larger.
+function largest(values, least = 0) {
+  return values.reduce((most, value) => Math.max(most, Math.abs(value) || 0), least);
 }
 
 // Colour.
@@ -48,7 +47,8 @@ function supportScale(reach, sign = 1) {
 }
 
 // Make a scale that ends at `reach`, and starts at zero or, if it is `signed`, at minus that.
-function colourScale(reach, signed, palette = model.palettes[signed ? "signed" : "unsigned"]) {
+function colourScale(askedReach, signed, palette = model.palettes[signed ? "signed" : "unsigned"]) {
+  const reach = askedReach || 1; // a map of zeros needs a range too
   const stops = palette.map(hexToRgb);
   const low = signed ? -reach : 0;
 
@@ -71,122 +71,29 @@ function colourScale(reach, signed, palette = model.palettes[signed ? "signed" :
     return element("div", { class: "legend" }, number(low), bar, number(reach));
   }
 
-  return { rgb, style, legend };
+  return { reach, rgb, style, legend };
 }
 
-// Paint a map on a new canvas, with one pixel for each cell.
-function paint(map, scale) {
-  const canvas = element("canvas", { width: length, height: length });
-  const image = new ImageData(length, length);
-  map.forEach((value, cell) => image.data.set([...scale.rgb(value), 255], 4 * cell));
-  canvas.getContext("2d").putImageData(image, 0, 0);
-  return canvas;
+// Make a labelled box that turns one key of the view on and off.
+function checkbox(key, label) {
+  const onchange = (event) => changeView({ [key]: event.target.checked });
+  const box = element("input", { id: key, type: "checkbox", checked: view[key], onchange });
+  return element("label", {}, box, label);
 }
 
-// Hovering a token lights it up everywhere as a query. Hovering a cell lights up its key too.
-
-const mapSize = model.donor ? 220 : 400; // pixels
-const cellSize = Math.round(clamp(mapSize / length, 10, 24));
-
-// Light up a query and a key, and read out the value of their cell. With no arguments, put every light out.
-function light(query = null, key = null, value = null, tokens = model.tokens) {
-  for (const node of document.querySelectorAll("[data-position]")) {
-    node.classList.toggle("lit", Number(node.dataset.position) === query);
-  }
-  for (const node of document.querySelectorAll("[data-key]")) {
-    node.classList.toggle("lit-key", Number(node.dataset.key) === key);
-  }
-  moveOutlines(".light", "top", query);
-  moveOutlines(".light-key", "left", key);
-  byId("readout").replaceChildren(...readout(query, key, value, tokens));
+// Make a labelled menu, which calls `choose` with the option that was chosen.
+function menu(id, label, options, chosen, choose) {
+  const entries = options.map((option) => element("option", { selected: option === chosen }, option));
+  const onchange = (event) => choose(options[event.target.selectedIndex]);
+  return element("label", {}, `${label} `, element("select", { id, onchange }, ...entries));
 }
 
-function moveOutlines(selector, side, position) {
-  for (const node of document.querySelectorAll(selector)) {
-    node.hidden = position === null;
-    node.style[side] = `${position * cellSize}px`;
-  }
-}
-
-function readout(query, key, value, tokens) {
-  function named(role, position, className) {
-    return element("span", { class: className }, `${role} ${position} “${tokens[position]}”`);
-  }
-  if (query === null) return ["Click a token to look from it. Hover a cell of a map to light up its query and its key."];
-  if (key === null) return [named("position", query, "lit")];
-  return [named("query", query, "lit"), ", ", named("key", key, "lit-key"), `: ${numberOrMasked(value)}`];
-}
-
-// These give the attributes of an element that is lit up as a query, and of one that is lit up as a key.
-
-function asQuery(position) {
-  return { "data-position": position, onmouseenter: () => light(position), onmouseleave: () => light() };
-}
-
-function asKey(position) {
-  return { "data-key": position };
-}
-
-// Maps.
-
-function mapCanvas(map, scale, tokens) {
-  const positionAt = (pixels) => clamp(Math.floor(pixels / cellSize), 0, length - 1);
-  const canvas = paint(map, scale);
-  canvas.style.height = `${cellSize * length}px`;
-  canvas.style.width = `${cellSize * length}px`;
-  canvas.addEventListener("mouseleave", () => light());
-  canvas.addEventListener("click", (event) => changeView({ query: positionAt(event.offsetY) }));
-  canvas.addEventListener("mousemove", (event) => {
-    const query = positionAt(event.offsetY);
-    const key = positionAt(event.offsetX);
-    light(query, key, map[query * length + key], tokens);
-  });
-  return canvas;
-}
-
-function mapLabels(tokens, attributesAt) {
-  const style = `font-size:${Math.min(12, cellSize - 1)}px;line-height:${cellSize}px;block-size:${cellSize}px`;
-  return tokens.map((text, position) => {
-    const attributes = { class: "token", style, title: text, ...attributesAt(position) };
-    return element("div", attributes, text);
-  });
-}
-
-// Give the elements of a map whose rows and columns are labelled by tokens: its legend, and the map itself.
-function tokenMap(map, scale, tokens = model.tokens) {
-  const rowOutline = element("div", { class: "light", hidden: true, style: `height:${cellSize}px` });
-  const columnOutline = element("div", { class: "light-key", hidden: true, style: `width:${cellSize}px` });
-  const labelledMap = element(
-    "div",
-    { class: "map" },
-    element("div", { class: "rows" }, ...mapLabels(tokens, asQuery)),
-    element("div", { class: "cells" }, mapCanvas(map, scale, tokens), rowOutline, columnOutline),
-    element("div", { class: "columns" }, ...mapLabels(tokens, asKey)),
-  );
-  return [scale.legend(), labelledMap];
-}
-
-// Give the elements of the text's map or, with a donor, of the maps of both and of their difference.
-// `mapOf` takes the prefix of an array's name, and `scaleOf` takes the values to show.
-function comparedMaps(mapOf, scaleOf) {
-  const textMap = mapOf("");
-  if (!model.donor) return tokenMap(textMap, scaleOf(textMap));
-
-  const donorMap = mapOf(DONOR);
-  const sharedScale = scaleOf([...textMap, ...donorMap]);
-  const difference = textMap.map((value, cell) => value - donorMap[cell]);
-  const differenceScale = colourScale(largest(difference), true);
-  const pairedTokens = model.tokens.map((token, position) => {
-    const donorToken = model.donor.tokens[position];
-    return token === donorToken ? token : `${token}/${donorToken}`;
-  });
-  const panel = (className, title, parts) => element("div", { class: className }, element("b", {}, title), ...parts);
-  const panels = [
-    panel("own", "The text", tokenMap(textMap, sharedScale)),
-    panel("donated", "The donor", tokenMap(donorMap, sharedScale, model.donor.tokens)),
-    panel("difference", "The text less the donor", tokenMap(difference, differenceScale, pairedTokens)),
-  ];
-  return [element("div", { class: "line" }, ...panels)];
+// Scroll a box, and not the page, until a button inside it shows.
+function reveal(box, button) {
+  const frame = box.getBoundingClientRect();
+  const place = button.getBoundingClientRect();
+  if (place.top < frame.top || place.bottom > frame.bottom) box.scrollTop += place.top - frame.top - frame.height / 2;
+  if (place.left < frame.left || place.right > frame.right) box.scrollLeft += place.left - frame.left - frame.width / 2;
 }
 
 // Buttons of which one is chosen. Tab stops at that one alone, and the arrow keys move the choice.

@@ -13,6 +13,7 @@ from interp.data.answers import read_answers
 from interp.data.columns import require_no_file_name
 from interp.data.prompts import Prompt, single
 from interp.data.spacing import Spacing, usual_spacing
+from interp.data.templates import unfilled_slot
 from interp.edits import At, Patch, Zero
 from interp.engine.variants import Target
 from interp.errors import InterpError
@@ -30,6 +31,7 @@ from interp.views.explored_run import run_for_explorer
 from interp.views.outcomes import BYTES_PER_OUTCOME, Effects, editable, measure_outcomes
 
 BUDGET = 29_000_000  # bytes of data, which with the rest of the page stays under the 30 MB that can be mailed
+_SINK_SHARE = 0.5  # of all attention. A first token that takes more starts out of the maps' colours
 
 
 @checked
@@ -60,7 +62,7 @@ def explore(
 
     Args:
         model: A bundled model's name, a hub id, a folder or a .pt file. In Python, also a loaded model.
-        text: For a language model. It is taken as it is: for a newline, bash has $'one\\ntwo'.
+        text: For a language model. No escape is read in it: for a newline, bash has $'one\\ntwo'.
         donor: Another text of as many tokens, from which each head and relation is patched at every position.
         image: For a vision model: a PNG or JPEG file, or pixels.
         out: Also write the page to this HTML file.
@@ -70,7 +72,8 @@ def explore(
             `wrong`. By default the answer is the model's first choice, compared with the donor's, or else
             with its own second.
         wrong: What `correct` is compared with.
-        verbatim: Take both answers as they stand. Otherwise one that starts a new word gains its space.
+        verbatim: Take the texts and the answers as they stand. Otherwise an answer that starts a new word gains its
+            space, and a text with a template's slot, such as `The capital of {} is`, is refused.
         effects: What to patch and to zero, one at a time: `all` heads and relations, the `heads`, or `none`. Each
             costs up to one forward pass, so ask for fewer if a large model is slow.
         bos: Whether the text starts with the beginning-of-sequence token. By default, if the tokenizer adds one.
@@ -86,7 +89,12 @@ def explore(
         >>> interp.explore("dat-tiny", "la^li^la\\nbo^bu^").save("explorer.html").name
         'explorer.html'
     """
-    _require_compatible(text, donor, image, correct, wrong, verbatim, out, overwrite)
+    _require_compatible(text, donor, image, correct, wrong, out, overwrite)
+    if not verbatim:
+        _require_no_slot("text", text)
+        _require_no_slot("donor", donor)
+    elif text is None and correct is None:
+        raise InterpError("verbatim needs a text, or correct and wrong. Give those, or leave it out.")
     if out is not None:
         destination(out, overwrite)
     hooked = load(model, device=device)
@@ -120,6 +128,7 @@ def explore(
         "tokens": list(map(visible, labels)),
         "image": _describe_image(hooked, inputs),
         "rivals": rival_names,
+        "first_token_is_sink": explored.share_of_first_token(chosen_layers) > _SINK_SHARE,
         "answer_given": answers is not None,
         "outcomes": measure_outcomes(hooked, prompt, Zero, places, progress),
         "donor": _describe_donor(hooked, prompt, places, progress),
@@ -137,7 +146,6 @@ def _require_compatible(
     image: Any,
     correct: str | int | None,
     wrong: str | int | None,
-    verbatim: bool,
     out: PathLike | None,
     overwrite: bool,
 ) -> None:
@@ -148,12 +156,21 @@ def _require_compatible(
         raise InterpError("The explorer takes one text, or one image.")
     if (correct is None) != (wrong is None):
         raise InterpError("Give both correct and wrong, or neither.")
-    if (verbatim and correct is None) or (overwrite and out is None):
-        raise InterpError("verbatim needs correct and wrong, and overwrite needs out. Give those, or leave it out.")
+    if overwrite and out is None:
+        raise InterpError("overwrite needs out. Give that, or leave it out.")
     if donor is not None and image is not None:
         raise InterpError("A donor is another text, so it cannot go with an image. For images, use interp.patch_heads.")
     require_no_file_name(text)
     require_no_file_name(donor)
+
+
+def _require_no_slot(name: str, text: str | None) -> None:
+    slot = unfilled_slot(text or "")
+    if slot:
+        raise InterpError(
+            f"The {name} is a template, with the slot {slot}, which the explorer has nothing to fill in with. "
+            f"Write the {name} out or, to run it as it stands, give verbatim."
+        )
 
 
 def _require_patterns(model: HookedModel) -> None:
@@ -285,8 +302,14 @@ def _describe_image(model: HookedModel, pixels: Tensor) -> dict[str, Any] | None
 
 
 def _describe_donor(model: HookedModel, prompt: Prompt, places: list[At], progress: bool) -> dict[str, Any] | None:
-    """Give the tokens of the prompt's donor, if it has one, and the outcome of patching each place from it."""
+    """Give the donor's tokens and its own prediction, and the outcome of patching each place from it."""
     if prompt.donor is None:
         return None
     labels = model.position_labels(prompt.donor.tokens)
-    return {"tokens": list(map(visible, labels)), "outcomes": measure_outcomes(model, prompt, Patch, places, progress)}
+    donor_with_answers = replace(prompt.donor, correct=prompt.correct, wrong=prompt.wrong)
+    return {
+        "tokens": list(map(visible, labels)),
+        "differs": [text_id != donor_id for text_id, donor_id in zip(prompt.ids, prompt.donor.ids, strict=True)],
+        "intact": measure_outcomes(model, donor_with_answers, Zero, [], progress=False)["intact"],
+        "outcomes": measure_outcomes(model, prompt, Patch, places, progress),
+    }

@@ -1,6 +1,6 @@
 """The forward pass behind the explorer, and the arrays that the page takes from it."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ from interp.errors import InterpError
 from interp.models.model import Cache, HookedModel
 
 _MAP_HOOKS = ("hook_pattern", "hook_filter", "hook_relations", "hook_symbols")
+_SHORTEST_WITH_SINK = 4  # tokens. In a shorter text, even a head that attends evenly gives much to the first
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,18 @@ class ExploredRun:
     def output_contributions(self, model: HookedModel) -> Tensor:
         """Give each head's direct contribution to the model's output, as [layer, head]."""
         return self.contributions["total"][:, :, _output_positions(model)].sum(-1)
+
+    def share_of_first_token(self, layers: Iterable[int]) -> float:
+        """Give the mean attention that these layers' heads pay to the first token, from the later half of the text."""
+        model = self.cache.owner
+        shares = []
+        for layer in layers:
+            patterns = self.cache[model.hook_name(layer, model.mixing)][0]  # [head, query, key]
+            n_queries = patterns.shape[1]
+            if n_queries < _SHORTEST_WITH_SINK:
+                return 0.0
+            shares.append(patterns[:, n_queries // 2 :, 0].float().mean())
+        return float(torch.stack(shares).mean())
 
     def arrays(self, layer: int) -> dict[str, NDArray[np.floating]]:
         """Give all that the page holds of one layer, by name."""
