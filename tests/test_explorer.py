@@ -388,7 +388,7 @@ def test_a_run_colours_the_grid(page, dat, tmp_path):
     rows = table.query("model == 'dat-tiny' and stage == 'retrieval'")
     assert values_in_titles(page, "#grid button") == [near(effect) for effect in rows.effect]
     assert [bool(text) for text in page.locator("#grid button").all_inner_texts()] == list(rows.significant)
-    expect(page.locator("#grid-legend")).to_contain_text("over 12 pairs. These come from the saved run")
+    expect(page.locator("#grid-legend")).to_contain_text("These come from the saved run")
     expect(page.locator("#grid-legend")).not_to_contain_text("support")
     top = rows.loc[rows.effect.abs().idxmax()]
     page.locator("#head-effects button").first.click()
@@ -571,7 +571,7 @@ def test_the_value_behind_a_colour_stands_beside_the_other_measures(page, dat, t
     zeroed = torch.tensor([outcome["effect"] for outcome in overview(explorer)["outcomes"]["heads"].values()])
     # With one sign in both, a head adds to the margin and yet removing it helps, or the other way round.
     place = int((contributions * zeroed).argmax())
-    assert contributions[place] * zeroed[place] > 1e-4
+    assert contributions[place] * zeroed[place] > 0.01
     page.locator("#grid button").nth(place).click()
 
     expect(page.locator("#measures .shown th")).to_have_text("contribution")
@@ -629,10 +629,12 @@ def test_it_opens_on_the_relation_that_matters_with_each_map_beside_its_list(pag
     expect(page.locator("#relations h2")).to_have_text(f"Relation {index} of layer {layer}")
     for part in ("#grid", "#measures", "#outcomes"):
         expect(page.locator(part)).to_be_in_viewport(ratio=1)
-    for ranking, section in (("#head-effects", "#pattern"), ("#relation-effects", "#relations")):
-        page.locator(ranking).evaluate("list => list.scrollIntoView({block: 'center'})")
-        for kind in ("text", "donor", "difference"):
-            expect(page.locator(f"{section} .{kind} canvas")).to_be_in_viewport(ratio=1)
+    for width in (1366, 1000):  # a laptop's screen, and a notebook's cell on it
+        page.set_viewport_size({"width": width, "height": 768})
+        for ranking, section in (("#head-effects", "#pattern"), ("#relation-effects", "#relations")):
+            page.locator(ranking).evaluate("list => list.scrollIntoView({block: 'center'})")
+            for kind in ("text", "donor", "difference"):
+                expect(page.locator(f"{section} .{kind} canvas")).to_be_in_viewport(ratio=1)
 
 
 def test_the_donor_has_its_own_prediction_and_its_tokens_that_differ_are_marked(page, compared, tmp_path):
@@ -646,6 +648,14 @@ def test_the_donor_has_its_own_prediction_and_its_tokens_that_differ_are_marked(
     expect(page.locator("#text .differs")).to_have_text(["la", "bo", "li", "bu"])
     expect(page.locator("#text .differs").first).to_have_css("text-decoration-line", "underline")
     expect(page.locator("#relations .difference .rows .differs")).to_have_text(["la/li", "bo/bu"])
+
+
+def test_a_small_difference_between_two_maps_is_pale(page, dat, tmp_path):
+    _, cache = dat.run_with_cache(ABA)
+    _, donor_cache = dat.run_with_cache(ABB)
+    assert 0.01 < (cache["pattern", 0] - donor_cache["pattern", 0])[0, 4].abs().max() < 0.2
+    show(page, interp.explore(dat, ABA, donor=ABB, effects="none"), tmp_path, "#head=0.4")
+    assert 150 < painted(page, "pattern .difference").min() < 240
 
 
 def test_a_first_token_that_takes_most_attention_is_left_out_of_the_colours(page, dat, tmp_path):

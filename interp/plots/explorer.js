@@ -47,6 +47,12 @@ function followAddress() {
   draw();
 }
 
+function followWidth() {
+  if (fittedCellSize() === cellSize) return;
+  cellSize = fittedCellSize();
+  draw();
+}
+
 function draw() {
   // Drawing replaces most controls and maps, and each has an id to be found by again.
   const focusedId = document.activeElement?.id;
@@ -80,6 +86,7 @@ buildText();
 buildColourMenu();
 byId("grid").addEventListener("keydown", arrowKeys(model.heads));
 addEventListener("hashchange", followAddress);
+addEventListener("resize", followWidth);
 addEventListener("keydown", noteInput, { capture: true });
 addEventListener("pointerdown", noteInput, { capture: true });
 addEventListener("click", readOutTitle, { capture: true });

@@ -1,8 +1,20 @@
 // Maps whose rows and columns are tokens, and the line that reads out what is pointed at or tapped.
 
-const ROOM_FOR_LABELS = 100; // pixels
-const mapSize = Math.min(model.donor ? 260 : 400, innerWidth - ROOM_FOR_LABELS);
-const cellSize = Math.floor(clamp(mapSize / length, 10, 24));
+// These sizes are in pixels.
+const PHONE_WIDTH = 600; // up to which the style sheet stacks the sections
+const PAGE_MARGINS = 32;
+const ROOM_FOR_LIST = 270;
+const ROOM_FOR_LABELS = 70;
+
+// Size the cells so that a map fits the window, or so that the three maps of a comparison stand side by side.
+function fittedCellSize() {
+  const mapsAbreast = model.donor ? 3 : 1;
+  const room = innerWidth > PHONE_WIDTH ? (innerWidth - ROOM_FOR_LIST) / mapsAbreast : innerWidth - PAGE_MARGINS;
+  const mapSize = Math.min(room - ROOM_FOR_LABELS, model.donor ? 260 : 400);
+  return Math.floor(clamp(mapSize / length, 10, 24));
+}
+
+let cellSize = fittedCellSize();
 const tokenClass = (position) => (differsInDonor(position) ? "token differs" : "token");
 
 // The first token can be left out as a key. It is then grey and sets no scale, and its values can still be read out.

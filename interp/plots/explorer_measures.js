@@ -2,6 +2,7 @@
 // the heads. A measure of this prompt also has a `supportSign`, which is the sign of a value that supports the answer.
 
 const LEAST_MARGIN_REACH = 1; // logits, so that a prompt on which no head matters is pale
+const NEGLIGIBLE = 0.05; // logits. A smaller value is not said to support or to oppose
 const [answer, rival] = model.rivals.at(-1);
 const headPlace = (head) => head.layer * model.heads + head.index; // in a colouring's lists
 const valueOf = (colouring, head) => colouring.values[headPlace(head)];
@@ -87,7 +88,7 @@ function writtenValue(colouring, head) {
 function remarkOn(colouring, head) {
   if (colouring.isOfRun) return evidenceOn(colouring, head);
   const value = valueOf(colouring, head);
-  if (logits(value) === logits(0)) return "";
+  if (Math.abs(value) < NEGLIGIBLE) return "next to nothing";
   return value * colouring.supportSign > 0 ? "supports the answer" : "opposes the answer";
 }
 

@@ -74,14 +74,18 @@ def _mediation_colouring(model: HookedModel, rows: pd.DataFrame, of_model: pd.Da
     metric = rows.metric.iloc[0]
     comparable_effects = of_model.effect[of_model.metric == metric]
     significant = is_significant(rows)
-    if rows.p_fwer.isna().all():
+    if rows.p_fwer.isna().all() or is_estimated(rows).all():
         verdict = "The run did not test these effects."
     elif significant.any():
         verdict = f"Dots mark the significant heads: {significant.sum()} of {len(rows)} ({name_of_test(rows)})."
     else:
         verdict = f"No head is significant ({name_of_test(rows)})."
+    measured = what_is_measured(rows)
+    label = f"the mean change in {measured} when one head is patched, over {rows.n.iloc[0]} pairs"
+    if "target" in measured:
+        label += ". The target is the answer that a pair's donor implies"
     return {
-        "label": f"the mean change in {what_is_measured(rows)} when one head is patched, over {rows.n.iloc[0]} pairs",
+        "label": label,
         "verdict": verdict,
         "reach": max(float(comparable_effects.abs().max()), _LEAST_REACH.get(metric, 0.0)),
         **_cells(model, rows.assign(significant=significant), value_column="effect", mark_column="significant"),
