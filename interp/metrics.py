@@ -1,7 +1,7 @@
-"""What a sweep measures. `engine/scoring.py` computes each metric."""
+"""Metrics that are more than a name, for the argument `metric` of `interp.sweep`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -10,11 +10,52 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from interp.arguments import require_two_arguments
+from interp.edits import At, AtLike
+from interp.edits.settings import as_array, keep, summary
 from interp.errors import InterpError
 from interp.stats import UNBOUNDED, Bounds
 
+__all__ = ["Activation"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Activation:
+    """Measure an activation, and not the model's output.
+
+    A prompt's value is the mean over the positions, units and keys that `at` names.
+
+    Args:
+        at: An `At` of one layer. Without a direction, it names features or neurons, or else a pattern or relations
+            with their `keys`.
+        direction: A vector [width]. The value is then the activation's dot product with it.
+
+    Example:
+        >>> from interp.edits import At
+        >>> from interp.metrics import Activation
+        >>> Activation(At("relations", 1, 2, positions="final", keys="third_items"))
+        Activation(At('relations', 1, 2, positions='final', keys='third_items'))
+    """
+
+    at: AtLike
+    direction: ArrayLike | None = None
+
+    def __post_init__(self) -> None:
+        keep(self, at=At.of(self.at))
+        if self.direction is None:
+            return
+        direction = as_array(self.direction, "A direction", "[width]", dimensions=(1, 2, 4))
+        if direction.numel() != direction.shape[-1]:
+            raise InterpError(f"A direction must be one vector, and this one has the shape {list(direction.shape)}.")
+        keep(self, direction=direction.flatten())
+
+    def __repr__(self) -> str:
+        if self.direction is None:
+            return f"Activation({self.at})"
+        return f"Activation({self.at}, direction={summary(self.direction)})"
+
+
 MetricName = Literal["margin", "probability", "logprob", "accuracy", "kl", "loss", "kl_text"]
-MetricLike: TypeAlias = MetricName | Callable[[Tensor, Tensor], Tensor]
+MetricLike: TypeAlias = MetricName | Activation | Mapping[str, Any] | Callable[[Tensor, Tensor], Tensor]
 
 _READS = {
     "margin": ("correct", "wrong"),
@@ -35,13 +76,18 @@ _BOUNDS = {
 
 @dataclass(frozen=True)
 class Metric:
-    """A metric that has been checked: a name, or a user's function."""
+    """A metric that has been checked: a name, an activation, or a user's function. `engine/scoring.py` computes it."""
 
     name: str
     function: Callable[[Tensor, Tensor], Tensor] | None = None
+    activation: Activation | None = None
 
     @classmethod
     def of(cls, metric: MetricLike) -> "Metric":
+        if isinstance(metric, Mapping):
+            metric = _from_table(metric)
+        if isinstance(metric, Activation):
+            return cls("activation", activation=metric)
         if callable(metric):
             require_two_arguments(metric, "A metric is a function of (logits, rows)")
             return cls(f"function {getattr(metric, '__name__', type(metric).__name__)}", metric)
@@ -96,6 +142,15 @@ class Metric:
         if self.name in ("kl", *OF_TEXTS):
             return 1e-5
         return 1e-5 * float(np.abs(np.asarray(baseline)).max())
+
+
+def _from_table(table: Mapping[str, Any]) -> Activation:
+    """Read a metric as TOML holds it."""
+    settings = dict(table)
+    if settings.pop("metric", None) != "activation":
+        raise InterpError(f'Write a metric as {{ metric = "activation", at = "post:2:17" }}, not {dict(table)!r:.80}.')
+    direction = settings.pop("direction", None)
+    return Activation(At.of(settings.pop("at", {}), **settings), direction)
 
 
 MARGIN = Metric("margin")

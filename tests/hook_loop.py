@@ -1,10 +1,12 @@
 """Edits done the slow and obvious way: one prompt at a time, with an ordinary hook for each edit."""
 
+import collections
+
 import numpy as np
 import torch
 
 import interp
-from interp.edits import Add, Apply, At, Mean, Noise, Patch, Project, Restore, Scale, Set, Zero
+from interp.edits import Add, Apply, At, Block, Mean, Noise, Patch, Project, Restore, Scale, Set, Zero
 from interp.models.loading.tokenizer import word_tokenizer
 
 # Each of these is one token of `TOKENIZER`, whose id is its index here.
@@ -45,52 +47,111 @@ def _first_unit(model, site):
     return model.cfg.sensory.n_heads if site in ("z_relation", "z_symbol") else 0
 
 
+def _indices(model, places, n_tokens, length, named):
+    lookup = {"all": list(range(n_tokens)), "final": model.read_positions or range(length), **named}
+    indices = []
+    for place in places:
+        indices += lookup.get(place, [place])
+    return torch.tensor([index if index >= 0 else length + index for index in indices])
+
+
 def cells(model, at, view, length, named):
     """Give the index of a place in an `arranged` view."""
-    lookup = {"all": list(range(len(view))), "final": model.read_positions or range(length), **named}
-    positions = []
-    for place in at.positions:
-        positions += lookup.get(place, [place])
-    positions = [position if position >= 0 else length + position for position in positions]
+    positions = _indices(model, at.positions, len(view), length, named)
     first = _first_unit(model, at.site)
-    units = [unit - first for unit in at.units] if at.units else list(range(view.shape[1]))
-    return torch.tensor(positions)[:, None], torch.tensor(units)
+    units = torch.tensor([unit - first for unit in at.units] if at.units else range(view.shape[1]))
+    if at.keys is None:
+        return positions[:, None], units
+    return positions[:, None, None], units[:, None], _indices(model, at.keys, len(view), length, named)
 
 
 @torch.no_grad()
-def read(model, inputs, at, length, named):
+def read(model, inputs, at, length, named, hooks=()):
     name = hook_name(model, at)
-    _, cache = model.run_with_cache(*inputs, names_filter=name)
+    with model.hooks(fwd_hooks=list(hooks)):
+        _, cache = model.run_with_cache(*inputs, names_filter=name)
     view = arranged(cache[name], model.hook_dict[name])
     return view[cells(model, at, view, length, named)]
 
 
 @torch.no_grad()
 def edited_logits(model, inputs, variant, row, length, named, donated, averaged, noise=None):
-    """Give one prompt's logits under a variant.
+    """Give one prompt's logits under a variant. The arguments are those of `hooks_of`."""
+    hooks = hooks_of(model, inputs, variant, row, length, named, donated, averaged, noise)
+    return model.run_with_hooks(*inputs, fwd_hooks=hooks)[0]
 
-    `donated` and `averaged` give the donor's and the mean activation at a place, and `noise` an edit's draw.
+
+@torch.no_grad()
+def hooks_of(model, inputs, variant, row, length, named, donated, averaged, noise=None):
+    """Give the hooks that make a variant in one prompt.
+
+    `donated` and `averaged` give the donor's and the mean activation at a place, and `noise` an edit's draw. For a
+    patch from another model, `donated` is given that model too.
     """
-    sources = {}
-    for edit in variant:
+
+    def source_of(edit):
         if type(edit) is Patch:
-            sources[edit] = donated(edit.at)
-        elif type(edit) is Mean:
-            sources[edit] = averaged(edit.at)
-        elif type(edit) is Restore:
-            sources[edit] = read(model, inputs, edit.at, length, named)
-        elif type(edit) is Noise:
-            sources[edit] = noise(edit)[row]
+            place = edit.source or edit.at
+            return donated(place) if edit.model is None else donated(place, edit.model)
+        if type(edit) is Mean:
+            return averaged(edit.at)
+        if type(edit) is Restore:
+            return read(model, inputs, edit.at, length, named)
+        return noise(edit)[row] if type(edit) is Noise else None
 
     def hook_for(edit):
+        source = source_of(edit)
+
         def write(activation, hook):
             view = arranged(activation, hook)
             index = cells(model, edit.at, view, length, named)
-            view[index] = _new_value(edit, view[index], row, sources.get(edit))
+            old = view[index]
+            new = torch.zeros_like(old) if type(edit) is Block else _new_value(edit, old, row, source)
+            if edit.at.keys is not None and model.cfg.causal:
+                queries, _, keys = index
+                new = torch.where(keys <= queries, new, old)
+            view[index] = new
+            if type(edit) is Block:
+                rows = index[0][:, 0], index[1][:, 0]
+                view[rows] = view[rows] / view[rows].sum(-1, keepdim=True)
 
         return hook_name(model, edit.at), write
 
-    return model.run_with_hooks(*inputs, fwd_hooks=[hook_for(edit) for edit in variant])[0]
+    paths = collections.defaultdict(list)
+    for edit in variant:
+        paths[getattr(edit, "to", None)].append(edit)
+    hooks = []
+    for edit in variant:
+        receivers = getattr(edit, "to", None)
+        if receivers is None:
+            hooks.append(hook_for(edit))
+        elif receivers in paths:
+            patches = paths.pop(receivers)
+            hooks += _receiving(model, inputs, patches, list(map(hook_for, patches)), length, named)
+    return hooks
+
+
+def _receiving(model, inputs, patches, patching_hooks, length, named):
+    """Run the patches with every head frozen, and give hooks that write what their receivers then get."""
+    _, clean = model.run_with_cache(*inputs)
+    frozen = (lambda name: name.endswith("hook_z"), lambda z, hook: clean[hook.name].clone())
+    receivers = [At("resid_post", model.cfg.n_layers - 1)] if patches[0].to == "logits" else patches[0].to
+    n_tokens = clean[hook_name(model, At("resid_pre", 0))].shape[1]
+    first = min(int(_indices(model, patch.at.positions, n_tokens, length, named).min()) for patch in patches)
+    named = named | {"onward": list(range(first if model.cfg.causal else 0, n_tokens))}
+
+    def hook_for(at):
+        if "all" in at.positions:
+            at = At(at.site, at.layer, at.units, "onward")
+        arrived = read(model, inputs, at, length, named, [frozen, *patching_hooks])
+
+        def write(activation, hook):
+            view = arranged(activation, hook)
+            view[cells(model, at, view, length, named)] = arrived
+
+        return hook_name(model, at), write
+
+    return list(map(hook_for, receivers))
 
 
 def _new_value(edit, old, row, source):

@@ -18,7 +18,6 @@ from interp.data.dataset import Dataset
 from interp.data.prompts import Prompt, single
 from interp.edits import At, Scale
 from interp.engine.experiment import Experiment
-from interp.engine.paths import Receivers
 from interp.engine.sweep import sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
@@ -67,9 +66,9 @@ def test_path_patching_equals_the_three_runs_of_its_definition(kind, positions, 
             _, arrived = model.run_with_cache(RECIPIENT)
         received = [copy_from(arrived, f"blocks.{end.layer}.attn.hook_{to}", slice(None), end.index) for end in ends]
         expected.append(effect(model, frozen if to == "logits" else received))
-    receivers = Receivers() if to == "logits" else Receivers(ends, f"attn.hook_{to}")
-    variants = [patch_of([sender], tuple(positions)) for sender in senders]
-    swept = sweep(Experiment.alone(model), Dataset(PATCHES), variants, receivers=receivers)
+    receivers = to if to == "logits" else [At(to, *end) for end in ends]
+    variants = [patch_of([sender], tuple(positions), receivers) for sender in senders]
+    swept = sweep(Experiment.alone(model), Dataset(PATCHES), variants)
     assert_close(torch.tensor(swept.effects).float(), torch.stack(expected, dim=1), atol=1e-4, rtol=0)
 
 

@@ -1,22 +1,18 @@
-"""What are the activations at one place, over many prompts?"""
+"""What are the activations at a place, over many prompts?"""
 
-from collections.abc import Sequence
-from functools import partial
-from typing import Unpack
+from typing import Literal, Unpack
 
 from torch import Tensor
 
-from interp.analyses.pairs import PAIRS_OR_PROMPTS, pairs_or_prompts
+from interp.analyses.pairs import PAIRS_OR_PROMPTS, pairs_or_prompts, reads_donors
 from interp.arguments import Count, Pairs, Shots
 from interp.data.columns import Data, Renaming
+from interp.data.dataset import Dataset
 from interp.data.options import Unsaved
-from interp.data.prompts import Prompt
 from interp.data.sampler import Stage
-from interp.edits import At, AtLike, Patch, Scale
-from interp.engine.changes import alignment
-from interp.engine.core import Engine
-from interp.engine.sweep import prepare
-from interp.engine.variants import Target
+from interp.edits import At, AtLike, Variant, as_edits
+from interp.engine.reading import read_activations, require_readable
+from interp.engine.variants import bind
 from interp.errors import InterpError
 from interp.models.loading.load import ModelSource
 from interp.results.declaration import analysis, open_session
@@ -28,6 +24,8 @@ def activations(
     model: ModelSource,
     at: AtLike,
     *,
+    edits: Variant | str | None = None,
+    pool: Literal["mean"] | None = None,
     data: Data | None = None,
     columns: Renaming | None = None,
     stage: Stage | None = None,
@@ -37,19 +35,22 @@ def activations(
     unfiltered: bool = False,
     donors: bool = False,
     **options: Unpack[Unsaved],
-) -> Tensor:
-    """Read one place in the model on many prompts, in batches that fit the memory budget.
+) -> Tensor | dict[int, Tensor]:
+    """Read a place in the model on many prompts, in batches that fit the memory budget.
 
     With the same data and options, the prompts are those of `interp.sweep`, in the same order.
 
     Args:
         model: What `interp.load` takes.
-        at: An `interp.edits.At`, or a head such as `"9.6"`. It names one layer.
+        at: An `interp.edits.At`, or a head such as `"9.6"`.
+        edits: An edit from `interp.edits`, or a list, to make in the run that is read.
+        pool: With `mean`, average over the positions, and over any `keys`. The spans may then differ in length.
         stage: Use the task's pairs for `abstraction`, `induction` or `retrieval`, which have donors.
         donors: Read each prompt's donor in its place.
 
     Returns:
         [prompt, position, unit, width], on the CPU. Positions and units are in the order that `at` gives them.
+        If `at` has several layers, a dictionary of such tensors by layer, all from one pass.
 
     Example:
         >>> import interp
@@ -60,25 +61,19 @@ def activations(
     place = At.of(at)
     if len(as_sources(model)) > 1:
         raise InterpError("activations reads one model at a time.")
+    variant = [] if edits is None else as_edits(edits)
+    if donors and variant:
+        raise InterpError("edits are made in the prompts, so they have no effect on the donors. Leave one out.")
     with open_session().experiments() as (experiment,):
-        target = Target.of(place, experiment.model)
-        # A sweep's checks serve here, on an edit of the place that is read.
-        edit = Patch(place) if donors else Scale(place, 1)
-        check = partial(prepare, experiment, variants=[edit])
+
+        def check(dataset: Dataset) -> None:
+            require_readable(experiment.model, dataset.reference if donors else dataset, [place], bool(pool))
+            bind(experiment.model, variant, dataset)
+
         needed_columns = ["donor"] if donors else []
-        dataset = pairs_or_prompts(experiment, stage, shots, prompts, pairs, unfiltered, needed_columns, check, donors)
-        check(dataset)
-        rows = dataset.reference if donors else dataset.prompts
-        alignments = {alignment(experiment.model, target, row) for row in rows}
-        if len(alignments) > 1:
-            raise InterpError(
-                f"The prompts differ in length, so their activations at {place} do not fit in one tensor. "
-                "Choose positions such as 'final', or read each length on its own."
-            )
-        return experiment.rows(partial(_read, target=target), rows, "activations")
-
-
-def _read(engine: Engine, prompts: Sequence[Prompt], target: Target) -> Tensor:
-    site = target.site(engine.model)
-    units = list(target.units) if target.units else slice(None)
-    return engine.read(prompts, [site], target.positions, lambda by_site, _: by_site[site][:, :, units])
+        uses_donors = donors or any(map(reads_donors, variant))
+        dataset = pairs_or_prompts(
+            experiment, stage, shots, prompts, pairs, unfiltered, needed_columns, check, uses_donors
+        )
+        (by_layer,) = read_activations(experiment, dataset, [place], variant, bool(pool), donors)
+    return by_layer if len(by_layer) > 1 else next(iter(by_layer.values()))

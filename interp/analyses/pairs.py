@@ -14,7 +14,7 @@ from interp.data.dataset import Dataset
 from interp.data.positions import SAVED_POSITIONS
 from interp.data.prompts import POOLED, Positions, PositionsLike, Prompt, parse_positions
 from interp.data.sampler import STAGES, Sampler
-from interp.edits import At, Patch
+from interp.edits import At, Edit, Mean, Patch
 from interp.engine import scoring
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
@@ -149,9 +149,16 @@ def pairs_or_prompts(
     return find_pairs(experiment, stage, shots, pairs, unfiltered, check=check)
 
 
-def patch_of(heads: Iterable[Head], positions: Positions) -> list[Patch]:
-    """Make the variant that patches these heads together."""
-    return [Patch(At("z", head.layer, head.index, positions)) for head in heads]
+def reads_donors(edit: Edit) -> bool:
+    """Say whether an edit reads the same place in the donors, so that either every row or none must have one."""
+    if isinstance(edit, Patch):
+        return edit.needs_donor
+    return isinstance(edit, Mean) and edit.reference is None
+
+
+def patch_of(heads: Iterable[Head], positions: Positions, to: Sequence[At] | str | None = None) -> list[Patch]:
+    """Make the variant that patches these heads together, along all their paths or only those `to` some receivers."""
+    return [Patch(At("z", head.layer, head.index, positions), to=to) for head in heads]
 
 
 def _search(

@@ -5,10 +5,10 @@ from typing import cast
 
 from interp.data.dataset import Dataset
 from interp.data.positions import SAVED_POSITIONS
-from interp.data.prompts import Positions, Prompt
+from interp.data.prompts import Positions, Prompt, format_positions
 from interp.edits import At
 from interp.engine.variants import positions_in
-from interp.metrics import Metric
+from interp.metrics import Activation, Metric
 from interp.models.model import HookedModel
 from interp.results.statements import listed, setup_table
 from interp.results.tables import Tables
@@ -152,7 +152,17 @@ def describe_scores(metrics: Sequence[Metric], toward_donor: bool = False) -> st
     for metric in metrics:
         if metric.function:
             scores.append(f"your {metric.name} of the logits, so a rise in it counts as positive")
+        elif metric.activation:
+            scores.append(f"{_describe_activation(metric.activation)}, so a rise in it counts as positive")
         elif not metric.reads:
             scores.append(_OTHER_SCORES[metric.name])
     subject = "the score is" if len(metrics) == 1 else "the scores are"
     return f"{subject} {'; and '.join(scores)}"
+
+
+def _describe_activation(activation: Activation) -> str:
+    at = cast(At, activation.at)
+    words = f"the mean of {describe_part(at)} at the positions {format_positions(cast(Positions, at.positions))}"
+    if at.keys is not None:
+        words += f" and the keys {format_positions(cast(Positions, at.keys))}"
+    return words if activation.direction is None else f"{words}, times a given direction"

@@ -21,7 +21,7 @@ from interp.engine.edges import Edges
 from interp.engine.gradients import AdjustableEdits, DifferentiableRun, EditedCells, Scope, in_differentiable_runs
 from interp.engine.rewiring import slope_tap
 from interp.engine.scoring import Objective
-from interp.engine.variants import Steps
+from interp.engine.steps import Steps
 from interp.engine.whole import Whole
 from interp.metrics import Metric
 from interp.models.inputs import shape_of
@@ -54,7 +54,7 @@ def attribute(
     embedding to the donor's (Hanna et al., arXiv 2403.17806). For other edits it runs one site at a time, from the
     baseline to where all of that site's edits are made (Marks et al., arXiv 2403.19647).
     """
-    objective = Objective.of(engine, prompts, metric)
+    objective = Objective.of(engine, prompts, metric, base)
     if isinstance(variants, np.ndarray):
         passes = [list(range(len(variants)))]
         results = [_estimate_edges(engine, objective, variants, integrated)]
@@ -92,8 +92,8 @@ def compatible(variants: Sequence[Steps], by_site: bool = False) -> list[list[in
 
 
 def _has_path_to_donors(prompts: Sequence[Prompt], variants: Sequence[Steps]) -> bool:
-    """Say whether every edit is a patch, and every prompt has the shape of the prompt at which its path would end."""
-    if not all(type(step.edit) is Patch for steps in variants for step in steps):
+    """Say whether every edit patches its own place, and every prompt has the shape of the one where its path ends."""
+    if not all(type(step.edit) is Patch and not step.elsewhere for steps in variants for step in steps):
         return False
     return all(shape_of(_end_of_path(prompt).tokens) == shape_of(prompt.tokens) for prompt in prompts)
 
@@ -159,7 +159,8 @@ def _estimate_edits(
 ) -> Tensor:
     """Give, for each of the objective's sequences, what its scorer reads at the baseline and each variant's slope."""
     scorer = objective.scorer
-    scope = Scope.of_steps(engine.model, [*base, *(step for steps in variants for step in steps)])
+    every_step = [*base, *(step for steps in variants for step in steps)]
+    scope = Scope.of_steps(engine.model, every_step, scorer.outcome)
 
     def estimate(run: DifferentiableRun) -> Tensor:
         tap_at = _path_to_donor(run, variants, base) if to_donor else _path_of_edits(run, variants, base)
@@ -177,7 +178,7 @@ def _estimate_edits(
         scope,
         estimate,
         whole_text=scorer.whole_text,
-        may_restart=not to_donor and _restart_pays(scorer.sequences, scope.positions),
+        may_restart=not to_donor and _restart_pays(scorer.sequences, scope.extent.positions),
         runs_each=_RUNS_FOR_WHOLE_TEXT if scorer.whole_text else 1,
     )
 

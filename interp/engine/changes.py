@@ -7,58 +7,22 @@ variant and units, become one `Change`, so that a thousand single-head ablations
 import functools
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from interp.data.prompts import Positions, Prompt
-from interp.edits import Add, Apply, Mean, Noise, Patch, Project, Restore, Scale, Set, Zero
-from interp.engine.edges import Edge, Graph, input_site
-from interp.engine.randomness import apply_function, draw_noise
-from interp.engine.variants import Forks, Step, Steps, Target, entry
-from interp.models.inputs import shape_of
+from interp.data.prompts import Prompt
+from interp.edits import Block
+from interp.engine.actions import Act, LikeEdits, Sources
+from interp.engine.edges import Edge
+from interp.engine.steps import Forks, Step, Steps, entry
+from interp.engine.targets import Target
+from interp.engine.where import Where, alignment, in_batch  # noqa TEMPORARY
 from interp.models.model import HookedModel
 from interp.models.nn.sites import Site, Tap
-
-# Takes activations [prompt, variant, position, unit, width], and which of its change's variants those are.
-Act = Callable[[Tensor, slice], Tensor]
-
-
-@dataclass(frozen=True)
-class Sources:
-    """What a batch's edits read. Activations are [prompt, position, unit, width], with all units."""
-
-    taken: Mapping[tuple[type, Site, Positions], Tensor]  # for `Patch` the donors', and for `Restore` the prompts' own
-    graph: Graph | None = None  # this and the rest are for edges
-    clean: Mapping[Site, Tensor] = field(default_factory=dict)  # at the senders, and at the sums that receivers read
-    donated: Mapping[Site, Tensor] = field(default_factory=dict)
-    differences: Mapping[Site, Tensor] = field(default_factory=dict)  # the donors' less the prompts', at the senders
-
-
-@dataclass(frozen=True)
-class Where:
-    """Positions in the prompts of a batch. Each prompt has equally many, though not always the same ones.
-
-    The prompts of a batch end together, so a shorter one's positions are counted from where the longest starts.
-    """
-
-    indices: Tensor  # [prompt, position]
-    anywhere: frozenset[int]  # those that any prompt has
-
-    @classmethod
-    def of(cls, prompts: Sequence[Prompt], positions: Positions, device: torch.device) -> "Where":
-        indices = in_batch(prompts, positions)
-        return cls(torch.tensor(indices, dtype=torch.long, device=device), frozenset().union(*indices))
-
-    def pick(self, values: Tensor, first: int = 0) -> Tensor:
-        """Take each prompt's positions from `values` [prompt, position, ...], whose positions start at `first`."""
-        prompts = torch.arange(len(values), device=values.device)
-        return values[prompts[:, None], self.indices - first]
 
 
 @dataclass(frozen=True)
@@ -70,6 +34,7 @@ class Change:
     variants: list[int]  # in rising order
     cells: Tensor  # [variant, 1 + unit]: each variant's number, then its units. With none, all units are meant
     act: Act
+    keys: Tensor | None = None  # [prompt, key]: the part of each row that it edits, at a site with a value for each key
 
     def among(self, variants: range) -> slice:
         """Return the slice of this change's variants that lie in the range."""
@@ -85,15 +50,19 @@ class Change:
         activations[index] = self.act(activations[index], self.among(variants)).to(activations.dtype)
 
     def index(self, activations: Tensor, variants: range, positions: Tensor) -> tuple[Tensor, ...]:
-        """Return the index of the cells that `apply` edits: by prompt, variant, position and, if it names any, unit."""
+        """Return the index of the cells that `apply` edits: by prompt, variant, position, and any units and keys."""
         cells = self.cells[self.among(variants)]
         by_prompt = torch.arange(len(activations), device=activations.device)[:, None, None]
         by_variant = (cells[:, 0] - variants.start)[None, :, None]
         by_position = torch.searchsorted(positions, self.where.indices)[:, None]
-        if cells.shape[1] == 1:
-            return by_prompt, by_variant, by_position
-        by_unit = cells[None, :, None, 1:]
-        return by_prompt[..., None], by_variant[..., None], by_position[..., None], by_unit
+        index = [by_prompt, by_variant, by_position]
+        names_units = cells.shape[1] > 1
+        if names_units or self.keys is not None:
+            units = cells[:, 1:] if names_units else torch.arange(activations.shape[-2], device=cells.device)[None]
+            index = [*(part[..., None] for part in index), units[None, :, None]]
+        if self.keys is not None:
+            index = [*(part[..., None] for part in index), self.keys[:, None, None, None]]
+        return tuple(index)
 
 
 class Changes:
@@ -120,15 +89,22 @@ class Changes:
     def of(cls, model: HookedModel, forks: Forks, prompts: Sequence[Prompt], sources: Sources) -> "Changes":
         groups = _like_steps(forks.variants)
         where_of = functools.cache(lambda positions: Where.of(prompts, positions, model.device))
+        receivers = [step for steps in forks.variants for step in steps if step.senders]
+        arrived = sources.arrivals(receivers) if receivers and sources.arrivals else {}
+        is_causal = model.cfg.causal
         changes = []
         for group, cells in zip(groups, _cells_of(groups, model.device), strict=True):
             numbers, steps = zip(*group, strict=True)
-            act = _LikeEdits(model, steps, prompts, sources, units=cells[:, 1:]).act()
+            act = LikeEdits(model, steps, prompts, sources, arrived, units=cells[:, 1:]).act()
             shares = [step.edit.share for step in steps]
             if any(share != 1 for share in shares):
                 act = partial(_partly, act, torch.tensor(shares, device=model.device))
             target = steps[0].target
-            changes.append(Change(target, where_of(target.positions), list(numbers), cells, act))
+            where = where_of(target.positions)
+            keys = where_of(target.keys).indices if edits_only_its_keys(steps[0]) else None
+            if keys is not None and is_causal:
+                act = partial(_only_where, act, keys[:, None] <= where.indices[..., None])
+            changes.append(Change(target, where, list(numbers), cells, act, keys))
         return cls(model, [entry(steps) for steps in forks.variants], changes, forks.parents)
 
     def __len__(self) -> int:
@@ -175,7 +151,7 @@ def _like_steps(variants: Sequence[Steps]) -> list[list[tuple[int, Step]]]:
             site = target.hook, target.layer
             # Edges into one receiver go together, whatever their senders.
             operation = target.units if isinstance(step.edit, Edge) else (step.edit.action, step.draw)
-            kind = site, target.positions, len(target.units or ()), operation
+            kind = site, target.positions, target.keys, len(target.units or ()), operation
             groups[n_earlier[site], kind].append((number, step))
             n_earlier[site] += 1
     in_turn = sorted(groups, key=lambda key: key[0])
@@ -247,8 +223,8 @@ class _OfVariants(Tap):
             yield piece_rows, _OfVariants(self._model, piece_changes, piece, self.positions, n_unedited=0)
 
 
-def chained(taps: Sequence[Tap]) -> Tap:
-    """Return one tap that makes the edits of all these, in turn."""
+def chained(taps: Sequence[Tap], positions: Tensor | None = None) -> Tap:
+    """Return one tap that makes the edits of all these, in turn, in a pass that runs these positions."""
 
     def in_turn(site: Site, activations: Tensor) -> Tensor:
         for tap in taps:
@@ -256,144 +232,16 @@ def chained(taps: Sequence[Tap]) -> Tap:
                 activations = tap.edits[site](activations)
         return activations
 
-    return Tap({site: partial(in_turn, site) for tap in taps for site in tap.edits})
+    return Tap({site: partial(in_turn, site) for tap in taps for site in tap.edits}, positions)
 
 
-def in_batch(prompts: Sequence[Prompt], positions: Positions) -> list[list[int]]:
-    """Return each prompt's positions, as `Where` counts them."""
-    lengths = [len(prompt.sequence) for prompt in prompts]
-    longest = max(lengths)
-    indices = []
-    for prompt, length in zip(prompts, lengths, strict=True):
-        padding = longest - length
-        indices.append([padding + position for position in prompt.resolve(positions)])
-    return indices
+def edits_only_its_keys(step: Step) -> bool:
+    """A `Block` names keys too, but changes whole rows. So its prompts need not have equally many keys."""
+    return bool(step.target.keys) and type(step.edit) is not Block
 
 
 def edited_positions(changes: Sequence[Change]) -> frozenset[int]:
     return frozenset().union(*(change.where.anywhere for change in changes))
-
-
-def alignment(model: HookedModel, target: Target, prompt: Prompt) -> object:
-    """Return a key that is equal for prompts whose activations at the target can be averaged or exchanged."""
-    n_inside_prompt = sum(position < len(prompt.tokens) for position in prompt.resolve(target.positions))
-    shape = shape_of(prompt.tokens) if target.needs_one_length(model) else None
-    return n_inside_prompt, shape
-
-
-class _LikeEdits:
-    """The steps of one `Change`, one for each of its variants. They differ only in their units, shares or senders."""
-
-    def __init__(
-        self, model: HookedModel, steps: Sequence[Step], prompts: Sequence[Prompt], sources: Sources, units: Tensor
-    ) -> None:
-        self._model = model
-        self._steps = steps
-        self._target = steps[0].target
-        self._prompts = prompts
-        self._sources = sources
-        self._units = units  # [variant, unit]
-
-    def act(self) -> Act:
-        """Return the function that does to activations what these edits say."""
-        edit = self._steps[0].edit
-        match edit:
-            case Zero():
-                return lambda activations, _: torch.zeros_like(activations)
-            case Scale():
-                return lambda activations, _: activations * edit.factor
-            case Set() | Add():
-                return self._set_or_add(edit)
-            case Mean():
-                return self._set_to_mean()
-            case Noise():
-                return self._add_noise(edit)
-            case Patch() | Restore():
-                return self._patch(edit)
-            case Project():
-                project = _projection(cast(Tensor, edit.basis), self._model)
-                return lambda activations, _: activations - project(activations)
-            case Edge():
-                return self._patch_edges
-        assert isinstance(edit, Apply)
-        return lambda activations, _: apply_function(edit, activations, self._prompts, self._target)
-
-    def _set_or_add(self, edit: Set | Add) -> Act:
-        value = cast(Tensor, edit.value)
-        is_number = value.ndim == 0
-        if value.ndim != 4:
-            value = torch.atleast_2d(value)[:, None, None]
-        if len(value) > 1:  # a value for each row of the data
-            value = value[[prompt.row for prompt in self._prompts]]
-        value = self._as_operand(value)[:, None]
-
-        def act(activations: Tensor, _: slice) -> Tensor:
-            fitted = value if is_number else _as_wide_as(value, activations)
-            return fitted + activations if isinstance(edit, Add) else fitted.expand_as(activations)
-
-        return act
-
-    def _set_to_mean(self) -> Act:
-        means_by_alignment = self._steps[0].means
-        assert means_by_alignment is not None
-        prompt = self._prompts[0]
-        means = means_by_alignment[alignment(self._model, self._target, prompt)]
-        if not prompt.continuation:
-            means = means[:, :-1]  # the last is the mean at the final position, for tokens that follow the prompt
-        means = self._as_operand(means)
-
-        def act(activations: Tensor, among: slice) -> Tensor:
-            return _as_wide_as(self._of_units(means, among), activations).expand_as(activations)
-
-        return act
-
-    def _add_noise(self, edit: Noise) -> Act:
-        n_units = self._model.n_units(self._target.hook)
-
-        @functools.cache
-        def noise_of(width: int) -> Tensor:
-            noise = draw_noise(self._prompts, self._target, width, n_units, self._steps[0].draw)
-            return noise.to(self._model.device)
-
-        def act(activations: Tensor, among: slice) -> Tensor:
-            return activations + edit.std * self._of_units(noise_of(activations.shape[-1]), among)
-
-        return act
-
-    def _patch(self, edit: Patch | Restore) -> Act:
-        source = self._sources.taken[type(edit), self._target.site(self._model), self._target.positions]
-        if isinstance(edit, Restore) or edit.basis is None:
-            return lambda activations, among: self._of_units(source, among).expand_as(activations)
-        project = _projection(cast(Tensor, edit.basis), self._model)
-        return lambda activations, among: activations + project(self._of_units(source, among) - activations)
-
-    def _patch_edges(self, _: Tensor, among: slice) -> Tensor:
-        """Return the receiver's activations when, in each variant, one sender's output comes from the donor."""
-        target = self._target
-        graph = cast(Graph, self._sources.graph)
-        senders = [cast(Edge, step.edit).sender for step in self._steps[among]]
-        clean_input = self._sources.clean[input_site(self._model, target.hook, target.layer)]
-        inputs = clean_input + graph.written(self._sources.differences, senders)  # [prompt, position, variant, d_model]
-        by_run = inputs.transpose(1, 2).flatten(0, 1)[:, :, None]
-        received = graph.receive(target.hook, target.layer, target.units or (), by_run)
-        return received.unflatten(0, (len(inputs), -1))
-
-    def _of_units(self, values: Tensor, among: slice) -> Tensor:
-        """Take each variant's units from `values` [prompt, position, all units, width], with variants as axis 1."""
-        if not self._units.shape[1]:
-            return values[:, None]
-        return values[:, :, self._units[among]].transpose(1, 2)
-
-    def _as_operand(self, values: Tensor) -> Tensor:
-        """Move `values` [prompt, position, unit, width] to the device, and stretch them over any continuation.
-
-        The tokens that follow the prompt take the last position's value.
-        """
-        prompt = self._prompts[0]
-        if values.shape[1] > 1 and prompt.continuation:
-            is_in_prompt = torch.tensor(prompt.resolve(self._target.positions)) < len(prompt.tokens)
-            values = values[:, torch.where(is_in_prompt, is_in_prompt.cumsum(0) - 1, -1)]
-        return values.to(self._model.activation_dtype).to(self._model.device)
 
 
 def _partly(act: Act, shares: Tensor, activations: Tensor, among: slice) -> Tensor:
@@ -401,21 +249,6 @@ def _partly(act: Act, shares: Tensor, activations: Tensor, among: slice) -> Tens
     return activations + shares[among, None, None, None] * (act(activations, among) - activations)
 
 
-def _as_wide_as(value: Tensor, activations: Tensor) -> Tensor:
-    """Pad a value that was given for the prompt's keys with zeros, for the keys that later tokens add to a pattern."""
-    n_missing = activations.shape[-1] - value.shape[-1]
-    return F.pad(value, (0, n_missing)) if n_missing else value
-
-
-def _projection(basis: Tensor, model: HookedModel) -> Callable[[Tensor], Tensor]:
-    """Return the orthogonal projection onto the span of the rows of `basis` [direction, width]."""
-    _, singular_values, directions = torch.linalg.svd(F.normalize(basis, dim=-1), full_matrices=False)
-    # A direction that only float32 rounding sets apart from the others adds nothing to their span.
-    is_independent = singular_values > 1e-6 * singular_values[0]
-    orthonormal = directions[is_independent].to(model.activation_dtype).to(model.device)
-
-    def project(activations: Tensor) -> Tensor:
-        padded = _as_wide_as(orthonormal, activations)
-        return activations @ padded.T @ padded
-
-    return project
+def _only_where(act: Act, is_pair: Tensor, activations: Tensor, among: slice) -> Tensor:
+    """Make an edit only at the pairs [prompt, position, key] whose key does not come after its query."""
+    return torch.where(is_pair[:, None, :, None], act(activations, among), activations)

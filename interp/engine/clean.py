@@ -43,9 +43,12 @@ class CleanRuns:
 
     The first `keep` nodes stay for later calls, and `spare` more hold the latest batches. Keeping the oldest, and not
     the newest, suits analyses that walk through the same prompts in the same order.
+
+    With a `depth`, only so many layers are run, and the residual stream after them is the last thing that is kept.
     """
 
-    def __init__(self, model: HookedModel, keep: int, spare: int) -> None:
+    def __init__(self, model: HookedModel, keep: int, spare: int, depth: int | None = None) -> None:
+        self._depth = len(model.blocks) if depth is None else depth
         self._model = model
         self._keep = keep
         self.spare = spare
@@ -128,7 +131,7 @@ class CleanRuns:
         residual = self._model.embed(new.tokens)
         residual = self._model.add_positions(residual, new.positions)
         is_all_new = len(new.positions) == new.all_nodes.numel()
-        for layer, block in enumerate(self._model.blocks):
+        for layer, block in enumerate(list(self._model.blocks)[: self._depth]):
             queries, state = block.project(residual, new.positions)
             self._state_names[layer] = list(state)
             self._store(layer, n_known, {"residual": residual, **state})
@@ -142,6 +145,8 @@ class CleanRuns:
             self._store(layer, n_known, {"z": z})
             if block is not self._model.blocks[-1]:  # the last block is finished on demand, at final positions only
                 residual = block.finish(residual, z)
+        if self._depth < len(self._model.blocks):
+            self._store(self._depth, n_known, {"residual": residual})
 
     def _attend_among_known(self, layer: int, block: Block, queries: PerPosition, new: _NewNodes) -> Tensor:
         """Return z at the new nodes, [1, new node, head, d_head], from the rectangle of queries that holds them."""

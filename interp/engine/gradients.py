@@ -1,11 +1,11 @@
 """The one way to run a variant so that gradients flow through its edits.
 
-The estimates in `attribution.py`, the learned circuits in `learning.py` and the subspaces in `subspaces.py` differ
+The estimates in `attribution.py`, the learned circuits in `learning.py` and the edits in `fitting.py` differ
 only in three things: a parameter, the edits that it makes, and the number that is differentiated. Each gives those to
 `DifferentiableRun.differentiate`.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -14,14 +14,18 @@ import torch
 from torch import Tensor
 
 from interp.data.prompts import Positions, Prompt
-from interp.engine.changes import Change, Changes, in_batch
-from interp.engine.core import Engine, Reads
+from interp.engine.changes import Change, Changes, chained
+from interp.engine.core import Engine
 from interp.engine.edges import Graph
+from interp.engine.extent import Extent, Reads
+from interp.engine.keys import with_blocks_at_pattern
 from interp.engine.scoring import Objective
-from interp.engine.variants import Forks, Step, Steps
+from interp.engine.steps import Forks, Step, Steps
+from interp.engine.targets import Target
+from interp.engine.where import Where, in_batch, narrow
 from interp.engine.whole import Whole
 from interp.models.model import HookedModel
-from interp.models.nn.sites import Site, Tap
+from interp.models.nn.sites import Recorder, Site, Tap
 
 
 @dataclass(frozen=True)
@@ -29,23 +33,20 @@ class Scope:
     """A scope says what a run's edits read from unedited runs, and where in the model they act."""
 
     reads: Reads
-    sites: Collection[Site]
-    positions: Sequence[Positions]
+    extent: Extent
     first_layer: int
+    outcome: Target | None = None  # the activation that is the run's output, if that is not the last residual
 
     @classmethod
-    def of_steps(cls, model: HookedModel, steps: Sequence[Step]) -> "Scope":
-        return cls(
-            reads=Reads.of(model, steps),
-            sites={step.target.site(model) for step in steps},
-            positions=list(dict.fromkeys(step.target.positions for step in steps)),
-            first_layer=min((step.target.layer for step in steps), default=0),
-        )
+    def of_steps(cls, model: HookedModel, steps: Sequence[Step], outcome: Target | None = None) -> "Scope":
+        read = [outcome] if outcome else []
+        layers = [target.layer for target in (*(step.target for step in steps), *read)]
+        return cls(Reads.of(model, steps), Extent.of(model, steps, read), min(layers, default=0), outcome)
 
     @classmethod
     def of_graph(cls, graph: Graph, kind: type) -> "Scope":
         """Give the scope of edits to every edge. `kind` is `Circuit` to run a circuit, or `Edges` for their slopes."""
-        return cls(Reads([], {kind}), sites=(), positions=[graph.positions], first_layer=0)
+        return cls(Reads([], {kind}), Extent([graph.positions]), first_layer=0)
 
 
 class Differentiated(NamedTuple):
@@ -75,16 +76,18 @@ class DifferentiableRun:
         self.indices = indices  # of this batch among `prompts`
         self.rows = torch.tensor(indices, device=self.model.device)  # the same, as a readout takes them
         self.prompts = [prompts[index] for index in indices]
-        self.edited_positions = _edited_positions(self.prompts, scope.positions)
+        self.edited_positions = _edited_positions(self.prompts, scope.extent.positions)
 
         sequences = [prompt.sequence for prompt in self.prompts]
         length = max(map(len, sequences))
         self.start = 0  # the first position that is run again
         if restarts:
             self.start = min(min(edited, default=length - 1) for edited in self.edited_positions)
+        if restarts and scope.reads.of_donors:
             engine.run_with_donors(self.prompts)
         self.positions = torch.arange(self.start, length, device=self.model.device)
         self._first_layer = scope.first_layer
+        self._outcome = scope.outcome
 
         # The sources come first, since reading them runs other prompts.
         self.sources = engine.sources(self.prompts, scope.reads)
@@ -94,8 +97,15 @@ class DifferentiableRun:
         return self._batch.final()
 
     def output(self, tap: Tap) -> Tensor:
-        """Run the batch through the tap, and return the last residual stream."""
-        return self._batch.rerun(tap, len(self.positions), self._first_layer)
+        """Run the batch through the tap, and return the last residual stream, or else the scope's outcome."""
+        outcome = self._outcome
+        if outcome is None:
+            return self._batch.rerun(tap, len(self.positions), self._first_layer)
+        site = outcome.site(self.model)
+        recorder = Recorder([site], self.positions - self.start)
+        self._batch.rerun(chained([tap, recorder]), len(self.positions), self._first_layer)
+        where = Where.of(self.prompts, outcome.positions, self.model.device)
+        return narrow(where.pick(recorder.seen[site], self.start), outcome, self.prompts)
 
     def differentiate(
         self, parameter: Tensor, tap_of: Callable[[Tensor], Tap], value_of: Callable[[Tensor], Tensor]
@@ -146,16 +156,21 @@ def in_differentiable_runs(
         runs_each: The memory that a prompt takes, as a number of ordinary runs.
     """
     restarts = may_restart and engine.restarts
-    pads = restarts and may_pad and not whole_text and engine.can_pad(scope.sites, scope.positions, prompts)
+    pads = restarts and may_pad and not whole_text and engine.can_pad_for(scope.extent, prompts)
 
     def run_batch(indices: list[int]) -> Tensor:
         return work(DifferentiableRun(engine, prompts, indices, scope, whole_text, restarts))
 
-    return engine.in_batches(prompts, scope.positions, run_batch, every_layer=True, runs_each=runs_each, pads=pads)
+    counted = scope.extent.counted
+    return engine.in_batches(prompts, counted, run_batch, every_layer=True, runs_each=runs_each, pads=pads)
 
 
 def summed_gradient(
-    engine: Engine, prompts: Sequence[Prompt], scope: Scope, work: Callable[[DifferentiableRun], Differentiated]
+    engine: Engine,
+    prompts: Sequence[Prompt],
+    scope: Scope,
+    work: Callable[[DifferentiableRun], Differentiated],
+    whole_text: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Add up the values and the gradients of all batches, on the CPU, for a parameter that the prompts share."""
     values: list[Tensor] = []
@@ -167,7 +182,7 @@ def summed_gradient(
         gradients.append(gradient.cpu())
         return value.expand(len(run.prompts))  # the engine refuses rows that are not finite
 
-    in_differentiable_runs(engine, prompts, scope, keep)
+    in_differentiable_runs(engine, prompts, scope, keep, whole_text=whole_text)
     return torch.stack(values).sum(), torch.stack(gradients).sum(0)
 
 
@@ -175,13 +190,13 @@ def summed_gradient(
 class EditedCells:
     """These are the cells that one change edits, in its site's activations [prompt, position, unit, width].
 
-    The indices broadcast together to [prompt, variant, position], and then [unit] if the change names units.
+    The indices broadcast together to [prompt, variant, position], and then [unit] and [key] if the change names those.
     """
 
     change: Change
     prompts: Tensor
     variants: Tensor
-    within_prompt: Sequence[Tensor]  # the positions, and then the units if the change names any
+    within_prompt: Sequence[Tensor]  # the positions, and then any units and keys
 
     @property
     def index(self) -> tuple[Tensor, ...]:
@@ -213,7 +228,7 @@ class AdjustableEdits:
     def __init__(self, run: DifferentiableRun, variants: Sequence[Steps]) -> None:
         self._positions = run.positions
         self._variants = range(len(variants))
-        in_given_order = Forks(list(variants), parents=[], asked=[])
+        in_given_order = Forks(list(map(with_blocks_at_pattern, variants)), parents=[], asked=[])
         changes = Changes.of(run.model, in_given_order, run.prompts, run.sources)
         self._by_site: dict[Site, list[Change]] = {}
         for change in changes.select(self._variants):

@@ -15,11 +15,12 @@ from interp.data.dataset import Dataset
 from interp.data.prompts import Positions, Prompt
 from interp.data.tables import read_table
 from interp.edits import Mean
-from interp.engine.changes import alignment
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
 from interp.engine.shards import split
-from interp.engine.variants import Step, Steps, Target, Z
+from interp.engine.steps import Step, Steps
+from interp.engine.targets import Target, Z
+from interp.engine.where import alignment, narrow
 from interp.errors import InterpError
 from interp.models.model import HookedModel
 from interp.models.nn.sites import Site
@@ -93,7 +94,7 @@ def _passes(model: HookedModel, variants: Sequence[Steps]) -> list[tuple[Mean, l
     targets: dict[object, list[Target]] = {}
     for step in itertools.chain.from_iterable(variants):
         if isinstance(step.edit, Mean):
-            key = (step.edit.action, step.target.positions, step.target.needs_one_length(model))
+            key = (step.edit.action, step.target.positions, step.target.keys, step.target.needs_one_length(model))
             edits.setdefault(key, step.edit)
             targets.setdefault(key, []).append(_with_all_units(step.target))
     return [(edit, list(dict.fromkeys(targets[key]))) for key, edit in edits.items()]
@@ -148,8 +149,10 @@ def _sums(engine: Engine, prompts: Sequence[Prompt], targets: Sequence[Target]) 
     """Sum each target over the prompts, to [position, unit, width]. The final position comes after the target's."""
     sites = [target.site(engine.model) for target in targets]
 
-    def sums_of_batch(activations: Mapping[Site, Tensor], _: Tensor) -> list[Tensor]:
-        return [activations[site].cpu().double().sum(0) for site in sites]
+    def sums_of_batch(activations: Mapping[Site, Tensor], indices: Tensor) -> list[Tensor]:
+        batch = [prompts[index] for index in indices.tolist()]
+        narrowed = (narrow(activations[site], target, batch) for site, target in zip(sites, targets, strict=True))
+        return [values.cpu().double().sum(0) for values in narrowed]
 
     batches = engine.read_batches(prompts, sites, (*targets[0].positions, -1), sums_of_batch)
     by_batch = [sums for _, sums in batches]

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from interp.data.prompts import Prompt
 from interp.engine.core import Engine, Readout
+from interp.engine.targets import Target
+from interp.engine.where import mean_over_tokens
 from interp.errors import InterpError
 from interp.models.model import HookedModel
 
@@ -113,6 +115,17 @@ def of_function(engine: Engine, prompts: Sequence[Prompt], function: Callable[[T
         return torch.as_tensor(values).to(logits.dtype).to(logits.device)[:, None]
 
     return OfLogits(engine, read)
+
+
+def of_activation(model: HookedModel, prompts: Sequence[Prompt], target: Target, direction: Tensor | None) -> Readout:
+    """Read the mean of activations [prompt, variant, position, unit, width], times any direction [width]."""
+
+    def read(activations: Tensor, _: Tensor, indices: Tensor) -> Tensor:
+        batch = [prompts[index] for index in indices.tolist()]
+        means = mean_over_tokens(activations.to(model.activation_dtype), model, target, batch).mean((2, 3))
+        return means if direction is None else means @ direction.to(means)[:, None]
+
+    return read
 
 
 def top_id(logits: Tensor) -> Tensor:

@@ -5,13 +5,16 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from interp.engine.changes import Changes, Where, edited_positions
+from interp.engine.changes import Changes, chained, edited_positions
 from interp.engine.clean import CleanRuns, left_padded, segments_of
-from interp.engine.variants import Target, Z
+from interp.engine.targets import Target, is_after_attention, layer_of
+from interp.engine.where import Where
 from interp.models.model import HookedModel
+from interp.models.nn.block import Block
 from interp.models.nn.sites import EMBED, Recorder, Site, Tap
 from interp.models.nn.sixteen_bits import by_differences
 from interp.models.text import Ids
@@ -71,11 +74,15 @@ class Restart:
     def read(self, sites: Sequence[Site], where: Where) -> dict[Site, Tensor]:
         """Return each site's clean activations, [prompt, position, unit, width].
 
-        The clean runs keep z. For any other site, its block is run again from the first position that is asked for.
+        The clean runs keep z and the residual stream. For any other site, its block is run again.
         """
-        stored = set(self._model.sites(Z))
-        activations = {site: self._clean.z(site.layer(), where.pick(self._nodes)) for site in sites if site in stored}
-        missing = [site for site in sites if site not in stored]
+        nodes = where.pick(self._nodes)
+        activations = {}
+        for site in sites:
+            stored = self._stored(site, nodes)
+            if stored is not None:
+                activations[site] = stored
+        missing = [site for site in sites if site not in activations]
         start = min(where.anywhere, default=self.length - 1)
         recorder = Recorder(missing, self._positions[: self.length - start])
         recorder.positions = self._positions[start:]
@@ -91,26 +98,53 @@ class Restart:
                 activations[site] = where.pick(recorder.seen.pop(site), start)
         return activations
 
+    def _stored(self, site: Site, nodes: Tensor) -> Tensor | None:
+        """Return a site's activations at the nodes [prompt, position], if they follow from what the clean runs keep."""
+        layer = layer_of(site)
+        block = self._model.blocks[layer]
+        if site is block.attn.hook_z:
+            return self._clean.z(layer, nodes)
+        if site is block.hook_resid_pre:
+            return site.to_units(self._clean.residual(layer, nodes))
+        if site is block.hook_resid_post and layer < self._last_layer:
+            return site.to_units(self._clean.residual(layer + 1, nodes))
+        return None
+
     def _record_block(self, layer: int, start: int, sites: Sequence[Site], recorder: Recorder) -> None:
         """Run one block on its clean input from the position `start` on, as far as it takes to record the sites."""
         block = self._model.blocks[layer]
         residual = self._clean.residual(layer, self._nodes[:, start:])
-        queries, state = block.project(recorder(block.hook_resid_pre, residual), self._in_prompts(start), recorder)
-        z = block.attend(queries, state, self._past(layer, start), recorder, self._segments)
-        del queries, state  # to make room for the MLP
+        if all(is_after_attention(site) for site in sites):
+            z = self._clean.z(layer, self._nodes[:, start:])
+        else:
+            queries, state = block.project(recorder(block.hook_resid_pre, residual), self._in_prompts(start), recorder)
+            z = block.attend(queries, state, self._past(layer, start), recorder, self._segments)
+            del queries, state  # to make room for the MLP
         if any(site not in recorder.seen for site in sites):  # most of a block's arithmetic comes after attention
             block.finish(residual, z, recorder)
 
     def rerun(self, tap: Tap, n_positions: int, first_layer: int = 0) -> Tensor:
         start = self.length - n_positions
         tap.positions = self._positions[start:]
+        nodes = self._nodes[:, start:]
+        first_block = self._model.blocks[first_layer]
         if tap.wants(self._embed):
             residual = self._embedded(start, 1, tap)
+        elif first_layer < self._last_layer and _wanted(first_block, tap) <= {first_block.hook_resid_post}:
+            first_layer += 1
+            residual = tap(first_block.hook_resid_post, self._clean.residual(first_layer, nodes))
         else:
-            residual = self._clean.residual(first_layer, self._nodes[:, start:])
+            residual = self._clean.residual(first_layer, nodes)
+
+        positions = self._in_prompts(start)
         for layer in range(first_layer, self._last_layer + 1):
             block = self._model.blocks[layer]
-            residual = block(residual, self._in_prompts(start), self._past(layer, start), tap, segments=self._segments)
+            past = self._past(layer, start)
+            if layer < self._last_layer or self._whole_text or _wanted(block, tap):
+                residual = block(residual, positions, past, tap, segments=self._segments)
+            else:  # nothing needs this block's output before the final position
+                queries, state = block.project(residual, positions, asking=slice(-1, None))
+                residual = block.finish(residual[:, -1:], block.attend(queries, state, past, segments=self._segments))
         return self._output(residual[:, None])[:, 0]
 
     def vary(self, changes: Changes) -> Tensor:
@@ -125,31 +159,56 @@ class Restart:
             residual = self._layer(layer, residual, changes, start)
         return self._output(residual)
 
-    def send(self, changes: Changes, receivers: Sequence[Site]) -> tuple[Tensor, dict[Site, Tensor]]:
+    def observe(self, changes: Changes, sites: Sequence[Site], positions: Sequence[int]) -> dict[Site, Tensor]:
+        start = min([*changes.positions(), *positions], default=self.length - 1)
+        nodes = self._nodes[:, start:]
+        layers = [layer_of(site) for site in sites]
+        residual = self._clean_input(0, nodes, n_variants=0)
+        for layer in range(changes.entries[0][0], min(layers)):
+            residual = self._layer(layer, residual, changes, start)
+
+        # From the first layer that is observed, every variant runs whole blocks.
         variants = range(len(changes))
-        edited = changes.positions()
+        residual = self._with_joined(min(layers), residual, nodes, len(variants)).flatten(0, 1)
+        in_prompts = self._in_prompts(start, len(variants))
+        recorder = Recorder(sites, self._index(positions) - start)
+        for layer in range(min(layers), max(layers) + 1):
+            editing = changes.tap(changes.select(variants, layer), variants, self._positions[start:])
+            tap = chained([editing, recorder], editing.positions)
+            if layer == 0 and tap.wants(self._embed):
+                residual = self._embedded(start, len(variants), tap)
+            residual = self._model.blocks[layer](
+                residual, in_prompts, self._past(layer, start), tap, None, self._segments
+            )
+        return {site: seen.unflatten(0, (-1, len(variants))) for site, seen in recorder.seen.items()}
+
+    def send(self, changes: Changes, receivers: Sequence[Site]) -> dict[Site, Tensor]:
+        edited = sorted(changes.positions())
         positions = self._index(edited)
         nodes = self._nodes[:, positions]
-        first_layer, _ = changes.entries[0]
+        layers = [site.layer() for site in receivers]
         recorder = Recorder(receivers, self._positions[: len(edited)])
 
         residual = self._clean_input(0, nodes, n_variants=0)
-        for layer, block in enumerate(self._model.blocks):
-            if layer <= first_layer:
-                residual = self._clean_input(layer, nodes, len(variants))
-            if any(site.layer() == layer for site in receivers):
-                block.project(residual.flatten(0, 1), positions, recorder)
-            if layer >= first_layer:
-                clean_z = self._clean_z(layer, nodes, len(variants))
-                residual = self._finish(layer, _Attended(variants, edited, residual, clean_z), changes)
+        for layer in range(min(changes.entries[0][0], *layers), max(layers) + 1):
+            block = self._model.blocks[layer]
+            variants = range(len(changes) if layer >= min(layers) else bisect_right(changes.entries, (layer, True)))
+            inputs = self._with_joined(layer, residual, nodes, len(variants)).flatten(0, 1)
+            tap = chained([changes.tap(changes.select(variants, layer), variants, positions), recorder], positions)
+            if layer == 0 and tap.wants(self._embed):
+                inputs = self._embeddings(self._tokens[:, edited], len(variants), positions, tap)
+            inputs = tap(block.hook_resid_pre, inputs)
+            if any(site.layer() == layer and not is_after_attention(site) for site in receivers):
+                block.project(inputs, positions, recorder)
+            if len(recorder.seen) < len(receivers):
+                z = tap(block.attn.hook_z, self._clean_z(layer, nodes, len(variants)).flatten(0, 1))
+                residual = block.finish(inputs, z, tap).unflatten(0, (len(nodes), -1))
+        return {site: seen.unflatten(0, (len(nodes), -1)) for site, seen in recorder.seen.items()}
 
-        received = {site: inputs.unflatten(0, residual.shape[:2]) for site, inputs in recorder.seen.items()}
-        clean_output = self._clean_output[:, None].expand(-1, len(variants), -1, -1)
-        if self._whole_text:
-            return clean_output.index_copy(2, positions, residual), received
-        if self.length - 1 in edited:
-            return residual[:, :, -1], received
-        return clean_output[:, :, -1], received
+    def _with_joined(self, layer: int, residual: Tensor, nodes: Tensor, n_variants: int) -> Tensor:
+        """Add clean inputs to a layer's `residual` [prompt, variant, position, d_model], until it has `n_variants`."""
+        n_joining = n_variants - residual.shape[1]
+        return torch.cat([residual, self._clean_input(layer, nodes, n_joining)], dim=1) if n_joining else residual
 
     def _layer(self, layer: int, residual: Tensor, changes: Changes, start: int) -> Tensor:
         """Run one layer from the position `start` on.
@@ -294,9 +353,12 @@ class Restart:
 
     def _embedded(self, start: int, n_variants: int, tap: Tap) -> Tensor:
         """Make the first residual stream again from the tokens, since the clean runs keep only that sum."""
-        ids = self._tokens[:, start:].clip(0).repeat(n_variants, 0)
+        return self._embeddings(self._tokens[:, start:], n_variants, self._in_prompts(start, n_variants), tap)
+
+    def _embeddings(self, tokens: np.ndarray, n_variants: int, positions: Tensor, tap: Tap) -> Tensor:
+        ids = tokens.clip(0).repeat(n_variants, 0)
         embeddings = self._model.embed(torch.from_numpy(ids).to(self._model.device))
-        return self._model.add_positions(embeddings, self._in_prompts(start, n_variants), tap)
+        return self._model.add_positions(embeddings, positions, tap)
 
     def _output(self, residual: Tensor) -> Tensor:
         """Make the output from the last residual at the last few positions, [prompt, variant, position, d_model]."""
@@ -318,3 +380,8 @@ class Restart:
     def _index(self, positions: Iterable[int]) -> Tensor:
         """Return the positions in rising order, on the device. Each set of them is sent there only once."""
         return self._as_tensor(tuple(sorted(positions)))
+
+
+def _wanted(block: Block, tap: Tap) -> set[Site]:
+    """Find the sites of a block at which the tap does anything."""
+    return {module for module in block.modules() if isinstance(module, Site) and tap.wants(module)}

@@ -1,20 +1,21 @@
 """The fast way to run variants of a bridged model: from the first edited layer, after the prefix's keys and values."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from interp.engine.changes import Changes, edited_positions
+from interp.engine.changes import Changes, chained, edited_positions
+from interp.engine.targets import layer_of
 from interp.engine.whole import Whole
 from interp.models.bridged.model import BridgedModel
 from interp.models.bridged.runner import KeysAndValues, Past
 from interp.models.inputs import AnyPrompt
 from interp.models.model import HookedModel
-from interp.models.nn.sites import NO_EDITS, Recorder, Tap
+from interp.models.nn.sites import NO_EDITS, Recorder, Site, Tap
 
 
 def can_resume(model: HookedModel) -> bool:
@@ -40,6 +41,7 @@ class Resumed(Whole):
     def __init__(self, model: HookedModel, prompts: Sequence[AnyPrompt], whole_text: bool = False) -> None:
         super().__init__(model, prompts, whole_text)
         self._bridged = cast(BridgedModel, model)
+        self._n_layers = len(model.blocks)
         self._keys_and_values = KeysAndValues()  # the clean run fills these in, if the model can reuse them
 
     @functools.cached_property
@@ -56,27 +58,53 @@ class Resumed(Whole):
         return self._clean.output if self._whole_text else self._clean.output[:, -1]
 
     def vary(self, changes: Changes) -> Tensor:
-        outputs = []
-        for layer, group in groupby(range(len(changes)), lambda variant: changes.entries[variant][0]):
-            numbers = list(group)
-            outputs.append(self._resume(layer, changes, range(numbers[0], numbers[-1] + 1)))
+        outputs = [self._output(layer, changes, variants) for layer, variants in _by_layer(changes, self._n_layers)]
         return torch.cat(outputs, dim=1)
 
-    def _resume(self, layer: int, changes: Changes, variants: range) -> Tensor:
+    def observe(self, changes: Changes, sites: Sequence[Site], positions: Sequence[int]) -> dict[Site, Tensor]:
+        layers = [layer_of(site) for site in sites]
+        by_group = []
+        for layer, variants in _by_layer(changes, latest=min(layers)):
+            start = min(self._start(changes, variants), *positions)
+            recorder = Recorder(sites, self._positions[list(positions)] - start)
+            editing = changes.tap(changes.select(variants), variants, self._positions[start:])
+            self._resume(layer, start, len(variants), chained([editing, recorder], editing.positions), max(layers) + 1)
+            by_group.append({site: seen.unflatten(0, (-1, len(variants))) for site, seen in recorder.seen.items()})
+        return {site: torch.cat([observed[site] for observed in by_group], dim=1) for site in sites}
+
+    def _output(self, layer: int, changes: Changes, variants: range) -> Tensor:
         """Return the output of the variants that enter at this layer, [prompt, variant, ...]."""
-        clean = self._clean  # this comes first, since it records the keys and values
-        selected = changes.select(variants)
-        start = min(edited_positions(selected), default=self.length - 1) if self._keys_and_values else 0
-        tokens = self._inputs[0][:, start:].repeat_interleave(len(variants), 0)
-        residual = clean.layer_inputs[layer][:, start:].repeat_interleave(len(variants), 0)
+        start = self._start(changes, variants)
+        tap = changes.tap(changes.select(variants), variants, self._positions[start:])
+        output = self._resume(layer, start, len(variants), tap, self._n_layers)
+        if not self._whole_text:
+            return output[:, :, -1]
+        prefix = self._clean.output[:, None, :start].expand(-1, len(variants), -1, -1)
+        return torch.cat([prefix, output], dim=2)
+
+    def _start(self, changes: Changes, variants: range) -> int:
+        """Give the first position that these variants must run again."""
+        _ = self._clean  # this comes first, since it records the keys and values
+        if not self._keys_and_values:
+            return 0
+        return min(edited_positions(changes.select(variants)), default=self.length - 1)
+
+    def _resume(self, layer: int, start: int, n_variants: int, tap: Tap, stop_at_layer: int) -> Tensor:
+        """Run from a layer and a position on, and give the residual stream [prompt, variant, position, d_model]."""
+        tokens = self._inputs[0][:, start:].repeat_interleave(n_variants, 0)
+        residual = self._clean.layer_inputs[layer][:, start:].repeat_interleave(n_variants, 0)
         output = self._bridged.residual(
             tokens,
-            changes.tap(selected, variants, self._positions[start:]),
+            tap,
+            stop_at_layer,
             start=(layer, residual) if layer else None,  # layer 0 may have an edit of the embedding
             past=Past(self._keys_and_values, start) if start else None,
         )
-        output = output.unflatten(0, (-1, len(variants)))
-        if not self._whole_text:
-            return output[:, :, -1]
-        prefix = clean.output[:, None, :start].expand(-1, len(variants), -1, -1)
-        return torch.cat([prefix, output], dim=2)
+        return output.unflatten(0, (-1, n_variants))
+
+
+def _by_layer(changes: Changes, latest: int) -> Iterator[tuple[int, range]]:
+    """Yield each layer with the variants that enter at it. Those that could enter after `latest` enter there."""
+    for layer, group in groupby(range(len(changes)), lambda variant: min(changes.entries[variant][0], latest)):
+        numbers = list(group)
+        yield layer, range(numbers[0], numbers[-1] + 1)

@@ -9,7 +9,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from interp.engine.changes import Changes, Where
+from interp.engine.changes import Changes
+from interp.engine.where import Where
 from interp.models.nn.sites import Site, Tap
 
 
@@ -38,10 +39,16 @@ class Runner(Protocol):
     def vary(self, changes: Changes) -> Tensor:
         """Return the output of each variant, [prompt, variant, ...]."""
 
-    def send(self, changes: Changes, receivers: Sequence[Site]) -> tuple[Tensor, dict[Site, Tensor]]:
-        """Edit z and hold every other head's z clean, so that the change travels by the residual and MLPs alone.
+    def observe(self, changes: Changes, sites: Sequence[Site], positions: Sequence[int]) -> dict[Site, Tensor]:
+        """Return each site's activations in each variant, [prompt, variant, position, unit, width].
+
+        The `positions` are in rising order. No variant may be a fork of another.
+        """
+
+    def send(self, changes: Changes, receivers: Sequence[Site]) -> dict[Site, Tensor]:
+        """Make the edits while every head's z is held clean, so that they travel by the residual and MLPs alone.
 
         Returns:
-            The output, [prompt, variant, ...], and what reaches each receiver, [prompt, variant, position, unit,
-            width]. Those positions are the edited ones, in rising order.
+            What reaches each receiver, [prompt, variant, position, unit, width]. Those positions are the edited ones,
+            in rising order.
         """

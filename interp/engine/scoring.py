@@ -4,18 +4,27 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
 from interp.data.prompts import Answers, Prompt
+from interp.edits import At
 from interp.engine import readouts
 from interp.engine.core import Engine, Readout
+from interp.engine.steps import Steps
+from interp.engine.targets import Target
 from interp.metrics import MARGIN, OF_TEXTS, Metric
 from interp.models.text import Ids
 
-# Runs sequences, in whatever variants, and gives their readout: [sequence, variant, ...]. The flag is `whole_text`.
-RunSequences = Callable[[Sequence[Prompt], Readout, bool], Tensor]
+
+class RunSequences(Protocol):
+    """Runs sequences, in whatever variants, and gives their readout: [sequence, variant, ...]."""
+
+    def __call__(
+        self, prompts: Sequence[Prompt], readout: Readout, whole_text: bool, *, outcome: Target | None
+    ) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,10 @@ class Scorer:
     combine: Callable[[Tensor], Tensor] = lambda raw: raw[..., 0]  # from what `read` gives to [prompt, variant]
     owners: Sequence[int] = ()  # the prompt that each sequence continues, unless they are the prompts
     whole_text: bool = False
+    outcome: Target | None = None  # the activation that `read` takes in place of the last residual
+
+    def can_share_a_run(self, other: "Scorer") -> bool:
+        return self.outcome == other.outcome and self.sequences == other.sequences
 
 
 def score(engine: Engine, prompts: Sequence[Prompt], metrics: Sequence[Metric], run: RunSequences) -> Tensor:
@@ -37,7 +50,7 @@ def score(engine: Engine, prompts: Sequence[Prompt], metrics: Sequence[Metric], 
     for first, scorer in enumerate(scorers):
         if first in values:
             continue
-        sharing = [number for number, other in enumerate(scorers) if other.sequences == scorer.sequences]
+        sharing = [number for number, other in enumerate(scorers) if scorer.can_share_a_run(other)]
         shared_values = _score_in_one_run([scorers[number] for number in sharing], run)
         values.update(zip(sharing, shared_values, strict=True))
     return torch.stack([values[number] for number in range(len(scorers))], dim=-1)
@@ -50,7 +63,8 @@ def _score_in_one_run(scorers: Sequence[Scorer], run: RunSequences) -> list[Tens
     reads = []
     for read, scorer in by_readout.items():
         reads.append(read if scorer.whole_text == whole_text else readouts.at_final(read))
-    joined = run(scorers[0].sequences, readouts.together(reads), whole_text).double()
+    first = scorers[0]
+    joined = run(first.sequences, readouts.together(reads), whole_text, outcome=first.outcome).double()
     widths = [scorer.width for scorer in by_readout.values()]
     raw = dict(zip(by_readout, joined.split(widths, -1), strict=True))
     return [scorer.combine(raw[scorer.read]) for scorer in scorers]
@@ -64,6 +78,10 @@ def scorers_of(engine: Engine, prompts: Sequence[Prompt], metrics: Sequence[Metr
     def scorer_of(metric: Metric) -> Scorer:
         if metric.function:
             return Scorer(prompts, readouts.of_function(engine, prompts, metric.function))
+        if metric.activation:
+            target = Target.of(cast(At, metric.activation.at), engine.model)
+            direction = cast(Tensor | None, metric.activation.direction)
+            return Scorer(prompts, readouts.of_activation(engine.model, prompts, target, direction), outcome=target)
         if metric.whole_text:
             column = OF_TEXTS.index(metric.name)
             return Scorer(prompts, loss_and_kl, width=2, combine=lambda raw: raw[..., column], whole_text=True)
@@ -89,13 +107,14 @@ class Objective:
     _weights: Tensor | None  # [sequence, 1, width], where a prompt has several sequences
 
     @classmethod
-    def of(cls, engine: Engine, prompts: Sequence[Prompt], metric: Metric) -> "Objective":
+    def of(cls, engine: Engine, prompts: Sequence[Prompt], metric: Metric, steps: Steps = ()) -> "Objective":
+        """Make the objective for a run that has these steps."""
         (scorer,) = scorers_of(engine, prompts, [metric])
         if len(scorer.sequences) == len(prompts):
             return cls(scorer, None)
         # A longer answer's tokens are read in different batches. By the chain rule, each token's log-probability is
-        # weighted by how much the metric depends on it in the unedited run.
-        raw = engine.sweep(scorer.sequences, scorer.read).double().requires_grad_()
+        # weighted by how much the metric depends on it in that run.
+        raw = engine.sweep(scorer.sequences, scorer.read, base=steps).double().requires_grad_()
         with torch.enable_grad():
             (weights,) = torch.autograd.grad(scorer.combine(raw).sum(), raw)
         return cls(scorer, weights.to(engine.model.activation_dtype).to(engine.model.device))

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 import pandas as pd
@@ -14,19 +14,23 @@ from torch import Tensor
 from interp import limits
 from interp.data.dataset import Dataset, Mask
 from interp.data.prompts import Prompt
-from interp.edits import Apply, Edit, Noise, Patch, Restore, Variant
+from interp.edits import Apply, At, Edit, Noise, Patch, Restore, Variant
 from interp.engine import scoring
 from interp.engine.attribution import attribute, compatible
 from interp.engine.core import Engine
 from interp.engine.edges import Circuits, Edges, with_differing
 from interp.engine.experiment import Experiment
+from interp.engine.keys import distinct_layouts, require_tokens
 from interp.engine.means import with_means
-from interp.engine.paths import Receivers
+from interp.engine.paths import with_onward_positions
 from interp.engine.screen import leading, screen
 from interp.engine.shards import split
-from interp.engine.variants import Steps, Target, Z, bind, in_running_order, require_donors
+from interp.engine.sources import require_donors
+from interp.engine.steps import Step, Steps, in_running_order, with_senders
+from interp.engine.targets import Target, Z, widths
+from interp.engine.variants import bind
 from interp.errors import InterpError
-from interp.metrics import ACCURACY, LOGPROB, MARGIN, Metric
+from interp.metrics import ACCURACY, LOGPROB, MARGIN, Activation, Metric
 from interp.models.model import HookedModel
 from interp.stats import Array
 
@@ -94,7 +98,6 @@ def sweep(
     *,
     base: Sequence[Edit] = (),
     reference: Sequence[Prompt] | None = None,
-    receivers: Receivers | None = None,
     leaders: Callable[[Array], Iterable[int]] | None = None,
 ) -> Swept:
     """Measure each variant on each prompt. Whatever cannot be done is refused before any of it is.
@@ -103,7 +106,6 @@ def sweep(
         variants: Edits or lists of them, or else edges or circuits.
         base: Edits that come first in every variant, and that make the baseline.
         reference: What a `Mean` averages over if it names nothing, in place of the donors or the prompts.
-        receivers: Let edits of z act only along their direct paths to these.
         leaders: For a screen: picks the variants that it starts by making exact, from its estimates.
     """
     require_method(metrics, method)
@@ -112,7 +114,7 @@ def sweep(
         _Part.of(draw, dataset, rows, variants, metrics, base, reference)
         for draw, rows in experiment.by_draw(dataset.prompts)
     ]
-    work = _Work(experiment, parts, metrics, receivers)
+    work = _Work(experiment, parts, metrics)
     reads_donors = parts[0].reads_donors()
     if method == "exact" or (method == "screen" and len(variants) <= _TOO_FEW_TO_SCREEN):
         return Swept(dataset, metrics, work.measure(), np.full(len(variants), "exact"), reads_donors)
@@ -180,7 +182,7 @@ class _Part:
 
 
 def _has_patch(steps: Steps) -> bool:
-    return any(type(step.edit) is Patch for step in steps)
+    return any(type(step.edit) is Patch for step in with_senders(steps))
 
 
 @dataclass(frozen=True)
@@ -190,14 +192,13 @@ class _Work:
     experiment: Experiment
     parts: Sequence[_Part]
     metrics: Sequence[Metric]
-    receivers: Receivers | None
 
     def measure(self, groups: Sequence[Sequence[int]] | None = None) -> Array:
         """Run every variant, or else these groups of variants, each group as one."""
 
         def of_part(part: _Part) -> Array:
             variants = part.variants if groups is None else [part.together(group) for group in groups]
-            return _exact(part.experiment, part.prompts, variants, part.base, self.metrics, self.receivers)
+            return _exact(part.experiment, part.prompts, variants, part.base, self.metrics)
 
         return self._over_parts(of_part)
 
@@ -251,7 +252,7 @@ def _screen(work: _Work, values: Array, estimates: Array, leaders: Callable[[Arr
 
 
 def _first_layer(steps: Steps) -> int:
-    return min((step.target.layer for step in steps), default=0)
+    return min((step.target.layer for step in with_senders(steps)), default=0)
 
 
 def full_effects(experiment: Experiment, swept: Swept, metric: Metric | None = None) -> Array:
@@ -262,6 +263,9 @@ def full_effects(experiment: Experiment, swept: Swept, metric: Metric | None = N
     metric = metric or swept.metrics[0]
     if metric.whole_text:
         require_donors(experiment.model, _EVERYWHERE, swept.dataset, metric.name)
+    if metric.activation:
+        target = Target.of(cast(At, metric.activation.at), experiment.model)
+        require_donors(experiment.model, target, swept.dataset, "The full effect on an activation")
     ends = experiment.rows(partial(_both_ends, metric=metric), swept.dataset.prompts, "full effects").numpy()
     changes = ends[:, 1] - ends[:, 0]
     is_rounding = np.abs(changes).max() <= metric.rounding(ends[:, 0])
@@ -302,7 +306,11 @@ def prepare(
     for metric in metrics:
         if metric.whole_text:
             _require_whole_texts(model, dataset, metric)
+        if metric.activation:
+            _require_one_number(model, dataset, metric.activation)
     if isinstance(variants, Edges | Circuits):
+        if any(metric.activation for metric in metrics):
+            raise InterpError("A circuit ends at the logits, so its metric cannot be an activation. Use interp.sweep.")
         require_donors(model, _EVERYWHERE, dataset, "An edge")
         return list(map(with_differing, dataset)), (), variants
 
@@ -313,6 +321,11 @@ def prepare(
     base_steps, *variant_steps = with_means(experiment, [base_steps, *variant_steps], dataset, reference)
     if any(map(_may_be_random, (base_steps, *variant_steps))):
         dataset = dataset.seeded(experiment.options.seed)
+    every_step = [*base_steps, *itertools.chain.from_iterable(variant_steps)]
+    if _reads_another_model(every_step) and (experiment.options.workers or experiment.options.scheduler):
+        raise InterpError("A patch from another model runs in this process only. Leave out workers and scheduler.")
+    if any(step.senders for step in every_step):
+        dataset = dataset.with_prompts(with_onward_positions(dataset.prompts, every_step))
     controls = [replace(pair, donor=donor) for pair, donor in zip(dataset, dataset.control_donors, strict=False)]
     return [*dataset, *controls], base_steps, variant_steps
 
@@ -326,6 +339,28 @@ def _require_whole_texts(model: HookedModel, dataset: Dataset, metric: Metric) -
             raise InterpError(
                 f"A loss needs at least two tokens, and row {prompt.row} has one. Lengthen it, or add bos."
             )
+
+
+def _require_one_number(model: HookedModel, dataset: Dataset, activation: Activation) -> None:
+    """Refuse an activation that does not give one number for each token and unit."""
+    target = Target.of(cast(At, activation.at), model)
+    require_tokens(model, target, distinct_layouts(model, dataset), activation)
+    if "key" in target.site(model).axes:
+        if not target.keys or activation.direction is not None:
+            raise InterpError(
+                f"{activation} has a value for each key, so it takes keys and no direction, "
+                'as in At("pattern", 9, 6, "final", keys="subject").'
+            )
+        return
+    (width,) = widths(model, target, dataset)
+    if activation.direction is None and width > 1:
+        raise InterpError(f"{activation} has {width} numbers for each token. Give a direction to read along.")
+    if activation.direction is not None and len(cast(Tensor, activation.direction)) != width:
+        raise InterpError(f"The direction of {activation} must have the activation's width, which is {width}.")
+
+
+def _reads_another_model(steps: Iterable[Step]) -> bool:
+    return any(step.elsewhere and step.elsewhere.other for step in with_senders(steps))
 
 
 def _refuse_lone_restores(variants: Sequence[Steps]) -> None:
@@ -346,19 +381,21 @@ def _exact(
     variants: Sequence[Steps],
     base: Steps,
     metrics: Sequence[Metric],
-    receivers: Receivers | None,
 ) -> Array:
     """Run every variant on every prompt, in shards, and give the values [prompt, 1 + variant, metric]."""
     variants = list(variants)
     by_length = sorted(range(len(prompts)), key=lambda row: len(prompts[row].tokens))  # only one length shares a batch
     row_groups = split(by_length, experiment.shard_size)
-    variant_groups = split(in_running_order(variants), _VARIANTS_PER_SHARD) or [[]]
+    # Each shard would run another model again, so then a shard has all the variants.
+    reads_another = _reads_another_model(itertools.chain(base, *variants))
+    variants_per_shard = limits.VARIANTS if reads_another else _VARIANTS_PER_SHARD
+    variant_groups = split(in_running_order(variants), variants_per_shard) or [[]]
     blocks = list(itertools.product(row_groups, variant_groups))
     shards = []
     for rows, numbers in blocks:
         shards.append(([prompts[row] for row in rows], [variants[number] for number in numbers]))
 
-    work = partial(_score, metrics=metrics, base=base, receivers=receivers)
+    work = partial(_score, metrics=metrics, base=base)
     values = np.empty((len(prompts), 1 + len(variants), len(metrics)))
     scored_shards = experiment.map(work, shards, f"{len(variants):,} variants")
     for (rows, numbers), scored in zip(blocks, scored_shards, strict=True):
@@ -372,10 +409,9 @@ def _score(
     shard: tuple[Sequence[Prompt], Sequence[Steps]],
     metrics: Sequence[Metric],
     base: Steps,
-    receivers: Receivers | None,
 ) -> Tensor:
     prompts, variants = shard
-    run = partial(engine.sweep, variants=variants, base=base, receivers=receivers)
+    run = partial(engine.sweep, variants=variants, base=base)
     return scoring.score(engine, prompts, metrics, run)
 
 

@@ -4,18 +4,24 @@ It serves where restarting would be wrong: while a user's hooks are attached, an
 that an edit can reach earlier positions.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from interp.engine.changes import Changes, Where
-from interp.engine.variants import Z
+from interp.engine.changes import Changes, chained
+from interp.engine.targets import Z
+from interp.engine.where import Where
 from interp.models.inputs import AnyPrompt
 from interp.models.model import HookedModel
 from interp.models.nn.sites import NO_EDITS, Recorder, Site, Tap
 from interp.models.nn.stack import Stack
+
+
+class _AllRead(Exception):
+    """Raising this ends a pass whose remaining layers nobody reads."""
 
 
 class Whole:
@@ -44,13 +50,21 @@ class Whole:
         return embeddings
 
     def read(self, sites: Sequence[Site], where: Where) -> dict[Site, Tensor]:
+        return self._record(NO_EDITS, sites, where.pick)
+
+    def _record(self, tap: Tap, sites: Sequence[Site], pick: Callable[[Tensor], Tensor]) -> dict[Site, Tensor]:
+        """Run through the tap as far as the last of the sites, and keep what `pick` takes of each one's activations."""
         recorded = {}
+        n_sites = len(set(sites))
 
         def record(site: Site, activations: Tensor) -> Tensor:
-            recorded[site] = where.pick(site.to_units(activations))
+            recorded[site] = pick(site.to_units(activations))
+            if len(recorded) == n_sites:
+                raise _AllRead
             return activations
 
-        self.final(Tap({site: partial(record, site) for site in sites}))
+        with suppress(_AllRead):
+            self.final(chained([tap, Tap({site: partial(record, site) for site in sites})]))
         return recorded
 
     def rerun(self, tap: Tap, n_positions: int, first_layer: int = 0) -> Tensor:
@@ -61,24 +75,21 @@ class Whole:
         outputs = [self.final(self._tap(changes, variant)) for variant in range(len(changes))]
         return torch.stack(outputs, dim=1)
 
-    def send(self, changes: Changes, receivers: Sequence[Site]) -> tuple[Tensor, dict[Site, Tensor]]:
-        edited = self._positions[sorted(changes.positions())]
+    def observe(self, changes: Changes, sites: Sequence[Site], positions: Sequence[int]) -> dict[Site, Tensor]:
+        return self._record_variants([self._tap(changes, variant) for variant in range(len(changes))], sites, positions)
+
+    def send(self, changes: Changes, receivers: Sequence[Site]) -> dict[Site, Tensor]:
         clean = Recorder(self._model.sites(Z), self._positions)
         self.final(clean)
+        frozen = Tap({site: partial(_replace_with, clean_z) for site, clean_z in clean.seen.items()})
+        taps = [chained([frozen, self._tap(changes, variant)]) for variant in range(len(changes))]
+        return self._record_variants(taps, receivers, sorted(changes.positions()))
 
-        outputs = []
-        received = []
-        for variant in range(len(changes)):
-            tap = self._tap(changes, variant)
-            frozen = {}
-            for site, clean_z in clean.seen.items():
-                edit = tap.edits.get(site, torch.clone)
-                frozen[site] = partial(_replace_with, edit(clean_z))
-            recorder = Recorder(receivers, edited)
-            outputs.append(self.final(Tap({**frozen, **recorder.edits})))
-            received.append(recorder.seen)
-        by_site = {site: torch.stack([of_variant[site] for of_variant in received], dim=1) for site in receivers}
-        return torch.stack(outputs, dim=1), by_site
+    def _record_variants(
+        self, taps: Sequence[Tap], sites: Sequence[Site], positions: Sequence[int]
+    ) -> dict[Site, Tensor]:
+        by_variant = [self._record(tap, sites, lambda values: values[:, list(positions)]) for tap in taps]
+        return {site: torch.stack([recorded[site] for recorded in by_variant], dim=1) for site in sites}
 
     def _tap(self, changes: Changes, variant: int) -> Tap:
         alone = range(variant, variant + 1)

@@ -1,5 +1,6 @@
 """Along which direct paths does a head's effect travel?"""
 
+from collections.abc import Sequence
 from typing import Literal, Unpack
 
 import pandas as pd
@@ -12,12 +13,12 @@ from interp.data.columns import Data, Renaming
 from interp.data.options import Shared
 from interp.data.prompts import PositionsLike
 from interp.data.sampler import Stage
+from interp.edits import At
 from interp.engine.experiment import Experiment
-from interp.engine.paths import Receivers
 from interp.engine.sweep import sweep
 from interp.errors import InterpError, NotApplicableError
 from interp.metrics import Metric, MetricLike
-from interp.models.heads import HeadNames, format_heads, parse_heads
+from interp.models.heads import Head, HeadNames, format_heads, parse_heads
 from interp.plots.figure import Figure
 from interp.results.catalogue import chart
 from interp.results.declaration import analysis, run_analysis
@@ -52,7 +53,8 @@ def paths(
 ) -> Result:
     """Patch the direct paths from every head to some later heads, or to the logits.
 
-    A direct path runs through the residual stream and MLPs, and through no other head.
+    A direct path runs through the residual stream and MLPs, and through no other head. This is a sweep of
+    `Patch(..., to=receivers)`, which also takes other senders, and MLPs as receivers.
 
     Args:
         receivers: The later heads, such as `9.6,9.9,10.0`. By default, the logits.
@@ -81,24 +83,28 @@ def paths(
         model = experiment.model
         if model.stack:
             raise NotApplicableError(f"Direct paths are defined within one stack, and {experiment.name} has two.")
-        ends = Receivers()
-        if receivers is not None:
-            ends = Receivers(parse_heads(receivers, model.cfg), f"attn.hook_{receiving_site}")
-        last_layer = max((head.layer for head in ends.heads), default=model.cfg.n_layers)
+        ends = () if receivers is None else parse_heads(receivers, model.cfg)
+        last_layer = max((head.layer for head in ends), default=model.cfg.n_layers)
         heads = head_columns(model.cfg)
         senders = heads[heads.layer < last_layer]
         if senders.empty:
             raise InterpError("No head comes before layer 0. Choose later receivers.")
 
         dataset, where = pairs_to_patch(experiment, stage, shots, pairs, unfiltered, positions, measured)
-        variants = [patch_of([head], where) for head in heads_of(senders)]
-        swept = sweep(experiment, dataset, variants, [measured], receivers=ends)
-        destination = f"{receiving_site} of {format_heads(ends.heads)}" if ends.heads else "logits"
+        to = _inputs_of(ends, receiving_site) or "logits"
+        swept = sweep(experiment, dataset, [patch_of([head], where, to) for head in heads_of(senders)], [measured])
+        destination = f"{receiving_site} of {format_heads(ends)}" if ends else "logits"
         tables = effect_tables(experiment, "paths", swept, where, senders, to=destination)
         patched = f"each head's output is patched in turn, along only its direct paths to the {destination}"
         return tables | patching_setup("paths", model, dataset, patched, where, measured)
 
     return run_analysis(analyse)
+
+
+def _inputs_of(heads: Sequence[Head], site: str) -> list[At]:
+    """Give a place for each layer that has any of the heads."""
+    layers = sorted({head.layer for head in heads})
+    return [At(site, layer, [head.index for head in heads if head.layer == layer]) for layer in layers]
 
 
 @chart("paths", "paths")

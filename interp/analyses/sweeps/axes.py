@@ -13,7 +13,8 @@ from interp.data.prompts import Prompt
 from interp.edits import At, Each, Edit, Variant, parse_variant
 from interp.engine.experiment import Experiment
 from interp.engine.features import active_features
-from interp.engine.variants import axis_values, expand, is_of_features, targets_of
+from interp.engine.grids import axis_values, expand
+from interp.engine.targets import is_of_features, targets_of
 from interp.errors import InterpError
 from interp.metrics import Metric
 from interp.models.model import HookedModel
@@ -99,6 +100,19 @@ def edits_of(entries: Sequence[Entry]) -> list[Edit | Each]:
     for entry in entries:
         edits += [entry.edits] if isinstance(entry.edits, Each) else entry.edits
     return edits
+
+
+def first_variants(model: HookedModel, entries: Sequence[Entry], prompts: Sequence[Prompt]) -> list[Variant]:
+    """List enough variants to find most mistakes in the entries, without spelling out their grids of units."""
+    variants: list[Variant] = []
+    for entry in entries:
+        if not isinstance(entry.edits, Each):
+            variants.append(entry.edits)
+            continue
+        axes = tuple(axis for axis in entry.edits.axes if axis != "unit")
+        cells = expand(model, Each(entry.edits.edit, axes), prompts)
+        variants += [edit for _, edit in cells[:1]]
+    return variants
 
 
 def count_variants(model: HookedModel, entries: Sequence[Entry], prompts: Sequence[Prompt] = ()) -> int:

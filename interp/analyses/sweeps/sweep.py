@@ -5,13 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
-from interp.analyses.pairs import PAIRS_OR_PROMPTS, columns_for_target, pairs_or_prompts
+from interp.analyses.pairs import PAIRS_OR_PROMPTS, columns_for_target, pairs_or_prompts, reads_donors
 from interp.analyses.sweeps import figures as sweep_figures  # noqa: F401  (it declares the figures of these tables)
 from interp.analyses.sweeps.axes import (
     Entry,
     Variants,
     count_variants,
     edits_of,
+    first_variants,
     lay_out,
     name_variants,
     with_active_features,
@@ -24,7 +25,7 @@ from interp.data.columns import Data, Renaming
 from interp.data.dataset import Dataset
 from interp.data.options import Shared
 from interp.data.sampler import Stage
-from interp.edits import Edit, Mean, Patch, Variant, as_edits
+from interp.edits import Edit, Variant, as_edits
 from interp.engine import sweep as engine
 from interp.engine.experiment import Experiment
 from interp.engine.sweep import Method, require_method
@@ -148,12 +149,12 @@ def sweep(
     entries = name_variants(variants, axes)
     variant_edits = edits_of(entries)
     edits = [*base_edits, *map(edit_of, variant_edits)]
-    uses_donors = any(map(_reads_donors, edits))
+    uses_donors = any(map(reads_donors, edits))
     needs = _needed_columns(metrics, toward_donor)
 
     def analyse(experiment: Experiment) -> Tables:
         def check(dataset: Dataset) -> None:
-            bind(experiment.model, edits, dataset)
+            bind(experiment.model, [*base_edits, *first_variants(experiment.model, entries, dataset)], dataset)
 
         require_size_early(experiment, entries, len(metrics), stage, shots, count)
         dataset = pairs_or_prompts(experiment, stage, shots, prompts, pairs, unfiltered, needs, check, uses_donors)
@@ -188,10 +189,6 @@ def _measure(
     return tables | {"sweep_variants": described}
 
 
-def _reads_donors(edit: Edit) -> bool:
-    return type(edit) is Patch or (type(edit) is Mean and edit.reference is None)
-
-
 def _needed_columns(metrics: Sequence[Metric], toward_donor: bool) -> list[str]:
     """List the columns that a user's table must have, besides its prompts."""
     columns: list[str] = []
@@ -207,7 +204,9 @@ def _toward_donor(dataset: Dataset) -> Dataset:
 
 
 def _parse_metrics(argument: MetricLike | Sequence[MetricLike]) -> list[Metric]:
-    metrics = list(map(Metric.of, [argument] if callable(argument) else as_list(argument)))
+    metrics = list(
+        map(Metric.of, [argument] if callable(argument) or isinstance(argument, Mapping) else as_list(argument))
+    )
     if not metrics or len(set(metrics)) < len(metrics):
         raise InterpError("metric must name one or more metrics, each once.")
     names = [metric.name for metric in metrics]

@@ -1,11 +1,14 @@
 """The tables of `interp.sweep`."""
 
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
 
 from interp import stats
 from interp.engine.experiment import Experiment
 from interp.engine.sweep import Swept, full_effects
+from interp.errors import InterpError
 from interp.metrics import Metric
 from interp.results.effects import effects_table, with_baseline
 from interp.results.summaries import Measure, per_prompt, summarise_by_rule
@@ -33,6 +36,10 @@ def _full_effects(experiment: Experiment, swept: Swept, metric: Metric) -> stats
     for pair in swept.dataset:
         if pair.donor is None or (metric.whole_text and len(pair.donor.tokens) != len(pair.tokens)):
             return None
+    if metric.activation:  # the donors need not have its place
+        with suppress(InterpError):
+            return full_effects(experiment, swept, metric)
+        return None
     return full_effects(experiment, swept, metric)
 
 

@@ -1,7 +1,7 @@
 """Saying in words what a user's own sweep edits, and where the new activations come from."""
 
 from collections.abc import Iterable, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 from interp.analyses.wording import (
     NO_DONOR,
@@ -14,9 +14,10 @@ from interp.analyses.wording import (
 )
 from interp.data.dataset import Dataset
 from interp.data.prompts import Positions
-from interp.edits import Add, Apply, At, Each, Edit, Mean, Noise, Patch, Project, Restore, Scale, Set, Zero
+from interp.edits import Add, Apply, At, Block, Each, Edit, Mean, Noise, Patch, Project, Restore, Scale, Set, Zero
 from interp.metrics import Metric
 from interp.models.model import HookedModel
+from interp.results.session import name_of
 from interp.results.statements import listed, setup_table
 from interp.results.tables import Tables
 
@@ -32,6 +33,7 @@ _ACTIONS = {
     Apply: "pass {} through a function",
     Noise: "add noise to {}",
     Restore: "restore {}",
+    Block: "block {}",
 }
 
 
@@ -59,11 +61,15 @@ def edit_of(edit: Edit | Each) -> Edit:
 def _describe_sources(dataset: Dataset, edits: Sequence[Edit], toward_donor: bool) -> str:
     """Say what the donors are, if a patch or the score depends on them, and what any mean is over."""
     means = [edit for edit in edits if isinstance(edit, Mean)]
+    patches = [edit for edit in edits if isinstance(edit, Patch)]
+    has_donors = any(prompt.donor for prompt in dataset)
     clauses = []
     if any(mean.reference is None for mean in means):
         clauses.append(describe_mean(dataset))  # which describes the donors too
-    elif toward_donor or any(isinstance(edit, Patch) for edit in edits):
+    elif toward_donor or any(patch.needs_donor for patch in patches) or (patches and has_donors):
         clauses.append(describe_donors(dataset))
+    if any(not patch.needs_donor for patch in patches) and not all(prompt.donor for prompt in dataset):
+        clauses.append("a row that has no donor is patched from its own prompt")
     if any(mean.reference is not None for mean in means):
         clauses.append("a mean with a reference is over that reference's prompts")
     return "; ".join(clauses) or NO_DONOR
@@ -71,37 +77,71 @@ def _describe_sources(dataset: Dataset, edits: Sequence[Edit], toward_donor: boo
 
 def _describe_edits(model: HookedModel, dataset: Dataset, edits: Sequence[Edit | Each]) -> str:
     """Describe edits in words that can follow "the edits". Many edits of one kind are described together."""
-    places_by_kind: dict[tuple[str, str, tuple[str, ...]], dict[At, None]] = {}
+    places_by_kind: dict[tuple[_Action, str, tuple[str, ...]], dict[At, None]] = {}
     for entry in edits:
         edit = edit_of(entry)
         at = cast(At, edit.at)
         axes = entry.axes if isinstance(entry, Each) else ()
-        places_by_kind.setdefault((_action(edit), at.site, axes), {})[at] = None
+        places_by_kind.setdefault((_action(model, dataset, edit), at.site, axes), {})[at] = None
 
     phrases = []
     for (action, site, axes), places in places_by_kind.items():
-        in_turn = f" (each {listed(axes)} in turn)" if axes else ""
+        in_turn = f" (each {listed(axes).replace('_', ' ')} in turn)" if axes else ""
         if len(places) <= _MOST_NAMED:
             parts_by_positions: dict[Positions, list[str]] = {}
             for at in places:
                 parts_by_positions.setdefault(cast(Positions, at.positions), []).append(describe_part(at))
             for positions, parts in parts_by_positions.items():
                 where = describe_positions(model, dataset, positions)
-                phrases.append(f"{action.format(listed(parts))} at {where}{in_turn}")
+                phrases.append(f"{action.fill(listed(parts), where)}{in_turn}")
         else:
             where = _describe_many_positions(model, dataset, places)
-            phrases.append(f"{action.format(f'parts of {describe_site(site)}')} at {where}{in_turn}")
+            phrases.append(f"{action.fill(f'parts of {describe_site(site)}', where)}{in_turn}")
     if len(phrases) > _MOST_NAMED:
         phrases = [*phrases[:_MOST_NAMED], "do more that the table sweep_variants lists"]
     return ", and ".join(phrases)
 
 
-def _action(edit: Edit) -> str:
-    """Give the words for what an edit does, with a gap for the activation's name."""
-    action = _ACTIONS.get(type(edit), "change {}")
+class _Action(NamedTuple):
+    """The words for what an edit does."""
+
+    verb: str  # with a gap for the activation's name
+    ending: str  # which follows the positions
+
+    def fill(self, part: str, where: str) -> str:
+        return f"{self.verb.format(part)} at {where}{self.ending}"
+
+
+def _action(model: HookedModel, dataset: Dataset, edit: Edit) -> _Action:
+    verb = _ACTIONS.get(type(edit), "change {}")
     if isinstance(edit, Patch) and edit.basis is not None:
-        action = "patch a subspace of {}"
-    return action if edit.share == 1 else f"{action}, with the change rescaled,"
+        verb = "patch a subspace of {}"
+    if edit.learned_part == "value":
+        verb = verb.replace("given", "learned")
+    elif edit.learned_part:
+        verb = verb.replace("a subspace", "a learned subspace")
+    if edit.share != 1:
+        verb += ", with the change rescaled,"
+    keys = cast(Positions | None, cast(At, edit.at).keys)
+    ending = f", for the keys at {describe_positions(model, dataset, keys)}" if keys else ""
+    if isinstance(edit, Patch):
+        ending += _describe_route(model, dataset, edit)
+    return _Action(verb, ending)
+
+
+def _describe_route(model: HookedModel, dataset: Dataset, patch: Patch) -> str:
+    """Say where a patch is read and where it is sent, unless those are the usual."""
+    words = ""
+    if isinstance(patch.source, At):
+        where = describe_positions(model, dataset, cast(Positions, patch.source.positions))
+        words += f", from {describe_site(patch.source.site)} at {where}"
+    if patch.model is not None:
+        words += f", as the model {name_of(patch.model)} has it"
+    if isinstance(patch.to, tuple):
+        words += f", along only the direct paths to {listed([describe_part(at) for at in patch.to])}"
+    elif patch.to:
+        words += ", along only the direct paths to the logits"
+    return words
 
 
 def _describe_many_positions(model: HookedModel, dataset: Dataset, places: Iterable[At]) -> str:
