@@ -1,6 +1,7 @@
 """Edits done the slow and obvious way: one prompt at a time, with an ordinary hook for each edit."""
 
 import collections
+import functools
 
 import numpy as np
 import torch
@@ -100,21 +101,7 @@ def hooks_of(model, inputs, variant, row, length, named, donated, averaged, nois
         return noise(edit)[row] if type(edit) is Noise else None
 
     def hook_for(edit):
-        source = source_of(edit)
-
-        def write(activation, hook):
-            view = arranged(activation, hook)
-            index = cells(model, edit.at, view, length, named)
-            old = view[index]
-            new = torch.zeros_like(old) if type(edit) is Block else _new_value(edit, old, row, source)
-            if edit.at.keys is not None and model.cfg.causal:
-                queries, _, keys = index
-                new = torch.where(keys <= queries, new, old)
-            view[index] = new
-            if type(edit) is Block:
-                rows = index[0][:, 0], index[1][:, 0]
-                view[rows] = view[rows] / view[rows].sum(-1, keepdim=True)
-
+        write = functools.partial(_write, model, edit, row, length, named, source_of(edit))
         return hook_name(model, edit.at), write
 
     paths = collections.defaultdict(list)
@@ -129,6 +116,20 @@ def hooks_of(model, inputs, variant, row, length, named, donated, averaged, nois
             patches = paths.pop(receivers)
             hooks += _receiving(model, inputs, patches, list(map(hook_for, patches)), length, named)
     return hooks
+
+
+def _write(model, edit, row, length, named, source, activation, hook):
+    view = arranged(activation, hook)
+    index = cells(model, edit.at, view, length, named)
+    old = view[index]
+    new = torch.zeros_like(old) if type(edit) is Block else _new_value(edit, old, row, source)
+    if edit.at.keys is not None and model.cfg.causal:
+        queries, _, keys = index
+        new = torch.where(keys <= queries, new, old)
+    view[index] = new
+    if type(edit) is Block:
+        rows = index[0][:, 0], index[1][:, 0]
+        view[rows] = view[rows] / view[rows].sum(-1, keepdim=True)
 
 
 def _receiving(model, inputs, patches, patching_hooks, length, named):

@@ -36,10 +36,7 @@ def hooked(kind):
 @functools.cache
 def tuned(kind):
     """Give a model of the same shape, with slightly other weights."""
-    if kind in BRIDGED:
-        other = copy.deepcopy(oracles.build(kind.split()[1]))
-    else:
-        other = copy.deepcopy(hooked(kind))
+    other = copy.deepcopy(oracles.build(kind.split()[1]) if kind in BRIDGED else hooked(kind))
     generator = torch.Generator().manual_seed(1)
     for parameter in other.parameters():
         parameter.data += 0.03 * torch.randn(parameter.shape, generator=generator)
@@ -205,11 +202,12 @@ def test_an_estimate_is_the_slope_of_a_small_share_of_the_edit(kind, metric):
     assert estimated.abs().min() > 0
 
 
-def test_an_estimate_of_a_block_or_a_path_is_near_its_effect(dat):
+def test_an_estimate_of_a_block_or_a_path_is_near_its_effect():
     """Adding −1e9 to the scores gave an estimate of millions of nats."""
-    edits = [Block(At("pattern", 2, 0, "final", keys=1)), Patch(At("z", 1, 0), to="logits")]
+    data = Rows(hook_loop.generator("near")).data
+    edits = [Block(At("pattern", 2, 0, "final", keys="subject")), Patch(At("z", 1, 0, "final"), to="logits")]
     exact, estimated, integrated = (
-        interp.sweep(dat, edits, stage="induction", pairs=12, method=method).table.query("rule == 'all'").effect[1:]
+        interp.sweep(hooked("gpt2"), edits, data=data, method=method).table.effect[1:]
         for method in ("exact", "gradient", "integrated")
     )
     assert exact.abs().min() > 1e-4

@@ -57,7 +57,9 @@ def test_path_patching_equals_the_three_runs_of_its_definition(kind, positions, 
     ends = (Head(1, 0), Head(2, 3))
     _, donor = model.run_with_cache(DONOR)
     _, clean = model.run_with_cache(RECIPIENT)
-    senders = [Head(0, 2), Head(1, 1), Head(0, 0), Head(2, 1)]
+    senders = [Head(0, 2), Head(1, 1), Head(0, 0)]
+    if to == "logits":  # no other receiver comes after the last layer's heads
+        senders.append(Head(2, 1))
     expected = []
     for layer, head in senders:
         frozen = [(lambda name: name.endswith("hook_z"), lambda z, hook: clean[hook.name].clone())]

@@ -1,7 +1,7 @@
 """Where a patch reads its activations, and whether those correspond to the ones that it replaces."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from interp.data.prompts import Positions, Prompt, format_positions
@@ -22,7 +22,7 @@ class SourceFinder:
 
     def __init__(self, finder: Finder) -> None:
         self._finder = finder
-        self._open = functools.cache(self._open_other)
+        self._open: Callable[[Any], tuple[Finder, OtherModel | None]] = functools.cache(self._open_other)
 
     def finder_for(self, patch: Patch) -> Finder:
         """Give the finder of the model that the patch reads."""

@@ -16,8 +16,9 @@ from interp.data.prompts import POOLED, Positions, PositionsLike
 from interp.data.sampler import Stage
 from interp.edits import At, Edit, Patch, each
 from interp.engine.experiment import Experiment
+from interp.engine.grids import expand
 from interp.engine.sweep import Swept, sweep
-from interp.engine.variants import Target, expand, positions_in
+from interp.engine.targets import Target, positions_in
 from interp.errors import InterpError
 from interp.metrics import Metric, MetricLike
 from interp.plots.figure import Figure
