@@ -12,6 +12,7 @@ from interp.results.tables import Tables
 
 DIRECTIONS = "probe_directions"
 _AXES = ["towards", "position", "unit", "dimension"]
+_OF_ONE_PROBE = (*_AXES, "layer", "step", "direction", "mean_difference")
 
 
 def directions_table(towards: list[str], **directions: np.ndarray) -> pd.DataFrame:
@@ -26,9 +27,10 @@ def directions_of(tables: Tables, column: str) -> dict[Any, Tensor]:
     if DIRECTIONS not in tables:
         raise InterpError("This result has no directions. They come from interp.probe, when it is given a place.")
     table = tables[DIRECTIONS]
-    varying = [key for key in ("run", "entry", "model", "probed") if key in table and table[key].nunique() > 1]
+    # Such as `model`, `probed`, `run`, or a key of a grid.
+    varying = [name for name in table if name not in _OF_ONE_PROBE and table[name].nunique() > 1]
     tensors = {}
-    for (*labels, layer), rows in table.groupby([*varying, "layer"], sort=False, observed=True):
+    for (*labels, layer), rows in table.groupby([*varying, "layer"], sort=False, observed=True, dropna=False):
         shape = [rows[axis].nunique() for axis in _AXES]
         values = torch.tensor(rows[column].to_numpy(), dtype=torch.float32).view(shape)
         is_one_vector = shape[1:3] == [1, 1]
