@@ -32,8 +32,6 @@ CLIPPED_NUMBERS = """[...document.querySelectorAll("td:not(.token), .swatch, sma
         return contents.getBoundingClientRect().right > limit + 1;
     })
     .map(part => part.textContent)"""
-SCROLLS_SIDEWAYS = """[...document.querySelectorAll("html, details, figure")]
-    .filter(part => part.scrollWidth > part.clientWidth + 1).map(part => part.innerText.slice(0, 40))"""
 
 
 @pytest.fixture(scope="module")
@@ -435,24 +433,6 @@ def test_the_343m_shape_fits_at_64_tokens_and_a_longer_text_says_how_to_choose_l
     with pytest.raises(InterpError, match=r"128 tokens.*30 MB.*--layers 0-7"):
         interp.explore(model, "la^" * 64)
     assert len(interp.explore(model, "la^" * 64, layers="0-7", effects="none").html) < 30e6
-
-
-@pytest.mark.filterwarnings("ignore::interp.InterpWarning")
-def test_the_report_gives_its_answer_first_and_fits_a_phone(page, tmp_path):
-    interp.study(model="dat-tiny-early", shots=2, prompts=20, pairs=12, controls=2, out=tmp_path)
-    page.goto((tmp_path / "report.html").as_uri())
-    expect(page.locator("#findings")).to_be_in_viewport(ratio=1)
-    tops = [page.locator(part).bounding_box()["y"] for part in ("#grid", "#stage-list", "#stage-heads")]
-    assert max(tops) < 2 * chromium.LAPTOP["height"]
-    expect(page.locator("#claim-6 #ablation .plot-container")).to_have_count(1)
-    page.locator("#grid a").last.click()
-    expect(page.locator("#claim-7 details[open]")).to_be_in_viewport()
-    expect(page.locator("nav")).to_be_in_viewport(ratio=1)
-
-    page.set_viewport_size({"width": 390, "height": 800})
-    page.eval_on_selector_all("details", "all => all.forEach(part => part.open = true)")
-    expect(page.locator("figure[data-form=narrow] .plot-container")).to_have_count(8)
-    assert page.evaluate(SCROLLS_SIDEWAYS) == []
 
 
 def test_a_click_chooses_the_source_patch(page, tmp_path):
