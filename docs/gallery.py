@@ -90,7 +90,7 @@ def explorer():
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         file = interp.explore("dat-tiny", TEXT, donor=DONOR).save(Path(folder) / "page.html")
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1200, "height": 830})
+        page = browser.new_page(viewport={"width": 1366, "height": 1345})
         page.goto(file.as_uri())
         page.screenshot(path=IMAGES / "explorer.png")
 
