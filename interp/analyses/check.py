@@ -1,23 +1,19 @@
 """Can this load be trusted?"""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
+from interp.analyses.features.quality import Fit, ScoredText, measure_fit
 from interp.arguments import Seed, checked
 from interp.data.patterns import Patterns
 from interp.data.sampler import Sampler
 from interp.errors import InterpError, warn
 from interp.models.bridged.model import BridgedModel
-from interp.models.features.splice import Spliced
 from interp.models.loading.load import ModelSource, load
 from interp.models.model import HookedModel
-from interp.models.nn.sites import NO_EDITS, Site, Tap, short_name
+from interp.models.nn.sites import NO_EDITS, short_name
 from interp.models.text import encode
 
 PASSAGE = (
@@ -30,22 +26,6 @@ PASSAGE = (
 # Far above what a trained model gives, and far below chance, which is the size of the vocabulary.
 _HIGHEST_PLAUSIBLE = {"English passage": 150.0, "identity-rule answers": 5.0}
 _LARGEST_EXPONENT = 700  # a little more would overflow a float
-
-
-@dataclass(frozen=True)
-class Fit:
-    """How well a dictionary reconstructs its site, on the text that gave the perplexity."""
-
-    site: str
-    explained_variance: float
-    active: float  # features a token
-    loss_recovered: float  # of what zeroing the site costs, when its reconstruction stands in for it
-
-    def __str__(self) -> str:
-        return (
-            f"{self.site}: {self.explained_variance:.1%} of the variance explained, {self.active:.1f} active a token, "
-            f"{self.loss_recovered:.1%} of the loss recovered"
-        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -117,14 +97,14 @@ def check(model: ModelSource, *, device: str | torch.device = "auto", bos: bool 
     perplexity = plausible = None
     fits: list[Fit] = []
     try:
-        measured_on, loss_under = _loss(hooked, bos, seed)
-        loss = loss_under(NO_EDITS)
+        measured_on, text = _scored_text(hooked, bos, seed)
+        loss = text.total_loss(hooked, NO_EDITS) / text.n_scored
     except InterpError as error:
         measured_on = str(error)
         if hooked.reads_text:
             warn(f"The load of {origin.name} could not be checked by perplexity. {error}")
     else:
-        fits = [_fit(spliced, loss_under) for spliced in dict.fromkeys(hooked.dictionaries.values())]
+        fits = [measure_fit(hooked, spliced, [text]) for spliced in dict.fromkeys(hooked.dictionaries.values())]
         perplexity = math.exp(min(loss, _LARGEST_EXPONENT))
         plausible = perplexity <= _HIGHEST_PLAUSIBLE[measured_on]
         if not plausible:
@@ -161,49 +141,12 @@ def _how_it_runs(model: HookedModel) -> str:
     return f"through TransformerLens's bridge; variants run {start}, {span}"
 
 
-def _loss(model: HookedModel, bos: bool | None, seed: int) -> tuple[str, Callable[[Tap], float]]:
-    """Return the name of the text that the model is scored on, and a function from edits to its loss there."""
+def _scored_text(model: HookedModel, bos: bool | None, seed: int) -> tuple[str, ScoredText]:
+    """Return the name of the text that the model is scored on, and that text."""
     model.require_text("It")
     try:
         ids = encode(model.tokenizer, PASSAGE, bos)
     except InterpError:  # a closed vocabulary
         prompts = Sampler(Patterns(["ABA", "ABB"]), model.tokenizer, shots=4, seed=seed, bos=bos).prompts(32)
-        name = "identity-rule answers"
-        tokens = model.to_tokens([(*prompt.ids, prompt.correct_id) for prompt in prompts])
-        scored = slice(-1, None)
-    else:
-        name = "English passage"
-        tokens = model.to_tokens(ids[: model.cfg.max_length])
-        scored = slice(None)
-
-    @torch.no_grad()
-    def loss_under(tap: Tap) -> float:
-        logits = model.to_logits(model.residual(tokens[:, :-1], tap)[:, scored])
-        next_tokens = tokens[:, 1:][:, scored]
-        return float(F.cross_entropy(logits.float().flatten(0, 1), next_tokens.flatten()))
-
-    return name, loss_under
-
-
-def _fit(spliced: Spliced, loss_under: Callable[[Tap], float]) -> Fit:
-    """Measure how well one dictionary reconstructs its site, on the text that `loss_under` scores."""
-    features_site, error_site = spliced.sites
-    seen: dict[Site, Tensor] = {}
-    recorders = {site: partial(seen.setdefault, site) for site in (features_site, error_site, spliced.host)}
-    intact_loss = loss_under(Tap(recorders))
-    original = spliced.flat(spliced.host, seen[spliced.host])  # [text, position, width]
-    # The site is its reconstruction plus the error. So an edit of the error can leave the reconstruction, or nothing.
-    rebuilt_loss = loss_under(Tap({error_site: torch.zeros_like}))
-    removed_loss = loss_under(Tap({error_site: lambda error: error - original}))
-    recovered = math.nan
-    if removed_loss > intact_loss:
-        recovered = (removed_loss - rebuilt_loss) / (removed_loss - intact_loss)
-
-    def by_token(values: Tensor) -> Tensor:
-        return values[:, spliced.skips_first :].flatten(0, 1)
-
-    activations = by_token(original)
-    variance = (activations - activations.mean(0)).square().sum()
-    explained = 1 - by_token(seen[error_site]).square().sum() / variance
-    is_active = by_token(seen[features_site] != 0)
-    return Fit(str(features_site.name), float(explained), float(is_active.sum() / len(is_active)), recovered)
+        return "identity-rule answers", ScoredText.of_answers(model, prompts)
+    return "English passage", ScoredText(model.to_tokens(ids[: model.cfg.max_length]))

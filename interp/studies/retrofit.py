@@ -12,6 +12,7 @@ import torch
 from interp import stats
 from interp.arguments import Count, checked
 from interp.engine.progress import Progress
+from interp.data.corpus import Corpus
 from interp.errors import InterpError
 from interp.io.files import PathLike
 from interp.io.ownership import MODEL_FILES
@@ -102,7 +103,7 @@ def retrofit(
 
     Args:
         model: A language model with ordinary attention, as `interp.load` takes it.
-        text: A text file, or several. The last twentieth of each is held out.
+        text: A text file, a table, a folder of those, or several. The last twentieth of each file is held out.
         layers: Which get a filter: `all`, or `even` for layers 0, 2, 4 and so on.
         order: K, the highest power of the attention matrix that the filter stands in for.
         steps: Of training.
@@ -143,7 +144,7 @@ def retrofit(
         "sequences": sequences,
         "windows": windows,
     }
-    run = Run("retrofit", arguments, out, overwrite, corpus.text, _WRITES)
+    run = Run("retrofit", arguments, out, overwrite, Corpus.of(corpus.text).files, _WRITES)
     _record_model(run, filtered, original_source)
     run.check_folder(filtered.files({}) if out else ())
     stored = run.stored()

@@ -19,6 +19,7 @@ from pydantic import (
 from interp import limits
 from interp.arguments import Seed, Similarity
 from interp.data.patterns import is_ruleless
+from interp.data.corpus import Corpus
 from interp.errors import InterpError, suggest
 from interp.io.files import UserPath, as_path, read_toml
 from interp.io.schemas import Schema, require_format
@@ -97,7 +98,7 @@ class Text(Rules):
     vocabulary: int = Field(4096, ge=300, le=limits.VOCABULARY)  # of a trained tokenizer
     length: Count = 128
     sequences: Count = 16
-    held_out: float = Field(0.05, gt=0, lt=1)  # the end of each file
+    held_out: float = Field(0.05, gt=0, lt=1)  # the end of each file or table
     rule_share: Share = 0.0  # of the tokens
     batches: tuple[Batch, ...] = Field((Batch(shots=4, prompts=32),), min_length=1)
 
@@ -216,7 +217,7 @@ class Recipe(Schedule):
             return ()
         in_folder = sorted(Path(data.tokenizer).glob("*")) if data.tokenizer else []
         tokenizer_files = [path for path in in_folder if _TOKENIZER_FILES.fullmatch(path.name)]
-        return (*data.text, *tokenizer_files)
+        return (*Corpus.of(data.text).files, *tokenizer_files)
 
     @classmethod
     def read(cls, path: Path, **overrides: int | None) -> Self:

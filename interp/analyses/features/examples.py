@@ -1,21 +1,24 @@
 """On which text is a neuron, a relation or a head's attention largest?"""
 
-from collections.abc import Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, Unpack, cast
 
 import numpy as np
 import pandas as pd
 from annotated_types import Interval
-from torch import Tensor
 
-from interp.analyses.features.scanning import Example, Ranking, scan, values_in_windows
+from interp.analyses.features.scanning import AROUND_QUERY, Example, Ranking, scan
+from interp.analyses.harvests.harvest import as_places
+from interp.analyses.harvests.store import Harvest, as_harvest
 from interp.arguments import Count
+from interp.data.corpus import Corpus, CorpusLike
 from interp.data.options import Shared
 from interp.edits import At, AtLike
 from interp.engine.experiment import Experiment
-from interp.engine.variants import Target
+from interp.engine.variants import Target, targets_of
 from interp.errors import InterpError
-from interp.io.files import PathLike, as_path
 from interp.models.model import HookedModel
 from interp.models.text import Ids
 from interp.plots.figure import Figure
@@ -25,51 +28,48 @@ from interp.results.catalogue import chart
 from interp.results.declaration import analysis, run_analysis
 from interp.results.overview import Printed
 from interp.results.result import Result
-from interp.results.session import Models, as_list
-from interp.results.tables import Tables, labelled
+from interp.results.session import Models
+from interp.results.tables import Tables
 
-# Tokens of context that an example shows
-_BEFORE = 10
-_AFTER = 2
-_AROUND_A_KEY = 2
-
+_DEFAULT_LENGTH = 128
 _DRAWN_UNITS = 4
 
 
 @analysis(
-    tables={"top_examples": "unit rank", "top_examples_tokens": "unit rank position"},
-    printed=Printed("model unit rank value token key_token context"),
+    tables={"top_examples": "site layer unit rank", "top_examples_tokens": "site layer unit rank position"},
+    printed=Printed("model layer unit rank value token key_token context"),
 )
 def top_examples(
     model: Models,
-    at: AtLike,
+    at: AtLike | Sequence[AtLike],
     *,
-    text: PathLike | Sequence[PathLike],
+    text: CorpusLike | Harvest | Sequence[CorpusLike],
     k: Annotated[int, Interval(ge=1, le=1000)] = 20,
     length: Count = 128,
     smallest: bool = False,
     skip_first: bool = True,
     **options: Unpack[Shared],
 ) -> Result:
-    """Scan a text of any size for the contexts in which a neuron, a feature, a relation or a pattern is largest.
+    """Scan a corpus of any size for the contexts in which a neuron, a feature, a relation or a pattern is largest.
 
     For the last two, an example is a pair of tokens. At a site that holds a vector, such as `z`, its length is ranked.
-    The text is read in pieces, and run in windows.
+    All units are scanned in one pass.
 
     Args:
-        at: An `interp.edits.At` with all positions, or as text, `site:layer:unit`: `post:2:17`. Each unit has its own
-            list.
-        text: A text file, or several.
+        at: An `interp.edits.At` with all positions, or as text, `site:layer:unit`: `post:2:17`; or a list of those.
+            Each unit of each layer has its own list.
+        text: A text file, a table, a folder of those, or several. In Python, also a DataFrame or a data set. Or a
+            harvest that holds the site or, for features, the site that their dictionary reads.
         k: How many examples for each unit.
-        length: Tokens in a window, or the model's context if that is shorter.
+        length: Tokens in a window, or the model's context if that is shorter. A harvest has its own windows.
         smallest: List the smallest values, and not the largest.
         skip_first: Leave out each window's first token, where activations are huge whatever the token, and where many
-            heads rest their attention. Windows then share one token, so that only a file's first goes unscanned.
+            heads rest their attention. A text's windows then share one token, so that only a document's first is lost.
 
     Returns:
-        `top_examples`: for each unit and `rank`, the `value`, the `token` with its `position` in the `file` and its
-        `context`, and for a pair of tokens, `key_token` and `key_position`. `top_examples_tokens`: for the first four
-        units, the value at each token of those contexts, which the figure draws.
+        `top_examples`: for each unit and `rank`, the `value`, the `token` with its `position` in the `document` of
+        the `file`, and its `context`; and for a pair of tokens, `key_token` and `key_position`. `top_examples_tokens`:
+        the value at each token of those contexts, for the units that `at` lists, or else for each layer's first four.
 
     Example:
         >>> import interp, pathlib
@@ -78,43 +78,54 @@ def top_examples(
         >>> len(interp.top_examples("dat-tiny", At("relations", 0, 1), text="rules.txt", k=5).table)
         5
     """
-    place = At.of(at)
-    files = [as_path(file) for file in as_list(text)]
-    if place.positions != ("all",):
-        raise InterpError(f"top_examples scans every position, so leave the positions out of {place}.")
+    places = as_places(at, "top_examples scans")
+    source = as_harvest(text) or Corpus.of(cast(CorpusLike, text))
+    if isinstance(source, Harvest) and length not in (_DEFAULT_LENGTH, source.manifest.settings.length):
+        raise InterpError("length has no effect on a harvest, which has its own windows. Leave it out.")
 
     def analyse(experiment: Experiment) -> Tables:
-        experiment.model.require_text("Scanning a text")
-        target = Target.of(place, experiment.model)
-        ranking = Ranking(target, k, sign=-1 if smallest else 1, skip_first=skip_first)
-        examples = scan(experiment, ranking, files, length)
-        units = cast(Ids, place.units) or _all_units(experiment.model, target, len(examples))
-        tables = _tables(experiment, target, dict(zip(units, examples, strict=True)))
-        return labelled(tables, site=place.site, layer=target.layer)
+        model = experiment.model
+        model.require_text("Scanning a text")
+        if isinstance(source, Harvest):
+            source.require_model(model, experiment.options.bos)
+        sign = -1 if smallest else 1
+        rankings = [
+            Ranking(place, Target.of(place, model), k, sign, skip_first, keeps_contexts)
+            for place, keeps_contexts in _by_layer(model, places)
+        ]
+        return _tables(model, rankings, scan(experiment, rankings, source, length))
 
-    return run_analysis(analyse)
-
-
-def _all_units(model: HookedModel, target: Target, n_units: int) -> range:
-    """Return the numbers of a site's units. A site that only some heads have belongs to the last ones of the layer."""
-    first = model.cfg.n_heads - n_units if "head" in target.site(model).axes else 0
-    return range(first, first + n_units)
+    return run_analysis(analyse, {"the corpus": source.checksum()} if options.get("out") else None)
 
 
-def _tables(experiment: Experiment, target: Target, examples_of_unit: Mapping[int, list[Example]]) -> Tables:
-    model = experiment.model
-    has_keys = "key" in target.site(model).axes
+def _by_layer(model: HookedModel, places: Sequence[At]) -> Iterator[tuple[At, bool]]:
+    """Yield each layer of the places with its units listed, and whether their contexts are wanted. None comes twice."""
+    seen: set[tuple[str, int, int]] = set()
+    for place in places:
+        hook, all_units = model.find_site(place.site)
+        parts = [(all_units[:_DRAWN_UNITS], True), (all_units[_DRAWN_UNITS:], False)]
+        if place.units:
+            parts = [(cast(range, place.units), True)]
+        for target, (units, keeps_contexts) in itertools.product(targets_of(model, place), parts):
+            new_units = [unit for unit in dict.fromkeys(units) if (hook, target.layer, unit) not in seen]
+            seen.update((hook, target.layer, unit) for unit in new_units)
+            if new_units:
+                yield At(place.site, target.layer, new_units), keeps_contexts
+
+
+def _tables(model: HookedModel, rankings: Sequence[Ranking], examples: Sequence[list[list[Example]]]) -> Tables:
+    label = functools.cache(model.answer_label)
     example_rows = []
     token_rows = []
-    for unit_index, (unit, examples) in enumerate(examples_of_unit.items()):
-        for rank, example in enumerate(examples, 1):
-            example_rows.append({"unit": unit, "rank": rank, **_describe(model, example, has_keys)})
-        if unit_index >= _DRAWN_UNITS:
-            continue
-        values_by_window = values_in_windows(experiment, target, unit_index, examples)
-        for rank, (example, values) in enumerate(zip(examples, values_by_window, strict=True), 1):
-            for token in _context_tokens(model, example, values, has_keys):
-                token_rows.append({"unit": unit, "rank": rank, **token})
+    for ranking, by_unit in zip(rankings, examples, strict=True):
+        at = ranking.at
+        has_keys = "key" in ranking.target.site(model).axes
+        hides_later_keys = has_keys and model.cfg.masked
+        for unit, of_unit in zip(cast(Ids, at.units), by_unit, strict=True):
+            for rank, example in enumerate(of_unit, 1):
+                keys = {"site": at.site, "layer": at.layer, "unit": unit, "rank": rank}
+                example_rows.append(keys | _describe(model, example, has_keys))
+                token_rows += [keys | token for token in _context_tokens(example, label, hides_later_keys)]
     if not example_rows:
         raise InterpError("The text has no token but the first, which skip_first leaves out.")
     return {"top_examples": pd.DataFrame(example_rows), "top_examples_tokens": pd.DataFrame(token_rows)}
@@ -124,10 +135,11 @@ def _describe(model: HookedModel, example: Example, has_keys: bool) -> dict[str,
     """Return an example's columns in the table `top_examples`."""
     window = example.window
     ids = window.prompt.ids
-    context_start = max(0, example.query - _BEFORE)
+    context_start = max(0, example.query + AROUND_QUERY.start)
     columns = {
         "value": example.value,
-        "file": window.file,
+        "file": window.name,
+        "document": window.document,
         "position": window.start + example.query,
         "token": model.answer_label(ids[example.query]),
         "context": model.describe(ids[context_start : example.query + 1]),
@@ -138,31 +150,22 @@ def _describe(model: HookedModel, example: Example, has_keys: bool) -> dict[str,
     return columns
 
 
-def _context_tokens(model: HookedModel, example: Example, values: Tensor, has_keys: bool) -> list[dict[str, Any]]:
-    """Return a row for each token around an example, from the unit's values in its window, [position, key or 1]."""
-    ids = example.window.prompt.ids
-    shown = set(range(example.query - _BEFORE, example.query + _AFTER + 1))
-    if has_keys:
-        shown.update(range(example.key - _AROUND_A_KEY, example.key + _AROUND_A_KEY + 1))
-    by_position = values[example.query] if has_keys else values[:, 0]
-
-    rows = []
-    for position in sorted(shown):
-        if not 0 <= position < len(ids):
-            continue
-        is_masked = has_keys and model.cfg.masked and position > example.query
-        row = {
-            "position": example.window.start + position,
-            "token": model.answer_label(ids[position]),
-            "value": np.nan if is_masked else float(by_position[position]),
+def _context_tokens(example: Example, label: Callable[[int], str], hides_later_keys: bool) -> Iterator[dict[str, Any]]:
+    """Yield the columns of each token around an example, in the table `top_examples_tokens`."""
+    window = example.window
+    for position, value in example.context.items():
+        is_masked = hides_later_keys and position > example.query
+        yield {
+            "position": window.start + position,
+            "token": label(window.prompt.ids[position]),
+            "value": np.nan if is_masked else value,
             "chosen": position == example.query,
         }
-        rows.append(row)
-    return rows
 
 
 @chart("top-examples", "top_examples_tokens")
 def draw_contexts(table: pd.DataFrame) -> Figure:
+    table = table[table.groupby(["site", "layer", "unit"], sort=False).ngroup() < _DRAWN_UNITS]
     values = table.value.to_numpy(dtype=float)
     scale = ColourScale.fitted("value", [values], signed=bool((values < 0).any()))
     panels = []

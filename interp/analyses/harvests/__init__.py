@@ -1,0 +1,1 @@
+"""Harvests: the activations of a whole corpus, on disk."""
