@@ -417,7 +417,7 @@ class TestDictionaries:
     def test_a_full_disk_loses_neither_the_earlier_one_nor_the_new(self, train_features, tmp_path, monkeypatch):
         train_features(out=tmp_path)
         expected = train_features(seed=1)
-        fill_disk(monkeypatch, lambda path: True)
+        fill_disk(monkeypatch, lambda path: path.is_relative_to(tmp_path))
         with refused(tmp_path, "No space left on device") as raised:
             train_features(out=tmp_path, seed=1, overwrite=True)
         assert raised.value.dictionary.W_dec.equal(expected.W_dec)

@@ -225,7 +225,7 @@ def _corpus_at(path: Path) -> Corpus:
     if not os.path.isdir(path):
         if not os.path.exists(path):
             raise InterpError(
-                f"Cannot read {str(path):.200}: there is no such file or folder. Texts that are in memory go in a "
+                f"Cannot read {path!s:.200}: there is no such file or folder. Texts that are in memory go in a "
                 "DataFrame, in the column 'text'."
             )
         source = _Rows(path) if path.suffix.lower() in _TABLE_SUFFIXES else Passage(path)

@@ -11,8 +11,8 @@ import torch
 
 from interp import stats
 from interp.arguments import Count, checked
-from interp.engine.progress import Progress
 from interp.data.corpus import Corpus
+from interp.engine.progress import Progress
 from interp.errors import InterpError
 from interp.io.files import PathLike
 from interp.io.ownership import MODEL_FILES

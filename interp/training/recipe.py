@@ -18,8 +18,8 @@ from pydantic import (
 
 from interp import limits
 from interp.arguments import Seed, Similarity
-from interp.data.patterns import is_ruleless
 from interp.data.corpus import Corpus
+from interp.data.patterns import is_ruleless
 from interp.errors import InterpError, suggest
 from interp.io.files import UserPath, as_path, read_toml
 from interp.io.schemas import Schema, require_format

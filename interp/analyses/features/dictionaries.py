@@ -23,7 +23,7 @@ from interp.data.prompts import Positions
 from interp.edits import At, AtLike
 from interp.engine.experiment import Experiment
 from interp.engine.memory import memory_errors, require_memory
-from interp.engine.variants import Target, targets_of
+from interp.engine.targets import Target, targets_of
 from interp.errors import InterpError
 from interp.io.outputs import require_disk_space
 from interp.models.features.dictionary import SETTINGS, WEIGHTS
@@ -197,7 +197,12 @@ def _width(model: HookedModel, plan: _Plan) -> int:
 
 
 def _material(
-    experiment: Experiment, plans: Sequence[_Plan], source: Corpus | Harvest | None, shots: int, prompts: int, steps: int
+    experiment: Experiment,
+    plans: Sequence[_Plan],
+    source: Corpus | Harvest | None,
+    shots: int,
+    prompts: int,
+    steps: int,
 ) -> AbstractContextManager[Material]:
     places = list(dict.fromkeys(at for plan in plans for at in (plan.written, plan.read)))
     if source is None:

@@ -17,7 +17,7 @@ from interp.data.corpus import Corpus, CorpusLike
 from interp.data.options import Shared
 from interp.edits import At, AtLike
 from interp.engine.experiment import Experiment
-from interp.engine.variants import Target, targets_of
+from interp.engine.targets import Target, targets_of
 from interp.errors import InterpError
 from interp.models.model import HookedModel
 from interp.models.text import Ids

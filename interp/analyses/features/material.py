@@ -1,6 +1,7 @@
 """What dictionaries are trained on and what they are measured on: a harvest's rows, and text that is held out."""
 
 import itertools
+import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -64,7 +65,7 @@ def material_of_corpus(
 ) -> Iterator[Material]:
     """Harvest the start of a corpus: about `n_tokens` to train on, if it has them, and some more to hold out."""
     cutter = WindowCutter(experiment.model, _WINDOW, experiment.options.bos, skip_first=True)
-    n_windows = -(-n_tokens // _WINDOW) + _MOST_HELD_OUT // _WINDOW
+    n_windows = math.ceil(n_tokens / _WINDOW) + _MOST_HELD_OUT // _WINDOW
     with _temporary_harvest(experiment, places, cut_documents(corpus, cutter), _WINDOW, n_windows * _WINDOW) as store:
         yield Material.of_harvest(experiment, store, cast(Positions, places[0].positions))
 
@@ -111,7 +112,7 @@ def _temporary_harvest(
 
 
 def _marked_rows(n_rows: int, prompts_by_row: Iterator[tuple[int, Prompt]], positions: Positions) -> Tensor:
-    """Mark the rows [row] at these positions of prompts, which come after their first rows. No first token is marked."""
+    """Mark the rows at these positions of the prompts, but for their first. Each prompt comes with its first row."""
     is_marked = torch.zeros(n_rows, dtype=torch.bool)
     for first, prompt in prompts_by_row:
         length = len(prompt.ids)

@@ -44,7 +44,8 @@ class ScoredText:
     @classmethod
     def of_answers(cls, model: HookedModel, prompts: Sequence[Prompt]) -> "ScoredText":
         """Score a task's prompts, which have one length, on the first token of their answers."""
-        return cls(model.to_tokens([(*prompt.ids, prompt.correct[0][0]) for prompt in prompts]), only_last=True)
+        answered = [(*prompt.ids, prompt.correct[0][0]) for prompt in prompts]
+        return cls(torch.tensor(answered, device=model.device), only_last=True)
 
     @property
     def n_scored(self) -> int:

@@ -18,7 +18,7 @@ from interp.edits import At
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
 from interp.engine.shards import split
-from interp.engine.variants import Target
+from interp.engine.targets import Target
 from interp.errors import InterpError
 from interp.models.features.splice import Spliced
 from interp.models.model import HookedModel
@@ -36,7 +36,9 @@ _SHARDS_AT_ONCE = 8  # for each worker
 _VALUE = 0
 _WINDOW = 3
 
-_Candidates = tuple[Sequence[Window], list[Tensor]]  # some windows, numbered from 0, and each ranking's candidates in them
+_Candidates = tuple[
+    Sequence[Window], list[Tensor]
+]  # some windows, numbered from 0, and each ranking's candidates in them
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Example(NamedTuple):
 def scan(
     experiment: Experiment, rankings: Sequence[Ranking], text: Corpus | Harvest, length: int
 ) -> list[list[list[Example]]]:
-    """Return each ranking's examples by unit, the strongest first, from one pass. Only the best so far stay in memory."""
+    """Return each ranking's examples by unit, the strongest first. Only the best so far stay in memory."""
     if isinstance(text, Harvest):
         parts = _scan_harvest(experiment, rankings, text)
     else:
@@ -101,7 +103,9 @@ def _as_examples(candidates: list[list[float]], windows: Mapping[int, Window], s
     return examples
 
 
-def _scan_corpus(experiment: Experiment, rankings: Sequence[Ranking], corpus: Corpus, length: int) -> Iterator[_Candidates]:
+def _scan_corpus(
+    experiment: Experiment, rankings: Sequence[Ranking], corpus: Corpus, length: int
+) -> Iterator[_Candidates]:
     model = experiment.model
     all_windows = partial(text_windows, model, corpus, length, experiment.options.bos, rankings[0].skip_first)
     n_windows = sum(1 for _ in all_windows())

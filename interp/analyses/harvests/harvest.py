@@ -120,7 +120,9 @@ def as_places(at: AtLike | Sequence[AtLike], subject: str) -> list[At]:
 def _require_outside_corpus(folder: Path, text: CorpusLike) -> None:
     for part in text if isinstance(text, list | tuple) else [text]:
         if isinstance(part, str | Path) and folder.resolve().is_relative_to(as_path(part).resolve()):
-            raise InterpError(f"{folder} lies in the corpus {part}, which would then include it. Choose another folder.")
+            raise InterpError(
+                f"{folder} lies in the corpus {part}, which would then include it. Choose another folder."
+            )
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,9 @@ def windows_between(manifest: Manifest, path: Path, start: int, stop: int) -> di
     """Read the windows that start between two rows of the file `TOKENS`. They come by first row, and have no names."""
     layout = manifest.tensor_files()[TOKENS]
     n_rows = stop - start + manifest.settings.length
-    ids, documents, positions, offsets = (layout.read_rows(path, name, start, n_rows).tolist() for name in TOKEN_COLUMNS)
+    ids, documents, positions, offsets = (
+        layout.read_rows(path, name, start, n_rows).tolist() for name in TOKEN_COLUMNS
+    )
     firsts = [row for row, offset in enumerate(offsets) if offset == 0]
     ends = [*firsts[1:], len(ids)]
     windows = {}

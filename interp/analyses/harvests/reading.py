@@ -16,7 +16,7 @@ from interp.engine.batches import even_parts, grouped
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
 from interp.engine.memory import MIB
-from interp.engine.variants import Target, targets_of
+from interp.engine.targets import Target, targets_of
 from interp.errors import InterpError
 from interp.models.model import HookedModel
 from interp.models.nn.sites import Site, short_name
@@ -95,7 +95,7 @@ class WindowReader:
                     yield file, {row: values[index, :length] for index, (row, length) in enumerate(lengths.items())}
 
     def _padded(self, prompts: dict[int, Prompt]) -> dict[int, Prompt]:
-        """Lengthen prompts of nearly one length to the longest of them, where later tokens cannot reach earlier ones."""
+        """Lengthen prompts of nearly one length to the longest of them, if later tokens cannot reach earlier ones."""
         model = self.experiment.model
         if not model.cfg.causal or model.is_hooked or any(site.has_keys for site in self.sites):
             return prompts
