@@ -7,6 +7,9 @@ from .analyses.circuits.circuit import faithfulness as faithfulness
 from .analyses.features.dictionaries import train_features as train_features
 from .analyses.features.examples import top_examples as top_examples
 from .analyses.generation import generate as generate
+from .analyses.harvests.harvest import harvest as harvest
+from .analyses.harvests.store import Harvest as Harvest
+from .analyses.harvests.store import open_harvest as open_harvest
 from .analyses.patching.heads import patch_heads as patch_heads
 from .analyses.patching.interactions import interactions as interactions
 from .analyses.patching.interventions import intervene as intervene
