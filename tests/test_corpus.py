@@ -55,7 +55,7 @@ def test_a_data_set_is_read_in_memory_as_a_stream_and_from_its_folder(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (["The cat sat."], "no such file or folder. Texts that are in memory"),
+        (["The cat sat."], "No such file or directory. Texts that are in memory"),
         (pd.DataFrame({"sentence": TEXTS}), "is named 'text'. It has 'sentence'"),
         (pd.DataFrame({"text": ["la", None]}), "row 1, the column 'text' must be text"),
         (3, "not int"),
