@@ -4,6 +4,7 @@ import difflib
 import numbers
 import warnings
 from collections.abc import Collection, Iterable
+from typing import Any
 
 from interp import limits
 
@@ -26,6 +27,18 @@ class NotNativeError(InterpError):
 
 class DivergedError(InterpError):
     """Training reached a non-finite loss. A comparison goes on with its other models."""
+
+
+class ScoreError(InterpError):
+    """The score of generated texts failed, or returned what it must not.
+
+    Attributes:
+        texts: The table `sweep_texts`, without its scores.
+    """
+
+    def __init__(self, message: str, texts: Any = None) -> None:
+        super().__init__(message)
+        self.texts = texts
 
 
 class InterpWarning(UserWarning):

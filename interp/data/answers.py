@@ -71,11 +71,11 @@ def _without_extensions(answers: list[Ids]) -> list[Ids]:
 
 def describe_answers(model: HookedModel, answers: Answers) -> str:
     """Write the answers as text that `read_answers` reads back."""
-    texts = [_answer_text(model, answer) for answer in answers]
+    texts = [answer_text(model, answer) for answer in answers]
     return repr(texts) if len(texts) > 1 else "".join(texts)
 
 
-def _answer_text(model: HookedModel, answer: Ids) -> str:
+def answer_text(model: HookedModel, answer: Ids) -> str:
     first = model.answer_label(answer[0])
     if len(answer) == 1:
         return first

@@ -50,6 +50,23 @@ class Wording:
         in_messages = [span for span in spans if users_places.intersection(range(*span))]
         return in_messages or spans
 
+    @property
+    def reply(self) -> Span | None:
+        """Where the last message of the assistant stands in `text`, if it is a chat that has one with words."""
+        if isinstance(self.written, str):
+            return None
+        replies = [number for number, message in enumerate(self.written) if message.get("role") == "assistant"]
+        if not replies:
+            return None
+        messages = list(self.written)
+        reply = messages[replies[-1]]
+        messages[replies[-1]] = {**reply, "content": _changed_content(reply["content"], masked)}
+        try:
+            places = self.masked_places(replace(self, written=messages))
+        except InterpError:  # the template rewrites it, which matters only if an edit names it
+            return None
+        return (places[0], places[-1] + 1) if places else None
+
     def masked_places(self, hidden: "Wording") -> list[int]:
         """Return the characters of `text` that are `masked` in `hidden`, which is otherwise the same wording."""
         if len(hidden.text) != len(self.text):
