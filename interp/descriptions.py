@@ -25,7 +25,7 @@ SHARED = {
     "seed": "Decides the prompts and every other random choice. The same seed gives the same tables.",
     "bos": "Whether prompts start with the beginning-of-sequence token. By default, if the tokenizer adds one.",
     "task": "Patterns such as `ABBA,ABBB`; `letters`; `words`; a game of images; or in Python, your own `Task`.",
-    "separator": "The token between the items of a pattern.",
+    "separator": 'What stands between the items of a pattern: one token, a space, or both, as in `", "`.',
     "items": "What a task draws on: a list, or a table with the column `item` (for `words`: `first`, `second` and "
     "`relation`). By default, the tokenizer's words.",
     "tokens": "Draw items from `all` of the tokenizer's words, or from the `common` or `rare` third.",

@@ -78,7 +78,7 @@ class Layout:
         pieces = _pieces(self._task.question(problem, rule))
         pieces.append(_Piece(self._task.answer(problem, rule), one_token=True))
         if isinstance(self._task, Patterns):
-            roles = [_role_in_pattern(index) for index in range(len(pieces))]
+            roles = [self._task.role(index) for index in range(len(pieces))]
         else:
             roles = ["question"] * (len(pieces) - 1) + ["answer"]
         return [_Piece(piece.text, piece.one_token, role) for piece, role in zip(pieces, roles, strict=True)]
@@ -125,12 +125,6 @@ def _pieces(text: str | Sequence[str]) -> list[_Piece]:
     if isinstance(text, str):
         return [_Piece(text, one_token=False)]
     return [_Piece(token, one_token=True) for token in text]
-
-
-def _role_in_pattern(index: int) -> str:
-    """Name a piece of a pattern's line, in which items and separators take turns."""
-    kind = "separator" if index % 2 else "item"
-    return f"{kind} {index // 2 + 1}"
 
 
 def _named_positions(starts: list[int], answer_pieces: list[int], query_piece: int) -> dict[str, Ids]:

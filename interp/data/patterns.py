@@ -26,12 +26,17 @@ class Patterns(Task):
     """A task whose rules are patterns of repeats. A line for ABBA is `a^b^b^a`.
 
     The query stops before the last repeat, since only repeats can be predicted.
+
+    Most tokenizers make a space part of the word after it. With those, the space that ends a separator belongs to the
+    items: a line is ` cat, dog, cat`. Its first item has a space too, so that an item and its repeat are one token.
     """
 
     def __init__(self, rules: Sequence[str], separator: str = "^", items: Sequence[str] | None = None) -> None:
         self.rules = tuple(dict.fromkeys(rules))
         self._separator = separator
         self._items = items
+        if items and separator.endswith(" "):  # the separator gives each item its one space
+            self._items = [item.strip(" ") for item in items]
         for rule in self.rules:
             if not re.fullmatch("[A-Z]+", rule) or len(set(rule)) == 1 or is_ruleless(rule):
                 raise InterpError(
@@ -46,12 +51,32 @@ class Patterns(Task):
         are_rivals = len(questions) == 1 and len(answers) == 2 and answers[0] != answers[1]
         self._rivals = answers if are_rivals else None
 
-    def draw(self, rng: np.random.Generator, count: int, vocabulary: Vocabulary) -> list[Items]:
-        if not vocabulary.is_token(self._separator, after=vocabulary.words[0]):
+    def needs_spaced_words(self, vocabulary: Vocabulary) -> bool:
+        """Say whether the separator ends in a space that this tokenizer makes part of the next item."""
+        return self._separator.endswith(" ") and vocabulary.joins_spaces_to(self._items)
+
+    def for_spaced_words(self) -> "Patterns":
+        """Return the task for a vocabulary whose words bring that space. Its separator may then be empty."""
+        return Patterns(self.rules, self._separator.removesuffix(" "), self._items)
+
+    def role(self, index: int) -> str:
+        """Name the piece at this place in a line. Items and separators take turns, unless only spaces part them."""
+        if not self._separator:
+            return f"item {index + 1}"
+        kind = "separator" if index % 2 else "item"
+        return f"{kind} {index // 2 + 1}"
+
+    def _require_single_tokens(self, vocabulary: Vocabulary) -> None:
+        only_spaces_part_items = vocabulary.is_spaced and not self._separator
+        if not only_spaces_part_items and not vocabulary.is_token(self._separator, after=vocabulary.words[0]):
             raise InterpError(f"The separator {self._separator!r} is not one token of this model. Choose another.")
         for item in self._items or ():
-            if not vocabulary.is_token(item):
-                raise InterpError(f"The item {item!r} is not one token of this model. Remove or change it.")
+            if not vocabulary.is_token(vocabulary.as_word(item)):
+                place = " after a space" if vocabulary.is_spaced else ""
+                raise InterpError(f"The item {item!r} is not one token of this model{place}. Remove or change it.")
+
+    def draw(self, rng: np.random.Generator, count: int, vocabulary: Vocabulary) -> list[Items]:
+        self._require_single_tokens(vocabulary)
         needed = count * len(self._variables)
         items = iter(distinct(rng, self.pool(vocabulary), needed, "items"))
         return [{variable: next(items) for variable in self._variables} for _ in range(count)]
@@ -70,7 +95,7 @@ class Patterns(Task):
         pieces = []
         for letter in rule[: self.asked[rule]]:
             pieces += [problem[letter], self._separator]
-        return pieces
+        return [piece for piece in pieces if piece]
 
     def answer(self, problem: Items, rule: str) -> str:
         return problem[rule[self.asked[rule]]]
@@ -79,7 +104,7 @@ class Patterns(Task):
         pieces = []
         for letter in rule[self.asked[rule] + 1 :]:
             pieces += [self._separator, problem[letter]]
-        return [*pieces, "\n"]
+        return [piece for piece in (*pieces, "\n") if piece]
 
     def mirror(self, problem: Items) -> Items | None:
         """Swap the two rules' answers. This turns a^b^a into b^a^a: the other rule, with the same third item."""

@@ -55,7 +55,10 @@ class Sampler:
         self._tokenizer = tokenizer
         self._seed = seed
         self._vocabulary = Vocabulary(tokenizer, tokens, words)
-        self._layout = Layout(task, tokenizer, self._vocabulary, bos)
+        if isinstance(task, Patterns) and task.needs_spaced_words(self._vocabulary):
+            self.task = task.for_spaced_words()
+            self._vocabulary = Vocabulary(tokenizer, tokens, words, spaced=True)
+        self._layout = Layout(self.task, tokenizer, self._vocabulary, bos)
         self._drawn: dict[tuple[int, ...], Any] = {}
         self._first = self.cluster(0)
 

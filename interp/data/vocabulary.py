@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,13 +17,17 @@ class Vocabulary:
     the rare, as the option `tokens` says. `is_token` tells whether any other text is one token.
 
     Some tokenizers put a space at the start of every line. With those, `words` are the tokens that have a leading
-    space, and they keep it, so that a word is the same token wherever it stands in a line.
+    space, and they keep it, so that a word is the same token wherever it stands in a line. The same holds with any
+    tokenizer if `spaced` is true.
     """
 
-    def __init__(self, tokenizer: Tokenizer, pool: str = "all", at_most: int | None = None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, pool: str = "all", at_most: int | None = None, spaced: bool = False
+    ) -> None:
         self._tokenizer = tokenizer
         self._spaces_lines = spaces_lines(tokenizer)
-        words = _spaced_words(tokenizer) if self._spaces_lines else letter_tokens(tokenizer)
+        self.is_spaced = spaced or self._spaces_lines
+        words = _spaced_words(tokenizer) if self.is_spaced else letter_tokens(tokenizer)
         third = len(words) // 3  # byte-pair vocabularies are in order of merging, which follows frequency
         pools = {"all": words, "common": words[:third], "rare": words[len(words) - third :]}
         self.words = pools[pool]
@@ -34,7 +39,7 @@ class Vocabulary:
     @property
     def marks_start(self) -> bool:
         """Whether a word is spelled differently at the start of a text than at the start of a later line."""
-        word = self.words[0].lstrip(" ") if self.words else "a"
+        word = self.as_typed(self.words[0], after="") if self.words else "a"
         try:
             return encode(self._tokenizer, word) != encode(self._tokenizer, f"\n{word}")[-1:]
         except InterpError:  # a closed vocabulary without a newline
@@ -42,7 +47,13 @@ class Vocabulary:
 
     def as_word(self, text: str) -> str:
         """Return the text, with a leading space if `words` have one."""
-        return " " + text.removeprefix(" ") if self._spaces_lines else text
+        return " " + text.removeprefix(" ") if self.is_spaced else text
+
+    def joins_spaces_to(self, words: Sequence[str] | None) -> bool:
+        """Return whether the tokenizer makes a space part of the word after it, for any of these, or any at all."""
+        if not _spaced_words(self._tokenizer):
+            return False
+        return not words or not all(self.is_token(word, after=f"\n{word} ") for word in words)
 
     def as_typed(self, text: str, after: str) -> str:
         """Return the text as it is written after `after`: without a space that the tokenizer itself will put there."""
