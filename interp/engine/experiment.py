@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -126,8 +126,3 @@ class Experiment(PromptSource):
     @property
     def _has_many_draws(self) -> bool:
         return self.similar is not None and self.draw is None
-
-    def varied(self, **options: Any) -> "Experiment":
-        """Give the same experiment with other options. Its notes say which."""
-        changes = ", ".join(f"{name}={value!r}" for name, value in options.items())
-        return replace(self, options=self.options.model_copy(update=options), variation=f" ({changes})", samplers={})

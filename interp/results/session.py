@@ -59,6 +59,7 @@ class Session:
         self.options = options
         self.notes: list[str] = []
         self.models: dict[str, HookedModel] = {}
+        self.sources: dict[str, ModelSource] = {}  # what each model was loaded from
         self.data: dict[str, Any] = {}  # the user's `table` and its `columns`, for every experiment
         self._memory = None if options.memory is None else parse_memory(options.memory)
         self._fingerprints: dict[HookedModel, str] = {}
@@ -88,6 +89,7 @@ class Session:
         model = self.workplace.model(source, self.options)
         name = self._unused_name(called or model.origin.name)
         self.models[name] = model
+        self.sources[name] = source
         in_full = self.options.out or model.n_parameters <= _HASHED_AT_ONCE
         self._fingerprints[model] = model.fingerprint() if in_full else model.quick_fingerprint()
         self.run.manifest["inputs"][name] = self._fingerprints[model]

@@ -20,6 +20,7 @@ class Workplace:
     def __init__(self) -> None:
         self._models: dict[Hashable, HookedModel] = {}
         self._cluster: ClusterExecutor | None = None
+        self._local: LocalExecutor | None = None
         self._holders = 0
 
     def model(self, source: ModelSource, options: Options) -> HookedModel:
@@ -47,7 +48,10 @@ class Workplace:
     def executor(self, options: Options, memory: int | None, reuse: int) -> Iterator[Executor]:
         """Give what runs a session's shards. One in this process is new, and so has no other session's clean runs."""
         if not (options.scheduler or options.workers):
-            with closing(LocalExecutor(memory, reuse)) as executor:
+            if self._local:
+                self._local.close()  # a study's own clean runs make room for those of its cells
+            self._local = LocalExecutor(memory, reuse)
+            with closing(self._local) as executor:
                 yield executor
             return
         with self.held():

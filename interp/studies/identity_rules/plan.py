@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 
 from interp import limits
 from interp.analyses.patching.interventions import SCALES
-from interp.arguments import Similarity
+from interp.arguments import Seed, Shots, Similarity
 from interp.data.options import PromptOptions
 from interp.engine.sweep import Method
 from interp.errors import InterpError, require_choice, suggest
@@ -31,13 +31,22 @@ class Robustness(Schema):
     bos: tuple[bool, ...] = ()
     separator: tuple[str, ...] = ()
     tokens: tuple[Literal["all", "common", "rare"], ...] = ()
+    task: tuple[str, ...] | None = None
+    shots: tuple[Shots, ...] | None = None
+    seed: tuple[Seed, ...] | None = None
 
-    def cells(self) -> list[dict[str, Any]]:
-        """List every combination of the values that were given."""
-        axes = {name: dict.fromkeys(values) for name, values in self if values}
-        if not axes:
-            return []
-        return [dict(zip(axes, cell, strict=True)) for cell in itertools.product(*axes.values())]
+    @model_validator(mode="before")
+    @classmethod
+    def _lists_only(cls, table: Any) -> Any:
+        for key, values in table.items() if isinstance(table, dict) else ():
+            if key in cls.model_fields and not isinstance(values, list | tuple | None):
+                raise ValueError(f"{key} needs a list of values here. A single value belongs in another table")
+        return table
+
+    @property
+    def axes(self) -> dict[str, list[Any]]:
+        """The distinct values of each key that has any."""
+        return {key: list(dict.fromkeys(values)) for key, values in self if values}
 
 
 class Sizes(Schema):

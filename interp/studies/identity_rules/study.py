@@ -1,7 +1,8 @@
 """`interp study`: the analyses of each model, the seven claims, and a report."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Unpack
 
 import pandas as pd
@@ -11,16 +12,15 @@ from interp.data.options import Options, PromptOptions, Shared
 from interp.engine.experiment import Experiment
 from interp.engine.memory import GIB
 from interp.engine.sweep import Method
-from interp.errors import InterpError, UnavailableError, warn
+from interp.errors import UnavailableError, warn
 from interp.io.files import PathLike, as_path
 from interp.models.loading.load import ModelSource
-from interp.models.text import bos_prefix
 from interp.results.declaration import analysis, place_in_grid
 from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.run import REPORT
 from interp.results.session import Models, Session, as_sources, name_of, of_experiment
-from interp.results.tables import Tables, join_tables, labelled
+from interp.results.tables import Tables, join_tables
 from interp.results.workplace import InGrid
 from interp.studies.identity_rules.behaviour import behaviour_by_similarity
 from interp.studies.identity_rules.declared import Comparison
@@ -28,13 +28,13 @@ from interp.studies.identity_rules.evidence import run_model
 from interp.studies.identity_rules.findings import conclusions
 from interp.studies.identity_rules.further import run_further, tables_of
 from interp.studies.identity_rules.judging import findings_of_model, findings_of_pair, findings_of_unpaired
-from interp.studies.identity_rules.plan import Plan, Reading, read_plan
+from interp.studies.identity_rules.plan import Plan, Reading, Robustness, read_plan
 from interp.studies.identity_rules.report import render_report
+from interp.studies.identity_rules.robustness import KEPT_TABLES, RobustnessGrid
 from interp.studies.identity_rules.verdicts import RULES_VERSION, judge
 
 REUSE = 4 * GIB  # of clean runs, which each analysis of a model takes over from the one before
 SIMILARITIES = (0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9)  # at which behaviour is measured, if a study makes items alike
-_OF_A_CELL = ("verdicts", "behaviour", "mediation")  # the tables that the robustness grid keeps
 _OWN_TABLES = [
     "verdicts",
     "verdicts_evidence",
@@ -43,7 +43,7 @@ _OWN_TABLES = [
     "peers",
     "amplification",
     "similarity",
-    *(f"robustness_{name}" for name in _OF_A_CELL),
+    *(f"robustness_{name}" for name in KEPT_TABLES),
 ]
 # What these tables hold when no model could fill them.
 _EMPTY = {
@@ -123,7 +123,7 @@ def study(
     if stored is not None:
         return stored
     with session.experiments(REUSE) as experiments:
-        return session.finish(_run_study(experiments, plan, labels), render_report)
+        return session.finish(_run_study(session, experiments, plan, labels), render_report)
 
 
 def _add_models(session: Session, reading: Reading, sources: Sequence[ModelSource]) -> dict[str, str]:
@@ -149,11 +149,12 @@ def _add_models(session: Session, reading: Reading, sources: Sequence[ModelSourc
     return labels
 
 
-def _run_study(experiments: Sequence[Experiment], plan: Plan, labels: dict[str, str]) -> Tables:
+def _run_study(session: Session, experiments: Sequence[Experiment], plan: Plan, labels: dict[str, str]) -> Tables:
     """Make all the tables: the curves by similarity, the further analyses, the claims and the robustness grid."""
     for experiment in experiments:
         experiment.model.require_text("The study")
         experiment.sampler(plan.shots)  # fail now, and not after the first model's hour
+    robustness = RobustnessGrid(session, experiments, plan, partial(_study_of_cell, session, plan, labels))
 
     curves = []
     studied = []  # the experiments, with their items made alike where the plan asks for that
@@ -167,13 +168,42 @@ def _run_study(experiments: Sequence[Experiment], plan: Plan, labels: dict[str, 
     # These go first, so that a mistake in one shows early.
     further = run_further([experiment.with_one_draw() for experiment in studied], plan.further_entries, dict(plan))
 
-    # From here on, a model is known by its label.
+    tables = _judged(studied, plan, labels)
+    return tables | join_tables(curves) | further | robustness.tables(tables)
+
+
+def _judged(studied: Sequence[Experiment], plan: Plan, labels: Mapping[str, str]) -> Tables:
+    """Run a plan whose models have other `labels` in the tables than their names in the plan."""
     sizes = {label: plan.sizes[name] for name, label in labels.items() if name in plan.sizes}
-    labelled_plan = plan.model_copy(update={"sizes": sizes})
     pairs = [(labels[first], labels[second]) for first, second in plan.comparable if {first, second} <= labels.keys()]
-    tables = run_plan(studied, labelled_plan, pairs)
-    grid = [_run_cell(studied, labelled_plan, pairs, cell, tables) for cell in plan.robustness.cells()]
-    return tables | join_tables(curves) | further | join_tables(grid)
+    return run_plan(studied, plan.model_copy(update={"sizes": sizes}), pairs)
+
+
+def _study_of_cell(
+    main: Session,
+    main_plan: Plan,
+    main_labels: Mapping[str, str],
+    usable: Sequence[str],
+    of_cell: Mapping[str, Any],
+    in_grid: InGrid,
+) -> Result:
+    """Judge the claims again in one cell of the robustness grid, on the models whose labels are `usable` there."""
+    labels = {name: label for name, label in main_labels.items() if label in usable}
+    keys = {key: value for key, value in of_cell.items() if key in Plan.model_fields}
+    options = {key: value for key, value in of_cell.items() if key in Options.model_fields}
+    plan = main_plan.model_copy(update=keys | {"models": tuple(labels), "analyses": (), "robustness": Robustness()})
+    session = study_session(plan, main.options.model_copy(update=options), in_grid)
+    for label in labels.values():
+        session.add(main.sources[label], label)
+    stored = session.run.stored()
+    if stored is not None:
+        return stored
+    with session.experiments(REUSE) as experiments:
+        studied = [
+            experiment.with_similar_items(plan.similarity_of(name), plan.sized_for(name).draws)
+            for name, experiment in zip(labels, experiments, strict=True)
+        ]
+        return session.finish(_judged(studied, plan, labels))
 
 
 def similarity_curve(experiment: Experiment, plan: Plan, judged_at: float) -> Tables:
@@ -212,43 +242,3 @@ def run_plan(experiments: Sequence[Experiment], plan: Plan, pairs: Sequence[tupl
 
     empty = {name: pd.DataFrame(columns=columns.split()) for name, columns in _EMPTY.items() if name not in tables}
     return judge(findings) | tables | join_tables(tables_of_pairs) | empty
-
-
-def _run_cell(
-    experiments: Sequence[Experiment],
-    plan: Plan,
-    pairs: Sequence[tuple[str, str]],
-    cell: dict[str, Any],
-    main_tables: Tables,
-) -> Tables:
-    """Run the study again with the prompts of one cell of the robustness grid, and keep its summaries."""
-    usable = []
-    for experiment in experiments:
-        varied = experiment.varied(**cell)
-        try:
-            varied.sampler(plan.shots)
-            usable.append(_with_its_items_alike(varied))
-        except InterpError as error:
-            varied.note(f"left out of this cell of the robustness grid. {error}")
-    if not usable:
-        return {}
-    repeats_main_study = len(usable) == len(experiments) and all(map(_is_unvaried, usable, experiments))
-    tables = main_tables if repeats_main_study else run_plan(usable, plan, pairs)
-    labels = {name: getattr(usable[0].options, name) for name in ("bos", "separator", "tokens")}
-    return labelled({f"robustness_{name}": tables[name] for name in _OF_A_CELL}, **labels)
-
-
-def _with_its_items_alike(varied: Experiment) -> Experiment:
-    """Make a cell's items alike, if they are not among those that the main study made alike."""
-    similar = varied.similar
-    if similar is None or set(varied.sampler(1).item_ids) <= set(similar.ids):
-        return varied
-    return varied.with_similar_items(similar.similarity, similar.count)
-
-
-def _is_unvaried(varied: Experiment, usual: Experiment) -> bool:
-    """Say whether two experiments give the same prompts. The default `bos` acts as one of a grid's two values."""
-    tokenizer = usual.model.tokenizer
-    if bos_prefix(tokenizer, varied.options.bos) != bos_prefix(tokenizer, usual.options.bos):
-        return False
-    return varied.options.model_copy(update={"bos": usual.options.bos}) == usual.options
