@@ -60,6 +60,24 @@ def assert_same_tables(result, expected):
     oracles.assert_same_to_rounding(result.tables, expected.tables, 1e-3, 1e-3)
 
 
+def test_a_grid_runs_every_cell_on_one_connection(cluster, monkeypatch):
+    client, _ = cluster
+    arguments = {"shots": 1, "prompts": 4, "device": "cpu", "vary": {"seed": [0, 1]}}
+    expected = interp.evaluate("dat-tiny", **arguments)
+    connections = []
+    connect = Cluster.__init__
+
+    def counted(self, *place):
+        connections.append(self)
+        connect(self, *place)
+
+    monkeypatch.setattr(Cluster, "__init__", counted)
+    monkeypatch.delattr("interp.engine.shards.LocalExecutor.map")  # so that no work can be done in this process
+    result = interp.evaluate("dat-tiny", **arguments, scheduler=client.scheduler.address)
+    assert len(connections) == 1
+    assert_same_tables(result, expected)
+
+
 def test_a_study_survives_a_killed_worker_and_loads_each_model_once(cluster):
     client, workers = cluster
 

@@ -88,7 +88,7 @@ def test_common_tokens_come_before_rare_ones(gpt2):
     assert max(answer_ids("common")) < min(answer_ids("rare"))
 
 
-@pytest.mark.parametrize(("separator", "message"), [("q", "merges"), ("^|^", "not one token")])
+@pytest.mark.parametrize(("separator", "message"), [("e", "merges"), ("^|^", "not one token")])
 def test_a_separator_that_does_not_stay_one_token_is_refused(gpt2, separator, message):
     with pytest.raises(InterpError, match=message):
         identity(gpt2.tokenizer, 10, 0, separator=separator).prompts(1)

@@ -11,6 +11,7 @@ import interp
 from interp import InterpError, InterpWarning, NotApplicableError
 from interp.edits import Scale, Zero
 from interp.engine.shards import LocalExecutor
+from interp.errors import warn
 from interp.results import workplace
 from interp.results.grid import Grid, parse_vary
 
@@ -136,7 +137,7 @@ def test_a_mistake_in_any_cell_is_refused_before_any_work(dat, work, tmp_path, a
 
 def test_a_cell_that_only_the_second_model_refuses_is_refused_before_any_work(dat, work):
     models = [interp.load("dat-abstract"), dat]
-    with pytest.raises(InterpError, match="In the cell heads='0.11'"):
+    with pytest.raises(InterpError, match=r"In the cell heads='0\.11'"):
         interp.intervene(models, **SMALL, vary={"heads": ["0.0", "0.11"]})
     assert work == []
 
@@ -158,6 +159,28 @@ def test_one_more_seed_does_only_that_seed(dat, work, tmp_path):
     reopened = interp.open_run(out)
     for folder, labels in reopened.manifest["cells"].items():
         assert_cell_equals(reopened, interp.open_run(out / "cells" / folder), **labels)
+
+
+def test_keys_in_another_order_reorder_the_rows(dat, work, tmp_path):
+    sweep(dat, tmp_path, {"seed": [0, 1], "bos": [False]})
+    work.clear()
+    assert list(sweep(dat, tmp_path, {"bos": [False], "seed": [0, 1]}).table)[:3] == ["model", "bos", "seed"]
+    assert work == []
+
+
+def test_each_warning_is_given_once_and_names_its_cell(monkeypatch):
+    load = workplace.load
+
+    def load_and_warn(name, **options):
+        warn("It was loaded with care.")
+        return load(name, **options)
+
+    monkeypatch.setattr(workplace, "load", load_and_warn)
+    with pytest.warns(InterpWarning) as caught:
+        result = interp.mediate("dat-tiny", task="ABA", shots=1, pairs=2, unfiltered=True, vary={"seed": [0, 1]})
+    notes = result.manifest["notes"]
+    assert [note.partition(":")[0] for note in notes] == ["dat-tiny (seed=0)", "dat-tiny (seed=1)"]
+    assert [str(warning.message) for warning in caught] == ["It was loaded with care.", *notes]
 
 
 def test_fewer_seeds_lose_no_cell(dat, work, tmp_path):

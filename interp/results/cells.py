@@ -1,13 +1,15 @@
 """Running a grid. Each cell is a call of its own, which is saved as an ordinary run in the folder `cells`."""
 
 import logging
+import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from interp.data.options import Options
+from interp.data.sampler import Sampler
 from interp.engine.progress import Progress
 from interp.errors import InterpError, InterpWarning, NotApplicableError, warn
 from interp.io.outputs import read_manifest
@@ -23,6 +25,7 @@ from interp.results.workplace import InGrid, RehearsalOver, Workplace
 CallOfCell = Callable[[dict[str, Any], InGrid], Any]
 
 _CELLS = "cells"
+_KEEPING_PROMPTS = 32  # cells whose prompts stay in memory from their rehearsal. Later ones draw theirs again
 _CLEARED = "cleared"  # marks unfinished work whose `overwrite` has already removed the earlier cells
 
 
@@ -36,10 +39,22 @@ class Cells:
         self._options = options
         self._workplace = workplace
         self._opened: dict[str, Result] = {}  # the cells that were already finished, by folder
+        self._warned: dict[str, list[str]] = {}  # what each cell's rehearsal warned of, by folder
+        self._samplers: dict[str, dict[Hashable, Sampler]] = {cell.folder: {} for cell in cells[:_KEEPING_PROMPTS]}
 
     def rehearse(self) -> list[Run]:
         """Refuse the grid if any cell would be refused before its work. Return each cell's run, which has not begun."""
-        return [self._rehearse(cell, self._options.overwrite) for cell in self.cells]
+        runs = []
+        shown = set()
+        for cell in self.cells:
+            with warnings.catch_warnings(record=True) as caught:
+                runs.append(self._rehearse(cell, self._options.overwrite))
+            self._warned[cell.folder] = [str(warning.message) for warning in caught]
+            for warning in caught:
+                if str(warning.message) not in shown:
+                    shown.add(str(warning.message))
+                    warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+        return runs
 
     def run(self, whole: Run) -> list[tuple[Cell, Result]]:
         """Do the cells that are not finished. One that proves not to apply is noted and left out, unless all do."""
@@ -53,7 +68,8 @@ class Cells:
         with self._workplace.held():
             for cell in Progress(self._options.progress).track(self.cells, len(self.cells), "cells"):
                 try:
-                    finished.append((cell, self._result(cell, is_resumed)))
+                    with _without_warnings(self._warned[cell.folder]):
+                        finished.append((cell, self._result(cell, is_resumed)))
                 except NotApplicableError as error:
                     errors.append(error)
         if not finished:
@@ -64,9 +80,8 @@ class Cells:
         return finished
 
     def _rehearse(self, cell: Cell, overwrite: bool) -> Run:
-        context = InGrid(self._workplace, str(cell), is_rehearsal=True)
-        with _naming(cell), warnings.catch_warnings(), suppress(RehearsalOver):
-            warnings.simplefilter("ignore", InterpWarning)  # the real call gives them
+        context = InGrid(self._workplace, str(cell), is_rehearsal=True, samplers=self._samplers.get(cell.folder, {}))
+        with _naming(cell), suppress(RehearsalOver):
             self._opened[cell.folder] = self._called(cell, context, overwrite)
         return context.runs[0]
 
@@ -77,12 +92,10 @@ class Cells:
                 self._rehearse(cell, overwrite=False)
                 overwrite = False
         if cell.folder in self._opened:
-            result = self._opened.pop(cell.folder)
-            for note in result.manifest.get("notes", ()):
-                warn(note)
-            return result
+            return self._opened.pop(cell.folder)
+        context = InGrid(self._workplace, str(cell), is_rehearsal=False, samplers=self._samplers.pop(cell.folder, {}))
         with _naming(cell):
-            return self._called(cell, InGrid(self._workplace, str(cell), is_rehearsal=False), overwrite)
+            return self._called(cell, context, overwrite)
 
     def _called(self, cell: Cell, context: InGrid, overwrite: bool) -> Result:
         if self._options.out is None:
@@ -118,6 +131,14 @@ def _naming(cell: Cell) -> Iterator[None]:
     except InterpError as error:
         error.args = (f"In the cell {cell}: {error}",)
         raise
+
+
+@contextmanager
+def _without_warnings(texts: Iterable[str]) -> Iterator[None]:
+    with warnings.catch_warnings():
+        for text in texts:
+            warnings.filterwarnings("ignore", f"{re.escape(text)}$", InterpWarning)
+        yield
 
 
 def run_grid(grid: Grid, call: CallOfCell, options: Options, tables: Iterable[str]) -> Result:

@@ -166,6 +166,8 @@ def _changed_inputs(earlier: Manifest, now: Manifest) -> list[str]:
 
 def _comparable(value: Any, key: str = "") -> Any:
     """Give some arguments with each file under one spelling of its path."""
+    if isinstance(value, dict) and key == "vary":
+        return list(value.items())  # their order is that of the rows
     if isinstance(value, dict):
         return {name: _comparable(entry, name) for name, entry in value.items()}
     if isinstance(value, list):

@@ -62,6 +62,9 @@ class Session:
         self.sources: dict[str, ModelSource] = {}  # what each model was loaded from
         self.data: dict[str, Any] = {}  # the user's `table` and its `columns`, for every experiment
         self._memory = None if options.memory is None else parse_memory(options.memory)
+        # A file of items is read again, so that this session too can say how it was read.
+        has_item_file = isinstance(options.items, os.PathLike)
+        self._samplers: dict[Hashable, Sampler] = in_grid.samplers if in_grid and not has_item_file else {}
         self._fingerprints: dict[HookedModel, str] = {}
         self._readings: dict[str, dict[str, None]] = {}
         arguments = {**arguments, **options.for_prompts()}
@@ -129,7 +132,6 @@ class Session:
         options = self.options
         with self._executor(reuse, keep_shards) as executor, noting_code_pages(self.notes):
             progress = Progress(options.progress)
-            samplers: dict[Hashable, Sampler] = {}
             yield [
                 Experiment(
                     model,
@@ -139,7 +141,7 @@ class Session:
                     progress,
                     self.notes,
                     variation=f" ({self.cell})" if self.cell else "",
-                    samplers=samplers,
+                    samplers=self._samplers,
                     readings=self._readings.setdefault(name, {}),
                     **self.data,
                 )

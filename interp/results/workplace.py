@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
 from interp.data.options import Options
+from interp.data.sampler import Sampler
 from interp.engine.cluster import ClusterExecutor
 from interp.engine.core import Engine
 from interp.engine.shards import Executor, LocalExecutor, Output, Shard
@@ -70,6 +71,7 @@ class InGrid:
     workplace: Workplace
     cell: str  # as notes and progress name it
     is_rehearsal: bool
+    samplers: dict[Hashable, Sampler]  # which keep the prompts that the cell's rehearsal drew
     runs: list[Run] = field(default_factory=list)  # the session adds its own, for the grid to describe
 
 
