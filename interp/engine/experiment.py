@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ class Experiment(PromptSource):
     executor: Executor
     progress: Progress
     notes: list[str] = field(default_factory=list, repr=False)  # shared by the models of a run
-    variation: str = ""  # the cell of a grid that it belongs to, as it follows the name
+    variation: str = ""  # its cell of a grid, or how its options differ from the run's
     shard_size: int = SHARD_SIZE
     similar: SimilarDraws | None = None  # where the items are made alike, in another way for each cluster of prompts
     draw: int | None = None  # the one of those that `model` has
@@ -126,3 +126,9 @@ class Experiment(PromptSource):
     @property
     def _has_many_draws(self) -> bool:
         return self.similar is not None and self.draw is None
+
+    def varied(self, **options: Any) -> "Experiment":
+        """Give the same experiment with other options. Its notes say which."""
+        changes = ", ".join(f"{name}={value!r}" for name, value in options.items())
+        variation = f"{self.variation} ({changes})"
+        return replace(self, options=self.options.model_copy(update=options), variation=variation, samplers={})

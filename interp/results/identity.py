@@ -15,12 +15,23 @@ from interp.results.storage import to_json
 Manifest = Mapping[str, Any]
 NAME_FILES = ("items", "data", "test", "reference", "out")  # arguments that name a file when they are text
 MAY_NAME_FILES = ("text", "edges")  # arguments whose text names a file if there is one of that name
+# No manifest can hold such a function, but nothing that a run saves on its way depends on it.
+SCORE_OF_TEXTS = "a function that scores texts"
 _EDIT_FIELDS = ("edit", "function", "reference")
 _LONGEST = 50  # items of a list that a manifest spells out
 
 
 def is_same(earlier: Manifest, now: Manifest) -> bool:
     return earlier.get("command") == now["command"] and not _unrecorded(earlier, now) and not _changed(earlier, now)
+
+
+def goes_on_with(unfinished: Manifest, now: Manifest) -> bool:
+    """Say whether a run is a further attempt at an unfinished one."""
+
+    def until_scoring(manifest: Manifest) -> Manifest:
+        return {**manifest, "unrecorded": set(manifest.get("unrecorded", ())) - {SCORE_OF_TEXTS}}
+
+    return is_same(until_scoring(unfinished), until_scoring(now))
 
 
 def is_same_grid(earlier: Manifest, now: Manifest) -> bool:

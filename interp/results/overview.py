@@ -28,6 +28,7 @@ class Printed:
     largest: str = ""  # only the five rows with the largest value of this column, ...
     within: str = "model"  # ... for each value of these
     in_words: Callable[[Any], list[str]] | None = None  # lines to show in place of the rows, from the result
+    examples: Callable[[Any], str] | None = None  # text to show under the rows, from the result
 
     def for_grid(self, of_cells: Sequence[str]) -> "Printed":
         """Show also the columns that tell a grid's cells apart, and the largest rows of each cell."""
@@ -43,6 +44,7 @@ class Overview:
     question: str
     lines: list[str]  # that stand above the rows
     rows: pd.DataFrame | None  # as text
+    examples: str = ""
 
     @classmethod
     def of(cls, result: Any, most: int) -> "Overview":
@@ -71,13 +73,16 @@ class Overview:
         notes = _notes_on_concentration(rows)
         if any(notes):
             shown["note"] = notes
-        return cls(question, [" ".join(sentences)] if sentences else [], shown)
+        examples = printed.examples(result) if printed and printed.examples else ""
+        return cls(question, [" ".join(sentences)] if sentences else [], shown, examples)
 
     def __str__(self) -> str:
         lines = [self.question] if self.question else []
         lines += self.lines
         if self.rows is not None and not self.rows.empty:
             lines.append(self.rows.to_string(index=False))
+        if self.examples:
+            lines.append(self.examples)
         return "\n".join(lines)
 
 

@@ -20,7 +20,7 @@ from interp.io.outputs import MANIFEST, Content, read_manifest
 from interp.io.ownership import OutputFolder, role_of, save_files
 from interp.io.scratch import TRAINING_STATE, Scratch
 from interp.results import inputs, storage
-from interp.results.identity import difference, is_same, is_same_grid, why_not_reusable
+from interp.results.identity import difference, goes_on_with, is_same, is_same_grid, why_not_reusable
 from interp.results.migration import unfinished_run, upgrade_folder, upgrade_manifest
 from interp.results.reasons import with_reasons_joined
 from interp.results.result import Result
@@ -215,7 +215,7 @@ class Run:
         if self.folder is None:
             return False
         unfinished = unfinished_run(self.folder.unfinished)
-        return unfinished is not None and is_same(unfinished, self.manifest)
+        return unfinished is not None and goes_on_with(unfinished, self.manifest)
 
     def _missing_files(self) -> list[str]:
         assert self.folder is not None
@@ -238,7 +238,8 @@ class Run:
             return
         unfinished = unfinished_run(folder.unfinished)
         earlier = unfinished or self._earlier
-        if earlier and not is_same(earlier, self.manifest) and not is_same_grid(earlier, self.manifest):
+        is_this_run = is_same(earlier, self.manifest) or self._is_being_redone
+        if earlier and not is_this_run and not is_same_grid(earlier, self.manifest):
             state = ", which is unfinished: its own command goes on with it" if unfinished else ""
             raise InterpError(
                 f"{folder.path} holds a different run{state}{difference(earlier, self.manifest)}. {_WAYS_OUT}"

@@ -18,12 +18,13 @@ from interp.engine.memory import MIB, parse_memory
 from interp.engine.progress import Progress
 from interp.engine.shards import Executor
 from interp.errors import InterpError, NotApplicableError
+from interp.generated import Generated
 from interp.io.files import PathLike, checksum, noting_code_pages
 from interp.models.images import names_image
 from interp.models.loading.load import ModelSource
 from interp.models.model import HookedModel
 from interp.models.nn.kernels import cpu_kernel
-from interp.results.identity import MAY_NAME_FILES, NAME_FILES, parts_of, recorded, tokenizer_checksum
+from interp.results.identity import MAY_NAME_FILES, NAME_FILES, SCORE_OF_TEXTS, parts_of, recorded, tokenizer_checksum
 from interp.results.inputs import contents_checksum, model_settings_checksum, unrecordable_parts
 from interp.results.result import Result
 from interp.results.resuming import ResumingExecutor
@@ -79,6 +80,8 @@ class Session:
             self.run.depends_on("a Task of its own")
         if any(callable(part) for _, part in parts):
             self.run.depends_on("a function")
+        if any(isinstance(part, Generated) and callable(part.score) for _, part in parts):
+            self.run.depends_on(SCORE_OF_TEXTS)
         in_memory = [part for _, part in parts if not isinstance(part, _WRITTEN_IN_FULL)]
         if options.out and in_memory:
             self.run.manifest["inputs"]["the values in memory"] = contents_checksum(in_memory)

@@ -26,7 +26,7 @@ class Workplace:
 
     def model(self, source: ModelSource, options: Options) -> HookedModel:
         """Load a model, unless it has been loaded here already."""
-        key = source if isinstance(source, str | os.PathLike) else id(source)
+        key = os.fspath(source) if isinstance(source, str | os.PathLike) else id(source)
         if key not in self._models:
             # With a cluster, the workers need the accelerators; this process only builds prompts.
             remote = (options.scheduler or options.workers) and not isinstance(source, HookedModel)

@@ -76,12 +76,7 @@ class RobustnessGrid:
 def _can_take_part(experiment: Experiment, plan: Plan, cell: Cell) -> bool:
     """Say whether a model can be given a cell's prompts, and note the reason if it cannot."""
     options = {key: value for key, value in cell.values.items() if key != "shots"}
-    varied = replace(
-        experiment,
-        options=experiment.options.model_copy(update=options),
-        variation=f"{experiment.variation} ({cell})",
-        samplers={},
-    )
+    varied = replace(experiment.varied(**options), variation=f"{experiment.variation} ({cell})")
     try:
         varied.sampler(cell.values.get("shots", plan.shots))
     except InterpError as error:
