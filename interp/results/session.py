@@ -55,7 +55,7 @@ class Session:
         in_grid: InGrid | None = None,
     ) -> None:
         self.workplace = in_grid.workplace if in_grid else Workplace()
-        self.is_rehearsal = in_grid is not None and in_grid.is_rehearsal
+        self._is_rehearsal = in_grid is not None and in_grid.is_rehearsal
         self.cell = in_grid.cell if in_grid else ""
         self.options = options
         self.notes: list[str] = []
@@ -151,10 +151,14 @@ class Session:
                 for name, model in self.models.items()
             ]
 
+    def end_checks(self) -> None:
+        """Say that the work begins, where it does not go through `Experiment.map`. A grid's rehearsal stops here."""
+        if self._is_rehearsal:
+            raise RehearsalOver
+
     def finish(self, tables: Tables, report: Report | None = None, files: Mapping[str, bytes] | None = None) -> Result:
         """Make the result, with a manifest that describes the models, and save it if there is a folder."""
-        if self.is_rehearsal:
-            raise RehearsalOver
+        self.end_checks()
         models = {
             name: _describe(model, self._fingerprints[model], list(self._readings[name]))
             for name, model in self.models.items()
@@ -172,7 +176,7 @@ class Session:
     @contextmanager
     def _executor(self, reuse: int, keep_shards: bool) -> Iterator[Executor]:
         """Give what runs the shards, and hold the output folder meanwhile. A rehearsal leaves the folder alone."""
-        if self.is_rehearsal:
+        if self._is_rehearsal:
             yield RehearsingExecutor()
             return
         with self.run, self.workplace.executor(self.options, self._memory, reuse) as executor:
