@@ -54,6 +54,9 @@ nav:
       - vision.md
   - Script an experiment:
       - sweeps.md
+      - edits.md
+      - fitting.md
+      - grids.md
       - presets.md
       - data.md
       - statistics.md

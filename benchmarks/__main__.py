@@ -15,6 +15,7 @@ from transformers.utils.logging import disable_progress_bar
 import interp
 from benchmarks import peers
 from benchmarks.circuits import circuit_rows
+from benchmarks.edits import edit_rows
 from benchmarks.gpu import gpu_rows, operator_counts
 from benchmarks.measure import count_flops, matmul_rate, peak_memory, timed, timed_in_turns
 from benchmarks.memory import table_memory
@@ -28,7 +29,7 @@ from tests.oracles import published_config
 GPT2 = "openai-community/gpt2"
 LLAMA = "HuggingFaceTB/SmolLM2-135M"
 TOLERANCE = 1e-3
-PARTS = "gpt2 sweep circuits bridge lengths bfloat16 features llama dat operators scaling memory".split()
+PARTS = "gpt2 sweep edits circuits bridge lengths bfloat16 features llama dat operators scaling memory".split()
 
 
 def gpt2_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
@@ -164,6 +165,7 @@ def _chosen_rows(model: HookedModel, arguments: argparse.Namespace, chosen: list
     parts = {
         "gpt2": gpt2_rows,
         "sweep": sweep_rows,
+        "edits": edit_rows,
         "circuits": circuit_rows,
         "bridge": bridge_rows,
         "lengths": length_rows,

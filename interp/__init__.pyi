@@ -1,5 +1,6 @@
 # The public names. A line here exports a function and, if it is a declared analysis, makes it a command.
 from . import edits as edits
+from . import metrics as metrics
 from .analyses.activations import activations as activations
 from .analyses.check import check as check
 from .analyses.circuits.circuit import circuit as circuit
@@ -20,6 +21,7 @@ from .analyses.patching.subspaces import subspace as subspace
 from .analyses.readouts.probes import probe as probe
 from .analyses.readouts.smoothing import smoothing as smoothing
 from .analyses.relational.relations import relations as relations
+from .analyses.sweeps.fit import fit as fit
 from .analyses.sweeps.sweep import sweep as sweep
 from .data.games import game_pairs as game_pairs
 from .data.task import Task as Task

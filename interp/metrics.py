@@ -111,9 +111,14 @@ class Metric:
         """Whether the metric has a gradient at the baseline. KL is smallest there, and accuracy is flat everywhere."""
         return self.name not in ("accuracy", "kl", "kl_text")
 
+    @property
+    def is_a_cost(self) -> bool:
+        """Whether more means worse, as for KL and the loss."""
+        return self.name in ("kl", *OF_TEXTS)
+
     def as_harm(self, effects: Any) -> Any:
         """Turn the sign of effects where need be, so that more means a worse answer."""
-        return effects if self.name in ("kl", *OF_TEXTS) else -effects
+        return effects if self.is_a_cost else -effects
 
     @property
     def bounds(self) -> Bounds:
@@ -124,22 +129,23 @@ class Metric:
     def effect_bounds(self) -> Bounds:
         """The lowest and the highest change from the baseline that is possible."""
         low, high = self.bounds
-        return self.bounds if self._is_divergence else (low - high, high - low)
+        return self.bounds if self.is_divergence else (low - high, high - low)
 
     @property
     def has_test(self) -> bool:
         """Whether effects are tested. Any change at all makes KL positive, so a test of KL would say nothing."""
-        return not self._is_divergence
+        return not self.is_divergence
 
     @property
-    def _is_divergence(self) -> bool:
+    def is_divergence(self) -> bool:
+        """Whether the metric compares a variant's predictions with the baseline's."""
         return self.name in ("kl", "kl_text")
 
     def rounding(self, baseline: ArrayLike) -> float:
         """Estimate how far float32 rounding can move the metric, given its values at the baseline."""
         if self.name in ("margin", "logprob"):
             return 1e-4
-        if self.name in ("kl", *OF_TEXTS):
+        if self.is_a_cost:
             return 1e-5
         return 1e-5 * float(np.abs(np.asarray(baseline)).max())
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import interp
-from interp import edits
+from interp import edits, metrics
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("models/*.md")])
@@ -32,6 +32,7 @@ SHRINK = {
     r"^items = 2000": "items = 24",
     " --workers 2": "",
     r'(method="learned".*steps=)\d+': r"\g<1>2",
+    "data=people, steps=5": "data=people[:4], steps=0, controls=1, untrained=False",  # test_recipes.py runs it whole
 }
 
 
@@ -140,4 +141,5 @@ def test_links_lead_somewhere(page):
 def test_the_reference_has_every_public_name():
     pages = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/api/*.md"))
     public = {f"interp.{name}" for name in interp.__all__} | {f"interp.edits.{name}" for name in edits.__all__}
+    public |= {f"interp.metrics.{name}" for name in metrics.__all__}
     assert set(re.findall(r"^::: (\S+)", pages, re.MULTILINE)) == public

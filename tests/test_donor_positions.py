@@ -100,7 +100,7 @@ def test_a_donor_that_is_not_read_at_the_position_needs_none(model):
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({"donor_at_city": "Rio"}, "Add the column at_city"),
+        ({"donor_at_entiy": "Rio"}, "Did you mean 'entity'"),
         ({"donor_at_entity": "Paris"}, "nor a part of the donor's text"),
         ({"corrupted_at_entity": "Rio"}, "'corrupted_at_entity' may be meant"),
         ({"donor_at_entity": "Rio", "donor_span_entity": "Rio"}, "already names positions"),
@@ -109,6 +109,15 @@ def test_a_donor_that_is_not_read_at_the_position_needs_none(model):
 def test_a_donors_column_that_says_nothing_clear_is_refused(model, columns, message):
     with pytest.raises(InterpError, match=message):
         patched(model, [ROW | {"donor": LONGER} | columns])
+
+
+def test_a_position_that_only_the_donor_has_can_be_a_source_and_nothing_else(model):
+    rows = [ROW | {"donor": LONGER, "donor_at_city": "Rio"}]
+    city = At("resid_pre", 1, positions="city")
+    as_one_name = patched(model, [ROW | {"donor": LONGER, "donor_at_entity": "Rio"}])
+    assert patched(model, rows, Patch(PATCH.at, source=At(PATCH.at.site, positions="city"))) == as_one_name
+    with pytest.raises(InterpError, match="Add the column at_city"):
+        patched(model, rows, Zero(city))
 
 
 def test_a_mean_is_refused_if_only_some_rows_have_a_donor(model):

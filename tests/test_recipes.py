@@ -196,3 +196,119 @@ def test_causal_tracing_through_the_relations_of_a_dat(dat):
             checked += 1
     assert checked == 3 * len(ids) * 4
     assert result.table.effect.abs().max() > 1
+
+
+def test_attention_knockout(gpt2, original):
+    names = recipe("Attention knockout", gpt2)
+    encode = gpt2.tokenizer.encode
+    result = names["result"]
+    for row, question in enumerate(names["questions"]):
+        ids = encode(question["prompt"])
+        subject = list(range(3, 3 + len(encode(" " + question["span_subject"]))))
+        mask = torch.full((1, 1, len(ids), len(ids)), -torch.inf).triu(1)
+        mask[0, 0, -1, subject] = -torch.inf
+
+        def with_mask(_, arguments, options, mask=mask):
+            return arguments, options | {"attention_mask": mask}
+
+        for layer, window in {0: [0, 1, 2], 9: [7, 8, 9, 10, 11]}.items():
+            with contextlib.ExitStack() as hooks:
+                for blocked in window:
+                    attention = original.transformer.h[blocked].attn
+                    hooks.enter_context(attention.register_forward_pre_hook(with_mask, with_kwargs=True))
+                expected = run(original, ids)[-1, encode(question["correct"])[0]]
+            assert by_prompt(result, layer=layer)[row] == pytest.approx(expected, abs=1e-3)
+    assert result.table.effect.min() < -1
+    assert list(result.figure().panels[0].series[0].x) == list(range(12))
+
+
+def test_patchscopes(gpt2, original):
+    names = recipe("Patchscopes", gpt2)
+    blocks = original.transformer.h
+    encode = gpt2.tokenizer.encode
+    result = names["result"]
+    for source_layer, layer in ((1, 4), (8, 2)):
+        expected = []
+        for row in names["scopes"]:
+            state = seen(original, encode(row["donor"]), blocks[source_layer])[-1]
+            final = run(original, encode(row["prompt"]), [(blocks[layer], setting(state, -2))])[-1]
+            expected.append(final[encode(row["correct"])[0]])
+        assert by_prompt(result, source_layer=source_layer, layer=layer) == pytest.approx(expected, abs=1e-3)
+    (panel,) = result.figure().panels
+    assert (panel.y_label, panel.x_label, panel.values.shape) == ("source layer", "target layer", (12, 12))
+
+
+@pytest.mark.usefixtures("gpt2")  # which skips the test where there is no hub
+def test_what_fine_tuning_changed():
+    names = recipe("What fine-tuning changed", None)
+    base, tuned = (
+        transformers.AutoModelForCausalLM.from_pretrained(names[name].origin.name, dtype=torch.float32).requires_grad_(
+            False
+        )
+        for name in ("base", "tuned")
+    )
+    prompts = [names["base"].tokenizer.encode(text) for text in names["requests"]]
+    assert len(set(map(len, prompts))) > 1
+    expected = []
+    for ids in prompts:
+        output = seen(tuned, ids, tuned.model.layers[20].mlp)[-1]
+        before = run(base, ids)[-1]
+        after = run(base, ids, [(base.model.layers[20].mlp, setting(output, -1))])[-1]
+        expected.append((np.exp(before) * (before - after)).sum())
+    assert by_prompt(names["result"], layer=20) == pytest.approx(expected, abs=1e-4, rel=0.01)
+    assert max(expected) > 1e-3
+
+
+def test_a_learned_subspace(gpt2, original):
+    names = recipe("A learned subspace", gpt2)
+    block = original.transformer.h[3]
+    encode = gpt2.tokenizer.encode
+    result = names["result"]
+    (edit,) = result.edits["layer 3"]
+    (direction,) = edit.basis.float()
+    held_out = [names["people"][row] for row in result.tables["sweep_data"].trial]
+    assert any(len(encode(row["prompt"])) != len(encode(row["donor"])) for row in held_out)
+    expected = []
+    for row in held_out:
+        ids = encode(row["prompt"])
+        difference = seen(original, encode(row["donor"]), block)[-3] - seen(original, ids, block)[-3]
+        final = run(original, ids, [(block, adding((difference @ direction) * direction, -3))])[-1]
+        expected.append(final[encode(row["correct"])[0]] - final[encode(row["wrong"])[0]])
+    assert by_prompt(result, variant="layer 3") == pytest.approx(expected, abs=1e-3)
+    effects = result.table.query("layer == 3").groupby("fit").effect.min()
+    assert effects["learned"] < -3
+    assert min(effects["random"], effects["untrained"]) > -1
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_which_relations_carry_the_rule():
+    names = recipe("Which relations carry the rule", None)
+    result = names["result"]
+    assert [panel.title for panel in result.figure().panels] == ["dat-abstract\nABA", "dat-abstract\nABB"]
+    assert result.table.effect.min() < -1
+
+    # The bundled model has no `dual-attention` module, so the same code is held to one with random weights.
+    module = oracles.build("plain", vocab_size=names["abstract"].cfg.d_vocab)
+    model = interp.load(module, device="cpu", tokenizer=names["abstract"].tokenizer)
+    result = interp.sweep(model, names["pairs_of_tokens"], stage="abstraction", shots=2, pairs=2, unfiltered=True)
+    attention = module.layers.blocks[0].dual_attn.relational_attention
+
+    def margin(pair, text, activate):
+        attention.rel_activation_ = activate
+        logits = module(model.to_tokens(text))[0][0, -1]
+        return float(logits[model.to_tokens(pair.correct)[0, 0]] - logits[model.to_tokens(pair.wrong)[0, 0]])
+
+    del attention.rel_activation_  # which may be a module, and a function cannot replace one
+    for pair in result.tables["sweep_data"].itertuples():
+        donated = []
+        margin(pair, pair.donor, lambda relations, donated=donated: donated.append(relations) or relations)
+        for query, key in ((4, 0), (10, 8), (15, 12)):
+
+            def patch(relations, cell=(0, slice(None), query, key), donated=donated):
+                relations[cell] = donated[0][cell]
+                return relations
+
+            expected = margin(pair, pair.prompt, patch)
+            assert by_prompt(result, position=query, key=key)[pair.trial] == pytest.approx(expected, abs=1e-5)
+    assert result.table.query("position == 4 and key == 0").effect.abs().max() > 1e-4

@@ -31,9 +31,12 @@ class Dataset(Sequence[Prompt]):
     control_donors: Sequence[Prompt] = ()  # one a prompt, or none. A sweep subtracts the effect that these give
     carried: pd.DataFrame | None = None  # a table's further columns, as text
     draws: int | None = None  # of similar items. The prompts' clusters are dealt among them, and they are the evidence
+    whole_size: int | None = None  # of the dataset that this is a `part` of
 
     def __post_init__(self) -> None:
         # Users' values and functions know a prompt by its row.
+        if self.whole_size is not None:
+            return
         numbered = [prompt if prompt.row == row else replace(prompt, row=row) for row, prompt in enumerate(self)]
         object.__setattr__(self, "prompts", numbered)
 
@@ -60,7 +63,8 @@ class Dataset(Sequence[Prompt]):
     def trials(self) -> pd.DataFrame:
         """Give a table with a row for each prompt: its number, its cluster and its rule."""
         rules = [prompt.rule for prompt in self]
-        return pd.DataFrame({"trial": range(len(self)), "set": self.clusters, "rule": rules})
+        rows = [prompt.row for prompt in self]
+        return pd.DataFrame({"trial": rows, "set": self.clusters, "rule": rules})
 
     @property
     def paired_trials(self) -> pd.DataFrame:
@@ -105,6 +109,10 @@ class Dataset(Sequence[Prompt]):
     def where(self, mask: Mask) -> "Dataset":
         """Keep the rows at which the mask is true."""
         return self.take(np.flatnonzero(mask))
+
+    def part(self, mask: Mask) -> "Dataset":
+        """Keep the rows at which the mask is true, without numbering them again."""
+        return replace(self, whole_size=self.whole_size or len(self)).where(mask)
 
     def toward_donor(self) -> "Dataset":
         """Exchange the answers, so that a metric rises as a patch moves the model to its target."""

@@ -11,6 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from interp.data.dataset import Dataset, Mask, Split
+from interp.errors import InterpError
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,3 +72,11 @@ def halves(dataset: Dataset, seed: int) -> Split:
     in_discovery = ClusterOrder.settled(dataset, seed).first_half()
     discovery = dataset.take(row for row in dataset.settled_order(seed) if in_discovery[row])
     return Split(discovery, test=dataset.where(~in_discovery), is_test=~in_discovery)
+
+
+def fitting_and_test(dataset: Dataset, seed: int) -> tuple[Dataset, Dataset]:
+    """Hold out a random half of the clusters. Each prompt keeps its row, by which a user's functions know it."""
+    is_held_out = ClusterOrder.shuffled(dataset, seed).fold(0, of=2)
+    if is_held_out.all():
+        raise InterpError("A fit needs at least two independent pairs or prompts, so that one can be held out.")
+    return dataset.part(~is_held_out), dataset.part(is_held_out)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from interp.data.answers import as_listed
 from interp.data.prompts import Prompt, in_prompt
 from interp.data.wording import Span, Wording
-from interp.errors import InterpError
+from interp.errors import InterpError, suggest
 from interp.io.records import Record
 from interp.io.rows import Listed
 from interp.models.inputs import AnyPrompt, shape_of
@@ -39,17 +39,22 @@ class PositionColumns:
             if name in _BUILT_IN or name in columns_of_side:
                 raise InterpError(f"{name} already names positions. Give the column {column} another name.")
             columns_of_side[name] = column
-        self._require_prompts_positions(wordings)
+        self._refuse_misspelt_names(wordings)
         self._of_indices = {column for column in self.columns if _holds_indices(column, records, wordings)}
 
-    def _require_prompts_positions(self, wordings: Sequence[Wordings]) -> None:
-        """Refuse a name that has a place in the donor and none in the prompt."""
-        slots = {name for row in wordings for name in row["prompt"].slots}
-        for name, column in self._by_name["donor"].items():
-            if name not in self._by_name["prompt"] and name not in slots:
+    def _refuse_misspelt_names(self, wordings: Sequence[Wordings]) -> None:
+        """Refuse a name that only the donor has, if it looks like a slip for a name that only the prompt has.
+
+        Otherwise the donor would silently get the prompt's indices for that name.
+        """
+        of_prompt = {*self._by_name["prompt"], *(name for row in wordings for name in row["prompt"].slots)}
+        of_donor = self._by_name["donor"]
+        for name, column in of_donor.items():
+            near_miss = suggest(name, sorted(of_prompt - set(of_donor)))
+            if name not in of_prompt and near_miss:
                 raise InterpError(
-                    f"{column} says where {name} is in the donor, and nothing says where it is in the prompt. "
-                    f"Add the column {column.removeprefix(OF_THE_DONOR)}."
+                    f"{column} says where {name} is in the donor, and nothing says where it is in the prompt."
+                    f"{near_miss} If not, give the position a name that is less like that one."
                 )
 
     def named(self, prompt: Prompt, wordings: Wordings, cells: Cells) -> Prompt:
@@ -65,7 +70,13 @@ class PositionColumns:
         if prompt.donor is None:
             return prompt
         donor_places = self._places("donor", wordings, len(prompt.donor.tokens), cells)
-        return replace(prompt, donor=self._named_donor(prompt, prompt.donor, donor_places))
+        donor = self._named_donor(prompt, prompt.donor, donor_places)
+        for name in donor_places.keys() - places.keys():
+            refusals[name] = (
+                f"Row {prompt.row} says where {name} is in its donor, and nothing says where it is in the prompt. "
+                f"Add the column at_{name} or span_{name}."
+            )
+        return replace(prompt, donor=donor, refusals=tuple(refusals.items()))
 
     def _named_donor(self, prompt: Prompt, donor: Prompt, stated: Mapping[str, Ids]) -> Prompt:
         """Return the donor with the positions that its row has `stated`, or else with the prompt's indices.
@@ -88,6 +99,11 @@ class PositionColumns:
                 )
             else:
                 places[name] = indices
+        for name, indices in stated.items():  # the source of a patch may have a name that the prompt lacks
+            if name not in places:
+                places[name] = indices
+                if not indices:
+                    refusals[name] = f"Row {prompt.row} has no position {name} in its donor: its cell is empty."
         return replace(donor, named=tuple(places.items()), refusals=tuple(refusals.items()))
 
     def _places(self, side: str, wordings: Wordings, length: int, cells: Cells) -> dict[str, Ids]:

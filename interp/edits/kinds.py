@@ -71,6 +71,12 @@ class Edit:
         keep(edit, share=self.share)
         return edit
 
+    def with_unchecked(self, **arrays: Tensor) -> Self:
+        """Return the same edit with another value or basis, through which gradients can flow."""
+        edit = self.narrowed()
+        keep(edit, **arrays)
+        return edit
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Edit) and (self.at, self.action, self.share) == (other.at, other.action, other.share)
 

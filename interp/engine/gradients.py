@@ -222,7 +222,7 @@ Adjustment = Callable[[EditedCells, Tensor], Tensor]
 class AdjustableEdits:
     """The edits of some variants are all made in one row of the batch, each as far as an `Adjustment` says.
 
-    An estimate scales an edit's difference, and a subspace projects it. What the edit itself does is in `changes.py`.
+    An estimate scales an edit's difference. What the edit itself does is in `actions.py`.
     """
 
     def __init__(self, run: DifferentiableRun, variants: Sequence[Steps]) -> None:

@@ -12,6 +12,7 @@ from interp.data.dataset import Dataset
 from interp.data.prompts import Prompt
 from interp.engine.batches import alike
 from interp.engine.core import Engine
+from interp.engine.descent import descend
 from interp.engine.edges import Circuit, Circuits, Graph, with_differing
 from interp.engine.experiment import Experiment
 from interp.engine.gradients import DifferentiableRun, Differentiated, Scope, summed_gradient
@@ -58,17 +59,18 @@ def learn_scores(
     groups = alike(pairs, [graph.positions], pads=graph.positions != ("all",))  # each can run as one batch
     rng = np.random.default_rng(experiment.options.seed)
     log_scores = torch.from_numpy(np.log(np.abs(start) + 1e-6 * np.abs(start).max() + 1e-30)).float()
-    optimiser = torch.optim.Adam([log_scores], _RATE)
-    checkpoints = [log_scores.exp().numpy()]
-    for step in experiment.progress.track(range(steps), steps, f"{experiment.name}: learning the circuit"):
+
+    def gradient_at(step: int) -> Tensor:
         leading = log_scores.topk(_draw_size(rng, step, size, len(links)))
         shard = (_draw_pairs(rng, pairs, groups), leading.indices.tolist())
         (slopes,) = experiment.executor.map(experiment.model, work, [shard])
         cut = leading.values[-1]
         soft_shares = ((log_scores - cut) / _SOFTNESS).sigmoid()
-        log_scores.grad = slopes * soft_shares * (1 - soft_shares) / _SOFTNESS
-        optimiser.param_groups[0]["lr"] = _RATE * (1 + math.cos(math.pi * step / steps)) / 2
-        optimiser.step()
+        return slopes * soft_shares * (1 - soft_shares) / _SOFTNESS
+
+    checkpoints = [log_scores.exp().numpy()]
+    steps_taken = descend(log_scores, gradient_at, steps, _RATE, decays=True)
+    for step in experiment.progress.track(steps_taken, steps, f"{experiment.name}: learning the circuit"):
         if (step + 1) * _CHECKPOINTS // steps > step * _CHECKPOINTS // steps:
             checkpoints.append(log_scores.exp().numpy())
 

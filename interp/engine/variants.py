@@ -7,6 +7,7 @@ from typing import cast
 
 from torch import Tensor
 
+from interp.data.dataset import Dataset
 from interp.data.prompts import Positions, Prompt
 from interp.edits import Add, At, Block, Edit, Noise, Patch, Project, Scale, Set, Variant
 from interp.engine.keys import distinct_layouts, require_keys_left, require_pairs, where_block_acts
@@ -114,7 +115,8 @@ def _require_fit(model: HookedModel, step: Step, prompts: Sequence[Prompt], posi
     # For each axis that is not broadcast: its size, and the sizes that the prompts need.
     sizes = {"width": (array.shape[-1], widths(model, target, prompts))}
     if isinstance(edit, Set | Add) and array.ndim > 1 and len(array) > 1:
-        sizes["prompt"] = (len(array), {len(prompts)})
+        whole_size = prompts.whole_size if isinstance(prompts, Dataset) else None
+        sizes["prompt"] = (len(array), {whole_size or len(prompts)})
     if array.ndim == 4 and array.shape[1] > 1:
         sizes["position"] = (array.shape[1], position_counts)
     if array.ndim == 4 and array.shape[2] > 1:

@@ -1,7 +1,6 @@
 """Is the rule a low-rank variable? Distributed alignment search, after Geiger et al. (arXiv 2303.02536)."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Annotated, Unpack, cast
 
@@ -17,18 +16,17 @@ from interp.analyses.wording import describe_donors, describe_part, describe_pos
 from interp.arguments import Count, CountOrZero, Pairs, Shots
 from interp.data.columns import Data, Renaming
 from interp.data.dataset import Dataset
-from interp.data.holdout import ClusterOrder
+from interp.data.holdout import fitting_and_test
 from interp.data.options import Shared
 from interp.data.prompts import POOLED, Positions
 from interp.data.sampler import Stage
-from interp.edits import At, AtLike, Patch, Variant
+from interp.edits import At, AtLike, Learn, Patch, Variant
 from interp.engine.experiment import Experiment
-from interp.engine.subspaces import fit_subspace
+from interp.engine.fitting import Open, Schedule, learn, of_untrained_copy, opened
 from interp.engine.sweep import prepare, sweep
-from interp.engine.variants import Target, widths
+from interp.engine.targets import Target
 from interp.errors import InterpError
-from interp.metrics import ACCURACY, MARGIN
-from interp.models.loading.weights import initialised
+from interp.metrics import ACCURACY, LOGPROB, MARGIN
 from interp.models.model import HookedModel
 from interp.plots.facets import by_model
 from interp.plots.figure import Figure
@@ -42,8 +40,6 @@ from interp.results.session import Models
 from interp.results.statements import setup_table
 from interp.results.summaries import Measure, summarise_by_rule
 from interp.results.tables import Tables
-
-_INITIAL_SCALE = 0.02  # of the untrained model's weights, as in GPT-2
 
 _HITS = ("flipped", "forced_choice")  # proportions, even where they are means over random subspaces
 _CONDITIONS = ["no patch", "whole", "learned", "random", "untrained, no patch", "untrained, learned"]
@@ -80,7 +76,7 @@ def subspace(
     """Learn a subspace in which a patch alone makes the model give the donor's target, and test it on held-out pairs.
 
     Half of the pairs fit it, and the other half score it. Its controls are random subspaces, and the same fit on the
-    model with untrained weights, which shows what fitting alone can do.
+    model with untrained weights, which shows what fitting alone can do. This is a preset of `interp.fit`.
 
     Args:
         at: An `interp.edits.At`, a head such as `9.6`, or as text, `site:layer:unit@positions`: `resid_post:1@query`.
@@ -106,52 +102,38 @@ def subspace(
 
     def analyse(experiment: Experiment) -> Tables:
         seed = experiment.options.seed
-        target = _target_of(place, experiment.model)
-        checked_width = partial(_checked_width, experiment, place, target, rank)
-        dataset = find_pairs(experiment, stage, shots, pairs, unfiltered, check=checked_width).toward_donor()
-        width = checked_width(dataset)
-        fitting, test = _fitting_and_test(dataset, seed)
-        fit = partial(fit_subspace, target=target, rank=rank, steps=steps, seed=seed)
+        _require_no_dictionary(place, experiment.model)
+        checked_patch = partial(_checked_patch, experiment, place, rank)
+        dataset = find_pairs(experiment, stage, shots, pairs, unfiltered, check=checked_patch).toward_donor()
+        fitting, test = fitting_and_test(dataset, seed)
+        fit = partial(learn, dataset=fitting, variants=[checked_patch(dataset)], signs=[1])
+        schedule = Schedule(LOGPROB, steps, seed=seed)
 
-        (basis,) = experiment.map(fit, [fitting.prompts], "fitting")
-        random_bases = torch.randn(controls, rank, width, generator=torch.Generator().manual_seed(seed))
+        ((basis,),) = fit(experiment, schedule=schedule)
+        random_bases = torch.randn(controls, *basis.shape, generator=torch.Generator().manual_seed(seed))
         patches = [Patch(place), Patch(place, basis), *(Patch(place, random_basis) for random_basis in random_bases)]
         trained = _measure(experiment, test, patches)
 
-        control = Experiment.alone(_untrained(experiment.model, seed))
-        (control_basis,) = control.map(fit, [fitting.prompts], "fitting")
+        control = of_untrained_copy(experiment)
+        ((control_basis,),) = fit(control, schedule=schedule)
         untrained = _measure(control, test, [Patch(place, control_basis)])
         return _tables(test.paired_trials, trained, untrained, basis, controls) | _setup(experiment.model, test, place)
 
     return run_analysis(analyse)
 
 
-def _target_of(place: At, model: HookedModel) -> Target:
-    """Find the place in the model, and refuse it unless a copy with untrained weights would have it too."""
-    model.require_native("The control with untrained weights")
-    target = Target.of(place, model)
-    if target.site(model) in model.dictionaries:
+def _require_no_dictionary(place: At, model: HookedModel) -> None:
+    if Target.of(place, model).site(model) in model.dictionaries:
         raise InterpError(
             f"{place} belongs to a dictionary, which the control with untrained weights lacks. "
             "Choose the site that the dictionary reads."
         )
-    return target
 
 
-def _checked_width(experiment: Experiment, place: At, target: Target, rank: int, pairs: Dataset) -> int:
-    """Give the activation's width, and refuse pairs that cannot be patched there within a subspace of this rank."""
+def _checked_patch(experiment: Experiment, place: At, rank: int, pairs: Dataset) -> Open:
+    """Give the patch to learn, and refuse pairs that cannot be patched there within a subspace of this rank."""
     prepare(experiment, pairs, [Patch(place)])
-    width, *others = widths(experiment.model, target, pairs)
-    if others or rank > width:
-        raise InterpError(f"{place} needs one width, of at least the rank {rank}, and it has {[width, *others]}.")
-    return width
-
-
-def _fitting_and_test(pairs: Dataset, seed: int) -> tuple[Dataset, Dataset]:
-    is_held_out = ClusterOrder.shuffled(pairs, seed).fold(0, of=2)
-    if is_held_out.all():
-        raise InterpError("A subspace needs at least two independent pairs, so that one can be held out.")
-    return pairs.where(~is_held_out), pairs.where(is_held_out)
+    return opened(experiment.model, [Patch(place, Learn(rank))], pairs)
 
 
 def _measure(experiment: Experiment, pairs: Dataset, variants: Sequence[Variant]) -> Measured:
@@ -186,13 +168,6 @@ def _setup(model: HookedModel, pairs: Dataset, place: At) -> Tables:
         donor=describe_donors(pairs),
         score=describe_scores([ACCURACY, MARGIN], toward_donor=True),
     )
-
-
-def _untrained(model: HookedModel, seed: int) -> HookedModel:
-    with torch.inference_mode(False):
-        fresh = initialised(model.whole_cfg, seed, _INITIAL_SCALE)
-    fresh.origin = replace(model.origin, name=f"untrained {model.origin.name}", source=None)
-    return fresh.to(model.device, model.dtype).eval().within(model.stack)
 
 
 @chart("subspace", "subspace")

@@ -22,14 +22,16 @@ from interp.results.session import as_list
 from interp.stats import NO_INTERVAL
 
 BASELINE = "baseline"
-Variants: TypeAlias = Each | Mapping[Any, Variant | Each] | Sequence[Variant | Each | str]
+Variants: TypeAlias = Edit | Each | Mapping[Any, Variant | Each] | Sequence[Variant | Each | str]
 # The columns of a sweep's tables that are not axes.
 _TAKEN = [
-    *"model stack step run entry variant edits token unit_is rule metric method set donor_set trial".split(),
+    *"model stack step run entry variant edits rule metric method set donor_set trial".split(),
+    *"fit fitted token key_token unit_is".split(),
     *"n clusters baseline p p_fwer significant half_from".split(),
     *(f"{name}{end}" for name in ("value", "effect", "effect_normalised") for end in ("", "_low", "_high")),
     NO_INTERVAL,
 ]
+TOKEN_OF_AXIS = {"position": "token", "key": "key_token"}
 _KINDS_OF_UNIT = ("head", "relation", "neuron", "expert", "feature")
 
 
@@ -102,16 +104,16 @@ def edits_of(entries: Sequence[Entry]) -> list[Edit | Each]:
     return edits
 
 
-def first_variants(model: HookedModel, entries: Sequence[Entry], prompts: Sequence[Prompt]) -> list[Variant]:
+def first_variants(model: HookedModel, entries: Sequence[Entry], prompts: Sequence[Prompt]) -> list[list[Edit]]:
     """List enough variants to find most mistakes in the entries, without spelling out their grids of units."""
-    variants: list[Variant] = []
+    variants: list[list[Edit]] = []
     for entry in entries:
         if not isinstance(entry.edits, Each):
             variants.append(entry.edits)
             continue
         axes = tuple(axis for axis in entry.edits.axes if axis != "unit")
         cells = expand(model, Each(entry.edits.edit, axes), prompts)
-        variants += [edit for _, edit in cells[:1]]
+        variants += [[edit] for _, edit in cells[:1]]
     return variants
 
 
@@ -167,7 +169,9 @@ def _grids_of_active_features(
             yield Each(grid.edit.narrowed(layer=layer, units=features), grid.axes)
 
 
-def lay_out(model: HookedModel, entries: Sequence[Entry], dataset: Dataset) -> tuple[pd.DataFrame, list[list[Edit]]]:
+def lay_out(
+    model: HookedModel, entries: Sequence[Entry], dataset: Dataset, base: Sequence[Edit]
+) -> tuple[pd.DataFrame, list[list[Edit]]]:
     """Spell the grids out. Return a table with a row for the baseline and each variant, and the variants' edits."""
     cells = list(_spelled_out(model, entries, dataset))
     variants = [cast(list[Edit], cell.edits) for cell in cells]
@@ -178,15 +182,23 @@ def lay_out(model: HookedModel, entries: Sequence[Entry], dataset: Dataset) -> t
     for axis in dict.fromkeys(axis for cell in cells for axis in cell.place):
         table[axis] = _column([None, *(cell.place.get(axis) for cell in cells)])
     has_grid = any(isinstance(entry.edits, Each) for entry in entries)
-    if has_grid and "position" in table and table.position.dtype == "Int64":
-        labels = model.position_labels(dataset[0].tokens)
-        from_the_end = dict(enumerate(labels, -len(labels)))
-        table["token"] = table.position.map(from_the_end | dict(enumerate(labels)))
+    if has_grid:
+        table = table.assign(**token_columns(model, table, dataset[0]))
     if "unit" in table:
         kinds = {_kind_of_unit(model, entry.edits) for entry in entries}
         if len(kinds) == 1:
             table["unit_is"] = kinds.pop()
-    return table.assign(edits=["", *map(_describe, variants)]), variants
+    return table.assign(edits=[_describe(base), *map(_describe, variants)]), variants
+
+
+def token_columns(model: HookedModel, table: pd.DataFrame, prompt: Prompt) -> dict[str, pd.Series]:
+    """Give one prompt's token at each row's position and key, where those are indices."""
+    axes = [axis for axis in TOKEN_OF_AXIS if axis in table and table[axis].dtype == "Int64"]
+    if not axes:
+        return {}
+    labels = model.position_labels(prompt.tokens)
+    by_index = dict(enumerate(labels, -len(labels))) | dict(enumerate(labels))
+    return {TOKEN_OF_AXIS[axis]: table[axis].map(by_index) for axis in axes}
 
 
 def _spelled_out(model: HookedModel, entries: Sequence[Entry], dataset: Dataset) -> Iterator[Entry]:
@@ -222,6 +234,11 @@ def _kind_of_unit(model: HookedModel, edits: list[Edit] | Each) -> str:
 def axes_of(table: pd.DataFrame) -> list[str]:
     """List the axes on which these rows of a sweep's table lie."""
     return [name for name in table if name not in _TAKEN and table[name].notna().any()]
+
+
+def is_fitted(table: pd.DataFrame) -> bool:
+    """Say whether `interp.fit` made these rows of a sweep's table."""
+    return "fit" in table and bool(table.fit.notna().all())
 
 
 def _column(values: list[Any]) -> pd.Series:

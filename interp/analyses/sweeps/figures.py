@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from interp.analyses.sweeps.axes import BASELINE, axes_of
+from interp.analyses.sweeps.axes import BASELINE, TOKEN_OF_AXIS, axes_of, is_fitted
 from interp.data.prompts import POOLED
 from interp.plots.estimates import estimates, metric_label
 from interp.plots.evidence import ESTIMATE, cell_marks, estimates_note, how_it_is_tested, is_estimated
@@ -25,9 +25,28 @@ _MOST_POINTS = 2000
 _MOST_TICKS = 12
 _MOST_UNITS_WITH_TICKS = 24
 _NAMED_UNITS = 6
+_NUMBERED = ("layer", "source_layer", "unit")  # axes on which a few ticks say what every cell is
 
 
-@chart("sweep", "sweep", when=axes_of)
+def _has_axes(table: pd.DataFrame) -> bool:
+    return bool(axes_of(table)) and not is_fitted(table)
+
+
+def _is_by_query_and_key(table: pd.DataFrame) -> bool:
+    return _has_axes(table) and {"position", "key"} <= set(axes_of(table))
+
+
+@chart("sweep", "sweep", when=_is_by_query_and_key, separates=["rule"])
+def draw_queries_and_keys(table: pd.DataFrame, column: str = "effect") -> Figure:
+    """Draw a map for each rule. Rules differ in which tokens are related, and a pooled map would hide that."""
+    by_rule = table[table.rule != POOLED]
+    if by_rule.empty:
+        return draw_axes(table, column)
+    named = by_rule.model.astype(str) + "\n" + by_rule.rule.astype(str)
+    return draw_axes(by_rule.assign(model=named, rule=POOLED), column)
+
+
+@chart("sweep", "sweep", when=lambda table: _has_axes(table) and not _is_by_query_and_key(table))
 def draw_axes(table: pd.DataFrame, column: str = "effect") -> Figure:
     """Draw one axis as a curve or as bars, and two as a map. Any axes before those two make a panel for each value."""
     table = table[(table.rule == POOLED) & (table.variant != BASELINE)]
@@ -43,7 +62,7 @@ def draw_axes(table: pd.DataFrame, column: str = "effect") -> Figure:
     return by_model("Sweep", _caption(table, panels, column), panels, grid_columns(len(panels)))
 
 
-@chart("sweep-largest", "sweep", when=axes_of)
+@chart("sweep-largest", "sweep", when=_has_axes)
 def draw_largest(table: pd.DataFrame, column: str = "effect") -> Figure:
     return estimates("sweep", table, ["model", "variant", "metric", "rule"], column)
 
@@ -52,6 +71,8 @@ def _facets(table: pd.DataFrame) -> Iterator[tuple[str, list[str], pd.DataFrame,
     """Yield each panel's model, the labels that tell it from that model's others, its rows, and its one or two axes."""
     for model, of_model in table.groupby("model", sort=False):
         axes = axes_of(of_model)
+        if {"position", "key"} <= set(axes):  # these two make the map, in whatever order the axes were named
+            axes.sort(key=lambda axis: axis in ("position", "key"))
         outer = axes[:-2]
         rows = of_model.dropna(subset=axes)
         if outer:
@@ -123,7 +144,7 @@ def _with_room_for_labels(wanted: pd.Series, units: pd.Series) -> list[float]:
 
 def _map(rows: pd.DataFrame, axes: Sequence[str], column: str, scale: ColourScale) -> Panel:
     """Draw positions down the page, as in causal tracing. Without positions, layers go down, as in a map of heads."""
-    down, across = sorted(axes, key=lambda axis: (axis != "position", axis != "layer"))
+    down, across = sorted(axes, key=lambda axis: (axis != "position", axis != "source_layer", axis != "layer"))
     y, y_values = pd.factorize(rows[down])
     x, x_values = pd.factorize(rows[across])
     values = np.full((len(y_values), len(x_values)), np.nan)
@@ -131,22 +152,28 @@ def _map(rows: pd.DataFrame, axes: Sequence[str], column: str, scale: ColourScal
     texts = np.full(values.shape, "", object)
     texts[y, x] = describe_cells(rows, list(rows.variant), column, scale)
 
-    y_ticks = [_tick("", value) for value in y_values]
-    if down == "position" and "token" in rows:
-        tokens = rows.groupby(y).token.first().fillna("")
-        y_ticks = [f"{visible(token)} {tick}".strip() for token, tick in zip(tokens, y_ticks, strict=True)]
     tested = rows if column == "effect" else rows.drop(columns="significant")
     return Heatmap(
         x_label=_label(rows, across),
         y_label=_label(rows, down),
         values=values,
-        x_ticks=[_tick("", value) for value in x_values],
-        y_ticks=y_ticks,
+        x_ticks=_map_ticks(rows, across, x),
+        y_ticks=_map_ticks(rows, down, y),
         scale=scale,
         marks=cell_marks(tested, x, y),
-        named="".join(side for side, axis in (("x", across), ("y", down)) if axis not in ("layer", "unit")),
+        named="".join(side for side, axis in (("x", across), ("y", down)) if axis not in _NUMBERED),
         descriptions=texts,
     )
+
+
+def _map_ticks(rows: pd.DataFrame, axis: str, cells: np.ndarray) -> list[str]:
+    """Name the cells along one side of a map, where `cells` holds each row's. Positions and keys show their token."""
+    firsts = rows.groupby(cells).first()
+    ticks = [_tick("", value) for value in firsts[axis]]
+    if TOKEN_OF_AXIS.get(axis) not in rows:
+        return ticks
+    tokens = firsts[TOKEN_OF_AXIS[axis]].fillna("")
+    return [f"{visible(token)} {tick}".strip() for token, tick in zip(tokens, ticks, strict=True)]
 
 
 def _points(rows: pd.DataFrame, axes: Sequence[str], column: str, scale: ColourScale) -> Panel:
@@ -171,7 +198,13 @@ def _tick(axis: str, value: object) -> str:
 
 
 def _label(rows: pd.DataFrame, axis: str) -> str:
-    return rows.unit_is.iloc[0] if axis == "unit" and "unit_is" in rows else axis
+    if axis == "unit" and "unit_is" in rows:
+        return rows.unit_is.iloc[0]
+    if axis == "position" and "key" in rows:
+        return "query"
+    if axis == "layer" and "source_layer" in rows:
+        return "target layer"
+    return "source layer" if axis == "source_layer" else axis
 
 
 def _ticks(values: ArrayLike) -> list[float]:

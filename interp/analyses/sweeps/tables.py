@@ -6,10 +6,14 @@ import numpy as np
 import pandas as pd
 
 from interp import stats
+from interp.analyses.sweeps.axes import token_columns
+from interp.data.dataset import Dataset
+from interp.data.prompts import POOLED
 from interp.engine.experiment import Experiment
 from interp.engine.sweep import Swept, full_effects
 from interp.errors import InterpError
 from interp.metrics import Metric
+from interp.models.model import HookedModel
 from interp.results.effects import effects_table, with_baseline
 from interp.results.summaries import Measure, per_prompt, summarise_by_rule
 from interp.results.tables import Tables, with_labels
@@ -27,8 +31,19 @@ def sweep_tables(experiment: Experiment, swept: Swept, metric: Metric, names: pd
     effects = effects.drop(columns=["n", "clusters", "baseline", "metric"])
     table = values.merge(_with_baseline_rows(effects, names.variant.iloc[0]), on=["rule", "variant"], how="left")
     table = with_baseline(table, swept, metric)
+    if "key_token" in table:
+        table = _with_each_rules_tokens(experiment.model, table, swept.dataset)
     in_order = [*names, *table.columns.drop([*names, "method"]), "method"]
     return {"sweep": table[in_order], "sweep_prompts": _by_prompt(swept, metric, names, is_measured)}
+
+
+def _with_each_rules_tokens(model: HookedModel, table: pd.DataFrame, dataset: Dataset) -> pd.DataFrame:
+    """Label each rule's queries and keys from that rule's first prompt, since a map of them is drawn for each rule."""
+    first_prompts = {prompt.rule: prompt for prompt in reversed(dataset.prompts)} | {POOLED: dataset[0]}
+    parts = []
+    for rule, rows in table.groupby("rule", sort=False):
+        parts.append(rows.assign(**token_columns(model, rows, first_prompts[rule])))
+    return pd.concat(parts).sort_index()
 
 
 def _full_effects(experiment: Experiment, swept: Swept, metric: Metric) -> stats.Array | None:
