@@ -30,6 +30,7 @@ from .errors import DivergedError as DivergedError
 from .errors import InterpError as InterpError
 from .errors import InterpWarning as InterpWarning
 from .errors import NotApplicableError as NotApplicableError
+from .errors import ScoreError as ScoreError
 from .errors import UnavailableError as UnavailableError
 from .models.cache import Cache as Cache
 from .models.heads import Head as Head

@@ -13,9 +13,10 @@ from interp.arguments import require_two_arguments
 from interp.edits import At, AtLike
 from interp.edits.settings import as_array, keep, summary
 from interp.errors import InterpError
+from interp.generated import Generated
 from interp.stats import UNBOUNDED, Bounds
 
-__all__ = ["Activation"]
+__all__ = ["Activation", "Generated"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,7 +56,7 @@ class Activation:
 
 
 MetricName = Literal["margin", "probability", "logprob", "accuracy", "kl", "loss", "kl_text"]
-MetricLike: TypeAlias = MetricName | Activation | Mapping[str, Any] | Callable[[Tensor, Tensor], Tensor]
+MetricLike: TypeAlias = MetricName | Activation | Generated | Mapping[str, Any] | Callable[[Tensor, Tensor], Tensor]
 
 _READS = {
     "margin": ("correct", "wrong"),
@@ -84,6 +85,8 @@ class Metric:
 
     @classmethod
     def of(cls, metric: MetricLike) -> "Metric":
+        if Generated.of(metric):
+            raise InterpError("Only interp.sweep takes a metric of generated text. Give it the same edits there.")
         if isinstance(metric, Mapping):
             metric = _from_table(metric)
         if isinstance(metric, Activation):
@@ -124,6 +127,11 @@ class Metric:
     def bounds(self) -> Bounds:
         """The lowest and the highest value that the metric can have."""
         return _BOUNDS.get(self.name, UNBOUNDED)
+
+    @property
+    def is_proportion(self) -> bool:
+        """Whether a prompt's value is a hit or a miss, or a mean of those."""
+        return self.name == "accuracy"
 
     @property
     def effect_bounds(self) -> Bounds:

@@ -110,7 +110,9 @@ class PositionColumns:
         """Return each name's indices in a prompt or donor of `length` tokens. An empty cell gives none."""
         wording = wordings[side]
         places = {}
-        for name, span in wording.slots.items():
+        reply = wording.reply
+        spans = {"reply": reply, **wording.slots} if reply else wording.slots
+        for name, span in spans.items():
             if name not in _BUILT_IN and name not in self._by_name["prompt"]:  # a column may mean a part of the slot
                 places[name] = _tokens_of(self._model, wording.text, length, span)
         for name, column in self._by_name[side].items():

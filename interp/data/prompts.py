@@ -86,7 +86,8 @@ class Prompt:
         """Return the positions as indices from 0, in their order. Negative ones count from the prompt's own end."""
         length = len(self.tokens)
         end = length + len(self.continuation)
-        names = {"all": range(end), "final": (length - 1,), "continuation": range(length, end), **dict(self.named)}
+        built_in = {"all": range(end), "final": (length - 1,), "prompt": range(length)}
+        names = {**built_in, "continuation": range(length, end), **dict(self.named)}
         indices: list[int] = []
         for place in positions:
             if isinstance(place, int):
@@ -97,7 +98,7 @@ class Prompt:
             if name in refusals:
                 raise InterpError(refusals[name])
             if name not in names:
-                known = [known_name for known_name in names if known_name != "continuation"]
+                known = [known_name for known_name in names if known_name not in ("prompt", "continuation")]
                 raise InterpError(
                     f"No position is named {place!r}.{suggest(name, known)} Give indices, such as 4,10, "
                     f"or {' or '.join(known)}. In your own data, a column at_{place} or span_{place} would name it."

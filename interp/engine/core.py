@@ -3,7 +3,7 @@
 import functools
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from typing import TypeVar, cast
@@ -19,6 +19,7 @@ from interp.engine.changes import Changes
 from interp.engine.clean import CleanRuns
 from interp.engine.edges import Circuit, Edge, Edges, Graph, input_sites, sender_sites
 from interp.engine.extent import Extent, Reads
+from interp.engine.keeping import Keeper, Keeping
 from interp.engine.memory import Footprint, default_budget, is_out_of_memory
 from interp.engine.restart import Restart, can_restart
 from interp.engine.resumed import Resumed, can_resume, reruns_prefix
@@ -57,6 +58,7 @@ class _Sweep:
     circuits: Mapping[int, Circuit]
     outcome: Target | None
     reads: Reads
+    keeper: Keeper | None
 
 
 class Engine:
@@ -73,6 +75,7 @@ class Engine:
         self.restarts = can_restart(model)
         self._resumes = can_resume(model)
         self._reuse = min(reuse, self.budget // 2)
+        self._reserved = 0  # bytes of the budget, for what decoding keeps
         self._footprint = Footprint.of(model)
         self._halvings = 0  # of the batch size, one for each time that memory ran out
         self._clean: CleanRuns | None = None
@@ -104,6 +107,7 @@ class Engine:
         variants: Sequence[Steps] = (),
         base: Steps = (),
         outcome: Target | None = None,
+        keeper: Keeper | None = None,
     ) -> Tensor:
         """Return the readout of the baseline and then of each variant, [prompt, 1 + variant, ...].
 
@@ -111,6 +115,8 @@ class Engine:
             whole_text: Give the readout every position, and not only the final one.
             base: Steps that come first in every variant, and that make the baseline.
             outcome: Give the readout this activation, and not the last residual.
+            keeper: Is shown the unedited run's keys and values, and then those that each variant changes. With it,
+                there must be no base, and the model must be one that restarts or resumes.
         """
         circuits: dict[int, Circuit] = {}
         after_base: dict[int, Steps] = {}
@@ -122,7 +128,7 @@ class Engine:
                 after_base[number] = base + variant
         steps = [*base, *chain.from_iterable(variants)]
         reads = Reads.of(self.model, steps)
-        sweep = _Sweep(prompts, readout, whole_text, base, after_base, circuits, outcome, reads)
+        sweep = _Sweep(prompts, readout, whole_text, base, after_base, circuits, outcome, reads, keeper)
 
         extent = Extent.of(self.model, steps, [outcome] if outcome else [])
         return self.in_batches(
@@ -142,10 +148,14 @@ class Engine:
             self.run_with_donors(prompts)
         sources = self.sources(prompts, sweep.reads)
         # Under a base, a variant's difference from the unedited run is mostly the base's, and so is its rounding.
-        runner = self.batch(prompts, sweep.whole_text, differences=self._multiplies_differences and not sweep.base)
+        differences = self._multiplies_differences and not sweep.base and not sweep.keeper
+        runner = self.batch(prompts, sweep.whole_text, differences)
+        keeping = Keeping(runner, sweep.keeper, indices) if sweep.keeper else None
 
-        def run(variants: Sequence[Steps]) -> Tensor:
-            forks = Forks.of(variants, share=self.restarts and not sweep.outcome)
+        def run(variants: Sequence[Steps], numbers: Sequence[int] = ()) -> Tensor:
+            forks = Forks.of(variants, share=self.restarts and not sweep.outcome and not keeping)
+            if keeping:
+                keeping.expect(forks, numbers)
             changes = Changes.of(self.model, forks, prompts, sources)
             if sweep.outcome is None:
                 return runner.vary(changes)[:, forks.asked]
@@ -162,7 +172,7 @@ class Engine:
         columns = [sweep.readout(baseline[:, None], baseline, rows)]
         order = [-1]  # the variant of each column; the baseline sorts first
         for numbers in self._side_by_side(prompts, sweep):
-            outputs = run([sweep.variants[number] for number in numbers])
+            outputs = run([sweep.variants[number] for number in numbers], numbers)
             columns.append(sweep.readout(outputs, baseline, rows))
             order += numbers
         for number, circuit in sweep.circuits.items():
@@ -306,12 +316,16 @@ class Engine:
     def _take(self, prompts: Sequence[Prompt], sources: Sequence[Source]) -> list[Tensor]:
         """Read sources that are all in the same run: that of one model, on the prompts or on their donors."""
         other = sources[0].other
-        if other and other not in self._others:
-            self._others[other] = Engine(other.model, self.budget, self._reuse // 2)
-        engine = self._others[other] if other else self
+        engine = self.for_other(other) if other else self
         read_in = [sources[0].prompt_of(prompt) for prompt in prompts]
         taken = engine._read_unlike(read_in, [source.target for source in sources])
         return [values.to(self.model.device, self.model.activation_dtype) if other else values for values in taken]
+
+    def for_other(self, other: OtherModel) -> "Engine":
+        """Give the engine of a model that patches read."""
+        if other not in self._others:
+            self._others[other] = Engine(other.model, self.budget, self._reuse // 2)
+        return self._others[other]
 
     def _read_unlike(self, prompts: Sequence[Prompt], targets: Sequence[Target]) -> list[Tensor]:
         """Read targets in prompts that may not fit in one batch, since their lengths differ."""
@@ -535,8 +549,17 @@ class Engine:
                 "the edits' values and your own functions."
             )
 
+    @contextmanager
+    def reserving_half(self) -> Iterator[int]:
+        """Give the caller half of the bytes that batches may take, and keep batches within the rest meanwhile."""
+        self._reserved = (self.budget - self._reuse) // 2
+        try:
+            yield self._reserved
+        finally:
+            self._reserved = 0
+
     def _tokens_at_once(self, length: int, every_layer: bool = False, runs_each: int = 1) -> int:
-        n_tokens = self._footprint.rows(self.budget - self._reuse, length, every_layer, runs_each)
+        n_tokens = self._footprint.rows(self.budget - self._reuse - self._reserved, length, every_layer, runs_each)
         return max(1, n_tokens >> self._halvings)
 
     def _shrink(self, length: int) -> None:

@@ -64,7 +64,11 @@ def _call(edit: Apply, runs: Tensor, prompts: Sequence[Prompt]) -> Tensor:
 
 
 def _seed_generators(prompt: Prompt, target: Target) -> None:
-    seed = int(np.random.SeedSequence(_seed_of(prompt, target)).generate_state(1)[0])
+    entropy = _seed_of(prompt, target)
+    first = min(prompt.resolve(target.positions), default=0)
+    if first >= len(prompt.tokens):  # or every step of decoding would draw the same numbers
+        entropy.append(first)
+    seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
     torch.manual_seed(seed)
     np.random.seed(seed)
     random.seed(seed)

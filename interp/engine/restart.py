@@ -2,7 +2,7 @@
 
 import functools
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from interp.engine.clean import CleanRuns, left_padded, segments_of
 from interp.engine.targets import Target, is_after_attention, layer_of
 from interp.engine.where import Where
 from interp.models.model import HookedModel
+from interp.models.nn.attention import PerPosition
 from interp.models.nn.block import Block
 from interp.models.nn.sites import EMBED, Recorder, Site, Tap
 from interp.models.nn.sixteen_bits import by_differences
@@ -59,6 +60,11 @@ class Restart:
         self._padding = torch.from_numpy(padding).to(model.device) if padding.any() else None
         self._segments = segments_of(model, self._tokens)
         self._as_tensor = functools.cache(functools.partial(torch.tensor, device=model.device))
+        self.on_state: Callable[[range, int, PerPosition], None] | None = None  # see `KeepingRunner`
+
+    def clean_states(self) -> Iterator[tuple[int, PerPosition]]:
+        for layer in range(self._last_layer + 1):
+            yield layer, self._past(layer, self.length) or {}
 
     def final(self) -> Tensor:
         return self._clean_output if self._whole_text else self._clean_output[:, 0]
@@ -313,6 +319,8 @@ class Restart:
         query_positions = slice(first_query - start, None)
         with by_differences(side_by_side if n_unedited else 0):
             queries, state = block.project(residual, self._in_prompts(start, side_by_side), tap, query_positions)
+        if self.on_state:
+            self.on_state(variants, layer, state)
         z = block.attend(queries, state, self._past(layer, start), tap, self._segments)
 
         if len(needed) < len(positions):

@@ -1,7 +1,7 @@
 """The fast way to run variants of a bridged model: from the first edited layer, after the prefix's keys and values."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple, cast
 
@@ -12,9 +12,10 @@ from interp.engine.changes import Changes, chained, edited_positions
 from interp.engine.targets import layer_of
 from interp.engine.whole import Whole
 from interp.models.bridged.model import BridgedModel
-from interp.models.bridged.runner import KeysAndValues, Past
+from interp.models.bridged.runner import KeysAndValues, Past, as_state
 from interp.models.inputs import AnyPrompt
 from interp.models.model import HookedModel
+from interp.models.nn.attention import PerPosition
 from interp.models.nn.sites import NO_EDITS, Recorder, Site, Tap
 
 
@@ -43,6 +44,12 @@ class Resumed(Whole):
         self._bridged = cast(BridgedModel, model)
         self._n_layers = len(model.blocks)
         self._keys_and_values = KeysAndValues()  # the clean run fills these in, if the model can reuse them
+        self.on_state: Callable[[range, int, PerPosition], None] | None = None  # see `KeepingRunner`
+
+    def clean_states(self) -> Iterator[tuple[int, PerPosition]]:
+        _ = self._clean  # which records them
+        for layer, keys_and_values in self._keys_and_values.items():
+            yield layer, as_state(keys_and_values)
 
     @functools.cached_property
     def _clean(self) -> _CleanRun:
@@ -68,7 +75,7 @@ class Resumed(Whole):
             start = min(self._start(changes, variants), *positions)
             recorder = Recorder(sites, self._positions[list(positions)] - start)
             editing = changes.tap(changes.select(variants), variants, self._positions[start:])
-            self._resume(layer, start, len(variants), chained([editing, recorder], editing.positions), max(layers) + 1)
+            self._resume(layer, start, variants, chained([editing, recorder], editing.positions), max(layers) + 1)
             by_group.append({site: seen.unflatten(0, (-1, len(variants))) for site, seen in recorder.seen.items()})
         return {site: torch.cat([observed[site] for observed in by_group], dim=1) for site in sites}
 
@@ -76,7 +83,7 @@ class Resumed(Whole):
         """Return the output of the variants that enter at this layer, [prompt, variant, ...]."""
         start = self._start(changes, variants)
         tap = changes.tap(changes.select(variants), variants, self._positions[start:])
-        output = self._resume(layer, start, len(variants), tap, self._n_layers)
+        output = self._resume(layer, start, variants, tap, self._n_layers)
         if not self._whole_text:
             return output[:, :, -1]
         prefix = self._clean.output[:, None, :start].expand(-1, len(variants), -1, -1)
@@ -89,17 +96,23 @@ class Resumed(Whole):
             return 0
         return min(edited_positions(changes.select(variants)), default=self.length - 1)
 
-    def _resume(self, layer: int, start: int, n_variants: int, tap: Tap, stop_at_layer: int) -> Tensor:
+    def _resume(self, layer: int, start: int, variants: range, tap: Tap, stop_at_layer: int) -> Tensor:
         """Run from a layer and a position on, and give the residual stream [prompt, variant, position, d_model]."""
+        n_variants = len(variants)
         tokens = self._inputs[0][:, start:].repeat_interleave(n_variants, 0)
         residual = self._clean.layer_inputs[layer][:, start:].repeat_interleave(n_variants, 0)
+        recorded = KeysAndValues()
         output = self._bridged.residual(
             tokens,
             tap,
             stop_at_layer,
             start=(layer, residual) if layer else None,  # layer 0 may have an edit of the embedding
             past=Past(self._keys_and_values, start) if start else None,
+            record=recorded if self.on_state else None,
         )
+        if self.on_state:
+            for recorded_layer, keys_and_values in recorded.items():
+                self.on_state(variants, recorded_layer, as_state(keys_and_values))
         return output.unflatten(0, (-1, n_variants))
 
 

@@ -111,7 +111,7 @@ def sweep(
     require_method(metrics, method)
     require_room(len(dataset), len(variants), len(metrics))
     parts = [
-        _Part.of(draw, dataset, rows, variants, metrics, base, reference)
+        Part.of(draw, dataset, rows, variants, metrics, base, reference)
         for draw, rows in experiment.by_draw(dataset.prompts)
     ]
     work = _Work(experiment, parts, metrics)
@@ -131,7 +131,7 @@ def sweep(
 
 
 @dataclass(frozen=True)
-class _Part:
+class Part:
     """The rows of a sweep that run on one model. That is all of them, unless the items are made alike in many draws."""
 
     experiment: Experiment
@@ -150,7 +150,7 @@ class _Part:
         metrics: Sequence[Metric],
         base: Sequence[Edit],
         reference: Sequence[Prompt] | None,
-    ) -> "_Part":
+    ) -> "Part":
         if len(rows) < len(dataset):
             dataset = dataset.take(rows)
         if reference is not None:
@@ -190,13 +190,13 @@ class _Work:
     """The two ways to get a sweep's values, [prompt, 1 + variant, metric]."""
 
     experiment: Experiment
-    parts: Sequence[_Part]
+    parts: Sequence[Part]
     metrics: Sequence[Metric]
 
     def measure(self, groups: Sequence[Sequence[int]] | None = None) -> Array:
         """Run every variant, or else these groups of variants, each group as one."""
 
-        def of_part(part: _Part) -> Array:
+        def of_part(part: Part) -> Array:
             variants = part.variants if groups is None else [part.together(group) for group in groups]
             return _exact(part.experiment, part.prompts, variants, part.base, self.metrics)
 
@@ -205,7 +205,7 @@ class _Work:
     def estimate(self, method: str) -> Array:
         """Estimate every variant from gradients."""
 
-        def of_part(part: _Part) -> Array:
+        def of_part(part: Part) -> Array:
             variants = part.variants.links if isinstance(part.variants, Edges) else part.variants
             work = partial(attribute, variants=variants, base=part.base, integrated=method == "integrated")
             by_metric = []
@@ -218,7 +218,7 @@ class _Work:
 
         return self._over_parts(of_part)
 
-    def _over_parts(self, values_of: Callable[[_Part], Array]) -> Array:
+    def _over_parts(self, values_of: Callable[[Part], Array]) -> Array:
         if len(self.parts) == 1:
             return self.parts[0].less_controls(values_of(self.parts[0]))
         by_part = (part.less_controls(values_of(part)) for part in self.parts)
