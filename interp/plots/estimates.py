@@ -20,8 +20,22 @@ _MOST_LINES = 6
 _MODEL_KEYS = ("run", "model", "stack", "entry")
 _PANEL_KEYS = (*_MODEL_KEYS, "metric")
 _CURVE_PANEL_KEYS = ("model", "stage", "shots", "metric")
-METRIC_UNITS = {"margin": "logits", "logprob": "nats", "kl": "nats", "loss": "nats", "kl_text": "nats"}
-_METRIC_NAMES = {"logprob": "log-probability", "kl": "KL", "kl_text": "KL over the text"}
+METRIC_UNITS = {
+    "margin": "logits",
+    "logprob": "nats",
+    "kl": "nats",
+    "loss": "nats",
+    "kl_text": "nats",
+    "generated loss": "nats",
+}
+_METRIC_NAMES = {
+    "logprob": "log-probability",
+    "kl": "KL",
+    "kl_text": "KL over the text",
+    "generated correct": "share of texts with the answer",
+    "generated words": "share of texts with the words",
+    "generated loss": "loss on the text",
+}
 
 
 def estimated_column(table: pd.DataFrame) -> str | None:

@@ -41,7 +41,8 @@ def draw(figure: Layout, width: int | None = None) -> go.Figure:
     below = sizes.under_rows[-1]
     below += _add_shared_labels(drawing, grid, sizes, below)
     below += _add_legend(drawing, sizes, below)
-    below += _add_caption(drawing, "\n".join(filter(None, [figure.note, figure.caption])), sizes, below)
+    note_and_caption = "\n".join(filter(None, [figure.note_under(figure.title), figure.caption]))
+    below += _add_caption(drawing, note_and_caption, sizes, below)
 
     _set_up_page(drawing, figure.title, sizes, below)
     _add_colour_bars(drawing, figure.scales, sizes)

@@ -371,6 +371,11 @@ class Layout:
     note: str = ""  # what was selected or pooled, which is printed even without the title and the caption
     keeps_title: bool = False  # whether the title is printed even without the caption, as one that a user set is
 
+    def note_under(self, title: str) -> str:
+        """Give the note, less what a title that is printed above it already says."""
+        clauses = self.note.split("; ")
+        return "; ".join(clause for clause in clauses if not f" {title.lower()}".endswith(f" {clause.lower()}"))
+
     @property
     def scales(self) -> list[ColourScale]:
         return list(dict.fromkeys(panel.scale for panel in self.panels if isinstance(panel, Coloured)))

@@ -74,14 +74,14 @@ def _draw(figure: Layout, grid: Grid, inches: float, captions: bool, widths: Seq
 
     page = Page(rows, _widest_columns(grid), heights)
     _add_shared_labels(drawing, page, grid, sum(widths))
-    page.note = _add_text(drawing, figure.note, inches - 0.06, SMALL, ha="center")
-    if captions or figure.keeps_title:
-        page.title = _add_text(drawing, figure.title, inches - 0.06, TITLE, weight="bold")
+    title = figure.title if captions or figure.keeps_title else ""
+    page.title = _add_text(drawing, title, inches - 0.06, TITLE, weight="bold")
+    page.note = _add_text(drawing, figure.note_under(title), inches - 0.06, SMALL, ha="center")
     if captions:
         page.caption = _add_text(drawing, figure.caption, inches - 0.06, SMALL, color="#444")
     all_axes = [axes for row in rows for axes in row]
     spare_width = sum(widths[len(rows[-1]) :])
-    page.legend = _add_legend(drawing, legend_entries(all_axes), spare_width, inches)
+    page.legend = _add_legend(drawing, figure, legend_entries(figure, all_axes), spare_width, inches)
     _add_colour_bars(drawing, page, figure, all_axes, inches)
     drawing.set_figheight(page.place(drawing, heights))
     return drawing, page
@@ -201,30 +201,50 @@ def finish_colour_bar(bar: Colorbar, label: str) -> None:
         bar.solids.set(rasterized=False, edgecolor="face")
 
 
-def legend_entries(all_axes: Sequence[Axes]) -> dict[str, Artist]:
+def legend_entries(figure: Layout, all_axes: Sequence[Axes]) -> dict[str, Artist]:
+    """Collect what the axes name: first the series of each overlaid group, and then the rest."""
     entries = {}
     for axes in all_axes:
         handles, labels = axes.get_legend_handles_labels()
         for handle, label in zip(handles, labels, strict=True):
             entries[label.removeprefix(LISTED)] = handle
-    return entries
+    grouped = [name for names in _names_by_group(figure) for name in names if name in entries]
+    return {name: entries[name] for name in [*grouped, *entries]}
 
 
-def _add_legend(drawing: Drawing, entries: dict[str, Artist], spare_width: float, inches: float) -> Legend | None:
+def _names_by_group(figure: Layout) -> list[list[str]]:
+    names: dict[str, dict[str, None]] = {}
+    for panel in figure.panels:
+        for series in getattr(panel, "series", ()):
+            names.setdefault(series.group, {})[series.name] = None
+    return [list(of_group) for group, of_group in names.items() if group]
+
+
+def _add_legend(
+    drawing: Drawing, figure: Layout, entries: dict[str, Artist], spare_width: float, inches: float
+) -> Legend | None:
     """Add one legend for all panels. It is a single column if that fits in the spare width of the last row."""
     if not entries:
         return None
     labels = [wrap(label, inches - 0.4, TEXT) for label in entries]
     widths = np.array([text_width(label, TEXT) + 0.29 for label in labels])
-    columns = 1 if widths.max() < spare_width else _legend_columns(widths, inches)
+    groups = _names_by_group(figure)
+    has_equal_groups = bool(groups) and all(len(names) * len(groups) == len(entries) for names in groups)
+    if widths.max() < spare_width:
+        columns = 1
+    elif has_equal_groups and _legend_width(widths, len(groups)) <= inches:
+        columns = len(groups)
+    else:
+        columns = legend_columns(widths, inches)
     return drawing.legend(list(entries.values()), labels, loc="upper center", ncols=columns, **_LEGEND)
 
 
-def _legend_columns(entry_widths: np.ndarray, inches: float) -> int:
+def _legend_width(entry_widths: np.ndarray, columns: int) -> float:
+    return float(sum(column.max() for column in np.array_split(entry_widths, columns)))
+
+
+def legend_columns(entry_widths: np.ndarray, inches: float) -> int:
     """Choose the number of columns that fits the page and takes the fewest lines."""
-    fitting_counts = []
-    for count in range(1, len(entry_widths) + 1):
-        legend_width = sum(column.max() for column in np.array_split(entry_widths, count))
-        if legend_width <= inches:
-            fitting_counts.append(count)
+    counts = range(1, len(entry_widths) + 1)
+    fitting_counts = [count for count in counts if _legend_width(entry_widths, count) <= inches]
     return min(fitting_counts, key=lambda count: math.ceil(len(entry_widths) / count), default=1)

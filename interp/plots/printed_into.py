@@ -14,10 +14,10 @@ from matplotlib.transforms import Bbox, ScaledTranslation
 from interp.errors import InterpError
 from interp.plots.grid import Cell
 from interp.plots.panels import Layout, Panel
-from interp.plots.printed import axes_on_scale, finish_colour_bar, legend_entries
+from interp.plots.printed import axes_on_scale, finish_colour_bar, legend_columns, legend_entries
 from interp.plots.printed_panels import colour_map, draw_panel
 from interp.plots.printed_style import PLAIN_TEXT, PaperFigure, save_with_fonts
-from interp.plots.printed_text import POINTS_PER_INCH, font_size, wrap
+from interp.plots.printed_text import POINTS_PER_INCH, font_size, text_width, wrap
 
 
 def draw_into(figure: Layout, ax: object) -> Drawing:
@@ -35,7 +35,7 @@ def draw_into(figure: Layout, ax: object) -> Drawing:
             if served:
                 bar = served[0].figure.colorbar(colour_map(scale), ax=served, pad=0.03)
                 finish_colour_bar(bar, scale.label)
-        entries = legend_entries(all_axes)
+        entries = legend_entries(figure, all_axes)
         has_new_entries = any(id(handle) not in users_handles for handle in entries.values())
         _add_footer(all_axes, entries if has_new_entries else {}, figure.note)
 
@@ -62,7 +62,8 @@ def _add_footer(all_axes: Sequence[Axes], entries: dict[str, Artist], note: str)
         names = [wrap(name, width - 0.25, size) for name in entries]
         place = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": under_labels}
         look = {"fontsize": size, "frameon": False, "handlelength": 1.3, "borderpad": 0, "labelspacing": 0.3}
-        axes.legend(list(entries.values()), names, **place, **look)
+        entry_widths = np.array([text_width(name, size) + 4 * size / POINTS_PER_INCH for name in names])
+        axes.legend(list(entries.values()), names, ncols=legend_columns(entry_widths, width), **place, **look)
     if note:
         offset = 0, -3 - POINTS_PER_INCH * inches_below()
         anchor = {"xycoords": "axes fraction", "textcoords": "offset points", "ha": "center", "va": "top"}
@@ -75,7 +76,7 @@ def _keep_on_page(all_axes: Sequence[Axes], footer_pixels: float) -> None:
     """Raise the foot of the last row of panels, if what is under it would fall off a page that has no layout engine."""
     last = all_axes[-1]
     foot = last.bbox.y0
-    lacking = min(footer_pixels + 2 - foot, last.bbox.height / 2)
+    lacking = min(footer_pixels + 2 - foot, 0.7 * last.bbox.height)
     if lacking <= 0:
         return
     for axes in last.figure.axes:

@@ -31,6 +31,7 @@ def chart(
     shows: Sequence[str] = (),
     separates: Sequence[str] = (),
     overlay: str | None = None,
+    ignores_grid: bool = False,
 ) -> Callable[[Draw], Draw]:
     """Make a decorator that declares a figure of any result that has this table, in the file that makes the table.
 
@@ -48,11 +49,12 @@ def chart(
         shows: The estimates that it draws, where those are only some. The caption says which lack an interval.
         separates: Which of `rule` and a grid's axes it tells apart by itself. Without `rule`, it draws the pooled rows.
         overlay: The column whose values share a panel, unless the user chooses otherwise.
+        ignores_grid: Keep a grid's columns from `when`, which would take them for the table's own.
     """
 
     def declare(draw: Draw) -> Draw:
         overlaid = [overlay] if overlay else []
-        _CHARTS.append(Chart(name, table, draw, when, of_column, each_model, shows, separates, overlaid))
+        _CHARTS.append(Chart(name, table, draw, when, of_column, each_model, shows, separates, overlaid, ignores_grid))
         return draw
 
     return declare
@@ -83,7 +85,7 @@ class Figures(Mapping[str, Figure]):
 def catalogue(tables: Tables, manifest: Manifest) -> dict[str, Entry]:
     """List the figures in the order of their tables, each by a name that can serve as a file's."""
     charts = _over_training(tables, manifest)
-    charts_by_file = _charts_by_file(tables)
+    charts_by_file = _charts_by_file(tables, manifest)
     for name in tables:
         charts += _charts_beside(name, charts_by_file) or _default_chart(name, tables, manifest)
     charts += _along_the_grid(tables, manifest)
@@ -136,7 +138,7 @@ def _along_the_grid(tables: Tables, manifest: Manifest) -> list[Chart]:
     return [chart_along(axis) for axis in axes if axis != "seed" and axis in numbers and numbers[axis].nunique() > 1]
 
 
-def _charts_by_file(tables: Tables) -> list[list[Chart]]:
+def _charts_by_file(tables: Tables, manifest: Manifest) -> list[list[Chart]]:
     """Collect the charts that these tables can fill, grouped by the file that declares them."""
     if not tables.keys() <= DECLARED_KEYS.keys():  # a saved run can come before the file that declares its figures
         package = importlib.import_module("interp")
@@ -144,7 +146,7 @@ def _charts_by_file(tables: Tables) -> list[list[Chart]]:
             getattr(package, public)
     by_file: dict[str, list[Chart]] = {}
     for declared in _CHARTS:
-        if len(tables.get(declared.table, ())) and declared.when(tables[declared.table]):
+        if declared.table in tables and declared.fits(tables[declared.table], manifest):
             by_file.setdefault(declared.draw.__module__, []).append(declared)
     return list(by_file.values())
 

@@ -1,7 +1,7 @@
 """Making one figure of a result: from a chart, the rows that are chosen, and a user's options."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -37,6 +37,13 @@ class Chart:
     shows: Sequence[str] = ()
     separates: Sequence[str] = ()
     overlay: Sequence[str] = ()
+    ignores_grid: bool = False
+
+    def fits(self, rows: pd.DataFrame, manifest: Mapping[str, Any]) -> bool:
+        """Say whether these rows have such a figure."""
+        if self.ignores_grid:
+            rows = rows.drop(columns=grid_axes(manifest), errors="ignore")
+        return bool(len(rows) and self.when(rows))
 
     @property
     def column_parameter(self) -> inspect.Parameter | None:
@@ -91,7 +98,7 @@ class Entry:
         if not where:
             return self.selection
         rows = select(self.rows, where)
-        if rows.empty or not self.chart.when(rows):
+        if not self.chart.fits(rows, self.selection.manifest):
             raise InterpError(f"where={where!r} leaves no rows that the figure {self.chart.name} can show.")
         return self.selection.narrowed(rows, columns_in(where, rows))
 
@@ -164,7 +171,7 @@ class Entry:
                 f"{_MOST_OVERLAID}. Choose some with where."
             )
         masks = [group_numbers == number for number in group_numbers.unique()]
-        parts = [mask for mask in masks if self.chart.when(rows[mask])]
+        parts = [mask for mask in masks if self.chart.fits(rows[mask], self.selection.manifest)]
         if not parts:
             raise NotApplicableError(f"The figure {self.chart.name} already has {', '.join(overlay)} in one panel.")
         if {"model", "run", *grid_axes(self.selection.manifest)} & set(overlay):

@@ -96,6 +96,13 @@ class Selection(Mapping[str, pd.DataFrame]):
         """The columns that tell the main table's rows apart."""
         return [*self.manifest.get("keys", {}).get(self.main, ()), *grid_axes(self.manifest)]
 
+    def with_facts(self, *facts: str) -> pd.DataFrame:
+        """Give the main table, with a column for each of these facts about its models, such as `sensory_heads`."""
+        described = self.manifest.get("models", {})
+        models = self.rows.model.astype(object)
+        columns = {fact: models.map({name: model.get(fact) for name, model in described.items()}) for fact in facts}
+        return replace(self, rows=self.rows.assign(**columns))[self.main]
+
     def narrowed(self, rows: pd.DataFrame, columns: Sequence[str]) -> "Selection":
         """Keep only these rows, which were chosen by these columns."""
         identifying = ["run", "model", "entry", *grid_axes(self.manifest)]

@@ -1,5 +1,9 @@
 """What does a model relate, and where does it look? Maps from a cache."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
 import numpy as np
 
 from interp.arguments import checked
@@ -7,8 +11,10 @@ from interp.errors import InterpError
 from interp.models.heads import in_range
 from interp.models.model import Cache
 from interp.plots.figure import Figure
-from interp.plots.maps import Array, coloured_text, overlay, picture, small_multiples, token_map, visible
+from interp.plots.maps import Array, coloured_text, overlay, picture, token_map, visible
 from interp.plots.panels import ColourScale, Heatmap
+from interp.plots.scales import checked_limits, with_limits
+from interp.views.compared import Caches, Comparison
 from interp.views.layers import TRANSFORMS, Layer
 
 _ROWS = "Rows are queries and columns are keys, labelled by token or, where those do not fit, by position."
@@ -17,26 +23,32 @@ _MASKED = " Later keys, which the causal mask hides, are blank."
 
 @checked
 def relation_map(
-    cache: Cache,
+    cache: Caches,
     layer: int,
     relation: int | None = None,
     *,
     transform: str = "raw",
     masked: bool = True,
     head: int | None = None,
-    prompt: int = 0,
+    prompt: int | Literal["mean"] | None = None,
+    difference: bool = False,
+    limits: Sequence[float] | None = None,
     stack: str | None = None,
 ) -> Figure:
     """Draw one of a layer's relations as a token-by-token map or, by default, all of them on one colour scale.
 
     Args:
-        cache: From `model.run_with_cache`.
+        cache: From `model.run_with_cache`. To compare prompts, give a dictionary with a cache, or a list of them, for
+            each name.
         layer: Counted from 0.
         relation: Which of the layer's relations. By default all.
         transform: `raw`, `sign`, `sigmoid`, or `softmax` over the keys that are shown.
         masked: Leave out the keys that a causal mask hides.
         head: Weight each value by the attention of this relational head of the layer.
-        prompt: Which prompt of the batch.
+        prompt: Which prompt of the batch, or `mean` for the mean of all. By default, the first prompt of a single
+            cache, and the mean for each name of a dictionary. Each prompt is transformed before the mean is taken.
+        difference: For a dictionary of two, also draw the first minus the second.
+        limits: The colour scale's lowest and highest value. By default it holds every value.
         stack: Which stack of an encoder-decoder: `encoder` (the default), `decoder` or `cross`.
 
     Returns:
@@ -44,16 +56,19 @@ def relation_map(
 
     Example:
         >>> import interp
-        >>> _, cache = interp.load("dat-tiny").run_with_cache("la^li^la")
-        >>> interp.relation_map(cache, layer=0)
+        >>> model = interp.load("dat-tiny")
+        >>> _, aba = model.run_with_cache("la^li^la")
+        >>> _, abb = model.run_with_cache("la^li^li")
+        >>> interp.relation_map({"ABA": aba, "ABB": abb}, layer=0, relation=1, difference=True)
         Figure('Relations in layer 0 of dat-tiny')
     """
-    view = Layer(cache, layer, prompt, stack)
-    values, label, signed = view.relations(transform, masked, head)
-    chosen = _chosen_relations(relation, len(values))
-    scale = ColourScale.fitted(label, [values[chosen]], signed)
-    panels = [_map(view, _relation_title(label, index), values[index], scale) for index in chosen]
-    return small_multiples(_title("relations", view, transform, head), _caption(view, masked), panels)
+    compared = Comparison(cache, layer, prompt, stack)
+    values, label, signed = compared.first.relations(transform, masked, head)
+    titles = {index: _relation_title(label, index) for index in _chosen_relations(relation, len(values))}
+    sides = compared.sides(lambda view: view.relations(transform, masked, head)[0], difference)
+    scale = ColourScale.fitted(label, [side.values[list(titles)] for side in sides], signed or difference)
+    title = _title("relations", compared.first, transform, head).replace(compared.first.place, compared.place)
+    return _within(compared.figure(title, _caption(compared.first, masked), sides, titles, scale), limits)
 
 
 @checked
@@ -100,27 +115,32 @@ def relation_text(
     caption += _mask_note(view, masked)
     scale = ColourScale.fitted(label, [row], signed)
     title = _title(f"relation {relation}", view, transform, head)
-    return coloured_text(title, caption, row, view.keys, query, scale)
+    figure = coloured_text(title, caption, row, view.keys, query, scale)
+    return replace(figure, note=f"relation {relation} in {view.place}")
 
 
 @checked
 def attention_map(
-    cache: Cache,
+    cache: Caches,
     layer: int,
     head: int | None = None,
     *,
     scores: bool = False,
-    prompt: int = 0,
+    prompt: int | Literal["mean"] | None = None,
+    difference: bool = False,
+    limits: Sequence[float] | None = None,
     stack: str | None = None,
 ) -> Figure:
     """Draw one head's attention pattern or, by default, those of the whole layer.
 
     Args:
-        cache: From `model.run_with_cache`.
+        cache: From `model.run_with_cache`, or a dictionary of caches to compare, as for `relation_map`.
         layer: Counted from 0.
         head: Its number in the layer.
         scores: Show the scores, before the softmax.
-        prompt: Which prompt of the batch.
+        prompt: Which prompt of the batch, or `mean`. By default, the first of a cache, and the mean in a dictionary.
+        difference: For a dictionary of two, also draw the first minus the second.
+        limits: The colour scale's lowest and highest value.
         stack: Which stack of an encoder-decoder: `encoder` (the default), `decoder` or `cross`.
 
     Returns:
@@ -132,17 +152,20 @@ def attention_map(
         >>> interp.attention_map(cache, layer=0, head=4)
         Figure('Attention patterns in layer 0 of dat-tiny')
     """
-    view = Layer(cache, layer, prompt, stack)
-    values = view.attention(scores)
-    heads = range(len(values)) if head is None else [view.head(head).index]
+    compared = Comparison(cache, layer, prompt, stack)
+    view = compared.first
+    sides = compared.sides(lambda view: view.attention(scores), difference)
+    heads = list(range(len(sides[0].values))) if head is None else [view.head(head).index]
+    shown = np.concatenate([side.values[heads].ravel() for side in sides])
     if scores:
         kind = "scores"
-        scale = ColourScale.fitted("score", [values[heads]], signed=True)
+        scale = ColourScale.fitted("score", [shown], signed=True)
     else:
         kind = "filters" if view.cfg.graph_filter else "patterns"
-        scale = _attention_scale(values[heads])
-    panels = [_map(view, view.name(index), values[index], scale) for index in heads]
-    return small_multiples(f"Attention {kind} in {view.place}", _caption(view), panels)
+        scale = _attention_scale(shown)
+    titles = {index: view.name(index) for index in heads}
+    figure = compared.figure(f"Attention {kind} in {compared.place}", _caption(view), sides, titles, scale)
+    return _within(figure, limits)
 
 
 @checked
@@ -191,7 +214,7 @@ def stream_map(
     relation_scale = ColourScale.fitted(label, [relations[relation]], signed=True)
     panels.append(_map(view, f"relation {relation}", relations[relation], relation_scale))
     caption = f"Attention selects the keys; a relational head then sends their relations and symbols. {_caption(view)}"
-    return Figure(f"Selection and relation in {view.place}", caption, panels, len(panels))
+    return Figure(f"Selection and relation in {view.place}", caption, panels, len(panels), view.place)
 
 
 @checked
@@ -254,7 +277,11 @@ def image_map(
         panels += [panel(_relation_title(label, index), values[index, query], scale) for index in chosen]
     caption = f"The colour around each patch is the value from {source}, to that patch. The class token is not drawn."
     most_across = 3 if len(panels) in (5, 6, 9) else 4
-    return Figure(f"An image in {view.place}", caption, panels, min(len(panels), most_across))
+    return Figure(f"An image in {view.place}", caption, panels, min(len(panels), most_across), view.place)
+
+
+def _within(figure: Figure, limits: Sequence[float] | None) -> Figure:
+    return figure if limits is None else with_limits(figure, checked_limits(limits))
 
 
 def _source_patch(patch: object, rows: int, columns: int) -> tuple[int, int] | None:
@@ -295,7 +322,7 @@ def _mask_note(view: Layer, masked: bool) -> str:
 
 
 def _attention_scale(patterns: Array) -> ColourScale:
-    # Only a graph filter, rca without a softmax, or a hook takes attention outside 0 to 1.
+    # Only a graph filter, rca without a softmax, a hook or a difference takes attention outside 0 to 1.
     low = np.nanmin(patterns)
     high = np.nanmax(patterns)
     if low >= 0 and high <= 1.001:

@@ -28,6 +28,7 @@ from interp.plots.figure import Figure
 from interp.plots.heads import describe_cells
 from interp.plots.panels import BLACK, ColourScale, Heatmap, Series
 from interp.plots.series import counts
+from interp.plots.wording import words
 from interp.results.catalogue import chart
 from interp.results.declaration import analysis, run_analysis
 from interp.results.effects import effect_measure, with_baseline
@@ -144,37 +145,38 @@ def _interaction_tables(swept: Swept, names: np.ndarray, first: np.ndarray, seco
 
 
 @chart("interactions", "interactions")
-def draw_interactions(table: pd.DataFrame) -> Figure:
+def draw_interactions(table: pd.DataFrame, column: str = "interaction") -> Figure:
     """Draw a map of heads against heads for each model."""
     pooled = table[table.rule == POOLED]
-    scale = ColourScale.fitted("interaction", [pooled.interaction.to_numpy(dtype=float)], signed=True)
-    panels = [_map_of_pairs(model, rows, scale) for model, rows in pooled.groupby("model", sort=False)]
+    values = pooled[column].to_numpy(dtype=float)
+    scale = ColourScale.fitted(words(column), [values], signed=column == "interaction" or bool((values < 0).any()))
+    panels = [_map_of_pairs(model, rows, column, scale) for model, rows in pooled.groupby("model", sort=False)]
     caption = (
-        "The effect of removing two heads together, less their separate effects, for the heads with the largest "
-        "interactions. On the margin, a negative value means that one stands in for the other. "
+        "An interaction is the effect of removing two heads together, less their separate effects. On the margin, a "
+        "negative one means that one head stands in for the other. The heads with the largest are shown. "
         f"{how_it_is_tested(pooled)} n = {counts(pooled.n)} prompts."
     )
     return by_model("Interactions between heads", caption, panels)
 
 
-def _map_of_pairs(model: str, rows: pd.DataFrame, scale: ColourScale) -> Heatmap:
-    """Map one model's interactions, among the heads that have the largest."""
+def _map_of_pairs(model: str, rows: pd.DataFrame, column: str, scale: ColourScale) -> Heatmap:
+    """Map one model's pairs of heads, among the heads that have the largest interactions."""
     mirrored = rows.rename(columns={"first": "second", "second": "first"})
     cells = pd.concat([rows, mirrored])
     largest_by_head = cells.interaction.abs().groupby(cells["first"]).max()
     heads = sorted(largest_by_head.nlargest(_DRAWN_HEADS).index, key=lambda head: tuple(map(int, head.split("."))))
     names = [f"heads {first} and {second}" for first, second in zip(cells["first"], cells.second, strict=True)]
-    cells["text"] = describe_cells(cells, names, "interaction", scale)
+    cells["text"] = describe_cells(cells, names, column, scale)
 
-    def grid_of(column: str) -> pd.DataFrame:
-        return cells.pivot(index="first", columns="second", values=column).reindex(index=heads, columns=heads)
+    def grid_of(name: str) -> pd.DataFrame:
+        return cells.pivot(index="first", columns="second", values=name).reindex(index=heads, columns=heads)
 
     y, x = np.nonzero(grid_of("significant").eq(True).to_numpy())
     return Heatmap(
         title=f"{model}\n{len(heads)} of {cells['first'].nunique()} heads",
         x_label="head",
         y_label="head",
-        values=grid_of("interaction").to_numpy(dtype=float),
+        values=grid_of(column).to_numpy(dtype=float),
         x_ticks=heads,
         y_ticks=heads,
         scale=scale,

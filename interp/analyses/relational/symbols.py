@@ -82,4 +82,4 @@ def draw_symbols(table: pd.DataFrame) -> Figure:
         "For the most frequent tokens: the chance that an occurrence of each has the same top symbol, averaged over "
         "the retriever's heads."
     )
-    return by_model("Shared symbols", caption, panels)
+    return by_model("Shared symbols", caption, panels, note="the most frequent tokens")

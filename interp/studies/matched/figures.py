@@ -112,7 +112,7 @@ def similar_items(tables: Mapping[str, pd.DataFrame]) -> Figure:
         "One is of representation if the rule cannot be decoded at the final position; or else of routing if pointing "
         "the retrieval heads at the right token mends it, and of read-out if not."
     )
-    return Figure("Mechanism and performance with similar items", caption, panels, 3)
+    return Figure("Mechanism and performance with similar items", caption, panels, 3, f"at step {curves.step.max():,}")
 
 
 @chart("thesis", "comparison_strengths")
