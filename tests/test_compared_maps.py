@@ -37,9 +37,11 @@ def test_two_prompts_and_their_difference_are_on_one_scale(dat, caches):
     oracles.assert_legible(figure, "single")
 
 
-def test_a_dictionary_shows_the_mean_of_each_transformed_prompt(dat, caches):
+def test_a_mean_is_of_each_transformed_prompt(dat, caches):
     one_by_one = [dat.run_with_cache(text)[1] for text in ABB]
-    figure = interp.relation_map(caches | {"ABB": one_by_one}, 0, 1, transform="sigmoid", difference=True)
+    figure = interp.relation_map(
+        caches | {"ABB": one_by_one}, 0, 1, transform="sigmoid", prompt="mean", difference=True
+    )
     aba, abb = (np.mean(1 / (1 + np.exp(-relations(dat, texts))), axis=0) for texts in (ABA, ABB))
     for panel, expected in zip(figure.panels, (aba, abb, aba - abb), strict=True):
         np.testing.assert_allclose(panel.values, expected, atol=1e-5)
@@ -58,7 +60,7 @@ def test_a_single_cache_shows_its_first_prompt_unless_asked_for_the_mean(dat, ca
 
 
 def test_attention_is_compared_in_the_same_way(caches):
-    figure = interp.attention_map(caches, 2, difference=True)
+    figure = interp.attention_map(caches, 2, prompt="mean", difference=True)
     expected = (caches["ABA"]["pattern", 2] - caches["ABB"]["pattern", 2]).mean(0)[5]
     np.testing.assert_allclose(figure.panels[3 * 5 + 2].values, np.where(LOWER, expected, np.nan), atol=1e-6)
     assert figure.columns == 3
@@ -76,4 +78,4 @@ def test_prompts_that_cannot_be_compared_are_refused(dat, early, caches):
         ({"a": "la^li^la"}, "needs a cache"),
     ):
         with pytest.raises(InterpError, match=message):
-            interp.relation_map(compared, 0, 1, difference=True)
+            interp.relation_map(compared, 0, 1, prompt="mean", difference=True)

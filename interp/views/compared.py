@@ -32,10 +32,8 @@ class Side:
 class Comparison:
     """A comparison holds one layer of each prompt that is drawn, under the names that a user gave their caches."""
 
-    def __init__(self, caches: Caches, layer: int, prompt: int | str | None, stack: str | None) -> None:
+    def __init__(self, caches: Caches, layer: int, prompt: int | str, stack: str | None) -> None:
         self._is_named = isinstance(caches, Mapping)
-        if prompt is None:
-            prompt = "mean" if self._is_named else 0
         named = caches if isinstance(caches, Mapping) else {"": caches}
         if not named:
             raise InterpError("The dictionary of caches is empty. Give one such as {'ABA': cache, 'ABB': other}.")

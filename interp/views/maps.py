@@ -30,7 +30,7 @@ def relation_map(
     transform: str = "raw",
     masked: bool = True,
     head: int | None = None,
-    prompt: int | Literal["mean"] | None = None,
+    prompt: int | Literal["mean"] = 0,
     difference: bool = False,
     limits: Sequence[float] | None = None,
     stack: str | None = None,
@@ -38,15 +38,14 @@ def relation_map(
     """Draw one of a layer's relations as a token-by-token map or, by default, all of them on one colour scale.
 
     Args:
-        cache: From `model.run_with_cache`. To compare prompts, give a dictionary with a cache, or a list of them, for
-            each name.
+        cache: From `model.run_with_cache`. To compare prompts, give a dictionary of caches by name. For a mean, a name
+            can also have a list of caches.
         layer: Counted from 0.
         relation: Which of the layer's relations. By default all.
         transform: `raw`, `sign`, `sigmoid`, or `softmax` over the keys that are shown.
         masked: Leave out the keys that a causal mask hides.
         head: Weight each value by the attention of this relational head of the layer.
-        prompt: Which prompt of the batch, or `mean` for the mean of all. By default, the first prompt of a single
-            cache, and the mean for each name of a dictionary. Each prompt is transformed before the mean is taken.
+        prompt: Which prompt of each batch, or `mean` for the mean of all. Each is transformed before the mean is taken.
         difference: For a dictionary of two, also draw the first minus the second.
         limits: The colour scale's lowest and highest value. By default it holds every value.
         stack: Which stack of an encoder-decoder: `encoder` (the default), `decoder` or `cross`.
@@ -126,7 +125,7 @@ def attention_map(
     head: int | None = None,
     *,
     scores: bool = False,
-    prompt: int | Literal["mean"] | None = None,
+    prompt: int | Literal["mean"] = 0,
     difference: bool = False,
     limits: Sequence[float] | None = None,
     stack: str | None = None,
@@ -138,7 +137,7 @@ def attention_map(
         layer: Counted from 0.
         head: Its number in the layer.
         scores: Show the scores, before the softmax.
-        prompt: Which prompt of the batch, or `mean`. By default, the first of a cache, and the mean in a dictionary.
+        prompt: Which prompt of each batch, or `mean` for the mean of all.
         difference: For a dictionary of two, also draw the first minus the second.
         limits: The colour scale's lowest and highest value.
         stack: Which stack of an encoder-decoder: `encoder` (the default), `decoder` or `cross`.
