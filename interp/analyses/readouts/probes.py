@@ -1,272 +1,161 @@
-"""Represented, or used? What a linear probe reads from each stream, beside the logit lens and the causal effect."""
+"""What can a linear probe read from a model's activations?"""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Annotated, Unpack
+from typing import Annotated, Any, Unpack
 
-import numpy as np
 import pandas as pd
-import torch
-import torch.nn.functional as F
 from annotated_types import Interval
-from sklearn.linear_model import RidgeCV
-from sklearn.model_selection import cross_val_predict
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
-from torch import Tensor
 
-from interp import limits, stats
-from interp.analyses.pairs import pairs_to_patch, patch_of
-from interp.analyses.patching.effects import effect_keys, effect_tables
+from interp import limits
+from interp.analyses.harvests.store import Harvest, as_harvest
+from interp.analyses.patching.effects import effect_keys
+from interp.analyses.readouts.examples import Rows
+from interp.analyses.readouts.label_probes import probe_labels
+from interp.analyses.readouts.labels import Kind
+from interp.analyses.readouts.places import parse_places
+from interp.analyses.readouts.ridge import FOLDS
+from interp.analyses.readouts.rule_probes import probe_rules
 from interp.arguments import CountOrZero, Shots
-from interp.data.dataset import Dataset, Mask
-from interp.data.holdout import ClusterOrder
+from interp.data.columns import Data, Renaming, as_table
 from interp.data.options import Shared
-from interp.data.prompts import Positions, PositionsLike, Prompt, parse_positions
-from interp.engine.core import Engine
+from interp.data.prompts import PositionsLike, parse_positions
+from interp.edits import AtLike
 from interp.engine.experiment import Experiment
-from interp.engine.sweep import sweep
-from interp.engine.variants import Z
-from interp.errors import InterpError, NotApplicableError
-from interp.models.heads import STREAMS, Head, all_heads
-from interp.models.nn.sites import Site
+from interp.errors import InterpError
+from interp.plots.facets import grid_columns
 from interp.plots.figure import Figure
-from interp.plots.heads import by_stream, has_streams
-from interp.plots.panels import GREEN, Plot
-from interp.plots.series import counts, curve, layer_ticks, spread
+from interp.plots.panels import GREY, Marker, Plot, Threshold
+from interp.plots.series import counts, curve, layer_ticks, points, styles_of
+from interp.plots.wording import words
 from interp.results.catalogue import chart
 from interp.results.declaration import analysis, run_analysis
+from interp.results.directions import DIRECTIONS
 from interp.results.overview import Printed
 from interp.results.result import Result
 from interp.results.session import Models
-from interp.results.summaries import per_prompt, summarise_by_rule
-from interp.results.tables import Tables, join_tables
+from interp.results.tables import Tables
 
-FOLDS = 5
-_PENALTIES = np.logspace(-1, 5, 7)
-_STAGES = {"rule": "induction", "answer": "retrieval"}  # whose donors differ in just that
-
-# A probe chooses between two codes, each [prompt, width]: the right one, and the other.
-Codes = tuple[stats.Array, stats.Array]
-
-
-@analysis(
-    tables={"probes": "rule layer stream variable measure", "probes_prompts": "trial layer stream variable measure"}
-    | effect_keys("probes_causal", "variable", "layer stream"),
-    printed=Printed(
+_TABLES = {
+    "probe": "rule probed layer",
+    "probe_prompts": "trial probed layer",
+    DIRECTIONS: "probed layer towards position unit dimension",
+    "probe_setup": "",
+    "probes": "rule layer stream variable measure",
+    "probes_prompts": "trial layer stream variable measure",
+} | effect_keys("probes_causal", "variable", "layer stream")
+_PRINTED = {
+    "probe": Printed("model probed layer n clusters accuracy majority r2 shuffled", "rule == 'all'"),
+    "probes": Printed(
         "model variable layer stream n accuracy", "rule == 'all' and measure == 'probe'", "accuracy", "model variable"
     ),
-)
+}
+_EXCLUDES = {"at": "pairs positions", "no at": "data", "no data": "columns label test kind"}
+
+
+@analysis(tables=_TABLES, printed=_PRINTED, excludes=_EXCLUDES)
 def probe(
     model: Models,
+    at: AtLike | Sequence[AtLike] | None = None,
     *,
+    data: Data | Harvest | None = None,
+    label: str = "label",
+    kind: Kind | None = None,
+    test: Data | Harvest | None = None,
+    columns: Renaming | None = None,
     shots: Shots = 4,
     prompts: Annotated[int, Interval(ge=2 * FOLDS, le=limits.ROWS)] = 200,
     pairs: CountOrZero = 32,
     positions: PositionsLike = "final",
     **options: Unpack[Shared],
 ) -> Result:
-    """Compare what a linear probe reads from each layer and stream with what the model uses.
+    """Train a linear probe to read your labels from each layer, and score it on rows that it never saw.
+
+    Without `at`, it compares what each stream of heads holds of the task's rule and answer with what the model uses.
 
     Args:
-        prompts: How many for each rule, for the probes and the logit lens.
-        pairs: How many pairs of prompts for the causal effects. 0 leaves those out.
-        positions: Where a stream's outputs are read and averaged, and where they are patched. See `interp.mediate`.
+        at: Where to read: an `interp.edits.At`, text such as `resid_post@final`, or several to compare. Each layer gets
+            its own probe. Units and listed positions are read side by side, and the tokens of a span are averaged.
+        data: A file or a DataFrame with the columns `prompt` and `label`; `set`, for rows that are not independent; and
+            `at_NAME` or `span_NAME`, for the position NAME. Or a harvest of such a table, and then the model is not
+            run. By default the task's prompts, with their rules as labels.
+        label: The column that holds the labels.
+        kind: `classes` or `numbers`. By default the labels are classes if they are text, have two values, or are at
+            most ten different whole numbers.
+        test: Another table or harvest, on which to score the probe. By default it is cross-validated on `data`.
+        prompts: How many of the task's prompts, for each rule.
+        pairs: Without `at`: how many pairs of prompts for the causal effects. 0 leaves those out.
+        positions: Without `at`: where a stream's outputs are read and averaged, and where they are patched.
 
     Returns:
-        `probes`: the cross-validated `accuracy` for the rule and for the answer, beside shuffled labels and the logit
-        lens. `probes_prompts`: each prompt. `probes_causal`: the effect of patching each layer's stream, with
+        `probe`: a row a layer, with the `accuracy`, the `majority` class's share, and the accuracy on `shuffled`
+        labels. Numbers have `r2` in place of the first two. `probe_prompts`: each row's prediction. The result's
+        `directions` and `mean_differences` are tensors by layer, for `Add` and `Project`.
+
+        Without `at`, `probes`: the accuracy for the rule and for the answer, beside shuffled labels and the logit lens.
+        `probes_prompts`: each prompt. `probes_causal`: the effect of patching each layer's stream, with
         `probes_causal_rules`, `probes_causal_prompts`, `probes_causal_pairs` and `probes_causal_search` as for
         `interp.mediate`.
 
     Example:
         >>> import interp
+        >>> from interp.edits import At
+        >>> probed = interp.probe("dat-tiny", At("resid_post", positions="final"), prompts=20)
+        >>> probed.table.layer.tolist(), probed.directions[1].shape
+        ([0, 1, 2], torch.Size([64]))
         >>> interp.probe("dat-tiny", prompts=10, pairs=0).table.measure.unique().tolist()
         ['probe', 'shuffled', 'logit_lens']
     """
-    if pairs == 1:
-        raise InterpError("pairs must be 0, or at least 2.")
+    if at is None:
+        if pairs == 1:
+            raise InterpError("pairs must be 0, or at least 2.")
+        where = parse_positions(positions)
+        return run_analysis(partial(probe_rules, shots=shots, prompts=prompts, pairs=pairs, positions=where))
+
+    ats = parse_places(at)
+    sources = {name: _as_source(table) for name, table in (("data", data), ("test", test)) if table is not None}
 
     def analyse(experiment: Experiment) -> Tables:
-        # Few items, so that each recurs. From all of GPT-2's, no probe learns the answer in a few hundred prompts.
-        sampler = experiment.sampler(shots, words=max(32, 4 * (shots + 2)))
-        sampler.require_rivals("Probing for the rule")
-        dataset = Dataset(sampler.prompts(prompts))
-        where = parse_positions(positions)
-        if where not in (("final",), (-1,)):
-            sampler.require_aligned(dataset)
-        parts = [_probes(experiment, dataset, where)]
-        if pairs:
-            parts += _causal_effects(experiment, shots, pairs, where)
-        return join_tables(parts)
+        rows = {name: Rows.read(experiment, source, label) for name, source in sources.items()}
+        training = rows.get("data") or Rows.of_task(experiment, shots, prompts)
+        return probe_labels(experiment, ats, training, rows.get("test"), kind)
 
-    return run_analysis(analyse)
+    stores = {name: source for name, source in sources.items() if isinstance(source, Harvest)}
+    return run_analysis(analyse, {f"the harvest of {name}": store.checksum() for name, store in stores.items()})
 
 
-def _heads_by_stream(experiment: Experiment) -> dict[tuple[int, str], tuple[Head, ...]]:
-    """Give the heads of each layer and stream that has any."""
-    cfg = experiment.model.cfg
-    groups = {}
-    for layer in cfg.attention_layers:
-        for stream in STREAMS:
-            heads = tuple(head for head in all_heads(cfg) if head.layer == layer and head.stream(cfg) == stream)
-            if heads:
-                groups[layer, stream] = heads
-    return groups
+def _as_source(table: Any) -> Any:
+    """Give the harvest that an argument is or names, or else the argument as a table."""
+    store = as_harvest(table)
+    return as_table(table) if store is None else store
 
 
-def _probes(experiment: Experiment, prompts: Dataset, positions: Positions) -> Tables:
-    outputs = experiment.rows(partial(_mean_outputs, positions=positions), prompts, "head outputs").double().numpy()
-    lens_hits = experiment.rows(_logit_lens, prompts, "logit lens").numpy() > 0
-    codes = _codes(experiment, prompts)
-    folds = ClusterOrder.last_first(prompts).folds(FOLDS)
-
-    groups = _heads_by_stream(experiment)
-    hits: dict[tuple[int, str, str, str], np.ndarray] = {}
-    for (layer, stream), heads in experiment.progress.track(groups.items(), len(groups), f"{experiment.name}: probes"):
-        features = outputs[:, layer, [head.index for head in heads]].reshape(len(prompts), -1)
-        for (variable, measure), choices in codes.items():
-            hits[layer, stream, variable, measure] = _cross_validate(features, choices, folds)
-    for layer, of_layer in enumerate(lens_hits.T):
-        hits[layer, "residual", "answer", "logit_lens"] = of_layer
-
-    trials = prompts.trials
-    readouts = pd.DataFrame(list(hits), columns=["layer", "stream", "variable", "measure"])
-    is_correct = np.stack(list(hits.values()), axis=1)
-    return {
-        "probes": summarise_by_rule(trials, readouts, {"accuracy": is_correct}),
-        "probes_prompts": per_prompt(trials, readouts, {"correct": is_correct}),
-    }
-
-
-def _codes(experiment: Experiment, prompts: Dataset) -> dict[tuple[str, str], Codes]:
-    """Give each variable's codes as they are, for the `probe`, and `shuffled`, with a random half exchanged.
-
-    The rule's codes are ±1. The answer's are the two candidates' output embeddings, so that the probe is one linear
-    map for all tokens.
-    """
-    unembedding = experiment.model.W_U.T
-
-    def embeddings(ids: list[int]) -> stats.Array:
-        return F.normalize(unembedding[ids].cpu().double(), dim=-1).numpy()
-
-    rule = np.where(prompts.trials.rule == prompts[0].rule, 1.0, -1.0)[:, None]
-    correct = embeddings([prompt.correct_id for prompt in prompts])
-    wrong = embeddings([prompt.wrong_id for prompt in prompts])
-    is_swapped = np.random.default_rng(experiment.options.seed).random((len(prompts), 1)) < 0.5
-    codes = {}
-    for variable, right, other in (("rule", rule, -rule), ("answer", correct, wrong)):
-        codes[variable, "probe"] = (right, other)
-        codes[variable, "shuffled"] = (np.where(is_swapped, other, right), np.where(is_swapped, right, other))
-    return codes
-
-
-def _cross_validate(features: stats.Array, codes: Codes, folds: Sequence[Mask]) -> Mask:
-    """Say whether a ridge regression, fitted on the other folds, puts each prompt nearer its right code than the other.
-
-    `features` are [prompt, feature].
-    """
-    right, other = codes
-    # Rounding noise in a constant feature would be scaled up into a signal that leaks how prompts were batched.
-    is_varying = features.std(0) > 1e-5 * np.abs(features).max()
-    ridge = make_pipeline(StandardScaler(), RidgeCV(_PENALTIES))
-    splits = [(np.flatnonzero(~held_out), np.flatnonzero(held_out)) for held_out in folds]
-    predicted = cross_val_predict(ridge, features * is_varying, right, cv=splits).reshape(right.shape)
-    return (predicted * (right - other)).sum(1) > 0
-
-
-def _mean_outputs(engine: Engine, prompts: Sequence[Prompt], positions: Positions) -> Tensor:
-    """Average the heads' outputs over the positions, to [prompt, layer, head, width]."""
-    return engine.outputs(prompts, positions, Z).mean(2)
-
-
-def _logit_lens(engine: Engine, prompts: Sequence[Prompt]) -> Tensor:
-    """Give the margin that the model would have if it stopped after each layer, [prompt, layer]."""
-    model = engine.model
-    sites = model.sites("hook_resid_post")
-    answers = torch.tensor([(prompt.correct_id, prompt.wrong_id) for prompt in prompts], device=model.device)
-
-    def reader(seen: Mapping[Site, Tensor], rows: Tensor) -> Tensor:
-        residuals = torch.cat([seen[site][:, 0] for site in sites], dim=1)
-        correct, wrong = answers[rows].T
-        return model.read_margin(residuals, correct, wrong)
-
-    return engine.read(prompts, sites, (-1,), reader)
-
-
-def _causal_effects(experiment: Experiment, shots: int, n_pairs: int, positions: Positions) -> list[Tables]:
-    """Give the tables of patching for each variable, but leave out a variable for which there are no pairs."""
-    parts = []
-    for variable, stage in _STAGES.items():
-        try:
-            pairs, patched_positions = pairs_to_patch(experiment, stage, shots, n_pairs, False, positions)
-            parts.append(_patch_streams(experiment, pairs, patched_positions, variable))
-        except NotApplicableError as error:
-            experiment.note(f"the causal effect of the {variable} is left out. {error}")
-    return parts
-
-
-def _patch_streams(experiment: Experiment, pairs: Dataset, positions: Positions, variable: str) -> Tables:
-    groups = _heads_by_stream(experiment)
-    swept = sweep(experiment, pairs, [patch_of(heads, positions) for heads in groups.values()])
-    streams = pd.DataFrame(list(groups), columns=["layer", "stream"])
-    return effect_tables(experiment, "probes_causal", swept, positions, streams, variable=variable)
-
-
-@chart("probes", "probes")
-def draw_probes(tables: Mapping[str, pd.DataFrame]) -> Figure:
-    probes = tables["probes"].query("rule == 'all'")
-    causal = tables.get("probes_causal")
+@chart("probe", "probe", shows=["accuracy", "r2"])
+def draw_probe(table: pd.DataFrame, column: str | None = None) -> Figure:
+    table = table[table.rule == "all"]
+    styles = styles_of(table.probed)
+    lowest = table.filter(regex="^(accuracy|r2|shuffled)(_low)?$").min().min()
     panels = []
-    for model, of_model in probes.groupby("model", sort=False):
-        for variable, rows in of_model.groupby("variable", sort=False):
-            panels.append(_represented_panel(model, variable, rows, probes))
-            if causal is not None:
-                panels.append(_used_panel(model, variable, rows, probes, causal))
-    source = "a stream's outputs" if has_streams(probes) else "the heads' outputs"
-    n_pairs = "" if causal is None else f" ({counts(causal.n)} pairs)"
-    caption = (
-        f"Represented: a linear probe's cross-validated choice between two, from {source} in one layer (n = "
-        f"{counts(probes.n)}); the logit lens reads the residual stream. Used: the effect of patching those outputs "
-        f"together{n_pairs}. Bars are 95% intervals."
-    )
-    return Figure("Represented, or used?", caption, panels, 2)
+    for model, rows in table.groupby("model", sort=False):
+        score = "accuracy" if "accuracy" in rows and rows.accuracy.notna().any() else "r2"
+        panel = _panel(str(model), rows, column or score, styles)
+        panels.append(_with_controls(panel, rows, lowest) if column in (None, score) else panel)
+    caption = f"Each point is a linear probe of one layer (n = {counts(table.n)}). Bars are 95% intervals."
+    return Figure("What a probe reads, by layer", caption, panels, grid_columns(len(panels)))
 
 
-def _represented_panel(model: str, variable: str, rows: pd.DataFrame, probes: pd.DataFrame) -> Plot:
-    """Plot the accuracies of one model and variable, which are the `rows`, on a scale that suits all the `probes`."""
-    series = spread("shuffled labels", rows[rows.measure == "shuffled"], "layer", "accuracy")
-    for stream, of_stream, colour, marker in by_stream(rows[rows.measure == "probe"], probes):
-        series.append(curve(f"{stream}s", of_stream, "layer", "accuracy", colour, marker))
-    lens = rows[rows.measure == "logit_lens"]
-    if len(lens):
-        series.append(curve("logit lens", lens, "layer", "accuracy", GREEN, "square"))
-    lowest = min(0.33, probes.accuracy_low.min())
-    return Plot(
-        title=f"{model}\nis the {variable} represented?",
-        x_label="layer",
-        y_label="accuracy",
-        series=series,
-        x_ticks=layer_ticks(rows),
-        y_range=(lowest - 0.03, 1.03),
-    )
+def _panel(model: str, rows: pd.DataFrame, column: str, styles: Mapping[str, tuple[str, Marker]]) -> Plot:
+    by_place = rows.groupby("probed", sort=False)
+    series = [curve(place, of_place, "layer", column, *styles[place]) for place, of_place in by_place]
+    ticks = [tick for tick in layer_ticks(rows) if tick >= rows.layer.min()] or [rows.layer.min()]
+    y_label = "R²" if column == "r2" else words(column)
+    return Plot(title=model, x_label="layer", y_label=y_label, series=series, x_ticks=ticks)
 
 
-def _used_panel(model: str, variable: str, rows: pd.DataFrame, probes: pd.DataFrame, causal: pd.DataFrame) -> Plot:
-    """Plot the causal effects of one model and variable, over the same layers as the `rows` of its probes."""
-    of_model = causal[causal.model == model]
-    series = [
-        curve(f"{stream}s", of_stream, "layer", "effect_normalised", colour, marker)
-        for stream, of_stream, colour, marker in by_stream(of_model[of_model.variable == variable], probes)
-    ]
-    with_intervals = of_model.filter(like="effect_normalised")
-    bottom = min(-0.05, with_intervals.min().min() - 0.05)
-    top = max(1.05, with_intervals.max().max() + 0.05)
-    return Plot(
-        title=f"{model}\nis the {variable} used?" if series else f"{model}\n{variable}: too few pairs",
-        x_label="layer",
-        y_label="share of the full effect",
-        series=series,
-        x_ticks=layer_ticks(rows),
-        y_range=(bottom, top),
-    )
+def _with_controls(panel: Plot, rows: pd.DataFrame, lowest: float) -> Plot:
+    """Add the shuffled labels and the majority's share to a panel of scores, on a scale that starts at `lowest`."""
+    series = [*panel.series, points("shuffled labels", rows, "layer", "shuffled", GREY, "ring")]
+    shares = rows.get("majority", pd.Series()).dropna().unique()
+    thresholds = [Threshold(share, "majority class") for share in shares]
+    return replace(panel, series=series, thresholds=thresholds, y_range=(lowest - 0.03, 1.03))
