@@ -254,8 +254,10 @@ class HookedModel(StrictRootModule, Stack, Prompts, SiteNames, Matrices, Readout
         Args:
             dictionary: A sparse autoencoder or transcoder of `sae-lens`, a folder that it saved, or a published one as
                 `release:id`. Its metadata gives the site, the centring and BOS. Or any object with `encode` and
-                `decode`, which take [token, width] and [token, feature].
-            at: The activation that it reconstructs, as an `interp.edits.At` with one layer, unless its metadata says.
+                `decode`, which take [token, width] and [token, feature]. For several layers: a list of those, a
+                mapping from layers to them, a folder of folders, or an address with `{layer}` in it.
+            at: The activation that it reconstructs, as an `interp.edits.At`, unless its metadata says. It names one
+                layer for each dictionary.
             reads: For a transcoder of your own, what it reads, such as `At("mlp_normed", 3)`.
             name: For a second dictionary in one layer.
             any_model: Accept a dictionary whose metadata names another model.

@@ -10,10 +10,11 @@ from torch import nn
 
 from interp.errors import InterpError
 from interp.models.copies import sharing_weights
-from interp.models.features.dictionary import Dictionary
+from interp.models.features.dictionary import Dictionary, refuse_cross_layer
 from interp.models.features.places import Place, sample_activation
 from interp.models.features.placing import find_places
 from interp.models.features.provenance import require_its_model
+from interp.models.features.several import Member, members_of
 from interp.models.features.splice import FEATURE_AXES, Spliced
 from interp.models.nn.sites import AXES, EMBED, Site
 from interp.models.text import bos_prefix
@@ -34,20 +35,33 @@ _IN_THE_STREAM = (
 def with_features(model: Any, source: Any, at: Any, reads: Any, name: str, any_model: bool) -> Any:
     if model.stack:
         raise InterpError(f"{model.origin.name} is {model.form}. A dictionary needs a model with one stack.")
-    dictionary = Dictionary(source, model.device)
-    if not any_model:
-        require_its_model(model, dictionary.metadata)
-    read, written = find_places(model, dictionary, at, reads)
+    members = members_of(source, model.cfg.n_layers, at, reads)
+    placed = [_place(model, member, at, reads, any_model) for member in members]
 
     model = sharing_weights(model)
-    spliced = _splice(model, dictionary, read, written, name)
-    _add_sites(model, written.layer, name, spliced.sites)
-    for site in {spliced.source, spliced.host}:
-        site.splices += (spliced,)
-    model.dictionaries |= dict.fromkeys(spliced.sites, spliced)
+    for dictionary, read, written in placed:
+        spliced = _splice(model, dictionary, read, written, name)
+        _add_sites(model, written.layer, name, spliced.sites)
+        for site in {spliced.source, spliced.host}:
+            site.splices += (spliced,)
+        model.dictionaries |= dict.fromkeys(spliced.sites, spliced)
+        _follow_bos(model, dictionary.metadata.get("prepend_bos"))
     model.origin = replace(model.origin, source=None)  # a worker would load it without the dictionary
-    _follow_bos(model, dictionary.metadata.get("prepend_bos"))
     return model
+
+
+def _place(model: Any, member: Member, at: Any, reads: Any, any_model: bool) -> tuple[Dictionary, Place, Place]:
+    """Open one dictionary, and return it with the place that it reads and the place that it writes."""
+    dictionary = Dictionary(member.source, model.device)
+    if not any_model:
+        require_its_model(model, dictionary.metadata)
+    read, written = find_places(model, dictionary, member.narrow(at), member.narrow(reads))
+    if member.layer not in (None, written.layer):
+        raise InterpError(f"The dictionary that is given for layer {member.layer} was trained at {written}.")
+    decoders = getattr(dictionary.module, "W_dec", None)
+    if read != written and getattr(decoders, "ndim", 2) == 3:  # [feature, layer, width]
+        raise refuse_cross_layer(type(dictionary.module).__name__)
+    return dictionary, read, written
 
 
 def _splice(model: Any, dictionary: Dictionary, read: Place, written: Place, name: str) -> Spliced:

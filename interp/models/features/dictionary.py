@@ -1,6 +1,7 @@
 """A user's dictionary behind one interface, with what its metadata says of how it was trained."""
 
 import os
+import re
 import warnings
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +17,7 @@ from interp.packages import require_package
 WEIGHTS = "sae_weights.safetensors"
 SETTINGS = "cfg.json"
 _FOLDED_IN_TRAINING = ("expected_average_only_in", "covariance_whitening")
+_NAMES_CROSS_LAYER = re.compile(r"(?<![a-z])clts?(?![a-z])", re.IGNORECASE)  # as their publishers abbreviate them
 
 
 class Dictionary:
@@ -119,6 +121,18 @@ class Dictionary:
         return self._decode(torch.zeros_like(like[:1]))
 
     @property
+    def shows_its_directions(self) -> bool:
+        """Whether a transcoder's active features read along `W_enc` and write along `W_dec`, with no other factor."""
+        rescales = getattr(self._cfg, "rescale_acts_by_decoder_norm", False)
+        is_of_sae_lens = type(self.module).__module__.startswith("sae_lens.")  # a subclass may compute anything
+        return self.is_transcoder and is_of_sae_lens and self._is_affine and not rescales
+
+    @property
+    def normalisation(self) -> str | None:
+        """The name of what the dictionary does to each input before it encodes it, if it says that it does anything."""
+        return None if self._cfg is None or self._is_affine else self._cfg.normalize_activations
+
+    @property
     def _is_affine(self) -> bool:
         return self._cfg is not None and self._cfg.normalize_activations == "none"
 
@@ -136,11 +150,27 @@ def _require_usable(cfg: Any) -> None:
             "A TemporalSAE predicts each token's features from the earlier tokens, and interp encodes every token "
             "alone. Use another kind of dictionary, or pass whole prompts through this one with interp.edits.Apply."
         )
+    published_as = cfg.metadata.neuronpedia_id or ""
+    if _NAMES_CROSS_LAYER.search(published_as):
+        raise refuse_cross_layer(published_as)
+    writes_elsewhere = cfg.metadata.hook_name_out not in (None, cfg.metadata.hook_name)
+    if writes_elsewhere and not hasattr(cfg, "d_out"):
+        raise InterpError(
+            f"This dictionary predicts {cfg.metadata.hook_name_out} from {cfg.metadata.hook_name}, but has the "
+            f"architecture of an autoencoder ({cfg.architecture()}). Load it as one of sae-lens's transcoders."
+        )
     if cfg.normalize_activations in _FOLDED_IN_TRAINING:
         raise InterpError(
             f"This dictionary expects its input scaled ({cfg.normalize_activations}), and does not hold the factor. "
             "Fold that into its weights first, as sae-lens does when training ends."
         )
+
+
+def refuse_cross_layer(name: object) -> InterpError:
+    return InterpError(
+        f"{name} is a cross-layer transcoder, or one layer of one. Its features write to all later layers, and would "
+        "be misread as writing to their own. Use per-layer transcoders."
+    )
 
 
 def _opened(address: str | os.PathLike[str], device: torch.device) -> Any:
@@ -150,7 +180,10 @@ def _opened(address: str | os.PathLike[str], device: torch.device) -> Any:
 
     release, _, name = str(address).rpartition(":")
     folder: Path = as_path(address)
-    if not (folder / SETTINGS).is_file() and (folder.exists() or not release):
+    is_published = bool(release) and not folder.exists()
+    if (is_published and _NAMES_CROSS_LAYER.search(str(address))) or (folder / "W_dec_0.safetensors").is_file():
+        raise refuse_cross_layer(address)
+    if not (folder / SETTINGS).is_file() and not is_published:
         raise InterpError(
             f"{address} is no folder with a {SETTINGS}. For a published dictionary, write its release or repository "
             "and its id, as in gpt2-small-res-jb:blocks.8.hook_resid_pre."

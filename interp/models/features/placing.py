@@ -39,6 +39,11 @@ def find_places(model: Any, dictionary: Dictionary, at: Any, reads: Any) -> tupl
         raise InterpError("The dictionary does not say where it belongs. Give at, such as At('resid_post', 3).")
 
     source = source or host
+    if source.layer != host.layer:
+        raise InterpError(
+            f"A transcoder that goes from {source} to {host} is part of a cross-layer transcoder, which interp cannot "
+            "read. Use one that reads an MLP's input and writes that MLP's output."
+        )
     spans_an_mlp = source.hook in _MLP_INPUTS and host == Place("hook_mlp_out", source.layer)
     if source != host and not spans_an_mlp:
         raise InterpError(
