@@ -1,0 +1,1 @@
+"""Attribution graphs, which explain one answer by the features that lead to it."""
