@@ -11,6 +11,7 @@ from annotated_types import Interval
 from torch import Tensor
 
 from interp.arguments import checked
+from interp.edits import Edit
 from interp.errors import InterpError, NotApplicableError, require_choice
 from interp.io.files import PathLike, as_path
 from interp.io.ownership import FIGURES, OutputFolder, require_replaceable, save_drawing
@@ -24,6 +25,7 @@ from interp.results.catalogue import Figures, catalogue
 from interp.results.directions import directions_of
 from interp.results.entries import Entry
 from interp.results.figure_options import FigureOptions, report_unknown
+from interp.results.learned import learned_edits
 from interp.results.migration import upgrade_folder, upgrade_manifest
 from interp.results.overview import Overview
 from interp.results.reasons import missing_intervals
@@ -54,6 +56,14 @@ class Result:
     def table(self) -> pd.DataFrame:
         """The main table."""
         return next(iter(self.tables.values()))
+
+    @property
+    def edits(self) -> dict[str, list[Edit]]:
+        """What `interp.fit` learned, as ordinary edits by each variant's name, to give to `interp.sweep`.
+
+        If several runs, models or cells of a grid were fitted, a name starts with those.
+        """
+        return learned_edits(self.tables, self.manifest)
 
     @property
     def directions(self) -> dict[Any, Tensor]:
@@ -328,7 +338,8 @@ class Result:
         overview = Overview.of(self, _MOST_ROWS)
         question = f"<p><code>{html.escape(overview.question)}</code></p>" if overview.question else ""
         table = "" if overview.rows is None else overview.rows.to_html(index=False)
-        return question + _paragraphs(overview.lines) + table + _paragraphs(self._closing_lines())
+        examples = f"<pre>{html.escape(overview.examples)}</pre>" if overview.examples else ""
+        return question + _paragraphs(overview.lines) + table + examples + _paragraphs(self._closing_lines())
 
     def _ipython_display_(self) -> None:
         from IPython.display import display
