@@ -87,6 +87,14 @@ def test_the_remarks_name_the_cells_that_were_edited_in_other_ways(dat):
     assert "seed" not in grid.remarks[0]
 
 
+def test_a_grid_and_a_plain_run_combine_with_the_remarks_of_both(dat):
+    arguments = {"mode": "zero", "controls": 0, "prompts": 4}
+    grid = interp.intervene(dat, heads="1.1", **arguments, vary={"shots": [1]})
+    remark = interp.combine([grid, interp.intervene(dat, heads="0.4", shots=1, **arguments)]).remarks[0]
+    assert "head 1.1" in remark
+    assert "head 0.4" in remark
+
+
 def test_values_without_a_name_are_numbered_or_labelled(dat):
     tables = {"both": ROWS, "first": ROWS.head(1)}
     grid = interp.sweep(dat, vary={"data": tables, "variants": [ZERO, {"a": Scale("0.4", 3)}]})

@@ -34,7 +34,7 @@ class _Command(TyperCommand):
         for flag, count in Counter(flags_in_order).items():
             if count > 1 and not flag.multiple:
                 raise InterpError(f"{flag.opts[0]} is given {count} times, and takes one value. Give it once.")
-        varied = {text.partition("=")[0].strip() for text in values.get("vary") or ()}
+        varied = {text.partition("=")[0].strip().replace("-", "_") for text in values.get("vary") or ()}
         for flag in self.params:
             flag.required = flag.required and flag.name not in varied
         return super().parse_args(ctx, args)

@@ -39,7 +39,8 @@ def statement(tables: Mapping[str, pd.DataFrame], name: str, rows: pd.DataFrame)
     of_cells = [column for column in setup if column not in (*_CLAUSES, *_LABELS, "stack", "step")]
     labels = [label for label in (*_LABELS, *of_cells) if label in setup and label in rows]
     for label in labels:
-        setup = setup[setup[label].isin(rows[label].unique())]
+        is_of_no_grid = setup[label].isna() & (label in of_cells)  # it is a plain run that was combined with a grid
+        setup = setup[setup[label].isin(rows[label].unique()) | is_of_no_grid]
 
     # A combined result may include runs that have no setup, and the others' sentences must not seem to cover those.
     must_name_runs = "run" in labels and setup.run.nunique() < rows.run.nunique()
