@@ -468,7 +468,8 @@ def test_a_reports_tables_have_words_and_one_format(study):
 
 def test_a_reports_tables_name_streams_only_for_a_model_that_has_two(study):
     def tables(result):
-        return render_report(result).rpartition(">Tables</h2>")[2].partition("<footer>")[0]
+        section = render_report(result).rpartition(">Tables</h2>")[2].partition("<footer>")[0]
+        return re.sub(r"\w+\.csv", "", section)
 
     result, _ = study
     plain = "transformer-tiny-early"

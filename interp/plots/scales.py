@@ -19,15 +19,15 @@ _MARGIN = 0.05  # beyond the values, as a share of their range
 def with_shared_scales(figure: Figure) -> Figure:
     """Give one range to the axes that show the same quantity, in panels of the same kind."""
     panels: list[Any] = list(figure.panels)
-    sharing: dict[tuple[type, str, str], list[int]] = {}
+    sharing: dict[tuple[type, str, str | int], list[int]] = {}
     for index, panel in enumerate(panels):
         for axis in _axes_of_numbers(panel):
-            label = getattr(panel, f"{axis}_label")
-            if label:
-                sharing.setdefault((type(panel), axis, label), []).append(index)
+            quantity = getattr(panel, f"{axis}_label") or index
+            sharing.setdefault((type(panel), axis, quantity), []).append(index)
     for (_, axis, _), indices in sharing.items():
         span = union([_range(panels[index], axis) for index in indices])
-        if span and len(indices) > 1:
+        # Left to itself, plotly would put a threshold beyond all the values on the panel's very edge.
+        if span and (len(indices) > 1 or panels[indices[0]].thresholds):
             for index in indices:
                 panels[index] = replace(panels[index], **{f"{axis}_range": span})
     return replace(figure, panels=panels)

@@ -49,7 +49,7 @@ def chart(
         shows: The estimates that it draws, where those are only some. The caption says which lack an interval.
         separates: Which of `rule` and a grid's axes it tells apart by itself. Without `rule`, it draws the pooled rows.
         overlay: The column whose values share a panel, unless the user chooses otherwise.
-        ignores_grid: Keep a grid's columns from `when`, which would take them for the table's own.
+        ignores_grid: Keep a grid's columns from the function and from `when`, which would take them for its own.
     """
 
     def declare(draw: Draw) -> Draw:

@@ -129,6 +129,8 @@ class Entry:
 
     def _drawn(self, selection: Selection, column: str | None) -> Figure:
         chart = self.chart
+        if chart.ignores_grid:
+            selection = replace(selection, hidden=grid_axes(selection.manifest))
         if column is None or chart.column_parameter:
             chosen = {} if column is None else {"column": column}
             figure = chart.draw(selection if chart.takes_all_tables else selection[chart.table], **chosen)

@@ -75,11 +75,14 @@ class Selection(Mapping[str, pd.DataFrame]):
     in_names: Sequence[str] = ()  # the columns whose values are written after the model's name
     overlaid: Sequence[str] = ()  # the columns that the legend names, and that names therefore leave out
     as_pooled: bool = False  # whether single rules stand in for the pooled rows, which are all that the chart draws
+    hidden: Sequence[str] = ()  # the columns that the chart is not given
 
     def __getitem__(self, name: str) -> pd.DataFrame:
         table = self.rows if name == self.main else self._following(self.tables[name])
         if "model" in table and len(table):
             table = self._renamed(table)
+        if self.hidden:
+            table = table.drop(columns=list(self.hidden), errors="ignore")
         return table.assign(rule=POOLED) if self.as_pooled and "rule" in table else table
 
     def __contains__(self, name: object) -> bool:
