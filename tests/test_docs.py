@@ -12,7 +12,7 @@ from interp import edits, metrics
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("models/*.md")])
-RUNS_TOML = {"methods.md": "study", "sweeps.md": "sweep", "training.md": "train", "comparisons.md": "compare"}
+RUNS_TOML = {"grids.md": "sweep", "methods.md": "study", "sweeps.md": "sweep", "training.md": "train", "comparisons.md": "compare"}
 SHORTENED = {
     "train": "--steps 2",
     "compare": "--seeds 1 --steps 2",
@@ -32,7 +32,7 @@ SHRINK = {
     r"^items = 2000": "items = 24",
     " --workers 2": "",
     r'(method="learned".*steps=)\d+': r"\g<1>2",
-    "data=people, steps=5": "data=people[:4], steps=0, controls=1, untrained=False",  # test_recipes.py runs it whole
+    "data=people, steps=10": "data=people[:4], steps=0, controls=1, untrained=False",  # test_recipes.py runs it whole
 }
 
 
