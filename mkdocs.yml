@@ -62,9 +62,12 @@ nav:
       - statistics.md
       - mechanisms.md
       - circuits.md
+      - harvests.md
       - features.md
+      - graphs.md
   - Make a figure:
       - figures.md
+      - relations.md
   - The study:
       - Methods: methods.md
       - results.md

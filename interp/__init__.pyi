@@ -8,6 +8,8 @@ from .analyses.circuits.circuit import faithfulness as faithfulness
 from .analyses.features.dictionaries import train_features as train_features
 from .analyses.features.examples import top_examples as top_examples
 from .analyses.generation import generate as generate
+from .analyses.graphs.graph import attribution_graph as attribution_graph
+from .analyses.graphs.result import AttributionGraph as AttributionGraph
 from .analyses.harvests.harvest import harvest as harvest
 from .analyses.harvests.store import Harvest as Harvest
 from .analyses.harvests.store import open_harvest as open_harvest

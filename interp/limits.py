@@ -13,6 +13,9 @@ STEPS = 10**12  # of training
 COLUMNS = 10_000
 CELL_CHARACTERS = 100_000
 PIXELS = 150_000_000
+GRAPH_TOKENS = 1_024  # of the prompt of an attribution graph
+GRAPH_ANSWERS = 100
+GRAPH_SPLITS = 200  # relations, or attention scores, that one graph splits into pairs
 
 LAYERS = 1_000
 WIDTH = 2**20  # of the residual stream, an MLP or a head

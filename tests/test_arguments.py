@@ -11,6 +11,7 @@ import pytest
 import torch
 import typer
 from test_ownership import RECIPE
+from transcoders import with_own_transcoders
 
 import interp
 from interp import InterpError
@@ -138,6 +139,14 @@ OTHER = {
     "study.unfiltered": False,
     "signatures.at": "third_items",
     "generate.seed": 2,
+    "attribution_graph.answers": "li",
+    "attribution_graph.features": 3,
+    "attribution_graph.node_share": 0.5,
+    "attribution_graph.edge_share": 0.5,
+    "attribution_graph.relations": 1,
+    "attribution_graph.scores": 1,
+    "attribution_graph.effects": False,
+    "attribution_graph.text": "text.txt",
     "explore.correct": "bu",
     "sweep.variants": {"a": Zero("1.1")},
     "train_features.text": "text.txt",
@@ -180,6 +189,7 @@ def analysis_calls(dat):
         "sweep": FEW | {"variants": {"a": Zero("0.4")}},
         "train_features": FEW | {"at": "resid_post:1", "steps": 1, "size": 32},
         "top_examples": {"at": "resid_post:1", "text": "text.txt"},
+        "attribution_graph": {"model": with_own_transcoders(dat), "prompt": "la^li^"},
         "check": {},
         "explore": {"text": TEXT, "correct": "bo", "wrong": "bu"},
         "generate": {"prompt": "la", "max_new_tokens": 24, "temperature": 3.0},

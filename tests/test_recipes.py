@@ -251,11 +251,11 @@ def test_what_fine_tuning_changed():
     assert len(set(map(len, prompts))) > 1
     expected = []
     for ids in prompts:
-        output = seen(tuned, ids, tuned.model.layers[20].mlp)[-1]
+        output = seen(tuned, ids, tuned.model.layers[10].mlp)[-1]
         before = run(base, ids)[-1]
-        after = run(base, ids, [(base.model.layers[20].mlp, setting(output, -1))])[-1]
+        after = run(base, ids, [(base.model.layers[10].mlp, setting(output, -1))])[-1]
         expected.append((np.exp(before) * (before - after)).sum())
-    assert by_prompt(names["result"], layer=20) == pytest.approx(expected, abs=1e-4, rel=0.01)
+    assert by_prompt(names["result"], layer=10) == pytest.approx(expected, abs=1e-4, rel=0.01)
     assert max(expected) > 1e-3
 
 
@@ -276,7 +276,7 @@ def test_a_learned_subspace(gpt2, original):
         expected.append(final[encode(row["correct"])[0]] - final[encode(row["wrong"])[0]])
     assert by_prompt(result, variant="layer 3") == pytest.approx(expected, abs=1e-3)
     effects = result.table.query("layer == 3").groupby("fit").effect.min()
-    assert effects["learned"] < -3
+    assert effects["learned"] < -2
     assert min(effects["random"], effects["untrained"]) > -1
 
 

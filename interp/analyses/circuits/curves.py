@@ -18,6 +18,7 @@ from interp.metrics import KL, Metric
 from interp.plots.figure import Figure
 from interp.plots.panels import GREY, Plot
 from interp.plots.series import counts, curve, styles_of
+from interp.plots.wording import words
 from interp.results.catalogue import chart
 from interp.results.summaries import Measure, mean_by_rule, summarise_by_rule
 from interp.results.tables import Tables
@@ -165,33 +166,36 @@ def _pooled_share(scored: Scored, values: stats.Array, name: str) -> dict[str, A
 
 
 @chart("faithfulness", "circuit_faithfulness")
-def draw_faithfulness(tables: Mapping[str, pd.DataFrame]) -> Figure:
+def draw_faithfulness(tables: Mapping[str, pd.DataFrame], column: str = "faithfulness") -> Figure:
     panels = []
     by_edges = tables["circuit_faithfulness"]
     if by_edges.edges.nunique() > 1:
-        panels.append(_faithfulness_panel(by_edges, "edges", "edges in the circuit", tick_base=10))
+        panels.append(_faithfulness_panel(by_edges, column, "edges", "edges in the circuit", tick_base=10))
     by_pairs = tables.get("circuit_growth", pd.DataFrame())
-    if len(by_pairs) and by_pairs.pairs.nunique() > 1:
+    if column in by_pairs and len(by_pairs) and by_pairs.pairs.nunique() > 1:
         sizes = by_pairs[by_pairs.rule == POOLED].edges
         title = f"at {counts(sizes)} edges"
-        panels.append(_faithfulness_panel(by_pairs, "pairs", "pairs that ranked the edges", tick_base=2, title=title))
+        label = "pairs that ranked the edges"
+        panels.append(_faithfulness_panel(by_pairs, column, "pairs", label, tick_base=2, title=title))
     n_pairs = by_edges.query("rule == 'all'").n
     caption = (
-        "How much of the difference between the prompt and its donor a circuit gives alone: 1 is the whole model, "
-        f"and 0 no edges. Each of {counts(n_pairs)} pairs is scored by a circuit "
+        "Faithfulness is how much of the difference between the prompt and its donor a circuit gives alone: 1 is the "
+        f"whole model, and 0 no edges. Each of {counts(n_pairs)} pairs is scored by a circuit "
         "that other pairs chose. Bands are 95% intervals."
     )
     return Figure("Faithfulness", caption, panels, len(panels))
 
 
-def _faithfulness_panel(table: pd.DataFrame, column: str, label: str, tick_base: int, title: str = "") -> Plot:
-    """Plot each model's faithfulness against a column, on a logarithmic axis."""
+def _faithfulness_panel(
+    table: pd.DataFrame, column: str, axis: str, label: str, tick_base: int, title: str = ""
+) -> Plot:
+    """Plot each model's values of a column against the column `axis`, which is logarithmic."""
     pooled = table[table.rule == POOLED]
     styles = styles_of(table.model)
     models = pooled.groupby("model", sort=False)
-    series = [curve(model, rows, column, "faithfulness", *styles[model], band=True) for model, rows in models]
-    if "random" in pooled:
-        series += [curve("random edges", rows, column, "random", GREY, "none") for _, rows in models]
+    series = [curve(model, rows, axis, column, *styles[model], band=True) for model, rows in models]
+    if column == "faithfulness" and "random" in pooled:
+        series += [curve("random edges", rows, axis, "random", GREY, "none") for _, rows in models]
     powers = (tick_base**power for power in range(20))
-    ticks = [tick for tick in powers if pooled[column].min() <= tick <= pooled[column].max()]
-    return Plot(title=title, x_label=label, y_label="faithfulness", series=series, log_x=True, x_ticks=ticks)
+    ticks = [tick for tick in powers if pooled[axis].min() <= tick <= pooled[axis].max()]
+    return Plot(title=title, x_label=label, y_label=words(column), series=series, log_x=True, x_ticks=ticks)

@@ -1,6 +1,7 @@
 """Is the rule a low-rank variable? Distributed alignment search, after Geiger et al. (arXiv 2303.02536)."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Unpack, cast
 
@@ -32,6 +33,7 @@ from interp.plots.facets import by_model
 from interp.plots.figure import Figure
 from interp.plots.panels import BLUE, SKY, Bars
 from interp.plots.series import bars, counts
+from interp.plots.wording import words
 from interp.results.catalogue import chart
 from interp.results.declaration import analysis, run_analysis
 from interp.results.overview import Printed
@@ -171,7 +173,7 @@ def _setup(model: HookedModel, pairs: Dataset, place: At) -> Tables:
 
 
 @chart("subspace", "subspace")
-def draw_subspace(table: pd.DataFrame) -> Figure:
+def draw_subspace(table: pd.DataFrame, column: str | None = None) -> Figure:
     pooled = table[table.rule == POOLED]
     panels = []
     for model, rows in pooled.groupby("model", sort=False):
@@ -185,9 +187,14 @@ def draw_subspace(table: pd.DataFrame) -> Figure:
             categories=[condition.replace(" ", "\n") for condition in rows.condition],
             y_range=(0, 1.03),
         )
+        if column:
+            panel = replace(panel, y_label=words(column), series=[bars("", rows, column, BLUE)], y_range=None)
         panels.append(panel)
+    shown = "How often patching within a subspace makes the model give the donor's target"
+    if column:
+        shown = f"The {words(column)} when a subspace is patched"
     caption = (
-        "How often patching within a subspace makes the model give the donor's target, with 95% intervals, on "
+        f"{shown}, with 95% intervals, on "
         f"{counts(pooled.n)} pairs that the fit did not see. Random is the mean of random "
         "subspaces. The last two bars are the same model with untrained weights."
     )

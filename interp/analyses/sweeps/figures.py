@@ -14,11 +14,12 @@ from interp.plots.estimates import estimates, metric_label
 from interp.plots.evidence import ESTIMATE, cell_marks, estimates_note, how_it_is_tested, is_estimated
 from interp.plots.facets import by_model, grid_columns
 from interp.plots.figure import Figure
-from interp.plots.heads import describe_cells
+from interp.plots.heads import STREAM_STYLES, describe_cells
 from interp.plots.maps import visible
 from interp.plots.panels import BLUE, GREY, Bars, ColourScale, Heatmap, Panel, Plot, Series
 from interp.plots.series import counts, points
 from interp.results.catalogue import chart
+from interp.results.selection import Selection
 
 _MOST_CELLS = 200  # along one axis of a map; beyond that, a cell would be too thin to see
 _MOST_POINTS = 2000
@@ -26,6 +27,7 @@ _MOST_TICKS = 12
 _MOST_UNITS_WITH_TICKS = 24
 _NAMED_UNITS = 6
 _NUMBERED = ("layer", "source_layer", "unit")  # axes on which a few ticks say what every cell is
+_SENSORY = "sensory_heads"  # of each row's model
 
 
 def _has_axes(table: pd.DataFrame) -> bool:
@@ -36,21 +38,27 @@ def _is_by_query_and_key(table: pd.DataFrame) -> bool:
     return _has_axes(table) and {"position", "key"} <= set(axes_of(table))
 
 
-@chart("sweep", "sweep", when=_is_by_query_and_key, separates=["rule"])
-def draw_queries_and_keys(table: pd.DataFrame, column: str = "effect") -> Figure:
+@chart("sweep", "sweep", when=_is_by_query_and_key, separates=["rule"], ignores_grid=True)
+def draw_queries_and_keys(tables: Selection, column: str = "effect") -> Figure:
     """Draw a map for each rule. Rules differ in which tokens are related, and a pooled map would hide that."""
+    table = tables.with_facts(_SENSORY)
     by_rule = table[table.rule != POOLED]
     if by_rule.empty:
-        return draw_axes(table, column)
+        return _along_axes(table, column)
     named = by_rule.model.astype(str) + "\n" + by_rule.rule.astype(str)
-    return draw_axes(by_rule.assign(model=named, rule=POOLED), column)
+    return _along_axes(by_rule.assign(model=named, rule=POOLED), column)
 
 
-@chart("sweep", "sweep", when=lambda table: _has_axes(table) and not _is_by_query_and_key(table))
-def draw_axes(table: pd.DataFrame, column: str = "effect") -> Figure:
+@chart("sweep", "sweep", when=lambda table: _has_axes(table) and not _is_by_query_and_key(table), ignores_grid=True)
+def draw_axes(tables: Selection, column: str = "effect") -> Figure:
+    return _along_axes(tables.with_facts(_SENSORY), column)
+
+
+def _along_axes(table: pd.DataFrame, column: str) -> Figure:
     """Draw one axis as a curve or as bars, and two as a map. Any axes before those two make a panel for each value."""
     table = table[(table.rule == POOLED) & (table.variant != BASELINE)]
     panels: list[Panel] = []
+    note = ""
     for metric, of_metric in table.groupby("metric", sort=False):
         values = of_metric[column].to_numpy(dtype=float)
         is_signed = (column == "effect" and not metric.startswith("kl")) or bool((values < 0).any())
@@ -59,10 +67,12 @@ def draw_axes(table: pd.DataFrame, column: str = "effect") -> Figure:
             named = [metric, *labels] if table.metric.nunique() > 1 else labels
             title = "\n".join(filter(None, [model, ", ".join(named)]))
             panels.append(replace(_panel(rows, axes, column, scale), title=title))
-    return by_model("Sweep", _caption(table, panels, column), panels, grid_columns(len(panels)))
+            if len(rows) > _MOST_POINTS and _has_too_many_cells(rows, axes):
+                note = f"the {_MOST_POINTS:,} largest in size, in each panel"
+    return by_model("Sweep", _caption(table, panels, column), panels, grid_columns(len(panels)), note)
 
 
-@chart("sweep-largest", "sweep", when=_has_axes)
+@chart("sweep-largest", "sweep", when=_has_axes, ignores_grid=True)
 def draw_largest(table: pd.DataFrame, column: str = "effect") -> Figure:
     return estimates("sweep", table, ["model", "variant", "metric", "rule"], column)
 
@@ -70,7 +80,7 @@ def draw_largest(table: pd.DataFrame, column: str = "effect") -> Figure:
 def _facets(table: pd.DataFrame) -> Iterator[tuple[str, list[str], pd.DataFrame, list[str]]]:
     """Yield each panel's model, the labels that tell it from that model's others, its rows, and its one or two axes."""
     for model, of_model in table.groupby("model", sort=False):
-        axes = axes_of(of_model)
+        axes = axes_of(of_model.drop(columns=_SENSORY))
         if {"position", "key"} <= set(axes):  # these two make the map, in whatever order the axes were named
             axes.sort(key=lambda axis: axis in ("position", "key"))
         outer = axes[:-2]
@@ -82,8 +92,12 @@ def _facets(table: pd.DataFrame) -> Iterator[tuple[str, list[str], pd.DataFrame,
             yield model, [], rows, axes
 
 
+def _has_too_many_cells(rows: pd.DataFrame, axes: Sequence[str]) -> bool:
+    return bool(max(rows[axis].nunique() for axis in axes) > _MOST_CELLS)
+
+
 def _panel(rows: pd.DataFrame, axes: Sequence[str], column: str, scale: ColourScale) -> Panel:
-    if max(rows[axis].nunique() for axis in axes) > _MOST_CELLS:
+    if _has_too_many_cells(rows, axes):
         return _points(rows, axes, column, scale)
     if len(axes) == 2:
         return _map(rows, axes, column, scale)
@@ -153,6 +167,7 @@ def _map(rows: pd.DataFrame, axes: Sequence[str], column: str, scale: ColourScal
     texts[y, x] = describe_cells(rows, list(rows.variant), column, scale)
 
     tested = rows if column == "effect" else rows.drop(columns="significant")
+    divider = _between_streams(rows, x_values) if across == "unit" and _label(rows, across) == "head" else None
     return Heatmap(
         x_label=_label(rows, across),
         y_label=_label(rows, down),
@@ -161,6 +176,8 @@ def _map(rows: pd.DataFrame, axes: Sequence[str], column: str, scale: ColourScal
         y_ticks=_map_ticks(rows, down, y),
         scale=scale,
         marks=cell_marks(tested, x, y),
+        divider=divider,
+        sides=list(STREAM_STYLES) if divider else (),
         named="".join(side for side, axis in (("x", across), ("y", down)) if axis not in _NUMBERED),
         descriptions=texts,
     )
@@ -174,6 +191,15 @@ def _map_ticks(rows: pd.DataFrame, axis: str, cells: np.ndarray) -> list[str]:
         return ticks
     tokens = firsts[TOKEN_OF_AXIS[axis]].fillna("")
     return [f"{visible(token)} {tick}".strip() for token, tick in zip(tokens, ticks, strict=True)]
+
+
+def _between_streams(rows: pd.DataFrame, heads: pd.Index) -> int | None:
+    """Give the column at which a map's relational heads begin, if they follow sensory ones."""
+    n_sensory = rows[_SENSORY].iloc[0]
+    if pd.isna(n_sensory) or not heads.is_monotonic_increasing:
+        return None
+    divider = int((heads < n_sensory).sum())
+    return divider if 0 < divider < len(heads) else None
 
 
 def _points(rows: pd.DataFrame, axes: Sequence[str], column: str, scale: ColourScale) -> Panel:

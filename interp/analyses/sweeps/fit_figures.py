@@ -14,7 +14,7 @@ from interp.results.catalogue import chart
 _MOST_TICKS = 12
 
 
-@chart("fit", "sweep", when=is_fitted)
+@chart("fit", "sweep", when=is_fitted, ignores_grid=True)
 def draw_fit(table: pd.DataFrame, column: str = "effect") -> Figure:
     table = table[(table.rule == POOLED) & (table.fitted != BASELINE)]
     panels = []
