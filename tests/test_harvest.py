@@ -82,11 +82,25 @@ def test_units_pairs_of_tokens_and_bos_are_stored_as_the_cache_has_them(dat, tmp
     assert not relations[:, 13:].any()
     assert store[At("post", 1, positions="final")].equal(store["post:1"][[12, 37]])
     assert store[At("post", 1, positions=2)].equal(store["post:1"][[2, 15]])
-    for missing in (At("post", 0), At("post", 1, 5), At("mlp_out")):
+    for missing in (At("post", 0), At("post", 1, 5), At("post", -5), At("mlp_out")):
         with pytest.raises(InterpError, match=r"does not hold .* It holds At\('z_relation', 0, \[7, 5\]\)"):
             store[missing]
     with pytest.raises(InterpError, match="Document 0 has 13 tokens"):
         store[At("post", 1, positions=13)]
+
+
+def test_an_index_counts_the_documents_first_bos_and_no_later_one(dat, tmp_path):
+    store = interp.harvest(dat, "embed", text=RULES[:2], out=tmp_path, bos=True, length=5)
+    ids = [dat.to_tokens(text, prepend_bos=True)[0] for text in RULES.text[:2]]
+    for index in (0, 8, -6):
+        assert store[At("embed", positions=index)].equal(dat.W_E[[int(tokens[index]) for tokens in ids]])
+
+
+@pytest.mark.slow
+def test_workers_store_what_one_process_does(dat, tmp_path):
+    alone = interp.harvest(dat, "resid_post:1", text=RULES, out=tmp_path / "alone")
+    shared = interp.harvest("dat-tiny", "resid_post:1", text=RULES, out=tmp_path / "shared", workers=1)
+    assert_close(shared["resid_post:1"], alone["resid_post:1"], atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gptj"])

@@ -226,7 +226,7 @@ def _corpus_at(path: Path) -> Corpus:
         if not os.path.exists(path):
             may_be_prose = len(str(path).split()) > 1
             advice = " Texts that are in memory go in a DataFrame, in the column 'text'." if may_be_prose else ""
-            raise InterpError(f"Cannot read {str(path):.200}: No such file or directory.{advice}")
+            raise InterpError(f"Cannot read {path!s:.200}: No such file or directory.{advice}")
         source = _Rows(path) if path.suffix.lower() in _TABLE_SUFFIXES else Passage(path)
         return Corpus((source,), (path,))
     visible = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Unpack, cast, get_args
+from typing import Annotated, Any, Unpack, cast, get_args
 
 import torch
 from annotated_types import Interval
@@ -107,7 +107,7 @@ def harvest(
 def as_places(at: AtLike | Sequence[AtLike], subject: str) -> list[At]:
     """Read one place or a list of them, each with all positions. `subject` starts the sentence that refuses others."""
     is_head = isinstance(at, tuple) and all(isinstance(number, int) for number in at)
-    several = at if isinstance(at, list | tuple) and not is_head else [at]
+    several: Sequence[Any] = at if isinstance(at, list | tuple) and not is_head else [at]
     places = [At.of(place) for place in several]
     if not places:
         raise InterpError("at is an empty list. Name a site, such as At('resid_post', 3).")

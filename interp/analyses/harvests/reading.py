@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -80,7 +81,7 @@ class WindowReader:
         """Yield a site's file, and the activations [position, width] of some windows, under those windows' keys."""
         model = self.experiment.model
         prompts = self._padded({row: window.prompt for row, window in windows.items()})
-        shards = []
+        shards: list[list[int]] = []
         for rows in grouped(prompts, lambda row: len(prompts[row].ids)):
             length = len(prompts[rows[0]].ids)
             shards += even_parts(rows, max(1, self.tokens_in_a_shard // length))
@@ -116,7 +117,7 @@ def _rounded_up(length: int) -> int:
 def _read_shard(
     engine: Engine, prompts: Sequence[Prompt], sites: Sequence[StoredSite], dtype: torch.dtype
 ) -> list[Batch]:
-    hooks = [engine.model.hook_dict[site.name] for site in sites]
+    hooks = [cast(Site, engine.model.hook_dict[site.name]) for site in sites]
 
     def as_stored(activations: Mapping[Site, Tensor], _: Tensor) -> dict[str, Tensor]:
         pairs = zip(sites, hooks, strict=True)

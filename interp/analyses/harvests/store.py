@@ -144,7 +144,10 @@ class Harvest:
                 raise self._lacks(at)
             return stored_layers
         named = [at.layer] if isinstance(at.layer, int) else at.layer
-        return [layer + self.manifest.model.layers if layer < 0 else layer for layer in named]
+        n_layers = self.manifest.model.layers
+        if not all(-n_layers <= layer < n_layers for layer in named):
+            raise self._lacks(at)
+        return [layer % n_layers for layer in named]
 
     def holds(self, at: At) -> bool:
         """Say whether one layer of a site is stored, with the units that `at` names."""
@@ -205,13 +208,17 @@ class Harvest:
         index = -1 if positions == ("final",) else positions[0]
         if len(positions) > 1 or not isinstance(index, int):
             raise InterpError(f"A harvest gives all positions, `final` or one index, and not those of {at}.")
-        starts = self.starts
+        documents = self.documents
+        is_first = documents.diff(prepend=torch.tensor([-1])) > 0
+        counted = (is_first | (self.positions >= 0)).nonzero().flatten()  # a later window's BOS is no position
+        starts = torch.searchsorted(documents[counted], torch.arange(self.manifest.documents + 1))
         lengths = starts.diff()
         too_short = ((lengths <= index) | (lengths < -index)).nonzero().flatten().tolist()
         if too_short:
             document = too_short[0]
             raise InterpError(f"Document {document} has {lengths[document]} tokens, so it lacks the position of {at}.")
-        return (starts[1:] if index < 0 else starts[:-1]) + index
+        origins = starts[1:] if index < 0 else starts[:-1]
+        return counted[origins + index]
 
     def _mapped(self, file: str, tensor: str) -> Tensor:
         self._require_whole(file)  # another harvest may have taken this one's place
