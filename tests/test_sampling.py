@@ -1,6 +1,8 @@
 """`generate` samples at any temperature above zero."""
 
+import numpy as np
 import pytest
+import scipy.stats
 import torch
 
 import interp
@@ -16,9 +18,15 @@ def test_a_tiny_temperature_gives_the_top_tokens(dat, temperature):
     assert torch.equal(interp.generate(dat, ids[:, :-3], max_new_tokens=3, temperature=temperature), ids[:, -3:])
 
 
-@pytest.mark.parametrize("temperature", [0.7, 1e300])
+@pytest.mark.parametrize("temperature", [2.5, 1e300])
 def test_samples_are_those_of_the_tempered_softmax(dat, temperature):
-    ids = dat.to_tokens(PROMPT).expand(50, -1)
-    probabilities = (dat(ids)[:, -1] / temperature).softmax(-1)
-    expected = torch.multinomial(probabilities, 1, generator=torch.Generator().manual_seed(3))
-    assert torch.equal(interp.generate(dat, ids, max_new_tokens=1, temperature=temperature, seed=3), expected)
+    ids = dat.to_tokens(PROMPT)
+    probabilities = (dat(ids)[0, -1].double() / temperature).softmax(-1).detach().numpy()
+    tokens = interp.generate(dat, ids.expand(3000, -1), max_new_tokens=1, temperature=temperature, seed=3)
+    counts = np.bincount(tokens.flatten(), minlength=len(probabilities))
+
+    def p_value(shares):
+        return scipy.stats.chisquare(counts, len(tokens) * shares / shares.sum()).pvalue
+
+    assert p_value(probabilities) > 0.01
+    assert p_value(probabilities**0.5 * np.linspace(1, 2, len(counts))) < 1e-6, "the test must be able to fail"

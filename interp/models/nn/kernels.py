@@ -29,6 +29,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 _SMALLEST_WEIGHT = 2**16  # below this, oneDNN's overhead per call outweighs its speed
 _FEWEST_ROWS = 256  # to repay transposing the other matrix
+_MOST_ROWS_SWAPPED = {"blas": 5, "onednn": 32}  # see `_swapped_linear`
 _CLEAR_WIN = 1.4  # the kernels round differently, so a near tie must not flip between runs
 _CACHED_VALUES = 2**16  # float32 values that one core can pass over several times without leaving its cache
 
@@ -36,6 +37,8 @@ _CACHED_VALUES = 2**16  # float32 values that one core can pass over several tim
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "identity") -> Tensor:
     """Compute `activation(x @ weight.T + bias)` by the faster kernel, for `x` [..., in] and `weight` [out, in]."""
     product = product_of_differences(x, weight, bias) if weight.dtype == torch.bfloat16 else None
+    if product is None and _has_few_rows(x, weight.numel()):
+        product = _swapped_linear(x, at_least_float32(weight), bias)
     if product is None:
         if _suits_onednn(x, weight.numel()):
             return _onednn_linear(x, at_least_float32(weight), bias, activation)
@@ -95,9 +98,27 @@ def _gelu_in_place(x: Tensor) -> Tensor:
     return x
 
 
+def _has_choice_of_kernel(x: Tensor, n_weights: int) -> bool:
+    return x.is_cpu and x.dtype == torch.float32 and n_weights >= _SMALLEST_WEIGHT and x.numel() > 0
+
+
 def _suits_onednn(x: Tensor, n_weights: int) -> bool:
-    is_eligible = x.is_cpu and x.dtype == torch.float32 and n_weights >= _SMALLEST_WEIGHT and x.numel() > 0
-    return is_eligible and cpu_kernel() == "onednn"
+    return _has_choice_of_kernel(x, n_weights) and cpu_kernel() == "onednn"
+
+
+def _has_few_rows(x: Tensor, n_weights: int) -> bool:
+    if torch.is_grad_enabled() or not _has_choice_of_kernel(x, n_weights):
+        return False
+    return 1 < x.shape[:-1].numel() <= _MOST_ROWS_SWAPPED[cpu_kernel()]
+
+
+def _swapped_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Multiply the few rows of a decoding step. Both kernels are faster with the small matrix second."""
+    rows = x.reshape(-1, x.shape[-1]).contiguous()
+    uses_onednn = cpu_kernel() == "onednn"
+    transposed = _onednn_linear(weight, rows, None, "identity") if uses_onednn else F.linear(weight, rows)
+    product = transposed.T.contiguous().view(*x.shape[:-1], -1)
+    return product if bias is None else product.add_(bias)
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
