@@ -9,7 +9,8 @@ from simulated import TRIALS, N, head_sets, intervened, measured, verdict
 
 from interp import stats
 from interp.studies.identity_rules import claims
-from interp.studies.identity_rules.verdicts import Finding, Threshold, judge
+from interp.studies.identity_rules.thresholds import Threshold
+from interp.studies.identity_rules.verdicts import Finding, judge
 
 
 @pytest.mark.slow
@@ -163,3 +164,14 @@ def test_holms_correction_counts_only_the_tested_claims_and_is_named_when_it_dec
     both = judge([marginal, null])["verdicts"]
     assert both.verdict.tolist() == ["inconclusive", "inconclusive"]
     assert ["not after Holm's correction for 2 tests" in reason for reason in both.decided_by] == [True, False]
+
+
+def test_an_interval_that_contradicts_alone_is_not_called_unclear():
+    centred = noise(0) - noise(0).mean()
+    statistics = {"x": stats.mean(centred - 0.11, range(N)), "y": stats.mean(centred, range(N))}
+    against = {name: estimate.p_below(0) for name, estimate in statistics.items()}
+    finding = Finding(7, "", statistics=statistics, needs={"x": Threshold(above=0)}, against=against)
+    assert statistics["x"].interval()[1] < 0
+    row = judge([finding])["verdicts"].iloc[0]
+    assert row.verdict == "inconclusive"
+    assert row.decided_by.startswith("Alone, “x” would contradict the claim, but not after a correction for the 2")

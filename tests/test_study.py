@@ -74,7 +74,7 @@ def test_the_report_is_one_file_with_each_figure_beside_its_claim(saved):
     body = page[page.rindex("<body>") :]
     without_scripts = re.sub(r"(?s)<script>.*?</script>", "", page)
     assert not re.search(r"<(script|link|img)[^>]+(src|href)=.(?!data:)", without_scripts)
-    order = "findings grid stage-heads claim-1 accuracy claim-3 outcomes claim-7 dose-response".split()
+    order = "main-finding grid claim-1 accuracy claim-3 outcomes claim-6 claim-6-figure ablation stage-heads".split()
     assert sorted(order, key=lambda name: body.index(f'id="{name}"')) == order
     link_targets = re.findall('href="#([^"]+)', body)
     assert link_targets
@@ -114,10 +114,13 @@ def test_the_findings_say_in_words_what_the_tables_hold(saved):
         first = (run.table.claim == 1) & run.table.applies
         verdicts = run.table.copy()
         verdicts.loc[first, ["verdict", "estimate", "estimate_low", "estimate_high"]] = verdict, *estimate
+        verdicts.loc[first, "statistic"] = "accuracy, baseline − DAT"
         return " ".join(repr(interp.Result(run.tables | {"verdicts": verdicts}, run.manifest)).split())
 
-    assert "dat-tiny is less accurate (−0.20 [−0.30, −0.10])" in said("supported", (0.2, 0.1, 0.3))
-    assert "dat-tiny is more accurate (+0.20 [0.10, 0.30])" in said("contradicted", (-0.2, -0.3, -0.1))
+    assert "dat-tiny is less accurate (baseline − DAT: 0.20 [0.10, 0.30])" in said("supported", (0.2, 0.1, 0.3))
+    assert "dat-tiny is more accurate (baseline − DAT: −0.20 [−0.30, −0.10])" in said(
+        "contradicted", (-0.2, -0.3, -0.1)
+    )
 
 
 def test_claim_2_finds_the_induction_stage_at_the_query(saved):

@@ -15,7 +15,8 @@ from interp.models.heads import Head, format_heads
 from interp.plots.facets import by_model
 from interp.plots.figure import Figure
 from interp.plots.panels import BLUE, VERMILION, Plot
-from interp.plots.series import UNIT_RANGE, counts, curve, spread
+from interp.plots.series import counts, curve, spread, value_range
+from interp.plots.wording import words
 from interp.results.catalogue import chart
 from interp.results.summaries import heads_of, per_prompt, summarise_by_rule
 from interp.results.tables import Tables
@@ -88,7 +89,7 @@ def _lowest_of_same_layers(ranked: list[Head], size: int) -> tuple[Head, ...]:
 
 
 @chart("cumulative", "cumulative")
-def draw_cumulative(table: pd.DataFrame) -> Figure:
+def draw_cumulative(table: pd.DataFrame, column: str = "accuracy") -> Figure:
     pooled = table[table.rule == "all"]
     panels = []
     for (model, stage), rows in pooled.groupby(["model", "stage"], sort=False):
@@ -96,9 +97,9 @@ def draw_cumulative(table: pd.DataFrame) -> Figure:
         lowest = rows[rows.order.isin(["baseline", "lowest"])]
         random = rows[rows.order.isin(["baseline", "random"])]
         series = [
-            *spread("random heads", random, "size", "accuracy"),
-            curve("lowest of the same layers", lowest, "size", "accuracy", BLUE, "square"),
-            curve("top heads", top, "size", "accuracy", VERMILION),
+            *spread("random heads", random, "size", column),
+            curve("lowest of the same layers", lowest, "size", column, BLUE, "square"),
+            curve("top heads", top, "size", column, VERMILION),
         ]
         # On a long axis, a tick at 1 would crowd its neighbours.
         ticks = [size for size in top["size"] if size != 1 or top["size"].max() < 8]
@@ -106,10 +107,10 @@ def draw_cumulative(table: pd.DataFrame) -> Figure:
             Plot(
                 title=f"{model}\n{stage}",
                 x_label="heads ablated",
-                y_label="accuracy",
+                y_label=words(column),
                 series=series,
                 x_ticks=ticks,
-                y_range=UNIT_RANGE,
+                y_range=value_range(pooled, column),
             )
         )
     caption = (

@@ -1,17 +1,24 @@
 """Reading the tables of an intervention, to compare the target's set of heads with its control sets."""
 
+import re
+from dataclasses import dataclass
+
 import numpy as np
 import pandas as pd
 
 from interp import stats
 from interp.data.prompts import POOLED
-from interp.plots.wording import number
-from interp.studies.identity_rules.verdicts import FEWEST_CONTROLS
+from interp.studies.identity_rules.thresholds import beside_threshold
+from interp.studies.identity_rules.verdicts import AT_MOST_ALPHA, FEWEST_CONTROLS, Requirement
+
+CONTROL_SETS = "control sets"
+RANK = "rank among the sets, as a share of them"
+LEAD = "p of the heads' lead, one by one"
 
 
-def spaced(heads: str) -> str:
-    """Put a space after each comma in a list of heads, for use in a sentence."""
-    return heads.replace(",", ", ")
+def in_prose(heads: str) -> str:
+    """Write the heads `0.2,0.20` as `L0H2, L0H20`, since in a sentence they would read as one number twice."""
+    return re.sub(r"(\d+)\.(\d+)", r"L\1H\2", heads).replace(",", ", ")
 
 
 def why_untestable(rows: pd.DataFrame) -> str:
@@ -23,7 +30,7 @@ def why_untestable(rows: pd.DataFrame) -> str:
     return ""
 
 
-def too_few_controls(count: int) -> str:
+def _too_few_controls(count: int) -> str:
     """Give the reason if so few control sets cannot decide a claim, and otherwise empty text."""
     if count >= FEWEST_CONTROLS:
         return ""
@@ -54,10 +61,17 @@ def target_and_controls(summary: pd.DataFrame, mode: str, scale: float | None = 
     return summary[(summary.rule == POOLED) & is_under(summary, mode, scale)]
 
 
-def rank_among_controls(
-    heads: pd.Series, scores: pd.Series, peers: pd.DataFrame, peer_scores: pd.Series
-) -> tuple[str, str]:
-    """Give a sentence on the target's rank, and the reason that it does not stand out, which is empty if it does.
+@dataclass(frozen=True)
+class Standing:
+    """A standing says how the target's heads compare with other heads."""
+
+    note: str
+    facts: dict[str, float]
+    requirements: list[Requirement]
+
+
+def standing_out(heads: pd.Series, scores: pd.Series, peers: pd.DataFrame, peer_scores: pd.Series) -> Standing:
+    """Test whether the target's heads stand out among their control sets and their peers.
 
     Beating the controls' mean is not enough, as half of all sets do. Neither is a rank among them, as they share heads.
 
@@ -70,9 +84,16 @@ def rank_among_controls(
     rank = int((scores >= scores.iloc[0]).sum())
     groups = peers.groupby(["layer", "stream"]).ngroup()
     p = min(1.0, 2 * stats.p_among_peers(peer_scores, peers.chosen, groups))
-    note = f"Heads {spaced(heads.iloc[0])} rank {rank} of {len(heads)} sets."
-    if rank > stats.ALPHA * len(heads):
-        return note, f"The heads rank {rank} of {len(heads)}, which is not in the top {stats.ALPHA:.0%}."
-    if p > stats.ALPHA:
-        return note, f"One by one, their lead over the other heads of their layers may be chance (p = {number(p)})."
-    return note, ""
+    sets = len(heads)
+    low_rank = f"The heads rank {rank} of {sets}, which is not in the top {stats.ALPHA:.0%}."
+    written_p = beside_threshold(p, [stats.ALPHA])
+    chance_lead = f"One by one, their lead over the other heads of their layers may be chance (p = {written_p})."
+    return Standing(
+        note=f"Heads {in_prose(heads.iloc[0])} rank {rank} of {sets} sets.",
+        facts={CONTROL_SETS: sets - 1, RANK: rank / sets, LEAD: p},
+        requirements=[
+            Requirement(CONTROL_SETS, f"at least {FEWEST_CONTROLS}", _too_few_controls(sets - 1), is_essential=True),
+            Requirement(RANK, AT_MOST_ALPHA, low_rank if rank > stats.ALPHA * sets else ""),
+            Requirement(LEAD, AT_MOST_ALPHA, chance_lead if p > stats.ALPHA else ""),
+        ],
+    )

@@ -1,18 +1,30 @@
 """A study's report."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pandas as pd
 
 from interp.plots.evidence import is_estimated
-from interp.plots.wording import number, p_value, with_interval
+from interp.plots.series import counts
+from interp.plots.wording import number, with_interval
 from interp.results.result import Result
 from interp.results.tables import Tables
-from interp.studies.identity_rules.findings import applicable, findings, reasons
+from interp.studies.identity_rules import claim_figures as claim_figures  # which declares them
+from interp.studies.identity_rules import verdict_table as verdict_table  # which declares it
+from interp.studies.identity_rules.findings import (
+    applicable,
+    findings,
+    main_finding,
+    models_of_pair,
+    reasons,
+    written_evidence,
+)
+from interp.studies.identity_rules.head_sets import in_prose
 from interp.studies.identity_rules.verdicts import CLAIMS
-from interp.studies.page import render_page
+from interp.studies.page import Summary, render_page
 
-# The figures that bear on each claim. The first that a study has is unfolded.
+# The further figures that bear on each claim. They are folded, under the claim's own.
 _FIGURES = {
     1: ("by-similarity", "accuracy"),
     2: ("stages",),
@@ -21,33 +33,36 @@ _FIGURES = {
     6: ("ablation",),
     7: ("dose-response",),
 }
+_MARKS = ("not met", "met", "")  # in the order in which the evidence is listed
+_HEADS_NAMED = 3  # of each stage
 
 
 def render_report(result: Result) -> str:
     """Write a study's report as one page of HTML."""
     tables = result.tables
-    figures = dict(result.figures)
-    if any(name.startswith("mediation-") for name in figures):
-        del figures["mediation"]  # a shared colour scale would wash out the larger models
+    names = list(result.figures)
+    if any(name.startswith("mediation-") for name in names):
+        names.remove("mediation")  # a shared colour scale would wash out the larger models
     shots = result.manifest["arguments"]["shots"]
-    claims = [_claim(result, claim) for claim in CLAIMS]
+    claims = [_claim(tables, claim, names) for claim in CLAIMS]
     unpaired = tables["verdicts"].query("claim == 1 and not applies")
     dats = [name for name, model in result.manifest["models"].items() if model["relational_heads"]]
+    beside_claims = [name for claim in claims for name in (f"claim-{claim['number']}", *claim["figures"])]
     return render_page(
         "identity_rules/report.jinja",
-        result.manifest,
-        figures,
+        result,
+        names,
+        main_finding=main_finding(tables),
+        findings=findings(tables),
         examples=_examples(tables["behaviour_prompts"], shots),
         behaviour=_behaviour(tables, shots),
-        has_ruleless="behaviour_ruleless" in tables,
         stages=_stages(tables["stages"]) if "stages" in tables else None,
         samples=_samples(tables, shots),
-        findings=findings(result),
         claims=claims,
         columns=list(result.manifest["models"]),
-        placed=["stage-heads", *(name for claim in claims for name in claim["figures"])],
-        left_out=[f"Claims 1 to 3 are not judged for {row.model}. {row.reason}" for row in unpaired.itertuples()],
-        summaries=_summaries(tables, dats),
+        placed=["stage-heads", *beside_claims],
+        left_out=[f"are not judged for {row.model}. {row.reason}" for row in unpaired.itertuples()],
+        summaries=_summaries(result, dats),
     )
 
 
@@ -57,15 +72,15 @@ def _examples(prompts: pd.DataFrame, shots: int) -> list[dict[str, Any]]:
     return short.groupby("rule", sort=False).head(1).to_dict("records")
 
 
-def _claim(result: Result, claim: int) -> dict[str, Any]:
+def _claim(tables: Tables, claim: int, figures: list[str]) -> dict[str, Any]:
     """Gather what a claim's section of the report shows."""
     return {
         "number": claim,
         "statement": CLAIMS[claim].statement,
         "rule": CLAIMS[claim],
-        "findings": _findings(result.tables, claim),
-        "why_not": reasons(result.tables["verdicts"], claim),
-        "figures": [name for name in _FIGURES.get(claim, ()) if name in result.figures],
+        "findings": _findings(tables, claim),
+        "why_not": reasons(tables["verdicts"], claim),
+        "figures": [name for name in _FIGURES.get(claim, ()) if name in figures],
     }
 
 
@@ -78,7 +93,7 @@ def _samples(tables: Tables, shots: int) -> pd.DataFrame:
 def _behaviour(tables: Tables, shots: int) -> pd.DataFrame:
     """Show how each model answers under each rule, beside the ruleless control if there is one."""
     rows = tables["behaviour"].query("shots == @shots and rule != 'all'")
-    shown = _with_intervals(rows, ["model", "rule"], ["accuracy", "wrong_copy"])
+    shown = _with_intervals(rows, ["model", "rule", "n"], ["accuracy", "wrong_copy"])
     if "behaviour_ruleless" not in tables:
         return shown
     control = tables["behaviour_ruleless"]
@@ -96,19 +111,22 @@ def _stages(stages: pd.DataFrame) -> pd.DataFrame:
     rows = []
     for model, of_model in stages.groupby("model", sort=False):
         by_stage = {stage: _strongest_heads(heads) for stage, heads in of_model.groupby("stage", sort=False)}
-        rows.append({"model": model} | by_stage)
+        rows.append({"model": model, "prompts": counts(of_model.n)} | by_stage)
     return pd.DataFrame(rows).fillna("–")
 
 
 def _strongest_heads(heads: pd.DataFrame) -> str:
-    """Name the three strongest significant heads, each with its share of the full effect."""
+    """Name the strongest significant heads, each with its share of the full effect, and say if there are more."""
     if is_estimated(heads).all():
         return "estimated, and not tested"
-    strongest = heads[heads.significant & (heads.effect > 0)].nlargest(3, "effect")
+    significant = heads[heads.significant & (heads.effect > 0)]
     names = []
-    for row in strongest.to_dict("records"):
+    for row in significant.nlargest(_HEADS_NAMED, "effect").to_dict("records"):
         stream = " relational" if row["stream"] == "relational" else ""
-        names.append(f"{row['layer']}.{row['head']}{stream} ({number(row['effect_normalised'])})")
+        name = in_prose(f"{row['layer']}.{row['head']}")
+        names.append(f"{name}{stream} ({number(row['effect_normalised'])})")
+    if len(significant) > _HEADS_NAMED:
+        names.append("and weaker ones")
     return ", ".join(names) or "none"
 
 
@@ -119,75 +137,98 @@ def _findings(tables: Tables, claim: int) -> list[dict[str, Any]]:
     shown = []
     for index, verdict in applicable(verdicts).iterrows():
         rows = evidence[(evidence.claim == claim) & (evidence.model == verdict.model) & (evidence.part == verdict.part)]
-        statistics = list(zip(rows.statistic, with_interval(rows, "estimate"), rows.threshold, strict=True))
-        column, _, _ = verdict.model.partition(" against ")  # a pair stands in its DAT's column
-        place = {"anchor": f"evidence-{index}", "column": column}
-        shown.append({**verdict, **place, "p_holm": p_value(verdict.p_holm), "statistics": statistics})
+        described = [_describe_row(row) for row in rows.to_dict("records")]
+        in_order = sorted(described, key=lambda row: _MARKS.index(row["mark"]))
+        column, _ = models_of_pair(verdict.model)  # a pair stands in its DAT's column
+        shown.append(
+            {
+                **verdict,
+                "anchor": f"evidence-{index}",
+                "column": column,
+                "deciding": [row for row in in_order if row["decides"]],
+                "others": [row for row in in_order if not row["decides"]],
+            }
+        )
     return shown
 
 
-def _summaries(tables: Tables, dats: list[str]) -> Tables:
-    """Make the small tables under the figures, by heading. Only the models in `dats` have streams to name."""
-    summaries: Tables = {}
+def _describe_row(row: Mapping[Any, Any]) -> dict[str, Any]:
+    """Write a row of `verdicts_evidence` for a reader. Its `mark` is empty unless it is a condition."""
+    mark = ""
+    if row["threshold"]:
+        mark = "met" if row["met"] else "not met"
+    return {**row, "value": written_evidence(row), "mark": mark}
+
+
+def _summaries(result: Result, dats: list[str]) -> list[Summary]:
+    """Make the small tables under the figures. Only the models in `dats` have streams to name."""
+    tables = result.tables
+    summaries = []
     if "mediation_streams" in tables:
-        summaries |= _mediation(tables, dats)
-    summaries |= _contributions(tables["routing_streams"], dats)
-    summaries |= _control_matching(tables["interventions"], dats)
+        summaries += _mediation(tables, dats)
+    summaries += _contributions(tables["routing_streams"], dats)
+    summaries += _control_matching(tables["interventions"], dats)
     if "robustness_verdicts" in tables:
-        summaries |= _robustness(tables)
+        summaries += _robustness(tables, result.manifest.get("robustness", ()))
     return summaries
 
 
-def _mediation(tables: Tables, dats: list[str]) -> Tables:
+def _mediation(tables: Tables, dats: list[str]) -> list[Summary]:
     pooled = tables["mediation_streams"].query("rule == 'all'")
     sums = _with_intervals(pooled, ["model", "stage", "stream", "n", "heads", "method"], ["effect_normalised"])
-    summaries = {}
     if dats:
-        streams = sums.stream.astype(str).where(sums.model.isin(dats))
-        summaries["Mediation by stream: sums of single-head effects"] = sums.assign(stream=streams)
+        heading = "Mediation by stream: sums of single-head effects"
+        sums = sums.assign(stream=sums.stream.astype(str).where(sums.model.isin(dats)))
     else:
-        summaries["Mediation: sums of single-head effects"] = sums.drop(columns="stream")
-    summaries["Draws of items whose pairs the model gets right"] = tables["mediation_search"].drop(columns="shots")
-    return summaries
+        heading = "Mediation: sums of single-head effects"
+        sums = sums.drop(columns="stream")
+    search = tables["mediation_search"].drop(columns=["shots", "step"], errors="ignore")
+    return [
+        Summary(heading, sums, "mediation_streams"),
+        Summary("Draws of items whose pairs the model gets right", search, "mediation_search"),
+    ]
 
 
-def _contributions(streams: pd.DataFrame, dats: list[str]) -> Tables:
-    parts = _with_intervals(streams[streams.rule == "all"], ["model", "component"], ["contribution"])
+def _contributions(streams: pd.DataFrame, dats: list[str]) -> list[Summary]:
+    parts = _with_intervals(streams[streams.rule == "all"], ["model", "component", "n"], ["contribution"])
     is_only_stream = (parts.component == "sensory") & ~parts.model.isin(dats)
     parts = parts.assign(component=parts.component.astype(str).mask(is_only_stream, "heads"))
     is_term = parts.component.isin(["relation", "symbol"])
-    summaries = {"Direct contributions, in logits: a model's rows add up to its mean margin": parts[~is_term]}
-    if is_term.any():
-        summaries["The relational heads' contribution, divided into its relation and symbol terms"] = parts[is_term]
-    return summaries
+    by_heading = {
+        "Direct contributions, in logits: a model's rows add up to its mean margin": parts[~is_term],
+        "The relational heads' contribution, divided into its relation and symbol terms": parts[is_term],
+    }
+    return [Summary(heading, rows, "routing_streams") for heading, rows in by_heading.items() if len(rows)]
 
 
-def _control_matching(interventions: pd.DataFrame, dats: list[str]) -> Tables:
-    controls = interventions[interventions.condition == "control"]
+def _control_matching(interventions: pd.DataFrame, dats: list[str]) -> list[Summary]:
+    controls = interventions[(interventions.condition == "control") & (interventions.rule == "all")]
     if controls.empty:
-        return {}
+        return []
+    worst = controls.loc[controls.groupby("model", sort=False).norm_ratio.idxmax()]
     compared = ["same_layer", "same_stream", "norm_ratio"] if dats else ["same_layer", "norm_ratio"]
-    means = {name: (name, "mean") for name in compared}
-    by_model = controls.groupby("model", sort=False).agg(sets=("control", "nunique"), **means)
-    return {"How closely the controls match": by_model.reset_index()}
+    heading = "How closely the controls match: each model's least alike set"
+    return [Summary(heading, worst[["model", "n", *compared]], "interventions")]
 
 
-def _robustness(tables: Tables) -> Tables:
+def _robustness(tables: Tables, varied: Iterable[str]) -> list[Summary]:
+    cell = list(dict.fromkeys(["model", "bos", "separator", "tokens", *varied]))
     behaviour = tables["robustness_behaviour"]
-    behaviour = behaviour[(behaviour.shots == behaviour.shots.max()) & (behaviour.rule != "all")]
+    most_shots = behaviour.groupby(cell, dropna=False).shots.transform("max")
+    behaviour = behaviour[(behaviour.shots == most_shots) & (behaviour.rule != "all")]
     rule_headings = "rule " + behaviour.rule.astype(str)
     accuracy = behaviour.assign(accuracy=with_interval(behaviour, "accuracy"), rule=rule_headings)
 
     tested = tables["robustness_verdicts"].query("verdict != 'not testable'")
     claim_headings = "claim " + tested.claim.astype(str) + " " + tested.part
     tested = tested.assign(claim=claim_headings.str.strip())
-    return {
-        "Robustness: accuracy": _by_cell(accuracy, "rule", "accuracy"),
-        "Robustness: verdicts": _by_cell(tested, "claim", "verdict"),
-    }
+    return [
+        Summary("Robustness: accuracy", _by_cell(accuracy, [*cell, "n"], "rule", "accuracy"), "robustness_behaviour"),
+        Summary("Robustness: verdicts", _by_cell(tested, cell, "claim", "verdict"), "robustness_verdicts"),
+    ]
 
 
-def _by_cell(rows: pd.DataFrame, headings: str, values: str) -> pd.DataFrame:
+def _by_cell(rows: pd.DataFrame, cell: list[str], headings: str, values: str) -> pd.DataFrame:
     """Make a row for each model and cell of the robustness grid, with a column for each heading."""
-    wide = rows.pivot(index=["model", "bos", "separator", "tokens"], columns=headings, values=values)
+    wide = rows.pivot(index=cell, columns=headings, values=values)
     return wide.fillna("–").reset_index()

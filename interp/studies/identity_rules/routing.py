@@ -28,6 +28,7 @@ from interp.results.session import Models
 from interp.results.summaries import Measure, by_rule, head_columns, per_prompt, summarise_by_rule, with_unit_columns
 from interp.results.tables import Tables, labelled
 from interp.studies.identity_rules.behaviour import describe_trials
+from interp.studies.identity_rules.head_sets import in_prose
 
 _BOUNDS = {"attention_correct": (0, 1), "attention_wrong": (0, 1), "routing": (-1, 1), "position_bias": (-1, 1)}
 
@@ -195,7 +196,7 @@ def draw_routing(table: pd.DataFrame) -> Figure:
             series.append(
                 Series("positive-routing", chosen.routing, chosen.contribution, BLACK, marker="ring", labels=labels)
             )
-        title = f"{model}\nringed: {', '.join(head_names(chosen)) or 'none'}"
+        title = f"{model}\nringed: {in_prose(','.join(head_names(chosen))) or 'none'}"
         panels.append(
             Plot(title=title, x_label="routing", y_label="contribution (logits)", series=series, zero_lines=True)
         )
@@ -203,7 +204,7 @@ def draw_routing(table: pd.DataFrame) -> Figure:
     chosen_on = "half of these prompts, which flatters them" if table.shots.isna().any() else "separate prompts"
     caption = (
         "Routing is a head's attention from the final position to the correct source, minus that to the wrong one. "
-        "Contribution is its direct effect on the margin, with its 95% interval. Ringed heads, in order of routing, "
-        f"were chosen on {chosen_on}. n = {counts(pooled.n)} prompts, all rules together."
+        "Contribution is its direct effect on the margin, with its 95% interval. L1H4 is head 4 of layer 1. Ringed "
+        f"heads, in order of routing, were chosen on {chosen_on}. n = {counts(pooled.n)} prompts."
     )
     return by_model("Routing against contribution", caption, panels)

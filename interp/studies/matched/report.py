@@ -11,7 +11,7 @@ from interp.results.tables import Tables
 from interp.stats import NO_INTERVAL
 from interp.studies.identity_rules.verdicts import CLAIMS, Claim
 from interp.studies.matched import figures as figures  # which declares them
-from interp.studies.page import render_page
+from interp.studies.page import Summary, render_page
 
 
 def render_comparison(result: Result) -> str:
@@ -22,8 +22,8 @@ def render_comparison(result: Result) -> str:
     predictions = tables.get("comparison_predictions")
     return render_page(
         "matched/comparison.jinja",
-        result.manifest,
-        result.figures,
+        result,
+        list(result.figures),
         findings=_findings(tables),
         placed=["similar-items" if "similar-items" in result.figures else "measures"],
         models=_models(result.table, entry_columns),
@@ -34,19 +34,22 @@ def render_comparison(result: Result) -> str:
     )
 
 
-def _summaries(tables: Tables, entry_columns: list[str], last_step: int) -> Tables:
-    """Make the small tables at the end of the report, by heading."""
-    summaries = {"Means over seeds": _shown(tables["comparison_summary"])}
+def _summaries(tables: Tables, entry_columns: list[str], last_step: int) -> list[Summary]:
+    """Make the small tables at the end of the report."""
+    summaries = [Summary("Means over seeds", _shown(tables["comparison_summary"]), "comparison_summary")]
     if "comparison_strengths_summary" in tables:
         strengths = tables["comparison_strengths_summary"]
         final = strengths[(strengths.step == last_step) & (strengths.seeds > 0) & (strengths.measure != "accuracy")]
-        summaries["The trained models' mechanisms"] = _shown(final.drop(columns="step"))
+        shown = _shown(final.drop(columns="step"))
+        summaries.append(Summary("The trained models' mechanisms", shown, "comparison_strengths_summary"))
     if "comparison_onsets" in tables:
         onsets = tables["comparison_onsets"].groupby([*entry_columns, "mechanism"], sort=False).onset
         over_seeds = onsets.agg(seeds="count", first="min", median="median", last="max").reset_index()
-        summaries["First studied step with each mechanism, among the seeds that have it"] = _shown(over_seeds)
+        heading = "First studied step with each mechanism, among the seeds that have it"
+        summaries.append(Summary(heading, _shown(over_seeds), "comparison_onsets"))
     if "comparison_search" in tables:
-        summaries["The search, on seeds of its own"] = _shown(tables["comparison_search"])
+        search = _shown(tables["comparison_search"])
+        summaries.append(Summary("The search, on seeds of its own", search, "comparison_search"))
     return summaries
 
 
