@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from interp.errors import InterpError
+from interp.plots.renaming import renamed_value
 from interp.plots.wording import is_p_value
 
 _GREEK = {letter: unicodedata.name(letter).split()[-1] for letter in "αβγδεζηθικμνξπρστυφχψω"}
@@ -93,7 +94,7 @@ def _line(cells: Iterable[str]) -> str:
 
 
 def _renamed(value: object, labels: Mapping[str, str]) -> object:
-    return labels.get(value, value) if isinstance(value, str) else value
+    return renamed_value(value, labels) if isinstance(value, str) else value
 
 
 def _group_name(value: object, pivot: str, labels: Mapping[str, str]) -> str:

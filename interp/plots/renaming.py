@@ -23,6 +23,21 @@ def checked_labels(labels: object) -> dict[str, str]:
     return dict(labels)
 
 
+def renamed_value(value: str, labels: Mapping[str, str]) -> str:
+    """Rename a table's value. A model keeps what was added to its name in brackets, as in `dat-tiny (ρ = 0.7)`."""
+    name, bracket, addition = value.partition(" (")
+    return labels.get(value, f"{labels.get(name, name)}{bracket}{addition}")
+
+
+def is_shown(value: object, figure: Figure) -> bool:
+    """Say whether a figure names a value that is text, even without its title and its caption."""
+    if not isinstance(value, str) or not value.strip():
+        return False
+    renamer = Renamer({value: ""}, (), ())
+    renamer.figure(replace(figure, title="", caption=""), None)
+    return bool(renamer.used)
+
+
 class Renamer:
     """A renamer replaces whole names only, so `dat-tiny` is not renamed within `dat-tiny-early`.
 
@@ -37,8 +52,7 @@ class Renamer:
         self._labels = labels
         self._proper_names = proper_names
         self.used: set[str] = set()  # the keys of the labels that have renamed something
-        kept = [*proper_names, *map(words, columns)]
-        self._key_by_form: dict[str, str | None] = dict.fromkeys(map(_plain, kept))
+        self._key_by_form: dict[str, str | None] = {_plain(words(column)): None for column in columns}
         for key in labels:
             shown = words(key)
             self._key_by_form |= dict.fromkeys([_plain(shown), _plain(shown[0].upper() + shown[1:])], key)

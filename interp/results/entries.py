@@ -88,7 +88,7 @@ class Entry:
             ) from error
 
         figure = _in_rows(with_shared_scales(figure), selection, overlay)
-        note = joined_notes(figure.note, *self._notes(selection, options.where, overlay))
+        note = joined_notes(figure.note, *self._notes(figure, selection, options.where, overlay))
         figure = replace(figure, caption=self._caption(figure, selection, column), note=note)
         if column is None and self.chart.column_parameter:
             column = self.chart.column_parameter.default
@@ -180,13 +180,13 @@ class Entry:
             return parts, pd.Series(False, rows.index)
         return parts, ~pd.concat(parts, axis=1).any(axis=1)
 
-    def _notes(self, selection: Selection, where: str | None, overlay: Sequence[str]) -> list[str]:
+    def _notes(self, figure: Figure, selection: Selection, where: str | None, overlay: Sequence[str]) -> list[str]:
         """Say what was selected or pooled."""
         rows = selection.rows
         axes = [axis for axis in grid_axes(selection.manifest) if axis in rows]
         notes = [phrase(axis, rows[axis].iloc[0]) for axis in axes if rows[axis].nunique(dropna=False) == 1]
         if where:
-            notes += what_was_chosen(where, self.rows, rows, selection.row_keys)
+            notes += what_was_chosen(where, self.rows, selection, figure)
         if "seed" in overlay and len(overlay) > 1:
             notes.append(f"each of {rows.seed.nunique()} seeds is drawn")
         if self._has_pooled_rows and "rule" not in overlay:

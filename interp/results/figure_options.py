@@ -74,4 +74,10 @@ def report_unknown(option: str, keys: Collection[str], used: Collection[str], ta
 
 
 def _has(table: pd.DataFrame, key: str) -> bool:
-    return key in table or bool(table.select_dtypes(exclude=["number", "bool"]).isin([key]).to_numpy().any())
+    if key in table:
+        return True
+    for _, values in table.select_dtypes(exclude=["number", "bool"]).items():
+        texts = [value for value in values.dropna().unique() if isinstance(value, str)]
+        if any(text == key or text.startswith(f"{key} (") for text in texts):
+            return True
+    return False

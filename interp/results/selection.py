@@ -14,6 +14,8 @@ import pandas as pd
 
 from interp.data.prompts import POOLED
 from interp.errors import InterpError, first_line
+from interp.plots.figure import Figure
+from interp.plots.renaming import is_shown
 from interp.plots.wording import words
 from interp.results.statements import listed
 
@@ -160,20 +162,21 @@ def _is_numeric(values: pd.Series) -> bool:
     return bool(pd.api.types.is_numeric_dtype(values))
 
 
-def what_was_chosen(where: str, table: pd.DataFrame, rows: pd.DataFrame, keys: Sequence[str]) -> list[str]:
+def what_was_chosen(where: str, table: pd.DataFrame, chosen: Selection, figure: Figure) -> list[str]:
     """Put a query in words, where it chose a few values of some keys. Otherwise it is quoted.
 
-    The model and the rule are left out, since a figure names those in any case.
+    The model and the rule are left out, since a figure names those in any case. So is what this figure names.
     """
+    rows = chosen.rows
     values = {name: rows[name].unique() for name in columns_in(where, table)}
     has_those_values = pd.Series(True, table.index)
-    for name, chosen in values.items():
-        has_those_values &= table[name].isin(chosen)
-    unnamed = {name: chosen for name, chosen in values.items() if name not in ("model", "run", "rule")}
-    are_labels = all(name in keys or not _is_numeric(rows[name]) for name in unnamed)
-    are_few = all(len(chosen) <= _MOST_LISTED for chosen in unnamed.values())
+    for name, kept in values.items():
+        has_those_values &= table[name].isin(kept)
+    unnamed = {name: kept for name, kept in values.items() if name not in ("model", "run", "rule")}
+    are_labels = all(name in chosen.row_keys or not _is_numeric(rows[name]) for name in unnamed)
+    are_few = all(len(kept) <= _MOST_LISTED for kept in unnamed.values())
     if are_labels and are_few and has_those_values.sum() == len(rows):
-        return [phrase(name, *chosen) for name, chosen in unnamed.items()]
+        return [phrase(name, *kept) for name, kept in unnamed.items() if not all(is_shown(one, figure) for one in kept)]
     return [f"only where {where}"]
 
 
