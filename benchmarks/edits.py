@@ -1,6 +1,7 @@
 """Knockouts, Patchscopes, patches from another model and learned vectors, beside batched loops over plain hooks."""
 
 import copy
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -35,14 +36,15 @@ class Texts:
     def draw(cls, model: HookedModel, count: int, lengths: range, seed: int) -> "Texts":
         rng = np.random.default_rng(seed)
         vocabulary = model.tokenizer.get_vocab().items()
-        words = sorted(token for word, token in vocabulary if word[0] == "Ġ" and word[1:].isalpha() and word.isascii())
+        words = sorted(token for word, token in vocabulary if re.fullmatch("Ġ[a-z]+", word))
         ids = [rng.choice(words, rng.choice(lengths)).tolist() for _ in range(count)]
         subjects = [list(range(1, 1 + rng.integers(1, 5))) for _ in ids]
         return cls(ids, subjects, torch.tensor(rng.choice(words, count), device=model.device))
 
     def table(self, model: HookedModel) -> dict[str, Any]:
         prompts = [model.describe(ids) for ids in self.ids]
-        return {"prompt": prompts, "span_subject": self.subjects, "correct_idx": self.answers.tolist()}
+        answers = [model.describe([answer]) for answer in self.answers.tolist()]
+        return {"prompt": prompts, "span_subject": self.subjects, "correct": answers}
 
     @property
     def finals(self) -> tuple[list[int], list[int]]:
@@ -134,7 +136,7 @@ def _patchscopes_row(model: HookedModel, module: Any, sources: Texts) -> Row:
         "prompt": [model.describe(target_ids)] * len(subject_ends),
         "donor": sources.table(model)["prompt"],
         "donor_at_subject": [[end] for end in subject_ends],
-        "correct_idx": sources.answers.tolist(),
+        "correct": sources.table(model)["correct"],
     }
     patch = Patch(At("resid_post", positions="final"), source=At("resid_post", positions="subject"))
     work = _sweeper(model, each(patch, "source_layer", "layer"), columns)
