@@ -17,6 +17,7 @@ from benchmarks import peers
 from benchmarks.circuits import circuit_rows
 from benchmarks.edits import edit_rows
 from benchmarks.gpu import gpu_rows, operator_counts
+from benchmarks.harvest import harvest_memory, harvest_rows
 from benchmarks.measure import count_flops, matmul_rate, peak_memory, timed, timed_in_turns
 from benchmarks.memory import table_memory
 from benchmarks.real_work import bridge_rows, feature_rows, length_rows, sixteen_bit_rows
@@ -29,7 +30,7 @@ from tests.oracles import published_config
 GPT2 = "openai-community/gpt2"
 LLAMA = "HuggingFaceTB/SmolLM2-135M"
 TOLERANCE = 1e-3
-PARTS = "gpt2 sweep edits circuits bridge lengths bfloat16 features llama dat operators scaling memory".split()
+PARTS = "gpt2 sweep edits circuits bridge lengths bfloat16 features harvest llama dat operators scaling memory".split()
 
 
 def gpt2_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
@@ -171,6 +172,7 @@ def _chosen_rows(model: HookedModel, arguments: argparse.Namespace, chosen: list
         "lengths": length_rows,
         "bfloat16": partial(sixteen_bit_rows, arguments.llama),
         "features": feature_rows,
+        "harvest": harvest_rows,
         "gpu": partial(gpu_rows, arguments.small),
         "llama": partial(llama_rows, arguments.llama),
         "dat": dat_rows,
@@ -217,6 +219,8 @@ def main() -> None:
         print(f"\n{operator_counts(model)}")
     if "scaling" in chosen:
         print(f"\n{scaling(model, 2 * arguments.pairs)}")
+    if "harvest" in chosen:
+        print(f"\n{harvest_memory(model, arguments.pairs)}")
     if "memory" in chosen:
         print(f"\n{table_memory()}")
     if disagree:
