@@ -54,6 +54,7 @@ nav:
       - vision.md
   - Script an experiment:
       - sweeps.md
+      - generation.md
       - edits.md
       - fitting.md
       - grids.md

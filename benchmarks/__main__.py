@@ -16,6 +16,7 @@ import interp
 from benchmarks import peers
 from benchmarks.circuits import circuit_rows
 from benchmarks.edits import edit_rows
+from benchmarks.generation import generation_rows
 from benchmarks.gpu import gpu_rows, operator_counts
 from benchmarks.harvest import harvest_memory, harvest_rows
 from benchmarks.measure import count_flops, matmul_rate, peak_memory, timed, timed_in_turns
@@ -30,7 +31,8 @@ from tests.oracles import published_config
 GPT2 = "openai-community/gpt2"
 LLAMA = "HuggingFaceTB/SmolLM2-135M"
 TOLERANCE = 1e-3
-PARTS = "gpt2 sweep edits circuits bridge lengths bfloat16 features harvest llama dat operators scaling memory".split()
+PARTS = """gpt2 sweep edits circuits bridge lengths bfloat16 features harvest llama dat generation operators scaling
+memory""".split()
 
 
 def gpt2_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
@@ -176,6 +178,7 @@ def _chosen_rows(model: HookedModel, arguments: argparse.Namespace, chosen: list
         "gpu": partial(gpu_rows, arguments.small),
         "llama": partial(llama_rows, arguments.llama),
         "dat": dat_rows,
+        "generation": generation_rows,
     }
     for name, rows in parts.items():
         if name in chosen:

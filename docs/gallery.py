@@ -96,9 +96,10 @@ def explorer():
 
 
 def recipes():
-    """Run the code of docs/recipes.md, each section of which leaves a `result` to draw."""
+    """Run the code of the pages that have recipes. Each recipe is a section, and leaves a `result` to draw."""
     namespace = {}
-    for section in Path("docs/recipes.md").read_text(encoding="utf-8").split("\n## "):
+    text = "\n## ".join(Path("docs", page).read_text(encoding="utf-8") for page in ("recipes.md", "generation.md"))
+    for section in text.split("\n## "):
         blocks = re.findall("^```python\n(.*?)^```", section, re.DOTALL | re.MULTILINE)
         exec("".join(blocks), namespace)
         for picture in re.findall(r"images/(recipe-[\w-]+)\.png", section):

@@ -16,7 +16,7 @@ from transcoders import with_own_transcoders
 import interp
 from interp import InterpError
 from interp.cli import app
-from interp.edits import At, Zero
+from interp.edits import Add, At, Learn, Zero
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::interp.InterpWarning"),
@@ -76,6 +76,12 @@ OTHER = {
     "edges": "0.4->logits",
     "donors": True,
     "rank": 2,
+    "vary": {"seed": [3]},
+    "pool": "mean",
+    "goal": "lower",
+    "rate": 0.5,
+    "untrained": False,
+    "fit.variants": {"a": Add(At("mlp_out", 0), Learn())},
     "roles": False,
     "draws": 2,
     "k": 2,
@@ -150,12 +156,15 @@ OTHER = {
     "explore.correct": "bu",
     "sweep.variants": {"a": Zero("1.1")},
     "train_features.text": "text.txt",
+    "train_features.reads": "mlp_normed",
+    "harvest.dtype": "float16",
+    "max_tokens": 7,
 }
 # A table is never filtered, and a seed holds even where nothing turns out to be random.
 OF_ANY_TABLE = {"data", "unfiltered", "seed"}
 # These matter only to other input: an answer that is not tidy, or a seed where something is drawn at random. So does
 # trust_remote_code, where a model has code.
-CONDITIONAL = {"explore": ["verbatim"], "top_examples": ["seed"], "load": ["trust_remote_code"]}
+CONDITIONAL = {"explore": ["verbatim"], "top_examples": ["seed"], "harvest": ["seed"], "load": ["trust_remote_code"]}
 FEW = {"shots": 1, "prompts": 12}
 PAIRED = {"shots": 1, "pairs": 12}
 
@@ -187,9 +196,11 @@ def analysis_calls(dat):
         "study": FEW | PAIRED | {"controls": 0, "unfiltered": True},
         "subspace": PAIRED | {"model": early, "at": "resid_post:1@final", "steps": 1, "controls": 1},
         "sweep": FEW | {"variants": {"a": Zero("0.4")}},
+        "fit": FEW | {"variants": {"a": Add(At("resid_post", 1), Learn())}, "steps": 1, "controls": 1},
         "train_features": FEW | {"at": "resid_post:1", "steps": 1, "size": 32},
         "top_examples": {"at": "resid_post:1", "text": "text.txt"},
         "attribution_graph": {"model": with_own_transcoders(dat), "prompt": "la^li^"},
+        "harvest": {"at": "resid_post:1", "text": "text.txt", "out": "acts", "overwrite": True},
         "check": {},
         "explore": {"text": TEXT, "correct": "bo", "wrong": "bu"},
         "generate": {"prompt": "la", "max_new_tokens": 24, "temperature": 3.0},
@@ -202,6 +213,7 @@ def calls(dat, folder):
     """Return the arguments of a small call of each function, and write the files that those calls read."""
     write_input_files(folder)
     interp.evaluate(dat, **FEW, out="run")
+    interp.harvest(dat, "z:0", text="text.txt", out="opened", max_tokens=9)
     _, cache = dat.run_with_cache([TEXT, "ka^mi^mi\nlo^lu^"])
     _, image_cache = interp.load("dat-vision-tiny").run_with_cache(images())
     of_map = {"cache": cache, "layer": 0}
@@ -221,6 +233,7 @@ def calls(dat, folder):
         "binding": {"seeds": 1, "steps": 1},
         "figures": {"run": "run", "format": "svg"},
         "open_run": {"folder": "run"},
+        "open_harvest": {"folder": "opened"},
         "combine": {"results": ["run"]},
         "summarise": {"table": DATA.assign(score=[9] + [0] * (len(DATA) - 1)), "column": "score"},
     }
@@ -237,6 +250,8 @@ def contents(result):
         return [table.drop(columns=["seconds"], errors="ignore").to_csv() for table in measured]
     if isinstance(result, pd.DataFrame):
         return result.to_csv()
+    if isinstance(result, interp.Harvest):
+        return result.checksum()
     if isinstance(result, interp.HookedModel):
         return result.fingerprint(), result.dtype
     if isinstance(result, torch.nn.Module):
@@ -279,6 +294,8 @@ def test_every_argument_changes_the_result_or_is_refused(name, dat, tmp_path, mo
     cases = [call]
     if "data" in parameters:
         without_sizes = {key: value for key, value in call.items() if key not in FEW | PAIRED}
+        if name == "generate":
+            del without_sizes["prompt"]  # which data replaces
         cases.append(without_sizes | {"data": DATA})
 
     dropped = []

@@ -12,7 +12,14 @@ from interp import edits, metrics
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("models/*.md")])
-RUNS_TOML = {"grids.md": "sweep", "methods.md": "study", "sweeps.md": "sweep", "training.md": "train", "comparisons.md": "compare"}
+RUNS_TOML = {
+    "grids.md": "sweep",
+    "methods.md": "study",
+    "sweeps.md": "sweep",
+    "generation.md": "sweep",
+    "training.md": "train",
+    "comparisons.md": "compare",
+}
 SHORTENED = {
     "train": "--steps 2",
     "compare": "--seeds 1 --steps 2",

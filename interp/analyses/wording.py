@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import cast
 
+from interp.analyses.generation_scores import TextMetric
 from interp.data.dataset import Dataset
 from interp.data.positions import SAVED_POSITIONS
 from interp.data.prompts import Positions, Prompt, format_positions
@@ -17,6 +18,7 @@ NO_DONOR = "no donor is used"
 
 _MOST_NUMBERS = 3  # of layers or units
 _MOST_POSITIONS = 6
+_POSITIONS_OF_A_TEXT = {"prompt": "all of the prompt's tokens", "continuation": "the tokens that follow the prompt"}
 _POSITIONS_OF_A_TASK = {
     "examples": "all of the examples' tokens",
     "query": "all of the query's tokens",
@@ -95,6 +97,8 @@ def _describe_position(model: HookedModel, prompts: Dataset, position: int | str
         return "all positions"
     if name == "final":
         return "the final position" if model.reads_text else "the position where the output is read"
+    if name in _POSITIONS_OF_A_TEXT:
+        return _POSITIONS_OF_A_TEXT[name]
     if name == SAVED_POSITIONS:
         return "the positions that each row of the data lists"
     if prompts.drawn and name in _POSITIONS_OF_A_TASK:
@@ -147,10 +151,13 @@ def describe_scores(metrics: Sequence[Metric], toward_donor: bool = False) -> st
         answers = {"answer": "prompt's own answer", "rival": "wrong answer"}
         sign = "so harm to the prompt's own answer counts as negative"
 
-    formulas = [_SCORES_OF_ANSWERS[metric.name].format(**answers) for metric in metrics if metric.reads]
+    names = [metric.name for metric in metrics if metric.name in _SCORES_OF_ANSWERS]
+    formulas = [_SCORES_OF_ANSWERS[name].format(**answers) for name in names]
     scores = [f"{listed(formulas)}, {sign}"] if formulas else []
     for metric in metrics:
-        if metric.function:
+        if isinstance(metric, TextMetric):
+            scores.append(metric.describe(toward_donor))
+        elif metric.function:
             scores.append(f"your {metric.name} of the logits, so a rise in it counts as positive")
         elif metric.activation:
             scores.append(f"{_describe_activation(metric.activation)}, so a rise in it counts as positive")

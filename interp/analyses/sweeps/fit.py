@@ -15,7 +15,6 @@ from interp.analyses.sweeps.axes import BASELINE, Variants, lay_out
 from interp.analyses.sweeps.question import EXCLUDES, TABLES, Question, parse_metrics
 from interp.analyses.sweeps.size import require_size
 from interp.analyses.sweeps.sweep import read_sweep
-from interp.analyses.sweeps.tables import sweep_tables
 from interp.arguments import Count, CountOrZero, Pairs, Shots
 from interp.data.columns import Data, Renaming
 from interp.data.dataset import Dataset
@@ -209,7 +208,7 @@ class _Fit:
         labels.insert(1, "fit", kind)
         metrics = self.question.metrics
         swept = sweep(experiment, self.test, variants, metrics, base=self.question.base)
-        tables = join_tables(sweep_tables(experiment, swept, metric, labels) for metric in metrics)
+        tables = join_tables(self.question.tables(experiment, swept, metric, labels) for metric in metrics)
         if kind == "random":  # its baseline is that of the learned variants
             return {name: table[table.fitted != BASELINE] for name, table in tables.items()}
         return tables

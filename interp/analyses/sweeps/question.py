@@ -5,13 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import pandas as pd
+
 from interp.analyses.pairs import PAIRS_OR_PROMPTS, columns_for_target, pairs_or_prompts, reads_donors
 from interp.analyses.sweeps.axes import Entry, Variants, count_variants, edits_of, first_variants, name_variants
 from interp.analyses.sweeps.size import require_size
+from interp.analyses.sweeps.tables import full_effects_if_any, sweep_tables
 from interp.analyses.sweeps.wording import edit_of, sweep_setup
 from interp.data.dataset import Dataset
 from interp.edits import Edit, Patch, Variant, as_edits
 from interp.engine.experiment import Experiment
+from interp.engine.sweep import Swept
 from interp.engine.variants import bind
 from interp.errors import InterpError
 from interp.metrics import Metric, MetricLike
@@ -63,6 +67,11 @@ class Question:
         """The edits of the base and of every variant. A grid gives the one edit that it repeats."""
         return [*self.base, *map(edit_of, edits_of(self.entries))]
 
+    @property
+    def has_full_effect(self) -> bool:
+        """Whether a donor can stand in for its prompt. As a patch's source, it may be another kind of text."""
+        return not any(isinstance(edit, Patch) and edit.source is not None for edit in self.edits)
+
     def dataset(
         self,
         experiment: Experiment,
@@ -103,6 +112,11 @@ class Question:
     def require_size(self, model: HookedModel, dataset: Dataset) -> None:
         require_size(count_variants(model, self.entries, dataset), len(dataset), len(self.metrics))
 
+    def tables(self, experiment: Experiment, swept: Swept, metric: Metric, names: pd.DataFrame) -> Tables:
+        """Make the tables of one metric that a single pass gives. `names` describes the baseline and the variants."""
+        full = full_effects_if_any(experiment, swept, metric) if self.has_full_effect else None
+        return sweep_tables(experiment.model, swept, metric, names, full)
+
     def setup(self, model: HookedModel, dataset: Dataset) -> Tables:
         return sweep_setup(model, dataset, self.base, edits_of(self.entries), self.metrics, self.toward_donor)
 
@@ -120,9 +134,11 @@ class Question:
         return checksums
 
 
-def parse_metrics(argument: MetricLike | Sequence[MetricLike]) -> list[Metric]:
+def parse_metrics(
+    argument: MetricLike | Sequence[MetricLike], parse: Callable[[Any], Metric] = Metric.of
+) -> list[Metric]:
     is_one = callable(argument) or isinstance(argument, Mapping)
-    metrics = list(map(Metric.of, [argument] if is_one else as_list(argument)))
+    metrics = list(map(parse, [argument] if is_one else as_list(argument)))
     if not metrics or len(set(metrics)) < len(metrics):
         raise InterpError("metric must name one or more metrics, each once.")
     names = [metric.name for metric in metrics]

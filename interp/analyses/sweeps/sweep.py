@@ -5,9 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
+from interp.analyses import generation_sweep as generating
 from interp.analyses.sweeps import figures as sweep_figures  # noqa: F401  (it declares the figures of these tables)
 from interp.analyses.sweeps.axes import (
     Variants,
+    is_over_all_features,
     lay_out,
     with_active_features,
 )
@@ -19,7 +21,7 @@ from interp.data.columns import Data, Renaming
 from interp.data.dataset import Dataset
 from interp.data.options import Shared
 from interp.data.sampler import Stage
-from interp.edits import Variant
+from interp.edits import Each, Variant
 from interp.engine import sweep as engine
 from interp.engine.experiment import Experiment
 from interp.engine.sweep import Method, require_method
@@ -67,10 +69,11 @@ def _with_models_beside(file: Path, value: Any) -> Any:
 
 
 @analysis(
-    tables=TABLES,
+    tables=TABLES | {generating.TABLE: "variant trial sample"},
     printed=Printed(
         "model variant metric n clusters baseline value effect effect_normalised p_fwer method",
         "rule == 'all' and variant != 'baseline'",
+        examples=generating.example_texts,
     ),
     excludes=EXCLUDES,
     read_file=read_sweep,
@@ -110,9 +113,9 @@ def sweep(
         metric: `margin` is log P(correct) − log P(wrong); `probability` is P(correct) − P(wrong); `logprob` is
             log P(correct); `accuracy` is whether greedy decoding gives a correct answer; `kl` is KL(baseline ‖ variant)
             of the next token. Over all of a prompt's positions, `loss` is the mean next-token loss, and `kl_text` the
-            mean KL. Also an `interp.metrics.Activation`. In Python, also
-            `function(logits [n, vocab], rows [n]) -> [n]`, where `rows` are the lines' places
-            in the data. May be several.
+            mean KL. Also an `interp.metrics.Activation`, or an `interp.metrics.Generated`, which scores generated text.
+            In Python, also `function(logits [n, vocab], rows [n]) -> [n]`, where `rows` are the lines' places in the
+            data. May be several.
         stage: Use the task's pairs for `abstraction`, `induction` or `retrieval`, which have donors. See
             `interp.mediate`.
         same_query: For the stages `abstraction` and `induction`, take as donor the same query under the other rule, as
@@ -128,6 +131,7 @@ def sweep(
         says how the row was found, and a row that gradients estimated has only its effect.
         `sweep_prompts`: each variant on each prompt, whose place in the data is `trial`. `sweep_variants`: each
         variant's edits. `sweep_data`: the prompts. `sweep_setup`: what was edited and scored, in words.
+        `sweep_texts`: for a `Generated` metric, every `text`, whether it `ended` by itself, and its scores.
 
     Example:
         >>> import interp
@@ -139,7 +143,8 @@ def sweep(
     """
     if model is None or variants is None:
         raise InterpError("A sweep needs a model and variants. Give both, or a TOML file that holds them.")
-    metrics = parse_metrics(metric)
+    metrics = parse_metrics(metric, generating.parse_metric)
+    generating.require_generating(metrics, method)
     require_method(metrics, method)
     count = pairs if stage else prompts
     if isinstance(variants, Mapping | list):
@@ -161,10 +166,25 @@ def sweep(
 def _measure(experiment: Experiment, question: Question, dataset: Dataset, method: str) -> Tables:
     """Run the variants, and make the tables that describe them and their effects."""
     metrics = question.metrics
-    entries = with_active_features(experiment, question.entries, dataset, metrics, question.base)
+    of_texts = generating.text_metrics(metrics)
+    of_one_pass = [metric for metric in metrics if metric not in of_texts]
+    for entry in question.entries:
+        if of_texts and isinstance(entry.edits, Each) and is_over_all_features(experiment.model, entry.edits):
+            generating.require_within_prompt(entry.edits)
+    entries = with_active_features(experiment, question.entries, dataset, of_one_pass, question.base)
     replace(question, entries=entries).require_size(experiment.model, dataset)
     described, variants = lay_out(experiment.model, entries, dataset, question.base)
-    swept = engine.sweep(experiment, dataset, variants, metrics, method, base=question.base)
     names = described.drop(columns="edits")
-    tables = join_tables(sweep_tables(experiment, swept, metric, names) for metric in metrics)
-    return tables | {"sweep_variants": described}
+
+    by_metric: dict[str, Tables] = {}
+    texts: Tables = {}
+    if of_texts:  # these come first, since they may refuse a length
+        scored = generating.sweep_texts(experiment, dataset, variants, question.base, of_texts, list(names.variant))
+        for metric, full_effects in zip(scored.swept.metrics, scored.full_effects, strict=True):
+            full = full_effects if question.has_full_effect else None
+            by_metric[metric.name] = sweep_tables(experiment.model, scored.swept, metric, names, full)
+        texts = {generating.TABLE: scored.table}
+    if of_one_pass:
+        swept = engine.sweep(experiment, dataset, variants, of_one_pass, method, base=question.base)
+        by_metric |= {metric.name: question.tables(experiment, swept, metric, names) for metric in of_one_pass}
+    return join_tables(by_metric[metric.name] for metric in metrics) | texts | {"sweep_variants": described}

@@ -19,20 +19,29 @@ from interp.results.summaries import Measure, per_prompt, summarise_by_rule
 from interp.results.tables import Tables, with_labels
 
 
-def sweep_tables(experiment: Experiment, swept: Swept, metric: Metric, names: pd.DataFrame) -> Tables:
-    """Make one metric's tables. `names` has a row for the baseline, and then one for each variant."""
+def sweep_tables(
+    model: HookedModel, swept: Swept, metric: Metric, names: pd.DataFrame, full: stats.Array | None
+) -> Tables:
+    """Make one metric's tables.
+
+    Args:
+        names: A row for the baseline, and then one for each variant.
+        full: Each pair's full effect, if there is one, of which the effects are then given as shares too.
+    """
     is_measured = np.concatenate([[True], swept.is_measured])
-    value = Measure(swept.of(metric), metric.bounds, is_measured=is_measured, reads_donors=swept.reads_donors)
+    value = Measure(
+        swept.of(metric), metric.bounds, metric.is_proportion, is_measured=is_measured, reads_donors=swept.reads_donors
+    )
     described = names.assign(method=["exact", *swept.methods])
     values = summarise_by_rule(swept.trials, described, {"value": value})
     values.loc[values.method != "exact", "value"] = np.nan
 
-    effects = effects_table(swept, names[["variant"]].iloc[1:], _full_effects(experiment, swept, metric), metric)
+    effects = effects_table(swept, names[["variant"]].iloc[1:], full, metric)
     effects = effects.drop(columns=["n", "clusters", "baseline", "metric"])
     table = values.merge(_with_baseline_rows(effects, names.variant.iloc[0]), on=["rule", "variant"], how="left")
     table = with_baseline(table, swept, metric)
     if "key_token" in table:
-        table = _with_each_rules_tokens(experiment.model, table, swept.dataset)
+        table = _with_each_rules_tokens(model, table, swept.dataset)
     in_order = [*names, *table.columns.drop([*names, "method"]), "method"]
     return {"sweep": table[in_order], "sweep_prompts": _by_prompt(swept, metric, names, is_measured)}
 
@@ -46,7 +55,7 @@ def _with_each_rules_tokens(model: HookedModel, table: pd.DataFrame, dataset: Da
     return pd.concat(parts).sort_index()
 
 
-def _full_effects(experiment: Experiment, swept: Swept, metric: Metric) -> stats.Array | None:
+def full_effects_if_any(experiment: Experiment, swept: Swept, metric: Metric) -> stats.Array | None:
     """Give each pair's full effect, if every prompt has a donor that can stand in for it."""
     for pair in swept.dataset:
         if pair.donor is None or (metric.whole_text and len(pair.donor.tokens) != len(pair.tokens)):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, cast
 
+from interp.analyses.generation_sweep import describe_decoding
 from interp.analyses.wording import (
     NO_DONOR,
     describe_donors,
@@ -50,7 +51,8 @@ def sweep_setup(
     if base:
         edited += f", after base edits that {_describe_edits(model, dataset, base)}"
     sources = _describe_sources(dataset, [*base, *map(edit_of, edits)], toward_donor)
-    return setup_table("sweep", edit=edited, donor=sources, score=describe_scores(metrics, toward_donor))
+    score = describe_scores(metrics, toward_donor) + describe_decoding(metrics)
+    return setup_table("sweep", edit=edited, donor=sources, score=score)
 
 
 def edit_of(edit: Edit | Each) -> Edit:
