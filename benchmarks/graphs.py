@@ -30,7 +30,7 @@ from interp import AttributionGraph, HookedModel
 from tests import oracles, transcoders
 
 GPT2 = "openai-community/gpt2"
-PROMPT = "When John and Mary went to the store after school, John gave a drink to"  # 16 tokens with BOS
+PROMPT = "When John and Mary went to the store today, John gave a drink to"  # 16 tokens with BOS
 SIZE = 6144  # features in each layer, as `train_features` would make
 ACTIVE = 32  # of them at each token
 LONG_PROMPT = 256  # tokens
@@ -43,7 +43,7 @@ FIXTURE = Path(__file__).parents[1] / "tests" / "fixtures" / "circuit-tracer.jso
 class Settings:
     peer: str | None = None
     features: int = 1000  # that are traced
-    batch_sizes: Sequence[int] = (32, 128)  # of the peer, whose faster one counts. Its default of 512 is slower here
+    batch_sizes: Sequence[int] = (16, 32)  # of the peer, whose faster one counts. Larger ones are slower on a CPU
     clock: str = "perf_counter"
 
 
@@ -53,7 +53,9 @@ def untrained_transcoder(width: int, layer: int) -> Any:
     metadata = SAEMetadata(**hooks, prepend_bos=True)
     torch.manual_seed(layer)
     config = sae_lens.TopKTranscoderConfig(**sizes, apply_b_dec_to_input=False, metadata=metadata)
-    return sae_lens.TopKTranscoder(config)
+    transcoder = sae_lens.TopKTranscoder(config)
+    transcoder.W_dec.data *= 15  # so that it writes about as much as an MLP does, and most shown nodes are features
+    return transcoder
 
 
 def run_peer(settings: Settings, model: str, dictionaries: Sequence[Any], ids: Sequence[int]) -> dict[str, Any]:
@@ -115,11 +117,11 @@ def graph_report(plain: HookedModel, settings: Settings) -> str:
             sys.exit("\n".join([*lines, "That is too much."]))
 
     long_prompt = ids[:1] + (ids[1:] * LONG_PROMPT)[: LONG_PROMPT - 1]
-    work = partial(draw, long_prompt, effects=False, features=settings.features // 4, memory=BUDGET)
+    work = partial(draw, long_prompt, effects=False, features=settings.features // 4, scores=1, memory=BUDGET)
     peak = peak_memory(work, model.device)
     lines.append(
-        f"A graph of {LONG_PROMPT} tokens and {settings.features // 4} features, without exact effects, peaks at "
-        f"{peak / 2**20:.0f} MB under a budget of {BUDGET / 2**20:.0f} MB."
+        f"A graph of {LONG_PROMPT} tokens and {settings.features // 4} features, with one score split and no exact "
+        f"effects, peaks at {peak / 2**20:.0f} MB under a budget of {BUDGET / 2**20:.0f} MB."
     )
     if peak > BUDGET:
         sys.exit("\n".join([*lines, "That is too much."]))

@@ -140,7 +140,7 @@ def test_a_transcoder_that_is_not_linear_is_refused():
             return super().decode(features).tanh()
 
     model = plain_model("gpt2").with_features([Bent(32, 0)] * 3, At("mlp_out"), reads=At("mlp_normed"))
-    with pytest.raises(InterpError, match="differs by .* from the sum of its edges"):
+    with pytest.raises(InterpError, match=r"differs by .* from the sum of its edges"):
         interp.attribution_graph(model, IDS)
 
 
@@ -281,10 +281,11 @@ def test_a_small_budget_gives_the_same_graph_from_more_passes(monkeypatch):
     draw = functools.partial(interp.attribution_graph, model, IDS, **WHOLE, **NO_SPLITS)
     roomy = draw()
     n_traced = sum(rows_in_passes)
+    most_rows = max(rows_in_passes)
     rows_in_passes.clear()
     tight = draw(memory="1MB")
     assert sum(rows_in_passes) == 2 * n_traced  # the edges were not kept
-    assert max(rows_in_passes) < 20
+    assert max(rows_in_passes) < most_rows / 2
     pd.testing.assert_frame_equal(nodes_of(tight), nodes_of(roomy), check_like=True, atol=1e-5)
 
 

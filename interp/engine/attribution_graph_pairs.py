@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from interp.edits import Add, At, Edit
+from interp.edits import At, Edit, Zero
 from interp.engine.frozen import FrozenRun
 from interp.models.model import HookedModel
 from interp.models.nn.attention import Attention
@@ -37,9 +37,11 @@ class Comparison(NamedTuple):
     query: int
     key: int
 
-    def site(self, model: HookedModel) -> Site:
-        """Return the site through which it acts. For a score, that is the weight of attention that it gives."""
-        return _site_of(self.kind, model.blocks[self.layer].attn)
+    @property
+    def removal(self) -> Edit:
+        """The edit that zeroes this one relation or, for a score, the one weight of attention that it gives."""
+        site = "relations" if self.kind == RELATION else "pattern"
+        return Zero(At(site, self.layer, self.unit, positions=self.query, keys=self.key))
 
     def read(self, site: Site, activations: Tensor) -> Tensor:
         return site.to_units(activations)[0, self.query, self.unit, self.key]
@@ -139,19 +141,6 @@ def _largest(estimates: Tensor, count: int, kind: str, layer: int) -> Iterator[t
             yield size, Comparison(kind, layer, unit, query, key)
 
 
-def removals(run: FrozenRun, comparisons: Sequence[Comparison]) -> list[Edit]:
-    """Return for each comparison the edit that zeroes that one relation, or that one weight of attention."""
-    seen = run.record({comparison.site(run.model) for comparison in comparisons})
-    edits: list[Edit] = []
-    for comparison in comparisons:
-        site = comparison.site(run.model)
-        change = torch.zeros(len(run.ids), dtype=torch.float64)
-        change[comparison.key] = -float(comparison.read(site, seen[site]))
-        site_name = "relations" if comparison.kind == RELATION else "pattern"
-        edits.append(Add(At(site_name, comparison.layer, comparison.unit, comparison.query), change))
-    return edits
-
-
 def split_all(run: FrozenRun, comparisons: Sequence[Comparison], n_pairs: int) -> list[Split]:
     """Split each comparison into pairs, and keep the `n_pairs` largest."""
     if not comparisons:
@@ -179,9 +168,8 @@ def _numbers(terms: Tensor, run: FrozenRun) -> list[int]:
 
 
 def _value_site(model: HookedModel, comparison: Comparison) -> Site:
-    if comparison.kind == SCORE:
-        return model.blocks[comparison.layer].attn.hook_attn_scores
-    return comparison.site(model)
+    attention = model.blocks[comparison.layer].attn
+    return cast(Site, attention.hook_attn_scores if comparison.kind == SCORE else attention.hook_relations)
 
 
 def _sides(model: HookedModel, comparison: Comparison) -> dict[str, Site]:

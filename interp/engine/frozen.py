@@ -25,6 +25,7 @@ TOKEN, SYMBOL, ERROR, FEATURE, LOGIT = KINDS = ("token", "symbol", "error", "fea
 _Edits = dict[Site, Callable[[Tensor], Tensor]]
 _USEFUL_TOKENS = {"cpu": 1024}  # of all rows of one pass together. More are no faster
 _USEFUL_TOKENS_ON_ACCELERATORS = 2**15
+_USEFUL_ROWS = 32  # even of a long prompt, since each pass looks up every feature's decoder again
 _SLOPES_AT_ONCE = 16  # tensors as wide as the stream that a pass holds, with those that are freed and not yet returned
 
 
@@ -250,7 +251,8 @@ class FrozenRun:
         bytes_per_row = 4 * (length * token_width + 4 * self.n_nodes)
         useful_tokens = _USEFUL_TOKENS.get(self.model.device.type, _USEFUL_TOKENS_ON_ACCELERATORS)
         narrowness = max(1, 512 // cfg.d_model)
-        return max(1, min(useful_tokens * narrowness // length, self.budget // 8 // bytes_per_row))
+        useful_rows = max(_USEFUL_ROWS, useful_tokens * narrowness // length)
+        return max(1, min(useful_rows, self.budget // 4 // bytes_per_row))
 
     # What no node accounts for
 

@@ -23,7 +23,6 @@ from interp.engine.attribution_graph_pairs import (
     Comparison,
     Split,
     leading_comparisons,
-    removals,
     split_all,
     why_not_split,
 )
@@ -131,7 +130,7 @@ def explain(
     candidates = [*choices.named, *leading_comparisons(run, answers.leading_direction, counts)]
     effects = np.full(len(candidates), np.nan)
     if measure and candidates:
-        effects = measure(removals(run, candidates))
+        effects = measure([candidate.removal for candidate in candidates])
 
     kept = list(range(len(choices.named)))
     by_effect = np.argsort(-np.abs(effects), kind="stable")

@@ -1,7 +1,6 @@
 """What a graph's features mean: the tokens that each promotes, and the texts in which it is active."""
 
 from functools import cache, partial
-from typing import Any
 
 import pandas as pd
 import torch
@@ -9,6 +8,8 @@ from torch import Tensor
 
 from interp.analyses.features.examples import top_examples
 from interp.analyses.graphs.tables import token_text
+from interp.analyses.harvests.store import Harvest
+from interp.data.corpus import CorpusLike
 from interp.edits import At
 from interp.engine.experiment import Experiment
 from interp.engine.frozen import FEATURE, FrozenRun
@@ -69,11 +70,7 @@ def activity(run: FrozenRun, nodes: pd.DataFrame) -> pd.DataFrame:
     return of_shown.astype({"layer": int, "unit": int, "activation": float})
 
 
-def require_corpus(experiment: Experiment, text: Any) -> None:
-    """Refuse a corpus that could not be scanned, before the graph is drawn."""
-
-
-def examples(experiment: Experiment, nodes: pd.DataFrame, text: Any) -> Tables:
+def examples(experiment: Experiment, nodes: pd.DataFrame, text: CorpusLike | Harvest | None) -> Tables:
     """Scan a corpus for each shown feature's strongest examples, and list their tokens."""
     features = _distinct_features(nodes)
     if text is None or features.empty:
@@ -81,8 +78,8 @@ def examples(experiment: Experiment, nodes: pd.DataFrame, text: Any) -> Tables:
     places = [At(site, int(layer), rows.unit.tolist()) for (site, layer), rows in features.groupby(["site", "layer"])]
     scanned = top_examples(experiment, places, text=text, k=_EXAMPLES)  # type: ignore[arg-type]
     tokens = scanned.tables["top_examples_tokens"]
-    is_active = (
-        tokens.value.where(tokens.chosen, 0).groupby([tokens.layer, tokens.unit, tokens["rank"]]).transform("max")
-    )
+    # A feature that is seldom active has examples whose value is 0, and those show nothing.
+    is_a_peak = tokens.chosen & (tokens.value > 0)
+    has_a_peak = is_a_peak.groupby([tokens.layer, tokens.unit, tokens["rank"]]).transform("any")
     columns = ["layer", "unit", "rank", "position", "token", "value", "chosen"]
-    return {"graph_examples": tokens.loc[is_active > 0, columns].reset_index(drop=True)}
+    return {"graph_examples": tokens.loc[has_a_peak, columns].reset_index(drop=True)}

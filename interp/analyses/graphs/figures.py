@@ -1,5 +1,7 @@
 """A graph's figures for print: its leading nodes, its predictions against the exact effects, and its pairs."""
 
+import itertools
+import math
 from collections import Counter
 from typing import Any
 
@@ -30,13 +32,19 @@ from interp.results.catalogue import chart
 from interp.results.tables import Tables
 
 # What fits on a page and can still be read
-_MOST_NODES = 20  # besides the tokens and the logits
-_MOST_COLUMNS = 8
+_MOST_NODES = 18  # besides the tokens and the logits
+_MOST_SLOTS = 12  # across the page. A token takes as many as it has nodes in one layer
 _MOST_IN_A_CELL = 3
+_LARGEST_EFFECTS = 2  # nodes that are drawn for their exact effects, whatever their influence
 _MOST_LOGITS = 3
-_MOST_LINKS = 40
-_LONGEST_TOKEN = 9  # characters
+_MOST_LINKS = 36
+_LONGEST_TOKEN = 7  # characters
 _MOST_COMPARISONS = 4
+
+# In rows
+_BETWEEN_LEVELS = 1.4
+_RISE = 0.7
+_RISE_OF_TOKENS = 1.05
 
 _FAINTEST = 0.1  # the strength of the weakest link
 _COLOURS = {TOKEN: BLACK, FEATURE: GREEN, ERROR: GREY, SYMBOL: PURPLE, LOGIT: BLACK}
@@ -46,14 +54,15 @@ _MISLEADS = f"the two differ by more than {MISLEADING_GAP} and by more than half
 
 @chart("graph", "graph_nodes")
 def draw_graph(tables: Tables) -> Figure:
-    summaries = list(tables["graph_summary"].itertuples())
+    all_summaries = tables["graph_summary"]
+    summaries = list(all_summaries[all_summaries.model.isin(tables["graph_nodes"].model)].itertuples())
     panels = []
     for summary in summaries:
         nodes, edges = (tables[name][tables[name].model == summary.model] for name in ("graph_nodes", "graph_edges"))
         panels.append(_network(nodes, edges, wording.heading(summary) if len(summaries) > 1 else ""))
     caption = (
-        "The most influential nodes, by token from left to right and by layer from the bottom. A token has its "
-        "position below it, and 1:204 is feature 204 of layer 1. An edge is as wide as its influence."
+        "The leading nodes, by token from left to right and by layer from the bottom. A token has its position below "
+        "it, and 1:204 is feature 204 of layer 1. An edge is as wide as its influence."
     )
     if any(summary.measured_nodes for summary in summaries):
         caption += f" A star marks a node whose exact effect contradicts the graph's prediction: {_MISLEADS}."
@@ -74,7 +83,7 @@ def _network(nodes: pd.DataFrame, edges: pd.DataFrame, title: str) -> Network:
     largest = edges.influence.max() or 1.0
     links = []
     for edge in edges[::-1].itertuples():  # the strongest on top
-        kind, colour = ("raises", BLUE) if edge.weight > 0 else ("lowers", VERMILION)
+        kind, colour = ("raises", BLUE) if edge.weight > 0 else ("lowers (dashed)", VERMILION)
         strength = _FAINTEST + (1 - _FAINTEST) * edge.influence / largest
         label = f"{edge.sender} → {edge.receiver}\nweight: {number(edge.weight)}"
         links.append(Link(places[edge.sender], places[edge.receiver], kind, colour, strength, edge.weight < 0, label))
@@ -86,23 +95,26 @@ def _network(nodes: pd.DataFrame, edges: pd.DataFrame, title: str) -> Network:
 
 
 def _nodes_to_draw(nodes: pd.DataFrame) -> list[Any]:
-    """Take nodes by their influence, while there is room for them. Each column that is used gets its token."""
+    """Take nodes by their influence, while there is room for them. Each position that is used gets its token."""
     by_influence = nodes.sort_values("influence", ascending=False, kind="stable")
     logits = list(by_influence[by_influence.kind == LOGIT].head(_MOST_LOGITS).itertuples())
-    columns = {logits[0].position}
-    inner = []
+    senders = by_influence[by_influence.kind != LOGIT]
+    has_large_effect = senders.effect.abs().rank(method="first", ascending=False) <= _LARGEST_EFFECTS
+    slots = Counter({logit.position: 1 for logit in logits})  # by position
     in_cell: Counter[tuple[float, int]] = Counter()
-    for node in by_influence[by_influence.kind != LOGIT].itertuples():
+    inner = []
+    for node in pd.concat([senders[has_large_effect], senders[~has_large_effect]]).itertuples():
         cell = _level(node), node.position
-        if len(columns | {node.position}) > _MOST_COLUMNS or in_cell[cell] == _MOST_IN_A_CELL:
+        with_node = slots | Counter({node.position: in_cell[cell] + 1})
+        if with_node.total() > _MOST_SLOTS or in_cell[cell] == _MOST_IN_A_CELL:
             continue
-        columns.add(node.position)
+        slots = with_node
         in_cell[cell] += 1
         if node.kind != TOKEN:
             inner.append(node)
         if len(inner) == _MOST_NODES:
             break
-    tokens = nodes[(nodes.kind == TOKEN) & nodes.position.isin(columns)]
+    tokens = nodes[(nodes.kind == TOKEN) & nodes.position.isin(list(slots))]
     return [*tokens.itertuples(), *inner, *logits]
 
 
@@ -114,25 +126,40 @@ def _level(node: Any) -> float:
 
 
 def _lay_out(nodes: list[Any]) -> dict[str, tuple[float, float]]:
-    """Give each token a column, and each level as many rows as its fullest cell needs. The logits are at the top."""
-    positions = sorted({node.position for node in nodes})
+    """Give each level a row, and each position as many slots as its fullest cell needs. The logits are at the top."""
     logits = [node for node in nodes if node.kind == LOGIT]
-    n_columns = max(len(positions), len(logits))
-    across = [(column + 0.5) / n_columns for column in range(n_columns)]
-    x_of_position = dict(zip(positions[::-1], across[::-1], strict=False))
+    cells: dict[tuple[float, int], list[Any]] = {}
+    for node in nodes:
+        if node.kind != LOGIT:
+            cells.setdefault((_level(node), node.position), []).append(node)
+    widths: Counter[int] = Counter()
+    for (_, position), members in cells.items():
+        widths[position] = max(widths[position], len(members))
+    n_slots = max(widths.total(), 2 * len(logits), 1)
 
     places = {}
-    first_row = 0.2  # a token's box is two lines high
-    others = [node for node in nodes if node.kind != LOGIT]
-    for level in sorted({_level(node) for node in others}):
-        n_placed: Counter[int] = Counter()
-        for node in others:
-            if _level(node) == level:
-                places[node.node] = x_of_position[node.position], first_row + 0.7 * n_placed[node.position]
-                n_placed[node.position] += 1
-        first_row += 0.7 * max(n_placed.values()) + 0.8
-    top_row = float(int(first_row + 0.7))
-    return places | {node.node: (x, top_row) for node, x in zip(logits, across[::-1], strict=False)}
+    row = 0.2  # a token's box is two lines high
+    for level in sorted({level for level, _ in cells}):
+        slots = {}
+        left = n_slots - widths.total()
+        for position, width in sorted(widths.items()):
+            members = cells.get((level, position), [])
+            slots |= {node.node: left + (width - len(members)) / 2 + index for index, node in enumerate(members)}
+            left += width
+        rises = _rises(list(slots.values()), _RISE_OF_TOKENS if level < 0 else _RISE)
+        for (name, slot), rise in zip(slots.items(), rises, strict=True):
+            places[name] = (slot + 0.5) / n_slots, row + rise
+        row += max(rises) + _BETWEEN_LEVELS
+    top_row = float(math.ceil(row))
+    return places | {node.node: (1 - (2 * index + 1) / n_slots, top_row) for index, node in enumerate(logits)}
+
+
+def _rises(slots: list[float], rise: float) -> list[float]:
+    """Raise every second one of some neighbours in a row, so that their labels keep clear even in a narrow figure."""
+    rises = [0.0]
+    for previous, slot in itertools.pairwise(slots):
+        rises.append(rise if slot - previous < 2 and not rises[-1] else 0.0)
+    return rises
 
 
 def _label(node: Any) -> str:

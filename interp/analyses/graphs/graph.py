@@ -1,7 +1,7 @@
 """Which features lead to one answer, and does zeroing each of them do what the graph predicts?"""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, TypedDict, Unpack, cast
+from typing import Annotated, TypedDict, Unpack, cast
 
 import numpy as np
 import torch
@@ -13,10 +13,12 @@ from interp.analyses.graphs.comparisons import Chosen
 from interp.analyses.graphs.groups import edits_of
 from interp.analyses.graphs.page import render_page
 from interp.analyses.graphs.result import AttributionGraph
+from interp.analyses.harvests.store import Harvest, as_harvest
 from interp.analyses.wording import NO_DONOR
 from interp.arguments import Count
 from interp.data.answers import read_answers
 from interp.data.columns import require_no_file_name
+from interp.data.corpus import Corpus, CorpusLike
 from interp.data.dataset import Dataset
 from interp.data.prompts import Prompt
 from interp.edits import Variant, Zero
@@ -33,7 +35,7 @@ from interp.models.model import HookedModel
 from interp.models.prompts import Tokens
 from interp.models.text import Ids
 from interp.results.declaration import analysis, open_session
-from interp.results.session import as_list, as_sources, of_experiment
+from interp.results.session import Session, as_list, as_sources, of_experiment
 from interp.results.statements import setup_table
 from interp.results.tables import Tables
 
@@ -76,7 +78,7 @@ def attribution_graph(
     relations: Chosen | None = None,
     scores: Chosen | None = None,
     effects: bool = True,
-    text: Any = None,
+    text: CorpusLike | Harvest | None = None,
     **options: Unpack[_Options],
 ) -> AttributionGraph:
     """Explain one prediction as a graph of tokens, features and errors, and check each node by really zeroing it.
@@ -93,7 +95,8 @@ def attribution_graph(
             default 8, or a list of `(layer, relation, query, key)`, where the last two are positions.
         scores: Likewise for attention scores: by default 4, or a list of `(layer, head, query, key)`.
         effects: Measure each shown node's exact effect. That costs up to one forward pass a node.
-        text: What `interp.top_examples` takes. The page then shows where in it each feature is most active.
+        text: A corpus or a harvest, as for `interp.top_examples`. The page shows where in it each feature is most
+            active.
         out: A folder in which to save the tables, and the page as `graph.html`.
 
     Returns:
@@ -123,6 +126,8 @@ def attribution_graph(
     ids = _read_prompt(hooked, prompt, session.options.bos)
     answer_ids = None if answers is None else _read_answers(hooked, ids, answers)
     chosen = comparisons.read_choices(hooked, len(ids), {RELATION: relations, SCORE: scores})
+    if text is not None:
+        _check_corpus(session, hooked, text)
     stored = session.run.stored()
     if stored is not None:
         return AttributionGraph(stored.tables, stored.manifest)
@@ -130,7 +135,6 @@ def attribution_graph(
     memory = session.options.memory
     budget = default_budget(hooked.device) if memory is None else parse_memory(memory)
     with session.experiments(reuse=0, keep_shards=False) as (experiment,), torch.inference_mode(False), torch.no_grad():
-        feature_texts.require_corpus(experiment, text)
         _note_what_is_frozen(experiment)
         session.end_checks()
         with memory_errors("The attribution graph", "Lower memory or features, or shorten the prompt"):
@@ -174,6 +178,15 @@ def _read_answers(model: HookedModel, ids: Ids, answers: str | int | Sequence[st
     if not 1 <= len(answer_ids) <= limits.GRAPH_ANSWERS or len(set(answer_ids)) < len(answer_ids):
         raise InterpError(f"answers must name from 1 to {limits.GRAPH_ANSWERS} tokens, each once.")
     return answer_ids
+
+
+def _check_corpus(session: Session, model: HookedModel, text: CorpusLike | Harvest) -> None:
+    """Open the corpus before the graph is drawn, and make a saved run depend on its contents."""
+    source = as_harvest(text) or Corpus.of(cast(CorpusLike, text))
+    if isinstance(source, Harvest):
+        source.require_model(model, session.options.bos)
+    if session.options.out:
+        session.run.manifest["inputs"]["the corpus"] = source.checksum()
 
 
 def _note_what_is_frozen(experiment: Experiment) -> None:
