@@ -8,7 +8,7 @@ from interp.models.features.dictionary import Dictionary
 from interp.models.features.places import Place, checked_place
 from interp.models.features.recorded_names import recorded_place
 
-_MLP_INPUTS = ("hook_resid_mid", "hook_mlp_in", "ln2.hook_normalized", "hook_mlp_normed")
+MLP_INPUTS = ("hook_resid_mid", "hook_mlp_in", "ln2.hook_normalized", "hook_mlp_normed")
 _SHARED_BY_HEADS = ("attn.hook_k", "attn.hook_rot_k", "attn.hook_v")
 _AFTER_VALUES = ("attn.hook_v", "attn.hook_z", "attn.hook_result")
 _CHANGED_BY = {  # options of TransformerLens that rewrite a model's weights, and the sites that they change
@@ -44,7 +44,7 @@ def find_places(model: Any, dictionary: Dictionary, at: Any, reads: Any) -> tupl
             f"A transcoder that goes from {source} to {host} is part of a cross-layer transcoder, which interp cannot "
             "read. Use one that reads an MLP's input and writes that MLP's output."
         )
-    spans_an_mlp = source.hook in _MLP_INPUTS and host == Place("hook_mlp_out", source.layer)
+    spans_an_mlp = source.hook in MLP_INPUTS and host == Place("hook_mlp_out", source.layer)
     if source != host and not spans_an_mlp:
         raise InterpError(
             f"A transcoder reads an MLP's input and writes that MLP's output, and this one would go from {source} to "
