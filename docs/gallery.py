@@ -4,6 +4,7 @@ It reuses the runs in runs/.
 """
 
 import argparse
+import contextlib
 import re
 import shutil
 import tempfile
@@ -15,7 +16,7 @@ from playwright.sync_api import sync_playwright
 
 import interp
 
-IMAGES = Path("docs/images")
+IMAGES = Path("docs/images").resolve()
 TEXT = "la^li^la\nbo^bu^bo\nka^mi^"
 DONOR = "la^li^li\nbo^bu^bu\nka^mi^"
 
@@ -99,11 +100,12 @@ def recipes():
     """Run the code of the pages that have recipes. Each recipe is a section, and leaves a `result` to draw."""
     namespace = {}
     text = "\n## ".join(Path("docs", page).read_text(encoding="utf-8") for page in ("recipes.md", "generation.md"))
-    for section in text.split("\n## "):
-        blocks = re.findall("^```python\n(.*?)^```", section, re.DOTALL | re.MULTILINE)
-        exec("".join(blocks), namespace)
-        for picture in re.findall(r"images/(recipe-[\w-]+)\.png", section):
-            save({picture: namespace["result"].figure()}, width="single", captions=False)
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # some recipes write files
+        for section in text.split("\n## "):
+            blocks = re.findall("^```python\n(.*?)^```", section, re.DOTALL | re.MULTILINE)
+            exec("".join(blocks), namespace)
+            for picture in re.findall(r"images/(recipe-[\w-]+)\.png", section):
+                save({picture: namespace["result"].figure()}, width="single", captions=False)
 
 
 PARTS = {part.__name__: part for part in (front, analyses, maps, sorting, comparisons, explorer, recipes)}

@@ -234,6 +234,17 @@ def test_without_donors_a_source_is_read_in_the_prompt():
     assert_close(patched, interp.activations(tuned("gpt2"), source, data=data))
 
 
+def test_only_some_rows_need_a_donor_for_a_source_and_a_slip_in_the_columns_name_is_refused():
+    model = hooked("gpt2")
+    first, second, donor = map(text_of, [[1, 2, 3], [4, 3, 3, 1], [9, 8]])
+    at = At("resid_post", 0, positions="final")
+    patch = Patch(at, source=At("resid_post", 1, positions=1))
+    patched = interp.activations(model, at, edits=patch, data=[{"prompt": first, "donor": donor}, {"prompt": second}])
+    assert_close(patched, interp.activations(model, patch.source, data=[donor, second]))
+    with pytest.raises(InterpError, match="'doner' may be meant"):
+        interp.sweep(model, [patch], data=[{"prompt": first, "doner": donor}], metric="kl")
+
+
 def test_a_patch_from_another_model_runs_that_model_once_for_each_prompt(monkeypatch):
     model = hooked("gpt2")
     other = tuned("gpt2")

@@ -10,12 +10,13 @@ import docstring_parser
 import pytest
 
 import interp
-from interp import edits
+from interp import edits, metrics
 from interp.data.options import Options, Shared
 
 EXPORTED = {name: getattr(interp, name) for name in interp.__all__}
 FUNCTIONS = {name: exported for name, exported in EXPORTED.items() if inspect.isfunction(exported)}
 EXPLAINED = FUNCTIONS | {name: getattr(edits, name) for name in edits.__all__ if name != "Edit"}
+EXPLAINED |= {name: getattr(metrics, name) for name in metrics.__all__}
 
 
 @pytest.mark.parametrize("name", EXPLAINED)
@@ -26,8 +27,11 @@ def test_every_argument_and_table_is_explained(name):
     assert sorted(documented_names) == sorted(inspect.signature(function).parameters)
     if name in FUNCTIONS:
         assert documented.returns
-    for table in getattr(function, "keys", ()):
-        assert f"`{table}`" in function.__doc__
+    tables = set(getattr(function, "tables", ()))
+    if "the tables of `interp.mediate`" in function.__doc__:
+        tables -= set(interp.mediate.tables)
+    if name != "train_features":  # which returns a dictionary, and only saves its table
+        assert [table for table in tables if f"`{table}`" not in function.__doc__] == []
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from pathlib import Path
 import hook_loop
 import numpy as np
 import oracles
+import pandas as pd
 import pytest
 import torch
 import transformers
@@ -24,7 +25,7 @@ def recipe(heading, model):
     section = MANUAL.split(f"## {heading}\n")[1].split("\n#")[0]
     data, code = re.findall("^```python\n(.*?)^```", section, re.DOTALL | re.MULTILINE)
     assert len(code.splitlines()) <= 6
-    names = {"interp": interp, "gpt2": model, "model": model} | vars(interp.edits)
+    names = {"interp": interp, "pd": pd, "gpt2": model, "model": model} | vars(interp.edits)
     exec(data + code, names)
     oracles.assert_legible(names["result"].figure(), "single")
     return names

@@ -4,7 +4,7 @@ from typing import Literal, Unpack
 
 from torch import Tensor
 
-from interp.analyses.pairs import PAIRS_OR_PROMPTS, pairs_or_prompts, reads_donors
+from interp.analyses.pairs import PAIRS_OR_PROMPTS, donor_columns, pairs_or_prompts
 from interp.arguments import Count, Pairs, Shots
 from interp.data.columns import Data, Renaming
 from interp.data.dataset import Dataset
@@ -71,9 +71,7 @@ def activations(
             bind(experiment.model, variant, dataset)
 
         needed_columns = ["donor"] if donors else []
-        uses_donors = donors or any(map(reads_donors, variant))
-        dataset = pairs_or_prompts(
-            experiment, stage, shots, prompts, pairs, unfiltered, needed_columns, check, uses_donors
-        )
+        uses = needed_columns or donor_columns(variant)
+        dataset = pairs_or_prompts(experiment, stage, shots, prompts, pairs, unfiltered, needed_columns, check, uses)
         (by_layer,) = read_activations(experiment, dataset, [place], variant, bool(pool), donors)
     return by_layer if len(by_layer) > 1 else next(iter(by_layer.values()))

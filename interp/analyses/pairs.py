@@ -14,6 +14,7 @@ from interp.data.dataset import Dataset
 from interp.data.positions import SAVED_POSITIONS
 from interp.data.prompts import POOLED, Positions, PositionsLike, Prompt, parse_positions
 from interp.data.sampler import STAGES, Sampler
+from interp.data.tables import ANY_DONORS
 from interp.edits import At, Edit, Mean, Patch
 from interp.engine import scoring
 from interp.engine.core import Engine
@@ -141,12 +142,19 @@ def pairs_or_prompts(
     unfiltered: bool,
     needs: Sequence[str],
     check: Callable[[Dataset], object],
-    uses_donors: bool,
+    uses: Sequence[str],
 ) -> Dataset:
     """Give the prompts for a user's own edits: their table, a stage's pairs, or else the task's prompts."""
     if stage is None:
-        return experiment.dataset(shots, prompts, needs, uses=["donor"] if uses_donors else [])
+        return experiment.dataset(shots, prompts, needs, uses)
     return find_pairs(experiment, stage, shots, pairs, unfiltered, check=check)
+
+
+def donor_columns(edits: Sequence[Edit]) -> list[str]:
+    """Say, as `read_table` takes it, how these edits use a table's donors."""
+    if any(map(reads_donors, edits)):
+        return ["donor"]
+    return [ANY_DONORS] if any(isinstance(edit, Patch) for edit in edits) else []
 
 
 def reads_donors(edit: Edit) -> bool:

@@ -1,6 +1,7 @@
 """Finding the positions that a table names, by its columns `at_NAME` and `span_NAME` or by a template's slots."""
 
 import bisect
+import difflib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,7 +9,7 @@ from dataclasses import replace
 from interp.data.answers import as_listed
 from interp.data.prompts import Prompt, in_prompt
 from interp.data.wording import Span, Wording
-from interp.errors import InterpError, suggest
+from interp.errors import InterpError
 from interp.io.records import Record
 from interp.io.rows import Listed
 from interp.models.inputs import AnyPrompt, shape_of
@@ -19,6 +20,7 @@ OF_THE_DONOR = "donor_"
 PREFIXES = ("at_", "span_", "donor_at_", "donor_span_")
 SAVED_POSITIONS = "positions"  # the column in which a saved table of pairs says where they were patched
 _BUILT_IN = ("all", "final", "continuation")
+_LIKENESS_OF_A_SLIP = 0.8  # subject and object are 0.77 alike
 _INDICES = re.compile(r"-?(0|[1-9][0-9]{0,8})(,-?[0-9]{1,9})*")
 
 Cells = Mapping[str, str | Listed]  # of one row, by column
@@ -50,11 +52,11 @@ class PositionColumns:
         of_prompt = {*self._by_name["prompt"], *(name for row in wordings for name in row["prompt"].slots)}
         of_donor = self._by_name["donor"]
         for name, column in of_donor.items():
-            near_miss = suggest(name, sorted(of_prompt - set(of_donor)))
-            if name not in of_prompt and near_miss:
+            near_misses = difflib.get_close_matches(name, of_prompt - set(of_donor), cutoff=_LIKENESS_OF_A_SLIP)
+            if name not in of_prompt and near_misses:
                 raise InterpError(
-                    f"{column} says where {name} is in the donor, and nothing says where it is in the prompt."
-                    f"{near_miss} If not, give the position a name that is less like that one."
+                    f"{column} says where {name} is in the donor, and nothing says where it is in the prompt. "
+                    f"Did you mean {near_misses[0]!r}? If not, give the position a name that is less like that one."
                 )
 
     def named(self, prompt: Prompt, wordings: Wordings, cells: Cells) -> Prompt:

@@ -24,6 +24,7 @@ AnyTable = Table | tuple[Any, ...]  # as `as_table` gives it
 _ROWS_TO_CHECK_IDS = 8
 _MOST_ANSWERS_SHOWN = 3
 _MOST_LABELS_SHOWN = 6
+ANY_DONORS = "any donors"  # see `read_table`
 
 
 def read_table(
@@ -40,6 +41,7 @@ def read_table(
     Args:
         needs: The columns that every row must have, among `donor`, `correct` and `wrong`.
         uses: Further columns that change the analysis if they are there, so that a slip in their name must not pass.
+            With `donor`, every row or none must have one, and with `ANY_DONORS` some may.
         single_tokens: Refuse an answer that is not one token.
     """
     if isinstance(table, tuple) and needs:
@@ -49,7 +51,7 @@ def read_table(
         )
     wanted = columns_to_read(needs, columns)
     records = read_records(_as_rows(table), wanted)
-    require_clear_columns(records, wanted, uses)
+    require_clear_columns(records, wanted, ["donor" if column == ANY_DONORS else column for column in uses])
     if "donor" in uses and "donor" not in needs:
         _require_all_donors_or_none(records)
     _split_answer_pairs(records, needs_wrong="wrong" in needs)

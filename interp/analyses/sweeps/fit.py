@@ -96,9 +96,10 @@ def fit(
         toward_donor: Score the answer that the donor implies (`wrong`) in place of the prompt's own (`correct`).
 
     Returns:
-        The tables of `interp.sweep`, on the held-out prompts. Their column `fit` says whether a row is `learned`,
-        `random` or `untrained`, and `fitted` names the variant that it belongs to. `sweep_edits` and `sweep_weights`
-        hold what was learned, which the result's `edits` gives as ordinary edits.
+        `sweep`, `sweep_prompts`, `sweep_variants`, `sweep_data` and `sweep_setup`, as `interp.sweep` gives them, of the
+        held-out prompts. The column `fit` says whether a row is `learned`, `random` or `untrained`, and `fitted` names
+        the variant that it belongs to. `sweep_edits` and `sweep_weights` hold what was learned, which the result's
+        `edits` gives as ordinary edits.
 
     Example:
         >>> import interp

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from interp.analyses.pairs import PAIRS_OR_PROMPTS, columns_for_target, pairs_or_prompts, reads_donors
+from interp.analyses.pairs import PAIRS_OR_PROMPTS, columns_for_target, donor_columns, pairs_or_prompts
 from interp.analyses.sweeps.axes import Entry, Variants, count_variants, edits_of, first_variants, name_variants
 from interp.analyses.sweeps.size import require_size
 from interp.analyses.sweeps.tables import full_effects_if_any, sweep_tables
@@ -87,9 +87,9 @@ class Question:
             variants = first_variants(experiment.model, self.entries, dataset)
             bind(experiment.model, [*self.base, *(runnable(variant, dataset) for variant in variants)], dataset)
 
-        uses_donors = any(map(reads_donors, self.edits))
+        uses = donor_columns(self.edits)
         needs = self._needed_columns()
-        dataset = pairs_or_prompts(experiment, self.stage, shots, prompts, pairs, unfiltered, needs, check, uses_donors)
+        dataset = pairs_or_prompts(experiment, self.stage, shots, prompts, pairs, unfiltered, needs, check, uses)
         return dataset.with_counterfactual_donors() if self.same_query else dataset
 
     def _needed_columns(self) -> list[str]:
