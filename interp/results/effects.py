@@ -6,7 +6,7 @@ import pandas as pd
 
 from interp import stats
 from interp.engine.sweep import Swept
-from interp.metrics import ACCURACY, Metric
+from interp.metrics import Metric
 from interp.results.summaries import Measure, mean_by_rule, summarise_by_rule
 
 
@@ -20,9 +20,9 @@ def effect_measure(swept: Swept, metric: Metric) -> Measure:
         has_test=metric.has_test,
         rounding=swept.rounding_of(metric),
     )
-    if metric != ACCURACY:
+    if not metric.is_proportion:
         return measure
-    hits = swept.of(ACCURACY)
+    hits = swept.of(metric)
     return replace(measure, values=hits[:, 1:], baseline_hits=hits[:, 0], rounding=0)
 
 
