@@ -55,9 +55,10 @@ def test_a_stopped_study_keeps_its_finished_cells(tmp_path, judged, monkeypatch)
     run_plan = study.run_plan
 
     def stop_at_seed_2(studied, *arguments):
+        tables = run_plan(studied, *arguments)
         if studied[0].options.seed == 2:
             raise KeyboardInterrupt
-        return run_plan(studied, *arguments)
+        return tables
 
     with monkeypatch.context() as patched:
         patched.setattr(study, "run_plan", stop_at_seed_2)
