@@ -234,6 +234,12 @@ def test_a_store_gives_what_the_model_gives_without_running_it(dat, tmp_path, mo
         interp.probe(dat, "mlp_out:0@final", data=store)
 
 
+def test_a_grid_keeps_each_cells_directions_apart(dat):
+    rows = ROWS.assign(flipped=~ROWS.label)
+    directions = interp.probe(dat, "z:2:0@final", data=rows, vary={"label": ["label", "flipped"]}).directions
+    assert_close(directions["flipped", 2], -directions["label", 2])
+
+
 def test_a_changed_test_file_is_another_run(dat, tmp_path):
     test = tmp_path / "test.csv"
     arguments = {"at": "z:2@final", "data": ROWS, "test": str(test), "out": tmp_path / "run"}
@@ -265,6 +271,7 @@ def with_label(row, label):
         ({"data": with_label(7, "N/A")}, "row 7: the label is missing"),
         ({"data": with_label(7, "maybe")}, "at least 5 clusters, and 'maybe' has 1"),
         ({"data": with_label(7, "maybe"), "kind": "numbers"}, "row 7: the label 'maybe' is not a finite number"),
+        ({"data": ROWS.assign(label=["#DIV/0!", *range(59)])}, "row 0: the label '#DIV/0!' is not a finite number"),
         ({"data": ROWS.assign(label="yes")}, "Every row has the label 'yes'"),
         ({"data": ROWS.assign(label=["Yes", "yes"] * 30)}, "'yes' is nearly 'Yes'"),
         ({"data": ROWS, "label": "lable"}, "no column 'lable'. Did you mean 'label'"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from interp.stats import Array
 
 Kind = Literal["classes", "numbers"]
 
-MOST_NUMBERED_CLASSES = 10  # more distinct whole numbers than this are taken for a quantity
+_MOST_NUMBERED_CLASSES = 10  # more distinct numbers than this are taken for a quantity
 _MOST_CLASSES = 1_000
 _MOST_NAMED = 5  # in a message
 _FOR_MISSING = ("nan", "na", "n/a", "#n/a", "null", "none", "?")  # among numbers or truth values
@@ -89,7 +89,7 @@ class Labels:
     """What a probe predicts in each row."""
 
     name: str
-    values: NDArray[np.int64] | Array  # [row]: an index into `classes`, or the number itself
+    values: NDArray[Any]  # [row]: an index into `classes`, or the number itself
     classes: tuple[str, ...] = ()  # in order. There are none if the labels are numbers
 
     @classmethod
@@ -159,11 +159,12 @@ def _kind_of(column: LabelColumn) -> Kind:
     is_value = np.isfinite(numbers) | np.isin(folded, ("true", "false"))
     if looks_missing.any() and is_value.any() and (looks_missing | is_value).all():
         raise _missing(column.places[looks_missing.argmax()], column.name, int(looks_missing.sum()))
-    if np.isnan(numbers).any():
-        return "classes"
-    distinct = np.unique(numbers)
-    are_few_and_whole = len(distinct) <= MOST_NUMBERED_CLASSES and (distinct == distinct.round()).all()
-    return "classes" if len(distinct) <= 2 or are_few_and_whole else "numbers"
+    distinct = np.unique(numbers[np.isfinite(numbers)])
+    if len(distinct) > _MOST_NUMBERED_CLASSES:
+        return "numbers"  # a stray text among them is then refused by its row
+    has_text = np.isnan(numbers).any()
+    are_whole = (distinct == distinct.round()).all()
+    return "classes" if has_text or are_whole or len(distinct) == 2 else "numbers"
 
 
 def _require_numbers(column: LabelColumn) -> Array:

@@ -98,7 +98,7 @@ def read_residuals(engine: Engine, windows: Sequence[Prompt]) -> Tensor:
     def stack_layers(activations: Mapping[Site, Tensor], _: Tensor) -> Tensor:
         return torch.cat([activations[site] for site in sites], dim=2).float().cpu()
 
-    by_window = {}
+    by_window: dict[int, Tensor] = {}
     for indices, of_batch in engine.read_batches(windows, sites, ("all",), stack_layers):
         by_window.update(zip(indices, of_batch, strict=True))
     residuals = torch.cat([by_window[index] for index in range(len(windows))])

@@ -116,10 +116,10 @@ def _read_prompt(model: HookedModel, prompt: Any, answer: str | None, bos: bool 
         raise InterpError("The prompt is empty. Give it at least one token.")
     if answer is None:
         return Prompt(tokens)
-    first_answer, *others = read_answers(model, text, "answer", answer)
-    if others:
-        raise InterpError(f"lens follows one answer, and {answer!r} lists {1 + len(others)}.")
-    return Prompt(tokens, correct=(first_answer[:1],))
+    answers = read_answers(model, text, "answer", answer)
+    if len(answers) > 1:
+        raise InterpError(f"lens follows one answer, and {answer!r} lists {len(answers)}.")
+    return Prompt(tokens, correct=(answers[0][:1],))
 
 
 def _measure(

@@ -19,6 +19,8 @@ from interp.engine.targets import Target, targets_of
 from interp.errors import InterpError, NotApplicableError
 from interp.models.heads import Head
 from interp.models.model import HookedModel
+from interp.results.declaration import place_in_grid
+from interp.results.workplace import RehearsalOver
 
 # Gives a place's activations in one layer, [row, position, unit, width].
 Reader = Callable[["Place", int], Tensor]
@@ -41,7 +43,7 @@ class Place:
     @property
     def parts(self) -> list[At]:
         """The place at each of its positions in turn, and within that at each of its keys."""
-        keys = [(key,) for key in self._keys] or [None]
+        keys: Sequence[Positions | None] = [(key,) for key in self._keys] if self._keys else [None]
         pairs = itertools.product(self._positions, keys)
         return [self.at.narrowed(layer=self.layers, positions=(position,), keys=key) for position, key in pairs]
 
@@ -127,6 +129,9 @@ def _require_same_tokens(store: Harvest, prompts: Sequence[Prompt]) -> None:
 def open_reader(experiment: Experiment, rows: Rows, places: Sequence[Place]) -> Reader:
     """Run the model once for all the places or, with a store, prepare to read a layer at a time."""
     if rows.store is not None:
+        in_grid = place_in_grid()
+        if in_grid and in_grid.is_rehearsal:  # which would otherwise end at the first run of the model
+            raise RehearsalOver
         return partial(_read_store, experiment.model, rows.store, rows.dataset)
     parts = [part for place in places for part in place.parts]
     by_part = dict(zip(parts, read_activations(experiment, rows.dataset, parts, pool=True), strict=True))

@@ -51,6 +51,7 @@ _PRINTED = {
         "model variable layer stream n accuracy", "rule == 'all' and measure == 'probe'", "accuracy", "model variable"
     ),
 }
+_SPREAD = 0.3  # of the points of one layer, in a figure
 _EXCLUDES = {"at": "pairs positions", "no at": "data", "no data": "columns label test kind"}
 
 
@@ -90,8 +91,9 @@ def probe(
 
     Returns:
         `probe`: a row a layer, with the `accuracy`, the `majority` class's share, and the accuracy on `shuffled`
-        labels. Numbers have `r2` in place of the first two. `probe_prompts`: each row's prediction. The result's
-        `directions` and `mean_differences` are tensors by layer, for `Add` and `Project`.
+        labels. Numbers have `r2` in place of the first two. `probe_prompts`: each row's prediction. `probe_setup`: what
+        was probed, in words. `probe_directions`: the numbers behind the result's `directions` and `mean_differences`,
+        which are tensors by layer, for `Add` and `Project`.
 
         Without `at`, `probes`: the accuracy for the rule and for the answer, beside shuffled labels and the logit lens.
         `probes_prompts`: each prompt. `probes_causal`: the effect of patching each layer's stream, with
@@ -137,7 +139,8 @@ def draw_probe(table: pd.DataFrame, column: str | None = None) -> Figure:
     styles = styles_of(table.probed)
     lowest = table.filter(regex="^(accuracy|r2|shuffled)(_low)?$").min().min()
     panels = []
-    for model, rows in table.groupby("model", sort=False):
+    for model, of_model in table.groupby("model", sort=False):
+        rows = _side_by_side(of_model)
         score = "accuracy" if "accuracy" in rows and rows.accuracy.notna().any() else "r2"
         panel = _panel(str(model), rows, column or score, styles)
         panels.append(_with_controls(panel, rows, lowest) if column in (None, score) else panel)
@@ -145,9 +148,16 @@ def draw_probe(table: pd.DataFrame, column: str | None = None) -> Figure:
     return Figure("What a probe reads, by layer", caption, panels, grid_columns(len(panels)))
 
 
+def _side_by_side(rows: pd.DataFrame) -> pd.DataFrame:
+    """Give each row an `x` near its layer, so that the intervals of several places do not hide each other."""
+    numbers, places = pd.factorize(rows.probed)
+    offsets = (numbers - (len(places) - 1) / 2) * _SPREAD / len(places)
+    return rows.assign(x=rows.layer + offsets)
+
+
 def _panel(model: str, rows: pd.DataFrame, column: str, styles: Mapping[str, tuple[str, Marker]]) -> Plot:
     by_place = rows.groupby("probed", sort=False)
-    series = [curve(place, of_place, "layer", column, *styles[place]) for place, of_place in by_place]
+    series = [curve(place, of_place, "x", column, *styles[place]) for place, of_place in by_place]
     ticks = [tick for tick in layer_ticks(rows) if tick >= rows.layer.min()] or [rows.layer.min()]
     y_label = "R²" if column == "r2" else words(column)
     return Plot(title=model, x_label="layer", y_label=y_label, series=series, x_ticks=ticks)
@@ -155,7 +165,7 @@ def _panel(model: str, rows: pd.DataFrame, column: str, styles: Mapping[str, tup
 
 def _with_controls(panel: Plot, rows: pd.DataFrame, lowest: float) -> Plot:
     """Add the shuffled labels and the majority's share to a panel of scores, on a scale that starts at `lowest`."""
-    series = [*panel.series, points("shuffled labels", rows, "layer", "shuffled", GREY, "ring")]
+    series = [*panel.series, points("shuffled labels", rows, "x", "shuffled", GREY, "ring")]
     shares = rows.get("majority", pd.Series()).dropna().unique()
     thresholds = [Threshold(share, "majority class") for share in shares]
     return replace(panel, series=series, thresholds=thresholds, y_range=(lowest - 0.03, 1.03))

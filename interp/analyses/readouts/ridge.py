@@ -116,6 +116,7 @@ def _left_out_residuals(basis: Array, residuals: Array) -> Array:
     _, n_rows, n_components = basis.shape
     transposed = basis.transpose(0, 2, 1)
     if n_rows <= n_components:
-        return np.linalg.solve(np.eye(n_rows) - basis @ transposed, residuals)
+        return np.asarray(np.linalg.solve(np.eye(n_rows) - basis @ transposed, residuals))
     # Woodbury's identity gives the same from a smaller system.
-    return residuals + basis @ np.linalg.solve(np.eye(n_components) - transposed @ basis, transposed @ residuals)
+    in_components = np.linalg.solve(np.eye(n_components) - transposed @ basis, transposed @ residuals)
+    return np.asarray(residuals + basis @ in_components)

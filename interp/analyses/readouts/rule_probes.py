@@ -27,6 +27,7 @@ from interp.plots.figure import Figure
 from interp.plots.heads import by_stream, has_streams
 from interp.plots.panels import GREEN, Plot
 from interp.plots.series import counts, curve, layer_ticks, spread
+from interp.plots.wording import words
 from interp.results.catalogue import chart
 from interp.results.summaries import per_prompt, summarise_by_rule
 from interp.results.tables import Tables, join_tables
@@ -160,13 +161,13 @@ def _patch_streams(experiment: Experiment, pairs: Dataset, positions: Positions,
 
 
 @chart("probes", "probes")
-def draw_probes(tables: Mapping[str, pd.DataFrame]) -> Figure:
+def draw_probes(tables: Mapping[str, pd.DataFrame], column: str = "accuracy") -> Figure:
     probes = tables["probes"].query("rule == 'all'")
     causal = tables.get("probes_causal")
     panels = []
     for model, of_model in probes.groupby("model", sort=False):
         for variable, rows in of_model.groupby("variable", sort=False):
-            panels.append(_represented_panel(model, variable, rows, probes))
+            panels.append(_represented_panel(model, variable, rows, probes, column))
             if causal is not None:
                 panels.append(_used_panel(model, variable, rows, probes, causal))
     source = "a stream's outputs" if has_streams(probes) else "the heads' outputs"
@@ -179,22 +180,22 @@ def draw_probes(tables: Mapping[str, pd.DataFrame]) -> Figure:
     return Figure("Represented, or used?", caption, panels, 2)
 
 
-def _represented_panel(model: str, variable: str, rows: pd.DataFrame, probes: pd.DataFrame) -> Plot:
-    """Plot the accuracies of one model and variable, which are the `rows`, on a scale that suits all the `probes`."""
-    series = spread("shuffled labels", rows[rows.measure == "shuffled"], "layer", "accuracy")
+def _represented_panel(model: str, variable: str, rows: pd.DataFrame, probes: pd.DataFrame, column: str) -> Plot:
+    """Plot a column of one model and variable, which are the `rows`, on a scale that suits all the `probes`."""
+    series = spread("shuffled labels", rows[rows.measure == "shuffled"], "layer", column)
     for stream, of_stream, colour, marker in by_stream(rows[rows.measure == "probe"], probes):
-        series.append(curve(f"{stream}s", of_stream, "layer", "accuracy", colour, marker))
+        series.append(curve(f"{stream}s", of_stream, "layer", column, colour, marker))
     lens = rows[rows.measure == "logit_lens"]
     if len(lens):
-        series.append(curve("logit lens", lens, "layer", "accuracy", GREEN, "square"))
+        series.append(curve("logit lens", lens, "layer", column, GREEN, "square"))
     lowest = min(0.33, probes.accuracy_low.min())
     return Plot(
         title=f"{model}\nis the {variable} represented?",
         x_label="layer",
-        y_label="accuracy",
+        y_label=words(column),
         series=series,
         x_ticks=layer_ticks(rows),
-        y_range=(lowest - 0.03, 1.03),
+        y_range=(lowest - 0.03, 1.03) if column == "accuracy" else None,
     )
 
 

@@ -22,6 +22,7 @@ from interp.models.nn.sites import Site
 from interp.plots.figure import Figure
 from interp.plots.panels import Plot, Series
 from interp.plots.series import counts, curve, styles_of
+from interp.plots.wording import words
 from interp.results.catalogue import chart
 from interp.results.declaration import analysis, run_analysis
 from interp.results.overview import Printed
@@ -140,7 +141,7 @@ def _gains(mixing: Tensor) -> Tensor:
 
 
 @chart("smoothing", "smoothing")
-def draw_smoothing(tables: Mapping[str, pd.DataFrame]) -> Figure:
+def draw_smoothing(tables: Mapping[str, pd.DataFrame], column: str | None = None) -> Figure:
     layers = tables["smoothing"]
     styles = styles_of(layers.model)
 
@@ -157,6 +158,9 @@ def draw_smoothing(tables: Mapping[str, pd.DataFrame]) -> Figure:
     response = _last_layer(tables["smoothing_response"])
     spectrum = _last_layer(tables["smoothing_spectrum"])
     ticks = np.unique(np.linspace(0, layers.layer.max(), 5).round()).tolist()
+    if column:
+        panel = Plot(x_label="layer", y_label=words(column), series=lines(layers, "layer", column), x_ticks=ticks)
+        return Figure("Oversmoothing", f"n = {counts(layers.n)} prompts.", [panel], 1)
     panels = [
         Plot(x_label="layer", y_label="token similarity", series=lines(layers, "layer", "similarity"), x_ticks=ticks),
         Plot(title="last layer", x_label="cycles a token", y_label="gain", series=lines(response, "frequency", "gain")),
