@@ -26,7 +26,8 @@ HOSTILE = "</script><img src=x onerror=alert(1)>$\\"
 
 @pytest.fixture(scope="module")
 def model(dat):
-    return with_own_transcoders(dat)
+    module = oracles.build("plain", vocab_size=dat.cfg.d_vocab)
+    return with_own_transcoders(interp.load(module, device="cpu", tokenizer=dat.tokenizer))
 
 
 @pytest.fixture(scope="module")
@@ -176,7 +177,7 @@ def test_tokens_stay_text(page, graph, tmp_path):
 def test_a_graph_too_large_for_the_page_loses_its_least_nodes_and_says_so(graph, monkeypatch):
     assert graph_page.BUDGET < 8 * 10**6
     assert "This page has the leading" not in graph.html
-    budget = len(graph.html.encode()) * 2 // 3
+    budget = len(graph.html.encode()) * 4 // 5
     monkeypatch.setattr(graph_page, "BUDGET", budget)
     monkeypatch.setattr(graph_page, "_MOST_NODES", len(graph.table))
     page = graph.html
@@ -208,5 +209,7 @@ def test_every_figure_is_legible_and_takes_the_usual_options(graph, tmp_path):
         oracles.assert_legible(figure, "double")
     assert graph.save(tmp_path / "graph.pdf")[0].read_bytes().startswith(b"%PDF")
     without_errors = graph.figure(where="kind != 'error'").panels[0]
-    assert {node.kind for node in graph.figure().panels[0].nodes} - {node.kind for node in without_errors.nodes} == {"error"}
+    assert {node.kind for node in graph.figure().panels[0].nodes} - {node.kind for node in without_errors.nodes} == {
+        "error"
+    }
     assert len(interp.combine({"first": graph, "second": graph}).figure("graph").panels) == 2

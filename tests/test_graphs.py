@@ -196,7 +196,7 @@ def test_a_prediction_is_the_change_in_a_model_that_hooks_have_frozen():
     inputs = {}
 
     def freeze(_, hook):
-        return clean[hook.name]
+        return clean[hook.name].clone()
 
     def keep_input(x, hook):
         inputs[hook.layer()] = x

@@ -72,14 +72,16 @@ def activity(run: FrozenRun, nodes: pd.DataFrame) -> pd.DataFrame:
 
 def examples(experiment: Experiment, nodes: pd.DataFrame, text: CorpusLike | Harvest | None) -> Tables:
     """Scan a corpus for each shown feature's strongest examples, and list their tokens."""
-    features = _distinct_features(nodes)
-    if text is None or features.empty:
+    if text is None:
         return {}
+    features = _distinct_features(nodes)
+    columns = ["layer", "unit", "rank", "position", "token", "value", "chosen"]
+    if features.empty:
+        return {"graph_examples": pd.DataFrame(columns=columns)}
     places = [At(site, int(layer), rows.unit.tolist()) for (site, layer), rows in features.groupby(["site", "layer"])]
     scanned = top_examples(experiment, places, text=text, k=_EXAMPLES)  # type: ignore[arg-type]
     tokens = scanned.tables["top_examples_tokens"]
     # A feature that is seldom active has examples whose value is 0, and those show nothing.
     is_a_peak = tokens.chosen & (tokens.value > 0)
     has_a_peak = is_a_peak.groupby([tokens.layer, tokens.unit, tokens["rank"]]).transform("any")
-    columns = ["layer", "unit", "rank", "position", "token", "value", "chosen"]
     return {"graph_examples": tokens.loc[has_a_peak, columns].reset_index(drop=True)}

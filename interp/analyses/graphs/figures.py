@@ -39,7 +39,9 @@ _LARGEST_EFFECTS = 2  # nodes that are drawn for their exact effects, whatever t
 _MOST_LOGITS = 3
 _MOST_LINKS = 36
 _LONGEST_TOKEN = 7  # characters
+_CHARACTERS_ACROSS = 48  # a single column
 _MOST_COMPARISONS = 4
+_LEAST_INFLUENCE = 0.03  # of a node that is drawn, relative to the leading one
 
 # In rows
 _BETWEEN_LEVELS = 1.4
@@ -100,10 +102,11 @@ def _nodes_to_draw(nodes: pd.DataFrame) -> list[Any]:
     logits = list(by_influence[by_influence.kind == LOGIT].head(_MOST_LOGITS).itertuples())
     senders = by_influence[by_influence.kind != LOGIT]
     has_large_effect = senders.effect.abs().rank(method="first", ascending=False) <= _LARGEST_EFFECTS
+    is_influential = senders.influence >= _LEAST_INFLUENCE * senders.influence.max()
     slots = Counter({logit.position: 1 for logit in logits})  # by position
     in_cell: Counter[tuple[float, int]] = Counter()
     inner = []
-    for node in pd.concat([senders[has_large_effect], senders[~has_large_effect]]).itertuples():
+    for node in pd.concat([senders[has_large_effect], senders[is_influential & ~has_large_effect]]).itertuples():
         cell = _level(node), node.position
         with_node = slots | Counter({node.position: in_cell[cell] + 1})
         if with_node.total() > _MOST_SLOTS or in_cell[cell] == _MOST_IN_A_CELL:
@@ -140,25 +143,28 @@ def _lay_out(nodes: list[Any]) -> dict[str, tuple[float, float]]:
     places = {}
     row = 0.2  # a token's box is two lines high
     for level in sorted({level for level, _ in cells}):
-        slots = {}
+        in_row = []
         left = n_slots - widths.total()
         for position, width in sorted(widths.items()):
             members = cells.get((level, position), [])
-            slots |= {node.node: left + (width - len(members)) / 2 + index for index, node in enumerate(members)}
+            first_slot = left + (width - len(members)) / 2
+            in_row += [(node, (first_slot + index + 0.5) / n_slots) for index, node in enumerate(members)]
             left += width
-        rises = _rises(list(slots.values()), _RISE_OF_TOKENS if level < 0 else _RISE)
-        for (name, slot), rise in zip(slots.items(), rises, strict=True):
-            places[name] = (slot + 0.5) / n_slots, row + rise
+        rises = _rises(in_row, _RISE_OF_TOKENS if level < 0 else _RISE)
+        for (node, x), rise in zip(in_row, rises, strict=True):
+            places[node.node] = x, row + rise
         row += max(rises) + _BETWEEN_LEVELS
     top_row = float(math.ceil(row))
     return places | {node.node: (1 - (2 * index + 1) / n_slots, top_row) for index, node in enumerate(logits)}
 
 
-def _rises(slots: list[float], rise: float) -> list[float]:
-    """Raise every second one of some neighbours in a row, so that their labels keep clear even in a narrow figure."""
+def _rises(in_row: list[tuple[Any, float]], rise: float) -> list[float]:
+    """Raise each node of a row whose label would touch its neighbour's in a narrow figure. Each comes with its x."""
     rises = [0.0]
-    for previous, slot in itertools.pairwise(slots):
-        rises.append(rise if slot - previous < 2 and not rises[-1] else 0.0)
+    for (previous, previous_x), (node, x) in itertools.pairwise(in_row):
+        lengths = [max(map(len, _label(neighbour).splitlines())) for neighbour in (previous, node)]
+        would_touch = sum(lengths) / 2 + 1 > (x - previous_x) * _CHARACTERS_ACROSS
+        rises.append(rise if would_touch and not rises[-1] else 0.0)
     return rises
 
 

@@ -106,7 +106,7 @@ def attribution_graph(
         `graph_summary`: the `error_share`, and how well predictions and effects agree. `relation_pairs` and
         `score_pairs`: the leading pairs of nodes behind relations and attention scores. `graph_promoted`,
         `graph_activity` and `graph_examples`: what each feature promotes, and where it is active in the prompt and in
-        `text`.
+        `text`. `graph_nodes_setup`: what was edited and scored, in words.
 
     Example:
         >>> import interp
