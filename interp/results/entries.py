@@ -75,10 +75,12 @@ class Entry:
         column = options.column
         if column is not None:
             self._require_column(column, selection.rows)
+            if pd.api.types.is_extension_array_dtype(selection.rows[column]):  # its missing values are not NaN
+                selection = replace(selection, rows=selection.rows.astype({column: float}))
         overlay = self.chart.overlay if options.overlay is None else options.overlay
         try:
             figure = self._drawn(selection, column)
-            if overlay:
+            if overlay and not _has_models_together(figure, selection, overlay):
                 figure = overlaid(figure, self._sheets(selection, overlay, column))
         except (LookupError, ValueError) as error:
             if isinstance(error, InterpError) or not (options.where or options.overlay):
@@ -211,6 +213,14 @@ def row_by_row(tables: Selection, column: str) -> Figure:
     axes = grid_axes(tables.manifest)
     keys = [key for key in tables.row_keys if key not in axes]
     return estimates.estimates(tables.main, tables[tables.main], keys, column)
+
+
+def _has_models_together(figure: Figure, selection: Selection, overlay: Sequence[str]) -> bool:
+    """Say whether only the models are to be overlaid, in a figure whose chart has already done so."""
+    if list(overlay) != ["model"] or selection.in_names or "model" not in selection.rows or figure.scales:
+        return False
+    names = tuple(map(str, selection[selection.main].model.unique()))
+    return not any(panel.title.startswith(names) for panel in figure.panels)
 
 
 def _legend_name(column: str, row: dict[str, Any], selection: Selection) -> str:
