@@ -101,7 +101,7 @@ def test_overlaid_seeds_share_their_models_colour_and_are_not_pooled(curves):
     assert len({series.colour for series in panel.series}) == 2
     drawn = sorted(np.concatenate([series.y for series in panel.series]))
     np.testing.assert_allclose(drawn, sorted(effects(curves, "rule == 'all'")))
-    assert "each of 2 seeds" in printed_text(figure, captions=False)
+    assert "2 seeds, drawn separately" in printed_text(figure, captions=False)
 
 
 def test_overlaid_rows_are_matched_by_name_and_do_not_cover_each_other(named):

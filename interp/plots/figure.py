@@ -94,5 +94,5 @@ class Figure(Layout):
         from interp.plots.printed import export
 
         interactive = json.loads(self.plotly().to_json())
-        picture = export(self.matplotlib(), "png", dpi=130)
+        picture = export(self.matplotlib(), "png", dpi=110)
         return {"application/vnd.plotly.v1+json": interactive, "image/png": base64.b64encode(picture).decode()}

@@ -161,7 +161,8 @@ class _Looks:
         if sheet.replicate:
             labels = series.labels or [""] * np.size(series.y)
             look["labels"] = [", ".join(filter(None, [label, sheet.replicate])) for label in labels]
-        name = f"{sheet.group}: {kind}" if kind else sheet.group
+        is_only_the_pool = {*self._bars, *self._marks} == {"all"}  # which the figure's note then says
+        name = f"{sheet.group}: {kind}" if kind and not is_only_the_pool else sheet.group
         return painted(replace(series, name=name, group=sheet.group, **look), self._colours[index])
 
 

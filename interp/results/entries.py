@@ -190,7 +190,7 @@ class Entry:
         if where:
             notes += what_was_chosen(where, self.rows, selection, figure)
         if "seed" in overlay and len(overlay) > 1:
-            notes.append(f"each of {rows.seed.nunique()} seeds is drawn")
+            notes.append(f"{rows.seed.nunique()} seeds, drawn separately")
         if self._has_pooled_rows and "rule" not in overlay:
             rules = set(rows.rule)
             if rules == {POOLED} or (POOLED in rules and self._draws_pooled_rows):
