@@ -92,7 +92,7 @@ def _what_decided(verdict: Mapping[Any, Any], evidence: pd.DataFrame) -> str:
         return verdict["reason"]
     is_marked = "decides" in evidence and evidence.decides.notna().all()
     deciding = evidence[evidence.decides.astype(bool)] if is_marked else evidence.head(1)
-    clauses = []
+    clauses: list[str] = []
     for row in deciding[~deciding.statistic.str.startswith(CORRECTED_P)].to_dict("records"):
         remarks = [f"needs {row['threshold']}"] if row["threshold"] else []
         if not clauses and pd.notna(row.get("n")):
