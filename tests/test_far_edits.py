@@ -103,7 +103,7 @@ def with_keys(rng, model):
 def from_elsewhere(rng, model, other):
     site = one_of(rng, ["resid_post", "mlp_out", "z", "resid_pre"])
     layer, source_layer = rng.integers(model.cfg.n_layers, size=2).tolist()
-    units, source_units = one_of(rng, [(None, None), (0, 1), ([1, 0], [0, 2])]) if site == "z" else (None, None)
+    units, source_units = one_of(rng, [(None, None), (0, 1), ([1, 0], [0, 1])]) if site == "z" else (None, None)
     positions, source_positions = one_of(rng, [("final", "verb"), ("subject", "subject"), ([0, -2], ["verb", 1])])
     at = At(site, layer, units, positions)
     source = At(site, source_layer, source_units, source_positions)
@@ -114,7 +114,7 @@ def along_paths(rng, model):
     last = model.cfg.n_layers - 1
     positions = one_of(rng, ["final", "subject", "verb"])
     senders = [At("z", 0, 1, positions), At("mlp_out", 0, None, positions), At("embed", None, None, positions)]
-    receivers = ["logits", At("q", last, 0), [At("mlp_in", 1), At("q", last, [2, 1], ["final", "verb"])]]
+    receivers = ["logits", At("q", last, 0), [At("mlp_in", 1), At("q", last, [1, 0], ["final", "verb"])]]
     if "attn.hook_k" in model.block_hooks:
         receivers += [At("k", 1), At("v", last, 1)]
     to = one_of(rng, receivers)
