@@ -61,6 +61,8 @@ nav:
       - presets.md
       - data.md
       - statistics.md
+      - probes.md
+      - lenses.md
       - mechanisms.md
       - circuits.md
       - harvests.md

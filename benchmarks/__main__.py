@@ -21,6 +21,7 @@ from benchmarks.gpu import gpu_rows, operator_counts
 from benchmarks.harvest import harvest_memory, harvest_rows
 from benchmarks.measure import count_flops, matmul_rate, peak_memory, timed, timed_in_turns
 from benchmarks.memory import table_memory
+from benchmarks.probes import probe_rows
 from benchmarks.real_work import bridge_rows, feature_rows, length_rows, sixteen_bit_rows
 from benchmarks.rows import SAMPLED_STEPS, THIRD_ITEMS, Loop, Row, draw_batch, largest_difference, patcher, single_heads
 from benchmarks.sweeps import overhead, sweep_rows
@@ -31,8 +32,8 @@ from tests.oracles import published_config
 GPT2 = "openai-community/gpt2"
 LLAMA = "HuggingFaceTB/SmolLM2-135M"
 TOLERANCE = 1e-3
-PARTS = """gpt2 sweep edits circuits bridge lengths bfloat16 features harvest llama dat generation operators scaling
-memory""".split()
+PARTS = """gpt2 sweep edits circuits bridge lengths bfloat16 features harvest probes llama dat generation operators
+scaling memory""".split()
 
 
 def gpt2_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
@@ -175,6 +176,7 @@ def _chosen_rows(model: HookedModel, arguments: argparse.Namespace, chosen: list
         "bfloat16": partial(sixteen_bit_rows, arguments.llama),
         "features": feature_rows,
         "harvest": harvest_rows,
+        "probes": probe_rows,
         "gpu": partial(gpu_rows, arguments.small),
         "llama": partial(llama_rows, arguments.llama),
         "dat": dat_rows,

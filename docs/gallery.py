@@ -74,6 +74,10 @@ def maps():
     )
 
 
+def lens():
+    save({"lens": interp.lens("openai-community/gpt2", "The Eiffel Tower is in the city of").figure()})
+
+
 def sorting():
     if not Path("runs/dat-sort/run.json").exists():
         interp.train("dat-sort", out="runs/dat-sort")
@@ -108,7 +112,7 @@ def recipes():
                 save({picture: namespace["result"].figure()}, width="single", captions=False)
 
 
-PARTS = {part.__name__: part for part in (front, analyses, maps, sorting, comparisons, explorer, recipes)}
+PARTS = {part.__name__: part for part in (front, analyses, maps, lens, sorting, comparisons, explorer, recipes)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -20,8 +20,11 @@ from .analyses.patching.mediation import mediate as mediate
 from .analyses.patching.paths import paths as paths
 from .analyses.patching.sites import patch as patch
 from .analyses.patching.subspaces import subspace as subspace
+from .analyses.readouts.lens_training import train_lens as train_lens
+from .analyses.readouts.lenses import lens as lens
 from .analyses.readouts.probes import probe as probe
 from .analyses.readouts.smoothing import smoothing as smoothing
+from .analyses.readouts.tuned_lens import TunedLens as TunedLens
 from .analyses.relational.relations import relations as relations
 from .analyses.sweeps.fit import fit as fit
 from .analyses.sweeps.sweep import sweep as sweep

@@ -30,6 +30,9 @@ DATA = pd.DataFrame(
     {"prompt": f"{a}^{b}^{a}\n{c}^{d}^", "donor": f"{a}^{b}^{b}\n{c}^{d}^", "correct": c, "wrong": d}
     for a, b, c, d in itertools.islice(itertools.permutations(["la", "li", "bo", "bu", "ka"], 4), 0, None, 3)
 )
+LABELLED = DATA.assign(label=DATA.index % 2)
+# What a function needs beside a table, or in place of the usual one.
+WITH_DATA = {"probe": {"data": LABELLED, "at": "resid_post:0@final"}}
 # These say where the work is done and saved. By design they leave its result alone, and have tests of their own.
 PLACEMENT = {"device", "memory", "workers", "scheduler", "progress", "out", "overwrite"}
 # For each argument, a value other than the one in `calls`. A key that names the function comes first.
@@ -154,6 +157,13 @@ OTHER = {
     "attribution_graph.effects": False,
     "attribution_graph.text": "text.txt",
     "explore.correct": "bu",
+    "probe.at": "z:0@final",
+    "probe.label": "correct",
+    "probe.kind": "numbers",
+    "probe.test": LABELLED.head(20),
+    "lens.answer": "bo",
+    "lens.tuned": "nowhere",
+    "train_lens.text": "text.txt",
     "sweep.variants": {"a": Zero("1.1")},
     "train_features.text": "text.txt",
     "train_features.reads": "mlp_normed",
@@ -164,7 +174,8 @@ OTHER = {
 OF_ANY_TABLE = {"data", "unfiltered", "seed"}
 # These matter only to other input: an answer that is not tidy, or a seed where something is drawn at random. So does
 # trust_remote_code, where a model has code.
-CONDITIONAL = {"explore": ["verbatim"], "top_examples": ["seed"], "harvest": ["seed"], "load": ["trust_remote_code"]}
+CONDITIONAL = {"explore": ["verbatim"], "load": ["trust_remote_code"]}
+CONDITIONAL |= {name: ["seed"] for name in ("lens", "top_examples", "harvest")}
 FEW = {"shots": 1, "prompts": 12}
 PAIRED = {"shots": 1, "pairs": 12}
 
@@ -201,6 +212,8 @@ def analysis_calls(dat):
         "top_examples": {"at": "resid_post:1", "text": "text.txt"},
         "attribution_graph": {"model": with_own_transcoders(dat), "prompt": "la^li^"},
         "harvest": {"at": "resid_post:1", "text": "text.txt", "out": "acts", "overwrite": True},
+        "train_lens": FEW | {"steps": 1},
+        "lens": {"prompt": TEXT},
         "check": {},
         "explore": {"text": TEXT, "correct": "bo", "wrong": "bu"},
         "generate": {"prompt": "la", "max_new_tokens": 24, "temperature": 3.0},
@@ -248,6 +261,8 @@ def contents(result):
     if isinstance(result, interp.Result):
         measured = [table for name, table in result.tables.items() if not name.endswith("_setup")]  # words do not count
         return [table.drop(columns=["seconds"], errors="ignore").to_csv() for table in measured]
+    if isinstance(result, interp.TunedLens):
+        return result.checksum()
     if isinstance(result, pd.DataFrame):
         return result.to_csv()
     if isinstance(result, interp.Harvest):
@@ -296,7 +311,7 @@ def test_every_argument_changes_the_result_or_is_refused(name, dat, tmp_path, mo
         without_sizes = {key: value for key, value in call.items() if key not in FEW | PAIRED}
         if name == "generate":
             del without_sizes["prompt"]  # which data replaces
-        cases.append(without_sizes | {"data": DATA})
+        cases.append(without_sizes | {"data": DATA} | WITH_DATA.get(name, {}))
 
     dropped = []
     for case in cases:

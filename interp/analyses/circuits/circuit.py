@@ -26,6 +26,7 @@ from interp.metrics import ACCURACY, Metric, MetricLike
 from interp.plots.evidence import is_estimated
 from interp.plots.facets import by_model
 from interp.plots.figure import Figure
+from interp.plots.wording import words
 from interp.results.catalogue import chart
 from interp.results.declaration import analysis, run_analysis
 from interp.results.effects import effects_table
@@ -276,7 +277,7 @@ def _summary(experiment: Experiment, choice: Choice) -> pd.DataFrame:
 
 
 @chart("circuit", "circuit")
-def draw_circuit(tables: Mapping[str, pd.DataFrame]) -> Figure:
+def draw_circuit(tables: Mapping[str, pd.DataFrame], column: str = "effect") -> Figure:
     """Draw a diagram of each model's strongest edges."""
     edges = tables["circuit"].query("rule == 'all'")
     has_streams = bool(tables["circuit_summary"].eval("sensory_heads < heads").any())
@@ -285,14 +286,14 @@ def draw_circuit(tables: Mapping[str, pd.DataFrame]) -> Figure:
         rows = edges[(edges.model == summary.model) & edges.in_circuit]
         strongest = rows.loc[rows.effect.abs().nlargest(_DRAWN_EDGES).index]
         title = f"{summary.model}\n{len(strongest)} of {summary.edges:,} edges, {summary.n} pairs"
-        panels.append(diagram(strongest, title, summary.layers, summary.sensory_heads, has_streams))
+        panels.append(diagram(strongest, title, summary.layers, summary.sensory_heads, has_streams, column))
+    width = "effect when the receiver reads that sender from the donor prompt" if column == "effect" else words(column)
     caption = (
         "The circuit's strongest edges, from the embedding at the bottom to the logits. Width is the size of the "
-        "effect when the receiver reads that sender from the donor prompt. Dashed edges raise the metric when patched, "
-        "so they work against the answer."
+        f"{width}. Dashed edges raise the metric when patched, so they work against the answer."
     )
     if is_estimated(edges[edges.in_circuit]).any():  # as in a run that an earlier release saved
         caption += " These effects are estimates from gradients, and were not measured."
     if any(link.kind == "shared by a layer's heads" for panel in panels for link in panel.links):
         caption += " A layer's relations (rel) and symbols (sym) serve all of its relational heads."
-    return by_model("Circuit", caption, panels)
+    return by_model("Circuit", caption, panels, note="" if column == "effect" else f"width shows the {width}")

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from interp.plots.panels import BLACK, BLUE, GREEN, GREY, ORANGE, PURPLE, SKY, VERMILION, Link, Network, Node
-from interp.plots.wording import are_tiny, number
+from interp.plots.wording import are_tiny, number, words
 from interp.results.graphs import split_receiver
 
 _INPUTS = {"q": ("query", GREEN), "k": ("key", PURPLE), "v": ("value", SKY), "": ("other input", GREY)}
@@ -29,21 +29,23 @@ class _Look(NamedTuple):
     colour: str
 
 
-def diagram(edges: pd.DataFrame, title: str, n_layers: int, n_sensory: int, streams: bool) -> Network:
-    """Draw a table of edges, which has the columns sender, receiver and effect."""
+def diagram(edges: pd.DataFrame, title: str, n_layers: int, n_sensory: int, streams: bool, column: str) -> Network:
+    """Draw a table of edges, which has the columns sender, receiver and effect. Widths show `column`."""
     receivers = [split_receiver(name) for name in edges.receiver]  # each one's node, and which input of that it is
     ends = [(sender, node) for sender, (node, _) in zip(edges.sender, receivers, strict=True)]
     looks = {name: _look_of(name, n_layers, n_sensory, streams) for pair in ends for name in pair}
     shared = _shared_by_heads(looks)
     places = _lay_out({name: look.level for name, look in looks.items()}, [*ends, *shared])
 
-    largest = edges.effect.abs().max() or 1.0
-    effects_are_tiny = are_tiny(edges.effect)
+    values = edges[column].astype(float)
+    sizes = values.abs().fillna(0)
+    largest = sizes.max() or 1.0
+    values_are_tiny = are_tiny(values)
     links = []
-    for edge, (node, part) in zip(edges.itertuples(), receivers, strict=True):
+    for edge, (node, part), value, size in zip(edges.itertuples(), receivers, values, sizes, strict=True):
         kind, colour = _INPUTS[part]
-        strength = _FAINTEST + (1 - _FAINTEST) * abs(edge.effect) / largest
-        label = f"{edge.sender} → {edge.receiver}\neffect: {number(edge.effect, effects_are_tiny)}"
+        strength = _FAINTEST + (1 - _FAINTEST) * size / largest
+        label = f"{edge.sender} → {edge.receiver}\n{words(column)}: {number(value, values_are_tiny)}"
         links.append(Link(places[edge.sender], places[node], kind, colour, strength, edge.effect > 0, label))
     links += [Link(places[name], places[head], "shared by a layer's heads", ORANGE, _FAINTEST) for name, head in shared]
     nodes = [Node(_shortened(name), places[name], look.kind, look.colour) for name, look in looks.items()]
