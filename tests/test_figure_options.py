@@ -77,6 +77,7 @@ def test_a_varied_number_has_a_curve(named):
     assert list(second.x) == [1, 2]
     chosen = "model == 'dat-tiny-twin' and variant == 'second' and rule == 'all'"
     np.testing.assert_allclose(second.y, effects(named, chosen, "value"))
+    assert named.figure("along-shots", where="variant == 'first'").note == "first"
 
 
 def test_overlaid_models_share_a_panel_in_both_forms(curves):
@@ -84,9 +85,7 @@ def test_overlaid_models_share_a_panel_in_both_forms(curves):
     assert [panel.title for panel in figure.panels] == ["seed 0", "seed 1"]
     traces = figure.plotly().data
     assert [trace.name for trace in traces] == ["DAT", "dat-tiny-twin"] * 2
-    np.testing.assert_allclose(
-        traces[3].y, effects(curves, "model == 'dat-tiny-twin' and seed == 1 and rule == 'all'")
-    )
+    np.testing.assert_allclose(traces[3].y, effects(curves, "model == 'dat-tiny-twin' and seed == 1 and rule == 'all'"))
     axes = figure.matplotlib().axes[0]
     (line,) = (line for line in axes.lines if line.get_label().strip() == "DAT")
     np.testing.assert_allclose(line.get_ydata(), effects(curves, "model == 'dat-tiny' and seed == 0 and rule == 'all'"))

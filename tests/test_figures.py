@@ -392,6 +392,23 @@ def test_every_figure_draws_any_column_or_says_why_not(study):
     assert n_drawn > 0
 
 
+def test_no_figure_pools_or_drops_the_cells_of_a_grid(study):
+    def count_values(figure):
+        in_maps = sum(panel.values.size for panel in figure.panels if hasattr(panel, "values"))
+        return in_maps + sum(np.size(series.y) for panel in figure.panels for series in getattr(panel, "series", ()))
+
+    result, _ = study
+    tables = {
+        name: pd.concat([table.assign(seed=seed) for seed in (0, 1)], ignore_index=True)
+        for name, table in result.tables.items()
+    }
+    grid = interp.Result(tables, result.manifest | {"vary": {"seed": [0, 1]}})
+    assert list(grid.figures) == list(result.figures)
+    for name, figure in result.figures.items():
+        assert count_values(grid.figures[name]) == 2 * count_values(figure), name
+        assert count_values(grid.figure(name, where="seed == 1")) == count_values(figure), name
+
+
 def test_a_heatmap_shows_a_users_numbers():
     values = torch.tensor([[1.0, -2.0, -torch.inf], [0.5, 0.25, 0.0]], dtype=torch.bfloat16, requires_grad=True)
     figure = interp.heatmap(values, x=[" the", "a b", " the"], y="layer", label="$score$")

@@ -125,7 +125,8 @@ def over_training(table: pd.DataFrame, keys: Sequence[str], column: str) -> Figu
 
 def along(table: pd.DataFrame, keys: Sequence[str], column: str, axis: str) -> Figure:
     """Draw a column against a number that was varied: a line for each row of the table, and panels for each model."""
-    figure = _curves(table, [key for key in keys if key not in (axis, "run", "entry")], column, axis, words(axis))
+    not_for_lines = (axis.removeprefix("vary_"), "run", "entry")  # a table's own `scale` follows `vary_scale`
+    figure = _curves(table, [key for key in keys if key not in not_for_lines], column, axis, words(axis))
     ticks = sorted(table[axis].dropna().unique())
     panels = [replace(panel, x_ticks=ticks) for panel in figure.panels if isinstance(panel, Plot)]
     caption = f"{figure.caption} n = {counts(table.n)}." if "n" in table else figure.caption
@@ -135,10 +136,15 @@ def along(table: pd.DataFrame, keys: Sequence[str], column: str, axis: str) -> F
 def _curves(table: pd.DataFrame, keys: Sequence[str], column: str, axis: str, x_label: str) -> Figure:
     """Draw a column against the column `axis`. Each of the keys that varies tells either panels or lines apart."""
     table = _without_baseline(table, column)
+    notes = []
+    if "control" in keys and table.control.notna().any() and table.control.isna().any():
+        table = table[table.control.isna()]
+        notes.append("without the control sets")
     varying_keys = [key for key in keys if key == "model" or table[key].nunique(dropna=False) > 1]
     panel_keys = [key for key in varying_keys if key in _CURVE_PANEL_KEYS]
     line_keys = [key for key in varying_keys if key not in (*_CURVE_PANEL_KEYS, "place")]
-    notes = []
+    constant_keys = [key for key in keys if key not in (*varying_keys, "rule", "metric")]
+    notes += [name for key in constant_keys for name in _row_names(table.head(1), [key])]
     if "rule" in line_keys and len(line_keys) > 1 and (table.rule == "all").any():
         table = table[table.rule == "all"]
         line_keys.remove("rule")
