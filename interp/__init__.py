@@ -1,6 +1,7 @@
 """Mechanistic interpretability for Dual Attention Transformers, GPT-2 and their relatives.
 
-The names in `__all__` are the public interface, with those of `interp.edits`. Other submodules are private.
+The names in `__all__` are the public interface, with those of `interp.edits` and `interp.metrics`. Other submodules are
+private.
 """
 
 from importlib.metadata import version

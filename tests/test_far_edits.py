@@ -225,6 +225,19 @@ def test_blocking_the_only_key_that_a_sharp_head_sees_moves_its_attention_to_the
     ]
 
 
+@pytest.mark.parametrize("n_positions", [1, 2])
+def test_a_basis_can_run_across_units_and_positions(n_positions):
+    model = hooked("gpt2")
+    data = [text_of([1, 2, 3, 4]), text_of([4, 3, 3, 1, 2])]
+    at = At("z", 1, [2, 0], [1, -1])
+    before = interp.activations(model, at, data=data)
+    direction = torch.randn(1, n_positions, *before.shape[2:], generator=torch.Generator().manual_seed(0))
+    direction /= direction.norm()
+    across = (2, 3) if n_positions == 1 else (1, 2, 3)
+    expected = before - (before * direction).sum(across, keepdim=True) * direction
+    assert_close(interp.activations(model, at, edits=Project(at, direction), data=data), expected)
+
+
 def test_without_donors_a_source_is_read_in_the_prompt():
     model = hooked("gpt2")
     data = [text_of([1, 2, 3, 4]), text_of([4, 3, 3, 1, 2])]

@@ -160,7 +160,7 @@ class Patch(Edit):
 
     Args:
         at: An `At`, or a head such as `"9.6"`.
-        basis: Directions [rank, width]. Only the part of the activation that lies in their span is replaced.
+        basis: Directions, as for `Project`. Only the part of the activation that lies in their span is replaced.
         source: Where the activation is read, if not at `at`. It needs as many positions. If it names no layer, no
             units or no keys, those are the ones of `at`.
         model: The model in which it is read: what `interp.load` takes. It must have the same width and tokenizer.
@@ -238,6 +238,8 @@ class Project(Edit):
     Args:
         at: An `At`, or a head such as `"9.6"`.
         basis: Directions [rank, width] that span the subspace. They need not be orthogonal, or of unit length.
+            Directions [rank, position, unit, width] run across several units, and across the positions unless that
+            axis has size 1.
 
     Example:
         >>> import torch

@@ -101,7 +101,7 @@ def as_array(values: Any, what: str, shapes: str, dimensions: Sequence[int]) -> 
 def as_basis(directions: ArrayLike | Learn) -> Tensor | Learn:
     if isinstance(directions, Learn):
         return directions
-    basis = as_array(directions, "A basis", "[rank, width]", dimensions=(1, 2))
+    basis = as_array(directions, "A basis", "[rank, width] or [rank, position, unit, width]", dimensions=(1, 2, 4))
     if not basis.any():
         raise InterpError("A basis of zeros spans nothing. Give at least one direction.")
     return torch.atleast_2d(basis)

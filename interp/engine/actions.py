@@ -195,12 +195,16 @@ def _as_wide_as(value: Tensor, activations: Tensor) -> Tensor:
 
 
 def _projection(basis: Tensor, model: HookedModel) -> Callable[[Tensor], Tensor]:
-    """Return the orthogonal projection onto the span of the rows of `basis` [direction, width]."""
-    orthonormal = _orthonormal(basis).to(model.activation_dtype).to(model.device)
+    """Return the orthogonal projection onto the span of `basis`, [rank, width] or [rank, position, unit, width]."""
+    orthonormal = _orthonormal(basis.flatten(1)).to(model.activation_dtype).to(model.device)
+    first_axis = -1  # of those of the activations that a direction runs across
+    if basis.ndim == 4 and basis.shape[1:3] != (1, 1):
+        first_axis = -3 if basis.shape[1] > 1 else -2
 
     def project(activations: Tensor) -> Tensor:
-        padded = _as_wide_as(orthonormal, activations)
-        return activations @ padded.T @ padded
+        flat = activations.flatten(first_axis)
+        padded = _as_wide_as(orthonormal, flat) if first_axis == -1 else orthonormal
+        return (flat @ padded.T @ padded).view_as(activations)
 
     return project
 

@@ -119,7 +119,10 @@ def _require_fit(model: HookedModel, step: Step, prompts: Sequence[Prompt], posi
         sizes["prompt"] = (len(array), {whole_size or len(prompts)})
     if array.ndim == 4 and array.shape[1] > 1:
         sizes["position"] = (array.shape[1], position_counts)
-    if array.ndim == 4 and array.shape[2] > 1:
+    spans_positions = isinstance(edit, Patch | Project) and array.ndim == 4 and array.shape[1] > 1
+    if spans_positions and {"all", "continuation"} & set(target.positions):
+        raise InterpError(f"The basis of {edit} has several positions, so name them. all covers later tokens too.")
+    if spans_positions or (array.ndim == 4 and array.shape[2] > 1):
         sizes["unit"] = (array.shape[2], {count_units(model, target)})
     for axis, (size, needed) in sizes.items():
         if needed != {size}:
