@@ -78,6 +78,19 @@ def lens():
     save({"lens": interp.lens("openai-community/gpt2", "The Eiffel Tower is in the city of").figure()})
 
 
+def examples():
+    """Run the first examples of two pages, each up to the one that makes the figure that the page shows."""
+    for page, variable, picture in (("figures", "figure", "options"), ("relations", "compared", "relations-compared")):
+        blocks = re.findall(
+            "^```python\n(.*?)^```", Path(f"docs/{page}.md").read_text("utf-8"), re.DOTALL | re.MULTILINE
+        )
+        namespace = {}
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            while variable not in namespace:
+                exec(blocks.pop(0), namespace)
+        save({picture: namespace[variable]}, width="single", captions=False)
+
+
 def sorting():
     if not Path("runs/dat-sort/run.json").exists():
         interp.train("dat-sort", out="runs/dat-sort")
@@ -112,7 +125,9 @@ def recipes():
                 save({picture: namespace["result"].figure()}, width="single", captions=False)
 
 
-PARTS = {part.__name__: part for part in (front, analyses, maps, lens, sorting, comparisons, explorer, recipes)}
+PARTS = {
+    part.__name__: part for part in (front, analyses, maps, lens, examples, sorting, comparisons, explorer, recipes)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
