@@ -144,7 +144,8 @@ def _curves(table: pd.DataFrame, keys: Sequence[str], column: str, axis: str, x_
     panel_keys = [key for key in varying_keys if key in _CURVE_PANEL_KEYS]
     line_keys = [key for key in varying_keys if key not in (*_CURVE_PANEL_KEYS, "place")]
     constant_keys = [key for key in keys if key not in (*varying_keys, "rule", "metric")]
-    notes += [name for key in constant_keys for name in _row_names(table.head(1), [key])]
+    for key, value in table[constant_keys].iloc[0].dropna().items():
+        notes.append(str(value) if key == "variant" else f"{words(key)} {words(str(value))}")
     if "rule" in line_keys and len(line_keys) > 1 and (table.rule == "all").any():
         table = table[table.rule == "all"]
         line_keys.remove("rule")
@@ -209,6 +210,8 @@ def _row_names(rows: pd.DataFrame, keys: Sequence[str]) -> list[str]:
 def _row_name(row: Mapping[str, object]) -> str:
     """Put a row's keys in words, with a head written as `9.6`."""
     known = {key: value for key, value in row.items() if pd.notna(value)}
+    if known.get("mode") in ("none", "scale") and "scale" in known:  # the scale then says it all
+        del known["mode"]
     parts = []
     if "head" in known and "layer" in known:
         layer = known.pop("layer")

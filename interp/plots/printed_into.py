@@ -60,13 +60,24 @@ def _add_footer(all_axes: Sequence[Axes], entries: dict[str, Artist], note: str)
     if entries:
         under_labels = axes.transAxes + ScaledTranslation(0, -labels_height, page.dpi_scale_trans)
         names = [wrap(name, width - 0.25, size) for name in entries]
-        place = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": under_labels}
-        look = {"fontsize": size, "frameon": False, "handlelength": 1.3, "borderpad": 0, "labelspacing": 0.3}
+        place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": under_labels}
+        look: dict[str, Any] = {
+            "fontsize": size,
+            "frameon": False,
+            "handlelength": 1.3,
+            "borderpad": 0,
+            "labelspacing": 0.3,
+        }
         entry_widths = np.array([text_width(name, size) + 4 * size / POINTS_PER_INCH for name in names])
         axes.legend(list(entries.values()), names, ncols=legend_columns(entry_widths, width), **place, **look)
     if note:
         offset = 0, -3 - POINTS_PER_INCH * inches_below()
-        anchor = {"xycoords": "axes fraction", "textcoords": "offset points", "ha": "center", "va": "top"}
+        anchor: dict[str, Any] = {
+            "xycoords": "axes fraction",
+            "textcoords": "offset points",
+            "ha": "center",
+            "va": "top",
+        }
         axes.annotate(wrap(note, width, size), (0.5, 0), offset, size=size, annotation_clip=False, **anchor)
     if page.get_layout_engine() is None and (entries or note):
         _keep_on_page(all_axes, inches_below() * page.dpi)

@@ -63,7 +63,7 @@ class PaperFigure(Drawing):
     legend = _with_our_sizes(Drawing.legend)
 
     @mpl.rc_context({"text.hinting": "no_hinting"})
-    def savefig(self, fname: Any, **options: Any) -> None:  # type: ignore[override]
+    def savefig(self, fname: Any, **options: Any) -> None:
         save_with_fonts(self, fname, **options)
 
     def suptitle(self, t: str, **style: Any) -> Text:

@@ -358,25 +358,27 @@ def _paragraphs(lines: Sequence[str]) -> str:
 
 def _as_far_as_each_can(entries: Mapping[str, Entry], options: FigureOptions) -> dict[str, Figure]:
     """Make every figure. One that cannot be overlaid or coloured as asked goes without, if some other figure can."""
-    fallbacks = [[], ["colours"], ["overlay"], ["colours", "overlay"]]
-    defaults = FigureOptions()
+    plain = replace(options, overlay=None, colours={})
     figures = {}
-    errors: dict[str, NotApplicableError] = {}  # for each option, the first refusal
-    taken = set()
     for name, entry in entries.items():
-        for left_out in fallbacks:
+        try:
+            figures[name] = entry.figure(plain)
+        except InterpError as error:
+            raise InterpError(f"The figure {name} cannot be saved with these options. {error}") from None
+
+    taken = dict.fromkeys(entries, plain)  # the options that each figure has taken so far
+    for option in ("overlay", "colours"):  # in this order, since colours can name what was overlaid
+        value = getattr(options, option)
+        if value == getattr(plain, option):
+            continue
+        refusals = []
+        for name, entry in entries.items():
+            with_option = replace(taken[name], **{option: value})
             try:
-                figures[name] = entry.figure(replace(options, **{key: getattr(defaults, key) for key in left_out}))
+                figures[name] = entry.figure(with_option)
+                taken[name] = with_option
             except NotApplicableError as error:
-                if left_out == fallbacks[-1]:
-                    raise
-                errors.setdefault("overlay" if left_out == ["colours"] else "colours", error)
-            except InterpError as error:
-                raise InterpError(f"{error} That is so of the figure {name}. Choose one with figure=.") from None
-            else:
-                taken |= {"colours", "overlay"} - set(left_out)
-                break
-    for option, error in errors.items():
-        if option not in taken:
-            raise error
+                refusals.append(error)
+        if len(refusals) == len(entries):
+            raise refusals[0]
     return figures
