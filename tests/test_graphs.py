@@ -407,6 +407,13 @@ def test_a_saved_graph_opens_whole(tmp_path):
     assert draw().edits("token@1") == [Zero(At("embed", positions=1))]
 
 
+def test_a_grid_gives_a_graph_for_each_cell():
+    grid = interp.attribution_graph(model_of("gpt2"), IDS, vary={"features": [2, 5]}, effects=False, scores=0)
+    assert grid.tables["graph_summary"].traced_features.tolist() == [2, 5]
+    assert len(grid.figure("graph").panels) == 2
+    assert "graph_summary" in repr(grid)
+
+
 def test_sixteen_bits_and_inference_mode_change_nothing():
     small = with_own_transcoders(interp.load(oracles.build("plain"), tokenizer=TOKENIZER, dtype=torch.bfloat16))
     with torch.inference_mode():

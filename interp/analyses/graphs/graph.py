@@ -1,7 +1,7 @@
 """Which features lead to one answer, and does zeroing each of them do what the graph predicts?"""
 
-from collections.abc import Sequence
-from typing import Annotated, TypedDict, Unpack, cast
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, TypedDict, Unpack, cast
 
 import numpy as np
 import torch
@@ -49,6 +49,7 @@ class _Options(TypedDict, total=False):
     bos: bool | None
     device: str | torch.device
     memory: int | float | str | None
+    vary: Mapping[str, Any] | str | Sequence[str] | None
     out: PathLike | None
     overwrite: bool
     progress: bool

@@ -14,7 +14,7 @@ MISLEADING_GAP = 0.1  # in logits, which changes the odds by a tenth
 MISLEADING_SHARE = 0.5  # of the larger of the two
 
 _NODE_COLUMNS = (
-    "node kind layer position unit activation influence predicted effect misleads token probability bias pruned site"
+    "node kind layer position token influence predicted effect misleads unit activation probability bias pruned site"
 )
 
 
