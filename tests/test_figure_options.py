@@ -20,6 +20,7 @@ import interp
 from interp import InterpError
 from interp.edits import At, Zero, each
 from interp.plots.panels import BLUE, Intervals, Plot, Series, Threshold
+from interp.plots.series import curve
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
@@ -219,6 +220,12 @@ def test_thresholds_are_drawn_in_both_forms():
     interactive = figure.plotly()
     assert (interactive.layout.shapes[0].x0, interactive.layout.shapes[1].y0) == (0.5, 0.25)
     assert [trace.name for trace in interactive.data if trace.showlegend] == ["a", "threshold", "chance"]
+
+
+def test_a_curve_of_one_point_still_shows_its_interval():
+    rows = pd.DataFrame({"x": [1], "y": [0.5], "y_low": [0.4], "y_high": [0.7]})
+    figure = interp.Figure("", "", [Plot(series=[curve("a", rows, "x", "y", BLUE, band=True)])], 1)
+    np.testing.assert_allclose(figure.plotly().data[0].error_y.array, [0.2])
 
 
 def test_a_figure_edited_in_matplotlib_keeps_its_fonts(curves, tmp_path):

@@ -48,7 +48,8 @@ def points(
 def curve(
     name: str, rows: pd.DataFrame, x: str, y: str, colour: str, marker: Marker = "circle", band: bool = False
 ) -> Series:
-    return points(name, rows, x, y, colour, marker, line="solid", band=band)
+    has_width = len(rows) > 1  # a band around one point could not be seen
+    return points(name, rows, x, y, colour, marker, line="solid", band=band and has_width)
 
 
 def bars(name: str, rows: pd.DataFrame, y: str, colour: str) -> Series:
