@@ -31,7 +31,7 @@ class Printed:
     examples: Callable[[Any], str] | None = None  # text to show under the rows, from the result
 
     def for_grid(self, of_cells: Sequence[str]) -> "Printed":
-        """Show also the columns that tell a grid's cells apart, and the largest rows of each, but no one cell's examples."""
+        """Show also the columns that tell a grid's cells apart, and each cell's largest rows, but no examples."""
         columns = dict.fromkeys(["model", *of_cells, *self.columns.split()])
         within = dict.fromkeys([*self.within.split(), *of_cells])
         return replace(self, columns=" ".join(columns), within=" ".join(within), in_words=None, examples=None)
