@@ -50,27 +50,28 @@ nav:
       - loading.md
       - models.md
       - explorer.md
+      - relations.md
       - Bundled and published models: models/README.md
       - vision.md
   - Script an experiment:
       - sweeps.md
-      - generation.md
       - edits.md
       - fitting.md
+      - generation.md
       - grids.md
       - presets.md
       - data.md
       - statistics.md
-      - probes.md
-      - lenses.md
       - mechanisms.md
       - circuits.md
+  - Read activations:
       - harvests.md
+      - probes.md
+      - lenses.md
       - features.md
       - graphs.md
   - Make a figure:
       - figures.md
-      - relations.md
   - The study:
       - Methods: methods.md
       - results.md
