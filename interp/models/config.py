@@ -21,11 +21,18 @@ class StreamConfig(Schema):
     query_bias: bool = False
     kv_bias: bool = False
     out_bias: bool = False
+    writes: Width | None = None  # how many dimensions of the residual stream; by default, its share of the heads
 
     @model_validator(mode="after")
     def _groups_are_equal(self) -> Self:
         if self.n_kv_heads and self.n_heads % self.n_kv_heads:
             raise ValueError(f"{self.n_heads} heads cannot share {self.n_kv_heads} key-value heads")
+        return self
+
+    @model_validator(mode="after")
+    def _has_heads_to_write(self) -> Self:
+        if self.writes and not self.n_heads:
+            raise ValueError("A stream without heads writes nothing, so leave out writes")
         return self
 
 
@@ -194,6 +201,13 @@ class ModelConfig(Schema):
             return self.d_model**0.5
         return 1.0
 
+    def written_by(self, stream: StreamConfig) -> slice:
+        """Give the dimensions that a stream writes. Sensory heads write the first, and relational heads the last."""
+        width = stream.writes or self.d_model * stream.n_heads // self.n_heads
+        if isinstance(stream, RelationalConfig):
+            return slice(self.d_model - width, self.d_model)
+        return slice(0, width)
+
     def window_of(self, layer: int) -> WindowConfig | None:
         return self.window if self.window and layer in self.window.layers else None
 
@@ -255,6 +269,7 @@ class ModelConfig(Schema):
             "biases of queries, keys or values": stream.query_bias or stream.kv_bias,
             "query_key_norm": self.query_key_norm,
             "key_dim": self.identity_terms and stream.key_dim,
+            "writes": self.identity_terms and stream.writes,
             "tie_query_key": self.identity_terms and self.tie_query_key,
         }
         for obstacle, holds in obstacles.items():
@@ -266,16 +281,25 @@ class ModelConfig(Schema):
     def _heads_fit(self) -> Self:
         if not self.n_heads or (self.d_model % self.n_heads and not self.head_width):
             raise ValueError(f"A width of {self.d_model} cannot be divided among {self.n_heads} heads")
-        if self.head_width and self.relational.n_heads:
-            raise ValueError(
-                "A DAT's streams divide the residual stream, so its heads cannot have a width of their own"
-            )
         if self.parallel and not self.norm_first:
             raise ValueError("Parallel blocks need norm_first")
         window_rotary = self.window.rotary if self.window else None
         for rotary in (self.rotary, window_rotary):
             if rotary and 2 * len(rotary.frequencies) > self.learned_head_width:
                 raise ValueError("There are more rotary frequencies than pairs of dimensions in a head")
+        return self
+
+    @model_validator(mode="after")
+    def _written_dimensions_fit(self) -> Self:
+        for stream in (self.sensory, self.relational, self.cross):
+            if stream and stream.writes and stream.writes > self.d_model:
+                raise ValueError(f"A stream cannot write {stream.writes} dimensions of a width of {self.d_model}")
+        leaves_writes_open = any(stream.n_heads and not stream.writes for stream in (self.sensory, self.relational))
+        if self.head_width and self.relational.n_heads and leaves_writes_open:
+            raise ValueError(
+                "A DAT's streams divide the residual stream, so its heads cannot have a width of their own, "
+                "unless each stream says how many dimensions it writes"
+            )
         return self
 
     @model_validator(mode="after")
