@@ -55,7 +55,10 @@ def train(**arguments: Any) -> None:
 
 
 def compare(**arguments: Any) -> None:
-    differences = interp.compare(**arguments).tables["comparison_differences"]
+    tables = interp.compare(**arguments).tables
+    if "comparison_progress" in tables:  # a warning has said how many seeds have run
+        return
+    differences = tables["comparison_differences"]
     is_first_measure = differences.measure == differences.measure.iloc[0]
     _print_table(differences[is_first_measure].drop(columns="p"))
     _announce_report(arguments["out"])
