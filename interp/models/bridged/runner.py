@@ -144,7 +144,7 @@ class Runner:
         return self._residual(tokens, edits, start, self.n_layers if stop is None else stop, options)
 
     def step(self, tokens: Tensor, padding: Tensor | None, kept: Kept, edits: Mapping[str, Edit]) -> Tensor:
-        """Run the last of `tokens` [row, pos] after the others, which are `kept`. Return its residual [row, d_model]."""
+        """Run the last of `tokens` [row, pos] after those that are `kept`, and give its residual [row, d_model]."""
         options: dict[str, Any] = {"past_key_values": _Growing(kept), "use_cache": True}
         if padding is not None:
             options |= {"attention_mask": (~padding).long(), "position_ids": last_positions(tokens, padding)}

@@ -89,7 +89,7 @@ class Attention(nn.Module):
         else:
             q = _join_heads([stream.queries(x) for stream in self.streams])
         q = tap(self.hook_q, q)
-        queries["q"] = tap(self.hook_rot_q, self._for_scores("q", q, positions))
+        queries["q"] = tap(self.hook_rot_q, self._for_scores("q", q, positions, tap))
         if self.relations:
             queries["relation"] = tap(self.hook_relation_q, self.relations.queries(x))
         return queries
@@ -99,7 +99,7 @@ class Attention(nn.Module):
         k = _join_heads([stream.keys(x) for stream in self.streams])
         k = tap(self.hook_k, k)
         v = tap(self.hook_v, self._values(x, symbols))
-        k = tap(self.hook_rot_k, self._for_scores("k", k, positions))
+        k = tap(self.hook_rot_k, self._for_scores("k", k, positions, tap))
         state = {"k": k, "v": v}
         if self.relations:
             state["relation"] = tap(self.hook_relation_k, self.relations.keys(x))
@@ -131,17 +131,16 @@ class Attention(nn.Module):
     def _mix(self, queries: PerPosition, state: dict[str, Keys], pair_values: PairValues | None, tap: Tap) -> Tensor:
         """Mix the heads' values: by torch's fused kernel where it applies, and else a block of queries at a time."""
         is_exposed = self._is_exposed(tap)
-        can_fuse = not is_exposed and not self.cfg.score_cap and state["k"].is_one_tensor
+        can_fuse = not is_exposed and not self.cfg.score_cap and state["k"].past is None
         n_fused = self.cfg.sensory.n_heads if can_fuse else 0
+        if n_fused == self.cfg.n_heads:
+            return fused_attention(queries["q"], state["k"], state["v"].later, self.scale, self.mask, tap)
+
         outputs = []
         if n_fused:
             q = queries["q"][:, :, :n_fused]
-            v = state["v"].later[:, :, :n_fused]
-            outputs.append(fused_attention(q, state["k"].heads_before(n_fused), v, self.scale, self.mask))
-        if n_fused == self.cfg.n_heads:
-            return _join_heads(outputs)
-
-        if n_fused:
+            v = state["v"].heads_before(n_fused).later
+            outputs.append(fused_attention(q, state["k"].heads_before(n_fused), v, self.scale, self.mask, tap))
             queries = {**queries, "q": queries["q"][:, :, n_fused:]}
             state = {**state, "k": state["k"].heads_from(n_fused), "v": state["v"].heads_from(n_fused)}
         if can_fuse and pair_values is None and self._fuses_relational_heads(queries["q"].device):
@@ -265,11 +264,11 @@ class Attention(nn.Module):
         squared_lengths = torch.einsum("...hd,hde,...he->...h", z, weights @ weights.mT, z)
         return squared_lengths.clamp(min=0).sqrt() / scale
 
-    def _for_scores(self, part: str, x: Tensor, positions: Tensor) -> Tensor:
+    def _for_scores(self, part: str, x: Tensor, positions: Tensor, tap: Tap) -> Tensor:
         """Normalise and then rotate queries or keys [batch, pos, head, width], where the model does either."""
         if self.cfg.query_key_norm:
             x = _join_heads([stream.normed(part, heads) for stream, heads in self._by_stream(x)])
-        return self.rotary(x, positions) if self.rotary else x
+        return self.rotary(x, positions, tap) if self.rotary else x
 
     def _by_query_blocks(
         self, queries: PerPosition, state: dict[str, Keys], pair_values: PairValues | None, is_exposed: bool, tap: Tap

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -50,13 +50,17 @@ class KeptKeys(Keys):
     """
 
     seats: _Seats | None = None
-
-    @property
-    def is_one_tensor(self) -> bool:
-        return False
+    heads_per_key: int = 1
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "KeptKeys":
-        return replace(self, later=function(self.later), past=None if self.past is None else function(self.past))
+        past = None if self.past is None else function(self.past)
+        return KeptKeys(function(self.later), past, self.segments, self.seats, self.heads_per_key)
+
+    def heads_before(self, head: int) -> Keys:
+        return super().heads_before(head // self.heads_per_key)
+
+    def heads_from(self, head: int) -> Keys:
+        return super().heads_from(head // self.heads_per_key)
 
     def dot(self, queries: Tensor) -> Tensor:
         n_rows, n_queries, n_heads, width = queries.shape
@@ -137,11 +141,12 @@ class Kept:
 
         Once every layer has it, call `advance`.
         """
+        latest = self.length - self._n_shared
         keys: dict[str, Keys] = {}
         for name, values in state.items():
-            later = self._later[layer, name][: len(values), : self.length - self._n_shared + 1]
-            later[:, -1:] = self._without_copies(name, values)
-            keys[name] = KeptKeys(later, self._shared.get((layer, name)), segments, self._seats)
+            later = self._later[layer, name].narrow(1, 0, latest + 1)
+            later.narrow(1, latest, 1).copy_(self._without_copies(name, values))
+            keys[name] = KeptKeys(later, self._shared.get((layer, name)), segments, self._seats, self._heads_per_key)
         return keys
 
     def advance(self) -> None:
@@ -160,6 +165,7 @@ class Kept:
             n_filled = self.length - self._n_shared
             for later in self._later.values():
                 later[targets, :n_filled] = later[sources, :n_filled]
+        self._later = {place: later[:n_left] for place, later in self._later.items()}
         order = list(range(n_left))
         for gap, row in zip(gaps, moved, strict=True):
             order[gap] = row

@@ -37,14 +37,17 @@ _CACHED_VALUES = 2**16  # float32 values that one core can pass over several tim
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "identity") -> Tensor:
     """Compute `activation(x @ weight.T + bias)` by the faster kernel, for `x` [..., in] and `weight` [out, in]."""
     product = product_of_differences(x, weight, bias) if weight.dtype == torch.bfloat16 else None
-    if product is None and _has_few_rows(x, weight.numel()):
-        product = _swapped_linear(x, at_least_float32(weight), bias)
     if product is None:
-        if _suits_onednn(x, weight.numel()):
-            return _onednn_linear(x, at_least_float32(weight), bias, activation)
-        product = F.linear(x, at_least_float32(weight), bias)
-    is_large = product.is_cpu and product.dtype == torch.float32 and product.numel() > _CACHED_VALUES
-    if activation == "gelu" and is_large and not product.requires_grad:
+        weight = at_least_float32(weight)
+        kernel = _kernel_for(x, weight.numel())
+        n_rows = x.numel() // x.shape[-1] if kernel else 0
+        if kernel and 1 < n_rows <= _MOST_ROWS_SWAPPED[kernel] and not torch.is_grad_enabled():
+            product = _swapped_linear(x, weight, bias, kernel)
+        elif kernel == "onednn":
+            return _onednn_linear(x, weight, bias, activation)
+        else:
+            product = F.linear(x, weight, bias)
+    if activation == "gelu" and _is_large(product) and not product.requires_grad:
         return _gelu_in_place(product.contiguous())
     return ACTIVATIONS[activation](product)
 
@@ -89,6 +92,10 @@ def fuses_relational_heads(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def _is_large(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.float32 and x.numel() > _CACHED_VALUES
+
+
 def _gelu_in_place(x: Tensor) -> Tensor:
     """Apply GELU's tanh form as `x * sigmoid(a*x + b*x³)`. On a CPU, torch's sigmoid is much faster than its tanh."""
     a = x.new_tensor(2 * math.sqrt(2 / math.pi))
@@ -98,26 +105,25 @@ def _gelu_in_place(x: Tensor) -> Tensor:
     return x
 
 
-def _has_choice_of_kernel(x: Tensor, n_weights: int) -> bool:
-    return x.is_cpu and x.dtype == torch.float32 and n_weights >= _SMALLEST_WEIGHT and x.numel() > 0
+def _kernel_for(x: Tensor, n_weights: int) -> str | None:
+    """Name the kernel for a product with so many weights, or give None where the choice is left to torch."""
+    is_eligible = x.is_cpu and x.dtype == torch.float32 and n_weights >= _SMALLEST_WEIGHT and x.numel() > 0
+    return cpu_kernel() if is_eligible else None
 
 
 def _suits_onednn(x: Tensor, n_weights: int) -> bool:
-    return _has_choice_of_kernel(x, n_weights) and cpu_kernel() == "onednn"
+    return _kernel_for(x, n_weights) == "onednn"
 
 
-def _has_few_rows(x: Tensor, n_weights: int) -> bool:
-    if torch.is_grad_enabled() or not _has_choice_of_kernel(x, n_weights):
-        return False
-    return 1 < x.shape[:-1].numel() <= _MOST_ROWS_SWAPPED[cpu_kernel()]
-
-
-def _swapped_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _swapped_linear(x: Tensor, weight: Tensor, bias: Tensor | None, kernel: str) -> Tensor:
     """Multiply the few rows of a decoding step. Both kernels are faster with the small matrix second."""
-    rows = x.reshape(-1, x.shape[-1]).contiguous()
-    uses_onednn = cpu_kernel() == "onednn"
-    transposed = _onednn_linear(weight, rows, None, "identity") if uses_onednn else F.linear(weight, rows)
-    product = transposed.T.contiguous().view(*x.shape[:-1], -1)
+    *leading, width = x.shape
+    rows = x.reshape(-1, width)
+    if kernel == "onednn":
+        transposed = _onednn_linear(weight, rows.contiguous(), None, "identity")
+    else:
+        transposed = torch.mm(weight, rows.t())
+    product = transposed.t().contiguous().view(*leading, -1)
     return product if bias is None else product.add_(bias)
 
 

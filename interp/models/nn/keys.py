@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from interp.models.nn.kernels import matmul
+from interp.models.nn.sites import NO_EDITS, Tap
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,6 @@ class Keys:
     @property
     def n_past(self) -> int:
         return 0 if self.past is None else self.past.shape[1]
-
-    @property
-    def is_one_tensor(self) -> bool:
-        """Whether `later` holds every key of every head, as a fused kernel needs."""
-        return self.past is None
 
     def __len__(self) -> int:
         return self.n_past + self.later.shape[1]
@@ -130,8 +126,13 @@ class Mask:
         return scores
 
 
-def fused_attention(queries: Tensor, keys: Keys, values: Tensor, scale: float, mask: Mask) -> Tensor:
-    """Attend from the last positions to all of them, and keep no pattern. Tensors are [batch, pos, head, width]."""
+def fused_attention(
+    queries: Tensor, keys: Keys, values: Tensor, scale: float, mask: Mask, tap: Tap = NO_EDITS
+) -> Tensor:
+    """Attend from the last positions to all of them, and keep no pattern. Tensors are [batch, pos, head, width].
+
+    For a single query, there may be one key and one value for each group of heads.
+    """
     n_queries = queries.shape[1]
     n_keys = len(keys)
 
@@ -140,8 +141,17 @@ def fused_attention(queries: Tensor, keys: Keys, values: Tensor, scale: float, m
     sees_all_earlier = keys.segments is None and fits_window
     is_triangle = sees_all_earlier and mask.causal and n_queries == n_keys
     sees_all = sees_all_earlier and (n_queries == 1 or not mask.causal)
-    visible = None if is_triangle or sees_all else ~mask.hidden(n_keys - n_queries, n_queries, keys)
+    visible = None
+    if not is_triangle and not sees_all:
+        visible = tap.once(mask, lambda: ~mask.hidden(n_keys - n_queries, n_queries, keys))
 
+    n_groups = keys.later.shape[2]
+    if n_groups < queries.shape[2]:  # then a group's heads stand in for queries, and its keys are read once
+        q = queries.reshape(len(queries), n_groups, -1, queries.shape[-1])
+        mixed = F.scaled_dot_product_attention(
+            q, keys.later.transpose(1, 2), values.transpose(1, 2), visible, scale=scale
+        )
+        return mixed.reshape(*queries.shape[:3], -1)
     q, k, v = (part.transpose(1, 2) for part in (queries, keys.later, values))
     mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=visible, is_causal=is_triangle, scale=scale)
     return mixed.transpose(1, 2)

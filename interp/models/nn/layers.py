@@ -120,23 +120,32 @@ class Rotary(nn.Module):
             frequencies = (10000**exponents).reciprocal()
         # Kept as integer bits, so that moving the model to a lower precision cannot round them.
         self.bits = nn.Buffer(frequencies.float().view(torch.int32), persistent=False)
+        self._kind = d_head, rotary.model_dump_json() if rotary else ""  # layers of one kind turn by the same angles
 
-    def forward(self, x: Tensor, positions: Tensor) -> Tensor:
+    def forward(self, x: Tensor, positions: Tensor, tap: Tap = NO_EDITS) -> Tensor:
+        factors = tap.once(self._kind, lambda: self._factors(positions))
+        n_turned = factors.shape[-1] if self.halves else 2 * factors.shape[-1]
+        if n_turned == x.shape[-1]:
+            return self._turn(x, factors)
+        return torch.cat([self._turn(x[..., :n_turned], factors), x[..., n_turned:]], dim=-1)
+
+    def _factors(self, positions: Tensor) -> Tensor:
+        """Give a complex factor for each pair of neighbours or, for halves, a dimension's own and its partner's."""
         angles = positions[..., None, None] * self.bits.view(torch.float32)
         cos = angles.cos() * self.gain
         sin = angles.sin() * self.gain
-        precise = at_least_float32(x)
-        n_pairs = len(self.bits)
-        n_unturned = x.shape[-1] - 2 * n_pairs
         if self.halves:
-            first, second, unturned = precise.split([n_pairs, n_pairs, n_unturned], dim=-1)
-            return torch.cat([first * cos - second * sin, second * cos + first * sin, unturned], dim=-1).to(x.dtype)
-        pairs = precise[..., : 2 * n_pairs].contiguous().unflatten(-1, (-1, 2))
-        turned = torch.view_as_complex(pairs) * torch.complex(cos, sin)
-        turned = torch.view_as_real(turned).flatten(-2).to(x.dtype)
-        if not n_unturned:
-            return turned
-        return torch.cat([turned, x[..., 2 * n_pairs :]], dim=-1)
+            return torch.stack([torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)])
+        return torch.complex(cos, sin)
+
+    def _turn(self, x: Tensor, factors: Tensor) -> Tensor:
+        precise = at_least_float32(x)
+        if self.halves:
+            of_itself, of_partner = factors.unbind()
+            partners = precise.roll(x.shape[-1] // 2, dims=-1)
+            return torch.addcmul(precise * of_itself, partners, of_partner).to(x.dtype)
+        pairs = torch.view_as_complex(precise.contiguous().unflatten(-1, (-1, 2)))
+        return torch.view_as_real(pairs * factors).flatten(-2).to(x.dtype)
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:

@@ -3,9 +3,9 @@
 import inspect
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,8 @@ from torch.utils.hooks import RemovableHandle
 from transformer_lens.hook_points import HookPoint, LensHandle
 
 from interp.errors import InterpError, NotApplicableError
+
+Shared = TypeVar("Shared")
 
 _RESIDUAL = ("batch", "pos", "d_model")
 _PER_HEAD = ("batch", "pos", "head", "d_head")
@@ -226,6 +228,10 @@ class Tap:
         self.positions = positions
         self.waiting: dict[Splice, Tensor] = {}  # what a transcoder has read, until it writes
 
+    def once(self, key: Hashable, compute: Callable[[], Shared]) -> Shared:
+        """Compute something that depends only on the key and the positions, which a `StepTap` does only once."""
+        return compute()
+
     def wants(self, site: Site | None) -> bool:
         """Say whether anything reads or edits this site, so that its activation must be computed."""
         if site is None:
@@ -266,6 +272,28 @@ class Recorder(Tap):
             return x
 
         super().__init__({site: partial(record, site) for site in sites})
+
+
+class StepTap(Tap):
+    """This tap makes another's edits in a step of decoding, where much of the time goes on small operations.
+
+    The model has no hooks, and all its layers run the same one position.
+    """
+
+    def __init__(self, tap: Tap) -> None:
+        super().__init__(tap.edits, tap.positions)
+        self._shared: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, compute: Callable[[], Shared]) -> Shared:
+        if key not in self._shared:
+            self._shared[key] = compute()
+        return self._shared[key]
+
+    def wants(self, site: Site | None) -> bool:
+        return site is not None and (site in self.edits or bool(site.splices)) and super().wants(site)
+
+    def __call__(self, site: Site | None, x: Tensor) -> Tensor:
+        return super().__call__(site, x) if site is not None and (site in self.edits or site.splices) else x
 
 
 class _NoHooks(Tap):

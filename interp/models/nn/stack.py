@@ -9,7 +9,7 @@ from interp.models.config import ImageConfig, ModelConfig
 from interp.models.nn.block import Block
 from interp.models.nn.kept import Kept
 from interp.models.nn.layers import Linear, sinusoids
-from interp.models.nn.sites import AXES, NO_EDITS, Site, Tap
+from interp.models.nn.sites import AXES, NO_EDITS, Site, StepTap, Tap
 from interp.models.nn.sixteen_bits import at_least_float32
 from interp.models.nn.symbols import Retriever, build_retrievers
 
@@ -108,7 +108,8 @@ class Stack(nn.Module):
         return x
 
     def step(self, tokens: Tensor, padding: Tensor | None, kept: Kept, tap: Tap) -> Tensor:
-        """Run the last of `tokens` [row, pos] after the others, which are `kept`. Return its residual [row, d_model]."""
+        """Run the last of `tokens` [row, pos] after those that are `kept`, and give its residual [row, d_model]."""
+        tap = StepTap(tap)
         segments = self.segments(tokens, padding)
         positions = last_positions(tokens, padding)
         x = self.add_positions(self.embed(tokens[:, -1:]), positions, tap)

@@ -98,7 +98,7 @@ class Relations(nn.Module):
         """
         batch, n_heads, n_queries, n_keys = pattern.shape
         is_large = n_heads * n_queries * n_keys >= _LARGE_PATTERN and n_heads >= 4
-        if is_large and pattern.is_cpu and keys.is_one_tensor and not torch.is_grad_enabled():
+        if is_large and pattern.is_cpu and keys.past is None and not torch.is_grad_enabled():
             prompts = zip(pattern, queries, keys.later, strict=True)
             return torch.stack([_attended_by_tiles(*prompt) for prompt in prompts])
         as_values = keys.map(lambda part: part.flatten(2).unsqueeze(2))
