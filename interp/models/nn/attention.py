@@ -49,6 +49,7 @@ class Attention(nn.Module):
         rotary = window.rotary if window and window.rotary else cfg.rotary
         self.rotary = Rotary(cfg.learned_head_width, rotary) if cfg.positions == "rotary" else None
         self.streams = [stream for stream in (self.sensory, self.relational) if stream]
+        self._streams_tile = sum(stream.written.stop - stream.written.start for stream in self.streams) == cfg.d_model
         if cfg.share_attention:
             sensory, relational = self.streams
             sensory.q = relational.q
@@ -209,11 +210,11 @@ class Attention(nn.Module):
     def output_weights(self) -> tuple[Tensor, Tensor]:
         """Return each head's map into the residual stream, [head, d_head, d_model], and the layer's bias, [d_model].
 
-        A DAT's streams write to separate parts of the residual stream, so a head's map is zero outside its own part.
+        A head's map is zero outside the slice that its stream writes.
         """
-        weights = [stream.out.weight for stream in self.streams]
-        weight = weights[0] if len(weights) == 1 else torch.block_diag(*weights)
-        bias = torch.cat([stream.out.bias_or_zeros() for stream in self.streams])
+        weights = [stream.placed(stream.out.weight.T).T for stream in self.streams]
+        weight = weights[0] if len(weights) == 1 else torch.cat(weights, dim=1)
+        bias = self._join_streams([stream.out.bias_or_zeros() for stream in self.streams])
         return at_least_float32(weight).T.unflatten(0, (self.cfg.n_heads, -1)), bias
 
     def write(self, z: Tensor, tap: Tap = NO_EDITS) -> Tensor:
@@ -228,7 +229,14 @@ class Attention(nn.Module):
 
     def _project_out(self, z: Tensor) -> Tensor:
         written = [stream.out(stream_z.flatten(-2)) for stream, stream_z in self._by_stream(z)]
-        return written[0] if len(written) == 1 else torch.cat(written, dim=-1)
+        return self._join_streams(written)
+
+    def _join_streams(self, outputs: list[Tensor]) -> Tensor:
+        """Put each stream's output [..., written width] in its slice of [..., d_model]. Slices that overlap add up."""
+        if self._streams_tile:
+            return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
+        first, *others = [stream.placed(output) for stream, output in zip(self.streams, outputs, strict=True)]
+        return sum(others, first)
 
     def _by_stream(self, x: Tensor) -> Iterator[tuple[Stream, Tensor]]:
         """Pair each stream with its heads of `x`, which is [..., head, width]."""
@@ -241,10 +249,10 @@ class Attention(nn.Module):
         Returns:
             A slope and a constant, such that `direction · write(z) = (slope * z).sum() + constant`.
         """
-        parts = direction.split([stream.out.out_features for stream in self.streams], dim=-1)
         slopes = []
         constant = direction.new_zeros(direction.shape[:-1])
-        for stream, part in zip(self.streams, parts, strict=True):
+        for stream in self.streams:
+            part = direction[..., stream.written]
             slopes.append(part @ stream.out.weight.to(part.dtype))
             if stream.out.bias is not None:
                 constant = constant + (part * stream.out.bias).sum(-1)

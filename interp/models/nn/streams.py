@@ -1,6 +1,7 @@
 """The weights of a stream of heads, and what its heads send once they know where to look."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from interp.models.config import ModelConfig, StreamConfig
@@ -13,7 +14,7 @@ _LARGE_PATTERN = 2**17  # weights a prompt, above which arithmetic outweighs the
 
 
 class Stream(nn.Module):
-    """Heads that share an output matrix, and write to their own slice of the residual stream."""
+    """Heads that share an output matrix, and write to one slice of the residual stream."""
 
     def __init__(self, cfg: ModelConfig, stream: StreamConfig) -> None:
         super().__init__()
@@ -21,7 +22,9 @@ class Stream(nn.Module):
         self.d_head = cfg.d_head
         self.key_dim = stream.key_dim or cfg.d_head
         n_kv_heads = stream.n_kv_heads or stream.n_heads
-        written_width = cfg.d_model * stream.n_heads // cfg.n_heads
+        self.written = cfg.written_by(stream)
+        self._padding = (self.written.start, cfg.d_model - self.written.stop)
+        written_width = self.written.stop - self.written.start
         self.q = Linear(cfg.d_model, self.n_heads * self.key_dim, stream.query_bias)
         self.k = self.q if cfg.tie_query_key else Linear(cfg.d_model, n_kv_heads * self.key_dim, stream.kv_bias)
         self.v = Linear(cfg.d_model, n_kv_heads * self.d_head, stream.kv_bias)
@@ -39,6 +42,10 @@ class Stream(nn.Module):
 
     def values(self, x: Tensor) -> Tensor:
         return self.per_head(self.v(x), self.d_head)
+
+    def placed(self, output: Tensor) -> Tensor:
+        """Widen what this stream writes, [..., written width], to [..., d_model], with zeros outside its slice."""
+        return F.pad(output, self._padding) if any(self._padding) else output
 
     def per_head(self, flat: Tensor, width: int) -> Tensor:
         """Divide a projection's output into [..., head, width]. Heads that share keys and values each get a copy."""
