@@ -18,6 +18,7 @@ IS_RIGHT = 0  # the top token is the correct item
 BEATS_WRONG = 1  # the correct item's logit is above the wrong item's
 QUERY_PROBABILITY = 2  # the probability of all the query's items together
 COPIES_WRONG = 3  # the top token is the wrong item
+NAMES_NO_ITEM = 4  # the top token is none of the prompt's items
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ def score_all(model: HookedModel, drawn: Drawn) -> Tensor:
 
 
 def score(model: HookedModel, question: Question) -> Tensor:
-    """Return [measure, prompt]. The measures are `IS_RIGHT`, `BEATS_WRONG`, `QUERY_PROBABILITY` and `COPIES_WRONG`."""
+    """Return [measure, prompt]. The measures are `IS_RIGHT` and the constants that follow it."""
     scores = []
     for rows in torch.arange(len(question.tokens)).split(_PROMPTS_AT_ONCE):
         logits = _final_logits(model, question.tokens[rows])
@@ -113,7 +114,9 @@ def score(model: HookedModel, question: Question) -> Tensor:
         margin = logits.gather(1, correct[:, None]) - logits.gather(1, wrong[:, None])
         query_probability = logits.float().softmax(-1).gather(1, question.candidates[rows]).sum(1)
         top = logits.argmax(-1)
-        scores.append(torch.stack([top == correct, margin[:, 0] > 0, query_probability, top == wrong]))
+        items = question.tokens[rows, ::2]
+        names_no_item = (items != top[:, None]).all(1)
+        scores.append(torch.stack([top == correct, margin[:, 0] > 0, query_probability, top == wrong, names_no_item]))
     return torch.cat(scores, dim=1).double()
 
 

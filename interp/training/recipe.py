@@ -173,6 +173,13 @@ class Validation(Schema):
     early: tuple[Share, Share] | None = None  # also keep the checkpoint whose accuracies lie deepest in this range
     stop_at: Share | None = None  # end once every accuracy reaches this
     similarity: tuple[Similarity, ...] | None = None  # the final test also makes the items this alike
+    draws: int | None = Field(None, gt=0, le=100)  # of similar items, which share the test's prompts; by default 10
+
+    @model_validator(mode="after")
+    def _has_something_to_draw(self) -> Self:
+        if self.draws and not self.similarity:
+            raise ValueError("draws has no effect without similarity")
+        return self
 
 
 class Schedule(Schema):

@@ -1,5 +1,6 @@
 """Identity-rule sequences, over a small made-up vocabulary or over a tokenizer's words."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -34,6 +35,8 @@ FURTHER_MEASURES = (
 _TEST_PROMPTS = 1000
 _TEST_TABLES = 10  # draws of new embeddings, among which a test's prompts are divided
 _NO_START = Start(steps=0)
+_WITH_SIMILAR_ITEMS = {"accuracy": lines.IS_RIGHT, "wrong_copy": lines.COPIES_WRONG, "other": lines.NAMES_NO_ITEM}
+_LENGTHS = ("", "_new_length")  # the suffixes of measures on prompts of the usual lengths, and on longer ones
 
 
 class RuleData(Data):
@@ -180,11 +183,23 @@ class RuleData(Data):
             measures["query_probability_ruleless"] = float(scores[lines.QUERY_PROBABILITY].mean())
         if "_new_length" in cases:
             measures["wrong_copy_new_length"] = float(cases["_new_length"][lines.COPIES_WRONG].mean())
-        for similarity in self._plan.validation.similarity or ():
+        return measures | self._test_similar_items(model, redraw, generator)
+
+    def _test_similar_items(
+        self, model: HookedModel, redraw: embeddings.Draw | None, generator: torch.Generator
+    ) -> Measures:
+        """Measure the kinds of answer at each similarity, on the usual prompts and then on longer ones."""
+        check = self._plan.validation
+        longer = 2 * self._longest
+        shots_by_suffix = {"": check.shots}
+        if self._has_room(model, self._rules, longer):
+            shots_by_suffix["_new_length"] = (longer,)
+        measures = {}
+        for (suffix, shots), similarity in itertools.product(shots_by_suffix.items(), check.similarity or ()):
             draw = embeddings.similar(similarity, redraw)
-            means = self._score_fresh(model, self._rules, shots, self.items, draw, generator).mean(1)
-            measures[f"accuracy_at_{similarity:g}"] = float(means[lines.IS_RIGHT])
-            measures[f"wrong_copy_at_{similarity:g}"] = float(means[lines.COPIES_WRONG])
+            scores = self._score_fresh(model, self._rules, shots, self.items, draw, generator, check.draws)
+            for answer, row in _WITH_SIMILAR_ITEMS.items():
+                measures[_at_similarity(answer, suffix, similarity)] = float(scores[row].mean())
         return measures
 
     def _score_cases(
@@ -215,14 +230,16 @@ class RuleData(Data):
         items: Tensor,
         draw: embeddings.Draw | None,
         generator: torch.Generator,
+        n_draws: int | None = None,
     ) -> Tensor:
         """Score fresh prompts of the ids `items`: [measure, prompt]. With `draw`, all of those get new embeddings."""
-        tables = _TEST_TABLES if draw else 1
+        tables = (n_draws or _TEST_TABLES) if draw else 1
+        prompts = max(_TEST_PROMPTS // tables, len(patterns))
         scores = []
         for shots in shot_counts:
             for _ in range(tables):
                 with embeddings.renewed(model, items, items, draw, generator) if draw else nullcontext():
-                    drawn = self.draw(patterns, shots, _TEST_PROMPTS // tables, generator, items)
+                    drawn = self.draw(patterns, shots, prompts, generator, items)
                     scores.append(lines.score_all(model, drawn))
         return torch.cat(scores, dim=1)
 
@@ -262,6 +279,15 @@ class RuleData(Data):
         draw = embeddings.directions(self._source.item_norm)
         rows = torch.empty(len(self.items), model.whole_cfg.d_model)  # only its shape is read
         return draw(rows, generator)
+
+
+def measures_with_similar_items(similarities: Sequence[float]) -> list[str]:
+    """Name the columns that the final test has for these values of `validation.similarity`."""
+    return [_at_similarity(*parts) for parts in itertools.product(_WITH_SIMILAR_ITEMS, _LENGTHS, similarities)]
+
+
+def _at_similarity(answer: str, suffix: str, similarity: float) -> str:
+    return f"{answer}{suffix}_at_{similarity:g}"
 
 
 def _most_shots(batches: Sequence[Batch]) -> int:
