@@ -1,4 +1,4 @@
-"""Architectures by name, made equal in parameters."""
+"""Architectures by name, and the MLP widths that make them equal in parameters."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
@@ -16,10 +16,19 @@ from interp.training.data import Data
 TOLERANCE = 0.02  # of the number of parameters
 _DEFAULT_SYMBOLS = 16
 _OPTIONS = {
-    "transformer": (),
+    "transformer": ("sensory_heads",),
     "tied-query-key": (),
     "identity-terms": (),
-    "dat": ("relational_share", "relations", "symbols", "n_symbols", "symbol_heads", "symmetric", "attention"),
+    "dat": (
+        "sensory_heads",
+        "relational_share",
+        "relations",
+        "symbols",
+        "n_symbols",
+        "symbol_heads",
+        "symmetric",
+        "attention",
+    ),
     "gfsa": ("order", "layers"),
     "role-filler": ("roles", "learned_roles", "temperature"),
 }
@@ -31,6 +40,8 @@ class Architecture(Schema):
 
     name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.+-]{0,63}$")  # also a folder's
     kind: str
+    d_mlp: PositiveInt | None = None  # by default, the width that matches the first architecture's parameters
+    sensory_heads: PositiveInt | None = None  # by default, those of n_heads that are not relational
     relational_share: float = Field(0.5, gt=0, le=1)
     relations: PositiveInt | None = None
     symbols: Literal["symbolic_attention", "positional_symbols", "position_relative"] = "symbolic_attention"
@@ -58,7 +69,7 @@ class Architecture(Schema):
         if self.kind not in _OPTIONS:
             nearest = suggest(self.kind, _OPTIONS)
             raise ValueError(f"Unknown architecture {self.kind!r}.{nearest} Give a kind among {', '.join(_OPTIONS)}")
-        misplaced = self.model_fields_set - {"name", "kind", *_OPTIONS[self.kind]}
+        misplaced = self.model_fields_set - {"name", "kind", "d_mlp", *_OPTIONS[self.kind]}
         if misplaced:
             raise ValueError(f"{min(misplaced)} does not apply to a {self.kind}")
         return self
@@ -86,7 +97,27 @@ class Architecture(Schema):
             }
         elif self.kind == "dat":
             values |= self._dual(heads, values.get("n_ctx"))
+        if self.sensory_heads:
+            values |= self._resized(values, heads, self.sensory_heads)
+        if self.d_mlp:
+            values["d_mlp"] = self.d_mlp
         return values
+
+    def _resized(self, values: Mapping[str, Any], heads: int, sensory_heads: int) -> dict[str, Any]:
+        """Return streams with this many sensory heads. Each head still writes one part in `heads` of the width."""
+        d_model = values.get("d_model")
+        if not isinstance(d_model, int) or d_model % heads or sensory_heads > heads:
+            raise InterpError(
+                f"{self.name}: sensory_heads can be at most model.n_heads, which must divide model.d_model."
+            )
+        width_of_a_head = d_model // heads
+        resized = {
+            "head_width": values.get("head_width", width_of_a_head),
+            "sensory": {"n_heads": sensory_heads, "writes": sensory_heads * width_of_a_head},
+        }
+        if relational := values.get("relational"):
+            resized["relational"] = relational | {"writes": relational["n_heads"] * width_of_a_head}
+        return resized
 
     def _dual(self, heads: int, context: int | None) -> dict[str, Any]:
         """Return the two streams and the symbols of a DAT that has `heads` heads in all."""

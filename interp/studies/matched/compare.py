@@ -1,16 +1,18 @@
 """`interp compare`: search, train, study, and judge."""
 
 import tempfile
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 
+import pandas as pd
 import torch
 
-from interp.arguments import checked
+from interp.arguments import Count, checked
 from interp.data.options import Options
 from interp.engine.cluster import Cluster
 from interp.engine.progress import Progress
-from interp.errors import DivergedError, warn
-from interp.io.files import PathLike, as_path
+from interp.errors import DivergedError, InterpError, warn
+from interp.io.files import PathLike, as_path, read_toml
 from interp.results.result import Result
 from interp.results.run import REPORT, Run
 from interp.results.tables import Tables, join_tables
@@ -51,6 +53,7 @@ def compare(
     seeds: int | None = None,
     steps: int | None = None,
     seed: int | None = None,
+    stop_after: Count | None = None,
     device: str | torch.device = "auto",
     workers: int | None = None,
     scheduler: str | None = None,
@@ -66,6 +69,7 @@ def compare(
         seeds: How many paired seeds, in place of the file's.
         steps: Of training, in place of the file's.
         seed: The first seed, in place of the file's.
+        stop_after: Run at most this many further seeds into `out`. Nothing is judged until all the seeds have run.
         device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
         workers: Spread the models over this many local processes.
         scheduler: Spread them over the Dask cluster at this address, whose machines share the folder.
@@ -77,7 +81,8 @@ def compare(
         `comparison_predictions`, `comparison_curves`, `comparison_training` and `comparison_search`. On the identity
         rules also `comparison_strengths` (each model at each studied step), `comparison_strengths_summary`,
         `comparison_mechanisms`, `comparison_onsets`, `comparison_verdicts` and `comparison_verdicts_seeds`. With
-        similar items also `comparison_similarity`.
+        similar items also `comparison_similarity`. If `stop_after` leaves seeds to run, the only table is
+        `comparison_progress`, which says which seeds have run, and is not saved.
 
     Example:
         >>> import interp, pathlib
@@ -90,7 +95,10 @@ def compare(
         ['transformer', 'dat']
     """
     options = Options.parse({"device": device, "workers": workers, "scheduler": scheduler}, "compare")
-    design = Design.read(as_path(file), seeds=seeds, steps=steps, seed=seed)
+    if stop_after and not out:
+        raise InterpError("stop_after needs out, the folder in which the seeds are kept.")
+    overrides = {"seeds": seeds, "steps": steps, "seed": seed}
+    design = Design.read(as_path(file), **overrides)
     with ExitStack() as stack:
         folder = as_path(out or stack.enter_context(tempfile.TemporaryDirectory()))
         writes = [REPORT, *(f"{name}.csv" for name in _TABLES)]
@@ -105,14 +113,15 @@ def compare(
             cluster = stack.enter_context(closing(Cluster(scheduler, workers, options.device)))
         run.claim()
         place = Place(folder.absolute(), options.device, overwrite)
-        tables, failures = _run(design, entries, place, Runner(cluster, Progress(progress)))
+        runner = Runner(cluster, Progress(progress))
+        settings, search_tables = _search(design, entries, place, runner)
+        by_seed, failures = _train_and_study(design, entries, settings, place, runner, stop_after)
+        if len(by_seed) < design.seeds:
+            return _unfinished(design, by_seed, failures, run)
+        tables = _judge(design, by_seed, failures) | search_tables
 
-        limits = _limits(design, tables)
-        notes = [f"{failure} Its seed is left out of the differences." for failure in failures] + limits
-        facts = {"cluster": scheduler or workers, "notes": notes, "verdict_rules": RULES_VERSION}
-        if failures:  # the same call tries those models again
-            facts["incomplete"] = True
-        result = run.finish(tables, facts, report=render_comparison)
+        limits = _departures(design, file, overrides) + _limits(design, tables)
+        result = _finish(run, tables, failures, limits, scheduler or workers)
     for limit in limits:
         warn(limit)
     if failures:
@@ -121,13 +130,22 @@ def compare(
     return result
 
 
-def _run(design: Design, entries: list[Entry], place: Place, runner: Runner) -> tuple[Tables, list[str]]:
-    """Search, train, study and judge. Return the tables, and a sentence for each model that diverged."""
-    settings, search_tables = _search(design, entries, place, runner)
-    of_seeds, failures = _train_and_study(design, entries, settings, place, runner)
-    if of_seeds["models"].diverged.all():
-        raise DivergedError(f"{failures[0]} No model finished.")
-    return _judge(design, of_seeds) | search_tables | {"comparison_training": of_seeds["log"]}, failures
+def _finish(run: Run, tables: Tables, failures: list[str], limits: list[str], cluster: str | int | None) -> Result:
+    """Save the tables and the report, with a note for each failure and each limit."""
+    notes = [f"{failure} Its seed is left out of the differences." for failure in failures] + limits
+    facts = {"cluster": cluster, "notes": notes, "verdict_rules": RULES_VERSION}
+    if failures:  # the same call tries those models again
+        facts["incomplete"] = True
+    return run.finish(tables, facts, report=render_comparison)
+
+
+def _unfinished(design: Design, by_seed: Mapping[int, Tables], failures: list[str], run: Run) -> Result:
+    """Say how far a comparison has come. No difference is shown, so that none can pass for the result."""
+    if failures:
+        raise DivergedError(f"{failures[0]} Its seed is not kept, and the same call tries it again.")
+    warn(f"{len(by_seed)} of {design.seeds} seeds have run, so there is no result yet. The same call goes on.")
+    table = pd.DataFrame({"seed": design.seed_list, "has_run": [seed in by_seed for seed in design.seed_list]})
+    return Result({"comparison_progress": table}, run.manifest | {"incomplete": True})
 
 
 def _search(design: Design, entries: list[Entry], place: Place, runner: Runner) -> tuple[list[Setting], Tables]:
@@ -148,9 +166,9 @@ def _search(design: Design, entries: list[Entry], place: Place, runner: Runner) 
 
 
 def _train_and_study(
-    design: Design, entries: list[Entry], settings: list[Setting], place: Place, runner: Runner
-) -> tuple[Tables, list[str]]:
-    """Run the seeds that are not kept yet. Return all the seeds' tables joined, and a sentence for each failure."""
+    design: Design, entries: list[Entry], settings: list[Setting], place: Place, runner: Runner, stop_after: int | None
+) -> tuple[dict[int, Tables], list[str]]:
+    """Run seeds that are not kept yet. Return the tables of all that have run, and a sentence for each failure."""
     kept = {
         seed: Kept(design, place, f"seed-{seed}", {"seed": seed, "settings": settings}) for seed in design.seed_list
     }
@@ -158,7 +176,7 @@ def _train_and_study(
     for seed in design.seed_list:
         if tables := kept[seed].read():
             by_seed[seed] = tables
-    missing = [seed for seed in design.seed_list if seed not in by_seed]
+    missing = [seed for seed in design.seed_list if seed not in by_seed][:stop_after]
 
     chosen = list(zip(entries, settings, strict=True))
     # This is few enough seeds to finish soon, and enough to keep every worker busy.
@@ -170,11 +188,14 @@ def _train_and_study(
         for seed, tables in finished.items():
             has_diverged = tables["models"].diverged.any()
             by_seed[seed] = tables if has_diverged else kept[seed].write(tables)
-    return join_tables(by_seed[seed] for seed in design.seed_list), failures
+    return by_seed, failures
 
 
-def _judge(design: Design, of_seeds: Tables) -> Tables:
+def _judge(design: Design, by_seed: Mapping[int, Tables], failures: list[str]) -> Tables:
     """Turn the seeds' tables into the comparison's: its models, differences, curves and studies."""
+    of_seeds = join_tables(by_seed[seed] for seed in design.seed_list)
+    if of_seeds["models"].diverged.all():
+        raise DivergedError(f"{failures[0]} No model finished.")
     models = of_seeds["models"].astype({"reached_target": "boolean"})
     studies = {}
     if "strengths" in of_seeds:
@@ -186,7 +207,17 @@ def _judge(design: Design, of_seeds: Tables) -> Tables:
     log = of_seeds["log"]
     logged_measures = [measure for measure in ("perplexity", "accuracy") if measure in log]
     curves = means(log, [*design.vary, "architecture", "step"], logged_measures)
-    return {"comparison": models, **judge_models(design, models), "comparison_curves": curves, **studies}
+    judged = judge_models(design, models)
+    return {"comparison": models, **judged, "comparison_curves": curves, **studies, "comparison_training": log}
+
+
+def _departures(design: Design, file: PathLike, overrides: Mapping[str, int | None]) -> list[str]:
+    """Note it if the call's arguments make this another test than the one that the file's predictions are about."""
+    in_file = read_toml(as_path(file))
+    changed = [key for key, value in overrides.items() if value is not None and value != in_file.get(key, value)]
+    if not changed or not design.predictions:
+        return []
+    return [f"This run differs from its file in {', '.join(changed)}, so it does not test the file's predictions."]
 
 
 def _limits(design: Design, tables: Tables) -> list[str]:

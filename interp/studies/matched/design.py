@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from interp import limits
 from interp.arguments import Similarity
@@ -17,13 +17,13 @@ from interp.models.model import HookedModel
 from interp.studies.matched.strengths import STRENGTHS, WITH_SIMILAR_ITEMS
 from interp.training.architectures import Architecture, flops_per_token, match_mlp_width
 from interp.training.recipe import Recipe, Rules, Share, Text
-from interp.training.rules import FURTHER_MEASURES
+from interp.training.rules import FURTHER_MEASURES, measures_with_similar_items
 from interp.training.sources import open_data
 from interp.training.train import outline
 
+Names = Annotated[tuple[str, ...], Field(min_length=1)]  # of architectures
 Condition = dict[str, Any]  # values of [data] that a comparison varies
 _FIXED_DATA_KEYS = {"text", "tokenizer", "vocabulary", "batches", "patterns", "start"}  # which cannot be varied
-_ON_REQUEST = (*STRENGTHS, *FURTHER_MEASURES)  # always measured on the identity rules, and tested if a prediction asks
 
 
 class Search(Schema):
@@ -51,13 +51,36 @@ class Study(Schema):
 
 
 class Prediction(Schema):
-    """A prediction says that `architecture` has a lower or higher `measure` `than` another, `by` at least so much."""
+    """A prediction says that `architecture` has a lower or higher `measure` `than` another, `by` at least so much.
 
-    architecture: str
+    Or it says that the two are the same, to `within` so much. A side that lists several architectures stands for their
+    mean, so that the difference can be a main effect.
+    """
+
+    architecture: str | Names
     measure: str
-    direction: Literal["lower", "higher"] = Field(alias="is")
-    than: str
+    direction: Literal["lower", "higher", "same"] = Field(alias="is")
+    than: str | Names
     by: float = Field(0.0, ge=0)
+    within: PositiveFloat | None = None  # a difference nearer to zero than this is no effect
+    family: str | None = Field(None, min_length=1)  # Holm's correction is over the predictions of one family
+
+    @model_validator(mode="after")
+    def _bounds_fit(self) -> Self:
+        if self.direction == "same" and (self.within is None or self.by):
+            raise ValueError("A prediction that two are the same takes within, in place of by")
+        if self.direction != "same" and self.within and self.within > self.by:
+            raise ValueError("within can be at most by, or one difference could meet the prediction and be no effect")
+        return self
+
+    @property
+    def sides(self) -> tuple[Names, Names]:
+        """The architectures that the prediction is about, and those that it compares them with."""
+        return _as_names(self.architecture), _as_names(self.than)
+
+
+def _as_names(side: str | Names) -> Names:
+    return (side,) if isinstance(side, str) else side
 
 
 class Design(Recipe):
@@ -68,8 +91,13 @@ class Design(Recipe):
     architectures: tuple[Architecture, ...] = Field(min_length=2)  # the first is the baseline
     vary: dict[str, tuple[float | int | str, ...]] = Field(default_factory=dict)
     search: Search = Search()
-    study: Study = Study()
+    study: Study | None = Study()
     predictions: tuple[Prediction, ...] = ()
+
+    @field_validator("study", mode="before")
+    @classmethod
+    def _false_is_none(cls, study: object) -> object:
+        return None if study is False else study  # TOML has no None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -99,17 +127,14 @@ class Design(Recipe):
             raise ValueError("study.shots must be no more than the most shots of data.batches or validation.shots")
 
     def _check_predictions(self) -> None:
-        measurable = list(self._usual_measures)
-        if isinstance(self.data, Rules):
-            measurable += _ON_REQUEST
-        if self.study.similarity:
-            measurable += WITH_SIMILAR_ITEMS
         for prediction in self.predictions:
-            _require_among(prediction.architecture, self.names)
-            _require_among(prediction.than, self.names)
-            _require_among(prediction.measure, measurable)
-            if prediction.architecture == prediction.than:
-                raise ValueError(f"A prediction compares {prediction.than} with itself")
+            _require_among(prediction.measure, [*self._usual_measures, *self._measures_on_request])
+            first, second = prediction.sides
+            compared = [*first, *second]
+            for name in compared:
+                _require_among(name, self.names)
+                if compared.count(name) > 1:
+                    raise ValueError(f"A prediction compares {name} with itself")
 
     @property
     def names(self) -> list[str]:
@@ -142,8 +167,22 @@ class Design(Recipe):
         return [*measures, "accuracy_new_length"]
 
     @property
+    def _measures_on_request(self) -> list[str]:
+        """These are always measured, and are tested if a prediction names them."""
+        if not isinstance(self.data, Rules):
+            return []
+        measures = [*FURTHER_MEASURES, *measures_with_similar_items(self.validation.similarity or ())]
+        if self.study:
+            measures += STRENGTHS
+        if self.study and self.study.similarity:
+            measures += WITH_SIMILAR_ITEMS
+        return measures
+
+    @property
     def study_shots(self) -> int:
-        return self.study.shots or max(self.validation.shots)
+        if self.study and self.study.shots:
+            return self.study.shots
+        return max(self.validation.shots)
 
     @property
     def settings(self) -> list[tuple[float, float]]:
@@ -165,7 +204,7 @@ def _require_among(name: str, known: list[str]) -> None:
 
 @dataclass(frozen=True)
 class Entry:
-    """An architecture under one condition, matched to the baseline."""
+    """An architecture under one condition, with its recipe and its size."""
 
     architecture: str
     condition: Condition
@@ -175,7 +214,7 @@ class Entry:
 
 
 def match_entries(design: Design, condition: Condition, source: object) -> list[Entry]:
-    """Make an entry for each architecture, with the MLP width that gives it as many parameters as the first."""
+    """Make an entry for each architecture. One without its own MLP width gets as many parameters as the first."""
     data = open_data(design.recipe({}, condition, source))
 
     def outline_of(name: str, settings: dict[str, Any]) -> HookedModel:
@@ -188,7 +227,7 @@ def match_entries(design: Design, condition: Condition, source: object) -> list[
     for architecture in design.architectures:
         name = architecture.name
         settings = architecture.model(design.model)
-        if entries:
+        if entries and not architecture.d_mlp:
             settings["d_mlp"] = match_mlp_width(name, entries[0].parameters, partial(parameters_of, name, settings))
         model = outline_of(name, settings)
         data.require_fit(model)

@@ -1,7 +1,8 @@
 """From a row for each trained model to means, paired differences, and the scores of predictions."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,12 +68,17 @@ def _range_of_difference(measure: str) -> stats.Bounds:
 
 def paired(rows: pd.DataFrame, measure: str, first: str, second: str) -> pd.Series:
     """Give each seed's measure for the `first` architecture minus its measure for the `second`."""
+    return _contrast(rows, measure, [first], [second])
+
+
+def _contrast(rows: pd.DataFrame, measure: str, first: Sequence[str], second: Sequence[str]) -> pd.Series:
+    """Give each seed's mean over the `first` architectures minus its mean over the `second`, or NaN if it lacks any."""
     if measure == "steps_to_target":
-        either_reaches = rows.reached_target[rows.architecture.isin([first, second])].any()
-        rows = _without_unreached(rows, either_reaches)
+        any_reaches = rows.reached_target[rows.architecture.isin([*first, *second])].any()
+        rows = _without_unreached(rows, any_reaches)
     values = rows.reindex(columns=["seed", "architecture", measure])  # a measure that no model has becomes NaN
-    by_seed = values.pivot(index="seed", columns="architecture")
-    return by_seed[measure, first] - by_seed[measure, second]
+    by_seed = values.pivot(index="seed", columns="architecture", values=measure)
+    return by_seed[list(first)].mean(axis=1, skipna=False) - by_seed[list(second)].mean(axis=1, skipna=False)
 
 
 def _without_unreached(models: pd.DataFrame, some_reach: Any) -> pd.DataFrame:
@@ -100,18 +106,42 @@ def score_predictions(cases: Sequence[tuple[pd.Series, float, float]]) -> pd.Dat
 
 
 def _predictions(design: Design, models: pd.DataFrame) -> pd.DataFrame:
+    """Score each prediction under each condition, with Holm's correction within each family of predictions."""
     labels = []
-    cases = []
+    families: dict[str | None, dict[int, tuple[Prediction, pd.Series]]] = defaultdict(dict)
     for condition, of_condition in _by_condition(design, models):
         for prediction in design.predictions:
-            differences = paired(of_condition, prediction.measure, prediction.architecture, prediction.than)
-            labels.append(condition | prediction.model_dump())
-            cases.append((differences, *_bounds(prediction)))
-    return pd.DataFrame(labels).join(score_predictions(cases))
+            first, second = prediction.sides
+            differences = _contrast(of_condition, prediction.measure, first, second)
+            families[prediction.family][len(labels)] = (prediction, differences)
+            sides = {"architecture": " and ".join(first), "than": " and ".join(second)}
+            labels.append(condition | prediction.model_dump() | sides)
+    scores = pd.concat([_score_family(family) for family in families.values()])
+    return pd.DataFrame(labels).dropna(axis=1, how="all").fillna({"family": ""}).join(scores)
+
+
+def _score_family(family: Mapping[int, tuple[Prediction, pd.Series]]) -> pd.DataFrame:
+    """Score predictions that are corrected together. Each has its differences, and is filed under its row's number."""
+    cases = []
+    p_no_effect = {}
+    for row, (prediction, differences) in family.items():
+        cases.append((differences, *_bounds(prediction)))
+        if prediction.within and prediction.direction != "same":
+            p_no_effect[row] = _p_within(differences, -prediction.within, prediction.within)
+    scores = score_predictions(cases).set_axis(list(family))
+    for row, p_holm in zip(p_no_effect, stats.holm(list(p_no_effect.values())), strict=True):
+        if p_holm <= stats.ALPHA:
+            scores.loc[row, "outcome"] = "no effect"
+    return scores
 
 
 def _bounds(prediction: Prediction) -> tuple[float, float]:
-    return (prediction.by, math.inf) if prediction.direction == "higher" else (-math.inf, -prediction.by)
+    if prediction.direction == "higher":
+        return prediction.by, math.inf
+    if prediction.direction == "lower":
+        return -math.inf, -prediction.by
+    assert prediction.within is not None
+    return -prediction.within, prediction.within
 
 
 def _p_within(differences: pd.Series, low: float, high: float) -> float:

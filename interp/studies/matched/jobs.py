@@ -19,7 +19,7 @@ from interp.results.tables import Tables, join_tables
 from interp.studies.identity_rules.plan import Plan
 from interp.studies.identity_rules.study import REUSE, run_plan, similarity_curve, study_session
 from interp.studies.identity_rules.verdicts import RULES_VERSION
-from interp.studies.matched.design import Condition, Design, Entry
+from interp.studies.matched.design import Condition, Design, Entry, Study
 from interp.studies.matched.strengths import strengths
 from interp.training.recipe import Recipe
 from interp.training.train import train_recipe, training_run
@@ -82,6 +82,7 @@ class Studying:
     """The job of studying one seed's models at one step."""
 
     design: Design
+    study: Study
     trained: tuple[Training, ...]
     step: int
     place: Place
@@ -117,7 +118,7 @@ class Studying:
 
     def _measure(self, experiments: Sequence[Experiment], plan: Plan) -> Tables:
         curves = {}
-        if similarity := self.design.study.similarity:
+        if similarity := self.study.similarity:
             curves = join_tables(similarity_curve(experiment, plan, similarity) for experiment in experiments)
             experiments = [experiment.with_similar_items(similarity, plan.draws) for experiment in experiments]
         tables = run_plan(experiments, plan, plan.comparable) | curves
@@ -138,7 +139,7 @@ class Studying:
         pairs = [(baselines[0], name) for name in folders if name in dats] if baselines else []
         first_folder = next(iter(folders.values()))
         training_record = read_json(first_folder / "config.json")["training"]
-        sizes = self.design.study.model_dump() | {"shots": self.design.study_shots}
+        sizes = self.study.model_dump() | {"shots": self.design.study_shots}
         return Plan(
             **sizes,
             models=tuple(folders),

@@ -71,8 +71,13 @@ def _findings(tables: Tables) -> list[str]:
 
 
 def _describe_prediction(row: Mapping[str, Any], difference: str) -> str:
-    claim = f"{row['architecture']} is {row['direction']} than {row['than']} in “{words(row['measure'])}”"
+    relation = "the same as" if row["direction"] == "same" else f"{row['direction']} than"
+    claim = f"{_side(row['architecture'])} is {relation} {_side(row['than'])} in “{words(row['measure'])}”"
     return f"The prediction that {claim}: {row['outcome']}. The difference is {difference}."
+
+
+def _side(names: str) -> str:
+    return f"the mean of {names}" if " and " in names else names  # no architecture's name has a space
 
 
 def _describe_difference(row: Mapping[str, Any], difference: str) -> str:

@@ -96,6 +96,8 @@ def _studies(design: Design, trained: list[Training], place: Place) -> list[Stud
     """Make a study for each condition, seed and saved step."""
     if not isinstance(design.data, Rules):  # the study is of identity rules, and not of images or of sorting
         return []
+    if design.study is None:
+        return []
     jobs_by_place: dict[Place, list[Training]] = {}
     for job in trained:
         seed_place = place.of(job.entry.condition).inside("studies", f"seed-{job.recipe.seed}")
@@ -103,7 +105,7 @@ def _studies(design: Design, trained: list[Training], place: Place) -> list[Stud
     earlier_steps = {step for step in design.checkpoints if step < design.steps}
     steps = [*sorted(earlier_steps), design.steps]
     return [
-        Studying(design, tuple(jobs), step, seed_place.inside(f"step-{step}"))
+        Studying(design, design.study, tuple(jobs), step, seed_place.inside(f"step-{step}"))
         for seed_place, jobs in jobs_by_place.items()
         for step in steps
     ]
