@@ -43,7 +43,7 @@ FIXTURE = Path(__file__).parents[1] / "tests" / "fixtures" / "circuit-tracer.jso
 class Settings:
     peer: str | None = None
     features: int = 1000  # that are traced
-    batch_sizes: Sequence[int] = (16, 32)  # of the peer, whose faster one counts. Larger ones are slower on a CPU
+    batch_sizes: Sequence[int] = (4, 8, 16)  # of the peer, whose fastest counts. Larger ones are slower on a CPU
     clock: str = "perf_counter"
 
 

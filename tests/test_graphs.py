@@ -414,6 +414,25 @@ def test_a_grid_gives_a_graph_for_each_cell():
     assert "graph_summary" in repr(grid)
 
 
+def test_a_graph_of_one_token_with_no_active_feature_still_has_its_page_and_figures():
+    silent = [Transcoder(32, layer) for layer in range(3)]
+    for transcoder in silent:
+        transcoder.b_enc.data -= 100
+    model = plain_model("plain").with_features(silent, At("mlp_out"), reads=At("mlp_normed"))
+    graph = interp.attribution_graph(model, IDS[:1], text=pd.DataFrame({"text": [text_of(IDS)]}))
+    assert graph.tables["graph_summary"].active_features.item() == 0
+    assert graph.table.query("kind != 'logit'").effect.notna().all()
+    assert "error:0@0" in graph.html
+    assert graph.figure().panels[0].links
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_a_gpu_gives_the_same_graph():
+    model = with_own_transcoders(interp.load(oracles.build("plain"), device="cuda", tokenizer=TOKENIZER))
+    on_gpu = nodes_of(interp.attribution_graph(model, IDS))
+    pd.testing.assert_frame_equal(on_gpu, nodes_of(usual_graph("plain")), check_like=True, atol=1e-3)
+
+
 def test_sixteen_bits_and_inference_mode_change_nothing():
     small = with_own_transcoders(interp.load(oracles.build("plain"), tokenizer=TOKENIZER, dtype=torch.bfloat16))
     with torch.inference_mode():

@@ -3,9 +3,11 @@
 The nodes are numbered: first the tokens, and then each layer's symbols, errors and active features.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
+from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -20,10 +22,16 @@ from interp.models.nn.block import Block
 from interp.models.nn.sites import NO_HOOKS, Site, Tap, short_name
 from interp.models.text import Ids
 
-TOKEN, SYMBOL, ERROR, FEATURE, LOGIT = KINDS = ("token", "symbol", "error", "feature", "logit")
+# The kinds of node
+TOKEN = "token"
+SYMBOL = "symbol"
+ERROR = "error"
+FEATURE = "feature"
+LOGIT = "logit"
 
 _Edits = dict[Site, Callable[[Tensor], Tensor]]
-_USEFUL_TOKENS = {"cpu": 1024}  # of all rows of one pass together. More are no faster
+_NONE = -1  # in place of the layer or the unit of a node that has none
+_USEFUL_TOKENS = {"cpu": 512}  # of all rows of one pass together. More are no faster
 _USEFUL_TOKENS_ON_ACCELERATORS = 2**15
 _USEFUL_ROWS = 32  # even of a long prompt, since each pass looks up every feature's decoder again
 _SLOPES_AT_ONCE = 16  # tensors as wide as the stream that a pass holds, with those that are freed and not yet returned
@@ -131,7 +139,7 @@ class FrozenRun:
         length = len(self.ids)
         feature_site, error_site = spliced.sites
         features = seen.pop(feature_site)
-        _, positions, units = features.indices()
+        _, positions, units = features.indices().to(self.model.device)
         inputs = spliced.flat(spliced.source, seen.pop(spliced.source))[0]
         errors = seen.pop(error_site)[0].clone()
         mlp_outputs = seen.pop(spliced.host)[0]
@@ -156,7 +164,7 @@ class FrozenRun:
             errors=errors,
             positions=positions,
             units=units,
-            activations=features.values(),
+            activations=features.values().to(self.model.device),
             directions=LinearFeatures.of(spliced.dictionary, inputs, positions, units),
         )
 
@@ -182,24 +190,19 @@ class FrozenRun:
     def nodes(self) -> pd.DataFrame:
         """A row for each node, by its number. An edit reaches it at `site`. A vector's activation is its length."""
         every_position = torch.arange(len(self.ids))
-
-        def rows_of(kind: str, site: Site, layer: int | None, positions: Tensor, values: Tensor) -> pd.DataFrame:
-            site_name = short_name(str(site.name).rpartition(".")[2])
-            columns = {"position": positions.numpy(force=True), "activation": values.float().numpy(force=True)}
-            return pd.DataFrame(columns).assign(kind=kind, layer=layer, site=site_name, unit=None)
-
-        tokens = rows_of(TOKEN, self.model.hook_embed, None, every_position, self.embeddings.norm(dim=-1))
-        parts = [tokens.assign(unit=self.ids)]
+        lengths = self.embeddings.norm(dim=-1)
+        groups = [_Nodes(TOKEN, self.model.hook_embed, _NONE, every_position, lengths, torch.tensor(self.ids))]
         for index, layer in enumerate(self.layers):
             feature_site, error_site = layer.spliced.sites
             if layer.symbols is not None and layer.block.hook_symbols:
                 lengths = layer.symbols.norm(dim=-1)
-                parts.append(rows_of(SYMBOL, layer.block.hook_symbols, index, every_position, lengths))
-            errors = rows_of(ERROR, error_site, index, every_position, layer.errors.norm(dim=-1))
-            errors.loc[errors.position < layer.spliced.skips_first, "site"] = "mlp_out"  # which is all error there
-            features = rows_of(FEATURE, feature_site, index, layer.positions, layer.activations)
-            parts += [errors, features.assign(unit=layer.units.numpy(force=True))]
-        return pd.concat([part.astype({"layer": "Int64", "unit": "Int64"}) for part in parts], ignore_index=True)
+                groups.append(_Nodes(SYMBOL, layer.block.hook_symbols, index, every_position, lengths))
+            lengths = layer.errors.norm(dim=-1)
+            first = layer.spliced.skips_first  # before this position, the MLP's whole output is error
+            groups.append(_Nodes(ERROR, layer.spliced.host, index, every_position[:first], lengths[:first]))
+            groups.append(_Nodes(ERROR, error_site, index, every_position[first:], lengths[first:]))
+            groups.append(_Nodes(FEATURE, feature_site, index, layer.positions, layer.activations, layer.units))
+        return _as_table(groups)
 
     # Edges
 
@@ -315,6 +318,34 @@ class FrozenRun:
         return seen
 
 
+class _Nodes(NamedTuple):
+    """Some nodes of one kind, at one site."""
+
+    kind: str
+    site: Site
+    layer: int
+    positions: Tensor
+    activations: Tensor
+    units: Tensor | None = None
+
+
+def _as_table(groups: Sequence[_Nodes]) -> pd.DataFrame:
+    counts = [len(group.positions) for group in groups]
+    site_names = [short_name(str(group.site.name).rpartition(".")[2]) for group in groups]
+    layers = np.repeat([group.layer for group in groups], counts)
+    by_group = [torch.full_like(group.positions, _NONE) if group.units is None else group.units for group in groups]
+    units = torch.cat([of_group.cpu() for of_group in by_group]).numpy()
+    columns = {
+        "kind": np.repeat([group.kind for group in groups], counts),
+        "site": np.repeat(site_names, counts),
+        "layer": pd.arrays.IntegerArray(layers, mask=layers == _NONE),
+        "position": torch.cat([group.positions.cpu() for group in groups]).numpy(),
+        "unit": pd.arrays.IntegerArray(units, mask=units == _NONE),
+        "activation": torch.cat([group.activations.float().cpu() for group in groups]).numpy(),
+    }
+    return pd.DataFrame(columns)
+
+
 def _sites_to_freeze(model: HookedModel) -> list[Site]:
     sites = []
     for block in model.blocks:
@@ -335,7 +366,7 @@ def _recording(sites: Iterable[Site], seen: dict[Site, Tensor], then: _Edits | N
     edits = then or {}
 
     def record(site: Site, x: Tensor) -> Tensor:
-        seen[site] = x.to_sparse() if "feature" in site.axes else x
+        seen[site] = x.cpu().to_sparse() if "feature" in site.axes else x  # not every device has sparse tensors
         return edits[site](x) if site in edits else x
 
     return Tap(edits | {site: partial(record, site) for site in sites})
