@@ -102,6 +102,7 @@ OTHER = {
     "preset": "unknown",
     "comparable": [("a", "b")],
     "file": "other.toml",
+    "stop_after": 1,
     "run": "nowhere",
     # Maps and figures
     "head": 5,

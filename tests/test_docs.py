@@ -83,7 +83,8 @@ def copy_what_the_examples_read(destination):
     for folder in ("results", "analyses", "docs"):
         shutil.copytree(ROOT / folder, destination / folder, ignore=shutil.ignore_patterns("models", "studies"))
     analyses = destination / "analyses"
-    for file in [*analyses.glob("matched*.toml"), analyses / "abstract.toml", analyses / "thesis.toml"]:
+    comparisons = [analyses / f"{name}.toml" for name in ("abstract", "thesis", "width")]
+    for file in [*analyses.glob("matched*.toml"), *comparisons]:
         file.write_text(shrunk(file.read_text()))
     for name in ("corpus.txt", "analyses/corpus.txt", "jargon.txt"):
         shutil.copy(ROOT / "docs" / "methods.md", destination / name)
