@@ -14,8 +14,9 @@ from pandas.testing import assert_frame_equal
 import interp
 from interp import InterpError
 from interp.analyses.generation_scores import has_any
-from interp.edits import Add, At, Patch, Scale, Zero, each
+from interp.edits import Add, At, Block, Patch, Scale, Zero, each
 from interp.engine import generation
+from interp.engine.experiment import Experiment
 from interp.metrics import Generated
 from interp.models.loading.tokenizer import word_tokenizer
 
@@ -227,6 +228,7 @@ def test_mistakes_are_refused_before_any_work(dat, monkeypatch):
         (lambda: sweep(dat, method="screen"), "Generated text has no gradient"),
         (lambda: sweep(dat, metric=[Generated("loss", 2), Generated("correct", 3)]), "the same max_new_tokens"),
         (lambda: sweep(dat, metric=Generated("correct"), data=PLAIN[["prompt"]]), "correct"),
+        (lambda: sweep(dat, [Block(At("pattern", 0, positions="continuation", keys="all"))]), "every key blocked"),
         (lambda: sweep(dat, [fixed_source]), "only one of the place and its source"),
         (lambda: sweep(dat, metric={"metric": "generated", "score": "loss", "sample": 2}), "mean 'samples'"),
         (lambda: interp.mediate(dat, metric=Generated("correct")), "interp.sweep"),
@@ -303,3 +305,22 @@ def test_the_recipe_for_a_dat_writes_what_plain_hooks_make_it_write(capsys):
     texts = result.tables["sweep_texts"].query("variant == 'heads 2'").text
     assert texts.tolist() == dat.to_string(logits[:, -1:].argmax(-1))
     oracles.assert_legible(result.figure(), "single")
+
+
+def test_a_grid_gives_each_cell_its_own_texts():
+    options = {"prompts": 4, "metric": [Generated("correct", 1), Generated("loss", 1)], "progress": False}
+    models = ["dat-tiny", "transformer-tiny"]
+    grid = interp.sweep(models, BROKEN, vary={"seed": [0, 1]}, **options)
+    cell = grid.tables["sweep_texts"].query("model == 'transformer-tiny' and seed == 1")
+    one_seed = interp.sweep(models[::-1], BROKEN, seed=1, **options)
+    alone = one_seed.tables["sweep_texts"].query("model == 'transformer-tiny'")
+    assert_frame_equal(cell[list(alone)].reset_index(drop=True), alone)
+    assert "Texts of transformer-tiny after prompt 0" in repr(one_seed)
+
+
+def test_with_similar_items_each_prompt_is_continued_by_its_own_draws_model(dat):
+    alike = Experiment.alone(dat).with_similar_items(0.9, draws=3)
+    table = interp.sweep(alike, [Zero("0.4")], prompts=6, metric=["accuracy", Generated("correct", 1)]).table
+    accuracy, correct = (rows.value.tolist() for _, rows in table.groupby("metric"))
+    assert correct == accuracy
+    assert accuracy[-2] < 1, "the items must be hard to tell apart"

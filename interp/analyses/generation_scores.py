@@ -81,7 +81,8 @@ def score_texts(
     """Give each text's score, as floats or as booleans. The data's own prompts come first among `prompts`."""
     score = metric.generated.score
     if score == "loss":
-        return losses_of(experiment, prompts, [(text.prompt, text.ids) for text in texts])
+        bare = [Prompt(prompt.ids, cluster=prompt.cluster) for prompt in prompts]
+        return losses_of(experiment, [bare[text.prompt].continued(text.ids) for text in texts])
     if score == "words":
         return np.array([has_any(text.words, metric.generated.words) for text in texts])
     if score == "correct":

@@ -50,7 +50,7 @@ def require_generating(metrics: Sequence[Metric], method: str) -> None:
         raise InterpError(
             f"Generated text has no gradient, so the method {method} cannot estimate its score. Use the method exact."
         )
-    if len({(one.max_new_tokens, one.samples, one.temperature) for one in settings}) > 1:
+    if len({(metric.max_new_tokens, metric.samples, metric.temperature) for metric in settings}) > 1:
         raise InterpError(
             "The Generated metrics of one sweep score the same texts. Give them the same max_new_tokens, samples and "
             "temperature, or run two sweeps."
@@ -120,20 +120,22 @@ def sweep_texts(
     by_prompt = np.stack(scores, axis=-1).reshape(-1, len(dataset), decoding.samples, len(metrics)).mean(2)
     values = by_prompt[: len(names)].transpose(1, 0, 2)  # [prompt, 1 + variant, metric]
     full_effects = list((by_prompt[-1] - by_prompt[-2]).T) if others else [None] * len(metrics)
-    scored = [replace(metric, is_yes_or_no=of.dtype == bool) for metric, of in zip(metrics, scores, strict=True)]
-    columns = {metric.name: of[: len(table)].astype(float) for metric, of in zip(metrics, scores, strict=True)}
+    scored = []
+    for metric, of_metric in zip(metrics, scores, strict=True):
+        scored.append(replace(metric, is_yes_or_no=of_metric.dtype == bool))
+        table[metric.name] = of_metric[: len(table)].astype(float)
     swept = Swept(dataset, scored, values, np.full(len(variants), "exact"), continuations.reads_donors)
-    return SweptTexts(swept, full_effects, table.assign(**columns))
+    return SweptTexts(swept, full_effects, table)
 
 
 def _counterfactuals(experiment: Experiment, dataset: Dataset, decoding: Decoding) -> list[Prompt]:
     """List the whole prompts that stand in for the data's own in a full effect, or none unless every row has one."""
     others = []
     for pair in dataset:
-        other = pair.counterfactual or pair.donor
-        if pair.donor is None or room_after(experiment.model, cast(Prompt, other)) < decoding.max_new_tokens:
+        other = (pair.counterfactual or pair.donor) if pair.donor else None
+        if other is None or room_after(experiment.model, other) < decoding.max_new_tokens:
             return []
-        others.append(Prompt(cast(Prompt, other).ids, cluster=pair.cluster))
+        others.append(Prompt(other.ids, cluster=pair.cluster))
     return others
 
 
@@ -177,7 +179,7 @@ def example_texts(result: Result) -> str:
     texts = result.tables.get(TABLE)
     if texts is None or texts.empty:
         return ""
-    # The columns before `variant` tell models, runs and a grid's cells apart. The first of those is shown.
+    # The columns before `variant` tell the models apart. The first is shown.
     labels = texts.iloc[0, : list(texts).index("variant")].dropna()
     texts = _with_labels(texts, labels).query("sample == 0")
     baseline = texts.variant.iloc[0]
@@ -193,7 +195,8 @@ def example_texts(result: Result) -> str:
     trial = by_trial.nunique(axis=1).gt(1).idxmax()  # the first whose text any of them changed
     prompt = _with_labels(result.tables["sweep_data"], labels).set_index("trial").prompt[trial]
     ending = f"…{prompt[-_CHARACTERS_SHOWN:]}" if len(prompt) > _CHARACTERS_SHOWN else prompt
-    lines = [f"Texts after prompt {trial}, {ending!r}, under the baseline and the largest effects:"]
+    whose = f" of {labels.model}" if result.table.model.nunique() > 1 else ""
+    lines = [f"Texts{whose} after prompt {trial}, {ending!r}, under the baseline and the largest effects:"]
     width = max(map(len, shown))
     for variant in shown:
         text = by_trial.loc[trial, variant]

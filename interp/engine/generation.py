@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor
 from interp import limits
 from interp.data.dataset import Dataset, Mask
 from interp.data.prompts import Prompt
-from interp.edits import Edit, Variant
+from interp.edits import Block, Edit, Variant
 from interp.engine.batches import even_parts
 from interp.engine.core import Engine
 from interp.engine.decoding.choice import Dictation, Sampling
@@ -21,6 +21,7 @@ from interp.engine.decoding.latest import followed_by
 from interp.engine.decoding.loop import decode
 from interp.engine.decoding.runs import Job, Run, covers_continuation
 from interp.engine.experiment import Experiment
+from interp.engine.keys import distinct_layouts, require_keys_left
 from interp.engine.steps import Step, Steps, in_running_order, with_senders
 from interp.engine.sweep import Part
 from interp.errors import InterpError
@@ -70,11 +71,11 @@ def continue_prompts(
     shape = 1 + len(variants), len(dataset), decoding.samples, decoding.max_new_tokens
     _require_few_tokens(*shape)
     require_context(experiment.model, dataset, decoding.max_new_tokens)
-    dataset = dataset.seeded(experiment.options.seed)
-    draws = experiment.by_draw(dataset.prompts)
-    parts = [Part.of(draw, dataset, rows, variants, (), base, None) for draw, rows in draws]
+    seeded = dataset.seeded(experiment.options.seed)
+    parts = [Part.of(draw, seeded, rows, variants, (), base, None) for draw, rows in experiment.by_draw(seeded.prompts)]
     for part in parts:
         _require_sources(part, decoding.max_new_tokens)
+        _require_keys_left(part, decoding.max_new_tokens)
 
     tokens = np.empty(shape, np.int32)
     for part in parts:
@@ -119,6 +120,17 @@ def _require_sources(part: Part, max_new_tokens: int) -> None:
         require_context(model, list(map(source.prompt_of, part.prompts)), max_new_tokens, side)
 
 
+def _require_keys_left(part: Part, max_new_tokens: int) -> None:
+    """Refuse blocks that would leave a generated token with nothing to attend to."""
+    model = part.experiment.model
+    variants = [part.base + steps for steps in ((), *part.variants)]
+    with_blocks = [steps for steps in variants if any(type(step.edit) is Block for step in steps)]
+    if with_blocks:
+        any_tokens = (0,) * (max_new_tokens - 1)
+        texts = [prompt.continued(any_tokens) for prompt in distinct_layouts(model, part.prompts)]
+        require_keys_left(model, with_blocks, texts)
+
+
 def _require_growing_alike(step: Step) -> None:
     if step.elsewhere is None:
         return
@@ -132,13 +144,13 @@ def _require_growing_alike(step: Step) -> None:
 
 
 def _continue_in_shards(part: Part, decoding: Decoding) -> NDArray[np.int32]:
-    """Give the tokens of one model's rows, [1 + variant, prompt, sample, step]."""
+    """Give the generated tokens, [1 + variant, prompt, sample, step]."""
     prompts = part.prompts
     variants: list[Steps] = [(), *part.variants]
     by_length = sorted(range(len(prompts)), key=lambda row: len(prompts[row].ids))
-    in_order = [0, *(1 + number for number in in_running_order(part.variants))]
+    by_entry = [0, *(1 + number for number in in_running_order(part.variants))]
     # A shard has all the variants if it can, since they share their prompts' runs.
-    variant_groups = list(even_parts(in_order, max(1, _RUNS_PER_SHARD // decoding.samples)))
+    variant_groups = list(even_parts(by_entry, max(1, _RUNS_PER_SHARD // decoding.samples)))
     runs_of_a_prompt = len(variant_groups[-1]) * decoding.samples
     row_groups = even_parts(by_length, max(1, _RUNS_PER_SHARD // runs_of_a_prompt))
     blocks = list(itertools.product(row_groups, variant_groups))
@@ -166,24 +178,17 @@ def _continue(
     return torch.from_numpy(tokens)
 
 
-def losses_of(
-    experiment: Experiment, prompts: Sequence[Prompt], texts: Sequence[tuple[int, Ids]]
-) -> NDArray[np.float64]:
-    """Give the unedited model's mean loss on each text, which is the index of a prompt and the ids that follow it."""
-    losses = np.empty(len(texts))
-    for draw, numbers in experiment.by_draw([prompts[index] for index, _ in texts]):
-        by_prompt = sorted(numbers, key=lambda number: (len(prompts[texts[number][0]].ids), texts[number][0]))
-        groups = list(even_parts(by_prompt, _RUNS_PER_SHARD))
-        shards = [[(prompts[texts[number][0]].ids, texts[number][1]) for number in group] for group in groups]
-        for group, of_shard in zip(groups, draw.map(_losses, shards, "loss on the texts"), strict=True):
-            losses[group] = of_shard.numpy()
-    return losses
+def losses_of(experiment: Experiment, texts: Sequence[Prompt]) -> NDArray[np.float64]:
+    """Give the unedited model's mean loss on each prompt's continuation."""
+    by_prompt = sorted(range(len(texts)), key=lambda number: (len(texts[number].ids), texts[number].ids))
+    in_large_shards = replace(experiment, shard_size=_RUNS_PER_SHARD)
+    losses = in_large_shards.rows(_losses, [texts[number] for number in by_prompt], "loss on the texts")
+    return losses.numpy()[np.argsort(by_prompt)]
 
 
-def _losses(engine: Engine, shard: Sequence[tuple[Ids, Ids]]) -> Tensor:
-    """Give the mean loss on each continuation, which comes after its prompt's ids."""
-    places = {ids: place for place, ids in enumerate(dict.fromkeys(ids for ids, _ in shard))}
-    texts = {Run(places[ids], 0, number): continuation for number, (ids, continuation) in enumerate(shard)}
+def _losses(engine: Engine, shard: Sequence[Prompt]) -> Tensor:
+    places = {ids: place for place, ids in enumerate(dict.fromkeys(text.ids for text in shard))}
+    texts = {Run(places[text.ids], 0, number): text.continuation for number, text in enumerate(shard)}
     job = Job(list(map(Prompt, places)), n_steps=max(map(len, texts.values())))
     by_token = decode(engine, job, list(texts), Dictation(texts))
     return torch.tensor([np.mean(by_token[run]) for run in texts], dtype=torch.float64)
