@@ -108,9 +108,8 @@ class FrozenLayer:
         if not block.norm_first:
             slopes = self.through_norm(block.ln1, slopes)
         written_slopes = self.through_norm(block.ln1_post, slopes) if block.ln1_post else slopes
-        widths = [stream.out.out_features for stream in block.attn.streams]
-        by_stream = dict(zip(block.attn.streams, written_slopes.split(widths, dim=-1), strict=True))
-        for stream, stream_slopes in by_stream.items():
+        for stream in block.attn.streams:
+            stream_slopes = written_slopes[..., stream.written]
             z_slopes = _through(stream.out, stream_slopes).unflatten(-1, (stream.n_heads, -1))
             if stream is block.attn.sensory:
                 input_slopes = self._through_values(z_slopes)
