@@ -107,7 +107,7 @@ def score_predictions(cases: Sequence[tuple[pd.Series, float, float]]) -> pd.Dat
 
 def _predictions(design: Design, models: pd.DataFrame) -> pd.DataFrame:
     """Score each prediction under each condition, with Holm's correction within each family of predictions."""
-    labels = []
+    labels: list[dict[str, Any]] = []
     families: dict[str | None, dict[int, tuple[Prediction, pd.Series]]] = defaultdict(dict)
     for condition, of_condition in _by_condition(design, models):
         for prediction in design.predictions:
