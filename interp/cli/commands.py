@@ -61,6 +61,9 @@ def compare(**arguments: Any) -> None:
     differences = tables["comparison_differences"]
     is_first_measure = differences.measure == differences.measure.iloc[0]
     _print_table(differences[is_first_measure].drop(columns="p"))
+    if "comparison_predictions" in tables:
+        print()
+        _print_table(tables["comparison_predictions"].drop(columns=["p", "p_holm", "detectable"]))
     _announce_report(arguments["out"])
 
 
