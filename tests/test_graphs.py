@@ -238,11 +238,11 @@ def test_a_node_misleads_if_its_sign_or_size_is_wrong_by_enough_to_matter():
 def test_a_first_token_without_features_has_its_whole_mlp_as_an_error():
     model = plain_model("gpt2").with_features([of_sae_lens(32, layer, seqpos_slice=[1, None]) for layer in range(3)])
     graph = interp.attribution_graph(model, IDS, node_share=1, scores=0)
-    assert graph.edits("error:0@0") == [Zero(At("mlp_out", 0, positions=0))]
+    assert graph.group("error:0@0") == [Zero(At("mlp_out", 0, positions=0))]
     assert abs(nodes_of(graph).effect["error:0@0"]) > 1e-3
     assert not ((graph.table.kind == "feature") & (graph.table.position == 0)).any()
     with pytest.raises(InterpError, match="no counterpart"):
-        graph.edits("error:0@0", positions="final")
+        graph.group("error:0@0", positions="final")
 
 
 def test_pruning_keeps_the_fewest_nodes_that_hold_the_share_and_accounts_for_the_rest():
@@ -364,16 +364,16 @@ def test_a_group_of_nodes_is_a_variant_for_any_prompt():
     def centred(logits, rows):
         return logits[:, answer] - logits.mean(-1)
 
-    swept = interp.sweep(model, {"group": graph.edits(group)}, data=[text_of(IDS)], metric=centred)
+    swept = interp.sweep(model, {"group": graph.group(group)}, data=[text_of(IDS)], metric=centred)
     expected = centred_logits(model, fwd_hooks=list(map(zeroing, group.itertuples())))[answer]
     assert swept.table.value.iloc[-1] == pytest.approx(float(expected), abs=1e-4)
 
     features = graph.table.query("kind == 'feature' and layer == 0")
-    doubled = graph.edits(features.node, lambda at: Scale(at, 2), positions="all")
+    doubled = graph.group(features.node, lambda at: Scale(at, 2), positions="all")
     assert doubled == [Scale(At("features", 0, features.unit.unique().tolist()), 2)]  # each of them once
     for nodes, message in (("feature:9:9@9", "shows no node"), (f"logit:{answer}", "is an output"), ([], "no nodes")):
         with pytest.raises(InterpError, match=message):
-            graph.edits(nodes)
+            graph.group(nodes)
 
 
 def test_chosen_answers_are_explained_and_effects_are_on_the_first():
@@ -404,7 +404,7 @@ def test_a_saved_graph_opens_whole(tmp_path):
         assert opened.tables.keys() == graph.tables.keys()
         pd.testing.assert_frame_equal(opened.table, graph.table, check_dtype=False, check_categorical=False, atol=1e-5)
         assert list(opened.figures) == ["graph", "graph-check", "relation-pairs", "score-pairs"]
-    assert draw().edits("token@1") == [Zero(At("embed", positions=1))]
+    assert draw().group("token@1") == [Zero(At("embed", positions=1))]
 
 
 def test_a_grid_gives_a_graph_for_each_cell():

@@ -89,7 +89,7 @@ def leading_comparisons(run: FrozenRun, direction: Tensor, counts: Mapping[str, 
         last_stream = run.last_stream[None].clone().requires_grad_()
         output = model.ln_final.forward(last_stream[0, -1], NO_HOOKS) @ direction
         (slopes,) = torch.autograd.grad(output, last_stream)
-    candidates = []
+    candidates: list[tuple[float, Comparison]] = []
     for layer in reversed(range(len(model.blocks))):
         slopes, estimates = _through_block(run, layer, slopes, list(counts))
         for kind, count in counts.items():

@@ -347,7 +347,7 @@ def _as_table(groups: Sequence[_Nodes]) -> pd.DataFrame:
 
 
 def _sites_to_freeze(model: HookedModel) -> list[Site]:
-    sites = []
+    sites: list[Site] = []
     for block in model.blocks:
         attention = block.attn
         relations = attention.hook_relation_q if follows_relations(model) else attention.hook_relations

@@ -111,6 +111,7 @@ class FrozenLayer:
         for stream in block.attn.streams:
             stream_slopes = written_slopes[..., stream.written]
             z_slopes = _through(stream.out, stream_slopes).unflatten(-1, (stream.n_heads, -1))
+            input_slopes: Tensor | None
             if stream is block.attn.sensory:
                 input_slopes = self._through_values(z_slopes)
             else:

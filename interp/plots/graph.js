@@ -87,7 +87,7 @@ function layOut() {
     levelLabel("answer", 1),
     placed(outputs, 1, "2 / -1"),
     ...levels.flatMap((members, index) => levelRow(members, index + 2)),
-    levelLabel("tokens", lastRow),
+    placed(make("div", { className: "level tokens note" }, "tokens"), lastRow),
     ...inputs,
   );
   showChoice();
@@ -101,6 +101,8 @@ function centreOf(node) {
 
 // Draw the leading edges among the nodes that are drawn, and over those the chosen node's own.
 function drawEdges() {
+  const tokensCoverNodes = scroller.scrollTop + scroller.clientHeight < scroller.scrollHeight - 2;
+  grid.classList.toggle("covering", tokensCoverNodes);
   const centres = new Map([...buttons.keys()].map(node => [node, centreOf(node)]));
   const possible = edges.filter(edge => centres.has(edge.sender) && centres.has(edge.receiver));
   const isJoined = edge => edge.sender === chosen || edge.receiver === chosen;

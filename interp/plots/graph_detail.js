@@ -101,7 +101,7 @@ function comparisonList(choose) {
     return make("details", { open: index === 0 }, summary, table(rows, ["The query reads", "The key reads", "Weight"]));
   });
   const explanation =
-    "The graph holds these fixed. Each splits exactly into pairs of nodes. Its effect is that of zeroing the one " +
-    "relation, or the one weight of attention.";
+    "Each value splits exactly into pairs of nodes. Its effect is that of zeroing the one relation, or the one " +
+    "weight of attention.";
   return [make("h2", {}, "What is compared"), note(explanation), ...lists];
 }

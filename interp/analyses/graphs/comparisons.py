@@ -77,7 +77,7 @@ class Explained:
         return torch.tensor(sorted(terms - {BIAS, POSITION}), dtype=torch.long)
 
 
-def read_choices(model: HookedModel, length: int, arguments: Mapping[str, Chosen | None]) -> Choices:
+def read_choices(model: HookedModel, length: int, arguments: Mapping[str, Any]) -> Choices:
     """Check the arguments `relations` and `scores`, which are given by their kind, for a prompt of this length."""
     choices = Choices({}, [])
     for kind, chosen in arguments.items():
@@ -85,7 +85,7 @@ def read_choices(model: HookedModel, length: int, arguments: Mapping[str, Chosen
         if chosen is None:
             chosen = 0 if obstacle else _DEFAULT_COUNTS[kind]
         count = len(chosen) if isinstance(chosen, list | tuple) else chosen
-        if not _is_whole(count) or not 0 <= count <= limits.GRAPH_SPLITS:  # type: ignore[operator]
+        if not _is_whole(count) or not 0 <= count <= limits.GRAPH_SPLITS:
             raise InterpError(
                 f"{kind}s must be a number from 0 to {limits.GRAPH_SPLITS}, or a list of at most so many "
                 f"(layer, {UNITS[kind]}, query, key), not {chosen!r:.80}."
@@ -95,7 +95,7 @@ def read_choices(model: HookedModel, length: int, arguments: Mapping[str, Chosen
         if isinstance(chosen, list | tuple):
             choices.named.extend(dict.fromkeys(_read_comparison(model, length, kind, cell) for cell in chosen))
         elif chosen:
-            choices.counts[kind] = int(chosen)  # type: ignore[call-overload]
+            choices.counts[kind] = int(chosen)
     return choices
 
 

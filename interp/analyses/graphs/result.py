@@ -35,7 +35,7 @@ class AttributionGraph(Result):
         (summary,) = self.tables["graph_summary"].itertuples()
         return [" ".join(checks(summary)), *super().remarks]
 
-    def save(self, path: PathLike, **options: Any) -> list[Path]:  # type: ignore[override]
+    def save(self, path: PathLike, **options: Any) -> list[Path]:
         """Write the page, or figures for print.
 
         Args:
@@ -53,7 +53,7 @@ class AttributionGraph(Result):
         require_replaceable(file)
         return [save_drawing(file, self.html)]
 
-    def edits(
+    def group(
         self,
         nodes: str | Iterable[str] | pd.DataFrame,
         edit: Callable[[At], Edit] = Zero,
