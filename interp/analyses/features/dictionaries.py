@@ -28,6 +28,7 @@ from interp.errors import InterpError
 from interp.io.outputs import require_disk_space
 from interp.models.features.dictionary import SETTINGS, WEIGHTS
 from interp.models.features.places import require_readable
+from interp.models.features.placing import MLP_INPUTS
 from interp.models.features.provenance import describe_model
 from interp.models.loading.load import ModelSource
 from interp.models.model import HookedModel
@@ -37,7 +38,6 @@ from interp.results.session import Session, as_sources
 
 _FEATURES_A_DIMENSION = 8
 _FLOAT = 4  # bytes
-_MLP_INPUTS = ("hook_resid_mid", "hook_mlp_in", "hook_mlp_normed", "ln2.hook_normalized")
 _MEASURES = [field.name for field in fields(Fit) if field.name != "site"]
 
 
@@ -179,7 +179,7 @@ def _plans(model: HookedModel, place: At, reads: At | None, is_lone: bool) -> li
 def _require_transcoder(model: HookedModel, place: At, reads: At) -> None:
     written = targets_of(model, place)
     read = targets_of(model, reads)
-    if written[0].hook != "hook_mlp_out" or read[0].hook not in _MLP_INPUTS:
+    if written[0].hook != "hook_mlp_out" or read[0].hook not in MLP_INPUTS:
         raise InterpError(
             "A transcoder reads an MLP's input and writes its output, as in At('mlp_out') with reads=At('mlp_normed'). "
             f"This one would go from {reads} to {place}."
