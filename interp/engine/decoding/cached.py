@@ -87,7 +87,10 @@ class _Texts:
         return self._tokens < 0 if self._is_padded else None
 
     def run_latest(self, tap: Tap) -> Tensor:
-        return self._model.step(self._tokens.clamp(min=0), self._padding, self._kept, tap)
+        # Inference mode makes each small operation cheaper. But other people's code may keep a tensor that it makes.
+        runs_only_ours = self._model.native and not self._model.dictionaries
+        with torch.inference_mode(runs_only_ours), torch.no_grad():
+            return self._model.step(self._tokens.clamp(min=0), self._padding, self._kept, tap)
 
 
 def _distinct_in_prompt(job: Job, runs: Sequence[Run]) -> tuple[list[Steps], list[int]]:

@@ -124,6 +124,8 @@ def _sources(steps: Steps, prompts: Sequence[Prompt], runs: Sequence[Run], read:
     return Sources(taken)
 
 
+@torch.inference_mode(False)  # an edit may call a function of the user's
+@torch.no_grad()
 def _edit_rows(site: Site, parts: Sequence[tuple[Tensor, Tap]], activations: Tensor) -> Tensor:
     """Pass each group's rows of a site's activations through that group's tap."""
     edited = activations.clone()

@@ -40,8 +40,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: st
     if product is None:
         weight = at_least_float32(weight)
         kernel = _kernel_for(x, weight.numel())
-        n_rows = x.numel() // x.shape[-1] if kernel else 0
-        if kernel and 1 < n_rows <= _MOST_ROWS_SWAPPED[kernel] and not torch.is_grad_enabled():
+        if kernel and 1 < x.shape[:-1].numel() <= _MOST_ROWS_SWAPPED[kernel] and not torch.is_grad_enabled():
             product = _swapped_linear(x, weight, bias, kernel)
         elif kernel == "onednn":
             return _onednn_linear(x, weight, bias, activation)
@@ -117,13 +116,12 @@ def _suits_onednn(x: Tensor, n_weights: int) -> bool:
 
 def _swapped_linear(x: Tensor, weight: Tensor, bias: Tensor | None, kernel: str) -> Tensor:
     """Multiply the few rows of a decoding step. Both kernels are faster with the small matrix second."""
-    *leading, width = x.shape
-    rows = x.reshape(-1, width)
+    rows = x.flatten(0, -2)
     if kernel == "onednn":
-        transposed = _onednn_linear(weight, rows.contiguous(), None, "identity")
+        product = _onednn_linear(weight, rows.contiguous(), None, "identity").t()
     else:
-        transposed = torch.mm(weight, rows.t())
-    product = transposed.t().contiguous().view(*leading, -1)
+        product = F.linear(weight, rows).t()
+    product = product.contiguous().view(*x.shape[:-1], -1)
     return product if bias is None else product.add_(bias)
 
 

@@ -19,8 +19,9 @@ _SIDE_BY_SIDE = ContextVar("side_by_side", default=0)
 
 def at_least_float32(x: Tensor) -> Tensor:
     """Convert a tensor to float32, unless it is at least that precise already."""
-    if x.dtype not in SIXTEEN_BITS:
-        return x if x.is_floating_point() else x.float()
+    dtype = x.dtype
+    if dtype not in SIXTEEN_BITS:
+        return x if dtype.is_floating_point else x.float()
     raised = x.float()
     vars(raised)["stored"] = x  # for `sparing_memory`
     return raised
