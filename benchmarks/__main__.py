@@ -18,6 +18,7 @@ from benchmarks.circuits import circuit_rows
 from benchmarks.edits import edit_rows
 from benchmarks.generation import generation_rows
 from benchmarks.gpu import gpu_rows, operator_counts
+from benchmarks.graphs import Settings, graph_report
 from benchmarks.harvest import harvest_memory, harvest_rows
 from benchmarks.measure import count_flops, matmul_rate, peak_memory, timed, timed_in_turns
 from benchmarks.memory import table_memory
@@ -33,7 +34,7 @@ GPT2 = "openai-community/gpt2"
 LLAMA = "HuggingFaceTB/SmolLM2-135M"
 TOLERANCE = 1e-3
 PARTS = """gpt2 sweep edits circuits bridge lengths bfloat16 features harvest probes llama dat generation operators
-scaling memory""".split()
+scaling graphs memory""".split()
 
 
 def gpt2_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
@@ -162,6 +163,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--small", action="store_true", help="shrink the part gpu, to try it on a CPU")
     parser.add_argument("--gpt2", default=GPT2, help="a folder with a model of that shape, where there is no hub")
     parser.add_argument("--llama", default=LLAMA, help="likewise")
+    parser.add_argument("--circuit-tracer", metavar="PYTHON", help="of an environment that has it, for the part graphs")
     return parser.parse_args()
 
 
@@ -226,6 +228,8 @@ def main() -> None:
         print(f"\n{scaling(model, 2 * arguments.pairs)}")
     if "harvest" in chosen:
         print(f"\n{harvest_memory(model, arguments.pairs)}")
+    if "graphs" in chosen:
+        print(f"\n{graph_report(model, Settings(arguments.circuit_tracer))}")
     if "memory" in chosen:
         print(f"\n{table_memory()}")
     if disagree:

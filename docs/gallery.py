@@ -113,6 +113,18 @@ def explorer():
         page.screenshot(path=IMAGES / "explorer.png")
 
 
+def graph():
+    """Run the first example of the page on attribution graphs, and choose the leading feature of the last layer."""
+    blocks = re.findall("^```python\n(.*?)^```", Path("docs/graphs.md").read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), sync_playwright() as playwright:
+        exec(blocks[0], {})
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 1366, "height": 840})
+        page.goto(Path(folder, "graph.html").as_uri())
+        page.locator("#grid .feature").first.click()
+        page.screenshot(path=IMAGES / "attribution-graph.png")
+
+
 def recipes():
     """Run the code of the pages that have recipes. Each recipe is a section, and leaves a `result` to draw."""
     namespace = {}
@@ -126,7 +138,8 @@ def recipes():
 
 
 PARTS = {
-    part.__name__: part for part in (front, analyses, maps, lens, examples, sorting, comparisons, explorer, recipes)
+    part.__name__: part
+    for part in (front, analyses, maps, lens, examples, sorting, comparisons, explorer, graph, recipes)
 }
 
 if __name__ == "__main__":

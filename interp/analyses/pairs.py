@@ -19,7 +19,7 @@ from interp.edits import At, Edit, Mean, Patch
 from interp.engine import scoring
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
-from interp.engine.variants import positions_in
+from interp.engine.targets import positions_in
 from interp.errors import NotApplicableError
 from interp.metrics import MARGIN, Metric
 from interp.models.heads import Head

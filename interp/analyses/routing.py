@@ -15,7 +15,7 @@ from interp.edits import At
 from interp.engine import scoring
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
-from interp.engine.variants import Target
+from interp.engine.targets import Target
 from interp.models.config import ModelConfig
 from interp.models.heads import Head, all_heads
 from interp.models.nn.sites import Site

@@ -8,7 +8,7 @@ from interp.data.dataset import Dataset
 from interp.data.positions import SAVED_POSITIONS
 from interp.data.prompts import Positions, Prompt, format_positions
 from interp.edits import At
-from interp.engine.variants import positions_in
+from interp.engine.targets import positions_in
 from interp.metrics import Activation, Metric
 from interp.models.model import HookedModel
 from interp.results.statements import listed, setup_table

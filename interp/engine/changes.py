@@ -20,7 +20,6 @@ from interp.engine.actions import Act, LikeEdits, Sources
 from interp.engine.edges import Edge
 from interp.engine.steps import Forks, Step, Steps, entry
 from interp.engine.targets import Target
-from interp.engine.where import Where, alignment, in_batch  # noqa TEMPORARY
 from interp.models.model import HookedModel
 from interp.models.nn.sites import Site, Tap
 

@@ -14,11 +14,13 @@ from torch import Tensor
 from interp.data.dataset import Dataset
 from interp.data.prompts import Positions, Prompt
 from interp.edits import At, Mean
-from interp.engine.changes import alignment
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
 from interp.engine.means import with_means
-from interp.engine.variants import Steps, Z, bind
+from interp.engine.steps import Steps
+from interp.engine.targets import Z
+from interp.engine.variants import bind
+from interp.engine.where import alignment
 from interp.models.config import ModelConfig
 from interp.models.heads import Head, all_heads
 from interp.models.nn.sites import Site

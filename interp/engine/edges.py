@@ -14,7 +14,8 @@ from torch import Tensor
 
 from interp.data.prompts import Positions, Prompt
 from interp.edits import Edit
-from interp.engine.variants import Step, Steps, Target
+from interp.engine.steps import Step, Steps
+from interp.engine.targets import Target
 from interp.errors import InterpError, NotApplicableError, suggest
 from interp.models.config import ModelConfig
 from interp.models.model import HookedModel

@@ -12,13 +12,16 @@ from interp.data.dataset import Dataset
 from interp.data.prompts import Positions, Prompt
 from interp.data.tables import read_table
 from interp.edits import At, Edit, Mean
-from interp.engine.changes import Changes, Where, chained
-from interp.engine.core import Engine, Reads
+from interp.engine.changes import Changes, chained
+from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
+from interp.engine.extent import Reads
 from interp.engine.scoring import scorers_of
 from interp.engine.shards import split
+from interp.engine.steps import Forks, Steps
 from interp.engine.sweep import prepare
-from interp.engine.variants import Forks, Steps, Target, targets_of
+from interp.engine.targets import Target, targets_of
+from interp.engine.where import Where
 from interp.engine.whole import Whole
 from interp.errors import InterpError
 from interp.metrics import Metric

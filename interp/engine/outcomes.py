@@ -14,8 +14,8 @@ from interp.engine import readouts
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
 from interp.engine.shards import split
+from interp.engine.steps import Steps
 from interp.engine.sweep import prepare
-from interp.engine.variants import Steps
 
 
 class Outcome(NamedTuple):

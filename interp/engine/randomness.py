@@ -13,7 +13,7 @@ from torch import Tensor
 
 from interp.data.prompts import Prompt
 from interp.edits import Apply
-from interp.engine.variants import Target
+from interp.engine.targets import Target
 from interp.errors import InterpError
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from interp.engine.edges import Graph, input_site, input_sites, sender_sites
-from interp.engine.variants import Target
+from interp.engine.targets import Target
 from interp.models.model import HookedModel
 from interp.models.nn.sites import Site, Tap
 

@@ -14,13 +14,8 @@ from interp.engine.keys import distinct_layouts, require_keys_left, require_pair
 from interp.engine.paths import at_receivers
 from interp.engine.sources import (
     SourceFinder,
-    require_donors,  # noqa
     require_source,
 )
-
-# TEMPORARY
-from interp.engine.steps import Forks, Step, Steps, entry, in_running_order, with_senders  # noqa
-from interp.engine.targets import Finder, Target, Z, count_units, is_of_features, positions_in, targets_of, widths  # noqa
 from interp.errors import InterpError
 from interp.models.model import HookedModel
 

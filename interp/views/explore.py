@@ -15,7 +15,7 @@ from interp.data.prompts import Prompt, single
 from interp.data.spacing import Spacing, usual_spacing
 from interp.data.templates import unfilled_slot
 from interp.edits import At, Patch, Zero
-from interp.engine.variants import Target
+from interp.engine.targets import Target
 from interp.errors import InterpError
 from interp.io.files import PathLike
 from interp.models.heads import all_heads

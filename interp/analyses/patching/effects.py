@@ -12,7 +12,7 @@ from interp.data.dataset import Dataset
 from interp.data.prompts import POOLED, Positions, Prompt, format_positions
 from interp.engine.experiment import Experiment
 from interp.engine.sweep import Swept, full_effects
-from interp.engine.variants import positions_in
+from interp.engine.targets import positions_in
 from interp.plots.evidence import how_it_is_tested
 from interp.plots.facets import by_model
 from interp.plots.figure import Figure

@@ -21,7 +21,7 @@ from interp.engine.controls import Control, equalising_shares, matched_controls,
 from interp.engine.experiment import Experiment
 from interp.engine.means import with_random_donors
 from interp.engine.sweep import Swept, sweep
-from interp.engine.variants import positions_in
+from interp.engine.targets import positions_in
 from interp.errors import InterpError, NotApplicableError
 from interp.metrics import ACCURACY, MARGIN, Metric, MetricLike
 from interp.models.heads import Head, HeadNames, all_heads, format_heads, parse_heads

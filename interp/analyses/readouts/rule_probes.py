@@ -19,7 +19,7 @@ from interp.data.prompts import Positions, Prompt
 from interp.engine.core import Engine
 from interp.engine.experiment import Experiment
 from interp.engine.sweep import sweep
-from interp.engine.variants import Z
+from interp.engine.targets import Z
 from interp.errors import NotApplicableError
 from interp.models.heads import STREAMS, Head, all_heads
 from interp.models.nn.sites import Site
