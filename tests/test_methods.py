@@ -189,7 +189,7 @@ def test_what_cannot_go_together_is_refused_before_any_work(dat, variant, option
 
 @pytest.mark.usefixtures("no_work")
 def test_too_many_variants_are_refused_before_any_is_made(dat, monkeypatch):
-    for name in ("interp.analyses.sweeps.sweep.name_variants", "interp.data.sources.read_table"):
+    for name in ("interp.analyses.sweeps.question.name_variants", "interp.data.sources.read_table"):
         monkeypatch.setattr(name, lambda *_: pytest.fail("That is slow at this size."))
     with pytest.raises(InterpError, match="above the limit of 1,000,000"):
         interp.sweep(dat, [Zero("0.4")] * (limits.VARIANTS + 1))

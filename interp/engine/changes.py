@@ -20,6 +20,7 @@ from interp.engine.actions import Act, LikeEdits, Sources
 from interp.engine.edges import Edge
 from interp.engine.steps import Forks, Step, Steps, entry
 from interp.engine.targets import Target
+from interp.engine.where import Where
 from interp.models.model import HookedModel
 from interp.models.nn.sites import Site, Tap
 

@@ -16,6 +16,8 @@ from interp.engine.sources import (
     SourceFinder,
     require_source,
 )
+from interp.engine.steps import Step, Steps, with_senders
+from interp.engine.targets import Finder, Target, count_units, widths
 from interp.errors import InterpError
 from interp.models.model import HookedModel
 
