@@ -196,7 +196,6 @@ def test_what_needs_our_own_block_says_so(tmp_path):
     _, model = loaded("gptj")
     for call in (
         lambda: interp.circuit(model),
-        lambda: interp.subspace(model, "resid_post:1"),
         lambda: model.W_Q,
         lambda: model.run_with_cache(IDS)[1].decompose_resid(),
         lambda: interp.add_graph_filter(model),

@@ -78,7 +78,8 @@ def test_released_arguments_keep_their_names_places_and_defaults(function, inter
     replaced = REMOVED_EVERYWHERE | REMOVED.get(function, set())
     by_place = [(name, kind) for name, kind, _ in before if kind != "KEYWORD_ONLY"]
     assert [(name, kind) for name, kind, _ in now[: len(by_place)]] == by_place
-    changed = [parameter for parameter in before if parameter not in now]
+    now_optional = [[name, kind, None] for name, kind, _ in now]  # a required argument may gain a default
+    changed = [parameter for parameter in before if parameter not in now + now_optional]
     assert [name for name, _, _ in changed if name not in replaced] == []
     added = [parameter for parameter in now if parameter not in before]
     assert [name for name, _, default in added if default is None] == []

@@ -328,7 +328,7 @@ def test_labels_are_the_titles_even_without_captions(dat, early):
     titles = [panel.title for panel in interp.combine({"one": mine, 2: other}).figure().panels]
     assert titles == ["one", "2: dat-tiny", "2: dat-tiny-early"]
     unsorted = interp.combine({"z": other, "a": mine}).figure(column="margin").panels
-    expected = pd.concat([other.table, mine.table]).query("rule == 'all'").margin
+    expected = pd.concat([other.table, mine.table]).query("rule == 'ABA'").margin  # the first curve of each panel
     assert [panel.title for panel in unsorted] == ["z: dat-tiny", "z: dat-tiny-early", "a"]
     assert [np.asarray(panel.series[0].y)[0] for panel in unsorted] == expected.tolist()
 
@@ -383,7 +383,10 @@ def test_every_figure_draws_any_column_or_says_why_not(study):
         for column in entry.rows:
             try:
                 figure = result.figure(name, column=column)
-            except InterpError:
+            except InterpError as error:
+                if name.startswith("claim-"):  # each draws several statistics, from one column
+                    assert "no choice of column" in str(error)
+                    continue
                 values = entry.rows[column]
                 assert column in ("layer", "head") or values.dtype.kind not in "fib" or values.isna().all()
             else:

@@ -89,9 +89,8 @@ def test_a_subspace_at_each_layer_beats_its_controls_and_is_saved(dat, tmp_path)
     oracles.assert_legible(fitted.figure(), "single")
 
     edits = interp.open_run(tmp_path / "run").edits
-    assert_close(
-        edits["layer 1"][0].basis, fitted.edits["layer 1"][0].basis, atol=1e-6, rtol=0
-    )  # a file has seven digits
+    (saved,) = edits["layer 1"]
+    assert_close(saved.basis, fitted.edits["layer 1"][0].basis, atol=1e-6, rtol=0)  # a file has seven digits
     assert list(edits) == ["layer 0", "layer 1"]
     again = interp.sweep(dat, edits, stage="induction", pairs=24).tables["sweep_prompts"]
     scored = fitted.tables["sweep_prompts"].query("fit == 'learned'").merge(again, on=["variant", "trial"])
@@ -154,6 +153,16 @@ def test_a_bridged_model_has_an_untrained_control():
     baselines = table.groupby("fit").baseline.first()
     assert baselines["random"] == pytest.approx(baselines["learned"])
     assert baselines["untrained"] != pytest.approx(baselines["learned"], abs=1e-3)
+
+
+def test_a_subspace_is_the_same_through_the_bridge():
+    _, _, data = random_rows(6, 8, lengths=[5])
+    native, bridged = (
+        interp.subspace(hooked(kind), LAST, data=data, steps=3, controls=1).table.set_index("condition").effect
+        for kind in ("gpt2", "bridged gpt2")
+    )
+    assert bridged["learned"] == pytest.approx(native["learned"], abs=1e-3)
+    assert abs(native["learned"]) > 0.01
 
 
 def test_a_fit_can_be_written_in_toml_and_run_over_a_grid(tmp_path):

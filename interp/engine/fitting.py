@@ -174,7 +174,7 @@ def _fit(engine: Engine, job: _Job, prompts: Sequence[Prompt], schedule: Schedul
         batch = [prompts[row] for row in next(batches)]
         objective = Objective.of(engine, batch, schedule.metric, steps_at(parameter))
         work = partial(differentiate_loss, objective)
-        _, gradient = summed_gradient(engine, objective.scorer.sequences, scope, work, scorer.whole_text)
+        _loss, gradient = summed_gradient(engine, objective.scorer.sequences, scope, work, scorer.whole_text)
         return gradient
 
     for _ in descend(parameter, gradient_at, schedule.steps, schedule.rate):

@@ -166,5 +166,5 @@ def _controls(rows: pd.DataFrame) -> str:
         return ""
     note = f"control sets: {counts(sets)}"
     if _are_rescaled(rows):
-        note += ", with their edits rescaled to change the stream by as much as the target's"
+        note += ", with their edits rescaled to be as large as the target's"
     return note

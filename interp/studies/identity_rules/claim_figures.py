@@ -195,7 +195,7 @@ def _controls(rows: pd.DataFrame) -> str:
     sets = rows.estimate[rows.statistic == CONTROL_SETS].astype(int)
     if sets.empty:
         return ""
-    return f"control sets: {counts(sets)}, with their edits rescaled to change the stream by as much as the target's"
+    return f"control sets: {counts(sets)}, with their edits rescaled to be as large as the target's"
 
 
 def _scales(tables: Tables, rows: pd.DataFrame) -> str:
