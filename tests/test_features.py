@@ -247,6 +247,7 @@ def test_bos_follows_the_dictionary(dat):
         ({"hook_name": "blocks.1.attn.hook_pattern"}, {}, "a vector of the model's own"),
         ({}, {}, "does not say where"),
         ({}, {"at": At("resid_post")}, "one site of one layer"),
+        ({}, {"at": At("resid_post", 1, keys=0)}, "one site of one layer"),
         ({"hook_name": STREAM}, {"name": "resid_pre"}, "is taken"),
     ],
 )

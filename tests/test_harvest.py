@@ -85,6 +85,8 @@ def test_units_pairs_of_tokens_and_bos_are_stored_as_the_cache_has_them(dat, tmp
     for missing in (At("post", 0), At("post", 1, 5), At("post", -5), At("mlp_out")):
         with pytest.raises(InterpError, match=r"does not hold .* It holds At\('z_relation', 0, \[7, 5\]\)"):
             store[missing]
+    with pytest.raises(InterpError, match="leave the keys out"):
+        store[At("relations", 1, 2, keys=0)]
     with pytest.raises(InterpError, match="Document 0 has 13 tokens"):
         store[At("post", 1, positions=13)]
 
@@ -235,6 +237,7 @@ class TestStops:
         ("change", "message"),
         [
             ({"at": At("resid_post", 0, positions="final")}, "leave the positions out"),
+            ({"at": At("pattern", 0, keys=0)}, "leave the keys out"),
             ({"at": [At("z", 0, 1), At("z", 0, 2)]}, "named twice"),
             ({"dtype": "int8"}, "dtype"),
             ({"text": pd.DataFrame({"text": [""]})}, "no text to harvest"),

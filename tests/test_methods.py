@@ -10,7 +10,7 @@ from test_sweep import RULES
 
 import interp
 from interp import InterpError, limits
-from interp.edits import Add, Apply, At, Mean, Noise, Patch, Project, Restore, Scale, Set, Zero, each
+from interp.edits import Add, Apply, At, Block, Mean, Noise, Patch, Project, Restore, Scale, Set, Zero, each
 from interp.engine import memory
 from interp.engine.screen import screen
 
@@ -79,6 +79,15 @@ def test_a_screen_makes_the_largest_exact(dat):
     assert is_exact[ten_largest].all()
     assert is_exact.mean() < 0.3
     assert effects(screened)[is_exact] == pytest.approx(effects(exact)[is_exact], abs=1e-4)
+
+
+def test_a_screen_does_not_join_blocks_that_cover_every_key_between_them(dat):
+    data = [{"prompt": "la^li^la\nbo^bu^bo\nki^ku^ki\nda^do^", "correct": "da", "wrong": "do"}]
+    blocks = each(Block(At("pattern", 1)), "position", "key")
+    exact = effects(interp.sweep(dat, blocks, data=data, method="exact"))
+    estimated = effects(interp.sweep(dat, blocks, data=data, method="screen"))
+    assert np.isfinite(estimated).all()
+    assert np.argmax(abs(estimated)) == np.argmax(abs(exact))
 
 
 @pytest.mark.parametrize("hidden", [0, 1234, 4999])

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from interp.data.prompts import Positions, Prompt
-from interp.edits import Patch
+from interp.edits import Block, Patch
 from interp.engine.changes import chained
 from interp.engine.core import Engine
 from interp.engine.edges import Edges
@@ -80,13 +80,16 @@ def compatible(variants: Sequence[Steps], by_site: bool = False) -> list[list[in
     """Put the variants' numbers in groups whose edits can be made together, since none undoes another's.
 
     An edit of the residual stream can undo any earlier one, so those go layer by layer. With `by_site`, all do.
+    Blocks of different keys stay apart, since together they could leave a query nothing to attend to.
     """
     repeats: Counter[object] = Counter()
     groups: dict[object, list[int]] = {}
     for number, steps in enumerate(variants):
         targets = tuple(step.target for step in steps)
         sites = frozenset((target.hook, target.layer) for target in targets if by_site or "resid" in target.hook)
-        groups.setdefault((sites, repeats[targets]), []).append(number)
+        blocked = {(step.target.positions, step.target.keys) for step in steps if type(step.edit) is Block}
+        block_group = number if len(blocked) > 1 else frozenset(blocked)
+        groups.setdefault((sites, block_group, repeats[targets]), []).append(number)
         repeats[targets] += 1
     return list(groups.values())
 

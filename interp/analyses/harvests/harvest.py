@@ -114,6 +114,8 @@ def as_places(at: AtLike | Sequence[AtLike], subject: str) -> list[At]:
     for place in places:
         if place.positions != ("all",):
             raise InterpError(f"{subject} every position, so leave the positions out of {place}.")
+        if place.keys:
+            raise InterpError(f"{subject} every key, so leave the keys out of {place}.")
     return places
 
 

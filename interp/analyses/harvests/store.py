@@ -155,6 +155,8 @@ class Harvest:
 
     def stored(self, at: At) -> StoredSite:
         """Return what is stored of one layer of a site, and refuse if that lacks a unit which `at` names."""
+        if at.keys:
+            raise InterpError(f"A harvest cannot be read by key, so leave the keys out of {at}.")
         site = self._find(at)
         if site is None:
             raise self._lacks(at)

@@ -56,7 +56,7 @@ def find_places(model: Any, dictionary: Dictionary, at: Any, reads: Any) -> tupl
 
 def _from_at(model: Any, at: Any) -> Place:
     """Find the place that an `interp.edits.At` names."""
-    if not isinstance(getattr(at, "layer", None), int) or at.positions != ("all",):
+    if not isinstance(getattr(at, "layer", None), int) or at.positions != ("all",) or at.keys:
         raise InterpError(f"A dictionary goes at one site of one layer, such as At('resid_post', 3), not at {at!r}.")
     hook, numbers = model.find_site(at.site)
     units = None
