@@ -197,7 +197,7 @@ def analysis_calls(dat):
     analyses = {
         **dict.fromkeys(("evaluate", "route", "relations", "smoothing"), FEW),
         **dict.fromkeys(("mediate", "patch", "paths", "locate"), PAIRED | {"model": early}),
-        "activations": FEW | {"at": At("z", 1, positions="final")},
+        "activations": FEW | {"at": At("z", 1, positions=[0, "final"])},
         "circuit": PAIRED | {"model": early, "method": "gradient", "size": 9},
         "faithfulness": PAIRED | {"edges": "embed->logits"},
         "interactions": PAIRED | {"heads": "0.4,2.4"},

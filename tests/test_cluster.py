@@ -86,6 +86,7 @@ def test_a_study_survives_a_killed_worker_and_loads_each_model_once(cluster):
 
         load = module.load
         module.loads = []
+        module._Worker.models.clear()  # an earlier test may have left one
 
         def record_load(source, **options):
             module.loads.append(source)

@@ -39,7 +39,9 @@ OWN_FLAGS = {
     "circuit": "--method gradient --size 5 --steps -",
     "compare": "design.toml",
     "faithfulness": "--edges embed->logits",
+    "fit": "fit.toml --pairs -",
     "interactions": "--heads 0.4,2.4",
+    "lens": "--prompt la^li^",
     "rescue": "--prompts 60",
     "retrofit": "--model transformer-tiny --text text.txt --length 8 --windows 2",
     "signatures": "--draws 1",
@@ -53,6 +55,7 @@ FILES = {
     "recipe.toml": RECIPE,
     "text.txt": "la^li^la\nbo^bu^bu\n" * 100,
     "sweep.toml": 'variants.a = {edit = "zero", at = "0.4"}',
+    "fit.toml": 'variants.a = {edit = "add", at = "resid_post:1", value = {learn = 1}}',
     "design.toml": """
         data = {sort = 3, items = 8, sequences = 4}
         model = {n_layers = 1, d_model = 16, d_mlp = 96, n_ctx = 8, n_heads = 4}

@@ -204,7 +204,8 @@ def test_a_study_file_declares_pairs_and_a_robustness_grid(tmp_path):
     page = (tmp_path / "out" / "report.html").read_text()
     assert "&lt;b&gt;$mine$" in page
     assert name not in page
-    assert "\\u003cb\\u003e$mine" not in page
+    keys_with_the_bare_name = set(re.findall(r'"(\w+)": \[?"[^"]*\\u003cb\\u003e\$mine', page))
+    assert keys_with_the_bare_name == {"option"}, "a menu shows it as text, and plotly would read it as markup"
 
 
 @pytest.mark.parametrize(

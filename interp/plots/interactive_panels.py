@@ -185,7 +185,7 @@ def _band(series: Series) -> go.Scatter:
         mode="none",
         hoverinfo="skip",
         showlegend=False,
-        legendgroup=series.name,
+        legendgroup=as_markup(series.name),
     )
 
 
@@ -199,7 +199,7 @@ def _error_bars(series: Series) -> dict[str, Any] | None:
 
 
 def _legend_options(series: Series) -> dict[str, Any]:
-    return {"name": as_markup(series.name), "legendgroup": series.name}
+    return {"name": as_markup(series.name), "legendgroup": as_markup(series.name)}
 
 
 def _hover_options(texts: Any) -> dict[str, Any]:

@@ -18,7 +18,7 @@ function drawFigures() {
 function chooser(groups, place) {
   const select = document.createElement("select");
   select.ariaLabel = "Which panels to show";
-  select.append(...groups.map((group) => new Option(group.name)));
+  select.append(...groups.map((group) => new Option(group.option)));
   select.addEventListener("change", () => drawGroup(groups[select.selectedIndex], place));
   return select;
 }

@@ -57,7 +57,7 @@ def _describe(name: str, entry: Entry) -> dict[str, Any]:
     bare = replace(figure, title="", caption="", note="")
     # On a phone each panel is a drawing of its own, so that its labels and its legend are on the screen with it.
     narrow = [
-        {"name": group, "drawings": [_drawing(replace(bare, panels=[panel], columns=1), _PHONE) for panel in panels]}
+        {"option": group, "drawings": [_drawing(replace(bare, panels=[panel], columns=1), _PHONE) for panel in panels]}
         for group, panels in _groups(figure.panels).items()
     ]
     is_of_one_model = name != entry.chart.name
@@ -67,7 +67,7 @@ def _describe(name: str, entry: Entry) -> dict[str, Any]:
         "caption": figure.caption,
         "note": figure.note,
         "table": entry.table,
-        "forms": {"wide": [{"name": "", "drawings": [_drawing(bare)]}], "narrow": narrow},
+        "forms": {"wide": [{"option": "", "drawings": [_drawing(bare)]}], "narrow": narrow},
     }
 
 
