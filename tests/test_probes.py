@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import interp
 from interp import InterpError, stats
-from interp.analyses.readouts.ridge import FOLDS, PENALTIES, cross_validate, fit_ridges, left_out_errors
+from interp.analyses.readouts.ridge import FOLDS, PENALTIES, Components, cross_validate, fit_ridges, left_out_errors
 from interp.edits import Add, At, Project
 from interp.stats.folds import cross_validated
 
@@ -59,7 +59,19 @@ def test_the_closed_form_is_what_leaving_each_cluster_out_gives(n_rows, n_featur
         return np.square(predicted.reshape(target.shape) - target).sum()
 
     expected = [[by_refitting(penalty, target) for target in targets] for penalty in PENALTIES]
-    np.testing.assert_allclose(left_out_errors(features, targets, clusters), expected, rtol=1e-8)
+    np.testing.assert_allclose(left_out_errors(Components.of(features), targets, clusters), expected, rtol=1e-8)
+
+
+@pytest.mark.parametrize(("n_rows", "n_features"), [(200, 30), (40, 3000)])
+def test_the_regression_is_that_of_scikit_learn(n_rows, n_features):
+    rng = np.random.default_rng(n_rows)
+    features = rng.normal(size=(n_rows, 4)) @ rng.normal(size=(4, n_features)) + 5
+    features += 0.01 * rng.normal(size=features.shape)
+    target = features[:, :2] + 3
+    (fitted,) = fit_ridges(features, [target], np.arange(n_rows))
+    expected = make_pipeline(StandardScaler(), Ridge(fitted.penalty)).fit(features, target)
+    unseen = rng.normal(size=(10, n_features))
+    np.testing.assert_allclose(fitted.predict(unseen), expected.predict(unseen), atol=1e-6)
 
 
 def test_near_copies_in_a_cluster_do_not_lower_the_penalty():

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.linear_model import Ridge
 from sklearn.preprocessing import StandardScaler
 
 from interp.data.dataset import Mask
@@ -34,6 +33,30 @@ class LinearMap:
         return features @ self.weights + self.offsets
 
 
+@dataclass(frozen=True)
+class Components:
+    """The principal components of centred features. One decomposition serves every penalty and every target."""
+
+    scores: Array  # [row, component]
+    sums_of_squares: Array  # [component]
+
+    @classmethod
+    def of(cls, features: Array) -> "Components":
+        n_rows, n_features = features.shape
+        if n_rows > n_features:
+            sums_of_squares, axes = np.linalg.eigh(features.T @ features)
+            return cls(features @ axes, sums_of_squares.clip(min=0))
+        sums_of_squares, unit_scores = np.linalg.eigh(features @ features.T)
+        sums_of_squares = sums_of_squares.clip(min=0)
+        return cls(unit_scores * np.sqrt(sums_of_squares), sums_of_squares)
+
+    def basis(self, penalty: float) -> Array:
+        """Give a matrix [row, component + 1] whose square is the hat matrix of the regression with an intercept."""
+        n_rows = len(self.scores)
+        intercept = np.full((n_rows, 1), n_rows**-0.5)
+        return np.hstack([self.scores / np.sqrt(self.sums_of_squares + penalty), intercept])
+
+
 def fit_ridges(features: Array, targets: Sequence[Array], clusters: Indices) -> list[LinearMap]:
     """Fit a regression from `features` [row, feature] to each of the `targets` [row, target], with its own penalty."""
     # Rounding noise in a constant feature would be scaled up into a signal that leaks how prompts were batched.
@@ -44,13 +67,16 @@ def fit_ridges(features: Array, targets: Sequence[Array], clusters: Indices) -> 
 
     scaler = StandardScaler()
     standardised = scaler.fit_transform(features[:, is_varying])
-    errors = left_out_errors(standardised, targets, clusters)
+    components = Components.of(standardised)
+    errors = left_out_errors(components, targets, clusters)
     maps = []
     for target, penalty in zip(targets, PENALTIES[errors.argmin(0)], strict=True):
-        ridge = Ridge(penalty, solver="cholesky").fit(standardised, target)
+        basis = components.basis(penalty)
+        residuals = target - basis @ (basis.T @ target)
+        coefficients = standardised.T @ residuals / penalty  # where the gradient of the penalised error is zero
         weights = np.zeros((features.shape[1], target.shape[1]))
-        weights[is_varying] = np.atleast_2d(ridge.coef_).T / scaler.scale_[:, None]
-        offsets = ridge.intercept_ - scaler.mean_ @ weights[is_varying]
+        weights[is_varying] = coefficients / scaler.scale_[:, None]
+        offsets = target.mean(0) - scaler.mean_ @ weights[is_varying]
         maps.append(LinearMap(weights, offsets, float(penalty)))
     return maps
 
@@ -70,34 +96,18 @@ def fit_without(held_out: Mask, features: Array, targets: Sequence[Array], clust
     return fit_ridges(features[kept], [target[kept] for target in targets], clusters[kept])
 
 
-def left_out_errors(features: Array, targets: Sequence[Array], clusters: Indices) -> Array:
-    """Sum the squared errors of predicting each cluster from all the others, to [penalty, one of the targets].
-
-    The `features` [row, feature] must be centred.
-    """
-    components, sums_of_squares = _principal_components(features)
-    intercept = np.full((len(features), 1), len(features) ** -0.5)
+def left_out_errors(components: Components, targets: Sequence[Array], clusters: Indices) -> Array:
+    """Sum the squared errors of predicting each cluster from all the others, to [penalty, one of the targets]."""
     clusters_by_size = _clusters_by_size(clusters)
     side_by_side = np.hstack(targets)
     errors = np.zeros((len(PENALTIES), side_by_side.shape[1]))
     for index, penalty in enumerate(PENALTIES):
-        basis = np.hstack([components / np.sqrt(sums_of_squares + penalty), intercept])  # its square is the hat matrix
+        basis = components.basis(penalty)
         residuals = side_by_side - basis @ (basis.T @ side_by_side)
         for rows in clusters_by_size:
             errors[index] += np.square(_left_out_residuals(basis[rows], residuals[rows])).sum((0, 1))
     first_columns = np.cumsum([0, *(target.shape[1] for target in targets[:-1])])
     return np.add.reduceat(errors, first_columns, axis=1)
-
-
-def _principal_components(features: Array) -> tuple[Array, Array]:
-    """Rotate centred features to [row, component], and give each component's sum of squares."""
-    n_rows, n_features = features.shape
-    if n_rows > n_features:
-        sums_of_squares, axes = np.linalg.eigh(features.T @ features)
-        return features @ axes, sums_of_squares.clip(min=0)
-    sums_of_squares, unit_components = np.linalg.eigh(features @ features.T)
-    sums_of_squares = sums_of_squares.clip(min=0)
-    return unit_components * np.sqrt(sums_of_squares), sums_of_squares
 
 
 def _clusters_by_size(clusters: Indices) -> list[Indices]:
