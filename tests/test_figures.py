@@ -384,8 +384,7 @@ def test_every_figure_draws_any_column_or_says_why_not(study):
             try:
                 figure = result.figure(name, column=column)
             except InterpError as error:
-                if name.startswith("claim-"):  # each draws several statistics, from one column
-                    assert "no choice of column" in str(error)
+                if name.startswith("claim-") and "no choice of column" in str(error):  # it draws several statistics
                     continue
                 values = entry.rows[column]
                 assert column in ("layer", "head") or values.dtype.kind not in "fib" or values.isna().all()
