@@ -159,6 +159,7 @@ def test_the_same_seed_gives_the_same_bytes_in_another_process(saved, tmp_path):
     assert all((tmp_path / table.name).read_bytes() == table.read_bytes() for table in tables)
 
 
+@pytest.mark.slow
 def test_without_a_network_the_default_study_says_what_it_left_out(hub, tmp_path):
     hub.online = False
     with pytest.warns(InterpWarning, match="openai-community/gpt2 is left out"):

@@ -181,6 +181,13 @@ class Part:
         return of_donors - (of_controls - of_controls[:, :1])
 
 
+def _in_progress(n_variants: int) -> str:
+    """Name the work for a progress bar."""
+    if n_variants == 0:
+        return "baseline"
+    return "1 variant" if n_variants == 1 else f"{n_variants:,} variants"
+
+
 def _has_patch(steps: Steps) -> bool:
     return any(type(step.edit) is Patch for step in with_senders(steps))
 
@@ -222,7 +229,7 @@ class _Work:
         if len(self.parts) == 1:
             return self.parts[0].less_controls(values_of(self.parts[0]))
         by_part = (part.less_controls(values_of(part)) for part in self.parts)
-        what = f"{len(self.parts[0].variants):,} variants"
+        what = _in_progress(len(self.parts[0].variants))
         values = np.concatenate(list(self.experiment.track_draws(by_part, len(self.parts), what)))
         rows = np.concatenate([part.rows for part in self.parts])
         return values[np.argsort(rows)]
@@ -397,7 +404,7 @@ def _exact(
 
     work = partial(_score, metrics=metrics, base=base)
     values = np.empty((len(prompts), 1 + len(variants), len(metrics)))
-    scored_shards = experiment.map(work, shards, f"{len(variants):,} variants")
+    scored_shards = experiment.map(work, shards, _in_progress(len(variants)))
     for (rows, numbers), scored in zip(blocks, scored_shards, strict=True):
         columns = [0, *(1 + number for number in numbers)]  # every shard measures the baseline too
         values[np.ix_(rows, columns)] = scored.numpy()

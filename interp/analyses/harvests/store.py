@@ -64,6 +64,8 @@ class Harvest:
 
     def __getitem__(self, at: AtLike) -> Any:
         place = At.of(at)
+        if place.keys:
+            raise InterpError(f"Indexing a harvest gives every key, so leave the keys out of {place}.")
         rows = self._rows_at(place)
         by_layer = {}
         for layer in self.layers(place):
@@ -155,8 +157,6 @@ class Harvest:
 
     def stored(self, at: At) -> StoredSite:
         """Return what is stored of one layer of a site, and refuse if that lacks a unit which `at` names."""
-        if at.keys:
-            raise InterpError(f"A harvest cannot be read by key, so leave the keys out of {at}.")
         site = self._find(at)
         if site is None:
             raise self._lacks(at)
