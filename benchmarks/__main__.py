@@ -26,6 +26,7 @@ from benchmarks.probes import probe_rows
 from benchmarks.real_work import bridge_rows, feature_rows, length_rows, sixteen_bit_rows
 from benchmarks.rows import SAMPLED_STEPS, THIRD_ITEMS, Loop, Row, draw_batch, largest_difference, patcher, single_heads
 from benchmarks.sweeps import overhead, sweep_rows
+from benchmarks.training import training_rows
 from interp import HookedModel
 from interp.models.nn.kernels import cpu_kernel
 from tests.oracles import published_config
@@ -33,8 +34,8 @@ from tests.oracles import published_config
 GPT2 = "openai-community/gpt2"
 LLAMA = "HuggingFaceTB/SmolLM2-135M"
 TOLERANCE = 1e-3
-PARTS = """gpt2 sweep edits circuits bridge lengths bfloat16 features harvest probes llama dat generation operators
-scaling graphs memory""".split()
+PARTS = """gpt2 sweep edits circuits bridge lengths bfloat16 features harvest probes llama dat training generation
+operators scaling graphs memory""".split()
 
 
 def gpt2_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
@@ -182,6 +183,7 @@ def _chosen_rows(model: HookedModel, arguments: argparse.Namespace, chosen: list
         "gpu": partial(gpu_rows, arguments.small),
         "llama": partial(llama_rows, arguments.llama),
         "dat": dat_rows,
+        "training": training_rows,
         "generation": generation_rows,
     }
     for name, rows in parts.items():

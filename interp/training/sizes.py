@@ -59,7 +59,8 @@ def require_memory_for_training(model: HookedModel, plan: Recipe, device: torch.
     require_memory(2 * weights + moments, device, what, "Make the model smaller")
     require_memory(weights, _CPU, what, "Make the model smaller")  # where it is initialised
     value_size = FLOAT if plan.optimiser.precision == "float32" else torch.bfloat16.itemsize
-    scores_all = isinstance(plan.data, Text) and not plan.data.rule_share  # a rule's loss reads only some tokens
+    # A rule's loss reads only some tokens, and a CPU takes the logits of a text a few windows at a time.
+    scores_all = isinstance(plan.data, Text) and not plan.data.rule_share and device.type != "cpu"
     for batch in batch_shapes(plan, model.whole_cfg):
         values = values_kept(model.whole_cfg, batch)
         if scores_all:  # the backward pass starts with the gradients of the log-probabilities and of the logits
@@ -70,7 +71,7 @@ def require_memory_for_training(model: HookedModel, plan: Recipe, device: torch.
 
 def require_memory_for_logits(model: HookedModel, source: Text) -> None:
     """Refuse a batch whose logits do not fit. Of a model that is mostly frozen, little else is certain to be kept."""
-    needed = 2 * source.sequences * source.length * model.cfg.d_vocab * model.dtype.itemsize
+    needed = source.sequences * source.length * model.cfg.d_vocab * model.dtype.itemsize
     what = f"A step on {source.sequences:,} × {source.length:,} tokens"
     require_memory(needed, model.device, what, "Lower sequences or length")
 

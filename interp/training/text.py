@@ -50,7 +50,7 @@ class TextData(Data):
         length = self._source.length
         starts = torch.randint(len(tokens) - length, (self._source.sequences,), generator=self.generator)
         self.counts["tokens"] += len(starts) * length
-        return _next_token_loss(model, tokens, starts.numpy(), length, "mean")
+        return next_token_losses(model, _windows(tokens, starts.numpy(), length)).mean()
 
     def validate(self, model: HookedModel) -> Measures:
         perplexity, _ = self._perplexity(model, self._validation, self._check.prompts)
@@ -75,10 +75,8 @@ class TextData(Data):
         n_windows = min(n_available, n_wanted)
         starts = np.arange(n_windows) * n_available // n_windows * length
         n_batches = math.ceil(n_windows / self._source.sequences)
-        losses = []
-        for batch_starts in np.array_split(starts, n_batches):
-            of_tokens = _next_token_loss(model, tokens, batch_starts, length, "none")
-            losses.append(of_tokens.view(len(batch_starts), -1))
+        batches = np.array_split(starts, n_batches)
+        losses = [next_token_losses(model, _windows(tokens, batch_starts, length)) for batch_starts in batches]
         return torch.cat(losses).cpu().double().mean(1).numpy(force=True)
 
     def _perplexity(self, model: HookedModel, tokens: NDArray, windows: int | None = None) -> tuple[float, int]:
@@ -141,10 +139,23 @@ def text_model(source: Text, model: dict[str, Any], vocabulary: int) -> dict[str
     return {"n_ctx": source.length} | model | {"d_vocab": vocabulary}
 
 
-def _next_token_loss(model: HookedModel, tokens: NDArray, starts: NDArray, length: int, reduction: str) -> Tensor:
-    """Return the loss on the windows of `length` tokens that begin at `starts` [window], in the ids `tokens`."""
+def _windows(tokens: NDArray, starts: NDArray, length: int) -> Tensor:
+    """Cut a window of `length` ids, and the id that follows it, from `tokens` at each of `starts` [window]."""
     places = starts[:, None] + np.arange(length + 1)
-    windows = torch.from_numpy(tokens[places].astype(np.int64))
-    logits = model(windows[:, :-1]).flatten(0, 1)
-    next_ids = windows[:, 1:].flatten().to(model.device)
-    return F.cross_entropy(logits, next_ids, reduction=reduction)
+    return torch.from_numpy(tokens[places].astype(np.int64))
+
+
+def next_token_losses(model: HookedModel, windows: Tensor) -> Tensor:
+    """Return the loss of each prediction, [window, pos], for the ids `windows` [window, pos + 1]."""
+    length = windows.shape[1] - 1
+    residual = model(windows[:, :-1], stop_at_layer=model.cfg.n_layers)
+    next_ids = windows[:, 1:].to(model.device)
+
+    # A CPU is nearly twice as fast on a few windows' logits at a time, which stay in its cache. Each piece has a
+    # gradient of the whole unembedding, so a piece has at least twice as many tokens as the model has dimensions.
+    windows_at_once = math.ceil(2 * model.cfg.d_model / length) if residual.is_cpu else len(windows)
+    losses = []
+    for piece, piece_ids in zip(residual.split(windows_at_once), next_ids.split(windows_at_once), strict=True):
+        logits = model.to_logits(piece).flatten(0, 1)
+        losses.append(F.cross_entropy(logits, piece_ids.flatten(), reduction="none"))
+    return torch.cat(losses).view(len(windows), length)

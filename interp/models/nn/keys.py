@@ -119,8 +119,10 @@ class Mask:
         may_hide_earlier = self.window or keys.segments is not None
         if not may_hide_earlier and first == len(keys) - 1:  # the last position, alone
             return scores
-        start = 0 if may_hide_earlier or scores.requires_grad else first
         hidden = self.hidden(first, scores.shape[-2], keys)
+        if scores.requires_grad:  # a sum costs nothing in the backward pass, where a fill would be done again
+            return scores.add_(scores.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf))
+        start = 0 if may_hide_earlier else first
         maskable_scores = scores[..., start:] if start else scores
         maskable_scores.masked_fill_(hidden[..., start:], -torch.inf)
         return scores
