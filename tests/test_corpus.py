@@ -1,17 +1,23 @@
 """The one reader of corpora: files, folders, tables and data sets."""
 
+import copy
 import json
 
 import numpy as np
+import oracles
 import pandas as pd
 import pytest
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.testing import assert_close
 
+import interp
 from interp import InterpError
 from interp.data.corpus import Corpus, text_windows
 from interp.training.corpus import open_corpus
 from interp.training.recipe import Text
+from interp.training.text import next_token_losses
 
 TEXTS = ["la^li^la\nbo^bu^bu", "ka^mi", "di^di^di^di\n"]
 
@@ -93,3 +99,20 @@ def test_training_reads_a_folder_as_its_files_and_holds_out_a_tables_last_rows(d
 
     assert tokenized(files) == tokenized(tmp_path / "folder") == ["la^" * 90 + "bo^" * 90, "la^" * 10 + "bo^" * 10]
     assert tokenized(tmp_path / "rows.csv") == ["la^" * 90, "bo^" * 10]
+
+
+@pytest.mark.parametrize("length", [7, 40, 128])  # so a piece of the logits is all the windows, some of them, or one
+def test_the_training_loss_and_its_gradients_are_those_of_dual_attention(length):
+    module = oracles.build("plain")
+    model = interp.load(copy.deepcopy(module), device="cpu")
+    windows = oracles.random_tokens(5, length + 1)
+    logits = module(windows[:, :-1], windows[:, 1:].contiguous())[0]
+    expected = F.cross_entropy(logits.transpose(1, 2), windows[:, 1:], reduction="none")
+    losses = next_token_losses(model, windows)
+    assert_close(losses, expected, atol=1e-4, rtol=1e-4)
+
+    expected.mean().backward()
+    losses.mean().backward()
+    assert_close(model.embed.weight.grad, module.layers.final_out.weight.grad, atol=1e-5, rtol=1e-3)
+    theirs = module.layers.blocks[0].dual_attn.relational_attention
+    assert_close(model.blocks[0].attn.relational.k.weight.grad, theirs.wk_attn.weight.grad, atol=1e-6, rtol=1e-3)
