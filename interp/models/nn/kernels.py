@@ -28,6 +28,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 _SMALLEST_WEIGHT = 2**16  # below this, oneDNN's overhead per call outweighs its speed
+_SMALLEST_TRAINED_PRODUCT = 2**23  # multiplications: with this many, a smaller weight repays it too
 _FEWEST_ROWS = 256  # to repay transposing the other matrix
 _MOST_ROWS_SWAPPED = {"blas": 5, "onednn": 32}  # see `_swapped_linear`
 _CLEAR_WIN = 1.4  # the kernels round differently, so a near tie must not flip between runs
@@ -39,7 +40,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: st
     product = product_of_differences(x, weight, bias) if weight.dtype == torch.bfloat16 else None
     if product is None:
         weight = at_least_float32(weight)
-        kernel = _kernel_for(x, weight.numel())
+        kernel = _kernel_for(x, weight.numel(), is_trained=weight.requires_grad and torch.is_grad_enabled())
         if kernel and 1 < x.shape[:-1].numel() <= _MOST_ROWS_SWAPPED[kernel] and not torch.is_grad_enabled():
             product = _swapped_linear(x, weight, bias, kernel)
         elif kernel == "onednn":
@@ -104,9 +105,12 @@ def _gelu_in_place(x: Tensor) -> Tensor:
     return x
 
 
-def _kernel_for(x: Tensor, n_weights: int) -> str | None:
+def _kernel_for(x: Tensor, n_weights: int, is_trained: bool = False) -> str | None:
     """Name the kernel for a product with so many weights, or give None where the choice is left to torch."""
-    is_eligible = x.is_cpu and x.dtype == torch.float32 and n_weights >= _SMALLEST_WEIGHT and x.numel() > 0
+    is_large = n_weights >= _SMALLEST_WEIGHT
+    if is_trained and not is_large:
+        is_large = x.shape[:-1].numel() * n_weights >= _SMALLEST_TRAINED_PRODUCT
+    is_eligible = is_large and x.is_cpu and x.dtype == torch.float32 and x.numel() > 0
     return cpu_kernel() if is_eligible else None
 
 
@@ -128,8 +132,9 @@ def _swapped_linear(x: Tensor, weight: Tensor, bias: Tensor | None, kernel: str)
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
     if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
         # The fused operator below has no derivative; a 1×1 channels-last convolution is the same product.
+        # Dilating it changes nothing, but without that, torch on one thread would hand it back to the BLAS.
         image = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
-        product = F.conv2d(image, weight[:, :, None, None], bias).permute(0, 2, 3, 1)
+        product = F.conv2d(image, weight[:, :, None, None], bias, dilation=2).permute(0, 2, 3, 1)
         return ACTIVATIONS[activation](product.reshape(*x.shape[:-1], -1))
     fused = torch.ops.mkldnn._linear_pointwise
     if activation == "gelu":
