@@ -261,3 +261,23 @@ def test_no_bos_is_added_unless_asked_for(gpt2):
 def test_bad_prompts_are_refused(dat, tokens, message):
     with pytest.raises(InterpError, match=message):
         dat(tokens)
+
+
+@pytest.mark.parametrize("site", ["hook_attn_scores", "hook_pattern", "hook_result"])
+def test_a_large_cached_activation_survives_the_rest_of_the_pass(site):
+    model = hooked("plain", n_layers=1)
+    tokens = oracles.random_tokens(2, 200)
+    name = f"blocks.0.attn.{site}"
+    copies = []
+    with torch.no_grad():
+        expected = model.run_with_hooks(tokens, fwd_hooks=[(name, lambda x, hook: copies.append(x.clone()))])
+        logits, cache = model.run_with_cache(tokens)
+        assert_close(cache[name], copies[0])
+        assert_close(logits, expected)
+
+        def erase(activation, hook):
+            activation.zero_()
+
+        with model.hooks([("blocks.0.attn.hook_z", erase)]):
+            _, cache = model.run_with_cache(tokens)
+        assert_close(cache["blocks.0.attn.hook_pattern"].sum(-1), torch.ones(2, model.cfg.n_heads, 200))

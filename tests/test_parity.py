@@ -108,18 +108,20 @@ def test_the_published_configurations_have_the_published_sizes(relations, parame
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
 @pytest.mark.parametrize("activation", ["identity", "gelu", "relu"])
-def test_the_kernels_agree_forward_and_backward(activation, monkeypatch):
+@pytest.mark.parametrize(("n_positions", "n_outputs"), [(5, 300), (50, 300), (400, 40)])
+def test_the_kernels_agree_forward_and_backward(activation, n_positions, n_outputs, monkeypatch):
     torch.manual_seed(0)
-    x = torch.randn(3, 2, 5, 256)[:, 0].requires_grad_()
-    weight = torch.randn(300, 256) / 16
-    bias = torch.randn(300)
+    x = torch.randn(3, 2, n_positions, 256)[:, 0].requires_grad_()
+    weight = (torch.randn(n_outputs, 256) / 16).requires_grad_()
+    bias = torch.randn(n_outputs, requires_grad=True)
     results = []
     for kernel in ("blas", "onednn"):
         monkeypatch.setenv("INTERP_KERNEL", kernel)
         output = kernels.linear(x, weight, bias, activation)
-        (gradient,) = torch.autograd.grad(output.square().sum(), x)
-        without_gradients = kernels.linear(x.detach(), weight, bias, activation)
-        results.append((output, gradient, without_gradients))
+        gradients = torch.autograd.grad(output.square().sum() / n_positions, (x, weight, bias))
+        with torch.no_grad():
+            without_gradients = kernels.linear(x, weight, bias, activation)
+        results.append((output, *gradients, without_gradients))
     assert_close(*results, atol=1e-4, rtol=1e-4)
 
 

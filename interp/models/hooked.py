@@ -11,7 +11,7 @@ from transformer_lens.utilities import Slice
 
 from interp.errors import InterpError, suggest
 from interp.models import alterations as altering
-from interp.models.nn.sites import Site
+from interp.models.nn.sites import Reading, Site
 
 Names = str | Sequence[str] | Callable[[str], bool] | None
 Hooks = Sequence[tuple[Names, Callable[..., Any]]]
@@ -112,6 +112,6 @@ class StrictRootModule(HookedRootModule):
             store[f"{hook.name}{suffix}"] = tensor
 
         names = self.match(names_filter)
-        forward = [(name, save) for name in names]
+        forward = [(name, Reading(save)) for name in names]
         backward = [(name, partial(save, suffix="_grad")) for name in names] if incl_bwd else []
         return store, forward, backward

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from interp.models.config import ModelConfig
 from interp.models.nn.graph_filter import GraphFilter
 from interp.models.nn.identity import IdentityStream
-from interp.models.nn.kernels import ACTIVATIONS, fuses_relational_heads
+from interp.models.nn.kernels import ACTIVATIONS, fuses_relational_heads, softmax_reusing
 from interp.models.nn.keys import Keys, Mask, fused_attention
 from interp.models.nn.layers import Norm, Rotary, soft_cap
 from interp.models.nn.roles import RoleFillerStream, bind, unbind
@@ -347,14 +347,14 @@ class Attention(nn.Module):
         scores = keys.map(at_least_float32).dot(at_least_float32(q) * self.scale)
         scores = tap(self.hook_attn_scores, soft_cap(scores, self.cfg.score_cap))
         if self.cfg.relational.score_activation == "softmax" and not tap.wants(self.hook_attn_scores):
-            pattern = self.mask.hide_in_place(scores, first, keys).softmax(-1)  # nothing else holds these scores
+            pattern = softmax_reusing(self.mask.hide_in_place(scores, first, keys))  # nothing else holds these scores
         else:
             pattern = self._normalise(scores, self.mask.hidden(first, q.shape[1], keys))
         return tap(self.hook_pattern, pattern.to(q.dtype))
 
     def _normalise(self, scores: Tensor, hidden: Tensor) -> Tensor:
         """Turn scores [batch, head, query, key] into a pattern: by a softmax, or the relational heads' activation."""
-        pattern = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        pattern = softmax_reusing(scores.masked_fill(hidden, -torch.inf))
         stream = self.cfg.relational
         if not stream.n_heads or stream.score_activation == "softmax":
             return pattern

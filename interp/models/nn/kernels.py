@@ -8,6 +8,7 @@ import math
 import os
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -80,6 +81,12 @@ def _look_up_one_head(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     return linear(pattern, values.T.contiguous())
 
 
+def softmax_reusing(scores: Tensor) -> Tensor:
+    """Take the softmax of scores that are not needed again. On a CPU, new memory costs more than the softmax does."""
+    can_overwrite = _is_large(scores) and scores.is_contiguous() and not scores.requires_grad
+    return torch.softmax(scores, -1, out=scores) if can_overwrite else scores.softmax(-1)
+
+
 def cpu_kernel() -> str:
     """Choose `onednn` or `blas`, by the value of INTERP_KERNEL or else by a short race."""
     choice = os.environ.get("INTERP_KERNEL", "auto")
@@ -111,7 +118,7 @@ def _kernel_for(x: Tensor, n_weights: int, is_trained: bool = False) -> str | No
     if is_trained and not is_large:
         is_large = x.shape[:-1].numel() * n_weights >= _SMALLEST_TRAINED_PRODUCT
     is_eligible = is_large and x.is_cpu and x.dtype == torch.float32 and x.numel() > 0
-    return cpu_kernel() if is_eligible else None
+    return cpu_kernel() if is_eligible and not torch.is_autocast_enabled("cpu") else None
 
 
 def _suits_onednn(x: Tensor, n_weights: int) -> bool:
@@ -130,16 +137,37 @@ def _swapped_linear(x: Tensor, weight: Tensor, bias: Tensor | None, kernel: str)
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
-        # The fused operator below has no derivative; a 1×1 channels-last convolution is the same product.
-        # Dilating it changes nothing, but without that, torch on one thread would hand it back to the BLAS.
-        image = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
-        product = F.conv2d(image, weight[:, :, None, None], bias, dilation=2).permute(0, 2, 3, 1)
-        return ACTIVATIONS[activation](product.reshape(*x.shape[:-1], -1))
+    if torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in (x, weight, bias)):
+        product = _DifferentiableProduct.apply(x, weight)
+        return ACTIVATIONS[activation](product if bias is None else product + bias)
     fused = torch.ops.mkldnn._linear_pointwise
     if activation == "gelu":
         return fused(x.contiguous(), weight, bias, "gelu", [], "tanh")
     return ACTIVATIONS[activation](fused(x.contiguous(), weight, bias, "none", [], ""))
+
+
+class _DifferentiableProduct(torch.autograd.Function):
+    """Compute `x @ weight.T` and its gradients by oneDNN's operator, for which torch has no derivative."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(x if weight.requires_grad else None, weight)
+        if x.shape[:-1].numel() <= _MOST_ROWS_SWAPPED["onednn"]:
+            return _swapped_linear(x, weight, None, "onednn").clone()  # autograd forbids writing to a view from here
+        return _onednn_linear(x, weight, None, "identity")
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = context.saved_tensors
+        x_needs_it, weight_needs_it = context.needs_input_grad
+        of_x = _onednn_linear(gradient, weight.T, None, "identity") if x_needs_it else None
+        if not weight_needs_it:
+            return of_x, None
+        inputs = x.reshape(-1, x.shape[-1]).T
+        outputs = gradient.reshape(-1, gradient.shape[-1]).T
+        if len(outputs) <= len(inputs):  # the operator copies its first matrix, so that should be the smaller
+            return of_x, _onednn_linear(outputs, inputs, None, "identity")
+        return of_x, _onednn_linear(inputs, outputs, None, "identity").T
 
 
 @functools.cache

@@ -104,6 +104,10 @@ class Splice(Protocol):
     def __call__(self, site: "Site", x: Tensor, tap: "Tap") -> Tensor: ...
 
 
+class Reading(partial[None]):
+    """A hook that never writes to its activation, and so needs no copy of it."""
+
+
 class Site(HookPoint):
     """A hook point that knows its axes, and refuses a replacement of another shape.
 
@@ -192,12 +196,25 @@ class Site(HookPoint):
 
     def run_hooks(self, x: Tensor) -> Tensor:
         """Pass an activation through the forward hooks, and leave the backward hooks waiting for its gradient."""
-        x = self(x.clone())  # a hook may write in place, and x may also be an earlier site's tensor
+        if not (self._is_made_for_hooks and self._only_reads):
+            x = x.clone()  # a hook may write in place, and x may also be an earlier site's tensor
+        x = self(x)
         if self.gradient_hooks and torch.is_grad_enabled():
             x = x.clone().requires_grad_()  # a copy, because a forward hook may have returned a tensor that it keeps
             for hook in self.gradient_hooks.values():
                 x.register_hook(partial(self._pass_gradient, hook))
         return x
+
+    @property
+    def _is_made_for_hooks(self) -> bool:
+        """Whether this is one of the largest activations, which no other site holds and nothing later overwrites."""
+        return str(self.name).endswith(("hook_attn_scores", "hook_pattern", "hook_result"))
+
+    @property
+    def _only_reads(self) -> bool:
+        """Whether every forward hook here is a `Reading`."""
+        n_readings = sum(isinstance(handle.user_hook, Reading) for handle in self.fwd_hooks)
+        return n_readings == len(self._forward_hooks) + len(self._forward_pre_hooks)
 
     def _pass_gradient(self, hook: Callable[..., Any], gradient: Tensor) -> Tensor:
         gradient = gradient.clone()  # autograd shares one tensor among the terms of a sum
