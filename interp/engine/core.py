@@ -145,13 +145,25 @@ class Engine(Gathering):
             outputs = run([sweep.variants[number] for number in numbers], numbers)
             columns.append(sweep.readout(outputs, baseline, rows))
             order += numbers
-        for number, circuit in sweep.circuits.items():
-            tap = circuit_tap(self.model, self.graph, circuit.kept, sources.donated)
-            n_positions = len(prompts[0].resolve(self.graph.positions))
-            output = runner.rerun(tap, n_positions)
-            columns.append(sweep.readout(output[:, None], baseline, rows))
-            order.append(number)
+        for numbers, outputs in self._run_circuits(prompts, sweep, sources.donated):
+            columns.append(sweep.readout(outputs, baseline, rows))
+            order += numbers
         return torch.cat(columns, dim=1)[:, torch.tensor(order).argsort()]
+
+    def _run_circuits(
+        self, prompts: Sequence[Prompt], sweep: _Sweep, donated: Mapping[Site, Tensor]
+    ) -> Iterator[tuple[list[int], Tensor]]:
+        """Yield the circuits that share a pass, and their outputs [prompt, circuit, ...]."""
+        if not sweep.circuits:
+            return
+        length = max(len(prompt.sequence) for prompt in prompts)
+        n_positions = len(prompts[0].resolve(self.graph.positions))
+        n_tokens = self._tokens_at_once(length, every_layer=True, runs_each=2)
+        for numbers in even_parts(list(sweep.circuits), max(1, n_tokens // (len(prompts) * length))):
+            kept = torch.stack([sweep.circuits[number].kept for number in numbers])
+            runner = self.batch([*prompts] * len(numbers), sweep.whole_text)
+            outputs = runner.rerun(circuit_tap(self.model, self.graph, kept, donated), n_positions)
+            yield numbers, outputs.unflatten(0, (len(numbers), -1)).transpose(0, 1)
 
     def _side_by_side(self, prompts: Sequence[Prompt], sweep: _Sweep) -> Iterator[list[int]]:
         """Yield the variants that share a pass: as many as fit of those that start at one position, by their entry."""

@@ -50,7 +50,7 @@ def slope_tap(model: HookedModel, graph: Graph, steps: Tensor, differences: Tens
 
 
 class _Send(torch.autograd.Function):
-    """Write some senders' differences into the table [sender, prompt, position, d_model] that all receivers read.
+    """Write some senders' differences into the table [circuit, sender, prompt, position, d_model] that receivers read.
 
     Autograd would copy that table for each receiver, so its gradient is kept by hand, in `table.grad`. `turn` only
     makes each step of the backward pass wait for the receivers that come after it.
@@ -58,34 +58,34 @@ class _Send(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, written: Tensor, turn: Tensor, table: Tensor, senders: slice) -> Tensor:
-        table[senders] = written
+        table[:, senders] = written
         context.table = table
         context.senders = senders
         return turn.clone()
 
     @staticmethod
     def backward(context: Any, turn: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        return context.table.grad[context.senders], turn, None, None
+        return context.table.grad[:, context.senders], turn, None, None
 
 
 class _Receive(torch.autograd.Function):
-    """Give each receiver the sum of the table's rows, weighted by its row of `kept` [receiver, sender]."""
+    """Give each receiver the sum of the table's rows, weighted by its row of `kept` [circuit, receiver, sender]."""
 
     @staticmethod
     def forward(context: Any, kept: Tensor, turn: Tensor, table: Tensor) -> Tensor:
         context.kept = kept
         context.table = table
-        n_senders = kept.shape[1]
-        return (kept @ table[:n_senders].flatten(1)).unflatten(1, table.shape[1:])
+        n_senders = kept.shape[2]
+        return (kept @ table[:, :n_senders].flatten(2)).unflatten(2, table.shape[2:])
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         kept = context.kept
         table = context.table
-        n_senders = kept.shape[1]
-        gradient = gradient.flatten(1)
-        table.grad[:n_senders].flatten(1).addmm_(kept.T, gradient)
-        of_kept = gradient @ table[:n_senders].flatten(1).T
+        n_senders = kept.shape[2]
+        gradient = gradient.flatten(2)
+        table.grad[:, :n_senders].flatten(2).baddbmm_(kept.mT, gradient)
+        of_kept = gradient @ table[:, :n_senders].flatten(2).mT
         return of_kept, gradient.new_zeros(()), None
 
 
@@ -93,10 +93,12 @@ def circuit_tap(model: HookedModel, graph: Graph, kept: Tensor, donated: Mapping
     """A receiver reads the donor's residual stream, plus how far each of its senders in the circuit now differs.
 
     `kept` is [receiver, sender], and a gradient can flow to it. `donated` are [prompt, position, unit, width].
+    For several circuits, `kept` is [circuit, receiver, sender], and the batch holds all the prompts once for each.
     """
     embedded = donated[model.blocks[0].hook_resid_pre][:, :, 0]
-    kept = kept.to(embedded)
-    table = embedded.new_empty(len(graph.senders), *embedded.shape)
+    kept = kept.to(embedded).view(-1, *graph.shape)
+    n_circuits = len(kept)
+    table = embedded.new_empty(n_circuits, len(graph.senders), *embedded.shape)
     table.grad = torch.zeros_like(table) if kept.requires_grad else None
     turn = embedded.new_zeros(())
     n_written = 0
@@ -106,14 +108,16 @@ def circuit_tap(model: HookedModel, graph: Graph, kept: Tensor, donated: Mapping
         nonlocal n_written, turn
         first = n_written
         n_written += activations.shape[2]
-        written = graph.written({site: graph.difference(site, activations, donated[site])}, range(first, n_written))
-        turn = _Send.apply(written.movedim(2, 0), turn, table, slice(first, n_written))
+        difference = graph.difference(site, activations, donated[site].repeat(n_circuits, 1, 1, 1))
+        written = graph.written({site: difference}, range(first, n_written)).unflatten(0, (n_circuits, -1))
+        turn = _Send.apply(written.movedim(3, 1), turn, table, slice(first, n_written))
         return activations
 
     def inputs(numbers: range, _: Tensor) -> Tensor:
         first = graph.receivers[numbers.start]
-        received = _Receive.apply(kept[numbers.start : numbers.stop, : first.n_senders], turn, table)
-        return received.movedim(0, 2) + donated[input_site(model, first.hook, first.layer)]
+        received = _Receive.apply(kept[:, numbers.start : numbers.stop, : first.n_senders], turn, table)
+        of_donors = donated[input_site(model, first.hook, first.layer)]
+        return (received.movedim(1, 3) + of_donors).flatten(0, 1)
 
     return _rewired(model, graph, inputs, {site: partial(send, site) for site in sender_sites(model)})
 
