@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import interp
 from interp import InterpError
 from interp.data.prompts import Prompt
+from interp.edits import Add, At
 from interp.engine import scoring
 from interp.engine.core import Engine
 from interp.engine.memory import MIB
@@ -303,3 +304,28 @@ def test_a_gpu_runs_the_study_as_the_cpu_does():
     for table, column in (("mediation", "effect"), ("routing", "contribution"), ("interventions", "margin")):
         expected = on_cpu.tables[table][column].to_numpy()
         assert on_gpu.tables[table][column].to_numpy() == pytest.approx(expected, abs=1e-3)
+
+
+def test_accuracy_needs_every_logit_only_where_no_rival_is_seen_to_win(gpt2, monkeypatch):
+    texts = ["The capital of France is", "One, two, three,", "She opened the"]
+    answers = [" the", " four", " door"]
+    data = [{"prompt": text, "correct": answer} for text, answer in zip(texts, answers, strict=True)]
+    torch.manual_seed(0)
+    vectors = torch.randn(24, 768) * torch.linspace(0, 12, 24)[:, None]
+
+    expected = []
+    for text, answer in zip(texts, answers, strict=True):
+        with torch.no_grad():
+            residual = gpt2(text, stop_at_layer=12)[0, -1]
+            top_tokens = gpt2.to_logits(residual + vectors).argmax(-1)
+        expected.append(top_tokens == gpt2.to_tokens(answer, False)[0, 0])
+    expected = torch.stack(expected).double()
+    assert 0.2 < expected.mean() < 0.8
+
+    unembedded = []
+    read_logits = gpt2.read_logits
+    monkeypatch.setattr(type(gpt2), "read_logits", lambda _, runs: unembedded.append(len(runs)) or read_logits(runs))
+    variants = [Add(At("resid_post", 11, positions="final"), vector) for vector in vectors]
+    table = interp.sweep(gpt2, variants, data=data, metric="accuracy", progress=False).table
+    assert table.value[1:].tolist() == pytest.approx(expected.mean(0).tolist())
+    assert sum(unembedded) < expected.numel()

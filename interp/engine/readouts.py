@@ -18,6 +18,10 @@ from interp.models.model import HookedModel
 
 _LOGITS_AT_ONCE = 2**24
 _BYTES_A_LOGIT = 128  # KL holds several arrays of logits at once, and all of them get a part of the budget
+_FEWEST_TO_RULE_OUT = 8  # variants
+_SMALLEST_VOCABULARY_TO_RULE_OUT = 1024
+_RIVALS = 32
+_CLEAR_LEAD = 0.01  # in logits, and far more than rounding
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,12 +35,30 @@ class OfLogits:
     engine: Engine
     read: Callable[[Tensor, Tensor, Any], Tensor]
     against_baseline: bool = False
+    winners: Tensor | None = None  # [prompt, token], if `read` gives zeros unless one of these is the top token
 
     def __call__(self, residual: Tensor, baseline: Tensor, indices: Tensor) -> Tensor:
-        model = self.engine.model
         n_prompts, n_variants = residual.shape[:2]
         runs = residual.flatten(0, 1)
         row_of_run = torch.arange(n_prompts, device=indices.device).repeat_interleave(n_variants)
+        if self.winners is None or not self._can_rule_out(residual):
+            return self._read_runs(runs, row_of_run, baseline, indices).unflatten(0, (n_prompts, n_variants))
+
+        is_open = _may_win(self.engine.model, residual, baseline, self.winners[indices]).flatten()
+        values = runs.new_zeros(len(runs), self.winners.shape[1])
+        if is_open.any():
+            values[is_open] = self._read_runs(runs[is_open], row_of_run[is_open], baseline, indices).to(values)
+        return values.unflatten(0, (n_prompts, n_variants))
+
+    def _can_rule_out(self, residual: Tensor) -> bool:
+        """Ruling runs out costs the logits of each baseline, and would make a GPU wait for the answer."""
+        model = self.engine.model
+        is_worth_it = residual.shape[1] >= _FEWEST_TO_RULE_OUT and model.n_outputs >= _SMALLEST_VOCABULARY_TO_RULE_OUT
+        return is_worth_it and residual.is_cpu and model.native
+
+    def _read_runs(self, runs: Tensor, row_of_run: Tensor, baseline: Tensor, indices: Tensor) -> Tensor:
+        """Unembed and read runs [run, d_model]. `row_of_run` gives each one's row in `baseline` and `indices`."""
+        model = self.engine.model
         n_parts = math.ceil(len(runs) / self._runs_at_once())
         parts = []
         for some_runs, rows in zip(runs.tensor_split(n_parts), row_of_run.tensor_split(n_parts), strict=True):
@@ -45,11 +67,23 @@ class OfLogits:
                 distinct_rows, repeats = rows.unique_consecutive(return_inverse=True)
                 baseline_logprobs = model.read_logits(baseline[distinct_rows]).log_softmax(-1)[repeats]
             parts.append(self.read(model.read_logits(some_runs), indices[rows], baseline_logprobs))
-        return torch.cat(parts).unflatten(0, (n_prompts, n_variants))
+        return torch.cat(parts)
 
     def _runs_at_once(self) -> int:
         n_logits = min(_LOGITS_AT_ONCE, self.engine.budget // _BYTES_A_LOGIT)
         return max(1, n_logits // self.engine.model.n_outputs)
+
+
+def _may_win(model: HookedModel, residual: Tensor, baseline: Tensor, tokens: Tensor) -> Tensor:
+    """Mark the runs [prompt, variant] in which one of the tokens [prompt, token] may be the top one.
+
+    It cannot be if one of the baseline's leading tokens beats it, and that shows without the other logits.
+    """
+    rivals = model.read_logits(baseline).topk(_RIVALS).indices
+    logits = model.read_chosen_logits(residual, torch.cat([rivals, tokens], dim=1))
+    lead_of_rivals = logits[..., :_RIVALS].amax(-1) - logits[..., _RIVALS:].amax(-1)
+    is_beaten = lead_of_rivals.isfinite() & (lead_of_rivals > _CLEAR_LEAD)
+    return ~is_beaten
 
 
 def margin(model: HookedModel, prompts: Sequence[Prompt]) -> Readout:

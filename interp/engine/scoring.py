@@ -183,7 +183,8 @@ def _of_answers(engine: Engine, prompts: Sequence[Prompt], answers: list[list[An
 
     sequences = [prompts[owner].continued(start) for owner, start in tokens.columns]
     owners = [owner for owner, _ in tokens.columns]
-    return Scorer(sequences, readouts.OfLogits(engine, read), tokens.width, combine, owners)
+    readout = readouts.OfLogits(engine, read, winners=next_ids if metric_name == "accuracy" else None)
+    return Scorer(sequences, readout, tokens.width, combine, owners)
 
 
 class _AnswerTokens:

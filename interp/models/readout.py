@@ -86,17 +86,18 @@ class Readout:
 
         `residual` is [prompt, variant, d_model], the ids are [prompt], and the result is [prompt, variant].
         """
-        normed = self._normed(residual)
-        cap = self.whole_cfg.logit_cap
-        if cap is None:  # subtracting the directions first loses less to rounding where the logits are large
+        if self.whole_cfg.logit_cap is None:  # subtracting the directions first loses less to rounding
             direction = self._direction(positive, negative)
-            along_direction = (normed * direction[:, None]).sum(-1)
+            along_direction = (self._normed(residual) * direction[:, None]).sum(-1)
             return along_direction + self._offset(positive, negative)[:, None]
-        ids = torch.stack([positive, negative], dim=1)
-        weights = at_least_float32(self.unembed.weight[ids])  # [prompt, 2, d_model]
-        biases = self.unembed.bias_or_zeros()[ids]
-        logits = soft_cap(normed @ weights.mT + biases[:, None], cap)
+        logits = self.read_chosen_logits(residual, torch.stack([positive, negative], dim=1))
         return logits[..., 0] - logits[..., 1]
+
+    def read_chosen_logits(self, residual: Tensor, ids: Tensor) -> Tensor:
+        """Compute the logits [prompt, variant, token] of each prompt's ids [prompt, token], without the others."""
+        weights = at_least_float32(self.unembed.weight[ids])  # [prompt, token, d_model]
+        biases = self.unembed.bias_or_zeros()[ids]
+        return soft_cap(self._normed(residual) @ weights.mT + biases[:, None], self.whole_cfg.logit_cap)
 
     def direct_sites(self) -> list[Site]:
         """List the sites that `attribute` reads."""
