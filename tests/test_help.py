@@ -65,3 +65,12 @@ def test_what_users_receive_is_exported(dat):
     assert isinstance(dat.run_with_cache("la^")[1], interp.Cache)
     assert issubclass(interp.NotApplicableError, interp.InterpError)
     assert re.fullmatch(r"\d+\.\d+\.\d+", interp.__version__)
+
+
+def test_an_analysis_of_a_bundled_model_imports_no_compiler(tmp_path):
+    program = "import atexit, sys; from interp.cli import main; atexit.register(lambda: print(*sys.modules)); main()"
+    arguments = "evaluate --model dat-tiny --shots 2 --prompts 4".split()
+    printed = subprocess.check_output([sys.executable, "-c", program, *arguments], cwd=tmp_path, text=True)
+    imported = set(printed.splitlines()[-1].split())
+    assert "torch" in imported
+    assert "torch._dynamo" not in imported  # which takes over a second

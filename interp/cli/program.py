@@ -1,7 +1,9 @@
 """The program, with a command for each function, and a flag for each of its arguments."""
 
+import gc
 import inspect
 import re
+import sys
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +12,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+import interp
 from interp.cli import commands
 from interp.cli.source import Function, Parameter, public_functions
 from interp.errors import InterpError
@@ -68,12 +71,23 @@ def _command(function: Function) -> Callable[..., None]:
 
     def command(**flags: Any) -> None:
         arguments = {name: value for name, value in flags.items() if value not in (None, [])}
+        _import_quickly(function.name)
         run(**(defaults | arguments))
 
     # typer reads a command's flags from its signature.
     signature = inspect.Signature([_flag(function, parameter) for parameter in parameters.values()])
     vars(command)["__signature__"] = signature
     return command
+
+
+def _import_quickly(name: str) -> None:
+    """Import a function. Its libraries make many lasting objects, which the garbage collector need not visit."""
+    if "torch" in sys.modules:  # then the command is being run inside another program
+        return
+    gc.disable()
+    getattr(interp, name)
+    gc.freeze()
+    gc.enable()
 
 
 def _command_parameters(function: Function) -> dict[str, Parameter]:

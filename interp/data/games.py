@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # which imports each of its parts on first use
 from numpy.typing import NDArray
-from scipy import ndimage
 
 from interp.arguments import Seed, checked
 from interp.errors import require_choice, require_count
@@ -30,7 +30,7 @@ def _polyominoes(size: int) -> list[NDArray[np.bool_]]:
     for squares in itertools.combinations(range(9), size):
         grid = np.isin(np.arange(9), squares).reshape(3, 3)
         is_at_top_left = grid[0].any() and grid[:, 0].any()
-        if is_at_top_left and ndimage.label(grid)[1] == 1:  # which counts its connected parts
+        if is_at_top_left and scipy.ndimage.label(grid)[1] == 1:  # which counts its connected parts
             shapes.append(grid)
     return shapes
 

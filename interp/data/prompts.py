@@ -85,6 +85,8 @@ class Prompt:
     def resolve(self, positions: Positions) -> list[int]:
         """Return the positions as indices from 0, in their order. Negative ones count from the prompt's own end."""
         length = len(self.tokens)
+        if positions == ("final",):  # by far the commonest, and asked for each prompt of each batch
+            return [length - 1]
         end = length + len(self.continuation)
         built_in = {"all": range(end), "final": (length - 1,), "prompt": range(length)}
         names = {**built_in, "continuation": range(length, end), **dict(self.named)}

@@ -215,8 +215,7 @@ class Sampler:
         cluster = {}
         for index, rule in enumerate(self.rules):
             shown = mirrored_examples if index == 1 else examples
-            cluster[rule, False] = self._layout.prompt(shown, queries[0], rule, number, with_roles)
-            cluster[rule, True] = self._layout.prompt(shown, queries[1], rule, number, with_roles)
+            cluster[rule, False], cluster[rule, True] = self._layout.prompts(shown, queries, rule, number, with_roles)
         for rule in self.rules:
             plain, mirrored = cluster[rule, False], cluster[rule, True]
             if len(plain.tokens) != len(mirrored.tokens) or plain.correct == mirrored.correct:

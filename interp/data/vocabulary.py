@@ -60,6 +60,15 @@ class Vocabulary:
         starts_line = after[-1:] in ("", "\n")
         return text.removeprefix(" ") if self._spaces_lines and starts_line else text
 
+    def as_typed_in_turn(self, texts: list[str]) -> list[str]:
+        """Return each text as it is written after all those before it."""
+        if not self._spaces_lines:
+            return texts
+        typed: list[str] = []
+        for text in texts:
+            typed.append(self.as_typed(text, after="".join(typed)))
+        return typed
+
     def is_token(self, text: str, after: str = "\n") -> bool:
         """Return whether `text` is one token after `after`. Some tokenizers treat the start of a text differently."""
         if (text, after) not in self._single:

@@ -7,8 +7,8 @@ from functools import partial
 from operator import itemgetter
 
 import numpy as np
+import scipy  # which imports each of its parts on first use
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from interp.data.dataset import Dataset
@@ -83,7 +83,7 @@ def equalising_shares(heads: Sequence[Head], target: Sequence[Head], norms: Mapp
         share = equalising_share(norms[other], norms[head])
         return _PER_LAYER * abs(head.layer - other.layer) + np.log(share) ** 2
 
-    _, matched = linear_sum_assignment([[cost(head, other) for other in target] for head in heads])
+    _, matched = scipy.optimize.linear_sum_assignment([[cost(head, other) for other in target] for head in heads])
     return [equalising_share(norms[target[index]], norms[head]) for head, index in zip(heads, matched, strict=True)]
 
 
@@ -114,7 +114,7 @@ def matched_controls(
         return of_stream + of_layer + abs(log_norms[head] - log_norms[other])
 
     # The best single assignment decides from which layer and stream each target head's stand-ins come.
-    _, assigned = linear_sum_assignment([[cost(head, other) for other in others] for head in target])
+    _, assigned = scipy.optimize.linear_sum_assignment([[cost(head, other) for other in others] for head in target])
     stand_ins = [others[index] for index in assigned]
     pools = [
         [other for other in others if other.layer == stand_in.layer and other.stream(cfg) == stand_in.stream(cfg)]

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pandas as pd
+import scipy  # which imports each of its parts on first use
 from numpy.typing import ArrayLike
-from scipy import stats
 
 from interp.stats.clusters import Array, Clusters
 from interp.stats.estimates import Estimate
@@ -14,7 +14,7 @@ def correlation(x: ArrayLike, y: ArrayLike) -> dict[str, float]:
     known = pd.DataFrame({"x": np.asarray(x), "y": np.asarray(y)}).dropna()
     if len(known) < 4 or (known.nunique() < 2).any():
         return {"n": len(known), "r": np.nan, "r_low": np.nan, "r_high": np.nan}
-    result = stats.pearsonr(known.x, known.y)
+    result = scipy.stats.pearsonr(known.x, known.y)
     low, high = result.confidence_interval()
     return {"n": len(known), "r": result.statistic, "r_low": low, "r_high": high}
 

@@ -1,8 +1,8 @@
 """Estimates over the seeds of training. Each seed is one cluster."""
 
 import numpy as np
+import scipy  # which imports each of its parts on first use
 from numpy.typing import ArrayLike
-from scipy import optimize, stats
 
 from interp.stats.estimates import ALPHA, UNBOUNDED, Bounds, Estimate, mean
 
@@ -27,9 +27,9 @@ def paired_test(differences: ArrayLike, bounds: Bounds = UNBOUNDED) -> dict[str,
 
 def _detectable_shift(seeds: int) -> float:
     """Give the true difference, in standard errors, that Student's test finds with probability `POWER`."""
-    critical = stats.t.isf(ALPHA / 2, seeds - 1)
+    critical = scipy.stats.t.isf(ALPHA / 2, seeds - 1)
 
     def surplus_power(shift: float) -> float:
-        return stats.nct.sf(critical, seeds - 1, shift) - POWER
+        return scipy.stats.nct.sf(critical, seeds - 1, shift) - POWER
 
-    return float(optimize.brentq(surplus_power, 0, 30))
+    return float(scipy.optimize.brentq(surplus_power, 0, 30))

@@ -3,8 +3,8 @@
 from typing import Any
 
 import numpy as np
+import scipy  # which imports each of its parts on first use
 from numpy.typing import ArrayLike, NDArray
-from scipy import stats
 
 from interp.stats.clusters import Array
 from interp.stats.estimates import Estimate, mean
@@ -46,7 +46,7 @@ def p_among_peers(effects: ArrayLike, chosen: ArrayLike, groups: ArrayLike) -> f
     This is the exact rank-sum test, with the choice made again within each group. It holds however skewed the heads'
     effects are, and one huge effect among the other heads does not hide a lead.
     """
-    ranks = np.rint(2 * stats.rankdata(effects)).astype(int)  # doubled, since a tie gives half a rank
+    ranks = np.rint(2 * scipy.stats.rankdata(effects)).astype(int)  # doubled, since a tie gives half a rank
     is_chosen = np.asarray(chosen, dtype=bool)
     labels = np.asarray(groups)
     chances = np.ones(1)

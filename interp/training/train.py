@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import torch
-from torch.overrides import TorchFunctionMode
 
 from interp import limits
 from interp.arguments import Seed, checked
@@ -20,7 +18,7 @@ from interp.models.config import ModelConfig
 from interp.models.devices import accelerators, parse_device, place
 from interp.models.loading.load import load
 from interp.models.loading.weights import build as build_model
-from interp.models.loading.weights import initialised
+from interp.models.loading.weights import initialised, without_numbers
 from interp.models.model import HookedModel
 from interp.results.run import Run
 from interp.training.data import Data
@@ -157,22 +155,9 @@ def train_into(run: Run, model: HookedModel, data: Data, plan: Recipe, progress:
     run.finish(tables, {"threads": torch.get_num_threads(), "device": str(model.device)}, files)
 
 
-class _WithoutDraws(TorchFunctionMode):
-    """Skips the drawing of initial weights. On the meta device, that makes torch spend seconds on imports."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.nn.init.normal_:
-            return kwargs["tensor"]
-        if function is torch.Tensor.mul and isinstance(args[1], float):  # which scales a draw
-            return args[0]
-        if function is torch.randn:
-            function = torch.empty
-        return function(*args, **(kwargs or {}))
-
-
 def outline(cfg: ModelConfig, build: Builder = build_model) -> HookedModel:
     """Build a model with shapes and no numbers, which takes no memory."""
-    with torch.device("meta"), _WithoutDraws():
+    with without_numbers():
         model = build(cfg).to("meta")
     if model.n_parameters > limits.TRAINED_PARAMETERS:
         raise InterpError(

@@ -1,12 +1,14 @@
 """Putting stored tensors into a model, so that every one is accounted for."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from interp.errors import InterpError
 from interp.models.config import ModelConfig
@@ -36,9 +38,29 @@ class Blueprint:
     end_tokens: frozenset[int] = frozenset()
 
 
+class _WithoutDraws(TorchFunctionMode):
+    """Skips the drawing of initial weights. On the meta device, that makes torch spend seconds on imports."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.nn.init.normal_:
+            return kwargs["tensor"]
+        if function is torch.Tensor.mul and isinstance(args[1], float):  # which scales a draw
+            return args[0]
+        if function is torch.randn:
+            function = torch.empty
+        return function(*args, **(kwargs or {}))
+
+
+@contextmanager
+def without_numbers() -> Iterator[None]:
+    """Build modules whose weights have shapes and no numbers, and so take no memory."""
+    with torch.device("meta"), _WithoutDraws():
+        yield
+
+
 def assemble(blueprint: Blueprint, source: str, dtype: torch.dtype) -> HookedModel:
     """Build a model with its own copy of the tensors. A missing, surplus, misshapen or non-finite one is an error."""
-    with torch.device("meta"):
+    with without_numbers():
         model = build(blueprint.cfg)
     names_of: dict[nn.Parameter, list[str]] = defaultdict(list)  # a tied parameter has several names
     for name, parameter in model.named_parameters(remove_duplicate=False):
