@@ -27,6 +27,7 @@ from benchmarks.real_work import bridge_rows, feature_rows, length_rows, sixteen
 from benchmarks.rows import SAMPLED_STEPS, THIRD_ITEMS, Loop, Row, draw_batch, largest_difference, patcher, single_heads
 from benchmarks.sweeps import overhead, sweep_rows
 from benchmarks.training import training_rows
+from benchmarks.waits import INPUTS, cache_rows, wait_lines
 from interp import HookedModel
 from interp.models.nn.kernels import cpu_kernel
 from tests.oracles import published_config
@@ -35,7 +36,7 @@ GPT2 = "openai-community/gpt2"
 LLAMA = "HuggingFaceTB/SmolLM2-135M"
 TOLERANCE = 1e-3
 PARTS = """gpt2 sweep edits circuits bridge lengths bfloat16 features harvest probes llama dat training generation
-operators scaling graphs memory""".split()
+cache operators scaling graphs memory waits""".split()
 
 
 def gpt2_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
@@ -165,6 +166,8 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--gpt2", default=GPT2, help="a folder with a model of that shape, where there is no hub")
     parser.add_argument("--llama", default=LLAMA, help="likewise")
     parser.add_argument("--circuit-tracer", metavar="PYTHON", help="of an environment that has it, for the part graphs")
+    parser.add_argument("--input", choices=INPUTS, action="append", help="of the part waits; by default all")
+    parser.add_argument("--analysis", action="append", help="likewise")
     return parser.parse_args()
 
 
@@ -185,6 +188,7 @@ def _chosen_rows(model: HookedModel, arguments: argparse.Namespace, chosen: list
         "dat": dat_rows,
         "training": training_rows,
         "generation": generation_rows,
+        "cache": cache_rows,
     }
     for name, rows in parts.items():
         if name in chosen:
@@ -234,6 +238,10 @@ def main() -> None:
         print(f"\n{graph_report(model, Settings(arguments.circuit_tracer))}")
     if "memory" in chosen:
         print(f"\n{table_memory()}")
+    if "waits" in chosen:
+        print()
+        for line in wait_lines(rate, model.device, arguments.input or list(INPUTS), arguments.analysis or ()):
+            print(line, flush=True)
     if disagree:
         sys.exit(f"interp and its peer differ by too much: {'; '.join(disagree)}")
 
