@@ -195,6 +195,20 @@ def _chosen_rows(model: HookedModel, arguments: argparse.Namespace, chosen: list
             yield from rows(model, arguments.pairs)
 
 
+def _chosen_paragraphs(model: HookedModel, arguments: argparse.Namespace, chosen: list[str]) -> Iterator[str]:
+    parts = {
+        "sweep": partial(overhead, model),
+        "operators": partial(operator_counts, model),
+        "scaling": partial(scaling, model, 2 * arguments.pairs),
+        "harvest": partial(harvest_memory, model, arguments.pairs),
+        "graphs": partial(graph_report, model, Settings(arguments.circuit_tracer)),
+        "memory": table_memory,
+    }
+    for name, paragraph in parts.items():
+        if name in chosen:
+            yield paragraph()
+
+
 def _as_markdown(row: Row, rate: float) -> str:
     share = "" if row.flops is None else f"{row.flops / row.ours / rate:.0%}"
     difference = "" if row.difference is None else f"{row.difference:.0e}"
@@ -226,18 +240,8 @@ def main() -> None:
         agrees = row.difference is None or row.difference <= row.tolerance
         if not agrees:
             disagree.append(row.work)
-    if "sweep" in chosen:
-        print(f"\n{overhead(model)}")
-    if "operators" in chosen:
-        print(f"\n{operator_counts(model)}")
-    if "scaling" in chosen:
-        print(f"\n{scaling(model, 2 * arguments.pairs)}")
-    if "harvest" in chosen:
-        print(f"\n{harvest_memory(model, arguments.pairs)}")
-    if "graphs" in chosen:
-        print(f"\n{graph_report(model, Settings(arguments.circuit_tracer))}")
-    if "memory" in chosen:
-        print(f"\n{table_memory()}")
+    for paragraph in _chosen_paragraphs(model, arguments, chosen):
+        print(f"\n{paragraph}", flush=True)
     if "waits" in chosen:
         print()
         for line in wait_lines(rate, model.device, arguments.input or list(INPUTS), arguments.analysis or ()):
