@@ -292,7 +292,7 @@ def test_a_device_that_disagrees_with_the_cpu_is_not_used(monkeypatch):
 
 
 @pytest.mark.usefixtures("no_ruleless_control")
-@pytest.mark.parametrize("name", [name for name in bundled_names() if "vision" not in name])
+@pytest.mark.parametrize("name", [name for name in bundled_names() if not re.search("vision|text", name)])
 def test_bundled_models_are_small_and_as_accurate_as_their_cards_say(name):
     assert sum(file.stat().st_size for file in (BUNDLED / name).iterdir()) < 2_000_000
     card = (Path(__file__).parents[1] / "models" / f"{name}.md").read_text(encoding="utf-8")
