@@ -60,6 +60,7 @@ def analyses():
 
 def maps():
     _, cache = interp.load("dat-tiny").run_with_cache(TEXT)
+    _, english_cache = interp.load("dat-text").run_with_cache("He was followed, and she followed him.")
     pixels = interp.game_pairs("same")[1]  # [image, channel, height, width]
     image = Image.fromarray((255 * pixels[0]).astype("uint8").transpose(1, 2, 0))
     image.resize((216, 216), Image.Resampling.NEAREST).save(IMAGES / "same.png")
@@ -68,7 +69,7 @@ def maps():
         {
             "relation-map": interp.relation_map(cache, 0),
             "relation-text": interp.relation_text(cache, 0, 0, token=10),
-            "streams": interp.stream_map(cache, 0),
+            "streams": interp.stream_map(english_cache, 2, relational=6, relation=7),
             "image-map": interp.image_map(image_cache, 0, (1, 2)),
         }
     )

@@ -1,6 +1,7 @@
 """The notebooks run, and read well without running."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -25,6 +26,8 @@ def test_a_notebook_runs_and_ships_with_its_figures(path, tmp_path, request, mon
     assert notebook.cells[0].source.splitlines()[0].endswith("?")
     assert path.stat().st_size < 700_000
     shipped = pictures(notebook)
+    for table in path.parent.glob("*.csv"):
+        shutil.copy(table, tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     assert pictures(notebook) == shipped > 0
