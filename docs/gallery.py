@@ -101,6 +101,7 @@ def sorting():
 
 def comparisons():
     save({"thesis": interp.open_run("results/thesis").figures["similar-items"]}, captions=False)
+    save({"width": interp.open_run("results/width").figures["measures"]})
     save({"games": interp.open_run("results/games").figures["measures"]})
     save(interp.open_run("results/binding").figures)
 

@@ -32,7 +32,7 @@ def main() -> None:
             perplexity = validation_perplexity(name, rate)
             rows.append({"model": name, "steps": STEPS, "learning_rate": rate, "perplexity": round(perplexity, 1)})
             print(rows[-1], flush=True)
-    pd.DataFrame(rows).to_csv(FOLDER.parent / "results" / "english" / "learning-rates.csv", index=False)
+    pd.DataFrame(rows).to_csv(FOLDER / "english-runs" / "learning-rates.csv", index=False)
 
 
 if __name__ == "__main__":

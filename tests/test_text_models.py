@@ -33,7 +33,7 @@ def test_a_card_gives_the_models_size_and_perplexity(name):
     assert f"| Parameters | {model.n_parameters:,} |" in card
 
     stated = float(re.search(rf"\| `{name}` \| ([\d.]+) \|", card)[1])
-    recorded = pd.read_csv(ROOT / "results" / "english" / f"{name}-test.csv").perplexity.item()
+    recorded = pd.read_csv(ROOT / "models" / "english-runs" / f"{name}-test.csv").perplexity.item()
     assert stated == round(recorded, 1)
 
     tokens = held_out_tokens(model)

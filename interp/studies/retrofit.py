@@ -13,7 +13,7 @@ from interp import stats
 from interp.arguments import Count, checked
 from interp.data.corpus import Corpus
 from interp.engine.progress import Progress
-from interp.errors import InterpError
+from interp.errors import InterpError, NotApplicableError
 from interp.io.files import PathLike
 from interp.io.ownership import MODEL_FILES
 from interp.models.config import GraphFilterConfig, ModelConfig
@@ -61,7 +61,7 @@ def add_graph_filter(
     if changes := list(source.alterations):
         raise InterpError(f"{source.origin.name} has {changes[0]}, which cannot be copied. Add the filter first.")
     if source.cfg.relational.n_heads or source.cfg.graph_filter or source.cfg.role_filler:
-        raise InterpError(
+        raise NotApplicableError(
             f"A graph filter needs ordinary attention, as in GPT-2, and {source.origin.name} has another."
         )
     graph_filter = GraphFilterConfig.parse({"layers": layers, "order": order, "learned": "wK"}, "The graph filter")

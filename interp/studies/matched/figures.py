@@ -16,6 +16,7 @@ from interp.plots.wording import words
 from interp.results.catalogue import chart
 from interp.studies.identity_rules.error_kinds import KINDS
 
+_OTHER_ANSWERS = {"other": "names no item", "other_new_length": "names no item, longer prompts"}
 _UNITS = {
     **dict.fromkeys(STAGES, "share of the full effect"),
     **dict.fromkeys(("copying", "copying_sensory", "copying_relational"), "logits"),
@@ -231,6 +232,9 @@ def _facets(table: pd.DataFrame, keys: Sequence[str]) -> Iterator[tuple[str, pd.
 
 
 def _name(column: str) -> str:
+    answer, _, similarity = column.partition("_at_")
+    if similarity:
+        return f"{_OTHER_ANSWERS.get(answer, words(answer))} (similarity {similarity})"
     return f"{words(column)} ({_UNITS[column]})" if column in _UNITS else words(column)
 
 
