@@ -74,6 +74,8 @@ def arguments_by_analysis(given: Input, model: HookedModel, folder: Path) -> dic
 
     text = folder / "text.csv"
     passages[: given.passages].to_csv(text, index=False)
+    longer_text = folder / "longer.csv"  # enough for training to hold some out
+    passages.to_csv(longer_text, index=False)
     (folder / "sweep.toml").write_text(SWEEP_FILE)
     (folder / "fit.toml").write_text(FIT_FILE.format(layer=layer))
     (folder / "edges.csv").write_text("sender,receiver\nembed,logits\n")
@@ -106,7 +108,7 @@ def arguments_by_analysis(given: Input, model: HookedModel, folder: Path) -> dic
         "harvest": {"at": At("resid_post"), "text": text, "length": 64},
         "train_features": {"at": At("resid_post", layer), "text": text, "steps": 20},
         "train_lens": {"text": text, "steps": 2},
-        "retrofit": {"text": text, "steps": 5, "length": 64, "windows": 4},
+        "retrofit": {"text": longer_text, "steps": 5, "length": 64, "windows": 4},
         "study": task_pairs | {"prompts": given.prompts // 2, "pairs": given.pairs // 4, "method": "screen"},
     }
 

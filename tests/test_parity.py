@@ -125,6 +125,55 @@ def test_the_kernels_agree_forward_and_backward(activation, n_positions, n_outpu
     assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
+@pytest.fixture
+def onednn_weights(monkeypatch):
+    """Choose oneDNN, and list the second matrix of each product that it is given."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("this build of torch has no oneDNN")
+    monkeypatch.setenv("INTERP_KERNEL", "onednn")
+    operator = torch.ops.mkldnn._linear_pointwise
+    weights = []
+
+    def recorded(x, weight, *arguments):
+        weights.append(weight)
+        return operator(x, weight, *arguments)
+
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", recorded)
+    return weights
+
+
+def test_a_gradient_of_activations_alone_computes_none_of_the_weight(onednn_weights):
+    x = torch.randn(50, 256, requires_grad=True)
+    weight = torch.randn(300, 256, requires_grad=True)
+    torch.autograd.grad(kernels.linear(x, weight).sum(), x)
+    assert len(onednn_weights) == 2
+    onednn_weights.clear()
+    kernels.linear(x, weight).sum().backward()
+    assert len(onednn_weights) == 3
+
+
+def test_onednn_gets_no_slice_of_a_larger_matrix(onednn_weights):
+    x = torch.randn(50, 512)[:, :256]
+    weight = torch.randn(256, 256, requires_grad=True)
+    gradient = torch.randn(50, 256)
+    kernels.linear(x, weight).backward(gradient)
+    assert_close(weight.grad, gradient.T @ x, atol=1e-4, rtol=1e-4)
+    assert [matrix.is_contiguous() or matrix.T.is_contiguous() for matrix in onednn_weights] == [True, True]
+
+
+def test_second_derivatives_through_onednn_are_torchs(onednn_weights):
+    torch.manual_seed(0)
+    x = torch.randn(50, 256, requires_grad=True)
+    weight = (torch.randn(300, 256) / 16).requires_grad_()
+
+    def second_derivatives(linear):
+        of_x, of_weight = torch.autograd.grad(linear(x, weight).tanh().sum(), (x, weight), create_graph=True)
+        return torch.autograd.grad(of_x.square().mean() + of_weight.square().mean(), (x, weight))
+
+    assert_close(second_derivatives(kernels.linear), second_derivatives(torch.nn.functional.linear))
+    assert onednn_weights
+
+
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
 @pytest.mark.parametrize("kernel", ["blas", "onednn"])
 @pytest.mark.parametrize("gradients", [False, True])

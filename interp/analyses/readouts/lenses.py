@@ -157,7 +157,7 @@ def _read_out(model: HookedModel, residuals: Tensor, translators: Translators | 
 
 def divergence(output: Tensor, lensed: Tensor) -> Tensor:
     """Give the KL from the model's `output` to a lens's prediction. Both are log-probabilities [..., vocab]."""
-    return (output.exp() * (output - lensed)).sum(-1).clamp(min=0)
+    return (output - lensed).mul_(output.exp()).sum(-1).clamp(min=0)
 
 
 def _table(model: HookedModel, prompt: Prompt, positions: Sequence[int], measures: Tensor) -> pd.DataFrame:

@@ -138,8 +138,12 @@ def _swapped_linear(x: Tensor, weight: Tensor, bias: Tensor | None, kernel: str)
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
     if torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in (x, weight, bias)):
-        product = _DifferentiableProduct.apply(x, weight)
+        stand_in = _WeightGradient.apply(weight, [x])
+        product = _DifferentiableProduct.apply(x, weight, stand_in)
         return ACTIVATIONS[activation](product if bias is None else product + bias)
+    has_gaps = not (weight.is_contiguous() or weight.T.is_contiguous())
+    if has_gaps:  # oneDNN multiplies a slice of a larger matrix hundreds of times more slowly
+        weight = weight.contiguous()
     fused = torch.ops.mkldnn._linear_pointwise
     if activation == "gelu":
         return fused(x.contiguous(), weight, bias, "gelu", [], "tanh")
@@ -147,27 +151,43 @@ def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: s
 
 
 class _DifferentiableProduct(torch.autograd.Function):
-    """Compute `x @ weight.T` and its gradients by oneDNN's operator, for which torch has no derivative."""
+    """Compute `x @ weight.T` and the gradient of `x` by oneDNN's operator, for which torch has no derivative."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
-        context.save_for_backward(x if weight.requires_grad else None, weight)
+    def forward(context: Any, x: Tensor, weight: Tensor, stand_in: Tensor) -> Tensor:
+        context.save_for_backward(weight)
         if x.shape[:-1].numel() <= _MOST_ROWS_SWAPPED["onednn"]:
             return _swapped_linear(x, weight, None, "onednn").clone()  # autograd forbids writing to a view from here
         return _onednn_linear(x, weight, None, "identity")
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        x, weight = context.saved_tensors
-        x_needs_it, weight_needs_it = context.needs_input_grad
-        of_x = _onednn_linear(gradient, weight.T, None, "identity") if x_needs_it else None
-        if not weight_needs_it:
-            return of_x, None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor]:
+        (weight,) = context.saved_tensors
+        of_x = _onednn_linear(gradient, weight.T, None, "identity") if context.needs_input_grad[0] else None
+        return of_x, None, gradient
+
+
+class _WeightGradient(torch.autograd.Function):
+    """Stand in for a product, receive its gradient, and compute the weight's gradient from that.
+
+    This is a node of its own so that autograd skips it in the analyses, which ask only for activations' gradients.
+    For the same reason `x` comes in a list, where autograd does not count it as an input.
+    """
+
+    @staticmethod
+    def forward(context: Any, weight: Tensor, listed: list[Tensor]) -> Tensor:
+        (x,) = listed
+        context.save_for_backward(x)
+        return x.new_zeros(()).expand(*x.shape[:-1], len(weight))
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (x,) = context.saved_tensors
         inputs = x.reshape(-1, x.shape[-1]).T
         outputs = gradient.reshape(-1, gradient.shape[-1]).T
         if len(outputs) <= len(inputs):  # the operator copies its first matrix, so that should be the smaller
-            return of_x, _onednn_linear(outputs, inputs, None, "identity")
-        return of_x, _onednn_linear(inputs, outputs, None, "identity").T
+            return _onednn_linear(outputs, inputs, None, "identity"), None
+        return _onednn_linear(inputs, outputs, None, "identity").T, None
 
 
 @functools.cache
