@@ -244,7 +244,7 @@ def main() -> None:
         print(f"\n{paragraph}", flush=True)
     if "waits" in chosen:
         print()
-        for line in wait_lines(rate, model.device, arguments.input or list(INPUTS), arguments.analysis or ()):
+        for line in wait_lines(model.device, arguments.input or list(INPUTS), arguments.analysis or ()):
             print(line, flush=True)
     if disagree:
         sys.exit(f"interp and its peer differ by too much: {'; '.join(disagree)}")

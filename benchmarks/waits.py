@@ -15,7 +15,7 @@ import torch
 
 import interp
 from analyses.pairs import indirect_objects
-from benchmarks.measure import count_flops, timed, timed_in_turns
+from benchmarks.measure import count_flops, matmul_rate, timed, timed_in_turns
 from benchmarks.rows import Row, largest_difference
 from interp import HookedModel
 from interp.cli import app
@@ -159,7 +159,7 @@ def cache_rows(model: HookedModel, pairs: int) -> Iterator[Row]:
     )
 
 
-def wait_lines(rate: float, device: torch.device, inputs: Sequence[str], analyses: Sequence[str]) -> Iterator[str]:
+def wait_lines(device: torch.device, inputs: Sequence[str], analyses: Sequence[str]) -> Iterator[str]:
     """Yield the lines of a Markdown table. With no `analyses`, it has them all."""
     commands = {command.name.replace("-", "_") for command in app.registered_commands}
     yield "| Analysis | Input | Products, s | Python, s | Python ÷ products | Command, s |"
@@ -173,9 +173,10 @@ def wait_lines(rate: float, device: torch.device, inputs: Sequence[str], analyse
                     continue
                 call = python_call(name, model, arguments)
                 try:
-                    floor = count_flops(call) / rate  # this first call also imports what the analysis needs
+                    flops = count_flops(call)  # this first call also imports what the analysis needs
                 except interp.NotApplicableError:
                     continue
+                floor = flops / matmul_rate(device)  # measured anew, because a shared machine's rate drifts
                 seconds = timed(call, 1).seconds
                 command = ""
                 if name in commands:
