@@ -95,7 +95,9 @@ def test_sixteen_bits_give_the_effects_that_the_same_weights_give_in_float32(nam
     assert effects(small, unchanged_heads, data).abs().max() < 1e-4
 
 
-def test_a_model_that_is_cast_afterwards_works_in_every_way():
+@pytest.mark.parametrize("multiplies_bfloat16", [False, True])
+def test_a_model_that_is_cast_afterwards_works_in_every_way(multiplies_bfloat16, monkeypatch):
+    monkeypatch.setattr(core, "multiplies_bfloat16", lambda _: multiplies_bfloat16)
     cast = interp.load("dat-tiny").bfloat16()
     raised = copy.deepcopy(cast).float()
     tokens = cast.to_tokens("la^li^la\nbo^bu^")
@@ -109,7 +111,7 @@ def test_a_model_that_is_cast_afterwards_works_in_every_way():
     for analyse, sizes in ((interp.route, {"prompts": 4}), (interp.circuit, {"pairs": 2, "method": "integrated"})):
         table = analyse(cast, **sizes, **options).table
         expected = analyse(raised, **sizes, **options).table
-        pd.testing.assert_frame_equal(table[:5], expected[:5], atol=1e-3)
+        pd.testing.assert_frame_equal(table[:5], expected[:5], atol=1e-3, rtol=0.01 if multiplies_bfloat16 else 1e-5)
 
 
 def test_a_backward_pass_keeps_no_float32_copy_of_the_weights():

@@ -23,6 +23,7 @@ from interp.engine.targets import Target
 from interp.engine.where import Where
 from interp.models.model import HookedModel
 from interp.models.nn.sites import Site, Tap
+from interp.models.nn.sixteen_bits import by_differences
 
 
 @dataclass(frozen=True)
@@ -187,8 +188,9 @@ class _OfVariants(Tap):
             edited = activations.clone(memory_format=torch.contiguous_format)
             side_by_side = site.to_units(edited).unflatten(0, (-1, n_unedited + len(variants)))
             of_variants = side_by_side[:, n_unedited:]
-            for change in by_site[site]:
-                change.apply(of_variants, variants, positions)
+            with by_differences(0):  # an edit's own products have no unedited rows
+                for change in by_site[site]:
+                    change.apply(of_variants, variants, positions)
             return edited
 
         super().__init__({site: partial(edit, site) for site in by_site}, positions)
