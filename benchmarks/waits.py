@@ -176,8 +176,10 @@ def wait_lines(device: torch.device, inputs: Sequence[str], analyses: Sequence[s
                     flops = count_flops(call)  # this first call also imports what the analysis needs
                 except interp.NotApplicableError:
                     continue
-                floor = flops / matmul_rate(device)  # measured anew, because a shared machine's rate drifts
+                rate_before = matmul_rate(device)
                 seconds = timed(call, 1).seconds
+                # A shared machine's rate drifts, and a slow spell while it is measured would flatter interp.
+                floor = flops / max(rate_before, matmul_rate(device))
                 command = ""
                 if name in commands:
                     command = f"{timed(partial(run_command, name, given.model, arguments), 1).seconds:.1f}"
